@@ -1,0 +1,56 @@
+"""Where a picture lands in the network's input, and the exact way back."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxwright.manifest import Recipe
+
+_ROUNDINGS: dict[str, Callable[[float], int]] = {
+    "half_even": round,
+    "half_up": lambda side: math.floor(side + 0.5),
+    # The nudge keeps a side that fills the network from losing a pixel to float error.
+    "down": lambda side: math.floor(side + 1e-9),
+}
+
+
+class Placement(NamedTuple):
+    """A source picture's size, then the whole-pixel rectangle that it fills in the network's input."""
+
+    source_height: int
+    source_width: int
+    height: int
+    width: int
+    top: int
+    left: int
+
+    @property
+    def window(self) -> tuple[int, int, int, int]:
+        return self.left, self.top, self.left + self.width, self.top + self.height
+
+
+@lru_cache(maxsize=4096)
+def place(recipe: Recipe, source_height: int, source_width: int) -> Placement:
+    if recipe.resize == "stretch":
+        return Placement(source_height, source_width, recipe.height, recipe.width, 0, 0)
+    scale = min(recipe.height / source_height, recipe.width / source_width)
+    to_whole = _ROUNDINGS[recipe.rounding]
+    height = max(1, to_whole(source_height * scale))
+    width = max(1, to_whole(source_width * scale))
+    if recipe.placement == "top_left":
+        return Placement(source_height, source_width, height, width, 0, 0)
+    top, left = (recipe.height - height) // 2, (recipe.width - width) // 2
+    return Placement(source_height, source_width, height, width, top, left)
+
+
+def to_source(boxes: NDArray[np.float32], placement: Placement) -> NDArray[np.float32]:
+    """Map [N,4] corners from network pixels to source pixels, clipped to the picture."""
+    source = np.array([placement.source_width, placement.source_height] * 2, np.float32)
+    placed = np.array([placement.width, placement.height] * 2, np.float32)
+    origin = np.array([placement.left, placement.top] * 2, np.float32)
+    mapped: NDArray[np.float32] = np.clip((boxes - origin) * (source / placed), 0, source)
+    return mapped

@@ -1,0 +1,229 @@
+"""The typed, versioned description of one model version, stored as `manifest.json`.
+
+Fields may be added with a default. Any other change needs a new `FORMAT` and a migration in `read_manifest`.
+"""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from boxwright_client.errors import BoxwrightError
+
+FORMAT = 1
+MANIFEST_FILE = "manifest.json"
+
+# Tensors that the pipeline gives a detector's network. B is the batch size.
+PIXELS = "pixels"  # UINT8 [B,H,W,3], RGB, already resized and padded
+WINDOW = "window"  # FP32 [B,4]: x1, y1, x2, y2 of the picture inside `pixels`; a network may ignore it
+# Tensors that it takes back. A is the number of candidates, the same for every image.
+CANDIDATES = "candidates"  # FP32 [B,A,6]: x1, y1, x2, y2 in network pixels, score, class; filler scores 0
+COEFFICIENTS = "coefficients"  # FP32 [B,A,M]
+PROTOTYPES = "prototypes"  # FP32 [B,M,h,w], covering all of `pixels`
+MASK_PLANES = "mask_planes"  # FP32 [B,A,h,w], probabilities
+
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+Byte = Annotated[int, msgspec.Meta(ge=0, le=255)]
+# A bare name, so that a manifest cannot point outside its folder.
+FileName = Annotated[str, msgspec.Meta(pattern=r"\A\w[\w.-]*\Z")]
+
+Device = Literal["cpu", "gpu"]
+Layout = Literal["ensemble", "fused"]
+Precision = Literal["fp32", "fp16", "int8", "fp8"]
+Stage = Literal["fused", "preprocess", "engine", "postprocess", "masks", "tensors"]
+
+
+class _Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class _Variant(_Record, frozen=True, kw_only=True, tag_field="kind"):
+    pass
+
+
+class TensorSpec(_Record, frozen=True):
+    """`dtype` is a NumPy name, or "bytes". In `shape`, -1 is a side that varies."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Recipe(_Record, frozen=True, kw_only=True):
+    """How a picture becomes the network's input."""
+
+    height: Positive
+    width: Positive
+    resize: Literal["fit", "stretch"] = "fit"
+    rounding: Literal["half_even", "half_up", "down"] = "half_even"
+    interpolation: Literal["bilinear", "bicubic", "antialiased"] = "bilinear"
+    placement: Literal["centre", "top_left"] = "centre"
+    pad: tuple[Byte, Byte, Byte] = (114, 114, 114)
+    # The rest is done inside the graph: (value - mean) / std, on 0-255 values in `channel_order`.
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
+    std: tuple[float, float, float] = (255.0, 255.0, 255.0)
+
+
+class Graph(_Variant, frozen=True, kw_only=True, tag="graph"):
+    """An ONNX file. It reads and writes tensors by its own input and output names."""
+
+    file: FileName
+    batched: bool = True  # False: the graph takes a batch of exactly one, and runs image by image
+
+
+class Plan(_Variant, frozen=True, kw_only=True, tag="plan"):
+    """A ready TensorRT engine with no header. It reads and writes tensors by its own names."""
+
+    file: FileName
+    batched: bool = True
+
+
+class Select(_Variant, frozen=True, kw_only=True, tag="select"):
+    """Per-class NMS inside a network: [B,A,6] candidates to [B,count,6], best first, then zero rows."""
+
+    candidates: str
+    output: str
+    count: Positive
+    # None takes the request's value.
+    score_threshold: float | None = None
+    iou_threshold: float | None = None
+
+
+class RoiAlign(_Variant, frozen=True, kw_only=True, tag="roi_align"):
+    """Multi-level RoIAlign, corners not aligned.
+
+    `features` are [B,h,w,C], finest first, all FP32 or all FP16. `boxes` is FP32 [B,K,6].
+    `output` is [B,K,size,size,C] in the features' type.
+    """
+
+    features: tuple[str, ...]
+    strides: tuple[Positive, ...]
+    boxes: str
+    output: str
+    size: Positive
+    sampling_ratio: Positive = 2
+    # A box whose side is `canonical_side` is pooled from the level with `canonical_stride`.
+    canonical_side: float = 224.0
+    canonical_stride: Positive = 16
+
+
+Step = Graph | Plan | Select | RoiAlign
+
+# prototypes: logits are COEFFICIENTS times PROTOTYPES, cropped to the box.
+# canvas:     each of MASK_PLANES covers all of PIXELS.
+# box:        each covers its candidate's box, sampled at pixel centres (MMDetection).
+# padded_box: each gains a border of one zero and covers a whole-pixel box grown to match (torchvision).
+# whole_box:  each covers its whole-pixel box, both ends included (the ONNX Model Zoo's Mask R-CNN).
+MaskKind = Literal["prototypes", "canvas", "box", "padded_box", "whole_box"]
+
+
+class Detector(_Variant, frozen=True, kw_only=True, tag="detector"):
+    """Pictures in, detections out. Every tensor of `network` has a batch axis and fixed other sides."""
+
+    recipe: Recipe
+    network: tuple[Step, ...]
+    outputs: tuple[TensorSpec, ...]  # CANDIDATES, then any mask tensors; without the batch axis
+    labels: tuple[str, ...]
+    nms: bool = True
+    masks: MaskKind | None = None
+
+
+class Tensors(_Variant, frozen=True, kw_only=True, tag="tensors"):
+    """A graph or engine served unchanged. Shapes leave out the batch axis when `network.batched`.
+
+    Here `batched=False` means that there is no batch axis to speak of: each request runs as it comes.
+    """
+
+    network: Graph | Plan
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    metadata: dict[str, str] = {}
+
+
+class ShapeRange(_Record, frozen=True):
+    """The whole shapes, batch axis included, that an engine accepts for one input."""
+
+    smallest: tuple[int, ...]
+    usual: tuple[int, ...]
+    largest: tuple[int, ...]
+
+
+class BuilderOptions(_Record, frozen=True, kw_only=True):
+    """How TensorRT builds this model's engines."""
+
+    workspace_mib: Positive | None = None
+    usual_batch: Positive | None = None
+    shapes: dict[str, ShapeRange] = {}
+    timing_cache: bool = False
+    sparse_weights: bool = False
+    plugin_libraries: tuple[str, ...] = ()
+    dla_core: int | None = None
+
+
+class Limits(_Record, frozen=True, kw_only=True):
+    max_image_bytes: Positive = 64_000_000
+    max_image_pixels: Positive = 120_000_000
+    # Decoded pictures that one instance holds at once. A larger picture is worked on alone.
+    decode_budget_bytes: Positive = 256_000_000
+    # A worker that spends longer than this on one batch is taken for hung, and ends itself.
+    max_batch_seconds: Positive = 120
+
+
+class Serving(_Record, frozen=True, kw_only=True):
+    """How Triton runs the model. The configs are written from this."""
+
+    layout: Layout = "ensemble"
+    device: Device = "cpu"
+    target: Literal["server", "jetson"] = "server"
+    max_batch: Positive = 32
+    instances: dict[Stage, Positive] = {}  # a stage that is left out has one
+    queue_delay_us: int = 0
+    max_queue: int = 0  # 0: no limit
+    limits: Limits = Limits()
+
+
+class Provenance(_Record, frozen=True, kw_only=True):
+    source: str  # a file or model name, never a path
+    sha256: str
+    family: str  # for people; the backend never reads it
+    boxwright_version: str
+
+
+class Manifest(_Record, frozen=True, kw_only=True):
+    format: int = FORMAT
+    model: Detector | Tensors
+    precision: Precision = "fp32"
+    serving: Serving = Serving()
+    builder: BuilderOptions = BuilderOptions()
+    provenance: Provenance
+
+    @property
+    def detector(self) -> Detector:
+        if not isinstance(self.model, Detector):
+            raise BoxwrightError("this model was built with --tensors, so it has no detections to give")
+        return self.model
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.model.network if isinstance(self.model, Detector) else (self.model.network,)
+
+
+class _FormatOnly(msgspec.Struct):
+    format: int
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    try:
+        content = path.read_bytes()
+        found = msgspec.json.decode(content, type=_FormatOnly).format
+        if found > FORMAT:
+            raise BoxwrightError(f"{path} has format {found}, and this Boxwright reads {FORMAT}: upgrade it")
+        return msgspec.json.decode(content, type=Manifest)
+    except (OSError, msgspec.DecodeError) as error:
+        raise BoxwrightError(f"cannot read {path}: {error}; build the model again") from error
+
+
+def write_manifest(manifest: Manifest, folder: Path) -> None:
+    (folder / MANIFEST_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")

@@ -1,0 +1,63 @@
+"""The tensors that each stage takes and gives. Configs are written from this, and the stages keep to it."""
+
+from typing import NamedTuple
+
+from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Stage, TensorSpec, Tensors
+from boxwright_client import contract
+
+# Config parameters that the backend reads.
+STAGE_PARAMETER = "stage"
+SERVED_NAME_PARAMETER = "served_name"  # the name that clients call, for metric labels
+
+# FP32 [K,7]: the kept rows of CANDIDATES, each followed by its row number.
+KEPT = "kept"
+
+_PICTURES = (
+    TensorSpec(contract.IMAGE, "bytes", (1,)),
+    TensorSpec(contract.IMAGE_BASE64, "bytes", (1,)),
+    TensorSpec(contract.FRAME, "uint8", (-1, -1, 3)),
+)
+_NUM_DETS = TensorSpec(contract.NUM_DETS, "int32", (1,))
+_BOXES = (
+    _NUM_DETS,
+    TensorSpec(contract.DET_BOXES, "float32", (-1, 4)),
+    TensorSpec(contract.DET_SCORES, "float32", (-1,)),
+    TensorSpec(contract.DET_CLASSES, "int32", (-1,)),
+)
+_IMAGE_SIZE = TensorSpec(contract.IMAGE_SIZE, "int32", (2,))
+_MASKS = TensorSpec(contract.DET_MASKS, "bytes", (-1,))
+_KEPT = TensorSpec(KEPT, "float32", (-1, 7))
+
+
+class Ports(NamedTuple):
+    """Shapes leave out the batch axis. In an ensemble a tensor has the same name in every step."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+
+def stages(manifest: Manifest) -> tuple[Stage, ...]:
+    """The Python models that serve this manifest, in the order that a request passes through them."""
+    if isinstance(manifest.model, Tensors):
+        return ("tensors",)
+    if manifest.serving.layout == "fused":
+        return ("fused",)
+    steps: tuple[Stage, ...] = ("preprocess", "engine", "postprocess")
+    return (*steps, "masks") if manifest.model.masks else steps
+
+
+def ports(manifest: Manifest, stage: Stage) -> Ports:
+    """An ensemble shows clients the same ports as "fused"."""
+    model = manifest.model
+    if isinstance(model, Tensors):
+        return Ports(model.inputs, model.outputs)
+    pixels = TensorSpec(PIXELS, "uint8", (model.recipe.height, model.recipe.width, 3))
+    candidates = tuple(spec for spec in model.outputs if spec.name == CANDIDATES)
+    mask_sources = tuple(spec for spec in model.outputs if spec.name != CANDIDATES)
+    return {
+        "fused": Ports(_PICTURES, (*_BOXES, _IMAGE_SIZE, *([_MASKS] if model.masks else []))),
+        "preprocess": Ports(_PICTURES, (pixels, _IMAGE_SIZE)),
+        "engine": Ports((pixels, _IMAGE_SIZE), model.outputs),
+        "postprocess": Ports((*candidates, _IMAGE_SIZE), (*_BOXES, *([_KEPT] if model.masks else []))),
+        "masks": Ports((_KEPT, _IMAGE_SIZE, *mask_sources), (_MASKS,)),
+    }[stage]

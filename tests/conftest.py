@@ -1,0 +1,38 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from boxwright_client.errors import BoxwrightError
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the long checks")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU and TensorRT")
+    config.addinivalue_line("markers", "slow: a long check, run with --slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("a long check; run it with --slow")
+    if item.get_closest_marker("gpu"):
+        from boxwright.cuda.probe import find_gpus
+
+        try:
+            find_gpus()
+        except BoxwrightError as error:
+            pytest.skip(f"needs a GPU: {error}")
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """Real models and labelled images, which are not part of the project: see docs/testing.md."""
+    folder = Path(os.environ.get("BOXWRIGHT_TEST_DATA", CHECKOUT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip("needs real models and images; set BOXWRIGHT_TEST_DATA")
+    return folder

@@ -1,0 +1,4 @@
+from boxwright_tools.cli import main
+
+if __name__ == "__main__":
+    main()
