@@ -1,0 +1,156 @@
+"""Exports a DETR-style detector from the Hugging Face hub to ONNX, at one network size and any batch.
+
+The graph takes normalised `pixel_values` and gives `logits` and `pred_boxes`. It has no padding mask, so
+pictures are stretched. Its metadata holds `names`, `boxwright_family`, and `image_mean` and `image_std` for
+RGB values of 0-255.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import log
+
+_MODEL_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
+_MODEL_FILE_SUFFIXES = (".onnx", ".engine", ".plan", ".trt", ".pt", ".pth", ".pdmodel")
+_OUTPUTS = ("logits", "pred_boxes")
+# The first opset that the exporter writes natively. It keeps layer norms whole, which FP16 needs.
+_OPSET = 18
+# Part of the cache key: raise it when the same weights and size would give another file.
+_EXPORT_FORMAT = 1
+
+
+def is_model_name(source: str) -> bool:
+    """Whether `source` reads as OWNER/MODEL, and not as a mistyped path to a model file."""
+    return bool(_MODEL_NAME.fullmatch(source)) and not source.lower().endswith(_MODEL_FILE_SUFFIXES)
+
+
+def export_model(name: str, size: tuple[int, int] | None = None) -> Path:
+    """The cached ONNX export of a hub model, or of a `save_pretrained` folder. `size` is height, width."""
+    model, processor = _load(name)
+    height, width = size or _usual_size(processor)
+    metadata = {"names": json.dumps(_labels(model.config)), **_normalisation(processor)}
+    path = _cache_folder() / f"{_fingerprint(model, metadata)}-{height}x{width}" / f"{Path(name).name}.onnx"
+    if not path.is_file():
+        log.print(f"Exporting {name} to ONNX at {height}x{width}; this is done once")
+        graph = _to_onnx(name, model, height, width)
+        family = _family(name, graph, model.config.num_labels)
+        onnx.helper.set_model_props(graph, {**metadata, "boxwright_family": family})
+        _save_whole(graph, path)
+    return path
+
+
+def _load(name: str) -> tuple[Any, Any]:
+    import transformers
+
+    log.print(f"Loading {name}")
+    transformers.logging.set_verbosity_error()
+    try:
+        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+        model, report = transformers.AutoModelForObjectDetection.from_pretrained(
+            name, trust_remote_code=False, attn_implementation="eager", output_loading_info=True
+        )
+    except (OSError, ValueError) as error:
+        raise BoxwrightError(f"cannot load {name} as a Hugging Face detector: {_first_line(error)}") from error
+    # transformers fills what a checkpoint lacks with random numbers.
+    if missing := sorted(report["missing_keys"]):
+        raise BoxwrightError(f"{name} is not a trained detector: it has no weights for {missing[0]}")
+    return model.float().eval(), processor
+
+
+def _usual_size(processor: Any) -> tuple[int, int]:
+    size = processor.size
+    height = size.get("height") or size.get("max_height") or size.get("shortest_edge")
+    width = size.get("width") or size.get("max_width") or size.get("shortest_edge")
+    if not (height and width):
+        raise BoxwrightError("this model's image processor names no input size: pass --size HxW")
+    return height, width
+
+
+def _labels(config: Any) -> list[str]:
+    return [config.id2label.get(index, str(index)) for index in range(config.num_labels)]
+
+
+def _normalisation(processor: Any) -> dict[str, str]:
+    full_scale = 1 / processor.rescale_factor if processor.do_rescale else 1.0
+    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0] * 3, [1] * 3)
+    return {
+        "image_mean": json.dumps([round(value * full_scale, 6) for value in mean]),
+        "image_std": json.dumps([round(value * full_scale, 6) for value in std]),
+    }
+
+
+def _cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "boxwright" / "exports"
+
+
+def _fingerprint(model: Any, metadata: dict[str, str]) -> str:
+    digest = hashlib.sha256(json.dumps([_EXPORT_FORMAT, metadata, model.config.to_json_string()]).encode())
+    for weight in model.state_dict().values():
+        digest.update(weight.contiguous().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+def _to_onnx(name: str, model: Any, height: int, width: int) -> onnx.ModelProto:
+    import torch
+
+    class BoxesOnly(torch.nn.Module):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, pixel_values: Any) -> tuple[Any, ...]:
+            outputs = self.model(pixel_values=pixel_values)
+            return tuple(outputs[output] for output in _OUTPUTS)
+
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            program = torch.onnx.export(
+                BoxesOnly().eval(),
+                (torch.zeros(2, 3, height, width),),  # a batch of one would be taken for a constant
+                input_names=["pixel_values"],
+                output_names=list(_OUTPUTS),
+                dynamic_shapes=({0: "batch"},),
+                opset_version=_OPSET,
+                dynamo=True,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        reason = _first_line(error.__cause__ or error)
+        raise BoxwrightError(f"cannot export {name} at {height}x{width}: {reason}") from error
+    graph: onnx.ModelProto = program.model_proto
+    # The exporter's notes are stack traces, with this machine's paths.
+    for node in graph.graph.node:
+        node.ClearField("metadata_props")
+    return graph
+
+
+def _family(name: str, graph: onnx.ModelProto, label_count: int) -> str:
+    """A head with a no-object column is trained with softmax, and one without it with sigmoid."""
+    columns = graph.graph.output[0].type.tensor_type.shape.dim[-1].dim_value
+    if columns not in (label_count, label_count + 1):
+        raise BoxwrightError(f"{name} has {label_count} labels but gives {columns} scores for each box")
+    return "detr" if columns > label_count else "rtdetr"
+
+
+def _save_whole(graph: onnx.ModelProto, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        partial = Path(folder) / path.name
+        onnx.save(graph, partial)
+        partial.replace(path)
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]
