@@ -1,0 +1,161 @@
+"""Drive NVIDIA's perf_analyzer for a fixed time, and read its report."""
+
+import base64
+import json
+import os
+import re
+import shutil
+import struct
+import subprocess
+import sysconfig
+import threading
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from statistics import fmean
+
+from boxwright_client import contract
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import log
+
+# perf_analyzer always measures three windows, and sleeps 1.2 times the interval for each.
+_WINDOWS = 3
+_WINDOW_STRETCH = 1.2
+# It stops at the first three windows that agree this well, which is to say the first three.
+_ANY_SPREAD_PERCENT = 1_000_000
+# Six threads share a connection. One connection alone limits a GPU's worth of JPEGs.
+_MOST_THREADS = 16
+_START_UP_SECONDS = 10.0
+_END_OF_REPORT = "Inferences/Second vs. Client"
+_EMPTY_WINDOW = "No valid requests recorded"
+
+
+@dataclass(frozen=True)
+class Load:
+    """`concurrency` requests of one picture each, kept in flight over gRPC for about `seconds`."""
+
+    url: str
+    model: str
+    input_file: Path
+    concurrency: int = 1
+    seconds: float = 3.0
+    # Whole numbers only: perf_analyzer silently drops a parameter of any floating-point type.
+    parameters: Mapping[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    concurrency: int
+    images_per_second: float
+    p50_ms: float
+    p99_ms: float
+    mean_batch: float  # of an ensemble: its engine step's
+
+
+def write_input(pictures: Iterable[bytes], path: Path) -> Path:
+    """Write encoded pictures as a file for `--input-data`. perf_analyzer sends them in turn."""
+    tensors = (struct.pack("<I", len(picture)) + picture for picture in pictures)
+    steps = [{contract.IMAGE: {"b64": base64.b64encode(tensor).decode()}} for tensor in tensors]
+    path.write_text(json.dumps({"data": steps}))
+    return path
+
+
+def find_perf_analyzer() -> str:
+    """Look on PATH, then in this Python's environment, which need not be activated."""
+    found = shutil.which("perf_analyzer", path=os.pathsep.join([*os.get_exec_path(), scripts_folder()]))
+    if found is None:
+        raise BoxwrightError(
+            "perf_analyzer is not installed: run `python -m boxwright_tools.measuring.install`, "
+            "or `pip install perf-analyzer` where glibc is 2.38 or newer"
+        )
+    return found
+
+
+def scripts_folder() -> str:
+    return sysconfig.get_path("scripts")
+
+
+def command_line(load: Load) -> list[str]:
+    interval_ms = max(1, round(1000 * load.seconds / _WINDOWS / _WINDOW_STRETCH))
+    words = [find_perf_analyzer(), "-m", load.model, "-i", "grpc", "-u", load.url, "-v"]
+    words += ["--input-data", str(load.input_file.resolve()), "--concurrency-range", str(load.concurrency)]
+    words += ["-p", str(interval_ms), "-r", str(_WINDOWS), "-s", str(_ANY_SPREAD_PERCENT)]
+    if load.concurrency > _MOST_THREADS:
+        words += ["--async", "--max-threads", str(_MOST_THREADS)]
+    for name, value in load.parameters.items():
+        words += ["--request-parameter", f"{name}:{value:d}:int"]
+    return words
+
+
+def measure(load: Load) -> Measurement:
+    """Run perf_analyzer. It now and then hangs, so a run has a time limit and one more try."""
+    report = _run(load)
+    if _END_OF_REPORT not in report:
+        if _EMPTY_WINDOW in report:
+            load = replace(load, seconds=4 * load.seconds)
+        log.print(f"perf_analyzer gave no result ({_complaint(report)}); trying once more")
+        report = _run(load)
+    if _END_OF_REPORT not in report:
+        raise BoxwrightError(f"perf_analyzer could not measure {load.model!r}: {_complaint(report)}")
+    return read_report(report)
+
+
+def _run(load: Load) -> str:
+    """Return what perf_analyzer printed. A hang after the report is complete costs only a moment."""
+    lines = []
+    with subprocess.Popen(
+        command_line(load), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ) as process:
+        assert process.stdout is not None
+        watchdog = threading.Timer(2 * load.seconds + _START_UP_SECONDS, process.kill)
+        watchdog.start()
+        try:
+            for line in process.stdout:
+                lines.append(line)
+                if line.startswith(_END_OF_REPORT):
+                    break
+            # Let its last requests finish, so that they do not load the next run.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(timeout=load.seconds / 2)
+        finally:
+            watchdog.cancel()
+            process.kill()
+    return "".join(lines)
+
+
+def _complaint(report: str) -> str:
+    if _EMPTY_WINDOW in report:
+        return "a window passed with no reply; measure for longer"
+    found = re.search(r"^.*(had error|error:|error while|not found).*$", report, re.MULTILINE)
+    if found:
+        return found.group().strip()
+    return "it stopped without a report, or ran out of time"
+
+
+def read_report(report: str) -> Measurement:
+    """Read the output of `perf_analyzer -v` for one concurrency."""
+
+    def numbers(pattern: str) -> list[float]:
+        found = [float(number) for number in re.findall(pattern, report)]
+        if not found:
+            raise BoxwrightError(f"this perf_analyzer's report has nothing like {pattern!r}")
+        return found
+
+    return Measurement(
+        concurrency=int(numbers(r"Request concurrency: (\d+)")[0]),
+        # The first window holds the connecting and the filling of the queue.
+        images_per_second=fmean(numbers(r"Pass \[[2-9]\] throughput: (\S+)")),
+        p50_ms=numbers(r"p50 latency: (\d+)")[0] / 1000,
+        p99_ms=numbers(r"p99 latency: (\d+)")[0] / 1000,
+        mean_batch=_mean_batch(report),
+    )
+
+
+def _mean_batch(report: str) -> float:
+    counts = re.findall(
+        r"(\S+?)(?:, version: \S*|:)\s+Inference count: (\d+)\s+Execution count: (\d+)", report
+    )
+    engines = [row for row in counts if row[0].endswith("engine")]
+    _, images, executions = (engines or counts or [("", 0, 0)])[-1]
+    return int(images) / max(1, int(executions))
