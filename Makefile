@@ -1,0 +1,49 @@
+# `make demo` and `make test` set up .venv themselves. `make PYTHON=/path/to/python ...` names its interpreter.
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+PYTEST_FLAGS ?= --numprocesses 2 --dist loadfile
+
+# Triton's wheel needs NumPy 1, which has no wheels past Python 3.12.
+SUITABLE := import sys, ensurepip; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
+PYTHON ?= python3 python3.12 python3.11 python3.10
+
+.PHONY: demo test lint format install lock
+
+demo: install
+	$(BIN)/boxwright demo
+
+test: lint
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+format: install
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml requirements/dev.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --no-compile --no-deps --requirement requirements/dev.txt
+	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
+	$(BIN)/python -m boxwright_tools.measuring.install
+	touch $@
+
+$(BIN)/pip:
+	@for python in $(PYTHON); do \
+		if "$$python" -c '$(SUITABLE)' 2>/dev/null; then \
+			echo "Setting up .venv with $$python: about 6 GB, once"; \
+			exec "$$python" -m venv .venv; \
+		fi; \
+	done; \
+	echo "error: Boxwright's server needs Python 3.10, 3.11 or 3.12 with venv (tried: $(PYTHON))." \
+		"Install one, or run: make PYTHON=/path/to/python" >&2; \
+	exit 1
+
+lock:
+	uv pip compile --quiet pyproject.toml requirements/dev.in --extra rtx --extra export --universal \
+		--python-version 3.10 --no-header --no-annotate --output-file requirements/dev.txt
