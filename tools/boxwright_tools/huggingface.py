@@ -1,22 +1,20 @@
 """Exports a DETR-style detector from the Hugging Face hub to ONNX, at one network size and any batch.
 
 The graph takes normalised `pixel_values` and gives `logits` and `pred_boxes`. It has no padding mask, so
-pictures are stretched. Its metadata holds `names`, `boxwright_family`, and `image_mean` and `image_std` for
-RGB values of 0-255.
+pictures are stretched. Its metadata holds the labels, the family and the normalisation.
 """
 
 import hashlib
 import json
 import logging
-import os
 import re
-import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
 import onnx
 
+from boxwright.cuda.engine_cache import cache_root, write_atomically
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 
@@ -38,14 +36,18 @@ def export_model(name: str, size: tuple[int, int] | None = None) -> Path:
     """The cached ONNX export of a hub model, or of a `save_pretrained` folder. `size` is height, width."""
     model, processor = _load(name)
     height, width = size or _usual_size(processor)
-    metadata = {"names": json.dumps(_labels(model.config)), **_normalisation(processor)}
-    path = _cache_folder() / f"{_fingerprint(model, metadata)}-{height}x{width}" / f"{Path(name).name}.onnx"
+    metadata = {
+        "names": json.dumps(_labels(model.config)),
+        "boxwright.recipe": json.dumps(_recipe(processor)),
+    }
+    folder = cache_root() / "exports" / f"{_fingerprint(model, metadata)}-{height}x{width}"
+    path = folder / f"{Path(name).name}.onnx"
     if not path.is_file():
         log.print(f"Exporting {name} to ONNX at {height}x{width}; this is done once")
         graph = _to_onnx(name, model, height, width)
         family = _family(name, graph, model.config.num_labels)
-        onnx.helper.set_model_props(graph, {**metadata, "boxwright_family": family})
-        _save_whole(graph, path)
+        onnx.helper.set_model_props(graph, {**metadata, "boxwright.family": family})
+        write_atomically(path, graph.SerializeToString())
     return path
 
 
@@ -60,7 +62,9 @@ def _load(name: str) -> tuple[Any, Any]:
             name, trust_remote_code=False, attn_implementation="eager", output_loading_info=True
         )
     except (OSError, ValueError) as error:
-        raise BoxwrightError(f"cannot load {name} as a Hugging Face detector: {_first_line(error)}") from error
+        raise BoxwrightError(
+            f"cannot load {name} as a Hugging Face detector: {_first_line(error)}"
+        ) from error
     # transformers fills what a checkpoint lacks with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise BoxwrightError(f"{name} is not a trained detector: it has no weights for {missing[0]}")
@@ -80,17 +84,13 @@ def _labels(config: Any) -> list[str]:
     return [config.id2label.get(index, str(index)) for index in range(config.num_labels)]
 
 
-def _normalisation(processor: Any) -> dict[str, str]:
+def _recipe(processor: Any) -> dict[str, list[float]]:
     full_scale = 1 / processor.rescale_factor if processor.do_rescale else 1.0
     mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0] * 3, [1] * 3)
     return {
-        "image_mean": json.dumps([round(value * full_scale, 6) for value in mean]),
-        "image_std": json.dumps([round(value * full_scale, 6) for value in std]),
+        "mean": [round(value * full_scale, 6) for value in mean],
+        "std": [round(value * full_scale, 6) for value in std],
     }
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "boxwright" / "exports"
 
 
 def _fingerprint(model: Any, metadata: dict[str, str]) -> str:
@@ -142,14 +142,6 @@ def _family(name: str, graph: onnx.ModelProto, label_count: int) -> str:
     if columns not in (label_count, label_count + 1):
         raise BoxwrightError(f"{name} has {label_count} labels but gives {columns} scores for each box")
     return "detr" if columns > label_count else "rtdetr"
-
-
-def _save_whole(graph: onnx.ModelProto, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        partial = Path(folder) / path.name
-        onnx.save(graph, partial)
-        partial.replace(path)
 
 
 def _first_line(error: BaseException) -> str:
