@@ -7,3 +7,19 @@ class BoxwrightError(Exception):
 
 class InvalidInputError(BoxwrightError):
     """A picture, tensor or threshold that cannot be used. Sending it again will not help."""
+
+
+class ModelNotFoundError(BoxwrightError):
+    """The server has no such model, or has unloaded it."""
+
+
+class ServerUnavailableError(BoxwrightError):
+    """The server cannot be reached, is overloaded or is stopping. It may work later."""
+
+
+class RequestTimeoutError(BoxwrightError):
+    """No answer came in time."""
+
+
+class ServerError(BoxwrightError):
+    """The server failed or refused for a reason that is not the picture's."""

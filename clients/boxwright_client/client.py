@@ -1,0 +1,135 @@
+"""The synchronous client."""
+
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from typing import Literal, overload
+
+from boxwright_client.contract import Thresholds
+from boxwright_client.detections import Detections
+from boxwright_client.session import DEFAULT_RETRIES, DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
+from boxwright_client.streaming import DEFAULT_IN_FLIGHT, Outcome, Stream, checked, refuse_single_picture
+from boxwright_client.transport import Call, ModelInfo, Tls
+from boxwright_client.wire import ChannelOrder, Picture, load_payload, make_query
+
+_DEFAULTS = Thresholds()
+
+
+class Client:
+    """A connection to one server or balancer. Threads may share it.
+
+    `url` is HOST:PORT for gRPC, or starts with grpcs://, http:// or https://. `timeout_s` bounds each request,
+    with its `retries`. `shared_memory` sends arrays through /dev/shm to a server that allows it.
+    """
+
+    def __init__(
+        self,
+        url: str = DEFAULT_URL,
+        *,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+        retries: int = DEFAULT_RETRIES,
+        tls: Tls | None = None,
+        shared_memory: bool = False,
+    ) -> None:
+        self._session = Session(url, timeout_s, retries, tls, shared_memory)
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._session.close()
+
+    def model_info(self, model: str) -> ModelInfo:
+        return self._session.model_info(model, Call(self._session.timeout_s))
+
+    def detect(
+        self,
+        model: str,
+        picture: Picture,
+        *,
+        score_threshold: float = _DEFAULTS.score_threshold,
+        iou_threshold: float = _DEFAULTS.iou_threshold,
+        max_detections: int = _DEFAULTS.max_detections,
+        masks: bool = True,
+        channel_order: ChannelOrder = "rgb",
+    ) -> Detections:
+        """`picture` is a path, a file's bytes or a uint8 [H,W,3] array. `masks=False` spares a segmenter's."""
+        query = make_query(model, Thresholds(score_threshold, iou_threshold, max_detections), masks)
+        payload = load_payload(picture, channel_order)
+        return self._session.detect(query, [payload], Call(self._session.timeout_s))[0]
+
+    @overload
+    def detect_many(
+        self,
+        model: str,
+        pictures: Iterable[Picture],
+        *,
+        score_threshold: float = ...,
+        iou_threshold: float = ...,
+        max_detections: int = ...,
+        masks: bool = ...,
+        channel_order: ChannelOrder = ...,
+        max_in_flight: int = ...,
+        return_errors: Literal[False] = ...,
+    ) -> Generator[Detections, None, None]: ...
+
+    @overload
+    def detect_many(
+        self,
+        model: str,
+        pictures: Iterable[Picture],
+        *,
+        score_threshold: float = ...,
+        iou_threshold: float = ...,
+        max_detections: int = ...,
+        masks: bool = ...,
+        channel_order: ChannelOrder = ...,
+        max_in_flight: int = ...,
+        return_errors: bool,
+    ) -> Generator[Outcome, None, None]: ...
+
+    def detect_many(
+        self,
+        model: str,
+        pictures: Iterable[Picture],
+        *,
+        score_threshold: float = _DEFAULTS.score_threshold,
+        iou_threshold: float = _DEFAULTS.iou_threshold,
+        max_detections: int = _DEFAULTS.max_detections,
+        masks: bool = True,
+        channel_order: ChannelOrder = "rgb",
+        max_in_flight: int = DEFAULT_IN_FLIGHT,
+        return_errors: bool = False,
+    ) -> Generator[Outcome, None, None]:
+        """One result for each picture, in order. `pictures` is read as needed and may be endless.
+
+        A bad picture raises `InvalidInputError` in its turn or, with `return_errors`, yields it.
+        """
+        refuse_single_picture(pictures)
+        query = make_query(model, Thresholds(score_threshold, iou_threshold, max_detections), masks)
+        max_batch = self.model_info(model).max_batch
+        with closing(Stream(self._session, query, channel_order, max_batch, max_in_flight)) as stream:
+            for outcome in _outcomes(stream, pictures):
+                yield checked(outcome, return_errors)
+
+
+def _outcomes(stream: Stream, pictures: Iterable[Picture]) -> Generator[Outcome, None, None]:
+    source, failure = iter(pictures), None
+    while True:
+        try:
+            picture = next(source)
+        except StopIteration:
+            break
+        except Exception as error:  # raised in its turn, so that no earlier answer is lost
+            failure = error
+            break
+        stream.put(picture)
+        while stream.oldest and (stream.oldest.done() or not stream.has_room):
+            yield from stream.take()
+    stream.flush()
+    while stream.oldest:
+        yield from stream.take()
+    if failure is not None:
+        raise failure

@@ -1,0 +1,107 @@
+"""KServe v2 over gRPC, on Triton's own message types."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from boxwright_client.errors import (
+    BoxwrightError,
+    InvalidInputError,
+    ModelNotFoundError,
+    RequestTimeoutError,
+    ServerError,
+    ServerUnavailableError,
+)
+from boxwright_client.transport import Call, InputTensor, ModelConfig, Query, Reply, Tls
+
+_CHANNEL_OPTIONS = (
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    # By default gRPC waits up to two minutes before it tries a restarted server, and shares that wait
+    # between channels.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),
+    # A name with several addresses, such as a headless Kubernetes service, is balanced request by request.
+    ("grpc.lb_policy_name", "round_robin"),
+)
+_ERROR_BY_CODE: dict[grpc.StatusCode, type[BoxwrightError]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: InvalidInputError,
+    grpc.StatusCode.NOT_FOUND: ModelNotFoundError,
+    grpc.StatusCode.UNAVAILABLE: ServerUnavailableError,
+    grpc.StatusCode.CANCELLED: ServerUnavailableError,  # by a server that is stopping
+    grpc.StatusCode.DEADLINE_EXCEEDED: RequestTimeoutError,
+}
+
+
+class GrpcTransport:
+    def __init__(self, address: str, tls: Tls | None) -> None:
+        if tls is None:
+            self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        else:
+            credentials = grpc.ssl_channel_credentials(_read(tls.ca), _read(tls.key), _read(tls.certificate))
+            self._channel = grpc.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+
+    def infer(self, query: Query, tensor: InputTensor, call: Call) -> Reply:
+        reply = _send(self._stub.ModelInfer, _infer_request(query, tensor), call)
+        names = (output.name for output in reply.outputs)
+        return Reply(reply.model_version, dict(zip(names, reply.raw_output_contents, strict=True)))
+
+    def model_config(self, model: str, version: str, call: Call) -> ModelConfig:
+        request = service_pb2.ModelConfigRequest(name=model, version=version)
+        config = _send(self._stub.ModelConfig, request, call).config
+        parameters = {name: value.string_value for name, value in config.parameters.items()}
+        return ModelConfig(config.max_batch_size, [output.name for output in config.output], parameters)
+
+    def register_region(self, name: str, byte_size: int, call: Call) -> None:
+        request = service_pb2.SystemSharedMemoryRegisterRequest(
+            name=name, key=f"/{name}", byte_size=byte_size
+        )
+        _send(self._stub.SystemSharedMemoryRegister, request, call)
+
+    def unregister_region(self, name: str, call: Call) -> None:
+        request = service_pb2.SystemSharedMemoryUnregisterRequest(name=name)
+        _send(self._stub.SystemSharedMemoryUnregister, request, call)
+
+    def close(self) -> None:
+        self._channel.close()
+
+
+def _read(path: str | PathLike[str] | None) -> bytes | None:
+    return None if path is None else Path(path).read_bytes()
+
+
+def _infer_request(query: Query, tensor: InputTensor) -> Any:
+    request = service_pb2.ModelInferRequest(model_name=query.model)
+    for name, value in query.parameters.items():
+        if isinstance(value, int):
+            request.parameters[name].int64_param = value
+        else:
+            request.parameters[name].double_param = value
+    for name in query.outputs:
+        request.outputs.add(name=name)
+    described = request.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
+    if tensor.region is None:
+        request.raw_input_contents.append(b"".join(tensor.parts))
+    else:
+        described.parameters["shared_memory_region"].string_param = tensor.region
+        described.parameters["shared_memory_byte_size"].int64_param = tensor.byte_size
+    return request
+
+
+def _send(method: Any, request: Any, call: Call) -> Any:
+    try:
+        pending = method.future(request, timeout=call.remaining_s)
+        call.on_cancel(pending.cancel)
+        return pending.result()
+    except (grpc.FutureCancelledError, ValueError) as error:  # ValueError: the channel is closed
+        raise BoxwrightError("the request was cancelled, or the client closed") from error
+    except grpc.RpcError as error:
+        details = " ".join((error.details() or error.code().name).split())
+        # A proxy resets the stream when its server goes away in the middle of a reply.
+        otherwise = ServerUnavailableError if "RST_STREAM" in details else ServerError
+        raise _ERROR_BY_CODE.get(error.code(), otherwise)(details) from error

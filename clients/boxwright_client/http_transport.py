@@ -1,0 +1,114 @@
+"""KServe v2 over HTTP, with Triton's binary tensor extension.
+
+`tritonclient.http` runs on gevent and cannot be shared between threads, so this uses urllib3.
+"""
+
+import json
+import ssl
+from typing import Any
+from urllib.parse import quote
+
+import urllib3
+
+from boxwright_client.errors import (
+    BoxwrightError,
+    InvalidInputError,
+    ModelNotFoundError,
+    RequestTimeoutError,
+    ServerError,
+    ServerUnavailableError,
+)
+from boxwright_client.transport import Call, InputTensor, ModelConfig, Query, Reply
+
+_HEADER_LENGTH = "Inference-Header-Content-Length"
+_KEPT_CONNECTIONS = 64
+_ERROR_BY_STATUS: dict[int, type[BoxwrightError]] = {
+    400: InvalidInputError,
+    404: ModelNotFoundError,
+    413: InvalidInputError,
+    429: ServerUnavailableError,
+    502: ServerUnavailableError,
+    503: ServerUnavailableError,
+    504: ServerUnavailableError,
+}
+
+
+class HttpTransport:
+    def __init__(self, url: str, context: ssl.SSLContext | None) -> None:
+        self._url = url.rstrip("/")
+        self._pool = urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS, retries=False, ssl_context=context)
+
+    def infer(self, query: Query, tensor: InputTensor, call: Call) -> Reply:
+        header = _infer_header(query, tensor)
+        body = b"".join([header, *tensor.parts]) if tensor.region is None else header
+        headers = {_HEADER_LENGTH: str(len(header))}
+        reply, binary = self._send(f"{_model_path(query.model)}/infer", call, body, headers)
+        outputs, start = {}, 0
+        for output in reply["outputs"]:
+            end = start + output.get("parameters", {}).get("binary_data_size", 0)
+            outputs[output["name"]], start = binary[start:end], end
+        return Reply(reply["model_version"], outputs)
+
+    def model_config(self, model: str, version: str, call: Call) -> ModelConfig:
+        config, _ = self._send(f"{_model_path(model, version)}/config", call)
+        parameters = {name: value["string_value"] for name, value in config.get("parameters", {}).items()}
+        return ModelConfig(
+            config["max_batch_size"], [output["name"] for output in config["output"]], parameters
+        )
+
+    def register_region(self, name: str, byte_size: int, call: Call) -> None:
+        body = json.dumps({"key": f"/{name}", "offset": 0, "byte_size": byte_size}).encode()
+        self._send(f"systemsharedmemory/region/{name}/register", call, body)
+
+    def unregister_region(self, name: str, call: Call) -> None:
+        self._send(f"systemsharedmemory/region/{name}/unregister", call, b"")
+
+    def close(self) -> None:
+        self._pool.clear()
+
+    def _send(
+        self, path: str, call: Call, body: bytes | None = None, headers: dict[str, str] | None = None
+    ) -> tuple[Any, bytes]:
+        """The JSON of the reply, and the bytes after it."""
+        method, timeout = "GET" if body is None else "POST", urllib3.Timeout(total=call.remaining_s)
+        try:
+            reply = self._pool.request(
+                method, f"{self._url}/v2/{path}", body, headers=headers, timeout=timeout
+            )
+        except urllib3.exceptions.ReadTimeoutError as error:
+            raise RequestTimeoutError(str(error)) from error
+        except urllib3.exceptions.HTTPError as error:
+            raise ServerUnavailableError(str(error.__cause__ or error)) from error
+        if reply.status != 200:
+            raise _ERROR_BY_STATUS.get(reply.status, ServerError)(_error_message(reply))
+        length = int(reply.headers.get(_HEADER_LENGTH, len(reply.data)))
+        try:
+            return json.loads(reply.data[:length] or b"{}"), reply.data[length:]
+        except ValueError as error:
+            raise ServerError(f"{self._url} does not answer as Triton does; check the address") from error
+
+
+def _model_path(model: str, version: str = "") -> str:
+    return f"models/{quote(model, safe='')}" + (f"/versions/{version}" if version else "")
+
+
+def _infer_header(query: Query, tensor: InputTensor) -> bytes:
+    location: dict[str, object] = {"binary_data_size": tensor.byte_size}
+    if tensor.region is not None:
+        location = {"shared_memory_region": tensor.region, "shared_memory_byte_size": tensor.byte_size}
+    request: dict[str, object] = {
+        "parameters": {**query.parameters, "binary_data_output": True},
+        "inputs": [
+            {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape, "parameters": location}
+        ],
+    }
+    if query.outputs:
+        request["outputs"] = [{"name": name, "parameters": {"binary_data": True}} for name in query.outputs]
+    return json.dumps(request).encode()
+
+
+def _error_message(reply: urllib3.BaseHTTPResponse) -> str:
+    try:
+        return str(reply.json()["error"])
+    except (ValueError, KeyError, TypeError):  # a proxy's own page
+        return f"HTTP {reply.status} {reply.reason}"

@@ -1,0 +1,109 @@
+"""What the client asks of a protocol, in terms that gRPC and HTTP share."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import NamedTuple, Protocol
+
+from boxwright_client.errors import InvalidInputError
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM files. `ca` signed the server's certificate; without it the usual public authorities are trusted.
+
+    `certificate` and `key` are the client's own, for mutual TLS.
+    """
+
+    ca: str | PathLike[str] | None = None
+    certificate: str | PathLike[str] | None = None
+    key: str | PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.certificate is None) != (self.key is None):
+            raise InvalidInputError("mutual TLS needs both the client's certificate and its key")
+
+
+class ModelInfo(NamedTuple):
+    """A served detector. `labels` is indexed by class id."""
+
+    labels: tuple[str, ...]
+    max_batch: int
+    has_masks: bool
+
+
+class ModelConfig(NamedTuple):
+    max_batch: int
+    outputs: list[str]
+    parameters: dict[str, str]
+
+
+class InputTensor(NamedTuple):
+    """Its bytes are `parts` joined or, if `region` is named, the start of that shared memory."""
+
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    parts: Sequence[bytes]
+    region: str | None = None
+
+    @property
+    def byte_size(self) -> int:
+        return sum(map(len, self.parts))
+
+
+class Query(NamedTuple):
+    """What a request says besides its pictures. No `outputs` means all that the model has."""
+
+    model: str
+    parameters: Mapping[str, float | int]
+    outputs: Sequence[str]
+
+
+class Reply(NamedTuple):
+    version: str
+    outputs: dict[str, bytes]
+
+
+class Call:
+    """One request's deadline, and the means for another thread to cancel it. The clock runs from `start`."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
+        self.cancelled = threading.Event()
+        self._abort: Callable[[], object] | None = None
+        self.start()
+
+    def start(self) -> None:
+        self._deadline = time.monotonic() + self.timeout_s
+
+    @property
+    def remaining_s(self) -> float:
+        # Never zero, which urllib3 refuses.
+        return max(self._deadline - time.monotonic(), 0.001)
+
+    def on_cancel(self, abort: Callable[[], object]) -> None:
+        self._abort = abort
+        if self.cancelled.is_set():
+            abort()
+
+    def cancel(self) -> None:
+        self.cancelled.set()
+        if self._abort is not None:
+            self._abort()
+
+
+class Transport(Protocol):
+    """Safe to share between threads. It makes one attempt, and raises only Boxwright's errors."""
+
+    def infer(self, query: Query, tensor: InputTensor, call: Call) -> Reply: ...
+
+    def model_config(self, model: str, version: str, call: Call) -> ModelConfig: ...
+
+    def register_region(self, name: str, byte_size: int, call: Call) -> None: ...
+
+    def unregister_region(self, name: str, call: Call) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,123 @@
+"""Pictures to tensors, and tensors to `Detections`."""
+
+import struct
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxwright_client import contract
+from boxwright_client.detections import Detections
+from boxwright_client.errors import InvalidInputError, ServerError
+from boxwright_client.masks import Masks
+from boxwright_client.transport import InputTensor, Query, Reply
+
+Picture = str | PathLike[str] | bytes | bytearray | memoryview | NDArray[Any]
+ChannelOrder = Literal["rgb", "bgr"]
+
+# Protobuf and Triton both stop at 2 GiB a request. The server's own, lower limit is its to set.
+_MOST_BYTES = 2_000_000_000
+_LENGTH = struct.Struct("<I")
+
+
+class Payload(NamedTuple):
+    """An encoded file or, with a `frame_shape`, RGB pixels. It shares no memory with the caller's picture."""
+
+    data: bytes
+    frame_shape: tuple[int, ...] | None = None
+
+
+def make_query(model: str, thresholds: contract.Thresholds, masks: bool) -> Query:
+    given = {
+        name: value.item() if isinstance(value, np.generic) else value
+        for name, value in thresholds._asdict().items()
+    }
+    return Query(model, contract.parse_thresholds(given)._asdict(), () if masks else contract.BOX_OUTPUTS)
+
+
+def load_payload(picture: Picture, channel_order: ChannelOrder) -> Payload:
+    if isinstance(picture, np.ndarray):
+        pixels = rgb_pixels(picture, channel_order)
+        _check_size(pixels.nbytes)
+        return Payload(pixels.tobytes(), pixels.shape)
+    if isinstance(picture, bytes | bytearray | memoryview):
+        _check_size(len(picture))
+        return Payload(bytes(picture))
+    if not isinstance(picture, str | PathLike):
+        raise InvalidInputError(f"a picture is a path, bytes or a NumPy array, not {type(picture).__name__}")
+    path = picture if isinstance(picture, Path) else Path(picture)
+    try:
+        _check_size(path.stat().st_size)
+        return Payload(path.read_bytes())
+    except OSError as error:
+        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from error
+
+
+def rgb_pixels(array: NDArray[Any], channel_order: ChannelOrder) -> NDArray[np.uint8]:
+    if channel_order not in ("rgb", "bgr"):
+        raise InvalidInputError(f"channel_order must be 'rgb' or 'bgr', not {channel_order!r}")
+    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
+        raise InvalidInputError(f"an array must be uint8 [H,W,3], not {array.dtype} {list(array.shape)}")
+    if channel_order == "rgb":
+        return array
+    import cv2
+
+    # Many times faster than copying `array[..., ::-1]`.
+    return np.asarray(cv2.cvtColor(array, cv2.COLOR_BGR2RGB), dtype=np.uint8)
+
+
+def _check_size(byte_size: int) -> None:
+    if byte_size > _MOST_BYTES:
+        raise InvalidInputError(f"the picture has {byte_size:,} bytes; a request holds {_MOST_BYTES:,}")
+
+
+def input_tensor(payloads: Sequence[Payload]) -> InputTensor:
+    """Any number of files, or of frames that have one shape."""
+    shape = payloads[0].frame_shape
+    if shape is not None:
+        return InputTensor(contract.FRAME, "UINT8", (len(payloads), *shape), [data for data, _ in payloads])
+    parts = [part for data, _ in payloads for part in (_LENGTH.pack(len(data)), data)]
+    return InputTensor(contract.IMAGE, "BYTES", (len(payloads), 1), parts)
+
+
+def read_detections(reply: Reply, labels: Sequence[str]) -> list[Detections]:
+    """Each result owns its arrays, so keeping one does not keep the reply."""
+    outputs = reply.outputs
+    counts = np.frombuffer(outputs[contract.NUM_DETS], np.int32).tolist()
+    sizes = np.frombuffer(outputs[contract.IMAGE_SIZE], np.int32).reshape(-1, 2).tolist()
+    boxes = np.frombuffer(outputs[contract.DET_BOXES], np.float32).reshape(-1, 4)
+    scores = np.frombuffer(outputs[contract.DET_SCORES], np.float32)
+    class_ids = np.frombuffer(outputs[contract.DET_CLASSES], np.int32)
+    masks = _split_strings(outputs[contract.DET_MASKS]) if contract.DET_MASKS in outputs else None
+    if class_ids.size and not 0 <= class_ids.min() <= class_ids.max() < len(labels):
+        raise ServerError(
+            f"the model gave a class that is not among its {len(labels)} labels; build it again"
+        )
+    rows_each = len(scores) // len(counts)
+    found = []
+    for index, (count, (height, width)) in enumerate(zip(counts, sizes, strict=True)):
+        rows = slice(index * rows_each, index * rows_each + count)
+        found.append(
+            Detections(
+                boxes[rows].copy(),
+                scores[rows].copy(),
+                class_ids[rows].copy(),
+                [labels[class_id] for class_id in class_ids[rows].tolist()],
+                (height, width),
+                None if masks is None else Masks(masks[rows], (height, width)),
+                reply.version,
+            )
+        )
+    return found
+
+
+def _split_strings(tensor: bytes) -> list[bytes]:
+    strings, end = [], 0
+    while end < len(tensor):
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(tensor, end)[0]
+        strings.append(tensor[start:end])
+    return strings
