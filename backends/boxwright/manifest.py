@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
 
 FORMAT = 1
@@ -88,6 +89,13 @@ class Select(_Variant, frozen=True, kw_only=True, tag="select"):
     # None takes the request's value.
     score_threshold: float | None = None
     iou_threshold: float | None = None
+
+    def thresholds(self, request: Thresholds) -> Thresholds:
+        return Thresholds(
+            request.score_threshold if self.score_threshold is None else self.score_threshold,
+            request.iou_threshold if self.iou_threshold is None else self.iou_threshold,
+            self.count,
+        )
 
 
 class RoiAlign(_Variant, frozen=True, kw_only=True, tag="roi_align"):

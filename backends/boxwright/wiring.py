@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Stage, TensorSpec, Tensors
+from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Stage, Tensors, TensorSpec
 from boxwright_client import contract
 
 # Config parameters that the backend reads.

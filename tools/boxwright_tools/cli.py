@@ -44,5 +44,7 @@ def main() -> None:
         extra = next((extra for extra, modules in _EXTRA_BY_MODULE.items() if package in modules), None)
         if extra is None:
             raise
-        log.print(f"error: this needs {package}, from the {extra!r} extra. In a clone: pip install '.[{extra}]'")
+        log.print(
+            f"error: this needs {package}, from the {extra!r} extra. In a clone: pip install '.[{extra}]'"
+        )
         sys.exit(1)

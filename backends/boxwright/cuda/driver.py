@@ -1,0 +1,22 @@
+"""cuda-python's driver API, with errors raised instead of returned."""
+
+from collections.abc import Callable
+from typing import Any
+
+from cuda.bindings import driver
+
+from boxwright_client.errors import BoxwrightError
+
+cu: Any = driver
+
+
+class CudaError(BoxwrightError):
+    pass
+
+
+def call(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The function's result, if it has one."""
+    status, *results = function(*arguments)
+    if status:
+        raise CudaError(f"{function.__name__} failed with {status.name}")
+    return results[0] if results else None

@@ -1,0 +1,63 @@
+"""Reads a JPEG's header. Pillow would do, but it costs more than decoding the picture on the GPU."""
+
+import struct
+from typing import NamedTuple
+
+from boxwright.refusal import RefusalError
+
+SIGNATURE = b"\xff\xd8\xff"
+
+_END_OF_IMAGE = b"\xff\xd9"
+_START_OF_SCAN = 0xDA
+_ADOBE = 0xEE
+_FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_HUFFMAN_DCT_FRAMES = (0xC0, 0xC1, 0xC2)
+_WITHOUT_LENGTH = frozenset({0x00, 0x01, *range(0xD0, 0xDA)})
+# Editors write a few hundred at most; the cap keeps a file made of nothing else from stalling a batch.
+_MOST_SEGMENTS = 10_000
+
+
+class JpegHeader(NamedTuple):
+    """The size is as stored, before any EXIF rotation."""
+
+    height: int
+    width: int
+    # Grey or YCbCr with Huffman coding. nvImageCodec gets the colours of a JPEG stored as RGB wrong.
+    is_plain: bool
+
+
+def read_jpeg_header(data: bytes) -> JpegHeader:
+    frame_marker, frame = 0, b""
+    stored_as_rgb = False
+    position = 2
+    for _ in range(_MOST_SEGMENTS):
+        position = data.find(b"\xff", position)
+        if position < 0 or position + 4 > len(data):
+            raise RefusalError("truncated", "the JPEG is truncated: it ends inside its header")
+        marker = data[position + 1]
+        if marker == 0xFF or marker in _WITHOUT_LENGTH:
+            position += 1
+            continue
+        start, position = position + 4, position + 2 + max(2, data[position + 2] << 8 | data[position + 3])
+        if marker == _START_OF_SCAN:
+            # Decoders paint the missing part of a cut file grey and report success.
+            if not data.endswith(_END_OF_IMAGE) and data.find(_END_OF_IMAGE, position) < 0:
+                raise RefusalError("truncated", "the JPEG is truncated: it has no end marker")
+            return _describe(frame_marker, frame, stored_as_rgb)
+        if marker in _FRAMES and not frame:
+            frame_marker, frame = marker, data[start:position]
+        elif marker == _ADOBE and data.startswith(b"Adobe", start):
+            stored_as_rgb = data[start + 11 : start + 12] == b"\x00"
+    raise RefusalError("corrupt", f"the JPEG is corrupt: its header has over {_MOST_SEGMENTS} segments")
+
+
+def _describe(marker: int, frame: bytes, stored_as_rgb: bool) -> JpegHeader:
+    if len(frame) < 6:
+        raise RefusalError("corrupt", "the JPEG is corrupt: it has no frame header")
+    bits, height, width, components = struct.unpack_from(">BHHB", frame)
+    if bits != 8:
+        raise RefusalError("format", f"the JPEG has {bits} bits a sample; save it with 8")
+    if not height or not width:
+        raise RefusalError("corrupt", f"the JPEG is corrupt: it gives its size as {width}x{height}")
+    is_ycbcr = components == 3 and not stored_as_rgb and frame[6::3] != b"RGB"
+    return JpegHeader(height, width, marker in _HUFFMAN_DCT_FRAMES and (components == 1 or is_ycbcr))

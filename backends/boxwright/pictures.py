@@ -1,0 +1,108 @@
+"""Checks a picture against the limits before any decoding, and decodes it on the CPU."""
+
+import io
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image
+
+from boxwright import jpeg
+from boxwright.manifest import Limits
+from boxwright.refusal import RefusalError
+
+Pixels = NDArray[np.uint8]
+
+# Pillow only reads headers here, and `Limits` takes the place of its own size guard.
+Image.MAX_IMAGE_PIXELS = None
+
+_OTHER_FORMATS = ("PNG", "WEBP", "BMP", "TIFF")
+_DEFAULT_LIMITS = Limits()
+
+
+class Picture(NamedTuple):
+    """An encoded file or an RGB frame that is within the limits."""
+
+    content: bytes | Pixels
+    pixel_count: int
+    is_plain_jpeg: bool = False
+    # Set for WebP alone, whose EXIF orientation only some OpenCV versions apply.
+    orientation: int | None = None
+
+
+def admit(content: bytes | Pixels, limits: Limits) -> Picture:
+    if not isinstance(content, bytes):
+        if content.dtype != np.uint8 or content.ndim != 3 or content.shape[2] != 3 or not content.size:
+            found = f"{content.dtype} {list(content.shape)}"
+            raise RefusalError(
+                "tensor", f"a frame must be uint8 [height, width, 3] and not empty: got {found}"
+            )
+        return Picture(content, _count_pixels(content.shape[0], content.shape[1], limits))
+    if not content:
+        raise RefusalError("empty", "the image is empty: it has 0 bytes")
+    if len(content) > limits.max_image_bytes:
+        limit = limits.max_image_bytes
+        raise RefusalError("too_large", f"the image has {len(content):,} bytes, and the limit is {limit:,}")
+    if content.startswith(jpeg.SIGNATURE):
+        header = jpeg.read_jpeg_header(content)
+        return Picture(content, _count_pixels(header.height, header.width, limits), header.is_plain)
+    try:
+        with Image.open(io.BytesIO(content), formats=_OTHER_FORMATS) as image:
+            width, height = image.size
+            orientation = (
+                image.getexif().get(ExifTags.Base.Orientation, 1) if image.format == "WEBP" else None
+            )
+    except Exception as error:  # Pillow's parsers raise many types on damaged headers.
+        message = "the image is not a JPEG, PNG, WebP, BMP or TIFF file, or is truncated or corrupt"
+        raise RefusalError("format", message) from error
+    return Picture(content, _count_pixels(height, width, limits), orientation=orientation)
+
+
+def _count_pixels(height: int, width: int, limits: Limits) -> int:
+    if height * width > limits.max_image_pixels:
+        limit = f"{limits.max_image_pixels / 1e6:g} megapixels"
+        raise RefusalError("too_large", f"the image is {width}x{height} pixels, and the limit is {limit}")
+    return height * width
+
+
+def decode(picture: Picture) -> Pixels:
+    """Upright RGB [H,W,3]. Alpha is dropped, and an animation gives its first frame."""
+    if not isinstance(picture.content, bytes):
+        return picture.content
+    flags = cv2.IMREAD_COLOR | (0 if picture.orientation is None else cv2.IMREAD_IGNORE_ORIENTATION)
+    try:
+        bgr = cv2.imdecode(np.frombuffer(picture.content, np.uint8), flags)
+    except cv2.error:
+        bgr = None
+    if bgr is None:
+        message = "the image cannot be decoded: it is truncated, corrupt or a rare variant of its format"
+        raise RefusalError("corrupt", message)
+    return _upright(np.asarray(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, dst=bgr), np.uint8), picture.orientation)
+
+
+def _upright(pixels: Pixels, orientation: int | None) -> Pixels:
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.transpose(1, 0, 2)
+    if orientation in (2, 3, 6, 7):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        pixels = pixels[::-1]
+    return np.ascontiguousarray(pixels)
+
+
+def decode_picture(data: bytes, limits: Limits = _DEFAULT_LIMITS) -> Pixels:
+    return decode(admit(data, limits))
+
+
+def within_budget(pictures: Sequence[Picture], budget_bytes: int) -> Iterator[slice]:
+    """Split a batch into runs whose decoded pixels fit the budget. A larger picture is a run of its own."""
+    start = used = 0
+    for index, picture in enumerate(pictures):
+        used += 3 * picture.pixel_count
+        if used > budget_bytes and index > start:
+            yield slice(start, index)
+            start, used = index, 3 * picture.pixel_count
+    if start < len(pictures):
+        yield slice(start, len(pictures))

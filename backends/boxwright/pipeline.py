@@ -1,0 +1,87 @@
+"""The whole path from pictures to detections in one process, with or without Triton."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from boxwright.geometry import Placement, place, to_source
+from boxwright.manifest import Device, read_manifest
+from boxwright.pictures import Picture, Pixels, admit
+from boxwright.refusal import RefusalError
+from boxwright.workspace import Kept, Workspace, open_workspace
+from boxwright_client.contract import Thresholds
+
+_DEFAULT_THRESHOLDS = Thresholds()
+
+
+class Found(NamedTuple):
+    """One picture's detections, best first, in source pixels."""
+
+    boxes: NDArray[np.float32]
+    scores: NDArray[np.float32]
+    class_ids: NDArray[np.int32]
+    image_size: tuple[int, int]
+    masks: list[bytes] | None = None
+
+
+def to_found(kept: Kept, placement: Placement, masks: list[bytes] | None = None) -> Found:
+    boxes = to_source(kept[:, :4], placement)
+    return Found(boxes, kept[:, 4].copy(), kept[:, 5].astype(np.int32), placement[:2], masks)
+
+
+class Pipeline:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self._stand_in = place(workspace.detector.recipe, 1, 1)
+
+    def detect_batch(
+        self, pictures: Sequence[Picture], thresholds: Sequence[Thresholds], want_masks: Sequence[bool]
+    ) -> list[Found | RefusalError]:
+        """Up to `max_batch` pictures, each with its own settings. A bad one fails alone."""
+        outcomes = self.workspace.preprocess(pictures)
+        placements = [outcome if isinstance(outcome, Placement) else self._stand_in for outcome in outcomes]
+        self.workspace.infer(placements, thresholds)
+        kept = self.workspace.select(thresholds)
+        masks: Sequence[list[bytes] | None] = [None] * len(kept)
+        if self.workspace.detector.masks and any(want_masks):
+            wanted = [rows if want else rows[:0] for rows, want in zip(kept, want_masks, strict=True)]
+            made = self.workspace.masks(wanted, placements)
+            masks = [counts if want else None for counts, want in zip(made, want_masks, strict=True)]
+        return [
+            to_found(rows, outcome, counts) if isinstance(outcome, Placement) else outcome
+            for rows, outcome, counts in zip(kept, outcomes, masks, strict=True)
+        ]
+
+    def detect(
+        self,
+        pictures: Sequence[bytes | Pixels],
+        thresholds: Thresholds = _DEFAULT_THRESHOLDS,
+        masks: bool = False,
+    ) -> list[Found]:
+        """Any number of encoded files or RGB arrays. A bad one raises InvalidInputError."""
+        serving = self.workspace.serving
+        results = []
+        for start in range(0, len(pictures), serving.max_batch):
+            batch = [
+                admit(content, serving.limits) for content in pictures[start : start + serving.max_batch]
+            ]
+            for outcome in self.detect_batch(batch, [thresholds] * len(batch), [masks] * len(batch)):
+                if isinstance(outcome, RefusalError):
+                    raise outcome
+                results.append(outcome)
+        return results
+
+
+@contextmanager
+def open_pipeline(folder: Path, device: Device | None = None) -> Iterator[Pipeline]:
+    """Open a folder that holds a manifest and its graphs, on its own device unless told otherwise."""
+    manifest = read_manifest(folder)
+    if device:
+        manifest = replace(manifest, serving=replace(manifest.serving, device=device))
+    with closing(open_workspace(manifest, folder)) as workspace:
+        yield Pipeline(workspace)

@@ -1,0 +1,58 @@
+"""A model's Prometheus metrics. Each update is a round trip to Triton, so they are sent in bulk."""
+
+from collections import Counter
+from typing import Any, get_args
+
+from boxwright.refusal import Cause
+from boxwright.serving.jobs import Tally
+
+_COUNTERS = {
+    "stage_seconds": "Time spent in each stage",
+    "images": "Images that went through the network",
+    "detections": "Detections returned",
+    "decoder_fallbacks": "Images that a GPU model decoded on the CPU",
+    "refusals": "Requests refused, by cause",
+}
+_BATCH_BUCKETS = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0]
+
+
+class Metrics:
+    def __init__(self, triton: Any, model: str) -> None:
+        family = triton.MetricFamily
+        self._model = model
+        self._families = {
+            name: family(name=f"boxwright_{name}_total", description=text, kind=family.COUNTER)
+            for name, text in _COUNTERS.items()
+        }
+        self._families["batch_size"] = family(
+            name="boxwright_batch_size",
+            description="Images in each run of the network",
+            kind=family.HISTOGRAM,
+        )
+        self._batch_size = self._families["batch_size"].Metric(
+            labels={"model": model}, buckets=_BATCH_BUCKETS
+        )
+        self._counters: dict[tuple[str, ...], Any] = {}
+        # A series that starts at zero lets a monitor see its first increase.
+        for name in ("images", "detections", "decoder_fallbacks"):
+            self._add(name, 0)
+        for cause in get_args(Cause):
+            self._add("refusals", 0, cause=cause)
+
+    def publish(self, tally: Tally, refusals: Counter[str]) -> None:
+        for size in tally.batch_sizes:
+            self._batch_size.observe(size)
+        self._add("images", sum(tally.batch_sizes))
+        self._add("detections", tally.detections)
+        self._add("decoder_fallbacks", tally.decoder_fallbacks)
+        for stage, seconds in tally.stage_seconds.items():
+            self._add("stage_seconds", seconds, stage=stage)
+        for cause, count in refusals.items():
+            self._add("refusals", count, cause=cause)
+
+    def _add(self, name: str, amount: float, **labels: str) -> None:
+        key = (name, *labels.values())
+        if key not in self._counters:
+            self._counters[key] = self._families[name].Metric(labels={"model": self._model, **labels})
+        if amount:
+            self._counters[key].increment(amount)

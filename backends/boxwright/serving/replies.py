@@ -1,0 +1,37 @@
+"""Lays out one request's results as output tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxwright.pipeline import Found
+from boxwright_client import contract
+
+
+def pad_rows(parts: Sequence[NDArray[Any]], filler: object = 0) -> NDArray[Any]:
+    """Stack arrays of different lengths, filling up to the longest."""
+    if len(parts) == 1:
+        return parts[0][None]
+    padded = np.full((len(parts), max(map(len, parts)), *parts[0].shape[1:]), filler, parts[0].dtype)
+    for slot, part in enumerate(parts):
+        padded[slot, : len(part)] = part
+    return padded
+
+
+def box_outputs(results: Sequence[Found]) -> dict[str, NDArray[Any]]:
+    return {
+        contract.NUM_DETS: np.array([[len(found.scores)] for found in results], np.int32),
+        contract.DET_BOXES: pad_rows([found.boxes for found in results]),
+        contract.DET_SCORES: pad_rows([found.scores for found in results]),
+        contract.DET_CLASSES: pad_rows([found.class_ids for found in results]),
+    }
+
+
+def size_output(sizes: Sequence[tuple[int, int]]) -> dict[str, NDArray[Any]]:
+    return {contract.IMAGE_SIZE: np.array(sizes, np.int32)}
+
+
+def mask_output(masks: Sequence[list[bytes]]) -> dict[str, NDArray[Any]]:
+    return {contract.DET_MASKS: pad_rows([np.array(counts, object) for counts in masks], b"")}
