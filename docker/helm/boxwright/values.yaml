@@ -1,0 +1,46 @@
+# Required: an image built from docker/gpu.Dockerfile or docker/cpu.Dockerfile, in your registry.
+image: ""
+imagePullSecrets: []
+
+models:
+  # Required: a PersistentVolumeClaim that holds the model repository. It is mounted read-only.
+  claim: ""
+  subPath: ""
+
+engineCache:
+  # A ReadWriteMany claim lets one pod build each engine for all. Without one, every new pod builds its own.
+  claim: ""
+
+replicas: 1 # unless autoscaling is enabled
+gpus: 1 # for each pod; 0 for the CPU image
+resources:
+  requests:
+    cpu: "4"
+    memory: 8Gi
+sharedMemory: 8Gi # the limit of /dev/shm; what is used counts as the pod's memory
+startupSeconds: 1200 # a first start builds the engines
+extraArgs: [] # for `boxwright serve`
+
+runtimeClassName: ""
+nodeSelector: {}
+tolerations:
+  - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
+
+autoscaling:
+  # Needs Prometheus, and its adapter with the rule in docker/helm/prometheus-adapter.yaml.
+  enabled: false
+  minReplicas: 1
+  maxReplicas: 4
+  queueMilliseconds: 20 # the mean wait of a request that the autoscaler aims for
+
+# A Service balances connections, and a gRPC client keeps one. This proxy balances each request.
+balancer:
+  enabled: true
+  image: nginxinc/nginx-unprivileged:1.28-alpine # 1.27.3 or later, which re-resolves upstream names
+  replicas: 2
+  resolver: kube-dns.kube-system.svc.cluster.local
+  clusterDomain: cluster.local
+  resources:
+    requests:
+      cpu: "1"
+      memory: 256Mi
