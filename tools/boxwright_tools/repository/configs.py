@@ -1,0 +1,114 @@
+"""Triton's configs for one model version, made from its manifest through Triton's own schema."""
+
+import json
+from typing import Any, TypeAlias
+
+import numpy as np
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2 as schema
+from tritonclient.utils import np_to_triton_dtype
+
+from boxwright import wiring
+from boxwright.manifest import Detector, Manifest, Stage, Tensors, TensorSpec
+from boxwright_client import contract
+from boxwright_tools.repository.names import STEP_VERSION, step_name
+
+ModelConfig: TypeAlias = Any  # the schema's classes are made at run time
+
+BACKEND = "boxwright"
+METADATA_PARAMETER = "metadata"
+_STAGES_TAKING_GPU_TENSORS = ("engine", "postprocess", "masks")
+
+
+def model_config(name: str, version: int, manifest: Manifest) -> ModelConfig:
+    """The model that clients call. It serves `version` and no other."""
+    if is_ensemble(manifest):
+        config = _ensemble(name, version, manifest)
+    else:
+        (stage,) = wiring.stages(manifest)
+        config = _python_model(name, version, manifest, stage)
+    config.name = name
+    config.version_policy.specific.versions.append(version)
+    if isinstance(manifest.model, Detector):
+        config.parameters[contract.LABELS_PARAMETER].string_value = json.dumps(manifest.model.labels)
+    elif manifest.model.metadata:
+        # Ultralytics' client reads this as a Python literal.
+        config.parameters[METADATA_PARAMETER].string_value = repr(manifest.model.metadata)
+    return config
+
+
+def step_configs(name: str, version: int, manifest: Manifest) -> dict[Stage, ModelConfig]:
+    """The models behind an ensemble; none for other layouts."""
+    stages = wiring.stages(manifest) if is_ensemble(manifest) else ()
+    return {stage: _python_model(name, version, manifest, stage) for stage in stages}
+
+
+def is_ensemble(manifest: Manifest) -> bool:
+    return len(wiring.stages(manifest)) > 1
+
+
+def render(config: ModelConfig) -> bytes:
+    text: str = text_format.MessageToString(config, use_short_repeated_primitives=True)
+    return text.encode()
+
+
+def _python_model(name: str, version: int, manifest: Manifest, stage: Stage) -> ModelConfig:
+    serving = manifest.serving
+    config = _with_ports(manifest, stage)
+    config.name = step_name(name, version, stage)
+    config.backend = BACKEND
+    config.parameters[wiring.STAGE_PARAMETER].string_value = stage
+    config.parameters[wiring.SERVED_NAME_PARAMETER].string_value = name
+
+    # Jetson's Python backend has no GPU tensors, so there the instances use the GPU unknown to Triton.
+    on_gpu = serving.device == "gpu" and serving.target != "jetson"
+    config.instance_group.add(
+        name=config.name,  # it shows in a worker's command line, which is how `serve` knows whose it is
+        kind="KIND_GPU" if on_gpu else "KIND_CPU",  # with no GPU listed, `count` is for each of them
+        count=serving.instances.get(stage, 1),
+    )
+    if on_gpu and stage in _STAGES_TAKING_GPU_TENSORS:
+        config.parameters["FORCE_CPU_ONLY_INPUT_TENSORS"].string_value = "no"
+
+    if config.max_batch_size:
+        config.dynamic_batching.SetInParent()
+        config.dynamic_batching.max_queue_delay_microseconds = serving.queue_delay_us
+        if serving.max_queue:
+            config.dynamic_batching.default_queue_policy.max_queue_size = serving.max_queue
+    if stage != "tensors":
+        for port in config.input:
+            port.allow_ragged_batch = -1 in port.dims
+    return config
+
+
+def _ensemble(name: str, version: int, manifest: Manifest) -> ModelConfig:
+    config = _with_ports(manifest, "fused")
+    config.platform = "ensemble"
+    for stage in wiring.stages(manifest):
+        ports = wiring.ports(manifest, stage)
+        config.ensemble_scheduling.step.add(
+            model_name=step_name(name, version, stage),
+            model_version=STEP_VERSION,
+            input_map={spec.name: spec.name for spec in ports.inputs},
+            output_map={spec.name: spec.name for spec in ports.outputs},
+        )
+    return config
+
+
+def _with_ports(manifest: Manifest, stage: Stage) -> ModelConfig:
+    model = manifest.model
+    batched = not isinstance(model, Tensors) or model.network.batched
+    config = schema.ModelConfig(max_batch_size=manifest.serving.max_batch if batched else 0)
+    ports = wiring.ports(manifest, stage)
+    for spec in ports.inputs:
+        config.input.add(**_port(spec, batched), optional=stage in ("fused", "preprocess"))
+    for spec in ports.outputs:
+        config.output.add(**_port(spec, batched))
+    return config
+
+
+def _port(spec: TensorSpec, batched: bool) -> dict[str, object]:
+    kind = "STRING" if spec.dtype == "bytes" else np_to_triton_dtype(np.dtype(spec.dtype))
+    # Triton has no scalars: they travel with one side of 1, which it can drop only behind a batch axis.
+    port = {"name": spec.name, "data_type": f"TYPE_{kind}", "dims": spec.shape or (1,)}
+    return {**port, "reshape": {}} if batched and not spec.shape else port

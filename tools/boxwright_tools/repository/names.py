@@ -1,0 +1,33 @@
+"""What models and their ensemble steps are called. A name is also a folder and part of a URL."""
+
+import re
+
+from boxwright.manifest import Stage
+from boxwright_client.errors import BoxwrightError
+
+CONFIG_FILE = "config.pbtxt"
+# A step's own version never changes: the model's version is in the step's name.
+STEP_VERSION = 1
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
+_STEP = re.compile(r"(?P<owner>.+)_v[1-9][0-9]*_(preprocess|engine|postprocess|masks)")
+
+
+def check_name(name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise BoxwrightError(
+            f"{name!r:.140} cannot name a model: use up to 128 ASCII letters, digits, '_', '-' and '.', "
+            "starting with a letter or digit"
+        )
+    if step_owner(name):
+        raise BoxwrightError(f"{name!r} cannot name a model: names of that form are kept for ensemble steps")
+
+
+def step_name(name: str, version: int, stage: Stage) -> str:
+    return f"{name}_v{version}_{stage}"
+
+
+def step_owner(folder_name: str) -> str | None:
+    """The model that a step of this name belongs to, or None if this is not a step's name."""
+    match = _STEP.fullmatch(folder_name)
+    return match["owner"] if match else None

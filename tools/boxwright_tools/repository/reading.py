@@ -1,0 +1,80 @@
+"""What a repository holds. Nothing here writes, so a read-only repository will do.
+
+NAME/config.pbtxt    names the current version
+NAME/N/              every version: its manifest and graphs
+NAME_vN_STAGE/       the ensemble steps of the current version alone, since plain Triton loads all it finds
+"""
+
+from pathlib import Path
+
+import onnx
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2 as schema
+
+from boxwright.manifest import MANIFEST_FILE, Graph, Manifest, Plan, read_manifest
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.prepared import Prepared
+from boxwright_tools.repository.configs import ModelConfig
+from boxwright_tools.repository.names import CONFIG_FILE, check_name, step_owner
+
+
+def list_servable(repo: Path) -> list[str]:
+    """Every model that clients may call, those written for other Triton backends included."""
+    if not repo.is_dir():
+        raise BoxwrightError(f"there is no model repository at {repo}: run `boxwright build`, or give --repo")
+    names = sorted(path.name for path in repo.iterdir() if path.is_dir())
+    return [name for name in names if name != "lost+found" and name[0] != "." and not step_owner(name)]
+
+
+def list_models(repo: Path) -> list[str]:
+    """The models that Boxwright built."""
+    return [name for name in list_servable(repo) if list_versions(repo, name)]
+
+
+def list_versions(repo: Path, name: str) -> list[int]:
+    folders = (path.parent.name for path in (repo / name).glob(f"*/{MANIFEST_FILE}"))
+    return sorted(int(folder) for folder in folders if folder.isdecimal())
+
+
+def require_model(repo: Path, name: str) -> None:
+    check_name(name)
+    models = list_models(repo)
+    if name not in models:
+        raise BoxwrightError(f"{repo} has no model {name!r}; it has: {', '.join(models) or 'none'}")
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / CONFIG_FILE
+    try:
+        # The server may be newer than the client library that the schema comes from.
+        return text_format.Parse(path.read_text("utf-8"), schema.ModelConfig(), allow_unknown_field=True)
+    except (OSError, UnicodeDecodeError, text_format.ParseError) as error:
+        raise BoxwrightError(f"cannot read {path}: {error}") from error
+
+
+def current_version(repo: Path, name: str) -> int:
+    require_model(repo, name)
+    named: list[int] = read_config(repo / name).version_policy.specific.versions
+    return max(named or list_versions(repo, name))
+
+
+def current_folder(repo: Path, name: str) -> Path:
+    """The folder with the current version's manifest and graphs."""
+    return repo / name / str(current_version(repo, name))
+
+
+def current_manifests(repo: Path) -> dict[str, Manifest]:
+    return {name: read_manifest(current_folder(repo, name)) for name in list_models(repo)}
+
+
+def open_model(repo: Path, name: str) -> Prepared:
+    """The current version, ready to be changed and published again."""
+    folder = current_folder(repo, name)
+    manifest = read_manifest(folder)
+    return Prepared(
+        manifest,
+        graphs={
+            step.file: onnx.load(folder / step.file) for step in manifest.steps if isinstance(step, Graph)
+        },
+        plans={step.file: folder / step.file for step in manifest.steps if isinstance(step, Plan)},
+    )

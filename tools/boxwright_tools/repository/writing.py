@@ -1,0 +1,143 @@
+"""Changes to a repository. Each is prepared out of sight, and takes effect by one rename."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from boxwright.manifest import MANIFEST_FILE, Manifest, read_manifest
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.prepared import Prepared
+from boxwright_tools.repository import configs, reading
+from boxwright_tools.repository.names import CONFIG_FILE, STEP_VERSION, check_name, step_owner
+
+_LOCK_FILE = ".lock"
+_STAGING = ".staging"
+
+
+def publish(repo: Path, name: str, prepared: Prepared) -> int:
+    """Add a version of the model, make it the current one, and return its number."""
+    check_name(name)
+    repo.mkdir(parents=True, exist_ok=True)
+    with _changing(repo, name) as staging:
+        version = _next_version(repo, name)
+        folder = staging / name / str(version)
+        folder.mkdir(parents=True)
+        prepared.save(folder)
+        steps = _stage_configs(staging, name, version, folder)
+        if version > 1:
+            folder.rename(repo / name / folder.name)
+        _switch(repo, name, staging, steps)
+    return version
+
+
+def use_version(repo: Path, name: str, version: int) -> None:
+    """Make an existing version the current one."""
+    reading.require_model(repo, name)
+    with _changing(repo, name) as staging:
+        steps = _stage_configs(staging, name, version, _version_folder(repo, name, version))
+        _switch(repo, name, staging, steps)
+
+
+def remove_version(repo: Path, name: str, version: int) -> None:
+    reading.require_model(repo, name)
+    with _changing(repo, name) as staging:
+        folder = _version_folder(repo, name, version)
+        if version == reading.current_version(repo, name):
+            raise BoxwrightError(f"version {version} of {name!r} is the current one: move to another first")
+        # The empty folder stays, so that its number never comes to mean another model.
+        for path in [folder / MANIFEST_FILE, *(p for p in folder.iterdir() if p.name != MANIFEST_FILE)]:
+            path.rename(staging / path.name)
+
+
+@contextmanager
+def _changing(repo: Path, name: str) -> Iterator[Path]:
+    """Take the repository's lock, and give an empty folder on its file system."""
+    try:
+        with FileLock(repo / _LOCK_FILE):
+            # Triton takes every top-level folder for a model, hidden or not, and will not start beside one that
+            # a killed build left. It ignores a stray folder inside a model.
+            models = reading.list_models(repo)
+            homes = [repo / model for model in sorted(models, key=lambda model: model != name)] + [repo]
+            for home in homes:
+                shutil.rmtree(home / _STAGING, ignore_errors=True)
+            staging = homes[0] / _STAGING
+            staging.mkdir()
+            try:
+                yield staging
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)
+    except OSError as error:
+        raise BoxwrightError(f"cannot write {name!r} into {repo}: {error.strerror or error}") from error
+
+
+def _next_version(repo: Path, name: str) -> int:
+    entries = [path.name for path in (repo / name).glob("*")]
+    if entries and not reading.list_versions(repo, name):
+        raise BoxwrightError(
+            f"{repo / name} holds something that Boxwright did not build: choose another name"
+        )
+    return 1 + max((int(entry) for entry in entries if entry.isdecimal()), default=0)
+
+
+def _version_folder(repo: Path, name: str, version: int) -> Path:
+    versions = reading.list_versions(repo, name)
+    if version not in versions:
+        raise BoxwrightError(f"{name!r} has no version {version}; it has: {', '.join(map(str, versions))}")
+    return repo / name / str(version)
+
+
+def _stage_configs(staging: Path, name: str, version: int, source: Path) -> list[str]:
+    """Write the model's config and its steps' folders, flush everything staged, and return the steps' names."""
+    manifest = read_manifest(source)
+    (staging / name).mkdir(exist_ok=True)
+    (staging / name / CONFIG_FILE).write_bytes(configs.render(configs.model_config(name, version, manifest)))
+    steps = configs.step_configs(name, version, manifest)
+    for stage, config in steps.items():
+        folder = staging / config.name / str(STEP_VERSION)
+        folder.mkdir(parents=True)
+        (folder.parent / CONFIG_FILE).write_bytes(configs.render(config))
+        for file in {MANIFEST_FILE, *(_network_files(manifest) if stage == "engine" else ())}:
+            _link_or_copy(source / file, folder / file)
+    for path in staging.rglob("*"):
+        _flush(path)
+    return [config.name for config in steps.values()]
+
+
+def _switch(repo: Path, name: str, staging: Path, steps: list[str]) -> None:
+    for step in steps:
+        if (repo / step).exists():
+            (repo / step).rename(staging / f"{step}.old")
+        (staging / step).rename(repo / step)
+    _flush(repo)
+    if reading.list_versions(repo, name):
+        (staging / name / CONFIG_FILE).replace(repo / name / CONFIG_FILE)
+    else:
+        (staging / name).rename(repo / name)
+    _flush(repo / name)
+    for path in list(repo.iterdir()):
+        if step_owner(path.name) == name and path.name not in steps:
+            path.rename(staging / path.name)
+    _flush(repo)
+
+
+def _network_files(manifest: Manifest) -> list[str]:
+    return [step.file for step in manifest.steps if hasattr(step, "file")]
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:  # FAT and many network mounts have no hard links
+        shutil.copyfile(source, target)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

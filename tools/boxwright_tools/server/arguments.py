@@ -1,0 +1,86 @@
+"""Every option that we give `tritonserver`."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from boxwright.cuda.probe import Gpu, find_gpus
+from boxwright.manifest import Manifest
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.repository.reading import current_manifests, list_servable
+from boxwright_tools.server.control import KEY_HEADER
+from boxwright_tools.server.memory import size_pools
+from boxwright_tools.server.settings import Settings, Tls
+
+# Options that are there for speed alone. The user's own come after them, and win.
+SPEED_OPTIONS = (
+    # Triton frees and makes again the gRPC request objects beyond this many in flight; its default is 8.
+    "--grpc-infer-allocation-pool-size=512",
+)
+
+
+def plain_arguments(settings: Settings, backends: Path, key: str) -> list[str]:
+    """Enough to serve the repository as it is now. Only requests that carry `key` reach the closed routes."""
+    manifests = current_manifests(settings.repo)
+    arguments = [f"--model-repository={settings.repo.resolve()}", f"--backend-directory={backends}"]
+    for endpoint, (host, port) in settings.endpoints.items():
+        arguments += [f"--{endpoint}-address={host}", f"--{endpoint}-port={port}"]
+    if list(manifests) == list_servable(settings.repo):
+        # Our configs are complete, and completing one starts a Python process.
+        arguments.append("--disable-auto-complete-config")
+    return [
+        *arguments,
+        *_closed_routes(settings, key),
+        *(_tls(settings.tls) if settings.tls else ()),
+        *_gpu_options(manifests.values()),
+        *SPEED_OPTIONS,
+    ]
+
+
+def supervised_arguments(settings: Settings, models: Collection[str], shm_prefix: str) -> list[str]:
+    return [
+        "--model-control-mode=explicit",
+        *(f"--load-model={name}" for name in models),
+        f"--backend-config=python,shm-region-prefix-name={shm_prefix}",
+        # The models have been drained by then, so this is only how long idle HTTP connections hold up the exit.
+        "--exit-timeout-secs=3",
+        f"--log-info={str(settings.verbose).lower()}",
+    ]
+
+
+def usable_gpus(manifests: Collection[Manifest]) -> list[Gpu]:
+    """None for a repository that asks for none. A missing GPU is an error, never a reason to use the CPU."""
+    if not any(manifest.serving.device == "gpu" for manifest in manifests):
+        return []
+    try:
+        return find_gpus()
+    except BoxwrightError as error:
+        raise BoxwrightError(
+            f"the repository has a model built for the GPU, but {error}; build it with --device cpu to serve it here"
+        ) from error
+
+
+def _closed_routes(settings: Settings, key: str) -> list[str]:
+    routes = "model-repository,logging,trace" + ("" if settings.allow_shared_memory else ",shared-memory")
+    rule = f"{routes}:{KEY_HEADER}={key}"
+    return [f"--http-restricted-api={rule}", f"--grpc-restricted-protocol={rule}"]
+
+
+def _tls(tls: Tls) -> list[str]:
+    arguments = [
+        "--grpc-use-ssl=true",
+        f"--grpc-server-cert={tls.certificate.resolve()}",
+        f"--grpc-server-key={tls.key.resolve()}",
+    ]
+    if tls.client_ca:
+        arguments += ["--grpc-use-ssl-mutual=true", f"--grpc-root-cert={tls.client_ca.resolve()}"]
+    return arguments
+
+
+def _gpu_options(manifests: Collection[Manifest]) -> list[str]:
+    gpus = usable_gpus(manifests)
+    pools = size_pools(manifests, gpus)
+    return [
+        *(["--allow-gpu-metrics=false"] if manifests and not gpus else []),
+        f"--pinned-memory-pool-byte-size={pools.pinned_bytes}",
+        *(f"--cuda-memory-pool-byte-size={index}:{size}" for index, size in pools.cuda_bytes.items()),
+    ]

@@ -1,0 +1,109 @@
+"""Finding Triton, and giving it our backend."""
+
+import importlib.util
+import os
+import re
+import shutil
+import site
+import sys
+import sysconfig
+import tempfile
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.repository.configs import BACKEND
+
+STUB = "triton_python_backend_stub"
+_OUR_PYTHON = sysconfig.get_python_version()
+
+
+@dataclass(frozen=True)
+class Triton:
+    executable: Path
+    from_wheel: bool
+
+    @property
+    def backends(self) -> Path:
+        return self.executable.parents[1] / "backends"
+
+    def environment(self) -> dict[str, str]:
+        """Triton's Python workers find their packages through the first `python3` on PATH."""
+        paths = {"PATH": [str(Path(sys.executable).parent)]}
+        if self.from_wheel:
+            bundled = self.executable.parents[3] / "nvidia_pytriton.libs"
+            paths["LD_LIBRARY_PATH"] = [sysconfig.get_config_var("LIBDIR"), str(bundled)]
+        return {
+            name: os.pathsep.join(filter(None, [*first, os.environ.get(name)]))
+            for name, first in paths.items()
+        }
+
+
+def find_triton() -> Triton:
+    if on_path := shutil.which("tritonserver"):
+        return Triton(Path(on_path).resolve(), from_wheel=False)
+    if wheel := _wheel_folder():
+        return Triton(wheel / "bin" / "tritonserver", from_wheel=True)
+    raise BoxwrightError("there is no tritonserver on PATH: put one there, or install the 'server' extra")
+
+
+def install_backend(backends: Path) -> Path:
+    """Put our backend into a Triton backend directory, with the Python backend if that is missing."""
+    if not (backends / "python" / STUB).exists():
+        _copy_python_backend(backends / "python")
+    _check_stub(backends / "python" / STUB)
+    # Whoever starts Triton need not activate this environment first.
+    folders = [
+        folder for folder in (*site.getsitepackages(), site.getusersitepackages()) if folder in sys.path
+    ]
+    header = "import site\n\n" + "".join(f"site.addsitedir({folder!a})\n" for folder in folders)
+    source = resources.files("boxwright").joinpath("model.py").read_bytes()
+    _write(backends / BACKEND / "model.py", header.encode() + b"\n" + source)
+    return backends / BACKEND
+
+
+def assemble_backends(triton: Triton, backends: Path) -> None:
+    """Fill a directory of our own with Triton's backends and ours, leaving its installation as it is."""
+    backends.mkdir(parents=True, exist_ok=True)
+    if not triton.from_wheel:
+        for backend in triton.backends.glob("*"):
+            if backend.name != BACKEND and not (backends / backend.name).is_symlink():
+                (backends / backend.name).symlink_to(backend)
+    install_backend(backends)
+
+
+def _wheel_folder() -> Path | None:
+    spec = importlib.util.find_spec("pytriton")
+    return Path(spec.origin).parent / "tritonserver" if spec and spec.origin else None
+
+
+def _copy_python_backend(target: Path) -> None:
+    wheel = _wheel_folder()
+    if wheel is None:
+        raise BoxwrightError(f"{target} does not hold Triton's Python backend, which ours runs on")
+    stub = wheel / "python_backend_stubs" / _OUR_PYTHON / STUB
+    if not stub.exists():
+        raise BoxwrightError(f"the Triton wheel does not run on Python {_OUR_PYTHON}: use 3.10 to 3.12")
+    # Copies, because Triton refuses a library that is a link. The stub goes last: it marks the whole.
+    for source in [*(wheel / "backends" / "python").glob("*triton_python*"), stub]:
+        _write(target / source.name, source.read_bytes(), mode=0o755)
+
+
+def _check_stub(stub: Path) -> None:
+    linked = re.search(rb"libpython(3\.\d+)", stub.read_bytes())
+    if linked and (theirs := linked[1].decode()) != _OUR_PYTHON:
+        raise BoxwrightError(
+            f"this Triton runs Python {theirs}, and Boxwright is installed for {_OUR_PYTHON}: "
+            f"install it with python{theirs}"
+        )
+
+
+def _write(path: Path, content: bytes, mode: int = 0o644) -> None:
+    """By a rename, since a running server may be using the file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder) / path.name
+        draft.write_bytes(content)
+        draft.chmod(mode)
+        draft.replace(path)

@@ -1,0 +1,72 @@
+"""What the user chooses about a server."""
+
+import ipaddress
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from boxwright_client.errors import BoxwrightError
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM files for gRPC. With `client_ca`, clients must show a certificate that it signed."""
+
+    certificate: Path
+    key: Path
+    client_ca: Path | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    repo: Path
+    host: str = LOOPBACK
+    http_port: int = 8000
+    grpc_port: int = 8001
+    metrics_port: int = 8002
+    tls: Tls | None = None
+    allow_shared_memory: bool = False
+    verbose: bool = False
+    # A load that does no work for this long has hung. One that is building an engine is never idle.
+    hang_timeout_s: float = 120
+    drain_timeout_s: float = 25
+    triton_args: tuple[str, ...] = ()
+
+    @property
+    def http_host(self) -> str:
+        """Triton's HTTP has no TLS, and would be a way round it."""
+        return LOOPBACK if self.tls else self.host
+
+    @property
+    def endpoints(self) -> dict[str, tuple[str, int]]:
+        return {
+            "http": (self.http_host, self.http_port),
+            "grpc": (self.host, self.grpc_port),
+            "metrics": (self.host, self.metrics_port),
+        }
+
+    def url(self, endpoint: str) -> str:
+        """The `host:port` at which this machine reaches an endpoint."""
+        host, port = self.endpoints[endpoint]
+        return f"{LOOPBACK if host == '0.0.0.0' else host}:{port}"
+
+    @property
+    def is_exposed(self) -> bool:
+        """Whether other machines can send requests in the clear."""
+        return not self.tls and not ipaddress.ip_address(socket.gethostbyname(self.host)).is_loopback
+
+
+def check_ports(settings: Settings) -> None:
+    """Triton finds out only after it has loaded every model."""
+    if len({port for _, port in settings.endpoints.values()}) < len(settings.endpoints):
+        raise BoxwrightError("the HTTP, gRPC and metrics ports must all differ")
+    for endpoint, (host, port) in settings.endpoints.items():
+        try:
+            socket.create_server((host, port)).close()
+        except OSError as error:
+            reason = (error.strerror or str(error)).partition(" (while")[0]
+            raise BoxwrightError(
+                f"cannot listen on {host}:{port}: {reason}; free it, or change --{endpoint}-port or --host"
+            ) from error

@@ -1,0 +1,153 @@
+"""Starts Triton, gives each model a keeper, starts Triton again if it dies, and stops it cleanly."""
+
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.repository.reading import list_servable, list_versions, read_config
+from boxwright_tools.server.installation import assemble_backends, find_triton
+from boxwright_tools.server.keeper import CHECK_INTERVAL_S, Keeper, Stamp, config_stamp
+from boxwright_tools.server.process import TritonProcess
+from boxwright_tools.server.settings import LOOPBACK, Settings, Tls, check_ports
+from boxwright_tools.server.vitals import HangWatch
+
+
+class Server:
+    """`run` serves until `stop` is called, which a signal handler or another thread may do."""
+
+    def __init__(self, settings: Settings, say: Callable[[str], None] = lambda line: None) -> None:
+        self.grpc_url = settings.url("grpc")
+        self.http_url = settings.url("http")
+        self.metrics_url = settings.url("metrics")
+        self.pid = 0  # tritonserver's
+        self.ready = threading.Event()
+        self._settings = settings
+        self._say = say
+        self._stopping = False  # not an Event, whose lock a signal handler must not take
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    def run(self) -> None:
+        found = find_triton()
+        check_ports(self._settings)
+        with tempfile.TemporaryDirectory(prefix="boxwright-") as folder:
+            backends = Path(folder)
+            assemble_backends(found, backends)
+            while not self._stopping:
+                models = self._loadable_models(backends)
+                triton = TritonProcess(found, backends, self._settings, models, self._say)
+                self.pid = triton.pid
+                try:
+                    if self._wait_until_ready(triton, list(models)):
+                        self._keep(triton, models)
+                finally:
+                    triton.stop(gently=self._stopping and self.ready.is_set())
+                    self.ready.clear()
+
+    def _loadable_models(self, backends: Path) -> dict[str, Stamp]:
+        repo = self._settings.repo
+        models = {}
+        for name in list_servable(repo):
+            stamp = config_stamp(repo, name)
+            config = stamp and read_config(repo / name)
+            needs_tensorrt = config and (config.platform == "tensorrt_plan" or config.backend == "tensorrt")
+            if needs_tensorrt and not (backends / "tensorrt").exists():
+                self._say(
+                    f"{name}: left out, since this Triton has no TensorRT backend; NVIDIA's container has"
+                )
+            else:
+                models[name] = stamp
+        if not models:
+            raise BoxwrightError(f"{repo} has no model to serve: run `boxwright build`, or give --repo")
+        return models
+
+    def _wait_until_ready(self, triton: TritonProcess, models: list[str]) -> bool:
+        """Triton opens its ports once every model has loaded. False if we were told to stop first."""
+        self._say(f"loading {', '.join(models)}")
+        watch = HangWatch(self._settings.hang_timeout_s)
+        while not self._stopping:
+            with suppress(BoxwrightError):
+                triton.control.resident()
+                return True
+            if not triton.running:
+                triton.stop(gently=False)
+                raise BoxwrightError(f"Triton did not start: {triton.complaint() or 'it gave no reason'}")
+            if watch.has_hung(triton.family()):
+                raise BoxwrightError(f"Triton did not start: {triton.complaint() or watch.verdict}")
+            time.sleep(CHECK_INTERVAL_S / 2)
+        return False
+
+    def _keep(self, triton: TritonProcess, loaded: dict[str, Stamp]) -> None:
+        """Returns when we are told to stop, or when Triton needs starting again."""
+        leave = threading.Event()
+        keepers: dict[str, Keeper] = {}
+        left_out = {
+            name for name in loaded.keys() ^ self._listed() if not list_versions(self._settings.repo, name)
+        }
+
+        def add_keepers() -> None:
+            for name in (loaded.keys() | self._listed()) - left_out - keepers.keys():
+                keepers[name] = Keeper(triton, self._settings, name, loaded.get(name), leave, self._say)
+                keepers[name].start()
+
+        add_keepers()
+        self._say(f"ready: gRPC on {self.grpc_url}, HTTP on {self.http_url}, metrics on {self.metrics_url}")
+        self.ready.set()
+        while not self._stopping and triton.running and all(keeper.is_alive() for keeper in keepers.values()):
+            time.sleep(CHECK_INTERVAL_S)
+            add_keepers()
+        self._say("finishing the requests under way" if self._stopping else "starting Triton again")
+        leave.set()
+        deadline = time.monotonic() + self._settings.drain_timeout_s
+        for keeper in keepers.values():
+            keeper.join(max(0.0, deadline - time.monotonic()))
+
+    def _listed(self) -> set[str]:
+        """A repository that is briefly out of reach is no reason to stop serving."""
+        with suppress(BoxwrightError, OSError):
+            return set(list_servable(self._settings.repo))
+        return set()
+
+
+@contextmanager
+def running_server(
+    repo: Path,
+    *,
+    tls: Tls | None = None,
+    allow_shared_memory: bool = False,
+    triton_args: Sequence[str] = (),
+    say: Callable[[str], None] = lambda line: None,
+) -> Iterator[Server]:
+    """What `boxwright serve` runs, on free loopback ports, for as long as the block lasts.
+
+    `say` gets every line of the log, from other threads.
+    """
+    http, grpc, metrics = free_ports(3)
+    settings = Settings(
+        repo, LOOPBACK, http, grpc, metrics, tls, allow_shared_memory, triton_args=tuple(triton_args)
+    )
+    server = Server(settings, say)
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(server.run)
+        try:
+            while not server.ready.wait(CHECK_INTERVAL_S / 4):
+                if running.done():
+                    running.result()
+            yield server
+        finally:
+            server.stop()
+        running.result()
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)
+        ]
