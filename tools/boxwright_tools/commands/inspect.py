@@ -1,0 +1,12 @@
+from boxwright_tools import source_flags
+from boxwright_tools.console import out
+
+
+def command(
+    source: source_flags.Source, family: source_flags.Family = None, size: source_flags.Size = None
+) -> None:
+    """Show a model's tensors, its family and recipe, and anything that TensorRT cannot build."""
+    from boxwright_tools.inspecting import inspect_source
+
+    for line in inspect_source(source, source_flags.source_options(family, size)):
+        out.print(line)

@@ -1,0 +1,58 @@
+"""A model in words, for `build` and `inspect`."""
+
+from collections.abc import Sequence
+
+from boxwright.manifest import Detector, Graph, Manifest, Plan, Recipe
+
+_LABELS_SHOWN = 4
+
+
+def describe_model(manifest: Manifest) -> list[str]:
+    model = manifest.model
+    if not isinstance(model, Detector):
+        sides = (("input", model.inputs), ("output", model.outputs))
+        return [line(side, f"{s.name} {s.dtype} {list(s.shape)}") for side, specs in sides for s in specs]
+    batched = all(step.batched for step in model.network if isinstance(step, Graph | Plan))
+    return [
+        line("family", manifest.provenance.family),
+        *describe_recipe(model.recipe),
+        line("labels", describe_labels(model.labels)),
+        line("finds", ("boxes and masks" if model.masks else "boxes") + (", with NMS" if model.nms else "")),
+        describe_batching(batched),
+    ]
+
+
+def describe_batching(batched: bool) -> str:
+    return line("batching", "yes" if batched else "no: the graph takes one image at a time")
+
+
+def describe_serving(manifest: Manifest) -> str:
+    serving = manifest.serving
+    runtime = "TensorRT on the GPU" if serving.device == "gpu" else "ONNX Runtime on the CPU"
+    layout = f", {serving.layout}" if isinstance(manifest.model, Detector) else ""
+    return line("serving", f"{runtime}, {manifest.precision}{layout}, up to {serving.max_batch} a batch")
+
+
+def describe_recipe(recipe: Recipe) -> list[str]:
+    resize = f"{recipe.resize}, {recipe.interpolation}"
+    if recipe.resize == "fit":
+        resize += f", rounding {recipe.rounding}, placement {recipe.placement}, pad {_numbers(recipe.pad)}"
+    return [
+        line("size", f"{recipe.height}x{recipe.width}"),
+        line("resize", resize),
+        line("values", f"{recipe.channel_order}, mean {_numbers(recipe.mean)}, std {_numbers(recipe.std)}"),
+    ]
+
+
+def describe_labels(labels: Sequence[str]) -> str:
+    more = ", ..." if len(labels) > _LABELS_SHOWN else ""
+    return f"{len(labels)} ({', '.join(labels[:_LABELS_SHOWN])}{more})"
+
+
+def line(heading: str, text: str) -> str:
+    return f"{heading:<10}{text}"
+
+
+def _numbers(values: Sequence[float]) -> str:
+    """As the flags take them."""
+    return ",".join(f"{value:g}" for value in (values[:1] if len(set(values)) == 1 else values))

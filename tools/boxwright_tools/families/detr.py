@@ -1,0 +1,97 @@
+"""DETR and RT-DETR: a fixed number of queries, and no NMS."""
+
+from collections.abc import Mapping
+
+from boxwright.manifest import WINDOW
+from boxwright_tools.families import yolo
+from boxwright_tools.families.export import PIXEL_MASK, Export
+from boxwright_tools.families.family import IMAGENET, Family, Match
+from boxwright_tools.families.head import Head, HeadBuilder
+
+_BOXES = "pred_boxes"
+_RANKED = ("labels", "boxes", "scores")
+
+
+def _logits(export: Export) -> str | None:
+    names = export.outputs
+    return next((name for name in ("logits", "pred_logits") if name in names and _BOXES in names), None)
+
+
+def _is_deformable(export: Export) -> bool:
+    return any(node.op_type == "GridSample" for node in export.model.graph.node)
+
+
+def _match_detr(export: Export) -> Match | None:
+    logits = _logits(export)
+    return Match(f"outputs {logits} and {_BOXES}", certain=not _is_deformable(export)) if logits else None
+
+
+def _query_corners(head: HeadBuilder) -> str:
+    """With a pixel mask, boxes are fractions of the picture rather than of the whole input."""
+    if PIXEL_MASK not in head.export.input_names:
+        return head.from_fractions(_BOXES)
+    exact = head.exact
+    near, far = (exact.reshape(exact.slice(WINDOW, 1, start, start + 2), 0, 1, 2) for start in (0, 2))
+    sides = exact.op("Sub", far, near)
+    scaled = exact.op("Mul", head.corners(_BOXES, 2), exact.concat([sides, sides], 2))
+    return exact.op("Add", scaled, exact.concat([near, near], 2))
+
+
+def _detr_head(head: HeadBuilder) -> Head:
+    logits = _logits(head.export)
+    assert logits
+    class_count = head.export.trace.shapes[logits][2] - 1  # The last column means "no object".
+    scores = head.exact.slice(head.exact.op("Softmax", logits, axis=2), 2, 0, class_count)
+    classes = head.exact.cast(head.exact.op("ArgMax", scores, axis=2))
+    candidates = head.candidates(_query_corners(head), head.exact.reduce_max(scores, 2), classes)
+    return Head(candidates, class_count, nms=False)
+
+
+def _masked_recipe_changes(export: Export) -> Mapping[str, object]:
+    if PIXEL_MASK not in export.input_names:
+        return {}
+    # The padding is the mean colour, which is zero once normalised.
+    return {"resize": "fit", "placement": "top_left", "pad": tuple(map(round, IMAGENET["mean"]))}
+
+
+def _match_rtdetr(export: Export) -> Match | None:
+    if set(_RANKED) <= set(export.outputs) and "orig_target_sizes" in export.input_names:
+        return Match("input orig_target_sizes, and outputs labels, boxes and scores", certain=True)
+    if logits := _logits(export):
+        return Match(f"outputs {logits} and {_BOXES}")
+    shape = export.shapes[0]
+    if export.cut or len(export.outputs) != 1 or len(shape) != 3 or shape[2] <= 4:
+        return None
+    if yolo.is_ultralytics_rtdetr(export):
+        return Match(f"Ultralytics' metadata names RT-DETR, and the output is {list(shape)}", certain=True)
+    if yolo.from_ultralytics(export) or not (shape[2] == 6 or _is_deformable(export)):
+        return None
+    return Match(f"{list(shape)} has a row for each query")
+
+
+def _rtdetr_head(head: HeadBuilder) -> Head:
+    export = head.export
+    if logits := _logits(export):
+        return head.separate(_query_corners(head), logits, 2, logits=True)._replace(nms=False)
+    if set(_RANKED) <= set(export.outputs):
+        scores, classes = (
+            head.exact.reshape(name, 0, -1, 1) for name in ("scores", head.exact.cast("labels"))
+        )
+        return Head(head.candidates("boxes", scores, classes), head.ranked_class_count(), nms=False)
+    rows, width = export.outputs[0], export.shapes[0][2]
+    corners = head.from_fractions(head.part(rows, 2, 0, 4))
+    # Older exports give every class's score, which for two classes is also six columns.
+    if width == 6 and not (export.sample(rows)[:, 5] % 1).any():
+        candidates = head.candidates(corners, head.part(rows, 2, 4, 5), head.part(rows, 2, 5, 6))
+        return Head(candidates, head.ranked_class_count(), nms=False)
+    return Head(head.candidates(corners, *head.best_class(head.part(rows, 2, 4, width), 2)), width - 4, False)
+
+
+def _rtdetr_recipe_changes(export: Export) -> Mapping[str, object]:
+    """Ultralytics, whose export has one output, resizes with OpenCV."""
+    return {"interpolation": "bilinear"} if len(export.outputs) == 1 else {}
+
+
+_STRETCH = {"resize": "stretch", "interpolation": "antialiased"}
+DETR = Family("detr", _match_detr, _detr_head, _STRETCH | IMAGENET, _masked_recipe_changes, size=(800, 800))
+RTDETR = Family("rtdetr", _match_rtdetr, _rtdetr_head, _STRETCH, _rtdetr_recipe_changes)

@@ -1,0 +1,32 @@
+"""What a family is: a way to recognise an export, a recipe, and the nodes that go behind it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from boxwright_tools.families.export import Export
+from boxwright_tools.families.head import Head, HeadBuilder
+
+# On the 0-255 scale.
+IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
+
+
+class Match(NamedTuple):
+    """The export has this family's layout. Where another family could share it, `certain` is false."""
+
+    evidence: str
+    certain: bool = False
+
+
+def _nothing(_: Export) -> Mapping[str, object]:
+    return {}
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    match: Callable[[Export], Match | None]
+    head: Callable[[HeadBuilder], Head]
+    recipe: Mapping[str, object]  # the fields that differ from `Recipe`'s defaults
+    recipe_changes: Callable[[Export], Mapping[str, object]] = _nothing  # for particular forms of export
+    size: tuple[int, int] = (640, 640)  # for an export that leaves its size open

@@ -1,0 +1,102 @@
+"""The pieces from which each family puts together its canonical outputs."""
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.families.export import Export
+from boxwright_tools.graphs.builder import HEAD, PICK, GraphBuilder
+from boxwright_tools.graphs.editing import attribute
+
+
+class Head(NamedTuple):
+    """Names of tensors, shaped as the manifest's CANDIDATES, COEFFICIENTS and PROTOTYPES."""
+
+    candidates: str
+    class_count: int | None  # None if the graph does not tell
+    nms: bool = True
+    coefficients: str | None = None
+    prototypes: str | None = None
+
+
+class HeadBuilder:
+    """Works on rank-3 tensors in the export's own layout: `axis` is the one that holds a candidate's values."""
+
+    def __init__(self, export: Export, model: onnx.ModelProto) -> None:
+        self.export = export
+        self.exact = GraphBuilder(model, HEAD)  # stays in FP32
+        self.pick = GraphBuilder(model, PICK)  # follows the network's precision
+
+    def part(self, tensor: str, axis: int, start: int, stop: int) -> str:
+        """A slice. Where the export joined it on with Concat, the original is used and the copy is saved."""
+        shapes, node = self.export.trace.shapes, self.export.producers.get(tensor)
+        if tensor in shapes and (start, stop) == (0, shapes[tensor][axis]):
+            return tensor
+        if node is not None and node.op_type == "Concat" and attribute(node, "axis") % 3 == axis:
+            offset = 0
+            for piece in node.input:
+                if offset <= start and stop <= offset + shapes[piece][axis]:
+                    return self.part(piece, axis, start - offset, stop - offset)
+                offset += shapes[piece][axis]
+        return self.pick.slice(tensor, axis, start, stop)
+
+    def best_class(self, scores: str, axis: int) -> tuple[str, str]:
+        """Each candidate's best score and its class. A final sigmoid is applied to the best alone."""
+        node = self.export.producers.get(scores)
+        if node is not None and node.op_type == "Sigmoid":
+            return self.best_logit(node.input[0], axis)
+        classes = self.pick.op("ArgMax", scores, axis=axis)
+        return self.pick.reduce_max(scores, axis), self.exact.cast(classes)
+
+    def best_logit(self, logits: str, axis: int) -> tuple[str, str]:
+        classes = self.pick.op("ArgMax", logits, axis=axis)
+        return self.exact.op("Sigmoid", self.pick.reduce_max(logits, axis)), self.exact.cast(classes)
+
+    def corners(self, boxes: str, axis: int) -> str:
+        """From cx, cy, w, h."""
+        return self.corners_around(
+            self.exact.slice(boxes, axis, 0, 2), self.exact.slice(boxes, axis, 2, 4), axis
+        )
+
+    def corners_around(self, centres: str, sides: str, axis: int) -> str:
+        half = self.exact.op("Mul", sides, 0.5)
+        return self.exact.concat(
+            [self.exact.op("Sub", centres, half), self.exact.op("Add", centres, half)], axis
+        )
+
+    def from_fractions(self, boxes: str) -> str:
+        """Corners in network pixels, from [B,A,4] as cx, cy, w, h in 0-1."""
+        height, width = self.export.size
+        return self.exact.op("Mul", self.corners(boxes, 2), np.array([width, height] * 2, np.float32))
+
+    def candidates(self, corners: str, scores: str, classes: str, axis: int = 2) -> str:
+        joined = self.exact.concat([corners, scores, classes], axis)
+        return joined if axis == 2 else self.exact.transpose(joined, 0, 2, 1)
+
+    def separate(self, corners: str, scores: str, class_axis: int, logits: bool = False) -> Head:
+        """From corners [B,A,4] and a tensor of class scores."""
+        best = self.best_logit(scores, class_axis) if logits else self.best_class(scores, class_axis)
+        score, classes = (self.exact.reshape(tensor, 0, -1, 1) for tensor in best)
+        return Head(self.candidates(corners, score, classes), self.export.trace.shapes[scores][class_axis])
+
+    def before_nms(self) -> Head:
+        """From what the export fed to its own NMS."""
+        assert self.export.cut and self.export.cut.inputs
+        inputs = self.export.cut.inputs
+        shape = self.export.trace.shapes[inputs.boxes]
+        if shape[2:] not in ((4,), (1, 4)):
+            raise BoxwrightError(f"the graph's NMS takes boxes {list(shape)}, not one box for each candidate")
+        boxes = self.exact.reshape(inputs.boxes, 0, -1, 4)
+        corners = self.corners(boxes, 2) if inputs.centred else boxes
+        return self.separate(corners, inputs.scores, inputs.class_axis, inputs.logits)
+
+    def ranked_class_count(self) -> int | None:
+        """The class count of a head that ends by ranking all pairs of a candidate and a class."""
+        ranks = [node for node in self.export.model.graph.node if node.op_type == "TopK"]
+        node = self.export.producers.get(ranks[-1].input[0]) if ranks else None
+        if node is None or node.op_type not in ("Flatten", "Reshape"):
+            return None
+        shape = self.export.trace.shapes[node.input[0]]
+        return shape[2] if len(shape) == 3 else None

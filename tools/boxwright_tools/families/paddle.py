@@ -1,0 +1,47 @@
+"""PaddleDetection's YOLOv3, PP-YOLOE and PicoDet, as paddle2onnx writes them."""
+
+from boxwright_tools.families import yolo
+from boxwright_tools.families.export import Export
+from boxwright_tools.families.family import IMAGENET, Family, Match
+from boxwright_tools.families.head import Head, HeadBuilder
+
+
+def _boxes_and_scores(export: Export) -> tuple[str, str] | None:
+    """The two outputs of an `exclude_nms` export: [B,A,4] and [B,C,A], in either order."""
+    if len(export.outputs) == 2 and all(len(shape) == 3 for shape in export.shapes):
+        for boxes, scores in ((0, 1), (1, 0)):
+            if export.shapes[boxes][1:] == (export.shapes[scores][2], 4):
+                return export.outputs[boxes], export.outputs[scores]
+    return None
+
+
+def _match(export: Export) -> Match | None:
+    scaled = "scale_factor" in export.input_names
+    origin = "input scale_factor, and " if scaled else ""
+    shape = export.shapes[0]
+    if export.cut and yolo.has_own_nms(export):
+        return Match(f"{origin}boxes and scores feed {export.cut.operator}", certain=scaled)
+    if _boxes_and_scores(export):
+        return Match(f"{origin}separate boxes and scores", certain=scaled)
+    if (
+        "image" in export.input_names
+        and len(export.outputs) == 1
+        and len(shape) == 3
+        and shape[1] > shape[2] > 4
+    ):
+        return Match(f"input image, and rows {list(shape)}")
+    return None
+
+
+def _head(head: HeadBuilder) -> Head:
+    export = head.export
+    if yolo.has_own_nms(export):
+        return head.before_nms()
+    if pair := _boxes_and_scores(export):
+        return head.separate(*pair, class_axis=1)
+    rows, width = export.outputs[0], export.shapes[0][2]
+    best = head.best_class(head.part(rows, 2, 4, width), 2)
+    return Head(head.candidates(head.part(rows, 2, 0, 4), *best), width - 4)
+
+
+PADDLE = Family("paddle", _match, _head, {"resize": "stretch", "interpolation": "bicubic", **IMAGENET})

@@ -1,0 +1,116 @@
+"""YOLOv8, v9 and 11, with a column for each candidate, and the end-to-end heads of v10 and 26."""
+
+import numpy as np
+
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.families.export import Export
+from boxwright_tools.families.family import Family, Match
+from boxwright_tools.families.head import Head, HeadBuilder
+
+_RANKED_WIDTH = 6
+
+
+def from_ultralytics(export: Export) -> bool:
+    """Whether the Ultralytics package wrote this. Its tasks other than boxes and masks are refused."""
+    task = export.metadata.get("task")
+    if task in ("pose", "obb", "classify"):
+        raise BoxwrightError(f"this model's task is {task}, not boxes or masks; --tensors serves it as it is")
+    return task in ("detect", "segment")
+
+
+def is_ultralytics_rtdetr(export: Export) -> bool:
+    described = export.metadata.get("head", "") + export.metadata.get("description", "")
+    transformer = any(node.op_type == "GridSample" for node in export.model.graph.node)
+    return from_ultralytics(export) and transformer and "rtdetr" in described.lower().replace("-", "")
+
+
+def has_own_nms(export: Export) -> bool:
+    return export.cut is not None and export.cut.inputs is not None
+
+
+def match_own_nms(export: Export) -> Match | None:
+    assert export.cut
+    return (
+        None
+        if "scale_factor" in export.input_names
+        else Match(f"boxes and scores feed {export.cut.operator}")
+    )
+
+
+def mask_channels(export: Export) -> int:
+    """The number of prototypes, which are the second of two outputs."""
+    shapes = export.shapes
+    return shapes[1][1] if len(shapes) == 2 and len(shapes[1]) == 4 else 0
+
+
+def _columns(export: Export) -> str:
+    """YOLOv9's dual head predicts from its second branch; the first only helps training."""
+    twins = len(export.outputs) > 1 and export.shapes[0] == export.shapes[1]
+    return export.outputs[1 if twins else 0]
+
+
+def _match_columns(export: Export) -> Match | None:
+    if has_own_nms(export):
+        return match_own_nms(export)
+    shape = export.shapes[0]
+    stock = from_ultralytics(export)
+    if len(shape) != 3 or shape[1] <= 4 + mask_channels(export) or is_ultralytics_rtdetr(export):
+        return None
+    if (
+        stock
+        and export.metadata.get("end2end") != "True"
+        and shape[2] > _RANKED_WIDTH + mask_channels(export)
+    ):
+        return Match(f"Ultralytics' metadata, and a raw head {list(shape)}", certain=True)
+    if not stock and export.strides_for(shape[2]):
+        return Match(f"{list(shape)} has a column for each cell", certain=shape[2] > shape[1])
+    return None
+
+
+def _columns_head(head: HeadBuilder) -> Head:
+    export = head.export
+    if has_own_nms(export):
+        return head.before_nms()
+    columns, height = _columns(export), export.shapes[0][1]
+    classes_end = height - mask_channels(export)
+    boxes = head.part(columns, 1, 0, 4)
+    corners = boxes if _gives_corners(export) else head.corners(boxes, 1)
+    candidates = head.candidates(corners, *head.best_class(head.part(columns, 1, 4, classes_end), 1), axis=1)
+    if classes_end == height:
+        return Head(candidates, classes_end - 4)
+    coefficients = head.pick.transpose(head.part(columns, 1, classes_end, height), 0, 2, 1)
+    return Head(candidates, classes_end - 4, True, coefficients, export.outputs[1])
+
+
+def _gives_corners(export: Export) -> bool:
+    """In front of its own NMS, a head gives corners in some Ultralytics versions and centres in others.
+
+    A far corner lies beyond the near one, whereas few boxes are larger than their distance from the origin.
+    """
+    if export.cut is None:
+        return False
+    boxes = export.sample(_columns(export))[:4]
+    return bool(np.mean((boxes[2:] > boxes[:2]).all(axis=0)) > 0.9)
+
+
+def _match_ranked(export: Export) -> Match | None:
+    shape = export.shapes[0]
+    if export.cut or shape[2:] != (_RANKED_WIDTH + mask_channels(export),) or is_ultralytics_rtdetr(export):
+        return None
+    if from_ultralytics(export):
+        return Match(f"Ultralytics' metadata, and an end-to-end head {list(shape)}", certain=True)
+    return Match(f"{list(shape)} has a box, a score and a class in each row")
+
+
+def _ranked_head(head: HeadBuilder) -> Head:
+    export = head.export
+    rows, width = export.outputs[0], export.shapes[0][2]
+    if width == _RANKED_WIDTH:
+        return Head(rows, head.ranked_class_count(), nms=False)
+    candidates = head.candidates(*(head.part(rows, 2, *span) for span in ((0, 4), (4, 5), (5, 6))))
+    coefficients = head.part(rows, 2, _RANKED_WIDTH, width)
+    return Head(candidates, head.ranked_class_count(), False, coefficients, export.outputs[1])
+
+
+YOLOV8 = Family("yolov8", _match_columns, _columns_head, recipe={})
+YOLO_E2E = Family("yolo-e2e", _match_ranked, _ranked_head, recipe={})

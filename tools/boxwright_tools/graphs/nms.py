@@ -1,0 +1,124 @@
+"""Finds an export's own NMS and cuts the graph off in front of it."""
+
+from typing import NamedTuple
+
+import onnx
+
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.graphs import editing
+from boxwright_tools.graphs.editing import attribute
+
+_STANDARD = "NonMaxSuppression"
+# TensorRT plugins, each with the attribute that names its background class.
+_PLUGINS = {
+    "EfficientNMS_TRT": "background_class",
+    "BatchedNMS_TRT": "backgroundLabelId",
+    "BatchedNMSDynamic_TRT": "backgroundLabelId",
+    "TRTBatchedNMS": "background_label_id",
+}
+_Producers = dict[str, onnx.NodeProto]
+
+
+class NmsInputs(NamedTuple):
+    boxes: str  # [B,A,4] or [B,A,1,4]
+    scores: str  # [B,C,A] or [B,A,C]
+    class_axis: int
+    centred: bool = False  # cx, cy, w, h rather than corners
+    logits: bool = False
+
+
+class Cut(NamedTuple):
+    operator: str
+    inputs: NmsInputs | None  # None: the graph now ends at its raw head, as if exported without NMS
+
+
+def cut_nms(model: onnx.ModelProto) -> Cut | None:
+    """Change `model` in place so that it ends where its NMS began. None if it has no NMS."""
+    nodes = [node for node in model.graph.node if node.op_type == _STANDARD or node.op_type in _PLUGINS]
+    if not nodes:
+        return None
+    first, producers = nodes[0], editing.producers(model)
+    if any(node.op_type.endswith("RoiAlign") for node in model.graph.node):
+        raise _cannot_cut(first, "it belongs to a two-stage detector")
+    if first.input[0] in _after(model, "NonZero"):
+        _end_at_raw_head(model, first, producers)
+        return Cut(first.op_type, None)
+    if len(nodes) > 1:
+        raise _cannot_cut(first, f"the graph has {len(nodes)} of them")
+    inputs = (
+        _standard_inputs(model, first, producers) if first.op_type == _STANDARD else _plugin_inputs(first)
+    )
+    editing.keep_outputs(model, [inputs.boxes, inputs.scores])
+    return Cut(first.op_type, inputs)
+
+
+def _cannot_cut(node: onnx.NodeProto, reason: str) -> BoxwrightError:
+    return BoxwrightError(f"cannot cut off {node.op_type}, because {reason}; export the model without NMS")
+
+
+def _after(model: onnx.ModelProto, op_type: str) -> set[str]:
+    return editing.descendants(
+        model, (node.output[0] for node in model.graph.node if node.op_type == op_type)
+    )
+
+
+def _made_by(producers: _Producers, tensor: str, op_type: str) -> onnx.NodeProto | None:
+    node = producers.get(tensor)
+    return node if node is not None and node.op_type == op_type else None
+
+
+def _end_at_raw_head(model: onnx.ModelProto, nms: onnx.NodeProto, producers: _Producers) -> None:
+    """Ultralytics filters each image by score before its NMS, so the cut must come earlier."""
+    filtered = _after(model, "NonZero")
+    heads = [
+        node.output[0]
+        for node in model.graph.node
+        if node.op_type == "Concat"
+        and node.output[0] not in filtered
+        and any(_made_by(producers, name, "Sigmoid") for name in node.input)
+    ]
+    if not heads:
+        raise _cannot_cut(nms, "its boxes are filtered first")
+    # Mask coefficients may be joined on in a second step.
+    heads += [n.output[0] for n in model.graph.node if n.op_type == "Concat" and n.input[0] == heads[-1]]
+    others = [output.name for output in model.graph.output if output.name not in filtered]
+    editing.keep_outputs(model, [heads[-1], *others])
+
+
+def _plugin_inputs(node: onnx.NodeProto) -> NmsInputs:
+    if len(node.input) != 2:
+        raise _cannot_cut(node, "it decodes the boxes from anchors too")
+    if attribute(node, _PLUGINS[node.op_type], -1) not in (-1, [-1]):
+        raise _cannot_cut(node, "it has a background class")
+    centred, logits = (bool(attribute(node, name, 0)) for name in ("box_coding", "score_activation"))
+    return NmsInputs(node.input[0], node.input[1], 2, centred, logits)
+
+
+def _standard_inputs(model: onnx.ModelProto, node: onnx.NodeProto, producers: _Producers) -> NmsInputs:
+    boxes, scores = node.input[:2]
+    centred = bool(attribute(node, "center_point_box", 0))
+    turned = _made_by(producers, scores, "Transpose")
+    best = turned and _made_by(producers, turned.input[0], "ReduceMax")
+    if best:
+        return NmsInputs(_without_class_offset(model, boxes, producers), best.input[0], 2, centred)
+    return NmsInputs(_without_extra_pixel(boxes, producers), scores, 1, centred)
+
+
+def _without_class_offset(model: onnx.ModelProto, boxes: str, producers: _Producers) -> str:
+    """YOLOv7 keeps classes apart by shifting each class's boxes."""
+    shift = _made_by(producers, boxes, "Add")
+    by_class = _after(model, "ArgMax")
+    plain = [name for name in shift.input if name not in by_class] if shift else []
+    return plain[0] if len(plain) == 1 else boxes
+
+
+def _without_extra_pixel(boxes: str, producers: _Producers) -> str:
+    """For overlaps alone, paddle2onnx splits the corners, adds 1 to the far two, and joins them again."""
+    joined = _made_by(producers, boxes, "Concat")
+    if not joined or len(joined.input) != 4:
+        return boxes
+    split = _made_by(producers, joined.input[0], "Split")
+    grown = [_made_by(producers, name, "Add") for name in joined.input[2:]]
+    if split and [*joined.input[:2], *(node and node.input[0] for node in grown)] == list(split.output):
+        return split.input[0]
+    return boxes

@@ -1,0 +1,77 @@
+"""What `build` would make of a source, without building it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import onnx
+
+from boxwright.cuda import tensorrt_api
+from boxwright.manifest import BuilderOptions
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools import families, sources, tensors
+from boxwright_tools.building import tensorrt_problems
+from boxwright_tools.describing import (
+    describe_batching,
+    describe_labels,
+    describe_model,
+    describe_recipe,
+    line,
+)
+from boxwright_tools.graphs.builder import opset_of
+from boxwright_tools.graphs.loading import load_onnx, stored_precision
+from boxwright_tools.source_options import SourceOptions
+
+
+def inspect_source(source: str, options: SourceOptions) -> Iterator[str]:
+    """Lines to print. Where `build` would stop, its error is raised after the lines that could be had."""
+    kind = sources.kind_of(source)
+    if kind == "engine":
+        yield from tensors.describe_engine(Path(source))
+    elif kind == "checkpoint":
+        prepared = sources.prepare(source, options)
+        yield from describe_model(prepared.manifest)
+        yield from _describe_tensorrt("prepared", list(prepared.graphs.values()))
+    else:
+        yield from _inspect_onnx(
+            sources.model_file(source, options), options, sources.companion_folder(source)
+        )
+
+
+def _inspect_onnx(path: Path, options: SourceOptions, folder: Path) -> Iterator[str]:
+    model = load_onnx(path)
+    producer = f"{model.producer_name} {model.producer_version}".strip() or "an unnamed program"
+    yield line("graph", f"opset {opset_of(model)}, {stored_precision(model)}, written by {producer}")
+    weights = {weight.name for weight in model.graph.initializer}
+    yield from (line("input", _tensor(value)) for value in model.graph.input if value.name not in weights)
+    yield from (line("output", _tensor(value)) for value in model.graph.output)
+    yield from _describe_tensorrt("as exported", [model])
+    if sources.is_maskrcnn(model, options):
+        yield line("family", f"{sources.MASKRCNN}, from {'--family' if options.family else 'its outputs'}")
+        return
+    found = families.identify(model, options, folder)
+    yield line("family", f"{found.family.name}, from {found.evidence}")
+    yield line("recipe", f"from {found.recipe_origin}")
+    yield from describe_recipe(found.recipe)
+    yield line("labels", describe_labels(found.labels) if found.labels else "none: build needs --labels")
+    if found.export.cut:
+        yield line("NMS", f"{found.export.cut.operator} is cut off by build")
+    wrapped = families.wrap_graph(found)
+    yield line("classes", str(wrapped.head.class_count or "not stated by the graph"))
+    yield describe_batching(wrapped.batched)
+    yield from _describe_tensorrt("prepared", [wrapped.model])
+
+
+def _tensor(value: onnx.ValueInfoProto) -> str:
+    tensor = value.type.tensor_type
+    sides = (side.dim_param or (side.dim_value if side.dim_value > 0 else "?") for side in tensor.shape.dim)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if tensor.elem_type else "untyped"
+    return f"{value.name} {dtype} [{', '.join(map(str, sides))}]"
+
+
+def _describe_tensorrt(state: str, graphs: list[onnx.ModelProto]) -> list[str]:
+    try:
+        tensorrt, problems = tensorrt_api.version(), tensorrt_problems(graphs, BuilderOptions())
+    except BoxwrightError as error:
+        return [line("TensorRT", f"{state}: not checked, because {error}")]
+    findings = [f"cannot build it, because {problem}" for problem in problems] or ["has every operator"]
+    return [line("TensorRT", f"{state}: {tensorrt} {finding}") for finding in findings]

@@ -1,0 +1,119 @@
+"""Class names: from a labels file, from an export's metadata, or COCO's."""
+
+import ast
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import yaml
+
+from boxwright_client.errors import BoxwrightError
+
+COCO = tuple(
+    """person,bicycle,car,motorcycle,airplane,bus,train,truck,boat,traffic light,fire hydrant,stop sign,
+    parking meter,bench,bird,cat,dog,horse,sheep,cow,elephant,bear,zebra,giraffe,backpack,umbrella,handbag,
+    tie,suitcase,frisbee,skis,snowboard,sports ball,kite,baseball bat,baseball glove,skateboard,surfboard,
+    tennis racket,bottle,wine glass,cup,fork,knife,spoon,bowl,banana,apple,sandwich,orange,broccoli,carrot,
+    hot dog,pizza,donut,cake,chair,couch,potted plant,bed,dining table,toilet,tv,laptop,mouse,remote,
+    keyboard,cell phone,microwave,oven,toaster,sink,refrigerator,book,clock,vase,scissors,teddy bear,
+    hair drier,toothbrush""".replace("\n    ", "").split(",")
+)
+_COCO_ID_COUNT = 91
+_UNUSED_COCO_IDS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
+_UNUSED = "N/A"
+# Where Ultralytics, PaddleDetection, Hugging Face and MMDetection keep the names.
+_KEYS = ("names", "label_list", "id2label", "classes", "labels")
+
+
+def choose_labels(option: str | None, embedded: Sequence[str] | None, count: int | None) -> tuple[str, ...]:
+    """The labels that `--labels` names, else the model's own. `count` is None if the model does not tell."""
+    if option is not None and option.lower() == "coco":
+        labels, origin = _coco(count), "COCO"
+    elif option is not None:
+        labels, origin = read_labels(Path(option), count), option
+    elif embedded:
+        labels, origin = tuple(embedded), "the model's metadata"
+    else:
+        raise BoxwrightError("the model does not name its classes; give --labels FILE, or --labels coco")
+    if count is not None and len(labels) != count:
+        raise BoxwrightError(
+            f"{origin} has {len(labels)} labels, but the model has {count} classes; check --labels and --family"
+        )
+    return labels
+
+
+def read_labels(path: Path, count: int | None = None) -> tuple[str, ...]:
+    """Read text with one name a line, JSON, YAML or a COCO annotation file.
+
+    A COCO file's categories are taken in order of id, unless `count` shows that the model predicts the ids.
+    """
+    suffix = path.suffix.lower()
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        if suffix == ".json":
+            return labels_in(json.loads(text), count)
+        if suffix in (".yaml", ".yml"):
+            # This loader keeps everything as text, so that a class called "no" or "007" stays so.
+            return labels_in(yaml.load(text, yaml.BaseLoader), count)
+        return labels_in([line for line in text.splitlines() if line.strip()])
+    except UnicodeDecodeError as error:
+        raise BoxwrightError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise BoxwrightError(f"cannot read labels from {path}: {' '.join(str(error).split())}") from error
+
+
+def embedded_labels(metadata: Mapping[str, str]) -> tuple[str, ...] | None:
+    """The `names` entry, which YOLO exporters write as a Python literal."""
+    if "names" not in metadata:
+        return None
+    try:
+        text = metadata["names"]
+        return labels_in(json.loads(text) if text.startswith(('["', '{"')) else ast.literal_eval(text))
+    except (ValueError, SyntaxError):
+        return None
+
+
+def labels_in(document: object, count: int | None = None) -> tuple[str, ...]:
+    """The names in parsed JSON or YAML. Raises ValueError."""
+    if isinstance(document, dict):
+        if "categories" in document:
+            return _categories(document["categories"], count)
+        key = next((key for key in _KEYS if key in document), None)
+        return labels_in(document[key]) if key else _numbered(document)
+    if not isinstance(document, list | tuple) or not document:
+        raise ValueError("it holds no list of names")
+    return tuple(map(_name, document))
+
+
+def _name(entry: object) -> str:
+    name = str(entry).strip()
+    if not isinstance(entry, str | int) or not name or "\0" in name:
+        raise ValueError(f"{entry!r:.60} is not a class name")
+    return name
+
+
+def _numbered(names: Mapping[object, object]) -> tuple[str, ...]:
+    by_number = {str(key).strip(): name for key, name in names.items()}
+    numbers = [str(number) for number in range(len(names))]
+    if missing := [number for number in numbers if number not in by_number]:
+        raise ValueError(f"it names no class {missing[0]}; number them from 0, or list them under 'names'")
+    return labels_in([by_number[number] for number in numbers])
+
+
+def _categories(categories: object, count: int | None) -> tuple[str, ...]:
+    entries = categories if isinstance(categories, list) else []
+    if not entries or not all(isinstance(entry, dict) and {"id", "name"} <= set(entry) for entry in entries):
+        raise ValueError("each of its categories needs an id and a name")
+    by_id = {int(str(entry["id"])): _name(entry["name"]) for entry in entries}
+    if len(by_id) < len(entries):
+        raise ValueError("two of its categories have the same id")
+    if count == max(by_id) + 1:
+        return tuple(by_id.get(number, _UNUSED) for number in range(count))
+    return tuple(by_id[number] for number in sorted(by_id))
+
+
+def _coco(count: int | None) -> tuple[str, ...]:
+    if count == _COCO_ID_COUNT:
+        names = iter(COCO)
+        return tuple(_UNUSED if number in _UNUSED_COCO_IDS else next(names) for number in range(count))
+    return ("background", *COCO) if count == len(COCO) + 1 else COCO

@@ -1,0 +1,41 @@
+"""What the user said about a source. Everything else is read from the source itself."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+
+from boxwright.manifest import Provenance, Recipe
+from boxwright_client.errors import BoxwrightError
+
+
+@dataclass(frozen=True)
+class SourceOptions:
+    family: str | None = None
+    size: tuple[int, int] | None = None  # height, width
+    labels: str | None = None  # a file, or "coco"
+    recipe: Mapping[str, object] = field(default_factory=dict)  # fields of `Recipe` to override
+    tensors: bool = False
+
+    def override(self, recipe: Recipe) -> Recipe:
+        """`recipe` with the user's changes. Its size is left alone, since a graph may fix it."""
+        return change_recipe(recipe, self.recipe)
+
+
+def change_recipe(recipe: Recipe, changes: Mapping[str, object]) -> Recipe:
+    try:
+        changed = msgspec.convert({**msgspec.structs.asdict(recipe), **changes}, Recipe)
+    except msgspec.ValidationError as error:
+        raise BoxwrightError(f"the recipe is not valid: {error}") from error
+    if not all(map(math.isfinite, changed.mean + changed.std)) or min(changed.std) <= 0:
+        raise BoxwrightError(f"mean must be finite and std above 0, not {changed.mean} and {changed.std}")
+    return changed
+
+
+def provenance_of(path: Path, family: str) -> Provenance:
+    digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    return Provenance(source=path.name, sha256=digest, family=family, boxwright_version=version("boxwright"))
