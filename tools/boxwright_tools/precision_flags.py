@@ -30,6 +30,8 @@ class MethodName(str, Enum):
     percentile = "percentile"
 
 
+DEFAULT_METHOD = MethodName.percentile
+
 PrecisionFlag = Annotated[
     PrecisionName | None,
     typer.Option(

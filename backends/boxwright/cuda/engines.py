@@ -5,7 +5,7 @@ way in TensorRT 11 and RTX, and it works in 10.
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -161,16 +161,21 @@ def _explain(operator: str, description: str) -> str:
 def _add_profile(builder: Any, network: Any, config: Any, max_batch: int, options: BuilderOptions) -> None:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     shapes = {tensor.name: tuple(tensor.shape) for tensor in inputs}
-    if unknown := options.shapes.keys() - shapes.keys():
-        raise BoxwrightError(
-            f"--shape names {min(unknown)!r}, but the graph's inputs are {', '.join(shapes)}"
-        )
-    ranges = {name: shape_range(name, shape, max_batch, options) for name, shape in shapes.items()}
+    ranges = shape_ranges(shapes, max_batch, options)
     if varying := [name for name, shape in shapes.items() if -1 in shape]:
         profile = builder.create_optimization_profile()
         for name in varying:
             profile.set_shape(name, ranges[name].smallest, ranges[name].usual, ranges[name].largest)
         config.add_optimization_profile(profile)
+
+
+def shape_ranges(
+    shapes: Mapping[str, tuple[int, ...]], max_batch: int, options: BuilderOptions
+) -> dict[str, ShapeRange]:
+    """`shape_range` for all of a graph's inputs."""
+    if unknown := options.shapes.keys() - shapes.keys():
+        raise BoxwrightError(f"--shape names {min(unknown)!r}, but the graph's inputs are {', '.join(shapes)}")
+    return {name: shape_range(name, shape, max_batch, options) for name, shape in shapes.items()}
 
 
 def shape_range(name: str, shape: tuple[int, ...], max_batch: int, options: BuilderOptions) -> ShapeRange:

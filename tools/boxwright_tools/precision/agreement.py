@@ -1,0 +1,68 @@
+"""How closely two models' detections agree, with no labels.
+
+AP against the reference's boxes would not do: it is blind to scores that all sink below the threshold.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+from pycocotools import mask as coco_mask
+
+from boxwright.pipeline import Found
+from boxwright_client.contract import Thresholds
+
+CONFIDENT = Thresholds().score_threshold
+# Detections down to here can be partners, so that a score that just crosses CONFIDENT costs little.
+FAINTEST = 0.05
+_LEAST_OVERLAP = 0.5
+
+
+def confident_count(found: Found) -> int:
+    return int((found.scores > CONFIDENT).sum())
+
+
+def disagreement(pairs: Iterable[tuple[Found, Found]]) -> float:
+    """From 0, where each picture's two results are the same, to 1, where they share nothing.
+
+    Detections of one class are paired by overlap. A pair shares its lower score times its IoU, out of its higher
+    score; a detection left alone shares none of its score. Only those with a confident score count.
+    """
+    shared, total = np.sum([_shared_and_total(*pair) for pair in pairs], axis=0)
+    return float(1 - shared / total) if total else 0.0
+
+
+def _shared_and_total(first: Found, second: Found) -> tuple[float, float]:
+    overlaps = _box_overlaps(first, second) * (first.class_ids[:, None] == second.class_ids)
+    lower = np.minimum.outer(first.scores, second.scores)
+    alone_first, alone_second = first.scores.copy(), second.scores.copy()
+    shared = total = 0.0
+    rows, columns = np.nonzero((overlaps >= _LEAST_OVERLAP) & (lower > FAINTEST))
+    order = np.argsort(-(overlaps * lower)[rows, columns], kind="stable")
+    for row, column in zip(rows[order], columns[order], strict=True):
+        if alone_first[row] and alone_second[column]:
+            alone_first[row] = alone_second[column] = 0
+            higher = float(max(first.scores[row], second.scores[column]))
+            if higher > CONFIDENT:
+                total += higher
+                shared += lower[row, column] * min(
+                    overlaps[row, column], _mask_overlap(first, row, second, column)
+                )
+    alone = np.concatenate([alone_first, alone_second])
+    return shared, total + float(alone[alone > CONFIDENT].sum())
+
+
+def _box_overlaps(first: Found, second: Found) -> NDArray[np.float64]:
+    def xywh(boxes: NDArray[np.float32]) -> NDArray[np.float64]:
+        # The margin lets two boxes that were clipped to the same line overlap.
+        return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2] + 1e-3]).astype(np.float64)
+
+    overlaps = coco_mask.iou(xywh(first.boxes), xywh(second.boxes), [0] * len(second.boxes))
+    return np.nan_to_num(np.reshape(overlaps, (len(first.boxes), len(second.boxes))))
+
+
+def _mask_overlap(first: Found, row: int, second: Found, column: int) -> float:
+    if first.masks is None or second.masks is None or first.masks[row] == second.masks[column]:
+        return 1.0
+    one, other = ({"size": first.image_size, "counts": c} for c in (first.masks[row], second.masks[column]))
+    return float(coco_mask.iou([one], [other], [0])[0, 0])

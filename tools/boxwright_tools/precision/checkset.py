@@ -1,0 +1,61 @@
+"""The images, and perhaps annotations, on which a model is judged."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from boxwright.manifest import Device, Limits
+from boxwright.pipeline import Found, open_pipeline
+from boxwright_client.contract import Thresholds
+from boxwright_client.detections import Detections
+from boxwright_client.errors import BoxwrightError
+from boxwright_client.masks import Masks
+from boxwright_tools import evaluation
+from boxwright_tools.image_files import list_images
+from boxwright_tools.precision import agreement, running, samples
+from boxwright_tools.prepared import Prepared
+
+# Agreement has settled long before this many.
+_MOST_UNLABELLED = 200
+
+
+@dataclass(frozen=True)
+class CheckSet:
+    images: list[Path]
+    annotations: evaluation.Annotations | None = None
+    ids: dict[Path, int | str] = field(default_factory=dict)
+
+    def detect(self, prepared: Prepared, doing: str | None = None, device: Device = "cpu") -> list[Found]:
+        """One result for each image. `doing` labels a progress bar."""
+        thresholds = Thresholds(evaluation.SCORE_THRESHOLD if self.annotations else agreement.FAINTEST)
+        paths = samples.progress(self.images, doing) if doing else self.images
+        with running.saved(prepared) as folder, open_pipeline(folder, device) as pipeline:
+            return [pipeline.detect([path.read_bytes()], thresholds, masks=True)[0] for path in paths]
+
+    def score(self, results: Sequence[Found], labels: Sequence[str]) -> evaluation.Scores:
+        assert self.annotations is not None
+        pairs = zip(self.images, results, strict=True)
+        detections = {self.ids[path]: _detections(found, labels) for path, found in pairs}
+        return evaluation.score(self.annotations, detections, labels)
+
+
+def open_checkset(folder: Path, annotations_file: Path | None, limits: Limits) -> CheckSet:
+    paths = list_images(folder)
+    if annotations_file is None:
+        checkset = CheckSet(samples.readable(samples.spread(paths, _MOST_UNLABELLED), limits))
+    else:
+        annotations = evaluation.read_annotations(annotations_file)
+        ids = {folder / image.file_name: image.id for image in annotations.images}
+        annotated = [path for path in paths if path in ids]
+        if not annotated:
+            raise BoxwrightError(f"{annotations_file} annotates none of the images in {folder}")
+        checkset = CheckSet(samples.readable(annotated, limits), annotations, ids)
+    if not checkset.images:
+        raise BoxwrightError(f"none of the images in {folder} can be read")
+    return checkset
+
+
+def _detections(found: Found, labels: Sequence[str]) -> Detections:
+    masks = None if found.masks is None else Masks(found.masks, found.image_size)
+    names = [labels[class_id] for class_id in found.class_ids]
+    return Detections(found.boxes, found.scores, found.class_ids, names, found.image_size, masks)

@@ -1,0 +1,68 @@
+"""Compares a reduced-precision model with its FP32 self, detection by detection."""
+
+from collections.abc import Sequence
+
+from boxwright.pipeline import Found
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.precision import agreement, samples
+from boxwright_tools.precision.checkset import CheckSet
+from boxwright_tools.precision.options import PrecisionOptions
+from boxwright_tools.prepared import Prepared
+
+# For FP16, then for INT8 and FP8. docs/precision.md has the measurements behind them.
+_AP_BUDGETS = (0.003, 0.01)
+_AGREEMENT_BUDGETS = (0.03, 0.15)
+
+_FEWEST_DETECTIONS = 10
+_LEAST_AP = 0.02
+_TRIAL_IMAGES = 8
+
+
+class Gate:
+    """Runs the FP32 model once, on being made."""
+
+    def __init__(self, fp32: Prepared, checkset: CheckSet, options: PrecisionOptions) -> None:
+        self._checkset = checkset
+        self._labels = fp32.manifest.detector.labels
+        self.measure = "AP" if checkset.annotations else "agreement with FP32"
+        default = (_AP_BUDGETS if checkset.annotations else _AGREEMENT_BUDGETS)[options.quantises]
+        self.budget = default if options.max_loss is None else options.max_loss
+        self._reference = checkset.detect(fp32, "running FP32")
+        self._reference_aps = self._aps(self._reference) if checkset.annotations else []
+        self._require_findings()
+
+    def loss(self, candidate: Prepared, doing: str) -> float:
+        """With masks, the worse of the boxes' loss and the masks'."""
+        results = self._checkset.detect(candidate, doing)
+        if not self._checkset.annotations:
+            return agreement.disagreement(zip(self._reference, results, strict=True))
+        return max(
+            before - after for before, after in zip(self._reference_aps, self._aps(results), strict=True)
+        )
+
+    def quick_loss(self, candidate: Prepared) -> float:
+        """Disagreement on a few images that have something in them: enough to rank layers."""
+        pairs = zip(self._checkset.images, self._reference, strict=True)
+        busy = samples.spread([pair for pair in pairs if agreement.confident_count(pair[1])], _TRIAL_IMAGES)
+        results = CheckSet([path for path, _ in busy]).detect(candidate)
+        return agreement.disagreement(zip((found for _, found in busy), results, strict=True))
+
+    def describe(self, loss: float) -> str:
+        images = len(self._checkset.images)
+        return f"loses {loss:.4f} of {self.measure} on {images} images, and the budget is {self.budget:g}"
+
+    def _aps(self, results: Sequence[Found]) -> list[float]:
+        return [kind.ap for kind in self._checkset.score(results, self._labels) if kind]
+
+    def _require_findings(self) -> None:
+        count = sum(map(agreement.confident_count, self._reference))
+        if count < _FEWEST_DETECTIONS:
+            raise BoxwrightError(
+                f"in FP32 the model finds only {count} objects in these {len(self._reference)} images, so a check "
+                f"on them proves nothing: give images in which it finds at least {_FEWEST_DETECTIONS}"
+            )
+        if self._reference_aps and self._reference_aps[0] < _LEAST_AP:
+            raise BoxwrightError(
+                f"in FP32 the model's AP is only {self._reference_aps[0]:.4f}, so a check by AP proves nothing: "
+                "see that the annotations and labels belong to these images and this model"
+            )

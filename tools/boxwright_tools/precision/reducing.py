@@ -1,0 +1,145 @@
+"""A build's precision step, from options to a checked model."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from boxwright.manifest import BuilderOptions, Detector, Limits, Manifest, Precision
+from boxwright.pictures import Pixels
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import log
+from boxwright_tools.image_files import list_images
+from boxwright_tools.precision import running, samples
+from boxwright_tools.precision.checkset import open_checkset
+from boxwright_tools.precision.conversion import Conversion, for_cpu
+from boxwright_tools.precision.gate import Gate
+from boxwright_tools.precision.options import PrecisionOptions
+from boxwright_tools.precision.readiness import check_ready, check_request
+from boxwright_tools.precision.search import within_budget
+from boxwright_tools.prepared import Prepared
+
+_FEWEST_CALIBRATION_IMAGES = 8
+_SURVEY_IMAGES = 4
+
+
+def apply_options(prepared: Prepared, options: PrecisionOptions, builder: BuilderOptions) -> Prepared:
+    """All that `build` does about precision and TensorRT. The manifest's `serving` must be final."""
+    shapes = prepared.manifest.builder.shapes | builder.shapes
+    manifest = msgspec.structs.replace(
+        prepared.manifest, builder=msgspec.structs.replace(builder, shapes=shapes)
+    )
+    check_request(manifest, builder, options.precision)
+    prepared = replace(prepared, manifest=manifest)
+    check_ready(prepared)
+    return reduce_precision(prepared, options)
+
+
+def reduce_precision(prepared: Prepared, options: PrecisionOptions) -> Prepared:
+    """The model in the precision asked for, or an error if that is not accurate enough. Reports on stderr."""
+    manifest = prepared.manifest
+    options = replace(options, precision=options.precision or _default_precision(prepared))
+    assert options.precision is not None
+    if options.precision == manifest.precision:
+        if flags := options.given_flags():
+            raise BoxwrightError(f"{flags[0]} has no effect, as this model stays in {manifest.precision}")
+        return prepared
+    _require_reducible(prepared, options)
+    options.check()
+    reduced = (
+        _gated(prepared, options, options.images) if options.images else _without_images(prepared, options)
+    )
+    return replace(reduced, manifest=msgspec.structs.replace(manifest, precision=options.precision))
+
+
+def _default_precision(prepared: Prepared) -> Precision:
+    manifest = prepared.manifest
+    convertible = isinstance(manifest.model, Detector) and not prepared.plans and manifest.precision == "fp32"
+    return "fp16" if convertible and manifest.serving.device == "gpu" else manifest.precision
+
+
+def _require_reducible(prepared: Prepared, options: PrecisionOptions) -> None:
+    manifest = prepared.manifest
+    if prepared.plans:
+        raise BoxwrightError("an engine's precision was fixed when it was built: leave out --precision")
+    if manifest.precision != "fp32":
+        raise BoxwrightError(
+            f"this graph is already in {manifest.precision}: leave out --precision, or start from an FP32 export"
+        )
+    if not isinstance(manifest.model, Detector) and (options.quantises or options.images):
+        raise BoxwrightError(
+            "with --tensors the preprocessing is unknown, so images cannot calibrate or check the graph: "
+            "use --precision fp16 alone, or quantise the graph first"
+        )
+
+
+def _gated(prepared: Prepared, options: PrecisionOptions, images: Path) -> Prepared:
+    limits, precision = prepared.manifest.serving.limits, str(options.precision).upper()
+    calibration = _calibration_images(options.calibration, limits) if options.quantises else []
+    checkset = open_checkset(images, options.annotations, limits)
+    conversion = Conversion(
+        prepared, options, samples.pictures(samples.spread(checkset.images, _SURVEY_IMAGES), limits)
+    )
+    if options.quantises and not conversion.reducible:
+        raise BoxwrightError(f"no layer of this graph can be put in {precision}: use --precision fp16")
+    gate = Gate(prepared, checkset, options)
+    if calibration:
+        conversion.calibrate(calibration)
+    mix = within_budget(conversion, gate, precision)
+    _report(conversion, mix.reduced, precision)
+    if sensitive := [name for name in conversion.reducible if name not in mix.reduced]:
+        log.print(f"kept in {'FP16' if options.quantises else 'FP32'} as sensitive: {', '.join(sensitive)}")
+    log.print(f"check passed: the model {gate.describe(mix.loss)}")
+    return mix.prepared
+
+
+def _without_images(prepared: Prepared, options: PrecisionOptions) -> Prepared:
+    pictures = _made_up_pictures(prepared.manifest)
+    conversion = Conversion(prepared, options, pictures)
+    reduced = conversion.mix(conversion.reducible)
+    _require_finite(prepared, reduced, pictures[:1])
+    _report(conversion, conversion.reducible, "FP16")
+    advice = "; --check-images DIR compares its detections with FP32's" if pictures else ""
+    log.print(
+        f"FP16 was only checked for overflow on made-up input, which says little about accuracy{advice}"
+    )
+    return reduced
+
+
+def _require_finite(fp32: Prepared, reduced: Prepared, pictures: list[Pixels]) -> None:
+    def broken(prepared: Prepared) -> set[str]:
+        runs = running.run_all(prepared, pictures)
+        floats = ((name, values) for run in runs for name, values in run.items() if values.dtype.kind == "f")
+        return {name for name, values in floats if not np.isfinite(values).all()}
+
+    if (names := broken(for_cpu(reduced))) and (names := names - broken(fp32)):
+        raise BoxwrightError(
+            f"in FP16, {min(names)!r} holds infinities or NaNs: use --precision fp32, or --keep-fp32 PATTERN"
+        )
+
+
+def _made_up_pictures(manifest: Manifest) -> list[Pixels]:
+    model = manifest.model
+    return (
+        samples.made_up_pictures(model.recipe.height, model.recipe.width)
+        if isinstance(model, Detector)
+        else []
+    )
+
+
+def _calibration_images(folder: Path | None, limits: Limits) -> list[Path]:
+    images = samples.readable(list_images(folder), limits) if folder else []
+    if len(images) < _FEWEST_CALIBRATION_IMAGES:
+        raise BoxwrightError(
+            f"{folder} has {len(images)} readable images, and calibration needs at least "
+            f"{_FEWEST_CALIBRATION_IMAGES}; a few hundred are better"
+        )
+    return images
+
+
+def _report(conversion: Conversion, reduced: list[str], precision: str) -> None:
+    share = conversion.share_of_work(reduced)
+    log.print(f"{precision}: {len(reduced)} of {conversion.layer_count} layers, with {share:.0%} of the work")
+    if names := conversion.out_of_range:
+        log.print(f"{len(names)} nodes stay in FP32, as their values do not suit FP16; the first is {names[0]}")

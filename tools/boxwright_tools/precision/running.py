@@ -1,0 +1,129 @@
+"""Runs a model's graphs on the CPU, through the server's own preprocessing, to see what is inside them."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from boxwright.cpu.letterbox import letterbox
+from boxwright.cpu.network import Arrays, CpuNetwork
+from boxwright.cpu.session import open_session
+from boxwright.cuda.engines import batch_limit, shape_range
+from boxwright.geometry import place
+from boxwright.manifest import Graph, Manifest, Tensors
+from boxwright.pictures import Pixels
+from boxwright_client.contract import Thresholds
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.graphs import editing
+from boxwright_tools.precision.layers import Seen, Survey, element_types
+from boxwright_tools.prepared import Prepared
+
+# With no threshold, a two-stage network's later graphs get boxes to work on.
+_EVERYTHING = Thresholds(score_threshold=0.0)
+
+
+@contextmanager
+def saved(prepared: Prepared) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="boxwright-") as folder:
+        prepared.save(Path(folder))
+        yield Path(folder)
+
+
+def run_all(prepared: Prepared, pictures: Iterable[Pixels]) -> Iterator[Arrays]:
+    """Every graph output for each picture in turn. A --tensors model gets one made-up input instead."""
+    model = prepared.manifest.model
+    if isinstance(model, Tensors):
+        yield _run_tensors(prepared.graphs[model.network.file], prepared.manifest)
+        return
+    with saved(prepared) as folder:
+        network = CpuNetwork(model, folder)
+    for picture in pictures:
+        window = place(model.recipe, picture.shape[0], picture.shape[1]).window
+        yield network.run_one(letterbox(picture, model.recipe), window, _EVERYTHING)
+
+
+def watch(
+    prepared: Prepared, tensors: Mapping[str, Sequence[str]], pictures: Iterable[Pixels]
+) -> Iterator[Arrays]:
+    """The inner `tensors`, listed by graph file, for each picture. They are keyed by `qualified`."""
+    graphs = {file: editing.copy_of(graph) for file, graph in prepared.graphs.items()}
+    keys = []
+    for file, names in tensors.items():
+        for name in names:
+            keys.append(qualified(file, name))
+            graphs[file].graph.node.append(helper.make_node("Identity", [name], keys[-1:]))
+            graphs[file].graph.output.append(onnx.ValueInfoProto(name=keys[-1]))
+    for results in run_all(replace(prepared, graphs=graphs), pictures):
+        yield {key: results[key] for key in keys}
+
+
+def qualified(file: str, tensor: str) -> str:
+    """A tensor's name across all of a model's graphs."""
+    return f"{file}:{tensor}"
+
+
+def survey(prepared: Prepared, pictures: Iterable[Pixels]) -> dict[str, Survey]:
+    """The peak and shape of every FP32 tensor, by graph file."""
+    probed, names = {}, {}
+    surveys: dict[str, dict[str, Seen]] = {}
+    for file, graph in prepared.graphs.items():
+        probed[file], names[file] = _with_probes(graph, file)
+        weights = (weight for weight in graph.graph.initializer if weight.data_type == TensorProto.FLOAT)
+        surveys[file] = {w.name: Seen(_peak(onnx.numpy_helper.to_array(w)), tuple(w.dims)) for w in weights}
+    for results in run_all(replace(prepared, graphs=probed), pictures):
+        for file, found in surveys.items():
+            for name in names[file]:
+                key = qualified(file, name)
+                peak = max(_peak(results[f"{key}/peak"]), found[name].peak if name in found else 0.0)
+                found[name] = Seen(peak, tuple(results[f"{key}/shape"].tolist()))
+    return dict(surveys)
+
+
+def _peak(values: np.ndarray[Any, Any]) -> float:
+    peak = float(np.abs(values).max(initial=0))
+    return np.inf if np.isnan(peak) else peak
+
+
+def _with_probes(model: onnx.ModelProto, file: str) -> tuple[onnx.ModelProto, list[str]]:
+    types = element_types(model)
+    probed = editing.copy_of(model)
+    made = [name for node in model.graph.node for name in node.output]
+    given = [value.name for value in model.graph.input]
+    names = [name for name in (*given, *made) if types.get(name) == TensorProto.FLOAT]
+    for name in names:
+        key = qualified(file, name)
+        probed.graph.node.append(helper.make_node("Abs", [name], [f"{key}/abs"]))
+        probed.graph.node.append(helper.make_node("ReduceMax", [f"{key}/abs"], [f"{key}/peak"], keepdims=0))
+        probed.graph.node.append(helper.make_node("Shape", [name], [f"{key}/shape"]))
+        probed.graph.output.extend(onnx.ValueInfoProto(name=f"{key}/{part}") for part in ("peak", "shape"))
+    return probed, names
+
+
+def _run_tensors(graph: onnx.ModelProto, manifest: Manifest) -> Arrays:
+    step = manifest.steps[0]
+    assert isinstance(step, Graph)
+    random = np.random.default_rng(0)
+    feeds = {}
+    for value in graph.graph.input:
+        declared = editing.declared_shape(value)
+        shapes = shape_range(value.name, declared, batch_limit(manifest, step), manifest.builder)
+        shape = (*shapes.smallest[:1], *shapes.usual[1:])
+        dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+        # Other integers are likely to be indices or sizes, for which 1 is the safest guess.
+        scale, least = (255, 0) if dtype == np.uint8 else (1, 0) if dtype.kind == "f" else (0, 1)
+        feeds[value.name] = np.asarray(random.random(shape) * scale + least).astype(dtype)
+    try:
+        session = open_session(graph.SerializeToString())
+        names = [output.name for output in session.get_outputs()]
+        return dict(zip(names, session.run(names, feeds), strict=True))
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise BoxwrightError(
+            "cannot check this graph for FP16 overflow, since ONNX Runtime does not run it on a made-up input: "
+            f"{' '.join(str(error).split()):.300}; leave out --precision to serve it unchanged"
+        ) from error
