@@ -1,0 +1,7 @@
+"""Mask R-CNN, from a torchvision checkpoint or from an ONNX export."""
+
+from boxwright_tools.maskrcnn.checkpoint import prepare_checkpoint
+from boxwright_tools.maskrcnn.exported import prepare_onnx
+from boxwright_tools.maskrcnn.layouts import recognises
+
+__all__ = ["prepare_checkpoint", "prepare_onnx", "recognises"]
