@@ -1,0 +1,95 @@
+"""Brings a batch of pictures onto the GPU: plain JPEGs through nvImageCodec, the rest through OpenCV."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+
+from boxwright.cuda.driver import call, cu
+from boxwright.cuda.memory import GrowingBuffers
+from boxwright.cuda.stream import Stream
+from boxwright.pictures import Picture, Pixels, decode
+from boxwright.refusal import RefusalError
+
+# For the host's share of JPEG decoding, and for the formats that only OpenCV reads.
+_THREADS = min(4, len(os.sched_getaffinity(0)))
+
+
+class DevicePicture(NamedTuple):
+    """Upright, packed RGB."""
+
+    pointer: int
+    height: int
+    width: int
+
+
+class Decoder:
+    def __init__(self, stream: Stream, retained_bytes: int) -> None:
+        """Up to `retained_bytes` of decoded pictures' memory is kept for the next batch."""
+        from nvidia import nvimgcodec  # it looks for its libraries on import, which only this stage needs
+
+        self.fallbacks = 0
+        self._stream = stream
+        kind = nvimgcodec.BackendKind
+        backends = [nvimgcodec.Backend(kind.HW_GPU_ONLY), nvimgcodec.Backend(kind.HYBRID_CPU_GPU)]
+        self._jpeg = nvimgcodec.Decoder(stream.gpu.index, _THREADS, backends)
+        self._threads = ThreadPoolExecutor(_THREADS)
+        self._buffers = GrowingBuffers()
+        self._held: list[object] = []
+        _retain_pool_memory(stream, retained_bytes)
+
+    def decode(self, pictures: Sequence[Picture]) -> list[DevicePicture | RefusalError]:
+        """The pictures are valid until the next call, and the stream must be idle by then."""
+        results: dict[int, DevicePicture | RefusalError] = {}
+        self._held = []
+        if plain := [index for index, picture in enumerate(pictures) if picture.is_plain_jpeg]:
+            self._held = self._jpeg.decode(
+                [pictures[index].content for index in plain], cuda_stream=self._stream.handle
+            )
+            for index, image in zip(plain, self._held, strict=True):
+                if image is not None:
+                    layout = image.__cuda_array_interface__  # type: ignore[attr-defined]
+                    results[index] = DevicePicture(layout["data"][0], *layout["shape"][:2])
+        if rest := [index for index in range(len(pictures)) if index not in results]:
+            results.update(zip(rest, self._through_host([pictures[index] for index in rest]), strict=True))
+        return [results[index] for index in range(len(pictures))]
+
+    def close(self) -> None:
+        self._threads.shutdown()
+        self._held = []
+
+    def _through_host(self, pictures: Sequence[Picture]) -> list[DevicePicture | RefusalError]:
+        files = sum(isinstance(picture.content, bytes) for picture in pictures)
+        self.fallbacks += files
+        decoded = list((self._threads.map if files > 1 else map)(_decode_or_refuse, pictures))
+        nbytes = sum(pixels.nbytes for pixels in decoded if isinstance(pixels, np.ndarray))
+        staging, target = self._buffers.pinned("pixels", nbytes), self._buffers.device("pixels", nbytes)
+        results: list[DevicePicture | RefusalError] = []
+        offset = 0
+        for pixels in decoded:
+            if isinstance(pixels, RefusalError):
+                results.append(pixels)
+                continue
+            staging.array[offset : offset + pixels.nbytes].reshape(pixels.shape)[...] = pixels
+            results.append(DevicePicture(target.pointer + offset, pixels.shape[0], pixels.shape[1]))
+            offset += pixels.nbytes
+        self._stream.upload(target.pointer, staging.array[:nbytes])
+        return results
+
+
+def _decode_or_refuse(picture: Picture) -> Pixels | RefusalError:
+    try:
+        return decode(picture)
+    except RefusalError as refusal:
+        return refusal.with_traceback(None)
+
+
+def _retain_pool_memory(stream: Stream, nbytes: int) -> None:
+    """nvImageCodec allocates from the default pool, which otherwise gives all back at each synchronisation."""
+    pools = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
+    if call(cu.cuDeviceGetAttribute, pools, stream.device):
+        pool = call(cu.cuDeviceGetDefaultMemPool, stream.device)
+        threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        call(cu.cuMemPoolSetAttribute, pool, threshold, cu.cuuint64_t(nbytes))

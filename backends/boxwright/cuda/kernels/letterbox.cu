@@ -1,0 +1,75 @@
+// Resizes and pads a batch of differently sized RGB pictures. Reference: cpu/letterbox.py.
+
+struct Picture {
+    const unsigned char* pixels;  // packed RGB
+    int source_height, source_width, height, width, top, left;
+};
+
+enum Interpolation { BILINEAR, BICUBIC, ANTIALIASED };
+
+// The source pixels that one output pixel reads along one axis.
+struct Taps {
+    int first, count, length;
+    float centre, inverse_reach;
+};
+
+template <int METHOD>
+__device__ Taps taps_for(int index, int length, int source_length) {
+    const float scale = (float)source_length / length;
+    const float centre = (index + 0.5f) * scale - 0.5f;
+    if (METHOD == BILINEAR) return {(int)floorf(centre), 2, source_length, centre, 1.0f};
+    if (METHOD == BICUBIC) return {(int)floorf(centre) - 1, 4, source_length, centre, 1.0f};
+    // Pillow widens the triangle when shrinking, and drops what falls outside the picture.
+    const float reach = fmaxf(scale, 1.0f);
+    const int first = max((int)ceilf(centre - reach), 0);
+    const int last = min((int)floorf(centre + reach), source_length - 1);
+    return {first, last - first + 1, source_length, centre, 1.0f / reach};
+}
+
+template <int METHOD>
+__device__ float weight_of(const Taps& taps, int tap) {
+    const float d = fabsf(taps.first + tap - taps.centre) * taps.inverse_reach;
+    if (METHOD != BICUBIC) return fmaxf(1.0f - d, 0.0f);
+    const float a = -0.75f;  // OpenCV's cubic
+    return d <= 1.0f ? ((a + 2) * d - (a + 3)) * d * d + 1 : ((a * d - 5 * a) * d + 8 * a) * d - 4 * a;
+}
+
+__device__ int position_of(const Taps& taps, int tap) { return min(max(taps.first + tap, 0), taps.length - 1); }
+
+template <int METHOD>
+__device__ void resample(const Picture& picture, int y, int x, unsigned char* out) {
+    const Taps rows = taps_for<METHOD>(y, picture.height, picture.source_height);
+    const Taps columns = taps_for<METHOD>(x, picture.width, picture.source_width);
+    float sums[3] = {0, 0, 0}, total = 0;
+    for (int i = 0; i < rows.count; ++i) {
+        const unsigned char* row = picture.pixels + (size_t)position_of(rows, i) * picture.source_width * 3;
+        const float row_weight = weight_of<METHOD>(rows, i);
+        for (int j = 0; j < columns.count; ++j) {
+            const unsigned char* pixel = row + (size_t)position_of(columns, j) * 3;
+            const float weight = row_weight * weight_of<METHOD>(columns, j);
+            for (int c = 0; c < 3; ++c) sums[c] += weight * pixel[c];
+            total += weight;
+        }
+    }
+    const float normaliser = METHOD == ANTIALIASED ? 1.0f / total : 1.0f;
+    for (int c = 0; c < 3; ++c) out[c] = (unsigned char)fminf(fmaxf(sums[c] * normaliser + 0.5f, 0.0f), 255.0f);
+}
+
+// Grid: (output pixels, pictures). `pad` is 0x00BBGGRR.
+extern "C" __global__ void letterbox(const Picture* pictures, unsigned char* canvases, int first_slot, int height,
+                                     int width, int method, int pad) {
+    const int index = blockIdx.x * blockDim.x + threadIdx.x;
+    if (index >= height * width) return;
+    const Picture picture = pictures[blockIdx.y];
+    unsigned char* out = canvases + ((size_t)(first_slot + blockIdx.y) * height * width + index) * 3;
+    const int y = index / width - picture.top, x = index % width - picture.left;
+    if (y < 0 || y >= picture.height || x < 0 || x >= picture.width) {
+        for (int c = 0; c < 3; ++c) out[c] = (unsigned char)(pad >> 8 * c);
+    } else if (method == BILINEAR) {
+        resample<BILINEAR>(picture, y, x, out);
+    } else if (method == BICUBIC) {
+        resample<BICUBIC>(picture, y, x, out);
+    } else {
+        resample<ANTIALIASED>(picture, y, x, out);
+    }
+}

@@ -1,0 +1,65 @@
+"""GPU and pinned memory, freed with the objects that own it."""
+
+import ctypes
+import math
+import weakref
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from boxwright.cuda.driver import call, cu
+
+
+class DeviceArray:
+    """A C-ordered array on the current GPU. Its content starts undefined."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike) -> None:
+        self.shape = shape
+        self.dtype = np.dtype(dtype)
+        self.slot_bytes = math.prod(shape[1:]) * self.dtype.itemsize
+        self.nbytes = shape[0] * self.slot_bytes
+        self.pointer = int(call(cu.cuMemAlloc, max(self.nbytes, 1)))
+        weakref.finalize(self, cu.cuMemFree, self.pointer).atexit = False
+
+    def slot(self, index: int) -> int:
+        """The address of one entry along the first axis."""
+        return self.pointer + index * self.slot_bytes
+
+
+class PinnedArray:
+    """A host array that copies at full speed, and that kernels can write to directly."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: DTypeLike) -> None:
+        self.nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+        host = int(call(cu.cuMemHostAlloc, max(self.nbytes, 1), cu.CU_MEMHOSTALLOC_DEVICEMAP))
+        self.pointer = int(call(cu.cuMemHostGetDevicePointer, host, 0))
+        memory = (ctypes.c_char * self.nbytes).from_address(host)
+        # Tied to the buffer, so that a view keeps the memory alive.
+        weakref.finalize(memory, cu.cuMemFreeHost, host).atexit = False
+        self.array: NDArray[Any] = np.ndarray(shape, dtype, memoryview(memory))
+
+
+class GrowingBuffers:
+    """Byte buffers that are reused from batch to batch, and replaced when one is too small."""
+
+    def __init__(self) -> None:
+        self._device: dict[str, DeviceArray] = {}
+        self._pinned: dict[str, PinnedArray] = {}
+
+    def device(self, name: str, nbytes: int) -> DeviceArray:
+        if name not in self._device or self._device[name].nbytes < nbytes:
+            self._device.pop(name, None)
+            self._device[name] = DeviceArray((_with_headroom(nbytes),), np.uint8)
+        return self._device[name]
+
+    def pinned(self, name: str, nbytes: int) -> PinnedArray:
+        if name not in self._pinned or self._pinned[name].nbytes < nbytes:
+            self._pinned.pop(name, None)
+            self._pinned[name] = PinnedArray((_with_headroom(nbytes),), np.uint8)
+        return self._pinned[name]
+
+
+def _with_headroom(nbytes: int) -> int:
+    """Allocating stalls the whole GPU, so it should soon stop happening."""
+    return max(nbytes + nbytes // 2, 1 << 20)

@@ -1,0 +1,143 @@
+"""Runs a detector's network steps as one CUDA graph for each batch size."""
+
+import sys
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from boxwright.cuda.execution import Engine
+from boxwright.cuda.memory import DeviceArray
+from boxwright.cuda.roi_align import RoiAlignStep
+from boxwright.cuda.select import SelectStep
+from boxwright.cuda.stream import Stream
+from boxwright.geometry import Placement
+from boxwright.manifest import WINDOW, Graph, Manifest, Plan, RoiAlign, Select
+from boxwright_client.contract import Thresholds
+from boxwright_client.errors import BoxwrightError
+
+# A batch runs at the next of these sizes. Each one costs start-up time, and each gap idle work.
+_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
+
+
+class CudaNetwork:
+    """Reads PIXELS from `tensors`, and adds to it every tensor that the steps make."""
+
+    def __init__(
+        self, stream: Stream, manifest: Manifest, folder: Path, tensors: dict[str, DeviceArray]
+    ) -> None:
+        max_batch = manifest.serving.max_batch
+        self._stream = stream
+        self._buckets = [size for size in _BUCKETS if size < max_batch] + [max_batch]
+        self._windows = tensors[WINDOW] = stream.zeros((max_batch, 4), np.float32)
+        self._steps: list[EngineStep | SelectStep | RoiAlignStep] = []
+        for step in manifest.detector.network:
+            if isinstance(step, Select):
+                self._steps.append(SelectStep(stream, step, tensors))
+            elif isinstance(step, RoiAlign):
+                self._steps.append(RoiAlignStep(stream, step, tensors))
+            else:
+                self._steps.append(EngineStep(stream, manifest, folder, step, self._buckets, tensors))
+        self._selects = [step for step in self._steps if isinstance(step, SelectStep)]
+        self._reads_windows = any(
+            isinstance(step, EngineStep) and WINDOW in step.inputs for step in self._steps
+        )
+        self._replays = [self._capture(size) for size in self._buckets]
+
+    def run(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
+        if self._reads_windows:
+            windows = np.array([placement.window for placement in placements], np.float32)
+            self._stream.upload(self._windows.pointer, windows)
+        for select in self._selects:
+            select.set_thresholds(thresholds)
+        self.replay(len(placements))
+
+    def replay(self, batch: int) -> None:
+        """Run on whatever the tensors hold."""
+        self._replays[bisect_left(self._buckets, batch)]()
+
+    def _capture(self, batch: int) -> Callable[[], None]:
+        enqueue = partial(_enqueue, self._steps, batch)
+        try:
+            replay = self._stream.capture(enqueue)
+        except BoxwrightError as error:  # shapes that depend on the data make TensorRT wait for the GPU
+            print(f"boxwright: batches of {batch} run without a CUDA graph: {error}", file=sys.stderr)
+            replay = enqueue
+        replay()
+        self._stream.synchronize()
+        return replay
+
+
+def _enqueue(steps: Sequence["EngineStep | SelectStep | RoiAlignStep"], batch: int) -> None:
+    for step in steps:
+        step.enqueue(batch)
+
+
+class EngineStep:
+    def __init__(
+        self,
+        stream: Stream,
+        manifest: Manifest,
+        folder: Path,
+        step: Graph | Plan,
+        buckets: Sequence[int],
+        tensors: dict[str, DeviceArray],
+    ) -> None:
+        self._stream = stream
+        self._engine = Engine(stream, manifest, folder, step)
+        self.inputs = self._engine.inputs
+        self._tensors = tensors
+        self._batched = step.batched
+        # An engine with a batch of one has tensors of its own, and each slot is copied through them.
+        self._bound = (
+            tensors
+            if step.batched
+            else {
+                name: stream.zeros((1, *tensors[name].shape[1:]), tensors[name].dtype) for name in self.inputs
+            }
+        )
+        self._slots = buckets[-1]
+        # TensorRT ties a captured graph to its context's shapes, so each size has a context.
+        with self._engine.compiling(eager=True):
+            self._contexts = {size: self._bind(size) for size in (buckets if step.batched else [1])}
+
+    def enqueue(self, batch: int) -> None:
+        if self._batched:
+            self._engine.enqueue(self._contexts[batch])
+            return
+        for slot in range(batch):
+            for name in self._engine.inputs:
+                own = self._bound[name]
+                self._stream.copy(own.pointer, self._tensors[name].slot(slot), own.nbytes)
+            self._engine.enqueue(self._contexts[1])
+            for name in self._engine.outputs:
+                own = self._bound[name]
+                self._stream.copy(self._tensors[name].slot(slot), own.pointer, own.nbytes)
+
+    def _bind(self, batch: int) -> Any:
+        context = self._engine.new_context()
+        for name in self._engine.inputs:
+            array = self._bound[name]
+            shape = (batch, *array.shape[1:])
+            if array.dtype != self._engine.dtype(name) or not context.set_input_shape(name, shape):
+                raise BoxwrightError(f"the engine's input {name!r} does not take {array.dtype} {list(shape)}")
+        for name in self._engine.outputs:
+            self._make_output(name, tuple(context.get_tensor_shape(name)), batch)
+        for name in (*self._engine.inputs, *self._engine.outputs):
+            context.set_tensor_address(name, self._bound[name].pointer)
+        # The first run sets things up in ways that a capture cannot record.
+        self._engine.enqueue(context)
+        self._stream.synchronize()
+        return context
+
+    def _make_output(self, name: str, shape: tuple[int, ...], batch: int) -> None:
+        if shape[:1] != (batch,) or min(shape) < 0:
+            raise BoxwrightError(
+                f"the engine's output {name!r} has the shape {list(shape)} for a batch of {batch}"
+            )
+        for arrays, slots in ((self._tensors, self._slots), (self._bound, 1)):
+            if name not in arrays:
+                arrays[name] = self._stream.zeros((slots, *shape[1:]), self._engine.dtype(name))

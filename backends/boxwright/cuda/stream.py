@@ -1,0 +1,78 @@
+"""A GPU and the one stream that a worker queues its work on."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxwright.cuda.driver import CudaError, call, cu
+from boxwright.cuda.memory import DeviceArray
+from boxwright.cuda.probe import find_gpus
+
+
+class Stream:
+    def __init__(self, gpu_index: int = 0) -> None:
+        self.gpu = find_gpus()[gpu_index]
+        self.device = call(cu.cuDeviceGet, gpu_index)
+        # The primary context is the one that TensorRT, nvImageCodec and Triton's stub use.
+        self._context = call(cu.cuDevicePrimaryCtxRetain, self.device)
+        self.activate()
+        # Never destroyed: nvImageCodec frees its buffers on it whenever Python collects them.
+        self.handle = int(call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+
+    def activate(self) -> None:
+        """Make this GPU the calling thread's."""
+        call(cu.cuCtxSetCurrent, self._context)
+
+    def synchronize(self) -> None:
+        call(cu.cuStreamSynchronize, self.handle)
+
+    def is_usable(self) -> bool:
+        """False once a fault has poisoned the context, which only a new process cures."""
+        try:
+            self.synchronize()
+        except CudaError:
+            return False
+        return True
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Between any two addresses, on the host or a GPU."""
+        if nbytes:
+            call(cu.cuMemcpyAsync, target, source, nbytes, self.handle)
+
+    def upload(self, target: int, values: NDArray[Any]) -> None:
+        """An ordinary array may be changed once this returns; a pinned one only after `synchronize`."""
+        packed = np.ascontiguousarray(values)
+        self.copy(target, packed.ctypes.data, packed.nbytes)
+
+    def download(self, source: DeviceArray) -> NDArray[Any]:
+        values = np.empty(source.shape, source.dtype)
+        self.copy(values.ctypes.data, source.pointer, values.nbytes)
+        self.synchronize()
+        return values
+
+    def clear(self, target: int, nbytes: int) -> None:
+        call(cu.cuMemsetD8Async, target, 0, nbytes, self.handle)
+
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
+        array = DeviceArray(shape, dtype)
+        self.clear(array.pointer, array.nbytes)
+        return array
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """Record what `enqueue` queues as a CUDA graph, and give a function that replays it."""
+        call(cu.cuStreamBeginCapture, self.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        try:
+            enqueue()
+        finally:
+            graph = call(cu.cuStreamEndCapture, self.handle)
+        executable = call(cu.cuGraphInstantiate, graph, 0)
+        call(cu.cuGraphDestroy, graph)
+
+        def replay() -> None:
+            call(cu.cuGraphLaunch, executable, self.handle)
+
+        weakref.finalize(replay, cu.cuGraphExecDestroy, executable).atexit = False
+        return replay

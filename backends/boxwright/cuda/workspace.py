@@ -1,0 +1,118 @@
+"""A batch on the GPU. Work is queued on one stream, and the host waits only for results."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from boxwright.cuda.decoder import Decoder, DevicePicture
+from boxwright.cuda.dlpack import Lender, borrow
+from boxwright.cuda.gather import Gather
+from boxwright.cuda.letterbox import NO_PICTURE, Letterbox
+from boxwright.cuda.masks import MaskEncoder
+from boxwright.cuda.network import CudaNetwork
+from boxwright.cuda.select import FinalSelect
+from boxwright.cuda.stage_clock import StageClock
+from boxwright.cuda.stream import Stream
+from boxwright.geometry import Placement, place
+from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Stage, TensorSpec
+from boxwright.pictures import Picture, within_budget
+from boxwright.refusal import RefusalError
+from boxwright.wiring import ports
+from boxwright.workspace import ForeignTensor, Kept, Workspace
+from boxwright_client.contract import Thresholds
+from boxwright_client.errors import BoxwrightError
+
+
+class CudaWorkspace(Workspace):
+    def __init__(self, manifest: Manifest, folder: Path, stage: Stage, gpu_index: int) -> None:
+        super().__init__(manifest)
+        self.stream = stream = Stream(gpu_index)
+        self._clock = StageClock(stream, self.stage_seconds)
+        detector, slots = self.detector, self.serving.max_batch
+        self.tensors = {
+            spec.name: stream.zeros((slots, *spec.shape), spec.dtype)
+            for spec in _given_tensors(manifest, stage)
+        }
+        self._decoder: Decoder | None = None
+        if stage in ("fused", "preprocess"):
+            self._decoder = Decoder(stream, self.serving.limits.decode_budget_bytes)
+            self._letterbox = Letterbox(stream, detector.recipe, self.tensors[PIXELS])
+        if stage in ("fused", "engine"):
+            self.network = CudaNetwork(stream, manifest, folder, self.tensors)
+            self._check_outputs()
+        if stage in ("fused", "postprocess"):
+            self._select = FinalSelect(stream, self.tensors[CANDIDATES], detector.nms)
+        if stage in ("fused", "masks") and detector.masks:
+            self._masks = MaskEncoder(stream, detector.masks, detector.recipe, self.tensors)
+        if stage != "fused":
+            self._gather = Gather(stream, slots)
+            self._lenders = {name: Lender(array, gpu_index) for name, array in self.tensors.items()}
+
+    def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
+        assert self._decoder is not None
+        self.stream.activate()
+        outcomes: list[Placement | RefusalError] = []
+        for run in within_budget(pictures, self.serving.limits.decode_budget_bytes):
+            if run.start:
+                self.finish()  # the last run's pictures are about to be overwritten
+            self._clock.begin("decode")
+            sources = []
+            for decoded in self._decoder.decode(pictures[run]):
+                if isinstance(decoded, DevicePicture):
+                    placement = place(self.detector.recipe, decoded.height, decoded.width)
+                    sources.append((decoded.pointer, placement))
+                    outcomes.append(placement)
+                else:
+                    sources.append(NO_PICTURE)
+                    outcomes.append(decoded)
+            self._clock.begin("letterbox")
+            self._letterbox.run(sources, run.start)
+        self.decoder_fallbacks += self._decoder.fallbacks
+        self._decoder.fallbacks = 0
+        return outcomes
+
+    def infer(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
+        self._clock.begin("network")
+        self.network.run(placements, thresholds)
+
+    def select(self, thresholds: Sequence[Thresholds]) -> list[Kept]:
+        self._clock.begin("select")
+        self._select.run(thresholds)
+        self.finish()
+        return self._select.results(len(thresholds))
+
+    def masks(self, kept: Sequence[Kept], placements: Sequence[Placement]) -> list[list[bytes]]:
+        self._clock.begin("masks")
+        encoded = self._masks.encode(kept, placements)
+        self.finish()
+        return encoded
+
+    def load(self, name: str, parts: Sequence[ForeignTensor]) -> None:
+        self.stream.activate()
+        self._gather.run(self.tensors[name], [borrow(part.to_dlpack()) for part in parts])
+
+    def export(self, name: str, slots: slice) -> object:
+        return self._lenders[name].lend(slots.start, slots.stop)
+
+    def finish(self) -> None:
+        self._clock.wait()
+
+    def is_usable(self) -> bool:
+        return self.stream.is_usable()
+
+    def close(self) -> None:
+        if self._decoder:
+            self._decoder.close()
+
+    def _check_outputs(self) -> None:
+        """The kernels trust these shapes."""
+        for spec in self.detector.outputs:
+            array = self.tensors.get(spec.name)
+            if array is None or (array.dtype.name, array.shape[1:]) != (spec.dtype, spec.shape):
+                raise BoxwrightError(f"the network does not give the {spec} of its manifest: build it again")
+
+
+def _given_tensors(manifest: Manifest, stage: Stage) -> list[TensorSpec]:
+    """The GPU tensors that a stage holds and that no network step of its own makes."""
+    if stage in ("fused", "preprocess", "engine"):
+        return [spec for spec in ports(manifest, "engine").inputs if spec.name == PIXELS]
+    return [spec for spec in ports(manifest, stage).inputs if spec in manifest.detector.outputs]
