@@ -7,7 +7,14 @@ from typing import Literal, overload
 from boxwright_client.contract import Thresholds
 from boxwright_client.detections import Detections
 from boxwright_client.session import DEFAULT_RETRIES, DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
-from boxwright_client.streaming import DEFAULT_IN_FLIGHT, Outcome, Stream, checked, refuse_single_picture
+from boxwright_client.streaming import (
+    DEFAULT_IN_FLIGHT,
+    Outcome,
+    Stream,
+    checked,
+    load_or_refuse,
+    refuse_single_picture,
+)
 from boxwright_client.transport import Call, ModelInfo, Tls
 from boxwright_client.wire import ChannelOrder, Picture, load_payload, make_query
 
@@ -17,8 +24,8 @@ _DEFAULTS = Thresholds()
 class Client:
     """A connection to one server or balancer. Threads may share it.
 
-    `url` is HOST:PORT for gRPC, or starts with grpcs://, http:// or https://. `timeout_s` bounds each request,
-    with its `retries`. `shared_memory` sends arrays through /dev/shm to a server that allows it.
+    `url` is HOST:PORT for gRPC, or starts with grpcs://, http:// or https://. `timeout_s` bounds each
+    request, with its `retries`. `shared_memory` sends arrays through /dev/shm to a server that allows it.
     """
 
     def __init__(
@@ -55,7 +62,7 @@ class Client:
         masks: bool = True,
         channel_order: ChannelOrder = "rgb",
     ) -> Detections:
-        """`picture` is a path, a file's bytes or a uint8 [H,W,3] array. `masks=False` spares a segmenter's."""
+        """`picture` is a path, a file's bytes or a uint8 [H,W,3] array."""
         query = make_query(model, Thresholds(score_threshold, iou_threshold, max_detections), masks)
         payload = load_payload(picture, channel_order)
         return self._session.detect(query, [payload], Call(self._session.timeout_s))[0]
@@ -110,12 +117,14 @@ class Client:
         refuse_single_picture(pictures)
         query = make_query(model, Thresholds(score_threshold, iou_threshold, max_detections), masks)
         max_batch = self.model_info(model).max_batch
-        with closing(Stream(self._session, query, channel_order, max_batch, max_in_flight)) as stream:
-            for outcome in _outcomes(stream, pictures):
+        with closing(Stream(self._session, query, max_batch, max_in_flight)) as stream:
+            for outcome in _outcomes(stream, pictures, channel_order):
                 yield checked(outcome, return_errors)
 
 
-def _outcomes(stream: Stream, pictures: Iterable[Picture]) -> Generator[Outcome, None, None]:
+def _outcomes(
+    stream: Stream, pictures: Iterable[Picture], channel_order: ChannelOrder
+) -> Generator[Outcome, None, None]:
     source, failure = iter(pictures), None
     while True:
         try:
@@ -125,7 +134,7 @@ def _outcomes(stream: Stream, pictures: Iterable[Picture]) -> Generator[Outcome,
         except Exception as error:  # raised in its turn, so that no earlier answer is lost
             failure = error
             break
-        stream.put(picture)
+        stream.put(load_or_refuse(picture, channel_order))
         while stream.oldest and (stream.oldest.done() or not stream.has_room):
             yield from stream.take()
     stream.flush()

@@ -31,7 +31,7 @@ class Detections:
         shapes = (self.boxes.shape, self.scores.shape, self.class_ids.shape)
         if shapes != ((count, 4), (count,), (count,)):
             raise InvalidInputError(
-                f"{count} labels need boxes [{count},4], scores [{count}] and class_ids [{count}], not {shapes}"
+                f"{count} labels need as many boxes [N,4], scores [N] and class_ids [N], not {shapes}"
             )
         if self.masks is not None and len(self.masks) != count:
             raise InvalidInputError(f"{count} labels need {count} masks, not {len(self.masks)}")

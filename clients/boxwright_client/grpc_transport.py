@@ -57,6 +57,10 @@ class GrpcTransport:
         parameters = {name: value.string_value for name, value in config.parameters.items()}
         return ModelConfig(config.max_batch_size, [output.name for output in config.output], parameters)
 
+    def model_names(self, call: Call) -> set[str]:
+        reply = _send(self._stub.ModelStatistics, service_pb2.ModelStatisticsRequest(), call)
+        return {model.name for model in reply.model_stats}
+
     def register_region(self, name: str, byte_size: int, call: Call) -> None:
         request = service_pb2.SystemSharedMemoryRegisterRequest(
             name=name, key=f"/{name}", byte_size=byte_size

@@ -56,6 +56,10 @@ class HttpTransport:
             config["max_batch_size"], [output["name"] for output in config["output"]], parameters
         )
 
+    def model_names(self, call: Call) -> set[str]:
+        reply, _ = self._send("models/stats", call)
+        return {model["name"] for model in reply["model_stats"]}
+
     def register_region(self, name: str, byte_size: int, call: Call) -> None:
         body = json.dumps({"key": f"/{name}", "offset": 0, "byte_size": byte_size}).encode()
         self._send(f"systemsharedmemory/region/{name}/register", call, body)

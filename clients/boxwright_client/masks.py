@@ -41,7 +41,7 @@ class Masks:
         return rle.decode_cropped(self.counts[index], *self.image_size)
 
     def polygons(self, index: int) -> list[NDArray[np.int32]]:
-        """The outer outline of each piece of one mask, as [K,2] x, y of its edge pixels. Holes are left out."""
+        """The outer outline of each piece of one mask, as [K,2] x, y of edge pixels. Holes are left out."""
         import cv2
 
         crop, left, top = self.crop(index)

@@ -4,12 +4,14 @@ import json
 import random
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from boxwright_client import contract, wire
 from boxwright_client.connecting import open_transport
 from boxwright_client.detections import Detections
 from boxwright_client.errors import (
+    BoxwrightError,
     InvalidInputError,
     ModelNotFoundError,
     RequestTimeoutError,
@@ -91,7 +93,7 @@ class Session:
             return self._with_back_off(attempt, call)
         except ModelNotFoundError as error:
             raise ModelNotFoundError(
-                f"the server at {self._url} has no model {model!r}: check the name, "
+                f"the server at {self._url} has no model {model!r}: check the name{self._name_hint(call)}, "
                 "or make one with `boxwright build SOURCE --name NAME`"
             ) from error
         except ServerUnavailableError as error:
@@ -105,6 +107,16 @@ class Session:
                 "check its load, or raise the timeout"
             ) from error
 
+    def _name_hint(self, call: Call) -> str:
+        """The names come from the statistics, because `serve` closes the repository's index to clients."""
+        detectors = []
+        with suppress(BoxwrightError):
+            for name in sorted(self._transport.model_names(call)):
+                with suppress(BoxwrightError):
+                    self._info(name, "", call)
+                    detectors.append(name)
+        return f" (it serves {', '.join(detectors)})" if detectors else ""
+
     def _with_back_off(self, attempt: Callable[[], _Result], call: Call) -> _Result:
         call.start()
         pause_s = _FIRST_PAUSE_S
@@ -112,7 +124,6 @@ class Session:
             try:
                 return attempt()
             except (ServerUnavailableError, ModelNotFoundError):
-                self._infos = {}
                 jittered_s = pause_s * random.uniform(0.5, 1.5)
                 # Stop with the real cause, rather than make a last attempt that could only time out.
                 if call.remaining_s < 2 * jittered_s + 0.1 or call.cancelled.wait(jittered_s):

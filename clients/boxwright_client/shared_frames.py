@@ -59,7 +59,7 @@ class SharedFrames:
             raise
         except (BoxwrightError, OSError) as error:
             raise ServerError(
-                f"cannot use shared memory ({error}). It needs `boxwright serve --shared-memory`, "
+                f"cannot use shared memory ({error}). It needs `boxwright serve --allow-shared-memory`, "
                 f"run by this user on this host, and room in {_FOLDER}"
             ) from error
 

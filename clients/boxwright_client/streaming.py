@@ -40,14 +40,11 @@ class Stream:
     and a slow CPU's queue stays far shorter than the timeout.
     """
 
-    def __init__(
-        self, session: Session, query: Query, channel_order: ChannelOrder, max_batch: int, max_in_flight: int
-    ) -> None:
+    def __init__(self, session: Session, query: Query, max_batch: int, max_in_flight: int) -> None:
         if max_in_flight < 1:
             raise InvalidInputError(f"max_in_flight must be at least 1, not {max_in_flight}")
         self._session = session
         self._query = query
-        self._channel_order = channel_order
         self._max_batch = max_batch
         self._max_in_flight = max_in_flight
         self._window = min(_FEWEST_IN_FLIGHT, max_in_flight)
@@ -72,13 +69,11 @@ class Stream:
         """The answer that `take` gives next."""
         return self._requests[0].answer if self._requests else None
 
-    def put(self, picture: Picture) -> None:
-        try:
-            payload = load_payload(picture, self._channel_order)
-        except InvalidInputError as error:
+    def put(self, payload: Payload | InvalidInputError) -> None:
+        if isinstance(payload, InvalidInputError):
             self.flush()
             refusal: Future[list[Outcome]] = Future()
-            refusal.set_result([error])
+            refusal.set_result([payload])
             self._track(_Request(refusal, Call(0), 1, 0))
             return
         if self._gathered and not self._joins(payload):
@@ -138,6 +133,13 @@ class Stream:
         # Threads may overwrite each other's step here, which only slows the change.
         self._window = min(max(window, _FEWEST_IN_FLIGHT), self._max_in_flight)
         return found
+
+
+def load_or_refuse(picture: Picture, channel_order: ChannelOrder) -> Payload | InvalidInputError:
+    try:
+        return load_payload(picture, channel_order)
+    except InvalidInputError as error:
+        return error
 
 
 def checked(outcome: Outcome, return_errors: bool) -> Outcome:

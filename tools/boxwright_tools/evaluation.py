@@ -13,6 +13,7 @@ from pycocotools.cocoeval import COCOeval
 
 from boxwright_client.detections import Detections
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import log
 
 # Low enough to trace the whole precision-recall curve, as published figures do.
 SCORE_THRESHOLD = 0.001
@@ -36,6 +37,11 @@ class Image(msgspec.Struct):
     height: int | None = None
     width: int | None = None
 
+    @property
+    def path(self) -> Path:
+        """Tools that run on Windows write backslashes."""
+        return Path(self.file_name.replace("\\", "/"))
+
 
 class Category(msgspec.Struct):
     id: int
@@ -56,7 +62,7 @@ class Annotations(msgspec.Struct):
 
     images: list[Image]
     categories: list[Category]
-    annotations: list[Instance]
+    annotations: list[Instance] = []  # a test set has none
 
     @property
     def has_masks(self) -> bool:
@@ -102,10 +108,10 @@ def match_categories(labels: Sequence[str], annotations: Annotations) -> Matchin
     matches = [by_name.get(label, by_plain_name.get(_plain(label))) for label in labels]
     category_ids = {class_id: match for class_id, match in enumerate(matches) if match is not None}
     missed = annotated.difference(matches)
-    if missed == annotated:
-        names = [category.name for category in categories if category.id in annotated]
+    if not category_ids or (annotated and missed == annotated):
+        names = [category.name for category in annotations.categories]
         raise BoxwrightError(
-            f"no label of the model ({name_some(labels)}) is an annotated category ({name_some(names)}); "
+            f"no label of the model ({_name_some(labels)}) is an annotated category ({_name_some(names)}); "
             "build it with --labels that match"
         )
     return Matching(
@@ -113,6 +119,15 @@ def match_categories(labels: Sequence[str], annotations: Annotations) -> Matchin
         list(dict.fromkeys(label for label, match in zip(labels, matches, strict=True) if match is None)),
         [category.name for category in categories if category.id in missed],
     )
+
+
+def match_and_report(labels: Sequence[str], annotations: Annotations) -> Matching:
+    matching = match_categories(labels, annotations)
+    if matching.unmatched_labels:
+        log.print(f"labels that are no category, and are left out: {_name_some(matching.unmatched_labels)}")
+    if matching.unmatched_categories:
+        log.print(f"categories that are no label, and score 0: {_name_some(matching.unmatched_categories)}")
+    return matching
 
 
 def score(annotations: Annotations, found: Mapping[Any, Detections], labels: Sequence[str]) -> Scores:
@@ -124,11 +139,11 @@ def score(annotations: Annotations, found: Mapping[Any, Detections], labels: Seq
     instances = [instance for instance in annotations.annotations if instance.image_id in found]
     if all(instance.iscrowd for instance in instances):
         raise BoxwrightError("these images have no annotated objects, so there is no AP to give")
-    dataset = {
+    dataset: dict[str, Any] = {
         "info": {},
         "images": [
-            dict(zip(("id", "height", "width"), (image.id, *found[image.id].image_size), strict=True))
-            for image in images
+            {"id": image_id, "height": each.image_size[0], "width": each.image_size[1]}
+            for image_id, each in found.items()
         ],
         "categories": msgspec.to_builtins(annotations.categories),
         # pycocotools takes an id of 0 for "no match", so they are numbered afresh.
@@ -138,13 +153,13 @@ def score(annotations: Annotations, found: Mapping[Any, Detections], labels: Seq
     box = _average_precision(dataset, results, "bbox")
     if not annotations.has_masks or any(detections.masks is None for detections in found.values()):
         return Scores(box, None)
-    outlined = [instance for instance in dataset["annotations"] if _has_outline(instance)]
+    outlined = [instance for instance in dataset["annotations"] if instance["segmentation"]]
     # With a box beside it, pycocotools would size a mask by the box's area.
     results = [{key: value for key, value in row.items() if key != "bbox"} for row in results]
     return Scores(box, _average_precision({**dataset, "annotations": outlined}, results, "segm"))
 
 
-def name_some(names: Sequence[str]) -> str:
+def _name_some(names: Sequence[str]) -> str:
     shown = 12
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 
@@ -171,10 +186,6 @@ def _coco_instance(instance: Instance, number: int) -> dict[str, Any]:
         outline = [polygon for polygon in outline if len(polygon) >= 6]
     fields = msgspec.structs.asdict(instance)
     return {**fields, "id": number, "area": area, "bbox": list(instance.bbox), "segmentation": outline}
-
-
-def _has_outline(instance: Any) -> bool:
-    return bool(instance["segmentation"])
 
 
 def _average_precision(dataset: dict[str, Any], results: list[dict[str, Any]], kind: str) -> AveragePrecision:

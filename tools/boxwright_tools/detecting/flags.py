@@ -1,0 +1,52 @@
+"""The options with which `detect` and `eval` reach a server. Light enough for `--help`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from boxwright_client.contract import Thresholds, parse_thresholds
+from boxwright_client.errors import InvalidInputError
+
+if TYPE_CHECKING:
+    from boxwright_client.client import Client
+
+_PANEL = "Connection"
+
+Model = Annotated[str, typer.Argument(metavar="NAME", help="The served model.", show_default=False)]
+Iou = Annotated[float, typer.Option(min=0, max=1, help="NMS drops a box that overlaps a better one by more.")]
+Url = Annotated[
+    str,
+    typer.Option(help="HOST:PORT for gRPC, or a grpcs://, http:// or https:// URL.", rich_help_panel=_PANEL),
+]
+Timeout = Annotated[float, typer.Option(help="Seconds to wait for each answer.", rich_help_panel=_PANEL)]
+TlsCa = Annotated[
+    Path | None, typer.Option(help="Use TLS, trusting this PEM certificate.", rich_help_panel=_PANEL)
+]
+TlsCert = Annotated[
+    Path | None, typer.Option(help="This client's PEM certificate, for mutual TLS.", rich_help_panel=_PANEL)
+]
+TlsKey = Annotated[Path | None, typer.Option(help="The key of --tls-cert.", rich_help_panel=_PANEL)]
+
+
+def checked_thresholds(thresholds: Thresholds) -> Thresholds:
+    """Typer's ranges let NaN through."""
+    try:
+        return parse_thresholds(thresholds._asdict())
+    except InvalidInputError as error:
+        raise typer.BadParameter(str(error)) from error
+
+
+def connect(
+    url: str,
+    timeout_s: float,
+    tls_files: tuple[Path | None, Path | None, Path | None],
+    shared_memory: bool = False,
+) -> "Client":
+    from boxwright_client import Client, Tls
+
+    try:
+        tls = Tls(*tls_files) if any(tls_files) else None
+        return Client(url, timeout_s=timeout_s, tls=tls, shared_memory=shared_memory)
+    except InvalidInputError as error:
+        raise typer.BadParameter(str(error)) from error
