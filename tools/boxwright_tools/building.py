@@ -13,7 +13,7 @@ from boxwright import wiring
 from boxwright.cuda import engines, probe, tensorrt_api
 from boxwright.manifest import BuilderOptions, Device, Layout, Manifest, Serving, Stage
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools import repository, sources
+from boxwright_tools import repository, sources, tensors
 from boxwright_tools.console import log
 from boxwright_tools.precision import PrecisionOptions, apply_options
 from boxwright_tools.prepared import Prepared
@@ -54,10 +54,13 @@ def build_model(source: str, name: str, repo: Path, options: BuildOptions) -> Bu
     """Nothing in `repo` changes unless every step succeeds."""
     repository.check_name(name)
     options.precision.check()
+    if options.builder.plugin_libraries:
+        # A ready engine cannot be read without its plugins.
+        tensorrt_api.load_plugins(options.builder.plugin_libraries)
     prepared = sources.prepare(source, options.source)
     serving = _serving(prepared, _choose_device(prepared, options), options)
     prepared = replace(prepared, manifest=structs.replace(prepared.manifest, serving=serving))
-    prepared = apply_options(prepared, options.precision, options.builder)
+    prepared = apply_options(tensors.with_shape_ranges(prepared), options.precision, options.builder)
     return Built(repository.publish(repo, name, prepared), prepared.manifest)
 
 

@@ -30,7 +30,7 @@ def inspect_source(source: str, options: SourceOptions) -> Iterator[str]:
     elif kind == "checkpoint":
         prepared = sources.prepare(source, options)
         yield from describe_model(prepared.manifest)
-        yield from _describe_tensorrt("prepared", list(prepared.graphs.values()))
+        yield from _describe_tensorrt("as a detector", list(prepared.graphs.values()))
     else:
         yield from _inspect_onnx(
             sources.model_file(source, options), options, sources.companion_folder(source)
@@ -44,7 +44,7 @@ def _inspect_onnx(path: Path, options: SourceOptions, folder: Path) -> Iterator[
     weights = {weight.name for weight in model.graph.initializer}
     yield from (line("input", _tensor(value)) for value in model.graph.input if value.name not in weights)
     yield from (line("output", _tensor(value)) for value in model.graph.output)
-    yield from _describe_tensorrt("as exported", [model])
+    yield from _describe_tensorrt("unchanged (--tensors)", [model])
     if sources.is_maskrcnn(model, options):
         yield line("family", f"{sources.MASKRCNN}, from {'--family' if options.family else 'its outputs'}")
         return
@@ -58,7 +58,7 @@ def _inspect_onnx(path: Path, options: SourceOptions, folder: Path) -> Iterator[
     wrapped = families.wrap_graph(found)
     yield line("classes", str(wrapped.head.class_count or "not stated by the graph"))
     yield describe_batching(wrapped.batched)
-    yield from _describe_tensorrt("prepared", [wrapped.model])
+    yield from _describe_tensorrt("as a detector", [wrapped.model])
 
 
 def _tensor(value: onnx.ValueInfoProto) -> str:

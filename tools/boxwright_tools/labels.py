@@ -37,7 +37,7 @@ def choose_labels(option: str | None, embedded: Sequence[str] | None, count: int
         raise BoxwrightError("the model does not name its classes; give --labels FILE, or --labels coco")
     if count is not None and len(labels) != count:
         raise BoxwrightError(
-            f"{origin} has {len(labels)} labels, but the model has {count} classes; check --labels and --family"
+            f"{origin} has {len(labels)} labels, but the model has {count} classes; see --labels and --family"
         )
     return labels
 

@@ -89,8 +89,8 @@ def picture_input(model: onnx.ModelProto) -> onnx.ValueInfoProto:
             f"{value.name} {list(shape)}" for value, shape in zip(pictures, shapes, strict=True)
         )
         raise BoxwrightError(
-            f"a detector takes one picture input [batch, 3, height, width], and this graph takes {found or 'none'}; "
-            "--tensors serves any graph as it is"
+            "a detector takes one picture input [batch, 3, height, width], and this graph takes "
+            f"{found or 'none'}; --tensors serves any graph as it is"
         )
     return pictures[0]
 

@@ -22,7 +22,7 @@ class Head(NamedTuple):
 
 
 class HeadBuilder:
-    """Works on rank-3 tensors in the export's own layout: `axis` is the one that holds a candidate's values."""
+    """Works on rank-3 tensors in the export's own layout. A candidate's values lie along `axis`."""
 
     def __init__(self, export: Export, model: onnx.ModelProto) -> None:
         self.export = export

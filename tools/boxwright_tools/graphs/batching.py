@@ -35,7 +35,7 @@ def settle_shapes(model: onnx.ModelProto, export_batch: int | None) -> tuple[onn
                 return _declared(attempt, solos[0], editing.BATCH), True
     if (export_batch or 1) > 1:
         raise BoxwrightError(
-            f"this graph only runs on exactly {export_batch} pictures; export it with a dynamic batch, or with 1"
+            f"this graph runs only on exactly {export_batch} pictures; export it with a dynamic batch, or 1"
         )
     return _declared(_folded(model, solos), solos[0], 1), False
 

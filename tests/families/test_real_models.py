@@ -1,0 +1,67 @@
+"""Trained models against their own frameworks' results on a sample of COCO."""
+
+from typing import NamedTuple
+
+import pytest
+
+from boxwright.pipeline import open_pipeline
+from boxwright_client.contract import Thresholds
+from boxwright_client.detections import Detections
+from boxwright_client.masks import Masks
+from boxwright_tools import evaluation
+from boxwright_tools.building import BuildOptions, build_model
+from boxwright_tools.repository import current_folder
+from boxwright_tools.source_options import SourceOptions
+
+
+class Reference(NamedTuple):
+    box_ap: float
+    mask_ap: float | None = None
+    iou: float = 0.7
+    options: SourceOptions = SourceOptions()
+    cpu_loss: float = 0.003
+    gpu_loss: float = 0.005
+
+
+REFERENCES = {
+    "yolov8n": Reference(0.3723, cpu_loss=0.002, gpu_loss=0.003),
+    "yolov8n-seg": Reference(0.3697, mask_ap=0.3056),
+    "yolo26n": Reference(0.3977),
+    "yolov5n": Reference(0.2977, iou=0.6),
+    "yolox_nano": Reference(0.2858, options=SourceOptions(family="yolox", labels="coco")),
+    # The IoU threshold is the one in the graph's own NMS.
+    "picodet_xs": Reference(0.2582, iou=0.6, options=SourceOptions(labels="coco")),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", REFERENCES)
+def test_accuracy_matches_the_reference(name, device, data_dir, tmp_path):
+    reference = REFERENCES[name]
+    options = BuildOptions(source=reference.options, device=device, layout="fused", max_batch=2)
+    built = build_model(str(data_dir / "models" / f"{name}.onnx"), "model", tmp_path, options)
+    detector = built.manifest.detector
+    annotations = evaluation.read_annotations(data_dir / "coco" / "instances.json")
+    files = [(data_dir / "coco" / "val" / image.file_name).read_bytes() for image in annotations.images]
+
+    with open_pipeline(current_folder(tmp_path, "model")) as pipeline:
+        results = pipeline.detect(files, Thresholds(0.001, reference.iou), masks=bool(detector.masks))
+    found = {
+        image.id: as_detections(result, detector.labels)
+        for image, result in zip(annotations.images, results, strict=True)
+    }
+    scores = evaluation.score(annotations, found, detector.labels)
+
+    print(f"{name} {device} {built.manifest.precision}: box AP {scores.box.ap:.4f}, masks {scores.mask}")
+    loss = reference.cpu_loss if device == "cpu" else reference.gpu_loss
+    assert detector.network[0].batched
+    assert scores.box.ap >= reference.box_ap - loss
+    assert reference.mask_ap is None or scores.mask.ap >= reference.mask_ap - loss
+
+
+def as_detections(result, labels):
+    masks = None if result.masks is None else Masks(result.masks, result.image_size)
+    names = [labels[number] for number in result.class_ids]
+    return Detections(result.boxes, result.scores, result.class_ids, names, result.image_size, masks=masks)
