@@ -20,8 +20,7 @@ def from_ultralytics(export: Export) -> bool:
 
 def is_ultralytics_rtdetr(export: Export) -> bool:
     described = export.metadata.get("head", "") + export.metadata.get("description", "")
-    transformer = any(node.op_type == "GridSample" for node in export.model.graph.node)
-    return from_ultralytics(export) and transformer and "rtdetr" in described.lower().replace("-", "")
+    return from_ultralytics(export) and "rtdetr" in described.lower().replace("-", "")
 
 
 def has_own_nms(export: Export) -> bool:

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.graphs import editing
-from boxwright_tools.graphs.builder import PICK, GraphBuilder
+from boxwright_tools.graphs.builder import FRONT, PICK, GraphBuilder
 from boxwright_tools.graphs.tracing import GraphRunError, Trace, Tracer
 
 _SHAPE_READERS = ("Shape", "Size")
@@ -107,7 +107,8 @@ def _freed(model: onnx.ModelProto, trace: Trace, batch: int) -> onnx.ModelProto:
     """Take the batch size out of the constants that exporters write it into."""
     freed = editing.copy_of(model)
     builder = GraphBuilder(freed, PICK)
-    varying = _from_pictures(model)
+    fed = (node.output[0] for node in model.graph.node if node.name.startswith(FRONT))
+    varying = editing.descendants(model, fed, stop_at=_SHAPE_READERS)
     for node in freed.graph.node:
         if node.op_type not in ("Reshape", "Resize") or node.input[0] not in varying:
             continue

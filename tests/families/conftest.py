@@ -1,0 +1,63 @@
+import itertools
+import sys
+
+import onnx
+import pytest
+
+from boxwright.pipeline import open_pipeline
+from boxwright_client.contract import Thresholds
+from boxwright_tools import cli, sources
+from boxwright_tools.source_options import SourceOptions
+from tests.families.exports import NAMES
+
+
+@pytest.fixture
+def labels_file(tmp_path):
+    path = tmp_path / "labels.txt"
+    path.write_text("\n".join(NAMES))
+    return str(path)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(model, name="export.onnx", **options):
+        onnx.save(model, tmp_path / name, **options)
+        return str(tmp_path / name)
+
+    return save
+
+
+@pytest.fixture
+def prepare(saved, labels_file):
+    return lambda model, **options: sources.prepare(
+        saved(model), SourceOptions(**{"labels": labels_file} | options)
+    )
+
+
+@pytest.fixture
+def detect(tmp_path):
+    numbers = itertools.count()
+
+    def run(prepared, pictures, masks=False, **thresholds):
+        folder = tmp_path / f"prepared{next(numbers)}"
+        folder.mkdir()
+        prepared.save(folder)
+        with open_pipeline(folder, "cpu") as pipeline:
+            return pipeline.detect(pictures, Thresholds(**thresholds), masks)
+
+    return run
+
+
+@pytest.fixture
+def boxwright(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, and returns its exit status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["boxwright", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
