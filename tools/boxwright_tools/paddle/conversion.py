@@ -7,17 +7,21 @@ import subprocess
 import tempfile
 from pathlib import Path
 
+from rich.text import Text
+
 from boxwright.cuda.engine_cache import cache_root, digest
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 
 CONVERTER_VARIABLE = "BOXWRIGHT_PADDLE2ONNX"
 _INSTALL = (
-    "python3 -m venv ~/paddle2onnx && ~/paddle2onnx/bin/pip install 'paddle2onnx>=2.1' paddlepaddle "
+    "python3 -m venv ~/paddle2onnx && ~/paddle2onnx/bin/pip install 'paddle2onnx>=2.1' 'paddlepaddle<3.3' "
     f"packaging setuptools && export {CONVERTER_VARIABLE}=~/paddle2onnx/bin/paddle2onnx"
 )
 # The default optimiser, Polygraphy, installs packages by itself.
 _OPTIONS = ("--opset_version", "16", "--optimize_tool", "None")
+# How paddle2onnx 2.1 fails on a program that Paddle 3.3 saved.
+_TOO_NEW = "MUST be ir::FloatAttribute"
 _PROGRAM_SUFFIXES = (".json", ".pdmodel")  # Paddle 3's, then Paddle 2's
 _WEIGHTS_SUFFIX = ".pdiparams"
 
@@ -91,6 +95,8 @@ def _convert(converter: str, program: Path, weights: Path, target: Path) -> None
 
 def _cause(output: str) -> str:
     """The first error is the cause: paddle2onnx carries on after it, and then trips over something else."""
-    lines = [line.strip() for line in output.splitlines() if line.strip()]
+    if _TOO_NEW in output:
+        return "it cannot read models saved by Paddle 3.3; export again with 'paddlepaddle<3.3'"
+    lines = [line.strip() for line in Text.from_ansi(output).plain.splitlines() if line.strip()]
     errors = [line for line in lines if "error" in line.lower()]
     return errors[0] if errors else lines[-1] if lines else "it printed nothing"

@@ -46,7 +46,7 @@ def native_config(
     if config.max_batch_size > 1:
         config.dynamic_batching.SetInParent()
     if metadata:
-        configs.set_json(config, configs.METADATA_PARAMETER, metadata)
+        config.parameters[configs.METADATA_PARAMETER].string_value = repr(metadata)
     return config
 
 

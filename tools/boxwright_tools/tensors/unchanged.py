@@ -9,10 +9,11 @@ from boxwright_tools.graphs.loading import load_onnx, metadata_of, stored_precis
 from boxwright_tools.prepared import Prepared
 from boxwright_tools.source_options import SourceOptions, provenance_of
 from boxwright_tools.tensors.engine_file import PLAN_FILE, is_engine, read_engine_file
-from boxwright_tools.tensors.engine_ports import EnginePorts, read_ports
-from boxwright_tools.tensors.graph_ports import keeps_rows_apart, read_signature
+from boxwright_tools.tensors.engine_ports import read_ports
+from boxwright_tools.tensors.graph_ports import is_sized_by_values, read_signature
 from boxwright_tools.tensors.metadata import with_chosen_labels
 from boxwright_tools.tensors.shape_ranges import SIZE_KEY, at_usual_size, is_resizable_image
+from boxwright_tools.tensors.trials import Trials
 
 _GRAPH_FILE = "model.onnx"
 _FAMILY = "tensors"
@@ -21,24 +22,24 @@ _FAMILY = "tensors"
 def prepare_tensors(path: Path, options: SourceOptions) -> Prepared:
     if options.family or options.recipe:
         raise BoxwrightError("--tensors does no preprocessing, so it takes neither --family nor recipe flags")
-    if not is_engine(path):
-        return _prepare_graph(path, options)
+    return _prepare_engine(path, options) if is_engine(path) else _prepare_graph(path, options)
+
+
+def _prepare_engine(path: Path, options: SourceOptions) -> Prepared:
     if options.size:
         raise BoxwrightError("--size cannot change an engine: it takes the sizes that it was built for")
     file = read_engine_file(path)
-    manifest = engine_manifest(path, read_ports(file.plan), with_chosen_labels(file.metadata, options))
-    return Prepared(manifest, plans={PLAN_FILE: file.plan})
-
-
-def engine_manifest(path: Path, ports: EnginePorts, metadata: dict[str, str]) -> Manifest:
+    metadata = with_chosen_labels(file.metadata, options)
+    ports = read_ports(file.plan)
     inputs, outputs = ports.signature.as_served(ports.batched)
     network = Plan(file=PLAN_FILE, batched=ports.batched)
-    return Manifest(
+    manifest = Manifest(
         model=Tensors(network=network, inputs=inputs, outputs=outputs, metadata=metadata),
         serving=Serving(device="gpu", max_batch=ports.max_batch),
         builder=BuilderOptions(shapes=ports.ranges),
         provenance=provenance_of(path, _FAMILY),
     )
+    return Prepared(manifest, plans={PLAN_FILE: file.plan})
 
 
 def _prepare_graph(path: Path, options: SourceOptions) -> Prepared:
@@ -46,11 +47,13 @@ def _prepare_graph(path: Path, options: SourceOptions) -> Prepared:
     metadata = with_chosen_labels(metadata_of(graph), options)
     signature = read_signature(graph, path.name)
     if options.size:
-        if not any(is_resizable_image(spec.shape) for spec in signature.inputs):
+        if not any(map(is_resizable_image, signature.inputs)):
             raise BoxwrightError(f"--size does not apply: {path.name} has no input of shape [B,C,-1,-1]")
         metadata[SIZE_KEY] = str(list(options.size))
-    sized = {spec.name: at_usual_size(spec.shape, metadata) for spec in signature.inputs}
-    batched = keeps_rows_apart(graph, signature, sized)
+    sized = [at_usual_size(spec, metadata) for spec in signature.inputs]
+    batched = (
+        signature.may_batch() and not is_sized_by_values(graph) and Trials(graph).keeps_rows_apart(sized)
+    )
     if not batched:
         log.print(f"{path.name} shows no batch axis that requests can share: each will run by itself")
     inputs, outputs = signature.as_served(batched)

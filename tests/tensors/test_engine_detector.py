@@ -1,0 +1,93 @@
+"""The graphs around a ready engine. Here the engine's own ONNX graph runs in its place."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from boxwright.cpu.session import open_session
+from boxwright.cuda import engines
+from boxwright.manifest import Graph
+from boxwright.pipeline import open_pipeline
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.source_options import SourceOptions
+from boxwright_tools.tensors import engine_detector, prepare_engine_detector
+from tests.support.graphs import parse_graph
+from tests.tensors.models import BOXES, NAMES, end_to_end, ports_of
+
+
+@pytest.fixture
+def prepare(engine_file, monkeypatch):
+    def prepare(model, batches=(1, 2), family="yolov6", **options):
+        monkeypatch.setattr(engine_detector, "read_ports", lambda _: ports_of(model, batches))
+        return prepare_engine_detector(engine_file, SourceOptions(family=family, **options))
+
+    return prepare
+
+
+def detect(prepared, model, folder, pictures):
+    front, plan, back = prepared.manifest.steps
+    detector = replace(prepared.manifest.model, network=(front, Graph(file="g", batched=plan.batched), back))
+    manifest = replace(prepared.manifest, model=detector)
+    dataclasses.replace(prepared, manifest=manifest, graphs={**prepared.graphs, "g": model}).save(folder)
+    with open_pipeline(folder, "cpu") as pipeline:
+        return pipeline.detect(pictures)
+
+
+@pytest.mark.parametrize(("batch", "element"), [("batch", "float"), (1, "float16")])
+def test_pictures_become_boxes_in_source_pixels(prepare, tmp_path, batch, element):
+    model = end_to_end(batch, element)
+    prepared = prepare(model)
+    pictures = [
+        np.full((64, 128, 3), (102, 204, 255), np.uint8),
+        np.full((96, 192, 3), (255, 0, 0), np.uint8),
+    ]
+    first, second = detect(prepared, model, tmp_path, pictures)
+    assert prepared.manifest.detector.labels == NAMES
+    assert (first.class_ids.tolist(), second.class_ids.tolist()) == ([1, 0], [0])
+    np.testing.assert_allclose(first.scores, [0.8, 0.4], atol=1e-3)
+    np.testing.assert_allclose(first.boxes, BOXES[[1, 0]] * 2)
+    np.testing.assert_allclose(second.boxes, BOXES[:1] * 3)
+
+
+def test_recipe_flags_reach_the_front(prepare, tmp_path):
+    prepared = prepare(end_to_end(), recipe={"channel_order": "bgr"})
+    (found,) = detect(prepared, end_to_end(), tmp_path, [np.full((32, 64, 3), (0, 0, 255), np.uint8)])
+    assert found.class_ids.tolist() == [0]
+
+
+def test_rows_past_the_count_may_hold_anything(prepare):
+    back = open_session(prepare(end_to_end()).graphs["back.onnx"].SerializeToString())
+    feed = {
+        "num_dets": np.zeros((1, 1), np.int32),
+        "det_boxes": np.full((1, 3, 4), np.nan, np.float32),
+        "det_scores": np.full((1, 3), np.inf, np.float32),
+        "det_classes": np.full((1, 3), -1, np.int32),
+    }
+    assert not back.run(None, feed)[0].any()
+
+
+def test_tensorrt_takes_both_graphs(prepare):
+    graphs = prepare(end_to_end(element="float16")).graphs.values()
+    assert [engines.unsupported(graph.SerializeToString()) for graph in graphs] == [[], []]
+
+
+def test_the_batch_limit_is_the_engines(prepare):
+    assert prepare(end_to_end(), batches=(1, 6)).manifest.serving.max_batch == 6
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "cause"),
+    [
+        (end_to_end(), {"family": None}, "give --tensors .* give --family"),
+        (end_to_end(), {"size": (64, 64)}, "outside what the engine was built for, 32x64"),
+        (end_to_end(), {"labels": "coco"}, "80 labels, but the model has 3"),
+        (end_to_end(), {"batches": (2, 8)}, "needs a batch of 2 or more"),
+        (end_to_end(batch=4), {}, "needs a batch of 4 or more"),
+        (parse_graph("g (float[1,3,8,8] x) => (float[1,3,8,8] y) { y = Relu(x) }"), {}, "gives y float32"),
+    ],
+)
+def test_an_engine_that_cannot_be_a_detector_is_refused_with_the_cause(prepare, model, options, cause):
+    with pytest.raises(BoxwrightError, match=cause):
+        prepare(model, **options)
