@@ -29,6 +29,11 @@ _MOST_THREADS = 16
 _START_UP_SECONDS = 10.0
 _END_OF_REPORT = "Inferences/Second vs. Client"
 _EMPTY_WINDOW = "No valid requests recorded"
+_TOO_SHORT = "a window passed with no reply; measure for longer"
+_MODEL_STATISTICS = re.compile(
+    r"(?:Server:|(?P<model>\S+), version:.*)\s+Inference count: (?P<images>\d+)\s+"
+    r"Execution count: (?P<executions>\d+)\s+.*\s+.*queue (?P<queue>\d+) usec(?P<compute>.*)"
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ class Measurement:
     p50_ms: float
     p99_ms: float
     mean_batch: float  # of an ensemble: its engine step's
+    # What a request spends, on average, queueing and in each step. A fused model's one step is "compute".
+    server_ms: dict[str, float] = field(default_factory=dict)
 
 
 def write_input(pictures: Iterable[bytes], path: Path) -> Path:
@@ -84,20 +91,20 @@ def command_line(load: Load) -> list[str]:
     if load.concurrency > _MOST_THREADS:
         words += ["--async", "--max-threads", str(_MOST_THREADS)]
     for name, value in load.parameters.items():
-        words += ["--request-parameter", f"{name}:{value:d}:int"]
+        if not isinstance(value, int):
+            raise BoxwrightError(f"perf_analyzer can send only whole numbers, and {name} is {value}")
+        words += ["--request-parameter", f"{name}:{value}:int"]
     return words
 
 
 def measure(load: Load) -> Measurement:
     """Run perf_analyzer. It now and then hangs, so a run has a time limit and one more try."""
     report = _run(load)
-    if _END_OF_REPORT not in report:
-        if _EMPTY_WINDOW in report:
-            load = replace(load, seconds=4 * load.seconds)
-        log.print(f"perf_analyzer gave no result ({_complaint(report)}); trying once more")
-        report = _run(load)
-    if _END_OF_REPORT not in report:
-        raise BoxwrightError(f"perf_analyzer could not measure {load.model!r}: {_complaint(report)}")
+    if complaint := _complaint(report):
+        log.print(f"perf_analyzer gave no result ({complaint}); trying once more")
+        report = _run(replace(load, seconds=4 * load.seconds) if complaint == _TOO_SHORT else load)
+    if complaint := _complaint(report):
+        raise BoxwrightError(f"perf_analyzer could not measure {load.model!r}: {complaint}")
     return read_report(report)
 
 
@@ -121,16 +128,19 @@ def _run(load: Load) -> str:
         finally:
             watchdog.cancel()
             process.kill()
-    return "".join(lines)
+        return "".join(lines) + process.stdout.read()
 
 
-def _complaint(report: str) -> str:
+def _complaint(report: str) -> str | None:
+    """A request can fail and a report still follow, so errors count first."""
+    if error := re.search(r"^(?:Thread \[\d+\] had error|error): (.+)", report, re.MULTILINE):
+        return error[1].strip()
+    if _END_OF_REPORT in report:
+        return None
     if _EMPTY_WINDOW in report:
-        return "a window passed with no reply; measure for longer"
-    found = re.search(r"^.*(had error|error:|error while|not found).*$", report, re.MULTILINE)
-    if found:
-        return found.group().strip()
-    return "it stopped without a report, or ran out of time"
+        return _TOO_SHORT
+    last_line = report.strip().rpartition("\n")[2].strip()
+    return f"it stopped or ran out of time, after printing {last_line!r:.300}"
 
 
 def read_report(report: str) -> Measurement:
@@ -142,20 +152,29 @@ def read_report(report: str) -> Measurement:
             raise BoxwrightError(f"this perf_analyzer's report has nothing like {pattern!r}")
         return found
 
+    steps = list(_MODEL_STATISTICS.finditer(report))
+    steps = steps[1:] or steps  # an ensemble's own totals come before its steps
     return Measurement(
         concurrency=int(numbers(r"Request concurrency: (\d+)")[0]),
         # The first window holds the connecting and the filling of the queue.
         images_per_second=fmean(numbers(r"Pass \[[2-9]\] throughput: (\S+)")),
         p50_ms=numbers(r"p50 latency: (\d+)")[0] / 1000,
         p99_ms=numbers(r"p99 latency: (\d+)")[0] / 1000,
-        mean_batch=_mean_batch(report),
+        mean_batch=_mean_batch(steps),
+        server_ms=_server_ms(steps),
     )
 
 
-def _mean_batch(report: str) -> float:
-    counts = re.findall(
-        r"(\S+?)(?:, version: \S*|:)\s+Inference count: (\d+)\s+Execution count: (\d+)", report
-    )
-    engines = [row for row in counts if row[0].endswith("engine")]
-    _, images, executions = (engines or counts or [("", 0, 0)])[-1]
-    return int(images) / max(1, int(executions))
+def _mean_batch(steps: list[re.Match[str]]) -> float:
+    if not steps:
+        raise BoxwrightError("the server gave perf_analyzer no statistics")
+    engine = next((step for step in steps if (step["model"] or "").endswith("engine")), steps[0])
+    return int(engine["images"]) / max(1, int(engine["executions"]))
+
+
+def _server_ms(steps: list[re.Match[str]]) -> dict[str, float]:
+    times = {"queue": sum(int(step["queue"]) for step in steps) / 1000}
+    for step in steps:
+        name = (step["model"] or "compute").rpartition("_")[2]
+        times[name] = sum(map(int, re.findall(r"\d+", step["compute"]))) / 1000
+    return times

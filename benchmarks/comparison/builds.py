@@ -1,0 +1,89 @@
+"""The models that the comparison needs, built by the `boxwright` command, with their caches filled."""
+
+import multiprocessing
+import shutil
+import subprocess
+import sys
+import traceback
+from collections.abc import Callable, Collection
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from boxwright.manifest import Tensors, read_manifest
+from boxwright.pipeline import open_pipeline
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.repository import current_folder
+from comparison.names import STOCK_INPUT
+from comparison.study import Study
+
+SIDE = 640
+# Copying 7.7 MB of FP32 an image sets these rivals' pace, so a larger batch would only hold up their clients.
+STOCK_BATCH = 4
+
+Result = TypeVar("Result")
+
+
+def build_all(study: Study, names: Collection[str]) -> None:
+    """Each model gets a repository of the same name in the scratch folder."""
+    with ThreadPoolExecutor() as pool:
+        builds = {name: pool.submit(_build, study, name) for name in names}
+    for name, build in builds.items():
+        if error := build.exception():
+            # The parts that need it will fail, and the others can still run.
+            shutil.rmtree(study.scratch / name, ignore_errors=True)
+            traceback.print_exception(error)
+        study.say(f"{'could not build' if error else 'built'} {name}")
+
+
+def folder_of(study: Study, name: str) -> Path:
+    return current_folder(study.scratch / name, name)
+
+
+def in_own_process(function: Callable[..., Result], *arguments: object) -> Result:
+    """Keeps CUDA out of this process, whose context would share the GPU with every later measurement."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _build(study: Study, name: str) -> None:
+    precision = ["--precision", "fp16"] if study.on_gpu else []
+    options = {
+        "fused": ["--layout", "fused", "--device", study.device],
+        "ensemble": ["--layout", "ensemble", "--device", study.device],
+        "stock": ["--tensors", "--device", study.device, "--max-batch", str(STOCK_BATCH), *precision],
+        "cpu_fused": ["--layout", "fused", "--device", "cpu"],
+        "cpu_ensemble": ["--layout", "ensemble", "--device", "cpu"],
+    }[name]
+    command = [
+        sys.executable,
+        "-m",
+        "boxwright_tools",
+        "build",
+        str(study.source),
+        "--size",
+        f"{SIDE}x{SIDE}",
+    ]
+    command += ["--name", name, "--repo", str(study.scratch / name), *options]
+    built = subprocess.run(command, capture_output=True, text=True, check=False)
+    if built.returncode:
+        raise BoxwrightError(f"cannot build {name}: {built.stderr.strip()}")
+    if not name.startswith("cpu_"):
+        in_own_process(_fill_caches, folder_of(study, name))
+
+
+def _fill_caches(folder: Path) -> None:
+    manifest = read_manifest(folder)
+    if not isinstance(manifest.model, Tensors):
+        with open_pipeline(folder) as pipeline:
+            pipeline.detect([np.zeros((SIDE, SIDE, 3), np.uint8)])
+    elif manifest.serving.device == "gpu":
+        from boxwright.cuda.network import EngineStep
+        from boxwright.cuda.stream import Stream
+
+        # A tensors model would compile each batch size's kernels on meeting it, and so while it is measured.
+        stream = Stream()
+        tensors = {STOCK_INPUT: stream.zeros((STOCK_BATCH, 3, SIDE, SIDE), np.float32)}
+        EngineStep(stream, manifest, folder, manifest.model.network, range(1, STOCK_BATCH + 1), tensors)

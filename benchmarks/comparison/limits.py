@@ -1,0 +1,56 @@
+"""The bare engine, the bare decoder, and the GPU memory of one instance."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+from boxwright.manifest import read_manifest
+from boxwright.pipeline import open_pipeline
+from boxwright_tools.measuring.server_metrics import local_gpu_memory_mib
+from comparison import bare_work
+from comparison.builds import folder_of, in_own_process
+from comparison.study import REPEATS, Study
+
+
+def limits(study: Study) -> None:
+    folder = folder_of(study, "fused")
+    batch = read_manifest(folder).serving.max_batch
+    picture_sets = {"decoder": study.pictures, "decoder_1080p": study.pictures_1080p}
+    for name, rates in in_own_process(_rates, folder, batch, picture_sets).items():
+        spread = [round(min(rates), 2), round(max(rates), 2)]
+        study.record(name, images_per_second=round(median(rates), 2), spread=spread, setting={"batch": batch})
+    gained_mib = in_own_process(_instance_memory_mib, folder, (study.pictures_1080p * batch)[:batch])
+    if study.on_gpu and gained_mib is not None:
+        study.record("instance", gpu_gb=round(gained_mib * 2**20 / 1e9, 3), max_batch=batch)
+
+
+def _rates(folder: Path, batch: int, picture_sets: dict[str, list[bytes]]) -> dict[str, list[float]]:
+    if read_manifest(folder).serving.device == "gpu":
+        from boxwright.cuda.timing import time_decoder, time_network_batches
+
+        engine = [batch / seconds for seconds in time_network_batches(folder, [batch] * REPEATS)]
+        decode: Callable[[Sequence[bytes]], float] = partial(time_decoder, batch=batch)
+    else:
+        network = bare_work.cpu_network(folder)
+        engine = [_cpu_rate(network, picture_sets["decoder"][:batch]) for _ in range(REPEATS)]
+        decode = partial(_cpu_rate, bare_work.cpu_decode)
+    decoders = {name: [decode(pictures) for _ in range(REPEATS)] for name, pictures in picture_sets.items()}
+    return {"engine": engine, **decoders}
+
+
+def _cpu_rate(work: bare_work.Work, pictures: Sequence[bytes]) -> float:
+    started = time.perf_counter()
+    work(pictures)
+    return len(pictures) / (time.perf_counter() - started)
+
+
+def _instance_memory_mib(folder: Path, full_batch: Sequence[bytes]) -> float | None:
+    """What the GPU's total gains from a process that does an instance's work, its CUDA context included."""
+    before = local_gpu_memory_mib()
+    with open_pipeline(folder) as pipeline:
+        for _ in range(REPEATS):
+            pipeline.detect(full_batch)
+        after = local_gpu_memory_mib()
+    return None if before is None or after is None else after - before

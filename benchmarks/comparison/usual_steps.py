@@ -1,0 +1,58 @@
+"""YOLOv8's pre- and post-processing as tutorials write them, with the needless slow parts left out."""
+
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from boxwright_client import contract
+
+_THRESHOLDS = contract.Thresholds()
+_PAD = (114, 114, 114)
+
+
+def preprocess(encoded: bytes, side: int) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
+    """FP32 [1,3,side,side] RGB from 0 to 1, and the picture's [1,2] height and width."""
+    bgr = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR)
+    assert bgr is not None
+    size = np.array([bgr.shape[:2]], np.int32)
+    height, width, top, left = _fit(size, side)
+    if (height, width) != bgr.shape[:2]:
+        bgr = cv2.resize(bgr, (width, height), interpolation=cv2.INTER_LINEAR)
+    margins = top, side - height - top, left, side - width - left
+    planes = cv2.split(cv2.copyMakeBorder(bgr, *margins, cv2.BORDER_CONSTANT, value=_PAD))
+    tensor = np.empty((1, 3, side, side), np.float32)
+    for plane, channel in zip(reversed(planes), tensor[0], strict=True):
+        np.multiply(plane, np.float32(1 / 255), out=channel, dtype=np.float32)
+    return tensor, size
+
+
+def postprocess(output: NDArray[np.float32], size: NDArray[np.int32], side: int) -> dict[str, NDArray[Any]]:
+    """From the stock graph's [1,4+C,A] to the five outputs of a served detector."""
+    best = output[0, 4:].max(axis=0)
+    above = np.flatnonzero(best > _THRESHOLDS.score_threshold)
+    rows, scores = output[0][:, above].T, best[above]
+    classes = rows[:, 4:].argmax(axis=1).astype(np.int32)
+    boxes: Any = np.hstack([rows[:, :2] - rows[:, 2:4] / 2, rows[:, 2:4]])
+    survivors = cv2.dnn.NMSBoxesBatched(boxes, scores, classes, 0, _THRESHOLDS.iou_threshold)  # type: ignore[arg-type,unused-ignore]
+    kept = np.array(survivors, int).ravel()[: _THRESHOLDS.max_detections]
+
+    height, width, top, left = _fit(size, side)
+    corners = np.hstack([boxes[kept, :2], boxes[kept, :2] + boxes[kept, 2:]]) - (left, top, left, top)
+    source = np.tile(size[0, ::-1], 2)
+    corners = np.clip(corners * source / (width, height, width, height), 0, source)
+    return {
+        contract.NUM_DETS: np.array([[len(kept)]], np.int32),
+        contract.DET_BOXES: corners.astype(np.float32)[None],
+        contract.DET_SCORES: scores[kept][None],
+        contract.DET_CLASSES: classes[kept][None],
+        contract.IMAGE_SIZE: size,
+    }
+
+
+def _fit(size: NDArray[np.int32], side: int) -> tuple[int, int, int, int]:
+    source_height, source_width = size[0].tolist()
+    scale = side / max(source_height, source_width)
+    height, width = round(source_height * scale), round(source_width * scale)
+    return height, width, (side - height) // 2, (side - width) // 2

@@ -1,0 +1,98 @@
+"""Measure a running model over a range of concurrencies."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from boxwright.cuda.engine_cache import cache_root, digest
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import log
+from boxwright_tools.measuring import server_metrics, sweep
+from boxwright_tools.measuring.perf_analyzer import Load, Measurement, command_line, measure, write_input
+from boxwright_tools.measuring.workload import read_pictures
+
+_THIS_MACHINE = ("localhost", "127.0.0.1", "[::1]")
+
+
+@dataclass(frozen=True)
+class Point:
+    measurement: Measurement
+    stage_ms: dict[str, float]  # for each image; empty without the server's metrics
+    gpu_memory_mib: float | None
+    command: str
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    model: str
+    images: int
+    points: list[Point]
+
+    @property
+    def fastest(self) -> Point:
+        return max(self.points, key=lambda point: point.measurement.images_per_second)
+
+    def as_json(self) -> dict[str, Any]:
+        points = [asdict(point) for point in self.points]
+        flat = [{**point.pop("measurement"), **point} for point in points]
+        return {"model": self.model, "images": self.images, "command": self.fastest.command, "points": flat}
+
+
+def run_benchmark(
+    model: str, images: Path, url: str, metrics_url: str | None, concurrencies: Sequence[int], seconds: float
+) -> Benchmark:
+    """With no `concurrencies`, go up until throughput levels off."""
+    pictures = read_pictures(images)
+    rate = sweep.probe_rate(url, model, pictures[0])
+    load = Load(url, model, write_input(pictures, _input_file(images)), seconds=seconds)
+    metrics_url = _usable_metrics_url(load, metrics_url)
+    points: list[Point] = []
+    chosen = iter(concurrencies)
+    while concurrency := (
+        next(chosen, None) if concurrencies else sweep.next_concurrency([p.measurement for p in points])
+    ):
+        points.append(
+            _measure_point(sweep.long_enough(replace(load, concurrency=concurrency), rate), metrics_url)
+        )
+        rate = points[-1].measurement.images_per_second
+        log.print(f"concurrency {concurrency}: {rate:,.1f} images/s")
+    return Benchmark(model, len(pictures), points)
+
+
+def _input_file(images: Path) -> Path:
+    """It outlives the run, because the printed command reads it."""
+    folder = cache_root() / "bench"
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder / f"{digest(bytes(images.resolve()))}.json"
+
+
+def _usable_metrics_url(load: Load, given: str | None) -> str | None:
+    """An address that the user gave must work. Otherwise Triton's usual ports are taken to go together."""
+    if given:
+        server_metrics.read_metrics(given, load.model)
+        return given
+    host, _, port = load.url.rpartition(":")
+    if port != "8001":
+        log.print("give --metrics-url to see the time of each stage")
+        return None
+    try:
+        server_metrics.read_metrics(f"{host}:8002", load.model)
+    except BoxwrightError as error:
+        log.print(f"{error}; give --metrics-url to see the time of each stage")
+        return None
+    return f"{host}:8002"
+
+
+def _measure_point(load: Load, metrics_url: str | None) -> Point:
+    stage_ms: dict[str, float] = {}
+    memory = None
+    before = server_metrics.read_metrics(metrics_url, load.model) if metrics_url else None
+    measurement = measure(load)
+    if metrics_url and before:
+        after = server_metrics.read_metrics(metrics_url, load.model)
+        stage_ms, memory = server_metrics.stage_ms_per_image(before, after), after.gpu_memory_mib
+    if memory is None and load.url.rpartition(":")[0] in _THIS_MACHINE:
+        memory = server_metrics.local_gpu_memory_mib()
+    return Point(measurement, stage_ms, memory, shlex.join(command_line(load)))

@@ -1,0 +1,62 @@
+"""What perf_analyzer cannot see: the time inside each stage, and GPU memory."""
+
+import re
+import shutil
+import subprocess
+import urllib.request
+from http.client import HTTPException
+from typing import NamedTuple
+
+from boxwright_client.errors import BoxwrightError
+
+_MIB = 1 << 20
+
+
+class Reading(NamedTuple):
+    """One model's running totals, and the memory in use on all of the server's GPUs."""
+
+    images: float
+    stage_seconds: dict[str, float]
+    gpu_memory_mib: float | None
+
+
+def read_metrics(url: str, model: str) -> Reading:
+    """`url` is Triton's metrics address, as HOST:PORT or in full."""
+    address = url if "://" in url else f"http://{url}"
+    address = address.rstrip("/").removesuffix("/metrics") + "/metrics"
+    try:
+        with urllib.request.urlopen(address, timeout=5) as reply:
+            return parse_metrics(reply.read().decode(), model)
+    except (OSError, HTTPException, ValueError) as error:
+        raise BoxwrightError(f"cannot read the metrics at {address}: {error}") from error
+
+
+def parse_metrics(text: str, model: str) -> Reading:
+    images, stage_seconds, gpu_bytes = 0.0, {}, []
+    for name, label_text, value in re.findall(r"^(\w+)\{(.*)\} (\S+)$", text, re.MULTILINE):
+        labels = dict(re.findall(r'(\w+)="([^"]*)"', label_text))
+        if name == "nv_gpu_memory_used_bytes":
+            gpu_bytes.append(float(value))
+        elif labels.get("model") == model and name == "boxwright_images_total":
+            images += float(value)
+        elif labels.get("model") == model and name == "boxwright_stage_seconds_total":
+            stage_seconds[labels["stage"]] = float(value)
+    return Reading(images, stage_seconds, sum(gpu_bytes) / _MIB if gpu_bytes else None)
+
+
+def stage_ms_per_image(before: Reading, after: Reading) -> dict[str, float]:
+    images = after.images - before.images
+    spent = {
+        stage: total - before.stage_seconds.get(stage, 0) for stage, total in after.stage_seconds.items()
+    }
+    return {stage: 1000 * seconds / images for stage, seconds in spent.items() if seconds > 0 and images > 0}
+
+
+def local_gpu_memory_mib() -> float | None:
+    """Memory in use on this machine's GPUs, or None where it has none."""
+    if shutil.which("nvidia-smi") is None:
+        return None
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+    used = [int(line) for line in answer.splitlines() if line.strip().isdigit()]
+    return float(sum(used)) if used else None

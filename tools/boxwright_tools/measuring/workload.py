@@ -1,0 +1,33 @@
+"""The user's pictures, as perf_analyzer's input."""
+
+from pathlib import Path
+
+from boxwright.pictures import decode_picture
+from boxwright_client.errors import BoxwrightError, InvalidInputError
+from boxwright_tools.console import log
+from boxwright_tools.image_files import list_images
+
+# perf_analyzer reads its whole input at every start, and more pictures would tell nothing new.
+_MOST_PICTURES = 500
+_MOST_BYTES = 64_000_000
+
+
+def read_pictures(folder: Path) -> list[bytes]:
+    """A folder's first files. One refused request ends a measurement, so bad files are left out."""
+    pictures: list[bytes] = []
+    size = 0
+    for path in list_images(folder):
+        if len(pictures) == _MOST_PICTURES or size >= _MOST_BYTES:
+            log.print(f"using the first {len(pictures)} images of {folder}")
+            break
+        content = path.read_bytes()
+        try:
+            decode_picture(content)
+        except InvalidInputError as error:
+            log.print(f"leaving out {path}: {error}")
+            continue
+        pictures.append(content)
+        size += len(content)
+    if not pictures:
+        raise BoxwrightError(f"{folder} holds no image that can be decoded")
+    return pictures
