@@ -19,6 +19,7 @@ Pixels = NDArray[np.uint8]
 Image.MAX_IMAGE_PIXELS = None
 
 _OTHER_FORMATS = ("PNG", "WEBP", "BMP", "TIFF")
+_DAMAGED = "it is truncated, corrupt or a rare variant of its format"
 _DEFAULT_LIMITS = Limits()
 
 
@@ -48,16 +49,23 @@ def admit(content: bytes | Pixels, limits: Limits) -> Picture:
     if content.startswith(jpeg.SIGNATURE):
         header = jpeg.read_jpeg_header(content)
         return Picture(content, _count_pixels(header.height, header.width, limits), header.is_plain)
+    return _admit_other_format(content, limits)
+
+
+def _admit_other_format(data: bytes, limits: Limits) -> Picture:
     try:
-        with Image.open(io.BytesIO(content), formats=_OTHER_FORMATS) as image:
-            width, height = image.size
-            orientation = (
-                image.getexif().get(ExifTags.Base.Orientation, 1) if image.format == "WEBP" else None
-            )
-    except Exception as error:  # Pillow's parsers raise many types on damaged headers.
-        message = "the image is not a JPEG, PNG, WebP, BMP or TIFF file, or is truncated or corrupt"
+        with Image.open(io.BytesIO(data), formats=_OTHER_FORMATS) as image:
+            picture = Picture(data, _count_pixels(image.height, image.width, limits))
+            if image.format == "WEBP":
+                return picture._replace(orientation=image.getexif().get(ExifTags.Base.Orientation, 1))
+            # OpenCV would allocate whatever length a damaged PNG chunk claims, up to 4 GB.
+            image.verify()
+            return picture
+    except RefusalError:
+        raise
+    except Exception as error:  # Pillow's parsers raise many types on damaged files.
+        message = f"the image is not a JPEG, PNG, WebP, BMP or TIFF file, or {_DAMAGED}"
         raise RefusalError("format", message) from error
-    return Picture(content, _count_pixels(height, width, limits), orientation=orientation)
 
 
 def _count_pixels(height: int, width: int, limits: Limits) -> int:
@@ -77,8 +85,7 @@ def decode(picture: Picture) -> Pixels:
     except cv2.error:
         bgr = None
     if bgr is None:
-        message = "the image cannot be decoded: it is truncated, corrupt or a rare variant of its format"
-        raise RefusalError("corrupt", message)
+        raise RefusalError("corrupt", f"the image cannot be decoded: {_DAMAGED}")
     return _upright(np.asarray(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, dst=bgr), np.uint8), picture.orientation)
 
 

@@ -26,7 +26,7 @@ class CpuTensorRunner:
         self._scalars = {port.name for port in self._session.get_inputs() if port.shape == []}
 
     def run(self, parts: Sequence[dict[str, NDArray[Any]]]) -> dict[str, NDArray[Any]]:
-        feed = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        feed = {name: _as_text(np.concatenate([part[name] for part in parts])) for name in parts[0]}
         # Triton has no scalars, so they travel with shape [1].
         feed.update({name: feed[name].reshape(()) for name in self._scalars})
         try:
@@ -39,3 +39,13 @@ class CpuTensorRunner:
 
     def close(self) -> None:
         pass
+
+
+def _as_text(values: NDArray[Any]) -> NDArray[Any]:
+    """Triton's BYTES are ONNX's strings, and ONNX Runtime would call `str` on a bytes object."""
+    if values.dtype != object:
+        return values
+    try:
+        return np.array([value.decode() for value in values.flat], object).reshape(values.shape)
+    except UnicodeDecodeError as error:
+        raise RefusalError("tensor", f"a BYTES input is not UTF-8 text: {error}") from None

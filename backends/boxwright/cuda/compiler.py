@@ -21,7 +21,7 @@ def compile_source(name: str, capability: tuple[int, int]) -> bytes:
     """The machine code of `kernels/NAME.cu`. This needs no GPU."""
     source = SOURCES / f"{name}.cu"
     program = call(nvrtc.nvrtcCreateProgram, source.read_bytes(), source.name.encode(), 0, [], [])
-    # Without fused multiply-add, kernels round as NumPy does, so NMS takes the same decisions on both devices.
+    # Without fused multiply-add, kernels round as NumPy does, so NMS decides alike on both devices.
     options = [b"--gpu-architecture=sm_%d%d" % capability, b"--std=c++17", b"--fmad=false", b"-lineinfo"]
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

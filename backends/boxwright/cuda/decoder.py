@@ -87,7 +87,7 @@ def _decode_or_refuse(picture: Picture) -> Pixels | RefusalError:
 
 
 def _retain_pool_memory(stream: Stream, nbytes: int) -> None:
-    """nvImageCodec allocates from the default pool, which otherwise gives all back at each synchronisation."""
+    """nvImageCodec allocates from the default pool, which otherwise empties at each synchronisation."""
     pools = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
     if call(cu.cuDeviceGetAttribute, pools, stream.device):
         pool = call(cu.cuDeviceGetDefaultMemPool, stream.device)

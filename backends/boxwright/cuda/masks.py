@@ -26,6 +26,7 @@ _MOST_CHARACTERS_A_RUN = 7
 # Masks are painted in groups of about this many 32-bit words, which bounds the memory for huge pictures.
 _WORDS_AT_ONCE = 16 << 20
 _MOST_BLOCKS_A_MASK = 64
+_FIRST_RUN_CAPACITY = 1 << 20
 
 
 class MaskEncoder:
@@ -40,7 +41,7 @@ class MaskEncoder:
         self._paint = Kernel(stream, "masks", "paint_masks", threads=128)
         self._encode = Kernel(stream, "masks", "encode_masks", threads=128)
         self._buffers = GrowingBuffers()
-        self._run_capacity = 1 << 20
+        self._run_capacity = _FIRST_RUN_CAPACITY
 
     def encode(self, kept: Sequence[Kept], placements: Sequence[Placement]) -> list[list[bytes]]:
         counts = [len(rows) for rows in kept]

@@ -1,0 +1,47 @@
+"""The input shapes that an engine is built to accept."""
+
+from collections.abc import Mapping
+
+from boxwright.manifest import BuilderOptions, ShapeRange
+from boxwright_client.errors import BoxwrightError
+
+
+def shape_ranges(
+    shapes: Mapping[str, tuple[int, ...]], max_batch: int, options: BuilderOptions
+) -> dict[str, ShapeRange]:
+    """`shape_range` for all of a graph's inputs."""
+    if unknown := options.shapes.keys() - shapes.keys():
+        raise BoxwrightError(
+            f"--shape names {min(unknown)!r}, but the graph's inputs are {', '.join(shapes)}"
+        )
+    return {name: shape_range(name, shape, max_batch, options) for name, shape in shapes.items()}
+
+
+def shape_range(name: str, shape: tuple[int, ...], max_batch: int, options: BuilderOptions) -> ShapeRange:
+    """The shapes that an engine accepts for an input whose declared `shape` has -1 where a side varies."""
+    if given := options.shapes.get(name):
+        _check_range(name, shape, given)
+        return given
+    if -1 not in shape:
+        return ShapeRange(shape, shape, shape)
+    if -1 in shape[1:] or not max_batch:
+        raise BoxwrightError(
+            f"input {name!r} has the shape {list(shape)}, and TensorRT needs a range for each -1: build with "
+            f"--shape {name}=SMALLEST:USUAL:LARGEST, each a whole shape such as 1x3x640x640"
+        )
+    usual = min(options.usual_batch or max_batch, max_batch)
+    return ShapeRange((1, *shape[1:]), (usual, *shape[1:]), (max_batch, *shape[1:]))
+
+
+def _check_range(name: str, shape: tuple[int, ...], given: ShapeRange) -> None:
+    corners = (given.smallest, given.usual, given.largest)
+    fits = all(len(corner) == len(shape) for corner in corners) and all(
+        low <= usual <= high and (side == -1 or low == high == side)
+        for side, low, usual, high in zip(shape, *corners, strict=True)
+    )
+    if not fits:
+        text = ":".join("x".join(map(str, corner)) for corner in corners)
+        raise BoxwrightError(
+            f"--shape {name}={text} does not fit that input's shape, {list(shape)}: "
+            "give three whole shapes, smallest first, that differ only where it has -1"
+        )

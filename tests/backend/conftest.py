@@ -1,0 +1,26 @@
+from contextlib import ExitStack
+
+import pytest
+from msgspec.structs import replace
+
+from boxwright.pipeline import open_pipeline
+from boxwright_tools.prepared import Prepared
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def pipeline_of(device, tmp_path_factory):
+    """Opens a prepared model in this process. Batches are small, since each size costs a GPU seconds to load."""
+    with ExitStack() as stack:
+
+        def open_(prepared, max_batch=2, **serving):
+            settings = replace(prepared.manifest.serving, device=device, max_batch=max_batch, **serving)
+            folder = tmp_path_factory.mktemp("model")
+            Prepared(replace(prepared.manifest, serving=settings), prepared.graphs).save(folder)
+            return stack.enter_context(open_pipeline(folder))
+
+        yield open_

@@ -1,0 +1,155 @@
+"""Each kernel against its CPU reference. Nothing here loads TensorRT, so it suits compute-sanitizer."""
+
+import numpy as np
+import pytest
+
+from boxwright.cpu.letterbox import letterbox
+from boxwright.cpu.masks import encode_masks
+from boxwright.cpu.roi_align import roi_align
+from boxwright.cpu.select import select
+from boxwright.geometry import place
+from boxwright.manifest import Recipe, RoiAlign, Select
+from boxwright_client.contract import Thresholds
+from tests.backend.cases import MASK_KINDS, MASK_RECIPE, mask_case, random_candidates
+
+pytest.importorskip("cuda.bindings")
+
+from boxwright.cuda import compiler, masks
+from boxwright.cuda.dlpack import Borrowed, Lender, borrow
+from boxwright.cuda.gather import Gather
+from boxwright.cuda.letterbox import NO_PICTURE, Letterbox
+from boxwright.cuda.memory import DeviceArray
+from boxwright.cuda.roi_align import RoiAlignStep
+from boxwright.cuda.select import FinalSelect, SelectStep
+from boxwright.cuda.stream import Stream
+
+
+@pytest.fixture(scope="module")
+def stream():
+    return Stream()
+
+
+def on_gpu(stream, values):
+    array = DeviceArray(values.shape, values.dtype)
+    stream.upload(array.pointer, values)
+    return array
+
+
+@pytest.mark.parametrize("capability", [(7, 5), (8, 7), (9, 0)], ids=["turing", "orin", "hopper"])
+@pytest.mark.parametrize("source", sorted(path.stem for path in compiler.SOURCES.glob("*.cu")))
+def test_every_kernel_compiles(source, capability):
+    assert compiler.compile_source(source, capability).startswith(b"\x7fELF")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "antialiased"])
+@pytest.mark.parametrize(
+    "settings", [{}, {"resize": "stretch"}, {"placement": "top_left", "rounding": "down"}]
+)
+def test_letterbox_is_within_one_level_of_the_reference(stream, interpolation, settings):
+    recipe = Recipe(height=61, width=96, interpolation=interpolation, pad=(1, 2, 3), **settings)
+    sizes = [(61, 96), (1, 1), (2, 4000), (667, 1000), (333, 17), (122, 192), (30, 41)]
+    pictures = [np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8) for size in sizes]
+    sources = [on_gpu(stream, picture) for picture in pictures]
+    canvases = stream.zeros((len(sizes) + 2, 61, 96, 3), np.uint8)
+    placed = [(source.pointer, place(recipe, *source.shape[:2])) for source in sources]
+    Letterbox(stream, recipe, canvases).run([*placed, NO_PICTURE], first_slot=1)
+    untouched, *found, blank = stream.download(canvases).astype(int)
+    assert not untouched.any()
+    assert (blank == (1, 2, 3)).all()
+    assert np.array_equal(found[0], pictures[0])
+    for canvas, picture in zip(found, pictures, strict=True):
+        assert np.abs(canvas - letterbox(picture, recipe)).max() <= 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("nms", [True, False])
+@pytest.mark.parametrize("count", [1, 37, 513, 8400])
+def test_select_keeps_the_same_rows_as_the_reference(stream, count, nms):
+    settings = [(0.25, 0.7, 100), (0, 0.5, 1000), (1, 0.5, 100), (0.5, 0, 3), (0, 1, 300), (0, 0.25, 100)]
+    thresholds = [Thresholds(*values) for values in settings]
+    candidates = np.stack([random_candidates(seed, count) for seed in range(len(settings))])
+    candidates[0, ::5, 0], candidates[0, 1::5, 4] = np.inf, np.nan
+    candidates[-1, :, 4] = 0.5  # every candidate passes, and all tie
+    selector = FinalSelect(stream, on_gpu(stream, candidates), nms)
+    selector.run(thresholds)
+    stream.synchronize()
+    for kept, own, wanted in zip(selector.results(len(settings)), candidates, thresholds, strict=True):
+        rows = select(own, wanted, nms)
+        assert kept[:, 6].tolist() == rows.tolist()
+        assert np.array_equal(kept[:, :6], own[rows])
+
+
+@pytest.mark.gpu
+def test_a_select_step_clears_the_rows_of_the_batch_before(stream):
+    candidates = random_candidates(0, 90)[None]
+    tensors = {"in": on_gpu(stream, candidates)}
+    step = SelectStep(stream, Select(candidates="in", output="out", count=40, iou_threshold=0.5), tensors)
+    for score in (0, 0.9):
+        step.set_thresholds([Thresholds(score)])
+        step.enqueue(1)
+    rows = select(candidates[0], Thresholds(0.9, 0.5))
+    assert 0 < len(rows) < 40
+    assert np.array_equal(
+        stream.download(tensors["out"])[0], np.pad(candidates[0, rows], [(0, 40 - len(rows)), (0, 0)])
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float16, 4e-3)])
+def test_roi_align_agrees_with_the_reference(stream, dtype, tolerance):
+    random = np.random.default_rng(0)
+    step = RoiAlign(
+        features=("a", "b"), strides=(8, 16), boxes="boxes", output="out", size=3, canonical_side=64.0
+    )
+    features = [random.normal(size=(2, *size, 70)).astype(dtype) for size in [(13, 17), (7, 9)]]
+    boxes = np.stack([random_candidates(seed, 20, side=150) for seed in range(2)]) - 10.3
+    boxes[0, :3, :4] = [(0, 0, 0, 0), (np.nan, 0, np.inf, 9), (500, 500, 600, 600)]
+    tensors = {
+        name: on_gpu(stream, values)
+        for name, values in zip(("a", "b", "boxes"), (*features, boxes), strict=True)
+    }
+    roi_step = RoiAlignStep(stream, step, tensors)
+    roi_step.enqueue(2)
+    expected = [roi_align(step, [level[slot] for level in features], boxes[slot]) for slot in range(2)]
+    np.testing.assert_allclose(stream.download(tensors["out"]), expected, atol=tolerance)
+
+
+def check_masks(stream, kind, cases):
+    batch = {
+        name: on_gpu(stream, np.stack([tensors[name] for tensors, _, _ in cases])) for name in cases[0][0]
+    }
+    encoder = masks.MaskEncoder(stream, kind, MASK_RECIPE, batch)
+    found = encoder.encode([kept for _, kept, _ in cases], [placement for _, _, placement in cases])
+    assert found == [encode_masks(kind, MASK_RECIPE, *case) for case in cases]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", MASK_KINDS)
+def test_masks_are_the_same_text_as_the_references(stream, kind):
+    cases = [
+        mask_case(kind, seed, size)
+        for seed, size in enumerate([(64, 96), (301, 203), (1, 1), (3, 500), (33, 9)])
+    ]
+    nothing_found = (cases[0][0], cases[0][1][:0], cases[0][2])
+    check_masks(stream, kind, [*cases[:2], nothing_found, *cases[2:]])
+    check_masks(stream, kind, [nothing_found])
+
+
+@pytest.mark.gpu
+def test_masks_that_outgrow_the_buffers_are_still_right(stream, monkeypatch):
+    monkeypatch.setattr(masks, "_WORDS_AT_ONCE", 3000)
+    monkeypatch.setattr(masks, "_FIRST_RUN_CAPACITY", 10)
+    check_masks(stream, "prototypes", [mask_case("prototypes", seed, (480, 700)) for seed in range(2)])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("slot_bytes", [7, 4096])
+def test_gather_joins_parts_from_the_gpu_and_the_host(stream, slot_bytes):
+    values = np.random.default_rng(0).integers(1, 256, (5, slot_bytes), np.uint8)
+    lender = Lender(on_gpu(stream, values), stream.gpu.index)
+    on_host = Borrowed(values[:1].ctypes.data, (1, slot_bytes), None)
+    target = stream.zeros((5, slot_bytes), np.uint8)
+    gather = Gather(stream, slots=5)
+    gather.run(target, [borrow(lender.lend(3, 5)), on_host, borrow(lender.lend(1, 2))])
+    assert np.array_equal(stream.download(target), [*values[[3, 4, 0, 1]], 0 * values[0]])

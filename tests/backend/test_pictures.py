@@ -1,0 +1,166 @@
+import contextlib
+import io
+import random
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from boxwright.jpeg import read_jpeg_header
+from boxwright.manifest import Limits
+from boxwright.pictures import Picture, admit, decode_picture, within_budget
+from boxwright.refusal import RefusalError
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")
+
+UNDECODABLE = ("testorig12.jpg", "hpredict_cmyk.tiff")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
+# Smooth, so that lossy formats keep it, and with no symmetry.
+SCENE = np.stack([*np.meshgrid(np.arange(96) * 2, np.arange(64) * 3), np.full((64, 96), 40)], -1).astype(
+    np.uint8
+)
+
+
+def saved(image_format, mode="RGB", **options):
+    file = io.BytesIO()
+    Image.fromarray(SCENE).convert(mode).save(file, image_format, **options)
+    return file.getvalue()
+
+
+def seen_by_pillow(data):
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return np.asarray(image.convert("RGBA"))
+
+
+@pytest.fixture
+def decoded(device):
+    """The pixels that a device's letterbox is given for a file."""
+    if device == "cpu":
+        yield decode_picture
+        return
+    from boxwright.cuda.decoder import Decoder
+    from boxwright.cuda.stream import Stream
+
+    stream = Stream()
+
+    def decode_on_gpu(data):
+        (picture,) = decoder.decode([admit(data, Limits())])
+        if isinstance(picture, RefusalError):
+            raise picture
+        pixels = np.empty((picture.height, picture.width, 3), np.uint8)
+        stream.copy(pixels.ctypes.data, picture.pointer, pixels.nbytes)
+        stream.synchronize()
+        return pixels
+
+    with contextlib.closing(Decoder(stream, 1 << 20)) as decoder:
+        yield decode_on_gpu
+
+
+def mean_error(pixels, data):
+    """Against Pillow, over the pixels that are opaque."""
+    expected = seen_by_pillow(data)
+    assert pixels.shape == (*expected.shape[:2], 3)
+    return np.abs(pixels.astype(int) - expected[..., :3])[expected[..., 3] >= expected[..., 3].max()].mean()
+
+
+@pytest.mark.parametrize("image_format", ["JPEG", "PNG", "WEBP", "TIFF"])
+def test_every_exif_orientation_comes_out_upright(decoded, image_format):
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        data = saved(image_format, exif=exif)
+        assert mean_error(decoded(data), data) < 2, orientation
+
+
+def test_files_as_cameras_and_editors_save_them(decoded):
+    deep_grey = io.BytesIO()
+    Image.fromarray(SCENE[..., 0].astype(np.uint16) * 257).save(deep_grey, "TIFF")
+    files = {
+        "progressive": saved("JPEG", progressive=True),
+        "cmyk": saved("JPEG", "CMYK"),
+        "grey": saved("JPEG", "L"),
+        "stored as rgb": saved("JPEG", keep_rgb=True),
+        "alpha": saved("PNG", "RGBA"),
+        "palette": saved("PNG", "P"),
+        "16-bit grey": deep_grey.getvalue(),
+        **{f"{name} with bytes after the end": saved(name) + b"\0trailer" * 9 for name in FORMATS},
+    }
+    errors = {name: mean_error(decoded(data), data) for name, data in files.items()}
+    assert {name: error for name, error in errors.items() if error >= 2} == {}
+
+
+def test_real_files_in_awkward_forms(decoded, data_dir):
+    errors = {}
+    for path in sorted(path for path in data_dir.glob("images/*/*") if path.parent.name != "LICENSES"):
+        data = path.read_bytes()
+        if path.name in UNDECODABLE:
+            with pytest.raises(RefusalError, match=r"12 bits|rare variant"):
+                decoded(data)
+        else:
+            errors[path.name] = mean_error(decoded(data), data)
+    assert len(errors) > 50
+    assert errors.pop("rgb16-565.bmp") < 4  # decoders widen 5 bits to 8 differently; this is half a step
+    assert {name: error for name, error in errors.items() if error >= 2} == {}
+
+
+@pytest.mark.parametrize("image_format", FORMATS)
+def test_a_truncated_file_is_refused(image_format):
+    data = saved(image_format)
+    for length in (12, len(data) // 2, len(data) * 9 // 10):
+        with pytest.raises(RefusalError, match="truncated"):
+            decode_picture(data[:length])
+
+
+@pytest.mark.parametrize(
+    ("content", "limits", "cause", "message"),
+    [
+        (b"", Limits(), "empty", "0 bytes"),
+        (b"hello", Limits(), "format", "not a JPEG, PNG"),
+        (saved("PNG")[:33] + b"\x7f" + saved("PNG")[34:], Limits(), "format", "corrupt"),  # a 2 GB chunk
+        (saved("GIF"), Limits(), "format", "not a JPEG, PNG"),
+        (saved("PNG"), Limits(max_image_bytes=50), "too_large", "the limit is 50"),
+        *[(saved(name), Limits(max_image_pixels=6000), "too_large", "96x64") for name in FORMATS],
+        (SCENE, Limits(max_image_pixels=6000), "too_large", "96x64"),
+        (SCENE[:0], Limits(), "tensor", r"\[0, 96, 3\]"),
+        (SCENE / 255, Limits(), "tensor", "float64"),
+        (b"\xff\xd8" + b"\xff" * 20_000, Limits(), "corrupt", "segments"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_refusal_names_its_cause_before_any_decoding(content, limits, cause, message):
+    with pytest.raises(RefusalError, match=message) as refusal:
+        admit(content, limits)
+    assert refusal.value.cause == cause
+
+
+def test_only_jpegs_that_the_gpu_gets_right_count_as_plain():
+    assert read_jpeg_header(saved("JPEG")) == (64, 96, True)
+    assert read_jpeg_header(saved("JPEG", "L", progressive=True)).is_plain
+    assert not read_jpeg_header(saved("JPEG", keep_rgb=True)).is_plain
+    assert not read_jpeg_header(saved("JPEG", "CMYK")).is_plain
+
+
+@pytest.mark.parametrize("image_format", FORMATS)
+def test_fuzzed_files_are_refused_or_decode_to_the_size_admitted(image_format):
+    original, chance = saved(image_format), random.Random(0)
+    limits, refused = Limits(max_image_pixels=100_000), 0
+    for _ in range(3000 if image_format == "JPEG" else 300):
+        data = bytearray(original)
+        for _ in range(chance.randint(1, 4)):
+            at = chance.randrange(min(len(data), 700 if image_format == "JPEG" else 150))
+            data[at : at + chance.choice([0, 1, 1, 1, 5])] = chance.choice(
+                [b"", b"\xff", b"\0", chance.randbytes(1)]
+            )
+        try:
+            admitted = admit(bytes(data), limits).pixel_count
+            assert decode_picture(bytes(data), limits).size == 3 * admitted
+        except RefusalError:
+            refused += 1
+    assert refused
+
+
+def test_a_batch_is_split_to_fit_the_memory_budget():
+    pictures = [Picture(b"", pixels) for pixels in (10, 10, 20, 99, 5)]
+    assert [(run.start, run.stop) for run in within_budget(pictures, 90)] == [(0, 2), (2, 3), (3, 4), (4, 5)]
