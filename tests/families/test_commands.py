@@ -76,8 +76,8 @@ def test_a_graph_that_tensorrt_lacks_falls_back_only_under_auto(boxwright, saved
 
 
 def test_flags_override_the_recipe_and_the_serving_defaults(boxwright, saved):
-    flags = """--device cpu --resize stretch --rounding down --interpolation bicubic --placement top_left --pad 0
-        --channel-order bgr --mean 1,2,3 --std 58 --max-batch 3 --instances 2 --instances engine=1
+    flags = """--device cpu --resize stretch --rounding down --interpolation bicubic --placement top_left
+        --pad 0 --channel-order bgr --mean 1,2,3 --std 58 --max-batch 3 --instances 2 --instances engine=1
         --queue-delay-us 50 --max-queue 7 --max-image-pixels 1000000"""
 
     boxwright("build", saved(exports.yolov8()), *flags.split())

@@ -20,7 +20,7 @@ GREYS = [np.full((HEIGHT, WIDTH, 3), level, np.uint8) for level in (51, 102, 204
 
 
 def meter(net, after=lambda net, head: head):
-    """YOLOv8's layout with one box, whose score is the brightness that the network sees, over 1000, plus 0.5."""
+    """YOLOv8's layout with one box. Its score is 0.5 plus a thousandth of the brightness seen."""
     table, slope = np.zeros((2, 7, CELLS))
     table[:5, 0], slope[4, 0] = [20, 20, 10, 10, 0.5], 0.001
     return net.finish(exports.ULTRALYTICS, output0=after(net, net.emit(table, slope)))
@@ -36,7 +36,10 @@ def test_a_fixed_batch_becomes_dynamic(batch, prepare, detect):
         nothing = net.constant([])
         return net.op("Resize", picture, nothing, nothing, net.integers(batch, 3, 2 * HEIGHT, 2 * WIDTH))
 
-    prepared = prepare(meter(Network(batch=batch, opset=11, prepare=enlarge)))
+    def join_a_constant(net, head):
+        return net.concat([net.slice(head, 1, 0, 6), net.constant(np.zeros((batch, 1, CELLS)))], 1)
+
+    prepared = prepare(meter(Network(batch=batch, opset=11, prepare=enlarge), join_a_constant))
 
     assert prepared.manifest.steps[0].batched
     assert seen(detect(prepared, GREYS)) == [0.2, 0.4, 0.8]
@@ -46,12 +49,12 @@ def first_picture_only(net, head):
     return net.op("Add", net.op("Mul", head, 0.0), net.slice(head, 0, 0, 1))
 
 
-def joined_with_a_constant(net, head):
-    return net.concat([net.slice(head, 1, 0, 6), net.constant(np.zeros((1, 1, CELLS)))], 1)
+def squeezed(net, head):
+    return net.op("Unsqueeze", net.op("Squeeze", head, net.integers(0)), net.integers(0))
 
 
 @pytest.mark.parametrize("batch", [1, "batch"])
-@pytest.mark.parametrize("fault", [first_picture_only, joined_with_a_constant])
+@pytest.mark.parametrize("fault", [first_picture_only, squeezed])
 def test_a_graph_that_batches_wrongly_runs_image_by_image(fault, batch, prepare, detect):
     prepared = prepare(meter(Network(batch=batch), fault))
 

@@ -13,7 +13,7 @@ PICTURE = np.zeros((HEIGHT, WIDTH, 3), np.uint8)
 
 
 def counting_export():
-    """Like PicoDet: one picture at a time, and rows with no batch axis. Brighter pictures hold more objects."""
+    """Like PicoDet, it takes one picture and gives no batch axis. Brighter pictures hold more objects."""
     net = Network("image", batch=1, opset=11)
     left, top = np.arange(50) % 10 * 9, np.arange(50) // 10 * 12
     factors = net.reshape(net.input("scale_factor", 2), 1, 1, 2)

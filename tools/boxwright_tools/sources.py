@@ -22,8 +22,6 @@ _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt")
 def prepare(source: str, options: SourceOptions) -> Prepared:
     """A detector's graphs come back in FP32, unless the export was already quantised."""
     kind = kind_of(source)
-    if options.tensors and (options.family or options.labels or options.recipe):
-        raise BoxwrightError("--tensors serves a model unchanged, so it takes no family, labels or recipe")
     if kind == "checkpoint":
         return _prepare_checkpoint(Path(source), options)
     if kind == "engine" and not options.tensors:

@@ -1,5 +1,6 @@
 """Gives a wrapped graph a dynamic batch and otherwise constant shapes, and proves it by a trial."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -109,16 +110,40 @@ def _freed(model: onnx.ModelProto, trace: Trace, batch: int) -> onnx.ModelProto:
     builder = GraphBuilder(freed, PICK)
     fed = (node.output[0] for node in model.graph.node if node.name.startswith(FRONT))
     varying = editing.descendants(model, fed, stop_at=_SHAPE_READERS)
-    for node in freed.graph.node:
-        if node.op_type not in ("Reshape", "Resize") or node.input[0] not in varying:
-            continue
-        before, after = trace.shapes[node.input[0]], trace.shapes[node.output[0]]
-        if node.op_type == "Reshape" and after:
-            _retarget(builder, node, [0 if before[:1] == after[:1] == (batch,) else -1, *after[1:]])
-        elif node.op_type == "Resize" and any(node.input[3:]) and not editing.attribute(node, "axes"):
-            node.input[2:] = [builder.constant(np.divide(after, before))]
+    del freed.graph.node[:]
+    for original in model.graph.node:
+        node = copy.deepcopy(original)
+        if node.op_type == "Concat" and not varying.isdisjoint(node.input):
+            _grow_constant_pieces(builder, node, trace, varying)
+        elif node.op_type in ("Reshape", "Resize") and node.input[0] in varying:
+            _free_target(builder, node, trace, batch)
+        freed.graph.node.append(node)
     editing.prune(freed)
     return freed
+
+
+def _free_target(builder: GraphBuilder, node: onnx.NodeProto, trace: Trace, batch: int) -> None:
+    before, after = trace.shapes[node.input[0]], trace.shapes[node.output[0]]
+    if node.op_type == "Reshape" and after:
+        _retarget(builder, node, [0 if before[:1] == after[:1] == (batch,) else -1, *after[1:]])
+    elif node.op_type == "Resize" and any(node.input[3:]) and not editing.attribute(node, "axes"):
+        node.input[2:] = [builder.constant(np.divide(after, before))]
+
+
+def _grow_constant_pieces(
+    builder: GraphBuilder, concat: onnx.NodeProto, trace: Trace, varying: set[str]
+) -> None:
+    """Concat does not broadcast, so a constant such as YOLOv6's objectness has to follow the batch."""
+    rank = len(trace.shapes[concat.output[0]])
+    if editing.attribute(concat, "axis") % rank == 0 or varying.issuperset(concat.input):
+        return
+    leader = next(name for name in concat.input if name in varying)
+    batch = builder.slice(builder.op("Shape", leader), 0, 0, 1)
+    shape = builder.concat([batch, builder.integers(*[1] * (rank - 1))], 0)
+    concat.input[:] = [
+        name if name in varying else builder.op("Expand", builder.slice(name, 0, 0, 1), shape)
+        for name in concat.input
+    ]
 
 
 def _same_results(model: onnx.ModelProto, solos: list[Trace]) -> bool:
