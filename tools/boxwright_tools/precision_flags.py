@@ -126,7 +126,7 @@ Shapes = Annotated[
     typer.Option(
         "--shape",
         metavar="INPUT=SMALLEST:USUAL:LARGEST",
-        help="With --tensors, the range of an input whose sides vary, each like 1x3x640x640. May be repeated.",
+        help="With --tensors, the range of an input whose sides vary, each like 1x3x640x640. Repeatable.",
         rich_help_panel=_BUILDER,
     ),
 ]

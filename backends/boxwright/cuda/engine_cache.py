@@ -58,16 +58,23 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(msgspec.msgpack.encode(parts, order="deterministic")).hexdigest()[:32]
 
 
+def find(key: str, origin: Origin) -> CachedEngine | None:
+    """The entry for this key and origin, if it is there and undamaged."""
+    entry = _entry(key, origin)
+    receipt = _read_receipt(entry.plan)
+    is_sound = receipt and entry.plan.is_file() and receipt == _receipt_for(entry.plan.read_bytes(), origin)
+    return entry if is_sound else None
+
+
 def find_or_build(key: str, origin: Origin, build: Callable[[], bytes]) -> CachedEngine:
-    """The entry for this key and origin. Of several processes that miss it at once, one calls `build`."""
-    folder = cache_root() / "engines" / digest(key, origin)
-    entry = CachedEngine(folder / "engine.plan", folder / "runtime.cache")
+    """Of several processes that miss an entry at once, one calls `build`."""
+    entry = _entry(key, origin)
     try:
         # Looking before locking lets a read-only cache serve.
-        if not _is_sound(entry.plan, origin):
-            folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder / "build.lock"):
-                if not _is_sound(entry.plan, origin):
+        if not find(key, origin):
+            entry.plan.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(entry.plan.with_name("build.lock")):
+                if not find(key, origin):
                     _store(entry, origin, build())
     except OSError as error:
         raise BoxwrightError(
@@ -82,18 +89,19 @@ def origin_of(plan: Path) -> Origin | None:
     return receipt.origin if receipt else None
 
 
+def _entry(key: str, origin: Origin) -> CachedEngine:
+    folder = cache_root() / "engines" / digest(key, origin)
+    return CachedEngine(folder / "engine.plan", folder / "runtime.cache")
+
+
 def _store(entry: CachedEngine, origin: Origin, plan: bytes) -> None:
     entry.runtime_cache.unlink(missing_ok=True)
     write_atomically(entry.plan, plan)
-    receipt = _Receipt(origin, hashlib.sha256(plan).hexdigest())
-    write_atomically(_receipt_file(entry.plan), msgspec.json.encode(receipt))
+    write_atomically(_receipt_file(entry.plan), msgspec.json.encode(_receipt_for(plan, origin)))
 
 
-def _is_sound(plan: Path, origin: Origin) -> bool:
-    receipt = _read_receipt(plan)
-    if receipt is None or not plan.is_file():
-        return False
-    return receipt == _Receipt(origin, hashlib.sha256(plan.read_bytes()).hexdigest())
+def _receipt_for(plan: bytes, origin: Origin) -> _Receipt:
+    return _Receipt(origin, hashlib.sha256(plan).hexdigest())
 
 
 def _read_receipt(plan: Path) -> _Receipt | None:

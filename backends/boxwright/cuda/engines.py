@@ -5,15 +5,16 @@ way in TensorRT 11 and RTX, and it works in 10.
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from boxwright.cuda import engine_cache, tensorrt_api
 from boxwright.cuda.engine_cache import CachedEngine, Origin
+from boxwright.cuda.engine_shapes import shape_ranges
 from boxwright.cuda.probe import Gpu, find_gpus
-from boxwright.manifest import BuilderOptions, Detector, Graph, Manifest, ShapeRange
+from boxwright.manifest import BuilderOptions, Detector, Graph, Manifest
 from boxwright_client.errors import BoxwrightError
 
 _DEFAULT_OPTIONS = BuilderOptions()
@@ -21,6 +22,7 @@ _DEFAULT_OPTIONS = BuilderOptions()
 _NOT_IN_RTX = ("NonMaxSuppression", "NonZero", "RoiAlign")
 _PLUGIN_REMEDY = "export the model without it, or name a library that implements it with --plugin"
 _MIB = 1 << 20
+_TURING = (7, 5)
 
 
 def batch_limit(manifest: Manifest, step: Graph) -> int:
@@ -30,52 +32,54 @@ def batch_limit(manifest: Manifest, step: Graph) -> int:
     return 1 if isinstance(manifest.model, Detector) else 0
 
 
-def ensure_engine(graph_file: Path, max_batch: int, options: BuilderOptions, gpu: Gpu) -> CachedEngine:
-    """The cached engine, built first if need be. `gpu` must be the calling thread's current CUDA device."""
-    graph_hash = hashlib.sha256(graph_file.read_bytes()).hexdigest()
-    tensorrt_api.load_plugins(options.plugin_libraries)
-    origin = Origin(tensorrt_api.version(), _describe(gpu))
-    timing_file = engine_cache.cache_root() / "timing" / engine_cache.digest(origin)
-    return engine_cache.find_or_build(
-        engine_cache.digest(graph_hash, max_batch, options),
-        origin,
-        lambda: build_plan(graph_file, max_batch, options, timing_file),
-    )
+def ensure_engine(graph_file: Path, max_batch: int, options: BuilderOptions, gpu: Gpu | None) -> CachedEngine:
+    """The cached engine, built first if need be. `gpu` must be the calling thread's current CUDA device.
+
+    With no GPU, TensorRT-RTX builds an engine that later calls take over for any GPU from Ampere on.
+    """
+    key = engine_cache.digest(hashlib.sha256(graph_file.read_bytes()).hexdigest(), max_batch, options)
+    portable = Origin(tensorrt_api.version(), "any GPU from Ampere on")
+    origin = Origin(tensorrt_api.version(), _describe(gpu)) if gpu else portable
+
+    def build() -> bytes:
+        ready = engine_cache.find(key, portable) if gpu and gpu.capability > _TURING else None
+        return ready.plan.read_bytes() if ready else build_plan(graph_file, max_batch, options, gpu)
+
+    return engine_cache.find_or_build(key, origin, build)
 
 
 def build_plan(
-    graph: bytes | Path,
-    max_batch: int,
-    options: BuilderOptions = _DEFAULT_OPTIONS,
-    timing_file: Path | None = None,
+    graph: bytes | Path, max_batch: int, options: BuilderOptions = _DEFAULT_OPTIONS, gpu: Gpu | None = None
 ) -> bytes:
     """Build an engine for batches of 1 to `max_batch`. TensorRT-RTX needs no GPU for this."""
-    trt = tensorrt_api.load_tensorrt()
     check_options(options)
     builder = _new_builder()
-    network, parser, problems = _parse(builder, graph)
+    # TensorRT 10 offers DLA only to weakly typed networks, which are the ones with precision flags.
+    weakly_typed = options.dla_core is not None and hasattr(tensorrt_api.load_tensorrt().BuilderFlag, "FP16")
+    network, parser, problems = _parse(builder, graph, weakly_typed)
     if problems:
-        raise BoxwrightError(f"{tensorrt_api.version()} cannot take this graph: {'; '.join(problems)}")
-    config = builder.create_builder_config()
+        raise refusal(problems)
+    config = _configure(builder, options, gpu)
     _add_profile(builder, network, config, max_batch, options)
-    if options.workspace_mib:
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib * _MIB)
-    if options.sparse_weights:
-        config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
-    if options.dla_core is not None:
-        config.default_device_type = trt.DeviceType.DLA
-        config.DLA_core = options.dla_core
-        config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
-    timing_file = timing_file if options.timing_cache else None
-    timings = _attach_timings(config, timing_file) if timing_file else None
+    if weakly_typed:
+        _hold_types(network, config)
+    timing_file = (
+        engine_cache.cache_root() / "timing" / engine_cache.digest(tensorrt_api.version(), gpu and gpu.name)
+    )
+    timings = _attach_timings(config, timing_file) if options.timing_cache else None
     plan = builder.build_serialized_network(network, config)
     del parser  # it owns the weights, so it had to live until here
     if plan is None:
         reasons = "; ".join(tensorrt_api.build_logger().errors[:3]) or "see its log"
         raise BoxwrightError(f"{tensorrt_api.version()} could not build an engine: {reasons}")
-    if timing_file and timings:
+    if timings:
         engine_cache.write_atomically(timing_file, bytes(timings.serialize()))
     return bytes(plan)
+
+
+def refusal(problems: Iterable[str]) -> BoxwrightError:
+    """The error for what `unsupported` found."""
+    return BoxwrightError(f"{tensorrt_api.version()} cannot take this graph: {'; '.join(problems)}")
 
 
 def unsupported(graph: bytes | Path, plugin_libraries: Iterable[str] = ()) -> list[str]:
@@ -94,7 +98,7 @@ def check_options(options: BuilderOptions) -> None:
         if not 0 <= options.dla_core < cores:
             raise BoxwrightError(
                 f"--dla-core {options.dla_core}: {tensorrt_api.version()} finds {cores} DLA cores here; "
-                "DLA needs TensorRT 10 on a Jetson that has one"
+                "it needs a Jetson that has one, and JetPack's TensorRT"
             )
 
 
@@ -136,10 +140,12 @@ def _new_builder() -> Any:
         raise BoxwrightError(f"{tensorrt_api.version()} does not start: {'; '.join(log.errors)}") from error
 
 
-def _parse(builder: Any, graph: bytes | Path) -> tuple[Any, Any, list[str]]:
+def _parse(builder: Any, graph: bytes | Path, weakly_typed: bool = False) -> tuple[Any, Any, list[str]]:
     """The network, the parser that owns its weights, and the problems found."""
     trt = tensorrt_api.load_tensorrt()
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    network = builder.create_network(
+        0 if weakly_typed else 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    )
     parser = trt.OnnxParser(network, tensorrt_api.build_logger())
     if not parser.parse(graph if isinstance(graph, bytes) else graph.read_bytes()):
         errors = (parser.get_error(index) for index in range(parser.num_errors))
@@ -158,6 +164,35 @@ def _explain(operator: str, description: str) -> str:
     return " ".join(f"{operator} {description}".split())
 
 
+def _configure(builder: Any, options: BuilderOptions, gpu: Gpu | None) -> Any:
+    trt = tensorrt_api.load_tensorrt()
+    config = builder.create_builder_config()
+    if options.workspace_mib:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib * _MIB)
+    if options.sparse_weights:
+        config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
+    if options.dla_core is not None:
+        config.default_device_type = trt.DeviceType.DLA
+        config.DLA_core = options.dla_core
+        config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
+    if tensorrt_api.is_rtx() and gpu and gpu.capability == _TURING:  # its usual engines start at Ampere
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(trt.ComputeCapability.SM75, 0)
+    return config
+
+
+def _hold_types(network: Any, config: Any) -> None:
+    """Allow FP16 in a weakly typed network, but not for the arithmetic that the graph does in FP32."""
+    trt = tensorrt_api.load_tensorrt()
+    config.set_flag(trt.BuilderFlag.FP16)
+    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    for layer in map(network.get_layer, range(network.num_layers)):
+        is_arithmetic = layer.type in (trt.LayerType.ELEMENTWISE, trt.LayerType.REDUCE, trt.LayerType.UNARY)
+        if is_arithmetic and layer.get_output(0).dtype == trt.float32:
+            layer.precision = trt.float32
+            layer.set_output_type(0, trt.float32)
+
+
 def _add_profile(builder: Any, network: Any, config: Any, max_batch: int, options: BuilderOptions) -> None:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     shapes = {tensor.name: tuple(tensor.shape) for tensor in inputs}
@@ -167,45 +202,6 @@ def _add_profile(builder: Any, network: Any, config: Any, max_batch: int, option
         for name in varying:
             profile.set_shape(name, ranges[name].smallest, ranges[name].usual, ranges[name].largest)
         config.add_optimization_profile(profile)
-
-
-def shape_ranges(
-    shapes: Mapping[str, tuple[int, ...]], max_batch: int, options: BuilderOptions
-) -> dict[str, ShapeRange]:
-    """`shape_range` for all of a graph's inputs."""
-    if unknown := options.shapes.keys() - shapes.keys():
-        raise BoxwrightError(f"--shape names {min(unknown)!r}, but the graph's inputs are {', '.join(shapes)}")
-    return {name: shape_range(name, shape, max_batch, options) for name, shape in shapes.items()}
-
-
-def shape_range(name: str, shape: tuple[int, ...], max_batch: int, options: BuilderOptions) -> ShapeRange:
-    """The shapes that an engine accepts for an input whose declared `shape` has -1 where a side varies."""
-    if given := options.shapes.get(name):
-        _check_range(name, shape, given)
-        return given
-    if -1 not in shape:
-        return ShapeRange(shape, shape, shape)
-    if -1 in shape[1:] or not max_batch:
-        raise BoxwrightError(
-            f"input {name!r} has the shape {list(shape)}, and TensorRT needs a range for each -1: build with "
-            f"--shape {name}=SMALLEST:USUAL:LARGEST, each a whole shape such as 1x3x640x640"
-        )
-    usual = min(options.usual_batch or max_batch, max_batch)
-    return ShapeRange((1, *shape[1:]), (usual, *shape[1:]), (max_batch, *shape[1:]))
-
-
-def _check_range(name: str, shape: tuple[int, ...], given: ShapeRange) -> None:
-    corners = (given.smallest, given.usual, given.largest)
-    fits = all(len(corner) == len(shape) for corner in corners) and all(
-        low <= usual <= high and (side == -1 or low == high == side)
-        for side, low, usual, high in zip(shape, *corners, strict=True)
-    )
-    if not fits:
-        text = ":".join("x".join(map(str, corner)) for corner in corners)
-        raise BoxwrightError(
-            f"--shape {name}={text} does not fit that input's shape, {list(shape)}: "
-            "give three whole shapes, smallest first, that differ only where it has -1"
-        )
 
 
 def _attach_timings(config: Any, timing_file: Path) -> Any:

@@ -61,12 +61,14 @@ def build_logger() -> Any:
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
+            self._warned: set[str] = set()  # some warnings come once for every layer
 
         def log(self, severity: int, message: str) -> None:
             if int(severity) <= int(trt.Logger.ERROR):
                 self.errors.append(" ".join(message.split()))
-            elif int(severity) == int(trt.Logger.WARNING):
-                logging.getLogger(__name__).warning("TensorRT: %s", message)
+            elif int(severity) == int(trt.Logger.WARNING) and message not in self._warned:
+                self._warned.add(message)
+                logging.getLogger(__name__).warning("TensorRT: %s", message.strip())
 
     return BuildLogger()
 

@@ -25,8 +25,8 @@ def confident_count(found: Found) -> int:
 def disagreement(pairs: Iterable[tuple[Found, Found]]) -> float:
     """From 0, where each picture's two results are the same, to 1, where they share nothing.
 
-    Detections of one class are paired by overlap. A pair shares its lower score times its IoU, out of its higher
-    score; a detection left alone shares none of its score. Only those with a confident score count.
+    Detections of one class are paired by overlap. A pair shares its lower score times its IoU, out of its
+    higher score; a detection left alone shares none of its score. Only those with a confident score count.
     """
     shared, total = np.sum([_shared_and_total(*pair) for pair in pairs], axis=0)
     return float(1 - shared / total) if total else 0.0

@@ -5,12 +5,11 @@ advance, are at most 0.8% wide, and take the same memory for any number of image
 """
 
 import hashlib
-import io
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from onnxruntime.quantization.calibrate import HistogramCollector
@@ -35,17 +34,15 @@ def calibrate(
     prepared: Prepared, tensors: Mapping[str, Sequence[str]], images: Sequence[Path], method: Method
 ) -> dict[str, dict[str, float]]:
     """The largest magnitude to represent, for each of `tensors`, which are listed by graph file."""
-    keys = [running.qualified(file, name) for file, names in tensors.items() for name in names]
-    cache_file = _cache_file(prepared, keys, images)
-    histograms = _read_cache(cache_file)
-    if histograms is None:
-        histograms = np.zeros((len(keys), _BINS), np.int64)
-        pictures = samples.pictures(samples.progress(images, "calibrating"), prepared.manifest.serving.limits)
-        for values in running.watch(prepared, tensors, pictures):
-            for histogram, key in zip(histograms, keys, strict=True):
-                histogram += histogram_of(values[key])
-        _write_cache(cache_file, histograms)
-    limits = dict(zip(keys, (choose_limit(histogram, method) for histogram in histograms), strict=True))
+    cache_file = _cache_file(prepared, tensors, images, method)
+    try:
+        limits = msgspec.json.decode(cache_file.read_bytes(), type=dict[str, float])
+        log.print("using the cached ranges of this graph on these images")
+    except (OSError, ValueError, msgspec.DecodeError):
+        histograms = list(_histograms(prepared, tensors, images).items())
+        limits = {key: choose_limit(h, method) for key, h in samples.progress(histograms, "choosing ranges")}
+        with suppress(OSError):  # a read-only cache only costs time
+            engine_cache.write_atomically(cache_file, msgspec.json.encode(limits))
     return {file: {n: limits[running.qualified(file, n)] for n in names} for file, names in tensors.items()}
 
 
@@ -78,27 +75,21 @@ def _least_divergent(positive: Histogram, negative: Histogram, peak: float) -> f
     return float(max(-low, high))
 
 
-def _cache_file(prepared: Prepared, keys: Sequence[str], images: Sequence[Path]) -> Path:
-    graphs = [hashlib.sha256(graph.SerializeToString()).digest() for graph in prepared.graphs.values()]
-    contents = sorted(hashlib.sha256(path.read_bytes()).digest() for path in images)
-    name = engine_cache.digest(graphs, prepared.manifest.model, keys, contents)
-    return engine_cache.cache_root() / "calibration" / f"{name}.npz"
-
-
-def _read_cache(path: Path) -> Histogram | None:
-    try:
-        with path.open("rb") as file:
-            histograms: Histogram = np.load(file)["histograms"]
-    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error):
-        return None
-    log.print("using the cached calibration of this graph on these images")
+def _histograms(
+    prepared: Prepared, tensors: Mapping[str, Sequence[str]], images: Sequence[Path]
+) -> dict[str, Histogram]:
+    histograms: dict[str, Histogram] = {}
+    pictures = samples.pictures(samples.progress(images, "calibrating"), prepared.manifest.serving.limits)
+    for watched in running.watch(prepared, tensors, pictures):
+        for key, values in watched.items():
+            histograms[key] = histograms.get(key, 0) + histogram_of(values)
     return histograms
 
 
-def _write_cache(path: Path, histograms: Histogram) -> None:
-    content = io.BytesIO()
-    np.savez_compressed(content, histograms=histograms)
-    try:
-        engine_cache.write_atomically(path, content.getvalue())
-    except OSError as error:
-        log.print(f"the calibration was not cached: {error}")
+def _cache_file(
+    prepared: Prepared, tensors: Mapping[str, Sequence[str]], images: Sequence[Path], method: Method
+) -> Path:
+    graphs = [hashlib.sha256(graph.SerializeToString()).digest() for graph in prepared.graphs.values()]
+    contents = sorted(hashlib.sha256(path.read_bytes()).digest() for path in images)
+    name = engine_cache.digest(graphs, prepared.manifest.model, tensors, contents, method, _PERCENTILE)
+    return engine_cache.cache_root() / "calibration" / f"{name}.json"

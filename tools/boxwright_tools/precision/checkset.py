@@ -39,8 +39,11 @@ class CheckSet:
         return evaluation.score(self.annotations, detections, labels)
 
 
-def open_checkset(folder: Path, annotations_file: Path | None, limits: Limits) -> CheckSet:
-    paths = list_images(folder)
+def open_checkset(
+    folder: Path, annotations_file: Path | None, limits: Limits, paths: Sequence[Path] = ()
+) -> CheckSet:
+    """`paths` are the folder's images, if they have been listed already."""
+    paths = paths or list_images(folder)
     if annotations_file is None:
         checkset = CheckSet(samples.readable(samples.spread(paths, _MOST_UNLABELLED), limits))
     else:

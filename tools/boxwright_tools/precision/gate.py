@@ -58,11 +58,11 @@ class Gate:
         count = sum(map(agreement.confident_count, self._reference))
         if count < _FEWEST_DETECTIONS:
             raise BoxwrightError(
-                f"in FP32 the model finds only {count} objects in these {len(self._reference)} images, so a check "
-                f"on them proves nothing: give images in which it finds at least {_FEWEST_DETECTIONS}"
+                f"in FP32 the model finds only {count} objects in these {len(self._reference)} images, "
+                f"so a check on them proves nothing: give images with at least {_FEWEST_DETECTIONS}"
             )
         if self._reference_aps and self._reference_aps[0] < _LEAST_AP:
             raise BoxwrightError(
-                f"in FP32 the model's AP is only {self._reference_aps[0]:.4f}, so a check by AP proves nothing: "
+                f"in FP32 the model's AP is only {self._reference_aps[0]:.4f}, which proves nothing: "
                 "see that the annotations and labels belong to these images and this model"
             )

@@ -19,7 +19,7 @@ def to_half(
     chosen: Collection[str],
     half_ports: Collection[str] = (),
 ) -> onnx.ModelProto:
-    """A copy in which the `chosen` nodes are FP16. Of its inputs and outputs, only `half_ports` change type."""
+    """A copy in which the `chosen` nodes are FP16. Of its ports, only `half_ports` change type."""
     result = editing.copy_of(model)
     graph, opset = result.graph, opset_of(model)
     del graph.node[:], graph.value_info[:]
@@ -72,7 +72,7 @@ def emulated(model: onnx.ModelProto, types: Mapping[str, int]) -> onnx.ModelProt
 
 
 class _Twins:
-    """Each FP32 tensor keeps its name and may have an FP16 twin. Either is cast from the other on first use."""
+    """Each FP32 tensor keeps its name and may have an FP16 twin. One is cast from the other on demand."""
 
     def __init__(self, graph: onnx.GraphProto, half_ports: Collection[str]) -> None:
         self._graph = graph
@@ -104,7 +104,7 @@ def _twin(name: str) -> str:
 
 
 def _cast(source: str, result: str, to: int) -> onnx.NodeProto:
-    return helper.make_node("Cast", [source], [result], f"boxwright/cast/{result}", to=to)
+    return helper.make_node("Cast", [source], [result], f"boxwright/cast/{source}>{result}", to=to)
 
 
 def _retype_cast(node: onnx.NodeProto, old: int, new: int) -> None:

@@ -39,7 +39,8 @@ def with_recent_opset(model: onnx.ModelProto) -> onnx.ModelProto:
         model = onnx.version_converter.convert_version(model, _OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
         raise BoxwrightError(
-            f"quantising needs opset {_OPSET}, and this graph does not convert ({error}): export it with that opset"
+            f"quantising needs opset {_OPSET}, and this graph does not convert ({error}): "
+            "export it with that opset"
         ) from error
     model.ir_version = max(model.ir_version, _IR_VERSION)
     return model
@@ -104,7 +105,7 @@ def _with_own_inputs(
 
 
 def _finish_scales(model: onnx.ModelProto, fp8: bool) -> None:
-    """FP8 is the same pairs with another zero's type, and scales that bring the limit to its largest value."""
+    """FP8 is the same pairs with another zero's type, and scales that fit its largest value."""
     weights = {weight.name: weight for weight in model.graph.initializer}
     pairs = {tuple(node.input[1:]) for node in model.graph.node if node.op_type == "QuantizeLinear"}
     for scale_name, zero_name in pairs:

@@ -1,8 +1,9 @@
 """Finds at build time what would otherwise stop TensorRT at serving time."""
 
 from boxwright.cuda import engines, tensorrt_api
+from boxwright.cuda.engine_shapes import shape_ranges
 from boxwright.cuda.probe import find_gpus
-from boxwright.manifest import BuilderOptions, Graph, Manifest, Precision
+from boxwright.manifest import BuilderOptions, Detector, Graph, Manifest, Precision
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.graphs.editing import declared_shape
@@ -20,6 +21,12 @@ def check_request(manifest: Manifest, asked: BuilderOptions, precision: Precisio
         raise BoxwrightError(
             f"--usual-batch {asked.usual_batch} is more than --max-batch {serving.max_batch}"
         )
+    if asked.dla_core is not None and (precision not in (None, "fp16") or serving.max_batch > 1):
+        raise BoxwrightError(
+            "DLA takes only FP16 and fixed shapes: use --dla-core with fp16 and --max-batch 1"
+        )
+    if asked.shapes and isinstance(manifest.model, Detector):
+        raise BoxwrightError("--shape is for --tensors; a detector has --size, --max-batch and --usual-batch")
     if precision == "fp8" and _builds_here(manifest):
         gpu = find_gpus()[0]
         if gpu.capability < _FIRST_FP8_CAPABILITY:
@@ -35,14 +42,14 @@ def check_ready(prepared: Prepared) -> None:
     steps = [step for step in manifest.steps if isinstance(step, Graph)]
     for step in steps:
         inputs = {value.name: declared_shape(value) for value in prepared.graphs[step.file].graph.input}
-        engines.shape_ranges(inputs, engines.batch_limit(manifest, step), manifest.builder)
+        shape_ranges(inputs, engines.batch_limit(manifest, step), manifest.builder)
     if manifest.serving.target == "jetson" or not _starts():
         return
     engines.check_options(manifest.builder)
     for step in steps:
         graph = prepared.graphs[step.file].SerializeToString()
         if problems := engines.unsupported(graph, manifest.builder.plugin_libraries):
-            raise BoxwrightError(f"{tensorrt_api.version()} cannot take this graph: {'; '.join(problems)}")
+            raise engines.refusal(problems)
 
 
 def _starts() -> bool:

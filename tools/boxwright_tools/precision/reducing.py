@@ -65,7 +65,7 @@ def _require_reducible(prepared: Prepared, options: PrecisionOptions) -> None:
         raise BoxwrightError("an engine's precision was fixed when it was built: leave out --precision")
     if manifest.precision != "fp32":
         raise BoxwrightError(
-            f"this graph is already in {manifest.precision}: leave out --precision, or start from an FP32 export"
+            f"this graph is already in {manifest.precision}: leave out --precision, or export it in FP32"
         )
     if not isinstance(manifest.model, Detector) and (options.quantises or options.images):
         raise BoxwrightError(
@@ -77,7 +77,8 @@ def _require_reducible(prepared: Prepared, options: PrecisionOptions) -> None:
 def _gated(prepared: Prepared, options: PrecisionOptions, images: Path) -> Prepared:
     limits, precision = prepared.manifest.serving.limits, str(options.precision).upper()
     calibration = _calibration_images(options.calibration, limits) if options.quantises else []
-    checkset = open_checkset(images, options.annotations, limits)
+    known_good = calibration if images == options.calibration else []
+    checkset = open_checkset(images, options.annotations, limits, known_good)
     conversion = Conversion(
         prepared, options, samples.pictures(samples.spread(checkset.images, _SURVEY_IMAGES), limits)
     )
@@ -142,4 +143,6 @@ def _report(conversion: Conversion, reduced: list[str], precision: str) -> None:
     share = conversion.share_of_work(reduced)
     log.print(f"{precision}: {len(reduced)} of {conversion.layer_count} layers, with {share:.0%} of the work")
     if names := conversion.out_of_range:
-        log.print(f"{len(names)} nodes stay in FP32, as their values do not suit FP16; the first is {names[0]}")
+        log.print(
+            f"{len(names)} nodes stay in FP32, as their values do not suit FP16; the first is {names[0]}"
+        )

@@ -14,7 +14,8 @@ from onnx import TensorProto, helper
 from boxwright.cpu.letterbox import letterbox
 from boxwright.cpu.network import Arrays, CpuNetwork
 from boxwright.cpu.session import open_session
-from boxwright.cuda.engines import batch_limit, shape_range
+from boxwright.cuda.engine_shapes import shape_range
+from boxwright.cuda.engines import batch_limit
 from boxwright.geometry import place
 from boxwright.manifest import Graph, Manifest, Tensors
 from boxwright.pictures import Pixels
@@ -124,6 +125,6 @@ def _run_tensors(graph: onnx.ModelProto, manifest: Manifest) -> Arrays:
         return dict(zip(names, session.run(names, feeds), strict=True))
     except Exception as error:  # ONNX Runtime's errors share no base class.
         raise BoxwrightError(
-            "cannot check this graph for FP16 overflow, since ONNX Runtime does not run it on a made-up input: "
+            "cannot check this graph for FP16 overflow, as ONNX Runtime fails on a made-up input: "
             f"{' '.join(str(error).split()):.300}; leave out --precision to serve it unchanged"
         ) from error

@@ -46,7 +46,7 @@ def pictures(paths: Iterable[Path], limits: Limits) -> Iterator[Pixels]:
 
 
 def made_up_pictures(height: int, width: int) -> list[Pixels]:
-    """Saturated blocks, large and small, which excite a network more than photographs do. One needs padding."""
+    """Saturated blocks, large and small, to excite a network strongly. One picture needs padding."""
     random = np.random.default_rng(0)
 
     def blocks(side: int, rows: int) -> Pixels:

@@ -37,8 +37,9 @@ def within_budget(conversion: Conversion, gate: Gate, precision: str) -> Mix:
             return mix
         best = min(best, mix, key=lambda tried: tried.loss)
     raise BoxwrightError(
-        f"{precision} is not accurate enough: the best mix of layers {gate.describe(best.loss)}. Calibrate on "
-        "images like those to be served, try another --calibration-method or --precision, or raise --max-loss"
+        f"{precision} is not accurate enough: the best mix of layers {gate.describe(best.loss)}. "
+        "Calibrate on images like those to be served, try another --calibration-method or --precision, "
+        "or raise --max-loss"
     )
 
 
