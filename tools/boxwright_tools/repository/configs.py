@@ -76,8 +76,8 @@ def _python_model(name: str, version: int, manifest: Manifest, stage: Stage) -> 
         if serving.max_queue:
             config.dynamic_batching.default_queue_policy.max_queue_size = serving.max_queue
     if stage != "tensors":
-        for port in config.input:
-            port.allow_ragged_batch = -1 in port.dims
+        for tensor in config.input:
+            tensor.allow_ragged_batch = -1 in tensor.dims
     return config
 
 
@@ -101,14 +101,14 @@ def _with_ports(manifest: Manifest, stage: Stage) -> ModelConfig:
     config = schema.ModelConfig(max_batch_size=manifest.serving.max_batch if batched else 0)
     ports = wiring.ports(manifest, stage)
     for spec in ports.inputs:
-        config.input.add(**_port(spec, batched), optional=stage in ("fused", "preprocess"))
+        config.input.add(**port(spec, batched), optional=stage in ("fused", "preprocess"))
     for spec in ports.outputs:
-        config.output.add(**_port(spec, batched))
+        config.output.add(**port(spec, batched))
     return config
 
 
-def _port(spec: TensorSpec, batched: bool) -> dict[str, object]:
+def port(spec: TensorSpec, batched: bool) -> dict[str, object]:
     kind = "STRING" if spec.dtype == "bytes" else np_to_triton_dtype(np.dtype(spec.dtype))
     # Triton has no scalars: they travel with one side of 1, which it can drop only behind a batch axis.
-    port = {"name": spec.name, "data_type": f"TYPE_{kind}", "dims": spec.shape or (1,)}
-    return {**port, "reshape": {}} if batched and not spec.shape else port
+    fields = {"name": spec.name, "data_type": f"TYPE_{kind}", "dims": spec.shape or (1,)}
+    return {**fields, "reshape": {}} if batched and not spec.shape else fields
