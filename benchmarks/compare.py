@@ -63,7 +63,16 @@ def compare(
     with tempfile.TemporaryDirectory(prefix="boxwright-compare-") as scratch:
         seconds = seconds or _SECONDS[device]
         study = Study(
-            model, images, pictures, annotations, device, seconds, Path(scratch), results_file, results
+            model,
+            images,
+            pictures,
+            annotations,
+            reference_ap,
+            device,
+            seconds,
+            Path(scratch),
+            results_file,
+            results,
         )
         if parts != ["report"] or not results:
             _record_setup(study)
@@ -74,10 +83,6 @@ def compare(
             except Exception:  # The other parts are still worth having.
                 traceback.print_exc()
                 failed.append(name)
-        if reference_ap is not None and "ap" in results.get("fused_low_score", {}):
-            study.record(
-                "fused_low_score", ap_distance=round(abs(results["fused_low_score"]["ap"] - reference_ap), 4)
-            )
     _write_report(results, folder)
     if failed:
         raise BoxwrightError(f"these parts failed: {', '.join(failed)}")

@@ -82,7 +82,9 @@ def _low_score(study: Study, server: Server, concurrency: int) -> None:
     with client_processes(study.pictures, processes) as run:
         study.record_runs("fused_low_score", [run(job, processes, study.seconds) for _ in range(REPEATS)])
     if study.annotations:
-        study.record("fused_low_score", ap=round(_average_precision(study, server, study.annotations), 4))
+        ap = _average_precision(study, server, study.annotations)
+        distance = None if study.reference_ap is None else round(abs(ap - study.reference_ap), 4)
+        study.record("fused_low_score", ap=round(ap, 4), ap_distance=distance)
 
 
 def _average_precision(study: Study, server: Server, annotations_file: Path) -> float:

@@ -18,6 +18,7 @@ import tritonclient.grpc
 
 from boxwright.manifest import Device
 from boxwright_client import contract
+from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.measuring.perf_analyzer import Load, Measurement, measure, write_input
 from boxwright_tools.server import Server, running_server
@@ -38,6 +39,7 @@ class Study:
     images: Path
     pictures: list[bytes]
     annotations: Path | None
+    reference_ap: float | None
     device: Device
     seconds: float
     scratch: Path
@@ -88,7 +90,7 @@ class Study:
         def rate(setting: dict[str, int]) -> float:
             key = tuple(setting.values())
             if key not in rates:
-                rates[key] = trial(setting, _SEARCH_SHARE * self.seconds).images_per_second
+                rates[key] = self._rate_or_zero(trial, setting)
                 self.say(f"  {name} {setting}: {rates[key]:,.1f} images/s")
             return rates[key]
 
@@ -98,6 +100,13 @@ class Study:
         tried = [{**dict(zip(axes, key, strict=True)), "images_per_second": rates[key]} for key in rates]
         self.record(name, setting=best, search=tried)
         return best
+
+    def _rate_or_zero(self, trial: Trial, setting: Setting) -> float:
+        try:
+            return trial(setting, _SEARCH_SHARE * self.seconds).images_per_second
+        except BoxwrightError as error:  # one setting may need more than the machine has
+            self.say(f"  {error}")
+            return 0
 
     def contest(self, name: str, axes: Mapping[str, Sequence[int]], trial: Trial) -> Setting:
         """Find the best setting, and record fresh runs of it."""
