@@ -9,7 +9,7 @@ NAMES = ("traffic light", "no", "007", "猫", "señal, azul")
 CATEGORIES = [{"id": number + 1, "name": name} for number, name in reversed(list(enumerate(NAMES)))]
 FILES = {
     "labels.txt": "\n\n".join(f" {name} " for name in NAMES),
-    "coco.names": "\n".join(NAMES) + "\n\n",
+    "coco.names": "\n".join(NAMES).replace(" ", "\N{NO-BREAK SPACE}") + "\n\n",
     "list.JSON": json.dumps(NAMES, ensure_ascii=False),
     "numbered.json": json.dumps(dict(reversed(list(enumerate(NAMES)))), indent=1),
     "config.json": json.dumps({"id2label": dict(enumerate(NAMES))}),

@@ -19,6 +19,7 @@ from boxwright_tools.describing import (
 )
 from boxwright_tools.graphs.builder import opset_of
 from boxwright_tools.graphs.loading import load_onnx, stored_precision
+from boxwright_tools.labels import choose_labels
 from boxwright_tools.source_options import SourceOptions
 
 
@@ -27,38 +28,43 @@ def inspect_source(source: str, options: SourceOptions) -> Iterator[str]:
     kind = sources.kind_of(source)
     if kind == "engine":
         yield from tensors.describe_engine(Path(source))
-    elif kind == "checkpoint":
-        prepared = sources.prepare(source, options)
-        yield from describe_model(prepared.manifest)
-        yield from _describe_tensorrt("as a detector", list(prepared.graphs.values()))
-    else:
-        yield from _inspect_onnx(
-            sources.model_file(source, options), options, sources.companion_folder(source)
-        )
+        return
+    if kind != "checkpoint":
+        model = load_onnx(sources.model_file(source, options))
+        yield from _describe_graph(model)
+        if not sources.is_maskrcnn(model, options):
+            yield from _describe_family(
+                families.identify(model, options, sources.companion_folder(source)), options
+            )
+            return
+    prepared = sources.prepare(source, options)
+    yield from describe_model(prepared.manifest)
+    yield from _describe_tensorrt("as a detector", list(prepared.graphs.values()))
 
 
-def _inspect_onnx(path: Path, options: SourceOptions, folder: Path) -> Iterator[str]:
-    model = load_onnx(path)
+def _describe_graph(model: onnx.ModelProto) -> Iterator[str]:
     producer = f"{model.producer_name} {model.producer_version}".strip() or "an unnamed program"
     yield line("graph", f"opset {opset_of(model)}, {stored_precision(model)}, written by {producer}")
     weights = {weight.name for weight in model.graph.initializer}
     yield from (line("input", _tensor(value)) for value in model.graph.input if value.name not in weights)
     yield from (line("output", _tensor(value)) for value in model.graph.output)
     yield from _describe_tensorrt("unchanged (--tensors)", [model])
-    if sources.is_maskrcnn(model, options):
-        yield line("family", f"{sources.MASKRCNN}, from {'--family' if options.family else 'its outputs'}")
-        return
-    found = families.identify(model, options, folder)
+
+
+def _describe_family(found: families.Identified, options: SourceOptions) -> Iterator[str]:
     yield line("family", f"{found.family.name}, from {found.evidence}")
     yield line("recipe", f"from {found.recipe_origin}")
     yield from describe_recipe(found.recipe)
-    yield line("labels", describe_labels(found.labels) if found.labels else "none: build needs --labels")
     if found.export.cut:
         yield line("NMS", f"{found.export.cut.operator} is cut off by build")
-    wrapped = families.wrap_graph(found)
-    yield line("classes", str(wrapped.head.class_count or "not stated by the graph"))
-    yield describe_batching(wrapped.batched)
-    yield from _describe_tensorrt("as a detector", [wrapped.model])
+    model, head, batched = families.wrap_graph(found)
+    yield line("classes", str(head.class_count or "not stated by the graph"))
+    if options.labels or found.labels:
+        yield line("labels", describe_labels(choose_labels(options.labels, found.labels, head.class_count)))
+    else:
+        yield line("labels", "none: build needs --labels")
+    yield describe_batching(batched)
+    yield from _describe_tensorrt("as a detector", [model])
 
 
 def _tensor(value: onnx.ValueInfoProto) -> str:

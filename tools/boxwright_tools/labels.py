@@ -58,6 +58,8 @@ def read_labels(path: Path, count: int | None = None) -> tuple[str, ...]:
         return labels_in([line for line in text.splitlines() if line.strip()])
     except UnicodeDecodeError as error:
         raise BoxwrightError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+    except json.JSONDecodeError as error:
+        raise BoxwrightError(f"{path} is not valid JSON: {error}") from error
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise BoxwrightError(f"cannot read labels from {path}: {' '.join(str(error).split())}") from error
 
@@ -86,7 +88,7 @@ def labels_in(document: object, count: int | None = None) -> tuple[str, ...]:
 
 
 def _name(entry: object) -> str:
-    name = str(entry).strip()
+    name = " ".join(str(entry).split())
     if not isinstance(entry, str | int) or not name or "\0" in name:
         raise ValueError(f"{entry!r:.60} is not a class name")
     return name

@@ -94,6 +94,8 @@ def _choose(export: Export, asked: str | None, stated: Stated) -> tuple[Family, 
     outputs = ", ".join(
         f"{name} {list(shape)}" for name, shape in zip(export.outputs, export.shapes, strict=True)
     )
+    if export.cut and export.cut.inputs:
+        outputs = f"boxes and scores through {export.cut.operator}"
     if name := asked or stated.family:
         family = _named(name)
         if name not in matches:

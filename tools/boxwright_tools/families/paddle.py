@@ -19,16 +19,13 @@ def _match(export: Export) -> Match | None:
     scaled = "scale_factor" in export.input_names
     origin = "input scale_factor, and " if scaled else ""
     shape = export.shapes[0]
+    if not scaled and "image" not in export.input_names:
+        return None
     if export.cut and yolo.has_own_nms(export):
         return Match(f"{origin}boxes and scores feed {export.cut.operator}", certain=scaled)
     if _boxes_and_scores(export):
         return Match(f"{origin}separate boxes and scores", certain=scaled)
-    if (
-        "image" in export.input_names
-        and len(export.outputs) == 1
-        and len(shape) == 3
-        and shape[1] > shape[2] > 4
-    ):
+    if not scaled and len(export.outputs) == 1 and len(shape) == 3 and shape[1] > shape[2] > 4:
         return Match(f"input image, and rows {list(shape)}")
     return None
 

@@ -13,30 +13,27 @@ from boxwright_tools.graphs.editing import constant_value
 
 _FIRST_CLASS = 5
 _ANCHORS_A_CELL = 3
+_MOST_ANCHORS = 6
 
 
 def _match_rows(export: Export, anchors: int) -> Match | None:
     if yolo.has_own_nms(export):
         return yolo.match_own_nms(export)
     shape = export.shapes[0]
-    if (
-        len(shape) != 3
-        or shape[2] <= _FIRST_CLASS + yolo.mask_channels(export)
-        or yolo.from_ultralytics(export)
-    ):
+    if yolo.from_ultralytics(export) or len(shape) != 3:
         return None
-    if shape[1] % anchors or not export.strides_for(shape[1] // anchors):
+    cells, left_over = divmod(shape[1], anchors)
+    if left_over or not export.strides_for(cells) or shape[2] <= _FIRST_CLASS + yolo.mask_channels(export):
         return None
     return Match(f"{list(shape)} has {anchors} {'row' if anchors == 1 else 'rows'} for each cell")
 
 
 def _match_v5(export: Export) -> Match | None:
-    if not yolo.has_own_nms(export) and {"stride", "names"} == {"stride", "names", "task"} & set(
-        export.metadata
-    ):
-        shape = export.shapes[0]
-        if len(shape) == 3 and shape[1] > shape[2] > _FIRST_CLASS + yolo.mask_channels(export):
-            return Match(f"YOLOv5's metadata, and rows {list(shape)}", certain=True)
+    if "stride" in export.metadata and "names" in export.metadata and not export.cut:
+        # Training can choose another number of anchors.
+        for anchors in range(2, _MOST_ANCHORS + 1):
+            if match := _match_rows(export, anchors):
+                return Match(f"YOLOv5's metadata, and {match.evidence}", certain=True)
     return _match_rows(export, _ANCHORS_A_CELL)
 
 

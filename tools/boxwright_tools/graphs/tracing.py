@@ -44,6 +44,9 @@ class Tracer:
         self._measured = [name for node in nodes for name in node.output if name]
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # Otherwise the shape probes run last, and keep every tensor of the network alive until then.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
         options.log_severity_level = _FATAL_ONLY
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         content = self._instrumented(model).SerializeToString()
