@@ -8,12 +8,18 @@ PYTEST_FLAGS ?= --numprocesses 2 --dist loadfile
 SUITABLE := import sys, ensurepip; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
 PYTHON ?= python3 python3.12 python3.11 python3.10
 
+# Tests check our calls against these builds of TensorRT's Python API, which install without its libraries.
+BINDINGS := 10 11 rtx-1.6
+BINDINGS_10 := tensorrt-cu13-bindings==10.13.3.9.post1
+BINDINGS_11 := tensorrt-cu13-bindings==11.4.0.106
+BINDINGS_rtx-1.6 := tensorrt-rtx-cu13-bindings==1.6.1.120
+
 .PHONY: demo test lint format install lock
 
 demo: install
 	$(BIN)/boxwright demo
 
-test: lint
+test: lint $(BIN)/perf_analyzer $(BINDINGS:%=.venv/tensorrt-bindings/%)
 	$(BIN)/pytest $(PYTEST_FLAGS)
 
 lint: install
@@ -30,8 +36,13 @@ install: $(INSTALLED)
 $(INSTALLED): pyproject.toml requirements/dev.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --no-deps --requirement requirements/dev.txt
 	$(BIN)/pip install --quiet --no-deps --no-build-isolation --editable .
-	$(BIN)/python -m boxwright_tools.measuring.install
 	touch $@
+
+$(BIN)/perf_analyzer: | $(INSTALLED)
+	$(BIN)/python -m boxwright_tools.measuring.install
+
+.venv/tensorrt-bindings/%: | $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --target $@ $(BINDINGS_$*)
 
 $(BIN)/pip:
 	@for python in $(PYTHON); do \

@@ -11,6 +11,6 @@ RUN install -d -o 1000 -g 1000 /models /cache
 USER 1000:1000
 ENV BOXWRIGHT_CACHE_DIR=/cache
 EXPOSE 8000 8001 8002
-HEALTHCHECK --interval=30s --timeout=20s --start-period=2m CMD ["boxwright", "probe"]
+HEALTHCHECK --interval=30s --timeout=20s --start-period=2m CMD ["boxwright", "probe", "--repo", "/models"]
 ENTRYPOINT ["boxwright"]
 CMD ["serve", "--repo", "/models", "--host", "0.0.0.0"]

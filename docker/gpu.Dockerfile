@@ -18,6 +18,6 @@ USER 1000:1000
 ENV BOXWRIGHT_CACHE_DIR=/cache
 EXPOSE 8000 8001 8002
 # A first start builds the engines.
-HEALTHCHECK --interval=30s --timeout=20s --start-period=20m CMD ["boxwright", "probe"]
+HEALTHCHECK --interval=30s --timeout=20s --start-period=20m CMD ["boxwright", "probe", "--repo", "/models"]
 ENTRYPOINT ["boxwright"]
 CMD ["serve", "--repo", "/models", "--host", "0.0.0.0"]

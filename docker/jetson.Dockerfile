@@ -19,6 +19,6 @@ USER 1000:video
 ENV BOXWRIGHT_CACHE_DIR=/cache
 EXPOSE 8000 8001 8002
 # A first start builds the engines, slowly on a small board.
-HEALTHCHECK --interval=60s --timeout=30s --start-period=60m CMD ["boxwright", "probe"]
+HEALTHCHECK --interval=60s --timeout=30s --start-period=60m CMD ["boxwright", "probe", "--repo", "/models"]
 ENTRYPOINT ["boxwright"]
 CMD ["serve", "--repo", "/models", "--host", "0.0.0.0"]

@@ -28,7 +28,7 @@ spec:
           requests: { cpu: "4", memory: 8Gi }
           limits: { cpu: "16", memory: 24Gi, nvidia.com/gpu: "1" }
         startupProbe:
-          exec: { command: [boxwright, probe] }
+          exec: { command: [boxwright, probe, --repo, /mnt/models] }
           timeoutSeconds: 20
           periodSeconds: 5
           failureThreshold: 240

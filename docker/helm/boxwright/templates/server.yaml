@@ -45,7 +45,7 @@ spec:
           resources: {{ merge $gpus .Values.resources | toJson }}
           # Triton's own health routes stay green when a worker has died.
           startupProbe:
-            exec: { command: [boxwright, probe] }
+            exec: { command: [boxwright, probe, --repo, /models] }
             timeoutSeconds: 20
             periodSeconds: 5
             failureThreshold: {{ div .Values.startupSeconds 5 | max 1 }}

@@ -1,0 +1,58 @@
+import json
+import os
+import re
+
+import pytest
+
+from boxwright_tools.server.settings import Settings
+from tests.deployment.dockerfiles import IMAGES, Dockerfile
+from tests.support.commands import parse_command
+from tests.support.programs import CHECKOUT, require, run
+
+
+def compose_service(name, **variables):
+    program = require("docker-compose")
+    options = ["--file", CHECKOUT / "docker" / "compose.yaml", "--profile", name]
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("BOXWRIGHT_")}
+    services = json.loads(run(program, *options, "config", "--format=json", env=environment | variables))
+    assert list(services["services"]) == [name]
+    return services["services"][name]
+
+
+@pytest.mark.parametrize("image", IMAGES)
+def test_image_serves_on_its_exposed_ports_as_a_plain_user(image):
+    dockerfile = Dockerfile(image)
+    assert int(dockerfile.last("USER").partition(":")[0]) > 0
+    assert dockerfile.start_command[:2] == ["boxwright", "serve"]
+    serve = parse_command(dockerfile.start_command[1:])
+    assert serve["host"] == "0.0.0.0"
+    ports = [serve[f"{endpoint}_port"] for endpoint in ("http", "grpc", "metrics")]
+    assert list(map(int, dockerfile.last("EXPOSE").split())) == ports
+    assert dockerfile.health_command[:2] == ["boxwright", "probe"]
+    parse_command(dockerfile.health_command[1:])
+
+
+@pytest.mark.parametrize("image", IMAGES)
+def test_compose_service_matches_its_image(image):
+    service, dockerfile = compose_service(image), Dockerfile(image)
+    assert service["build"] == {"context": str(CHECKOUT), "dockerfile": f"docker/{image}.Dockerfile"}
+    assert [str(port["target"]) for port in service["ports"]] == dockerfile.last("EXPOSE").split()
+    assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
+    repo = parse_command(dockerfile.start_command[1:])["repo"]
+    cache = dockerfile.last("ENV").removeprefix("BOXWRIGHT_CACHE_DIR=")
+    assert [volume["target"] for volume in service["volumes"]] == [repo, cache]
+    assert int(service["shm_size"]) >= 512 << 20
+    assert int(re.fullmatch(r"(\d+)s", service["stop_grace_period"])[1]) > Settings.drain_timeout_s
+
+
+def test_compose_gives_the_gpu_to_the_services_that_use_it():
+    (request,) = compose_service("gpu")["deploy"]["resources"]["reservations"]["devices"]
+    assert (request["driver"], request["capabilities"]) == ("nvidia", ["gpu"])
+    assert compose_service("jetson")["runtime"] == "nvidia"
+    assert not {"deploy", "runtime"} & compose_service("cpu").keys()
+
+
+def test_compose_takes_the_repository_and_address_from_the_environment():
+    service = compose_service("cpu", BOXWRIGHT_REPO="/srv/my models: 模型", BOXWRIGHT_HOST="0.0.0.0")
+    assert service["volumes"][0]["source"] == "/srv/my models: 模型"
+    assert {port["host_ip"] for port in service["ports"]} == {"0.0.0.0"}

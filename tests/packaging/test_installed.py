@@ -1,0 +1,101 @@
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from boxwright_tools.server.supervisor import free_ports
+from tests.packaging.environments import install_offline, new_environment, pip_install
+from tests.support.programs import CHECKOUT, in_background, is_listening, port_flags, require, run
+from tests.support.stand_in import save_photo, save_yolov8
+
+HEAVY = {"onnx", "onnxruntime", "tensorrt", "tensorrt_rtx", "torch"}
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "hatchling", "build", "--target=wheel", "--directory", folder, cwd=CHECKOUT)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def base_install(wheel, tmp_path_factory):
+    python = new_environment(tmp_path_factory.mktemp("base"))
+    install_offline(python, wheel, extra="")
+    return python.parent
+
+
+def test_wheel_holds_every_source_file_and_kernel(wheel):
+    sources = {
+        str(path.relative_to(package.parent))
+        for package in CHECKOUT.glob("[bct]*/boxwright*/")
+        for path in package.rglob("*.*")
+        if "__pycache__" not in path.parts
+    }
+    assert any(name.endswith(".cu") for name in sources)
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == sources
+
+
+def test_base_install_has_nothing_heavy(base_install):
+    listing = "import pkgutil; print(*(module.name for module in pkgutil.iter_modules()))"
+    modules = set(run(base_install / "python", "-I", "-c", listing).split())
+    assert "boxwright_client" in modules
+    assert not HEAVY & modules
+
+
+def test_help_imports_nothing_slow():
+    command = [sys.executable, "-X", "importtime", "-m", "boxwright_tools", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {*HEAVY, "cuda", "cv2", "grpc", "matplotlib", "numpy", "PIL", "tritonclient"}
+
+
+@pytest.mark.parametrize("arguments", [["build", "model.onnx"], ["serve"], ["demo"]])
+def test_base_install_names_the_extra_that_a_command_needs(base_install, tmp_path, arguments):
+    done = subprocess.run(
+        [base_install / "boxwright", *arguments], capture_output=True, text=True, cwd=tmp_path
+    )
+    assert done.returncode == 1
+    (line,) = done.stderr.splitlines()
+    assert "extra" in line
+    assert "pip install" in line
+
+
+def from_wheel_offline(python, wheel):
+    install_offline(python, wheel, extra="server")
+
+
+def from_wheel(python, wheel):
+    pip_install(python, f"{wheel}[server]")
+
+
+def from_git(python, _):
+    require("git")
+    pip_install(python, f"boxwright[server] @ git+{CHECKOUT.as_uri()}")
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    "install",
+    [from_wheel_offline, *(pytest.param(way, marks=pytest.mark.slow) for way in (from_wheel, from_git))],
+)
+def test_server_extra_builds_and_serves_for_a_base_client(install, wheel, base_install, tmp_path):
+    python = new_environment(tmp_path / "my environment")
+    install(python, wheel)
+    boxwright = python.with_name("boxwright")
+    save_yolov8(tmp_path / "yolov8n.onnx")
+    box = save_photo(tmp_path / "street.jpg")
+    run(boxwright, "build", "yolov8n.onnx", "--name", "yolo", cwd=tmp_path)
+    ports = free_ports(3)
+    detect = ["detect", "yolo", "street.jpg", f"--url=localhost:{ports[1]}"]
+    with in_background(
+        [boxwright, "serve", *port_flags(*ports)], lambda: is_listening(ports[2]), cwd=tmp_path
+    ):
+        (found,) = json.loads(run(boxwright, *detect, "--json", cwd=tmp_path))["detections"]
+        run(base_install / "boxwright", *detect, "-o", "out.jpg", cwd=tmp_path)
+    assert (found["label"], found["box"]) == ("person", pytest.approx(box, abs=0.01))
+    assert (tmp_path / "out.jpg").read_bytes().startswith(b"\xff\xd8")
