@@ -24,4 +24,4 @@ def rtx():
             pytest.skip("only TensorRT-RTX builds with no GPU")
     except BoxwrightError as error:
         pytest.skip(str(error))
-    return tuple(map(int, tensorrt_api.load_tensorrt().__version__.split(".")))
+    return tuple(int(part) for part in tensorrt_api.version().split()[-1].split("."))

@@ -2,13 +2,10 @@
 
 import importlib.util
 import json
-import os
 import sys
 from pathlib import Path
 
 file = Path(sys.argv[1])
-# TensorRT's own libraries are empty stand-ins here. Listing names calls nothing in them.
-sys.setdlopenflags(os.RTLD_LAZY)
 module = importlib.util.module_from_spec(importlib.util.spec_from_file_location(file.stem, file))
 module.__spec__.loader.exec_module(module)
 names = set(dir(module))

@@ -102,7 +102,7 @@ def test_nodes_that_overflow_stay_fp32_and_are_reported(capsys):
     assert half_nodes(reduced).isdisjoint({"large", "stirred"})
     np.testing.assert_allclose(candidates(reduced)[:, :5], candidates(fp32)[:, :5], atol=0.005)
     report = capsys.readouterr().err
-    assert "2 nodes stay in FP32" in report
+    assert "range: 2 of the nodes, first large" in report
     assert "says little about accuracy" in report
 
 
@@ -126,6 +126,18 @@ def test_a_tiny_epsilon_is_not_rounded_to_zero():
 def test_a_limit_that_stands_for_infinity_does_not_force_fp32():
     reduced = reduce_precision(cell_detector("stirred = Max(mixed, lowest)", lowest=-3.4e38), FP16)
     assert "stirred" in half_nodes(reduced)
+
+
+def test_masked_attention_stays_in_fp16():
+    between = """padding = Less(mixed, zero)
+        mask = Where(padding, lowest, zero)
+        masked = Add(mixed, mask)
+        attention = Softmax<axis=1>(masked)
+        stirred = Add(mixed, attention)"""
+    fp32 = cell_detector(between, lowest=np.finfo(np.float32).min, zero=0)
+    reduced = reduce_precision(fp32, FP16)
+    assert half_nodes(reduced) >= {"masked", "attention"}
+    np.testing.assert_allclose(candidates(reduced)[[9, 44], :5], candidates(fp32)[[9, 44], :5], atol=0.005)
 
 
 def test_pinned_layers_stay_fp32():
@@ -187,7 +199,7 @@ def test_only_roi_aligns_tensors_cross_between_graphs_in_fp16():
         onnx.helper.make_tensor_value_info("features", TensorProto.FLOAT, ["batch", 8, 8, 16])
     )
     second = parse_graph(
-        """second (float[batch,64,2,2,16] pooled, float[batch,64,6] chosen) => (float[batch,64,6] candidates) {
+        """head (float[batch,64,2,2,16] pooled, float[batch,64,6] chosen) => (float[batch,64,6] candidates) {
             rows = Reshape(pooled, by_box)
             deltas = MatMul(rows, weights)
             candidates = Add(chosen, deltas)

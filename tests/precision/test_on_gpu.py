@@ -93,8 +93,7 @@ def assert_agree(found, expected):
     boxes, scores = np.abs(found - expected)[..., :4].max(), np.abs(found / expected - 1)[..., 4].max()
     apart = np.abs(expected[0] - expected[1])[..., :4].mean()
     print(f"boxes within {boxes:.3f} px, scores within {scores:.2%}; the pictures differ by {apart:.1f} px")
-    assert apart > 5
-    assert boxes < 1
+    assert boxes < min(1, apart / 4)
     assert scores < 0.02
     assert (found[..., 5] == expected[..., 5]).mean() > 0.95
 

@@ -56,7 +56,7 @@ def used_names():
         for node in ast.walk(ast.parse(Path(boxwright.cuda.__file__).with_name(file).read_text())):
             if isinstance(node, ast.Attribute):
                 *_, outer, owner = ["", *ast.unparse(node.value).split(".")]
-                if CLASSES.get(outer) == "":
+                if CLASSES.get(outer) == "" and owner[0].isupper():
                     names.add(f"{owner}.{node.attr}")
                 elif owner in CLASSES and outer != "manifest":
                     names.add(f"{CLASSES[owner]}.{node.attr}".lstrip("."))
@@ -64,7 +64,10 @@ def used_names():
 
 
 def real_names(bindings, folder):
-    (folder / "empty.c").touch()
+    """Listing names calls nothing in TensorRT's libraries, so empty ones are enough to load the bindings."""
+    symbols = subprocess.check_output(["nm", "--dynamic", "--undefined-only", bindings], text=True)
+    wanted = re.findall(r" U ((?:create|get|init|set)[A-Z]\w+)$", symbols, re.MULTILINE)
+    (folder / "empty.c").write_text("".join(f"int {name}(void) {{ return 0; }}\n" for name in wanted))
     for library in set(re.findall(rb"lib(?:nv|tensorrt_)\w+\.so\.\d+", bindings.read_bytes())):
         subprocess.run(["cc", "-shared", "-o", library, "empty.c"], cwd=folder, check=True)
     command = [sys.executable, Path(__file__).with_name("list_tensorrt_names.py"), bindings]

@@ -16,7 +16,7 @@ LAYERS = ("stem", "first", "second", "third", "last")
 def cell_detector(
     between="stirred = Identity(mixed)", gain=1.0, outlier=0.0, offset=0.0, device="cpu", **extra
 ):
-    """Reports each cell of an 8x8 grid that is mostly red, green or blue. Nodes are named after their results.
+    """Reports each cell of an 8x8 grid that is mostly red, green or blue. Nodes bear their results' names.
 
     `between` computes `stirred` from `mixed`, which is `gain` times its usual size. `outlier` fills an unused
     channel of layer `third`'s input. `offset` moves every box.

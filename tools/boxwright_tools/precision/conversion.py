@@ -9,7 +9,7 @@ from boxwright.pictures import Pixels
 from boxwright_tools.graphs.loading import normalised
 from boxwright_tools.precision import half_policy, layers, quantising, running
 from boxwright_tools.precision.calibration import calibrate
-from boxwright_tools.precision.half import emulated, to_half
+from boxwright_tools.precision.half import emulated, soften_attention_masks, to_half
 from boxwright_tools.precision.options import PrecisionOptions
 from boxwright_tools.prepared import Prepared
 
@@ -103,4 +103,5 @@ def _tidied(prepared: Prepared, for_quantising: bool) -> Prepared:
     for file, graph in prepared.graphs.items():
         graphs[file] = normalised(quantising.with_recent_opset(graph) if for_quantising else graph)
         layers.name_nodes(graphs[file], Path(file).stem, taken)
+        soften_attention_masks(graphs[file])
     return replace(prepared, graphs=graphs)

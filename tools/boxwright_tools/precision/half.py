@@ -11,6 +11,10 @@ from boxwright_tools.graphs.builder import opset_of
 from boxwright_tools.precision.half_policy import half_inputs
 
 _LARGEST = float(np.finfo(np.float16).max)
+_AS_GOOD_AS_MINUS_INFINITY = -1e30
+_MASKED_LOGIT = -4096.0  # still nothing after a softmax, and well within FP16's range
+_ON_THE_WAY_TO_SOFTMAX = {"Add", "Cast", "Expand", "Identity", "Mul", "Reshape", "Shape", "Slice", "Softmax"}
+_ON_THE_WAY_TO_SOFTMAX |= {"Tile", "Transpose", "Unsqueeze", "Where"}
 
 
 def to_half(
@@ -43,6 +47,21 @@ def to_half(
     _retype_ports(result, half_ports)
     _drop_unread_weights(graph)
     return result
+
+
+def soften_attention_masks(model: onnx.ModelProto) -> None:
+    """Exporters mask attention with FP32's lowest value, which would force the attention into FP32."""
+    outputs = {output.name for output in model.graph.output}
+    for weight in model.graph.initializer:
+        if weight.data_type != TensorProto.FLOAT:
+            continue
+        values = numpy_helper.to_array(weight)
+        if (masked := values < _AS_GOOD_AS_MINUS_INFINITY).any():
+            reached = editing.descendants(model, [weight.name], stop_at=("Shape", "Softmax"))
+            readers = {node.op_type for node in model.graph.node if reached & editing.reads(node)}
+            if readers <= _ON_THE_WAY_TO_SOFTMAX and reached.isdisjoint(outputs):
+                softened = np.where(masked, _MASKED_LOGIT, values).astype(np.float32)
+                weight.CopyFrom(numpy_helper.from_array(softened, weight.name))
 
 
 def emulated(model: onnx.ModelProto, types: Mapping[str, int]) -> onnx.ModelProto:

@@ -82,7 +82,9 @@ def choose_half(
         elif node.op_type == "Cast" and not floats:
             half = types[node.input[0]] == TensorProto.UINT8 and node.output[0] in feeding_layers
         elif not feeding_layers.isdisjoint(node.output):
-            half = not half_tensors.isdisjoint(floats)
+            # A divisor that was computed in FP32 may hold an epsilon, which FP16 would round to zero.
+            guarded = node.op_type == "Div" and node.input[1] in varying and node.input[1] not in half_tensors
+            half = not guarded and not half_tensors.isdisjoint(floats)
         else:
             half = bool(floats) and half_tensors.issuperset(floats) and _spares_boxes(node, survey)
         if half:

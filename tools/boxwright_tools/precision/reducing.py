@@ -143,6 +143,4 @@ def _report(conversion: Conversion, reduced: list[str], precision: str) -> None:
     share = conversion.share_of_work(reduced)
     log.print(f"{precision}: {len(reduced)} of {conversion.layer_count} layers, with {share:.0%} of the work")
     if names := conversion.out_of_range:
-        log.print(
-            f"{len(names)} nodes stay in FP32, as their values do not suit FP16; the first is {names[0]}"
-        )
+        log.print(f"kept in FP32 for values out of FP16's range: {len(names)} of the nodes, first {names[0]}")
