@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import onnx
 
 from boxwright.manifest import Tensors, read_manifest
 from boxwright.pipeline import open_pipeline
@@ -42,6 +43,14 @@ def folder_of(study: Study, name: str) -> Path:
     return current_folder(study.scratch / name, name)
 
 
+def at_one_size(source: Path) -> onnx.ModelProto:
+    """The rivals' graph, with height and width fixed as ours are: runtimes are slower when those may vary."""
+    model = onnx.load(source)
+    for side in model.graph.input[0].type.tensor_type.shape.dim[2:]:
+        side.dim_value = SIDE
+    return model
+
+
 def in_own_process(function: Callable[..., Result], *arguments: object) -> Result:
     """Keeps CUDA out of this process, whose context would share the GPU with every later measurement."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -49,28 +58,22 @@ def in_own_process(function: Callable[..., Result], *arguments: object) -> Resul
 
 
 def _build(study: Study, name: str) -> None:
-    precision = ["--precision", "fp16"] if study.on_gpu else []
-    options = {
-        "fused": ["--layout", "fused", "--device", study.device],
-        "ensemble": ["--layout", "ensemble", "--device", study.device],
-        "stock": ["--tensors", "--device", study.device, "--max-batch", str(STOCK_BATCH), *precision],
-        "cpu_fused": ["--layout", "fused", "--device", "cpu"],
-        "cpu_ensemble": ["--layout", "ensemble", "--device", "cpu"],
-    }[name]
-    command = [
-        sys.executable,
-        "-m",
-        "boxwright_tools",
-        "build",
-        str(study.source),
-        "--size",
-        f"{SIDE}x{SIDE}",
-    ]
-    command += ["--name", name, "--repo", str(study.scratch / name), *options]
+    """`name` is "stock", a layout, or a layout after "cpu_"."""
+    device = "cpu" if name.startswith("cpu_") else study.device
+    if name == "stock":
+        source = study.scratch / "stock.onnx"
+        onnx.save(at_one_size(study.source), source)
+        options = ["--tensors", "--max-batch", str(STOCK_BATCH)]
+        options += ["--precision", "fp16"] if study.on_gpu else []
+    else:
+        source = study.source
+        options = ["--size", f"{SIDE}x{SIDE}", "--layout", name.removeprefix("cpu_")]
+    command = [sys.executable, "-m", "boxwright_tools", "build", str(source), "--device", device, *options]
+    command += ["--name", name, "--repo", str(study.scratch / name)]
     built = subprocess.run(command, capture_output=True, text=True, check=False)
     if built.returncode:
         raise BoxwrightError(f"cannot build {name}: {built.stderr.strip()}")
-    if not name.startswith("cpu_"):
+    if device == "gpu":
         in_own_process(_fill_caches, folder_of(study, name))
 
 
@@ -79,7 +82,7 @@ def _fill_caches(folder: Path) -> None:
     if not isinstance(manifest.model, Tensors):
         with open_pipeline(folder) as pipeline:
             pipeline.detect([np.zeros((SIDE, SIDE, 3), np.uint8)])
-    elif manifest.serving.device == "gpu":
+    else:
         from boxwright.cuda.network import EngineStep
         from boxwright.cuda.stream import Stream
 

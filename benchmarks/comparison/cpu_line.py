@@ -12,7 +12,7 @@ import onnxruntime
 
 from boxwright_tools.measuring.perf_analyzer import Load, Measurement, measure
 from comparison import usual_steps
-from comparison.builds import SIDE
+from comparison.builds import SIDE, at_one_size
 from comparison.names import STOCK_INPUT
 from comparison.study import CORES, REPEATS, Setting, Study
 
@@ -39,7 +39,9 @@ def _served(url: str, model: str, input_file: Path, setting: Setting, seconds: f
 def _session(graph: Path) -> onnxruntime.InferenceSession:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = CORES  # its own count goes by the host, not by the container
-    return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(
+        at_one_size(graph).SerializeToString(), options, providers=["CPUExecutionProvider"]
+    )
 
 
 def _bare_loop(

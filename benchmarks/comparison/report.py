@@ -118,6 +118,6 @@ def _verdicts(results: Results) -> Iterator[dict[str, str]]:
             yield {
                 "Target": target.text,
                 "Wanted": f"{'at least' if target.at_least else 'at most'} {target.limit:g}",
-                "Measured": f"{measured:.3g}",
+                "Measured": f"{measured:.4g}",
                 "Met": "yes" if met else "NO",
             }
