@@ -49,8 +49,13 @@ def place(recipe: Recipe, source_height: int, source_width: int) -> Placement:
 
 def to_source(boxes: NDArray[np.float32], placement: Placement) -> NDArray[np.float32]:
     """Map [N,4] corners from network pixels to source pixels, clipped to the picture."""
+    origin, zoom, source = _way_back(placement)
+    mapped: NDArray[np.float32] = np.minimum(np.maximum((boxes - origin) * zoom, 0), source)
+    return mapped
+
+
+@lru_cache(maxsize=4096)
+def _way_back(placement: Placement) -> tuple[NDArray[np.float32], ...]:
     source = np.array([placement.source_width, placement.source_height] * 2, np.float32)
     placed = np.array([placement.width, placement.height] * 2, np.float32)
-    origin = np.array([placement.left, placement.top] * 2, np.float32)
-    mapped: NDArray[np.float32] = np.clip((boxes - origin) * (source / placed), 0, source)
-    return mapped
+    return np.array([placement.left, placement.top] * 2, np.float32), source / placed, source

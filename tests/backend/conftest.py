@@ -14,7 +14,7 @@ def device(request):
 
 @pytest.fixture
 def pipeline_of(device, tmp_path_factory):
-    """Opens a prepared model in this process. Batches are small, since each size costs a GPU seconds to load."""
+    """Opens a prepared model in this process. Batches are small: each size takes a GPU seconds to load."""
     with ExitStack() as stack:
 
         def open_(prepared, max_batch=2, **serving):

@@ -1,10 +1,15 @@
 """Brings a batch of pictures onto the GPU: plain JPEGs through nvImageCodec, the rest through OpenCV."""
 
+import importlib.util
 import os
+import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 
 from boxwright.cuda.driver import call, cu
@@ -12,9 +17,11 @@ from boxwright.cuda.memory import GrowingBuffers
 from boxwright.cuda.stream import Stream
 from boxwright.pictures import Picture, Pixels, decode
 from boxwright.refusal import RefusalError
+from boxwright_client.errors import BoxwrightError
 
 # For the host's share of JPEG decoding, and for the formats that only OpenCV reads.
 _THREADS = min(4, len(os.sched_getaffinity(0)))
+_CODECS_VARIABLE = "NVIMGCODEC_EXTENSIONS_PATH"
 
 
 class DevicePicture(NamedTuple):
@@ -26,10 +33,9 @@ class DevicePicture(NamedTuple):
 
 
 class Decoder:
-    def __init__(self, stream: Stream, retained_bytes: int) -> None:
+    def __init__(self, stream: Stream, retained_bytes: int, max_batch: int = 32) -> None:
         """Up to `retained_bytes` of decoded pictures' memory is kept for the next batch."""
-        from nvidia import nvimgcodec  # it looks for its libraries on import, which only this stage needs
-
+        nvimgcodec = _import_jpeg_codec()
         self.fallbacks = 0
         self._stream = stream
         kind = nvimgcodec.BackendKind
@@ -37,8 +43,9 @@ class Decoder:
         self._jpeg = nvimgcodec.Decoder(stream.gpu.index, _THREADS, backends)
         self._threads = ThreadPoolExecutor(_THREADS)
         self._buffers = GrowingBuffers()
-        self._held: list[object] = []
+        self._held: list[Any] = []
         _retain_pool_memory(stream, retained_bytes)
+        self._warm_up(max_batch)
 
     def decode(self, pictures: Sequence[Picture]) -> list[DevicePicture | RefusalError]:
         """The pictures are valid until the next call, and the stream must be idle by then."""
@@ -50,7 +57,7 @@ class Decoder:
             )
             for index, image in zip(plain, self._held, strict=True):
                 if image is not None:
-                    layout = image.__cuda_array_interface__  # type: ignore[attr-defined]
+                    layout = image.__cuda_array_interface__
                     results[index] = DevicePicture(layout["data"][0], *layout["shape"][:2])
         if rest := [index for index in range(len(pictures)) if index not in results]:
             results.update(zip(rest, self._through_host([pictures[index] for index in rest]), strict=True))
@@ -59,6 +66,18 @@ class Decoder:
     def close(self) -> None:
         self._threads.shutdown()
         self._held = []
+
+    def _warm_up(self, max_batch: int) -> None:
+        """The size of nvImageCodec's first batch caps the hardware decoder's share of every later one.
+
+        Progressive files go to its other decoder, which starts up on first use.
+        """
+        grey = np.full((480, 640, 3), 128, np.uint8)
+        for progressive, count in ((0, max_batch), (1, _THREADS)):
+            file = cv2.imencode(".jpg", grey, [cv2.IMWRITE_JPEG_PROGRESSIVE, progressive])[1].tobytes()
+            self.decode([Picture(file, grey.size // 3, is_plain_jpeg=True)] * count)
+            self._stream.synchronize()
+        self.fallbacks = 0
 
     def _through_host(self, pictures: Sequence[Picture]) -> list[DevicePicture | RefusalError]:
         files = sum(isinstance(picture.content, bytes) for picture in pictures)
@@ -77,6 +96,22 @@ class Decoder:
             offset += pixels.nbytes
         self._stream.upload(target.pointer, staging.array[:nbytes])
         return results
+
+
+@cache
+def _import_jpeg_codec() -> Any:
+    """On import nvImageCodec loads every codec that it ships, and logs errors about those that we never use."""
+    package = importlib.util.find_spec("nvidia.nvimgcodec")
+    if package is None or package.origin is None:
+        raise BoxwrightError("nvImageCodec is not installed: add the 'gpu' or 'rtx' extra")
+    with tempfile.TemporaryDirectory() as folder:
+        for library in Path(package.origin).parent.glob("extensions/libnvjpeg_ext.*"):
+            Path(folder, library.name).symlink_to(library)
+        os.environ[_CODECS_VARIABLE] = folder
+        try:
+            return importlib.import_module(package.name)
+        finally:
+            del os.environ[_CODECS_VARIABLE]
 
 
 def _decode_or_refuse(picture: Picture) -> Pixels | RefusalError:

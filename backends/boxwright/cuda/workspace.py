@@ -34,7 +34,7 @@ class CudaWorkspace(Workspace):
         }
         self._decoder: Decoder | None = None
         if stage in ("fused", "preprocess"):
-            self._decoder = Decoder(stream, self.serving.limits.decode_budget_bytes)
+            self._decoder = Decoder(stream, self.serving.limits.decode_budget_bytes, slots)
             self._letterbox = Letterbox(stream, detector.recipe, self.tensors[PIXELS])
         if stage in ("fused", "engine"):
             self.network = CudaNetwork(stream, manifest, folder, self.tensors)

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import math
 import os
 import threading
 import time
@@ -24,6 +25,9 @@ from boxwright.workspace import open_workspace
 from boxwright_client.errors import BoxwrightError
 
 _HOUSEKEEPING_INTERVAL_S = 0.25
+# Triton drops cancelled requests from its queue, but not from the batches that wait for a worker. Asking about
+# one is a round trip to Triton, which costs more than a quick model's answer.
+_WORTH_CANCELLING_S = 0.005
 
 
 class TritonPythonModel:
@@ -39,6 +43,7 @@ class TritonPythonModel:
         self._handler.warm_up()
         self._metrics = _open_metrics(parameters[SERVED_NAME_PARAMETER]["string_value"])
         self._refusals: Counter[str] = Counter()
+        self._seconds_a_request = math.inf
         self._busy = threading.Lock()
         self._stopping = threading.Event()
         self._max_batch_seconds = manifest.serving.limits.max_batch_seconds
@@ -66,9 +71,12 @@ class TritonPythonModel:
         self._handler.close()
 
     def _answer(self, requests: list[Any]) -> list[Any]:
-        jobs = [None if request.is_cancelled() else _to_job(request) for request in requests]
+        is_slow = self._seconds_a_request > _WORTH_CANCELLING_S
+        jobs = [None if is_slow and request.is_cancelled() else _to_job(request) for request in requests]
         live = [job for job in jobs if job]
         replies = iter(self._handler.handle(live) if live else ())
+        if live:
+            self._seconds_a_request = (time.monotonic() - self._batch_started) / len(live)
         return [
             self._respond(job, next(replies)) if job else _error("the request was cancelled", "CANCELLED")
             for job in jobs

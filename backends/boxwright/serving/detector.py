@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, TypeVar
 
-import cv2
 import numpy as np
 
 from boxwright.geometry import Placement, place
-from boxwright.manifest import CANDIDATES, PIXELS, Stage
+from boxwright.manifest import CANDIDATES, PIXELS, Limits, Stage
 from boxwright.pictures import admit
 from boxwright.pipeline import Found, Pipeline, to_found
 from boxwright.refusal import RefusalError
@@ -41,16 +40,11 @@ class DetectorHandler:
         return self._work(jobs)
 
     def warm_up(self) -> None:
-        """Decoders and ONNX Runtime set themselves up on first use; that should not fall on a request."""
-        workspace, recipe = self._workspace, self._workspace.detector.recipe
-        grey = cv2.imencode(".jpg", np.full((recipe.height, recipe.width, 3), 128, np.uint8))[1].tobytes()
-        picture = admit(grey, type(workspace.serving.limits)())
-        count = workspace.serving.max_batch if workspace.serving.device == "gpu" else 1
+        """ONNX Runtime and CUDA set things up on first use; that should not fall on a request."""
+        recipe = self._workspace.detector.recipe
         if self._stage == "fused":
-            self._pipeline.detect_batch([picture] * count, [Thresholds()] * count, [True] * count)
-        elif self._stage == "preprocess":
-            workspace.preprocess([picture] * count)
-            workspace.finish()
+            grey = admit(np.full((recipe.height, recipe.width, 3), 128, np.uint8), Limits())
+            self._pipeline.detect_batch([grey], [Thresholds()], [True])
         self.take_tally()
 
     def take_tally(self) -> Tally:
