@@ -1,7 +1,9 @@
 """Brings a batch of pictures onto the GPU: plain JPEGs through nvImageCodec, the rest through OpenCV."""
 
+import ctypes
 import importlib.util
 import os
+import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -77,6 +79,8 @@ class Decoder:
             file = cv2.imencode(".jpg", grey, [cv2.IMWRITE_JPEG_PROGRESSIVE, progressive])[1].tobytes()
             self.decode([Picture(file, grey.size // 3, is_plain_jpeg=True)] * count)
             self._stream.synchronize()
+        if self.fallbacks:
+            print("boxwright: nvJPEG does not work here, so JPEGs are decoded on the CPU", file=sys.stderr)
         self.fallbacks = 0
 
     def _through_host(self, pictures: Sequence[Picture]) -> list[DevicePicture | RefusalError]:
@@ -100,12 +104,13 @@ class Decoder:
 
 @cache
 def _import_jpeg_codec() -> Any:
-    """On import nvImageCodec loads every codec that it ships, and logs errors about those that we never use."""
+    """On import nvImageCodec loads every codec that it ships, and logs errors about those we never use."""
     package = importlib.util.find_spec("nvidia.nvimgcodec")
     if package is None or package.origin is None:
         raise BoxwrightError("nvImageCodec is not installed: add the 'gpu' or 'rtx' extra")
     with tempfile.TemporaryDirectory() as folder:
         for library in Path(package.origin).parent.glob("extensions/libnvjpeg_ext.*"):
+            ctypes.CDLL(str(library))  # under its real path, from which it finds nvJPEG
             Path(folder, library.name).symlink_to(library)
         os.environ[_CODECS_VARIABLE] = folder
         try:

@@ -25,8 +25,8 @@ from boxwright.workspace import open_workspace
 from boxwright_client.errors import BoxwrightError
 
 _HOUSEKEEPING_INTERVAL_S = 0.25
-# Triton drops cancelled requests from its queue, but not from the batches that wait for a worker. Asking about
-# one is a round trip to Triton, which costs more than a quick model's answer.
+# Triton drops cancelled requests from its queue, but not from the batches that wait for a worker. Asking
+# about one is a round trip to Triton, which costs more than a quick model's answer.
 _WORTH_CANCELLING_S = 0.005
 
 
