@@ -11,6 +11,7 @@ import json
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ from torchvision.models.resnet import BasicBlock
 
 LABELS = ("ellipse", "rectangle", "triangle")
 HEIGHT, WIDTH = 160, 224
-# As they come, shrunk, and shrunk then padded. All are landscape, which a fixed canvas scales as torchvision does.
+# Unchanged, shrunk, and shrunk then padded. All are landscape: torchvision scales portraits otherwise.
 VALIDATION_SIZES = ((160, 224), (240, 336), (320, 448), (270, 448))
 VALIDATION_IMAGES = 240
 SCORE_THRESHOLD, IOU_THRESHOLD = 0.05, 0.5  # torchvision's defaults
@@ -83,7 +84,7 @@ def small_maskrcnn(**settings: Any) -> MaskRCNN:
         maxpool=nn.MaxPool2d(3, 2, 1),
         layer1=nn.Sequential(BasicBlock(16, 16)),
     )
-    for number, (narrow, wide) in enumerate(zip(widths, widths[1:], strict=False), start=2):
+    for number, (narrow, wide) in enumerate(pairwise(widths), start=2):
         shortcut = nn.Sequential(nn.Conv2d(narrow, wide, 1, 2, bias=False), nn.BatchNorm2d(wide))
         body[f"layer{number}"] = nn.Sequential(BasicBlock(narrow, wide, 2, shortcut))
     levels = {f"layer{level + 1}": str(level) for level in range(4)}

@@ -13,6 +13,7 @@ from torchvision.models.detection.rpn import RPNHead
 from torchvision.models.resnet import Bottleneck
 from torchvision.ops import box_iou
 
+from benchmarks.maskrcnn_speed import standardise_layers
 from benchmarks.train_shapes import HEIGHT, WIDTH, as_tensor, draw_scene, small_maskrcnn
 from boxwright.pipeline import open_pipeline
 from boxwright_client import rle
@@ -62,15 +63,6 @@ def small_v2(classes=91):
 @torch.no_grad()
 def enlivened(model):
     """Give every weight a say, and scale each layer's output, so that scores spread and masks have shape."""
-
-    def standardise(layer, inputs, output):
-        mean, spread = output.transpose(0, 1).flatten(1).mean(dim=1), output.std()
-        layer.weight /= spread
-        if layer.bias is not None:
-            layer.bias.copy_((layer.bias - mean) / spread + 0.1 * torch.randn_like(mean))
-        hooks.pop(layer).remove()
-        return layer(*inputs)
-
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
             for values, middle in (
@@ -80,11 +72,7 @@ def enlivened(model):
                 (layer.running_var, 1),
             ):
                 values.uniform_(middle - 0.3, middle + 0.3)
-    weighted = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
-    hooks = {m: m.register_forward_hook(standardise) for m in model.modules() if isinstance(m, weighted)}
-    model.eval()([as_tensor(PICTURE)])
-    model.rpn.head.bbox_pred.weight *= 0.2
-    model.rpn.head.bbox_pred.bias *= 0.2
+    standardise_layers(model, as_tensor(PICTURE))
     return model
 
 

@@ -162,7 +162,6 @@ def test_other_checkpoints_are_refused_with_the_cause(model, prepare, spoil, mes
     ("changes", "message"),
     [
         ({"size": (800, 1333)}, "multiples of 32"),
-        ({"family": "yolov8"}, "export the yolov8 model to ONNX"),
         ({"labels": None}, "--labels"),
         ({"labels": "coco"}, "80 labels, but the model has 4 classes"),
     ],

@@ -132,5 +132,5 @@ def test_a_graph_without_masks_is_not_taken_for_mask_rcnn(mmdeploy_file, options
     graph = onnx.load(mmdeploy_file)
     del graph.graph.output[2]
     assert not recognises(graph)
-    with pytest.raises(BoxwrightError, match="this graph gives dets, labels$"):
+    with pytest.raises(BoxwrightError, match=r"this graph gives dets, labels$"):
         prepare_onnx(graph, options, provenance_of(mmdeploy_file, "maskrcnn"))

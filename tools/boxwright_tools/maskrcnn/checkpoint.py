@@ -59,10 +59,6 @@ _OUTPUTS = (
 
 
 def prepare_checkpoint(path: Path, options: SourceOptions) -> Prepared:
-    if options.family not in (None, FAMILY):
-        raise BoxwrightError(
-            f"only Mask R-CNN is read from a checkpoint; export the {options.family} model to ONNX"
-        )
     height, width = options.size or (IMAGENET.height, IMAGENET.width)
     if height % STRIDES[-1] or width % STRIDES[-1]:
         raise BoxwrightError(f"Mask R-CNN needs a --size in multiples of {STRIDES[-1]}, not {height}x{width}")

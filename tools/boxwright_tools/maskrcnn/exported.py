@@ -15,10 +15,11 @@ from boxwright.manifest import (
     TensorSpec,
 )
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import log
 from boxwright_tools.graphs import editing
 from boxwright_tools.graphs.builder import HEAD, GraphBuilder
 from boxwright_tools.graphs.front import normalised_pixels, with_front
-from boxwright_tools.graphs.loading import metadata_of, normalised
+from boxwright_tools.graphs.loading import metadata_of, normalised, stored_precision
 from boxwright_tools.graphs.tracing import Trace, Tracer
 from boxwright_tools.labels import choose_labels, embedded_labels
 from boxwright_tools.maskrcnn import decoding
@@ -35,9 +36,12 @@ _PLUGIN_DOMAINS = ("mmdeploy", "mmcv")
 
 def prepare_onnx(model: onnx.ModelProto, options: SourceOptions, provenance: Provenance) -> Prepared:
     embedded = embedded_labels(metadata_of(model))
+    if stored_precision(model) == "fp16":
+        log.print("Widened the FP16 export to FP32; --precision decides how it is served.")
     model = normalised(model)
     editing.rename(model, {name: f"export/{name}" for name in (CANDIDATES, MASK_PLANES)})
     layout, outputs = read_layout(model)
+    log.print(f"Recognised Mask R-CNN as {layout.name} exports it. Its own NMS and thresholds stay.")
     outputs = outputs._replace(masks=_before_pasting(model, layout) or outputs.masks)
     editing.keep_outputs(model, filter(None, outputs))
     _refuse_plugins(model)
@@ -54,7 +58,8 @@ def prepare_onnx(model: onnx.ModelProto, options: SourceOptions, provenance: Pro
     detector = Detector(
         recipe=recipe, network=(_GRAPH,), outputs=specs, labels=labels, nms=False, masks=masks
     )
-    return Prepared(Manifest(model=detector, provenance=provenance), {_GRAPH.file: wrapped})
+    manifest = Manifest(model=detector, precision=stored_precision(wrapped), provenance=provenance)
+    return Prepared(manifest, {_GRAPH.file: wrapped})
 
 
 def _before_pasting(model: onnx.ModelProto, layout: Layout) -> str | None:

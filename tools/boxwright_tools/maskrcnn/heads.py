@@ -4,7 +4,6 @@ import numpy as np
 import onnx
 
 from boxwright.manifest import CANDIDATES, MASK_PLANES, WINDOW
-from boxwright_client.errors import BoxwrightError
 from boxwright_tools.maskrcnn import decoding
 from boxwright_tools.maskrcnn.backbone import pyramid_channels
 from boxwright_tools.maskrcnn.layers import Part, float_inputs
@@ -102,7 +101,7 @@ def mask_graph(weights: Weights) -> onnx.ModelProto:
 
 
 def _quarters(part: Part, tensor: str) -> str:
-    """[B*K,784,C]. A 2x2 transposed convolution of stride 2 is a 1x1 convolution for each quarter of a cell."""
+    """[B*K,784,C]. The 2x2 transposed convolution is a 1x1 convolution for each quarter of a cell."""
     weight, bias = part.weights.layer("roi_heads.mask_predictor.conv5_mask")
     layer = Layer(weight.transpose(2, 3, 1, 0).reshape(-1, len(weight), 1, 1), np.tile(bias, 4))
     cells = part.body.transpose(part.relu(part.convolve(tensor, layer)), 0, 2, 3, 1)

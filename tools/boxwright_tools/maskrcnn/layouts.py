@@ -25,6 +25,7 @@ _INTEGERS = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 
 
 class Layout(NamedTuple):
+    name: str
     recipe: Recipe
     masks: MaskKind  # of the small masks, before any pasting
     counts_background: bool  # class 0 is the background
@@ -38,15 +39,19 @@ class Outputs(NamedTuple):
     masks: str
 
 
-MMDEPLOY = Layout(replace(IMAGENET, rounding="half_up"), "box", False, ("GridSample", "grid_sampler"))
+MMDEPLOY = Layout(
+    "MMDeploy", replace(IMAGENET, rounding="half_up"), "box", False, ("GridSample", "grid_sampler")
+)
 # This graph normalises and resizes by itself. At 800x1333 its default resize changes nothing.
 TORCHVISION = Layout(
+    "torchvision",
     replace(IMAGENET, width=1333, mean=(0.0, 0.0, 0.0), std=(255.0, 255.0, 255.0)),
     "padded_box",
     True,
     ("Pad",),
 )
 MODEL_ZOO = Layout(
+    "the ONNX Model Zoo",
     replace(
         IMAGENET,
         interpolation="antialiased",
@@ -71,8 +76,8 @@ def read_layout(model: onnx.ModelProto) -> tuple[Layout, Outputs]:
     if outputs is None:
         names = ", ".join(value.name for value in model.graph.output)
         raise BoxwrightError(
-            f"a Mask R-CNN takes one picture and gives dets, labels and masks (MMDeploy), or boxes, labels, scores "
-            f"and masks (torchvision, ONNX Model Zoo); this graph gives {names}"
+            "a Mask R-CNN takes one picture and gives dets, labels and masks (MMDeploy), or boxes, labels, "
+            f"scores and masks (torchvision, ONNX Model Zoo); this graph gives {names}"
         )
     if outputs.scores is None:
         return MMDEPLOY, outputs

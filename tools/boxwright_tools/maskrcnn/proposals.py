@@ -61,8 +61,8 @@ def _predictor(weights: Weights) -> Layer:
     anchors = len(logits.weight)
     if anchors != len(_ASPECT_RATIOS):
         raise BoxwrightError(
-            f"the checkpoint has {anchors} anchors a cell, not torchvision's {len(_ASPECT_RATIOS)}, and does not "
-            "record their sizes; export the model to ONNX and build that"
+            f"the checkpoint has {anchors} anchors a cell, not torchvision's {len(_ASPECT_RATIOS)}, and "
+            "does not record their sizes; export the model to ONNX and build that"
         )
     order = [
         row for anchor in range(anchors) for row in (*range(4 * anchor, 4 * anchor + 4), 4 * anchors + anchor)

@@ -1,0 +1,130 @@
+"""A trained Mask R-CNN's served AP against torchvision's. BOXWRIGHT_SHAPES is train_shapes.py's folder."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import cv2
+import pytest
+import torch
+
+from benchmarks import train_shapes
+from boxwright_client import Client
+from boxwright_tools import evaluation
+from boxwright_tools.building import BuildOptions, build_model
+from boxwright_tools.precision import PrecisionOptions
+from boxwright_tools.server import running_server
+from boxwright_tools.source_options import SourceOptions
+from tests.maskrcnn import exports
+
+TOLERANCE = 0.005
+THRESHOLDS = {"score_threshold": train_shapes.SCORE_THRESHOLD, "iou_threshold": train_shapes.IOU_THRESHOLD}
+
+pytestmark = pytest.mark.timeout(1800)
+
+
+@pytest.fixture(scope="module")
+def shapes(request, tmp_path_factory):
+    if given := os.environ.get("BOXWRIGHT_SHAPES"):
+        return Path(given)
+    if not request.config.getoption("--slow"):
+        pytest.skip("needs a trained model: set BOXWRIGHT_SHAPES, or train one with --slow")
+    folder = tmp_path_factory.mktemp("shapes")
+    subprocess.run([sys.executable, train_shapes.__file__, folder], check=True)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def reference(shapes):
+    scores = json.loads((shapes / "torchvision.json").read_text())
+    assert scores["mask_ap"] > 0.5
+    return scores
+
+
+@pytest.fixture(scope="module")
+def trained(shapes):
+    model = train_shapes.small_maskrcnn()
+    model.load_state_dict(torch.load(shapes / "shapes.pth", weights_only=True))
+    return model.eval()
+
+
+def served_ap(source, shapes, repo, **options):
+    size = (train_shapes.HEIGHT, train_shapes.WIDTH)
+    chosen = BuildOptions(source=SourceOptions(size=size, labels=str(shapes / "labels.txt")), **options)
+    labels = build_model(str(source), "shapes", repo, chosen).manifest.detector.labels
+    annotations = evaluation.read_annotations(shapes / "instances.json")
+    paths = [shapes / "val" / image.file_name for image in annotations.images]
+    with running_server(repo) as server, Client(server.grpc_url) as client:
+        answers = client.detect_many("shapes", paths, **THRESHOLDS)
+        found = {image.id: answer for image, answer in zip(annotations.images, answers, strict=True)}
+    scores = evaluation.score(annotations, found, labels)
+    print(f"{source.name} {options}: box AP {scores.box.ap:.4f}, mask AP {scores.mask.ap:.4f}")
+    return {"box_ap": scores.box.ap, "mask_ap": scores.mask.ap}
+
+
+@pytest.mark.slow
+def test_the_checkpoint_on_the_cpu(shapes, reference, tmp_path):
+    assert served_ap(shapes / "shapes.pth", shapes, tmp_path, device="cpu") == pytest.approx(
+        reference, abs=TOLERANCE
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["fused", "ensemble"])
+def test_the_checkpoint_on_the_gpu_in_fp16(shapes, reference, layout, tmp_path):
+    options = {
+        "layout": layout,
+        "max_batch": 2,
+        "instances": {"": 1},
+        "precision": PrecisionOptions(precision="fp16"),
+    }
+    served = served_ap(shapes / "shapes.pth", shapes, tmp_path, device="gpu", **options)
+    assert served == pytest.approx(reference, abs=TOLERANCE)
+
+
+@pytest.fixture(scope="module")
+def example(shapes):
+    return train_shapes.as_tensor(cv2.imread(str(shapes / "val" / "0004.jpg"), cv2.IMREAD_COLOR_RGB))
+
+
+@pytest.mark.slow
+def test_torchvisions_export(shapes, reference, trained, example, tmp_path):
+    source = exports.export_torchvision(trained, example, tmp_path / "torchvision.onnx")
+    assert served_ap(source, shapes, tmp_path / "repo", device="cpu") == pytest.approx(
+        reference, abs=TOLERANCE
+    )
+
+
+@pytest.fixture(scope="module", params=[False, True], ids=["28x28", "full-size"])
+def served_mmdeploy(request, shapes, trained, example, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mmdeploy")
+    source = exports.export_mmdeploy(trained, example, folder / "mmdeploy.onnx", full_size=request.param)
+    return served_ap(source, shapes, folder / "repo", device="cpu")
+
+
+@pytest.fixture(scope="module")
+def reference_pasted_as_mmdetection(shapes, trained):
+    def paste(planes, boxes, size):
+        return exports.paste_as_mmdetection(planes, boxes, *size)[:, None]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torchvision.models.detection.transform.paste_masks_in_image", paste)
+        scores = train_shapes.torchvision_ap(trained, shapes)
+    print(f"torchvision with MMDetection's pasting: {scores}")
+    return scores
+
+
+@pytest.mark.slow
+def test_mmdeploys_layout_matches_mmdetections_pasting(
+    served_mmdeploy, reference_pasted_as_mmdetection, reference
+):
+    assert served_mmdeploy == pytest.approx(reference_pasted_as_mmdetection, abs=TOLERANCE)
+    assert served_mmdeploy["mask_ap"] >= reference["mask_ap"] - TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(reason="MMDetection pastes masks more exactly than torchvision, which raises mask AP")
+def test_mmdeploys_layout_matches_torchvisions_own_pasting(served_mmdeploy, reference):
+    assert served_mmdeploy == pytest.approx(reference, abs=TOLERANCE)
