@@ -28,6 +28,10 @@ _CHANNEL_OPTIONS = (
     # A name with several addresses, such as a headless Kubernetes service, is balanced request by request.
     ("grpc.lb_policy_name", "round_robin"),
 )
+_LENGTH_DELIMITED = 2
+_RAW_INPUT_TAG = bytes(
+    [service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | _LENGTH_DELIMITED]
+)
 _ERROR_BY_CODE: dict[grpc.StatusCode, type[BoxwrightError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidInputError,
     grpc.StatusCode.NOT_FOUND: ModelNotFoundError,
@@ -45,9 +49,13 @@ class GrpcTransport:
             credentials = grpc.ssl_channel_credentials(_read(tls.ca), _read(tls.key), _read(tls.certificate))
             self._channel = grpc.secure_channel(address, credentials, _CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._infer = self._channel.unary_unary(
+            "/inference.GRPCInferenceService/ModelInfer",
+            response_deserializer=service_pb2.ModelInferResponse.FromString,
+        )
 
     def infer(self, query: Query, tensor: InputTensor, call: Call) -> Reply:
-        reply = _send(self._stub.ModelInfer, _infer_request(query, tensor), call)
+        reply = _send(self._infer, _infer_request(query, tensor), call)
         names = (output.name for output in reply.outputs)
         return Reply(reply.model_version, dict(zip(names, reply.raw_output_contents, strict=True)))
 
@@ -79,7 +87,7 @@ def _read(path: str | PathLike[str] | None) -> bytes | None:
     return None if path is None else Path(path).read_bytes()
 
 
-def _infer_request(query: Query, tensor: InputTensor) -> Any:
+def _infer_request(query: Query, tensor: InputTensor) -> bytes:
     request = service_pb2.ModelInferRequest(model_name=query.model)
     for name, value in query.parameters.items():
         if isinstance(value, int):
@@ -89,12 +97,16 @@ def _infer_request(query: Query, tensor: InputTensor) -> Any:
     for name in query.outputs:
         request.outputs.add(name=name)
     described = request.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)
-    if tensor.region is None:
-        request.raw_input_contents.append(b"".join(tensor.parts))
-    else:
+    if tensor.region is not None:
         described.parameters["shared_memory_region"].string_param = tensor.region
         described.parameters["shared_memory_byte_size"].int64_param = tensor.byte_size
-    return request
+        return bytes(request.SerializeToString())
+    # Protobuf would copy the pictures three more times, holding the GIL, so their field is appended here.
+    return b"".join([request.SerializeToString(), _RAW_INPUT_TAG, _varint(tensor.byte_size), *tensor.parts])
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)
 
 
 def _send(method: Any, request: Any, call: Call) -> Any:
@@ -105,7 +117,14 @@ def _send(method: Any, request: Any, call: Call) -> Any:
     except (grpc.FutureCancelledError, ValueError) as error:  # ValueError: the channel is closed
         raise BoxwrightError("the request was cancelled, or the client closed") from error
     except grpc.RpcError as error:
-        details = " ".join((error.details() or error.code().name).split())
-        # A proxy resets the stream when its server goes away in the middle of a reply.
-        otherwise = ServerUnavailableError if "RST_STREAM" in details else ServerError
-        raise _ERROR_BY_CODE.get(error.code(), otherwise)(details) from error
+        raise _error(error.code(), " ".join((error.details() or error.code().name).split())) from error
+
+
+def _error(code: grpc.StatusCode, details: str) -> BoxwrightError:
+    if "protocol is restricted" in details:  # Triton calls this UNAVAILABLE, but waiting will not help
+        return ServerError("the server keeps this route closed")
+    if "RST_STREAM" in details:  # from a proxy whose server went away in the middle of a reply
+        return ServerUnavailableError(details)
+    if details.endswith("status: 413"):
+        return InvalidInputError("the request is larger than a proxy on the way allows (HTTP 413)")
+    return _ERROR_BY_CODE.get(code, ServerError)(details)

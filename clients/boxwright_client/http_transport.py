@@ -22,15 +22,11 @@ from boxwright_client.transport import Call, InputTensor, ModelConfig, Query, Re
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 _KEPT_CONNECTIONS = 64
-_ERROR_BY_STATUS: dict[int, type[BoxwrightError]] = {
-    400: InvalidInputError,
-    404: ModelNotFoundError,
+_PROXY_ERRORS: dict[int, type[BoxwrightError]] = {
     413: InvalidInputError,
-    429: ServerUnavailableError,
-    502: ServerUnavailableError,
-    503: ServerUnavailableError,
-    504: ServerUnavailableError,
+    **dict.fromkeys((429, 502, 503, 504), ServerUnavailableError),
 }
+_TRITON_ERRORS = {**_PROXY_ERRORS, 400: InvalidInputError, 404: ModelNotFoundError}
 
 
 class HttpTransport:
@@ -84,7 +80,7 @@ class HttpTransport:
         except urllib3.exceptions.HTTPError as error:
             raise ServerUnavailableError(str(error.__cause__ or error)) from error
         if reply.status != 200:
-            raise _ERROR_BY_STATUS.get(reply.status, ServerError)(_error_message(reply))
+            raise _error(reply, self._url)
         length = int(reply.headers.get(_HEADER_LENGTH, len(reply.data)))
         try:
             return json.loads(reply.data[:length] or b"{}"), reply.data[length:]
@@ -111,8 +107,9 @@ def _infer_header(query: Query, tensor: InputTensor) -> bytes:
     return json.dumps(request).encode()
 
 
-def _error_message(reply: urllib3.BaseHTTPResponse) -> str:
+def _error(reply: urllib3.BaseHTTPResponse, url: str) -> BoxwrightError:
     try:
-        return str(reply.json()["error"])
-    except (ValueError, KeyError, TypeError):  # a proxy's own page
-        return f"HTTP {reply.status} {reply.reason}"
+        return _TRITON_ERRORS.get(reply.status, ServerError)(reply.json()["error"])
+    except (ValueError, KeyError, TypeError):
+        message = f"a proxy or another program at {url} answered {reply.status} {reply.reason}"
+        return _PROXY_ERRORS.get(reply.status, ServerError)(message)

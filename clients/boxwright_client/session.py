@@ -81,7 +81,7 @@ class Session:
     def _fetch_info(self, model: str, version: str, call: Call) -> ModelInfo:
         try:
             config = self._transport.model_config(model, version, call)
-        except InvalidInputError as error:  # how HTTP says it, and no fault of a picture
+        except InvalidInputError as error:  # how older Tritons say it over HTTP
             raise ModelNotFoundError(str(error)) from error
         labels = config.parameters.get(contract.LABELS_PARAMETER)
         if labels is None or not set(contract.BOX_OUTPUTS) <= set(config.outputs):

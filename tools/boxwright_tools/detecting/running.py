@@ -85,7 +85,7 @@ def _report(results: Iterable[Result | Failure], write: records.Writer, as_json:
     """Print and write each result, and count the failures. Ctrl-C is how a live source ends."""
     failures = 0
     # A video that is not closed cannot be played.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         for result in results:
             try:
@@ -99,4 +99,6 @@ def _report(results: Iterable[Result | Failure], write: records.Writer, as_json:
     except KeyboardInterrupt:
         if not live:
             raise
+    finally:
+        signal.signal(signal.SIGTERM, earlier_handler)
     return failures

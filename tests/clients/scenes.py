@@ -1,0 +1,49 @@
+"""Pictures that say which one they are, so that a swapped or lost answer shows."""
+
+import io
+import socket
+import time
+
+import tritonclient.grpc
+from PIL import Image
+
+from tests.support.graphs import blob_picture
+
+RED, GREEN, BLUE = (204, 0, 0), (0, 153, 0), (0, 0, 255)
+
+
+def numbered_box(number):
+    left, top = number % 100, number // 100 % 100
+    return [left, top, left + 20, top + 16]
+
+
+def numbered_frame(number):
+    return blob_picture(128, 128, (numbered_box(number), RED))
+
+
+def encoded(pixels, format="PNG", **options):
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def numbered_file(number):
+    return encoded(numbered_frame(number))
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def statistics(server, name):
+    with tritonclient.grpc.InferenceServerClient(server.grpc_url) as client:
+        return client.get_inference_statistics(name).model_stats[0]
