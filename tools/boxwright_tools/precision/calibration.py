@@ -23,6 +23,8 @@ from boxwright_tools.prepared import Prepared
 Histogram = NDArray[np.int64]  # positive values by magnitude, then negative ones
 
 _PERCENTILE = 99.999
+# A SiLU's values pile up near zero, and the divergence alone would cut off those that find objects.
+_LEAST_ENTROPY_PERCENTILE = 99.99
 _BINS = 1 << 16
 _FINITE_BINS = 0x7F7F  # in each half; infinity and NaN come after
 _EDGES = (np.arange(_FINITE_BINS + 1, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
@@ -58,9 +60,13 @@ def choose_limit(histogram: Histogram, method: Method) -> float:
     below = np.cumsum(positive + negative)
     if not below[-1]:
         return 0.0
-    share = _PERCENTILE / 100 if method == "percentile" else 1
-    limit = float(_EDGES[np.searchsorted(below, share * below[-1]) + 1])
-    return _least_divergent(positive, negative, limit) if method == "entropy" else limit
+
+    def covering(percent: float) -> float:
+        return float(_EDGES[np.searchsorted(below, percent / 100 * below[-1]) + 1])
+
+    if method == "entropy":
+        return max(_least_divergent(positive, negative, covering(100)), covering(_LEAST_ENTROPY_PERCENTILE))
+    return covering(_PERCENTILE if method == "percentile" else 100)
 
 
 def _least_divergent(positive: Histogram, negative: Histogram, peak: float) -> float:

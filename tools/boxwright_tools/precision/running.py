@@ -22,6 +22,7 @@ from boxwright.pictures import Pixels
 from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.graphs import editing
+from boxwright_tools.graphs.builder import GraphBuilder
 from boxwright_tools.precision.layers import Seen, Survey, element_types
 from boxwright_tools.prepared import Prepared
 
@@ -80,9 +81,9 @@ def survey(prepared: Prepared, pictures: Iterable[Pixels]) -> dict[str, Survey]:
     for results in run_all(replace(prepared, graphs=probed), pictures):
         for file, found in surveys.items():
             for name in names[file]:
-                key = qualified(file, name)
-                peak = max(_peak(results[f"{key}/peak"]), found[name].peak if name in found else 0.0)
-                found[name] = Seen(peak, tuple(results[f"{key}/shape"].tolist()))
+                probe = results[qualified(file, name)]
+                peak = max(_peak(probe[:1]), found[name].peak if name in found else 0.0)
+                found[name] = Seen(peak, tuple(map(int, probe[1:])))
     return dict(surveys)
 
 
@@ -92,17 +93,21 @@ def _peak(values: np.ndarray[Any, Any]) -> float:
 
 
 def _with_probes(model: onnx.ModelProto, file: str) -> tuple[onnx.ModelProto, list[str]]:
+    """A copy that also gives each FP32 tensor's peak followed by its shape, and those tensors' names."""
     types = element_types(model)
     probed = editing.copy_of(model)
     made = [name for node in model.graph.node for name in node.output]
     given = [value.name for value in model.graph.input]
     names = [name for name in (*given, *made) if types.get(name) == TensorProto.FLOAT]
-    for name in names:
-        key = qualified(file, name)
-        probed.graph.node.append(helper.make_node("Abs", [name], [f"{key}/abs"]))
-        probed.graph.node.append(helper.make_node("ReduceMax", [f"{key}/abs"], [f"{key}/peak"], keepdims=0))
-        probed.graph.node.append(helper.make_node("Shape", [name], [f"{key}/shape"]))
-        probed.graph.output.extend(onnx.ValueInfoProto(name=f"{key}/{part}") for part in ("peak", "shape"))
+    builder = GraphBuilder(probed, f"{file}/probe/")
+    one = builder.integers(1)
+    # ONNX Runtime works towards the last node first. In this order, and with each probe ending in a node that
+    # its optimiser leaves alone, it frees every tensor as it goes.
+    for name in reversed(names):
+        peak = builder.op("Reshape", builder.op("ReduceMax", builder.op("Abs", name), keepdims=0), one)
+        shape = builder.cast(builder.op("Shape", name))
+        probe = builder.op("Concat", peak, shape, axis=0, output=qualified(file, name))
+        probed.graph.output.append(onnx.ValueInfoProto(name=probe))
     return probed, names
 
 
