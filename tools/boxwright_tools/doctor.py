@@ -73,8 +73,8 @@ def serving_warnings(settings: Settings) -> list[str]:
     warnings = [f"{finding.subject}: {finding.text}" for finding in findings if finding.level != "ok"]
     if settings.is_exposed:
         warnings.append(
-            f"{settings.host} is open to other machines with no TLS: anyone who reaches it can run the models "
-            "and read the traffic. Give --tls-cert and --tls-key, or put a proxy in front"
+            f"{settings.host} is open to other machines with no TLS: anyone who reaches it can run the "
+            "models and read the traffic. Give --tls-cert and --tls-key, or put a proxy in front"
         )
     return warnings
 
@@ -84,7 +84,7 @@ def shared_memory(manifests: Collection[Manifest], gpu_count: int, free_bytes: i
     text = f"{free_bytes // memory.MIB} MiB free; full batches of raw 4K frames need {need} MiB"
     if free_bytes >= need * memory.MIB:
         return Finding("ok", "/dev/shm", text)
-    fix = f"requests that do not fit will fail. Enlarge it (Docker: --shm-size={need}m) or lower --max-batch"
+    fix = f"what does not fit will fail. Enlarge it (Docker: --shm-size={need}m) or lower --max-batch"
     return Finding("warning", "/dev/shm", f"{text}, and {fix}")
 
 
@@ -177,7 +177,8 @@ def _engine_cache() -> str:
 
 
 def _describe(gpu: Gpu) -> str:
-    return f"{gpu.name}, {gpu.memory_bytes // memory.MIB} MiB, compute capability {gpu.capability[0]}.{gpu.capability[1]}"
+    major, minor = gpu.capability
+    return f"{gpu.name}, {gpu.memory_bytes // memory.MIB} MiB, compute capability {major}.{minor}"
 
 
 def _mib(size_bytes: int) -> int:

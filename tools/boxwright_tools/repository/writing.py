@@ -58,8 +58,8 @@ def _changing(repo: Path, name: str) -> Iterator[Path]:
     """Take the repository's lock, and give an empty folder on its file system."""
     try:
         with FileLock(repo / _LOCK_FILE):
-            # Triton takes every top-level folder for a model, hidden or not, and will not start beside one that
-            # a killed build left. It ignores a stray folder inside a model.
+            # Triton takes every top-level folder for a model, hidden or not, and will not start beside one
+            # that a killed build left. It ignores a stray folder inside a model.
             models = reading.list_models(repo)
             homes = [repo / model for model in sorted(models, key=lambda model: model != name)] + [repo]
             for home in homes:
@@ -91,7 +91,7 @@ def _version_folder(repo: Path, name: str, version: int) -> Path:
 
 
 def _stage_configs(staging: Path, name: str, version: int, source: Path) -> list[str]:
-    """Write the model's config and its steps' folders, flush everything staged, and return the steps' names."""
+    """Write the model's config and its steps' folders, flush all that is staged, and name the steps."""
     manifest = read_manifest(source)
     (staging / name).mkdir(exist_ok=True)
     (staging / name / CONFIG_FILE).write_bytes(configs.render(configs.model_config(name, version, manifest)))

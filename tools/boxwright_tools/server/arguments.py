@@ -19,7 +19,7 @@ SPEED_OPTIONS = (
 
 
 def plain_arguments(settings: Settings, backends: Path, key: str) -> list[str]:
-    """Enough to serve the repository as it is now. Only requests that carry `key` reach the closed routes."""
+    """Enough to serve the repository as it is now. Only requests that carry `key` reach closed routes."""
     manifests = current_manifests(settings.repo)
     arguments = [f"--model-repository={settings.repo.resolve()}", f"--backend-directory={backends}"]
     for endpoint, (host, port) in settings.endpoints.items():
@@ -41,7 +41,8 @@ def supervised_arguments(settings: Settings, models: Collection[str], shm_prefix
         "--model-control-mode=explicit",
         *(f"--load-model={name}" for name in models),
         f"--backend-config=python,shm-region-prefix-name={shm_prefix}",
-        # The models have been drained by then, so this is only how long idle HTTP connections hold up the exit.
+        f"--exit-on-error={str(settings.must_load_all).lower()}",
+        # The models have drained by then, so this is only how long idle HTTP connections hold up the exit.
         "--exit-timeout-secs=3",
         f"--log-info={str(settings.verbose).lower()}",
     ]
@@ -55,7 +56,7 @@ def usable_gpus(manifests: Collection[Manifest]) -> list[Gpu]:
         return find_gpus()
     except BoxwrightError as error:
         raise BoxwrightError(
-            f"the repository has a model built for the GPU, but {error}; build it with --device cpu to serve it here"
+            f"a model was built for the GPU, but {error}; build it with --device cpu to serve it here"
         ) from error
 
 

@@ -45,13 +45,16 @@ class Control:
         """Returns at once. The model takes no more requests, and finishes those that it has."""
         self._call("POST", f"repository/models/{quote(name)}/unload")
 
-    def resident(self) -> list[ModelState]:
+    def resident(self) -> set[ModelState]:
         """Every model version that holds workers or requests."""
-        return [
+        index = json.loads(self._call("POST", "repository/index"))
+        # The index leaves out a model whose folder has gone, as an old version's steps have.
+        ready = json.loads(self._call("GET", "models/stats"))["model_stats"]
+        return {ModelState(row["name"], int(row["version"]), "READY") for row in ready} | {
             ModelState(row["name"], int(row["version"]), row["state"])
-            for row in json.loads(self._call("POST", "repository/index"))
+            for row in index
             if row.get("state") in ("READY", "LOADING", "UNLOADING")
-        ]
+        }
 
     def instance_count(self, name: str) -> int:
         groups = json.loads(self._call("GET", f"models/{quote(name)}/config"))["instance_group"]

@@ -1,11 +1,13 @@
-"""Keeps one model at its current version, with all its workers alive, and drains it at the end."""
+"""Keeps one model at its current version, watches its workers, and drains it at the end."""
 
+import math
 import re
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -21,9 +23,8 @@ from boxwright_tools.server.settings import Settings
 from boxwright_tools.server.vitals import HangWatch, WorkerWatch, brief
 
 CHECK_INTERVAL_S = 0.2
-_RETRY_INTERVAL_S = 5
-# A damaged model gets this long to finish its requests before the whole server is started again.
-_UNLOAD_TIMEOUT_S = 12
+_RETRY_INTERVAL_S = 10
+_ABANDON_TIMEOUT_S = 5
 
 Stamp = tuple[int, int] | None
 
@@ -37,7 +38,7 @@ def config_stamp(repo: Path, name: str) -> Stamp:
 
 
 class Keeper(threading.Thread):
-    """Runs until `leave` is set. If it ends sooner, only starting Triton again will help."""
+    """Runs until `leave` is set and its model has drained. It sets `leave` when Triton needs starting again."""
 
     def __init__(
         self,
@@ -55,44 +56,45 @@ class Keeper(threading.Thread):
         self._stamp = loaded
         self._leave = leave
         self._say = say
-        self._workers = WorkerWatch([], 0)
+        self._version: int | None = None
+        self.drained = False
+        self._retry_at = math.inf
+        self._workers = WorkerWatch()
 
     def run(self) -> None:
         try:
-            self._adopt_workers()
-            while not self._leave.wait(CHECK_INTERVAL_S):
-                if fault := self._workers.fault():
-                    self._recover(fault)
-                elif config_stamp(self._settings.repo, self._model) not in (None, self._stamp):
-                    self._switch()
-            self._unload(self._settings.drain_timeout_s)
+            self._watch()
         except BoxwrightError as error:
             if self._triton.running:
                 self._say(f"{self._model}: {error}")
+        finally:
+            self._leave.set()
+        with suppress(BoxwrightError):
+            self._drain()
+            self.drained = True
+
+    def _watch(self) -> None:
+        self._adopt_workers()
+        while not self._leave.wait(CHECK_INTERVAL_S):
+            self._workers.check()
+            changed = config_stamp(self._settings.repo, self._model) not in (None, self._stamp)
+            if changed or time.monotonic() > self._retry_at:
+                self._switch()
 
     def _switch(self) -> None:
-        self._say(f"{self._model}: loading a new version")
+        self._say(f"{self._model}: loading")
         failure = self._load()
+        if self._leave.is_set():
+            return
         self._retire_leftovers()
         version = self._served_version()
-        if failure is None:
+        if failure is None or version is None:
             self._adopt_workers()
+        if failure is None:
             self._say(f"{self._model}: serving version {version}")
         else:
-            outcome = f"version {version} serves on" if version else "it is not served"
+            outcome = f"version {version} serves on" if version else "it will be tried again"
             self._say(f"{self._model}: the new version did not load, and {outcome}: {failure}")
-
-    def _recover(self, fault: str) -> None:
-        # Triton never replaces a worker, and goes on calling the model ready.
-        self._say(f"{self._model}: {fault}; loading the model again")
-        self._unload(_UNLOAD_TIMEOUT_S)
-        while failure := self._load():
-            self._say(f"{self._model}: not ready, and will be tried again: {failure}")
-            self._unload(_UNLOAD_TIMEOUT_S)
-            if self._leave.wait(_RETRY_INTERVAL_S):
-                return
-        self._adopt_workers()
-        self._say(f"{self._model}: serving version {self._served_version()}")
 
     def _load(self) -> str | None:
         """Load what the repository now holds. Returns why that failed, if it did."""
@@ -103,6 +105,7 @@ class Keeper(threading.Thread):
         loading = pool.submit(self._control.load, self._model)
         pool.shutdown(wait=False)
         while not wait([loading], CHECK_INTERVAL_S).done:
+            self._watch_while_loading()
             new = set(self._find_workers()) - old
             # Another backend's model loads inside Triton itself.
             busy = new if self._is_ours() else self._triton.family()
@@ -112,8 +115,17 @@ class Keeper(threading.Thread):
         error = loading.exception()
         return brief(str(error)) if error else None
 
+    def _watch_while_loading(self) -> None:
+        """A cold load takes minutes, and the old version may lose a worker meanwhile."""
+        try:
+            self._workers.check()
+        except BoxwrightError:
+            # The end of a load dismisses the old workers, a second or more after the old version is withdrawn.
+            if self._served_version() == self._version:
+                raise
+
     def _abandon(self, loading: Future[None], spared: set[psutil.Process]) -> None:
-        deadline = time.monotonic() + _UNLOAD_TIMEOUT_S
+        deadline = time.monotonic() + _ABANDON_TIMEOUT_S
         while not wait([loading], CHECK_INTERVAL_S).done:
             if time.monotonic() > deadline:
                 raise BoxwrightError("a load hangs inside Triton")
@@ -121,9 +133,9 @@ class Keeper(threading.Thread):
                 with suppress(psutil.NoSuchProcess):
                     worker.kill()
 
-    def _unload(self, timeout_s: float) -> None:
+    def _drain(self) -> None:
         """The model first: Triton fails an ensemble's requests if their steps stop under them."""
-        deadline = time.monotonic() + timeout_s
+        deadline = time.monotonic() + self._settings.drain_timeout_s
         self._control.unload(self._model)
         self._wait_until_gone(lambda row: row.name == self._model, deadline)
         for step in {row.name for row in self._resident()}:
@@ -147,10 +159,13 @@ class Keeper(threading.Thread):
             time.sleep(CHECK_INTERVAL_S / 4)
 
     def _adopt_workers(self) -> None:
-        ready = {row.name for row in self._resident() if row.state == "READY"}
-        if self._model in ready and self._is_ours():
+        self._version = self._served_version()
+        self._retry_at = math.inf if self._version else time.monotonic() + _RETRY_INTERVAL_S
+        self._workers = WorkerWatch()
+        if self._version and self._is_ours():
+            ready = {row.name for row in self._resident() if row.state == "READY"}
             expected = sum(map(self._control.instance_count, ready))
-            self._workers = WorkerWatch(self._find_workers(str(self._served_version())), expected)
+            self._workers = WorkerWatch(partial(self._find_workers, str(self._version)), expected)
 
     def _find_workers(self, version: str = r"\d+") -> list[psutil.Process]:
         return self._triton.workers(rf"{re.escape(self._model)}_v{version}_({'|'.join(get_args(Stage))})")

@@ -28,6 +28,7 @@ _LOG_PREFIX = re.compile(r'^[EWI]\d{4} \S+ \d+ \S+\] "?|"$')
 _NO_GPU_NOISE = re.compile(
     r"CUDA driver version is insufficient|no CUDA-capable device|CudaDriverHelper|no pinned memory pool"
 )
+_TRACEBACK = re.compile(r"At:$|;$|  /.*\(\d+\): ")
 
 
 class TritonProcess:
@@ -58,7 +59,7 @@ class TritonProcess:
             start_new_session=True,  # Ctrl-C must reach us alone, so that we can drain first
         )
         self.pid = self._child.pid
-        self._reader = threading.Thread(target=self._read_log, args=(on_log,), daemon=True)
+        self._reader = threading.Thread(target=self._read_log, args=(on_log, settings.verbose), daemon=True)
         self._reader.start()
 
     @property
@@ -109,10 +110,11 @@ class TritonProcess:
         for path in SHARED_MEMORY.glob(f"{self._shm_prefix}*"):
             path.unlink(missing_ok=True)
 
-    def _read_log(self, on_log: Callable[[str], None]) -> None:
+    def _read_log(self, on_log: Callable[[str], None], verbose: bool) -> None:
         assert self._child.stdout is not None
         with self._child.stdout as lines:
             for line in map(str.rstrip, lines):
                 if line and not _NO_GPU_NOISE.search(line):
                     self._log.append(line)
-                    on_log(line)
+                    if verbose or not _TRACEBACK.match(line):
+                        on_log(line if verbose else brief(line))

@@ -32,6 +32,7 @@ class Settings:
     # A load that does no work for this long has hung. One that is building an engine is never idle.
     hang_timeout_s: float = 120
     drain_timeout_s: float = 25
+    must_load_all: bool = True
     triton_args: tuple[str, ...] = ()
 
     @property

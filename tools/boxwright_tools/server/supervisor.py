@@ -1,4 +1,8 @@
-"""Starts Triton, gives each model a keeper, starts Triton again if it dies, and stops it cleanly."""
+"""Starts Triton, gives each model a keeper, starts Triton again after a fault, and stops it cleanly.
+
+Triton never replaces a dead worker, and goes on calling its model ready. Reloading that model alone is not
+enough: the worker may have died holding locks that it shares with Triton, and the unload then never ends.
+"""
 
 import socket
 import tempfile
@@ -7,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from boxwright_client.errors import BoxwrightError
@@ -16,6 +21,9 @@ from boxwright_tools.server.keeper import CHECK_INTERVAL_S, Keeper, Stamp, confi
 from boxwright_tools.server.process import TritonProcess
 from boxwright_tools.server.settings import LOOPBACK, Settings, Tls, check_ports
 from boxwright_tools.server.vitals import HangWatch
+
+# How long requests under way may hold up the restart after a fault.
+_FAULT_DRAIN_S = 2
 
 
 class Server:
@@ -40,9 +48,10 @@ class Server:
         with tempfile.TemporaryDirectory(prefix="boxwright-") as folder:
             backends = Path(folder)
             assemble_backends(found, backends)
+            settings = self._settings
             while not self._stopping:
                 models = self._loadable_models(backends)
-                triton = TritonProcess(found, backends, self._settings, models, self._say)
+                triton = TritonProcess(found, backends, settings, models, self._say)
                 self.pid = triton.pid
                 try:
                     if self._wait_until_ready(triton, list(models)):
@@ -50,6 +59,8 @@ class Server:
                 finally:
                     triton.stop(gently=self._stopping and self.ready.is_set())
                     self.ready.clear()
+                # From now on one model that cannot load must not keep the others down.
+                settings = replace(settings, must_load_all=False)
 
     def _loadable_models(self, backends: Path) -> dict[str, Stamp]:
         repo = self._settings.repo
@@ -100,14 +111,16 @@ class Server:
         add_keepers()
         self._say(f"ready: gRPC on {self.grpc_url}, HTTP on {self.http_url}, metrics on {self.metrics_url}")
         self.ready.set()
-        while not self._stopping and triton.running and all(keeper.is_alive() for keeper in keepers.values()):
-            time.sleep(CHECK_INTERVAL_S)
+        while not self._stopping and triton.running and not leave.wait(CHECK_INTERVAL_S):
             add_keepers()
-        self._say("finishing the requests under way" if self._stopping else "starting Triton again")
+        stopping = self._stopping
+        self._say("finishing the requests under way" if stopping else "starting Triton again")
         leave.set()
-        deadline = time.monotonic() + self._settings.drain_timeout_s
-        for keeper in keepers.values():
+        deadline = time.monotonic() + (self._settings.drain_timeout_s if stopping else _FAULT_DRAIN_S)
+        for name, keeper in keepers.items():
             keeper.join(max(0.0, deadline - time.monotonic()))
+            if stopping and not keeper.drained:
+                self._say(f"{name}: still busy at the end of --drain-timeout, so some requests may fail")
 
     def _listed(self) -> set[str]:
         """A repository that is briefly out of reach is no reason to stop serving."""

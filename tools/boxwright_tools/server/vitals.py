@@ -3,38 +3,41 @@
 import math
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 import psutil
 
+from boxwright_client.errors import BoxwrightError
+
 # An idle worker polls its queues with well under this share of a core.
 _IDLE_CORE_SHARE = 0.05
 _STOPPED_LIMIT_S = 3
+_GONE = frozenset({psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD})
 
 
 class WorkerWatch:
     """A worker that hangs in a batch or poisons its CUDA context ends itself, and so shows here too."""
 
-    def __init__(self, workers: list[psutil.Process], expected: int) -> None:
-        self._workers = workers
+    def __init__(self, find_living: Callable[[], list[psutil.Process]] = list, expected: int = 0) -> None:
+        self._find_living = find_living
         self._expected = expected
-        self._ran_at = dict.fromkeys(workers, time.monotonic())
+        self._ran_at: dict[psutil.Process, float] = {}
 
-    def fault(self) -> str | None:
-        if len(self._workers) < self._expected:
-            return "a worker died as it started"
-        for worker in self._workers:
-            status = _status(worker)
-            if status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
-                return f"worker {worker.pid} died"
+    def check(self) -> None:
+        now = time.monotonic()
+        statuses = {worker: _status(worker) for worker in self._ran_at}
+        if len(statuses) < self._expected or _GONE.intersection(statuses.values()):
+            # Count again before alarm: loading the same version anew replaces its workers.
+            self._ran_at = dict.fromkeys(self._find_living(), now)
+            if len(self._ran_at) < self._expected:
+                raise BoxwrightError("a worker died")
+            return
+        for worker, status in statuses.items():
             if status != psutil.STATUS_STOPPED:
-                self._ran_at[worker] = time.monotonic()
-            elif time.monotonic() - self._ran_at[worker] > _STOPPED_LIMIT_S:
-                with suppress(psutil.NoSuchProcess):
-                    worker.kill()
-                return f"worker {worker.pid} had stopped"
-        return None
+                self._ran_at[worker] = now
+            elif now - self._ran_at[worker] > _STOPPED_LIMIT_S:
+                raise BoxwrightError(f"worker {worker.pid} has stopped")
 
 
 class HangWatch:

@@ -1,0 +1,84 @@
+import ast
+import os
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from boxwright.manifest import Graph, Plan, Recipe, Serving, Tensors, TensorSpec
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.repository import default_serving
+from boxwright_tools.repository.configs import model_config, render, schema, step_configs
+from tests.support.graphs import blob_detector, known_detector
+
+EXAMPLE = Path(__file__).parents[2] / "model_repository" / "example.md"
+MANIFEST = blob_detector(masks=True).manifest
+
+
+def tensors_manifest(network, **fields):
+    ports = (TensorSpec("x", "float16", (3, -1)), TensorSpec("scale", "float32", ()))
+    return replace(MANIFEST, model=Tensors(network=network, inputs=ports, outputs=ports, **fields))
+
+
+def test_gpu_steps_run_on_every_gpu_and_keep_their_tensors_there():
+    steps = step_configs("m", 1, replace(MANIFEST, serving=Serving(device="gpu")))
+    groups = [group for config in steps.values() for group in config.instance_group]
+    assert [(group.kind, list(group.gpus)) for group in groups] == [
+        (schema.ModelInstanceGroup.KIND_GPU, [])
+    ] * 4
+    kept = [stage for stage, config in steps.items() if "FORCE_CPU_ONLY_INPUT_TENSORS" in config.parameters]
+    assert kept == ["engine", "postprocess", "masks"]
+    assert all(config.HasField("dynamic_batching") for config in steps.values())
+
+
+def test_jetson_has_no_gpu_instance_and_no_gpu_tensor():
+    manifest = replace(MANIFEST, serving=default_serving(None, "gpu", "jetson", None, MANIFEST))
+    config = model_config("m", 1, manifest)
+    assert not step_configs("m", 1, manifest)
+    assert [group.kind for group in config.instance_group] == [schema.ModelInstanceGroup.KIND_CPU]
+    assert "FORCE_CPU_ONLY_INPUT_TENSORS" not in config.parameters
+    assert config.max_batch_size <= 8
+    with pytest.raises(BoxwrightError, match="fused"):
+        default_serving("ensemble", "gpu", "jetson", None, MANIFEST)
+
+
+def test_tensors_keep_their_types_and_metadata():
+    metadata = {"names": "{0: '行人 🚶'}"}
+    config = model_config("m", 1, tensors_manifest(Graph(file="m.onnx"), metadata=metadata))
+    assert [(port.data_type, port.dims, port.HasField("reshape")) for port in config.input] == [
+        (schema.TYPE_FP16, [3, -1], False),
+        (schema.TYPE_FP32, [1], True),
+    ]
+    assert ast.literal_eval(config.parameters["metadata"].string_value) == metadata
+
+
+def test_a_graph_with_no_batch_axis_is_not_batched():
+    config = model_config("m", 1, tensors_manifest(Graph(file="m.onnx", batched=False)))
+    assert (config.max_batch_size, config.HasField("dynamic_batching")) == (0, False)
+
+
+def test_a_ready_engine_keeps_its_batch_limit_and_needs_a_gpu():
+    manifest = replace(tensors_manifest(Plan(file="m.plan")), serving=Serving(max_batch=2))
+    assert default_serving(None, "gpu", "server", None, manifest).max_batch == 2
+    with pytest.raises(BoxwrightError, match="up to 2"):
+        default_serving(None, "gpu", "server", 3, manifest)
+    with pytest.raises(BoxwrightError, match="only on a GPU"):
+        default_serving(None, "cpu", "server", None, manifest)
+
+
+def test_the_example_is_current(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16))
+    model = known_detector(
+        [[0] * 6] * 8400, Recipe(height=640, width=640), labels=("person", "bicycle", "car")
+    )
+    manifest = replace(model.manifest, serving=default_serving(None, "gpu", "server", None, model))
+    page = (
+        "# The configs of one model\n\n"
+        "What `boxwright build` writes for a 640x640 YOLOv8 detector with three classes, on a 16-core machine\n"
+        "with a GPU. Generated: `UPDATE_EXAMPLE=1 pytest tests/repository -k example` writes this page again.\n"
+    )
+    for config in [model_config("yolo", 1, manifest), *step_configs("yolo", 1, manifest).values()]:
+        page += f"\n## {config.name}/config.pbtxt\n\n```text\n{render(config).decode()}```\n"
+    if os.environ.get("UPDATE_EXAMPLE"):
+        EXAMPLE.write_text(page)
+    assert EXAMPLE.read_text() == page, "run this test with UPDATE_EXAMPLE=1"

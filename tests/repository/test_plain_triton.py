@@ -1,0 +1,96 @@
+"""Repositories on a `tritonserver` with nothing of ours around it, and old repositories on today's code."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from boxwright_tools.repository import open_model, publish
+from boxwright_tools.repository.writing import use_version
+from boxwright_tools.server import running_server
+from boxwright_tools.server.installation import find_triton
+from boxwright_tools.server.supervisor import free_ports
+from tests.server.serve_process import BOXWRIGHT, http_status, port_options
+from tests.server.traffic import wait_until
+from tests.support.graphs import blob_detector, blob_picture
+from tests.support.server import infer, with_serving
+
+# Written by the first release. Never write it again: every later release must serve it as it is.
+FORMAT_1 = Path(__file__).with_name("format-1")
+PICTURE = blob_picture(64, 128, ((16, 8, 48, 40), (255, 0, 0)))
+
+
+@contextmanager
+def plain_triton(command, ports, env=None):
+    http_url, grpc_url = (f"127.0.0.1:{port}" for port in ports[:2])
+    with subprocess.Popen(command, env=env) as triton:
+        try:
+            wait_until(
+                lambda: triton.poll() is not None or http_status(http_url, "/v2/health/ready") == 200, 120
+            )
+            yield SimpleNamespace(grpc_url=grpc_url)
+        finally:
+            triton.terminate()
+
+
+def snapshot(repo):
+    return {path: path.stat().st_mtime_ns for path in [repo, *repo.rglob("*")]}
+
+
+def test_a_format_1_repository_serves_in_both_layouts_and_is_never_written(tmp_path):
+    repo = shutil.copytree(FORMAT_1, tmp_path / "moved 仓库")
+    for path in snapshot(repo):
+        path.chmod(0o555)
+    before = snapshot(repo)  # root may write anyway, so the modes alone prove nothing
+    with running_server(repo) as server:
+        for name in ("ensemble", "fused"):
+            found = infer(server, name, [PICTURE])
+            assert found["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
+            assert found["det_masks"].shape == (1, 1)
+    assert snapshot(repo) == before
+
+
+def test_a_format_1_repository_takes_new_versions(tmp_path):
+    repo = shutil.copytree(FORMAT_1, tmp_path / "repo")
+    assert publish(repo, "ensemble", open_model(repo, "fused")) == 2
+    use_version(repo, "ensemble", 1)
+    assert (repo / "ensemble_v1_engine/1/model.onnx").is_file()
+
+
+def test_the_printed_command_works_by_itself_after_versions_and_a_killed_build(tmp_path):
+    repo, ports = tmp_path / "it's a repo", free_ports(3)
+    publish(repo, "blobs", blob_detector())
+    publish(repo, "blobs", with_serving(blob_detector(masks=True), layout="fused"))
+    use_version(repo, "blobs", 1)
+    (repo / "blobs/.staging/blobs").mkdir(parents=True)
+    printed = subprocess.check_output(
+        [*BOXWRIGHT, "serve", f"--repo={repo}", *port_options(*ports), "--print-command"],
+        env=os.environ | {"BOXWRIGHT_CACHE_DIR": str(tmp_path / "cache")},
+        text=True,
+    )
+    with plain_triton(shlex.split(printed), ports, env={"PATH": os.defpath}) as server:
+        found = infer(server, "blobs", [PICTURE])
+    assert found["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
+    assert "det_masks" not in found
+
+
+def test_after_install_backend_triton_needs_only_the_repository(tmp_path):
+    triton, ports = find_triton(), free_ports(3)
+    if not triton.from_wheel:
+        pytest.skip("builds a backend directory from the Triton wheel")
+    publish(tmp_path / "repo", "blobs", with_serving(blob_detector(), layout="fused"))
+    subprocess.run([*BOXWRIGHT, "install-backend", tmp_path / "backends"], check=True)
+    command = [
+        triton.executable,
+        f"--model-repository={tmp_path / 'repo'}",
+        f"--backend-directory={tmp_path / 'backends'}",
+        *(f"--{endpoint}-address=127.0.0.1" for endpoint in ("http", "grpc", "metrics")),
+        *port_options(*ports),
+    ]
+    with plain_triton(command, ports, env=os.environ | triton.environment()) as server:
+        assert infer(server, "blobs", [PICTURE])["det_boxes"].tolist() == [[[16, 8, 48, 40]]]

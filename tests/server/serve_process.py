@@ -1,0 +1,79 @@
+"""`boxwright serve` as a process of its own, as users run it."""
+
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from http.client import HTTPConnection
+
+import psutil
+
+from boxwright_tools.server import tether
+from boxwright_tools.server.supervisor import free_ports
+from tests.server.traffic import wait_until
+
+BOXWRIGHT = [sys.executable, "-m", "boxwright_tools"]
+
+
+def port_options(http, grpc, metrics):
+    return [f"--http-port={http}", f"--grpc-port={grpc}", f"--metrics-port={metrics}"]
+
+
+def http_status(url, route, method="GET", body=None):
+    connection = HTTPConnection(url, timeout=30)
+    try:
+        connection.request(method, route, body)
+        return connection.getresponse().status
+    except OSError:
+        return None
+    finally:
+        connection.close()
+
+
+class Serve:
+    def __init__(self, repo, options):
+        ports = free_ports(3)
+        self.http_url, self.grpc_url, self.metrics_url = (f"127.0.0.1:{port}" for port in ports)
+        command = [*BOXWRIGHT, "serve", f"--repo={repo}", *port_options(*ports), *options]
+        tethered = [sys.executable, "-S", tether.__file__, *command]  # so that it ends if pytest is killed
+        self.process = subprocess.Popen(tethered, stderr=subprocess.PIPE, text=True, start_new_session=True)
+        self.lines = []
+        self._reader = threading.Thread(
+            target=lambda: [self.lines.append(line) for line in self.process.stderr]
+        )
+        self._reader.start()
+
+    def said(self, words):
+        return any(words in line for line in list(self.lines))
+
+    def wait(self):
+        status = self.process.wait(60)
+        self._reader.join()
+        return status
+
+    def triton(self):
+        (child,) = psutil.Process(self.process.pid).children()
+        return child
+
+    def worker(self, group):
+        return next(
+            child for child in self.triton().children() if f"{group}_" in " ".join(child.cmdline()[-2:])
+        )
+
+    def is_ready(self, model):
+        return http_status(self.http_url, f"/v2/models/{model}/ready") == 200
+
+
+@contextmanager
+def serve(repo, *options, wait=True):
+    server = Serve(repo, options)
+    try:
+        if wait:
+            wait_until(lambda: server.said("ready: ") or server.process.poll() is not None, 280)
+            assert server.said("ready: ")
+        yield server
+    finally:
+        server.process.terminate()
+        server.wait()
+        server.process.stderr.close()
+        print("".join(server.lines))

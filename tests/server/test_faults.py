@@ -1,0 +1,142 @@
+"""What `serve` does when processes die, hang or are told to stop."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from boxwright_tools.repository import publish
+from tests.server.serve_process import serve
+from tests.server.test_soak import model_for
+from tests.server.traffic import Load, connection, judge, make_case, wait_until
+from tests.support.graphs import blob_detector
+from tests.support.server import with_serving
+
+RECOVERY_LIMIT_S = 30
+
+
+def publish_both(repo):
+    publish(repo, "ensemble", blob_detector())
+    publish(repo, "fused", with_serving(blob_detector(), layout="fused", instances={"fused": 2}))
+    return repo
+
+
+def shared_memory_files(triton):
+    (option,) = (word for word in triton.cmdline() if "shm-region-prefix-name=" in word)
+    return lambda: list(Path("/dev/shm").glob(option.rpartition("=")[2] + "*"))
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def assert_recovers(server, model, harm):
+    with Load(server.grpc_url, model) as load:
+        load.wait_for_right_answers()
+        start = time.monotonic()
+        harm()
+        wait_until(lambda: not server.is_ready(model), RECOVERY_LIMIT_S)
+        wait_until(lambda: server.is_ready(model), RECOVERY_LIMIT_S)
+        load.wait_for_right_answers()
+        seconds = time.monotonic() - start
+    print(f"\n{model} was back after {seconds:.1f} s: {dict(load.verdicts)}")
+    assert seconds < RECOVERY_LIMIT_S
+    assert not {"wrong", "DEADLINE_EXCEEDED"} & set(load.verdicts)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serve(publish_both(tmp_path_factory.mktemp("repo"))) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("model", "stage", "number"),
+    [
+        ("fused", "fused", signal.SIGKILL),
+        ("ensemble", "engine", signal.SIGKILL),
+        pytest.param("ensemble", "preprocess", signal.SIGKILL, marks=pytest.mark.slow),
+        pytest.param("ensemble", "postprocess", signal.SIGKILL, marks=pytest.mark.slow),
+        pytest.param("fused", "fused", signal.SIGSTOP, marks=pytest.mark.slow),
+    ],
+)
+def test_service_comes_back_after_a_worker_is_lost(server, model, stage, number):
+    workers, files = server.triton().children(), shared_memory_files(server.triton())
+    assert_recovers(server, model, lambda: server.worker(f"{model}_v1_{stage}").send_signal(number))
+    assert all(map(is_gone, workers))
+    assert not files()
+
+
+@pytest.mark.slow
+def test_triton_is_started_again_when_it_dies(server):
+    workers, files = server.triton().children(), shared_memory_files(server.triton())
+    assert_recovers(server, "ensemble", server.triton().kill)
+    assert all(map(is_gone, workers))
+    assert not files()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("layout", "stage"), [("fused", "fused"), ("ensemble", "engine")])
+def test_a_gpu_model_recovers_from_a_killed_worker(tmp_path, layout, stage):
+    publish(tmp_path, "blobs", model_for(layout, "gpu"))
+    with serve(tmp_path) as server:
+        assert_recovers(server, "blobs", server.worker(f"blobs_v1_{stage}").kill)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+def test_stopping_answers_every_accepted_request_and_leaves_nothing(tmp_path, number):
+    # The delay keeps requests waiting at each step, so that some are sure to have steps left at the signal.
+    publish(tmp_path, "ensemble", with_serving(blob_detector(), queue_delay_us=400_000))
+    publish(tmp_path, "fused", with_serving(blob_detector(), layout="fused"))
+    with serve(tmp_path) as server, connection(server.grpc_url) as send:
+        triton = server.triton()
+        family, files = [triton, *triton.children()], shared_memory_files(triton)
+        assert files()
+        with Load(server.grpc_url, "fused") as load:
+            load.wait_for_right_answers()
+            cases = [make_case("ensemble", index) for index in range(50)]
+            calls = [send(case) for case in cases]
+            calls[0].result()
+            os.killpg(server.process.pid, number)  # as a terminal does
+            assert not calls[-1].done()
+            assert {judge(case, call) for case, call in zip(cases, calls, strict=True)} == {"right"}
+        assert set(load.verdicts) <= {"right", "NOT_FOUND"}
+        assert server.wait() == 0
+    assert all(map(is_gone, family))
+    assert not files()
+
+
+def test_killing_serve_itself_ends_triton(tmp_path):
+    publish(tmp_path, "fused", with_serving(blob_detector(), layout="fused"))
+    with serve(tmp_path) as server:
+        family = [server.triton(), *server.triton().children()]
+        files = shared_memory_files(family[0])
+        server.process.kill()
+        wait_until(lambda: all(map(is_gone, family)))
+    assert not files()
+
+
+def test_a_model_that_cannot_load_is_named_with_its_cause(tmp_path):
+    publish(tmp_path, "broken", with_serving(blob_detector(), layout="fused"))
+    (tmp_path / "broken" / "1" / "model.onnx").write_bytes(b"not a graph")
+    with serve(tmp_path, wait=False) as server:
+        assert server.wait() == 1
+    assert server.lines[-1].startswith("error: Triton did not start")
+    assert "broken" in server.lines[-1]
+    assert "model.onnx" in server.lines[-1]
+
+
+def test_a_start_that_hangs_is_given_up(tmp_path):
+    publish(tmp_path, "stuck", with_serving(blob_detector(), layout="fused"))
+    graph = tmp_path / "stuck" / "1" / "model.onnx"
+    graph.unlink()
+    os.mkfifo(graph)  # reading it never ends, as on a dead network mount
+    with serve(tmp_path, "--hang-timeout=2", wait=False) as server:
+        assert server.wait() == 1
+    assert "did nothing for 2 s" in server.lines[-1]

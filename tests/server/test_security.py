@@ -1,0 +1,111 @@
+"""What a client can and cannot reach on our own test servers."""
+
+import shutil
+import subprocess
+
+import psutil
+import pytest
+import tritonclient.grpc
+from tritonclient.utils import InferenceServerException
+
+from boxwright_tools.doctor import serving_warnings
+from boxwright_tools.repository import publish
+from boxwright_tools.server.arguments import plain_arguments
+from boxwright_tools.server.settings import Settings, Tls
+from tests.server.serve_process import http_status
+from tests.server.traffic import wait_until
+from tests.support.graphs import blob_detector, blob_picture
+from tests.support.server import picture_input, serving, with_serving
+
+FUSED = with_serving(blob_detector(), layout="fused")
+
+
+def test_every_port_is_on_loopback(shared_server):
+    connections = psutil.Process(shared_server.pid).net_connections()
+    addresses = [each.laddr.ip.removeprefix("::ffff:") for each in connections if each.status == "LISTEN"]
+    assert addresses == ["127.0.0.1"] * 3
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        "repository/index",
+        "repository/models/blobs_fused/load",
+        "repository/models/blobs_fused/unload",
+        "logging",
+        "trace/setting",
+        "models/blobs_fused/trace/setting",
+        "systemsharedmemory/unregister",
+        "cudasharedmemory/unregister",
+    ],
+)
+def test_control_routes_are_closed_over_http(shared_server, route):
+    assert http_status(shared_server.http_url, f"/v2/{route}", "POST", "{}") == 403
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments"),
+    [
+        ("load_model", ["blobs_fused"]),
+        ("unload_model", ["blobs_fused"]),
+        ("update_log_settings", [{"log_info": False}]),
+        ("get_trace_settings", []),
+        ("get_system_shared_memory_status", []),
+    ],
+)
+def test_control_routes_are_closed_over_grpc(shared_server, method, arguments):
+    with (
+        tritonclient.grpc.InferenceServerClient(shared_server.grpc_url) as client,
+        pytest.raises(InferenceServerException, match="restricted"),
+    ):
+        getattr(client, method)(*arguments)
+
+
+def test_a_wide_address_warns_without_tls_and_keeps_http_local_with_it(tmp_path):
+    def warns(settings):
+        return any("no TLS" in warning for warning in serving_warnings(settings))
+
+    secured = Settings(tmp_path, host="0.0.0.0", tls=Tls(tmp_path / "cert", tmp_path / "key"))
+    assert warns(Settings(tmp_path, host="0.0.0.0"))
+    assert not warns(Settings(tmp_path, host="localhost"))
+    assert not warns(secured)
+    assert {"--http-address=127.0.0.1", "--grpc-address=0.0.0.0"} <= set(
+        plain_arguments(secured, tmp_path, "k")
+    )
+
+
+def self_signed(folder, name):
+    certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
+    names = ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(
+        [*request.split(), *names, "-out", certificate, "-keyout", key], check=True, capture_output=True
+    )
+    return certificate, key
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make certificates")
+def test_mutual_tls_admits_only_known_clients_and_versions_still_switch(tmp_path):
+    own, known, stranger = (self_signed(tmp_path, name) for name in ("server", "known", "stranger"))
+    repo = tmp_path / "repo"
+    with serving(
+        repo, {"blobs": FUSED}, tls=Tls(*own, client_ca=known[0]), allow_shared_memory=True
+    ) as server:
+
+        def version(identity=(None, None), ssl=True):
+            files = {
+                "root_certificates": own[0],
+                "certificate_chain": identity[0],
+                "private_key": identity[1],
+            }
+            with tritonclient.grpc.InferenceServerClient(server.grpc_url, ssl=ssl, **files) as client:
+                reply = client.infer("blobs", [picture_input([blob_picture(8, 8)])], client_timeout=30)
+                return reply.get_response().model_version
+
+        assert version(known) == "1"
+        for refused in ({"identity": stranger}, {}, {"ssl": False}):
+            with pytest.raises(InferenceServerException, match="UNAVAILABLE"):
+                version(**refused)
+        publish(repo, "blobs", FUSED)
+        wait_until(lambda: version(known) == "2")
+        assert http_status(server.http_url, "/v2/systemsharedmemory/status") == 200

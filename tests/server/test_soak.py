@@ -1,0 +1,101 @@
+"""Many clients, mixed sizes and thresholds, some bad input: no wrong answer, and no growth in memory."""
+
+import multiprocessing
+import os
+import re
+import subprocess
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import tritonclient.grpc
+
+from boxwright.manifest import Serving
+from boxwright_tools.repository import default_serving
+from tests.server.traffic import make_case, run_clients, send_all
+from tests.support.graphs import blob_detector
+from tests.support.server import serving
+
+CLIENTS = 32
+ON_GPU = pytest.mark.gpu
+
+
+def model_for(layout, device):
+    if device == "gpu":
+        chosen = default_serving(layout, "gpu", "server", None, blob_detector(masks=True))
+    else:
+        chosen = Serving(
+            layout=layout, instances=dict.fromkeys(["fused", "preprocess", "engine"], 2), max_batch=8
+        )
+    return blob_detector(masks=True, serving=chosen)
+
+
+def own_kib(process):
+    """Without the pages of libraries, which Linux reads in and drops as it likes."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    parts = re.findall(r"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+)", status, re.MULTILINE)
+    return sum(map(int, parts)) or process.memory_info().rss >> 10  # a sandbox's kernel may not split it
+
+
+def memory_in_use(server, device):
+    triton = psutil.Process(server.pid)
+    used = {"host": sum(map(own_kib, [triton, *triton.children()])) >> 10}
+    if device == "gpu":
+        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+        used["gpu"] = sum(map(int, subprocess.check_output(query).split()))
+    return used
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("layout", ["fused", "ensemble"])
+@pytest.mark.parametrize(
+    ("device", "requests"),
+    [
+        ("cpu", 2_560),
+        pytest.param("cpu", 20_480, marks=pytest.mark.slow),
+        pytest.param("gpu", 200_000, marks=ON_GPU),
+    ],
+)
+def test_soak_gives_no_wrong_answer_and_holds_its_memory(tmp_path, layout, device, requests):
+    processes = 8 if len(os.sched_getaffinity(0)) >= 8 else 2
+    teams = [range(first, CLIENTS, processes) for first in range(processes)]
+    each, warm_up = requests // CLIENTS, min(320, requests // CLIENTS // 2)
+    spawning = multiprocessing.get_context("spawn")
+
+    with (
+        ProcessPoolExecutor(processes, spawning) as pool,
+        serving(tmp_path, {"blobs": model_for(layout, device)}) as server,
+    ):
+
+        def send(count):
+            runs = [pool.submit(run_clients, server.grpc_url, "blobs", team, count) for team in teams]
+            return sum((run.result() for run in runs), Counter())
+
+        assert send(warm_up) == {"right": warm_up * CLIENTS}
+        before, start = memory_in_use(server, device), time.monotonic()
+        verdicts = send(each)
+        seconds, after = time.monotonic() - start, memory_in_use(server, device)
+        with tritonclient.grpc.InferenceServerClient(server.grpc_url) as client:
+            steps = client.get_inference_statistics().model_stats
+
+    print(f"\n{layout}, {device}: {dict(verdicts)}, {requests / seconds:.0f}/s, MiB {before} -> {after}")
+    assert verdicts == {"right": requests}
+    assert all(after[kind] <= 1.05 * before[kind] for kind in before), (before, after)
+    batched = {step.name for step in steps if step.execution_count < step.inference_count}
+    assert batched >= ({"blobs"} if layout == "fused" else {"blobs_v1_preprocess", "blobs_v1_engine"})
+
+
+@ON_GPU
+def test_a_cuda_pool_that_runs_out_gives_right_answers_or_errors(tmp_path):
+    # Full batches of these small tensors overflow 1 MiB as those of a real network overflow Triton's 64 MiB.
+    small_pool = [f"--cuda-memory-pool-byte-size=0:{1 << 20}"]
+    cases = [make_case("blobs", number, mask_share=0.5) for number in range(256)]
+    with serving(tmp_path, {"blobs": model_for("ensemble", "gpu")}, triton_args=small_pool) as server:
+        verdicts = send_all(server.grpc_url, cases, count=1024, in_flight=256)
+        afterwards = send_all(server.grpc_url, cases, count=8, in_flight=1)
+    print(f"\nwith a pool of 1 MiB: {dict(verdicts)}")
+    assert set(verdicts) <= {"right", "INTERNAL", "UNAVAILABLE"}
+    assert afterwards == {"right": 8}
