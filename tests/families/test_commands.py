@@ -116,7 +116,7 @@ def test_flags_override_the_recipe_and_the_serving_defaults(boxwright, saved):
         ("--instances masks=2", 1, "the stages are preprocess, engine, postprocess"),
         ("--labels coco", 1, "80 labels"),
         ("--labels absent.txt", 1, "absent.txt"),
-        ("--tensors --mean 0", 1, "unchanged"),
+        ("--tensors --mean 0", 1, "recipe flags"),
     ],
 )
 def test_a_failed_build_names_the_cause_and_keeps_the_old_model(flags, status, cause, boxwright, saved):

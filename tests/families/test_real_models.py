@@ -4,12 +4,15 @@ from typing import NamedTuple
 
 import pytest
 
+from boxwright.cuda import engines
+from boxwright.manifest import BuilderOptions
 from boxwright.pipeline import open_pipeline
 from boxwright_client.contract import Thresholds
 from boxwright_client.detections import Detections
 from boxwright_client.masks import Masks
-from boxwright_tools import evaluation
+from boxwright_tools import evaluation, sources
 from boxwright_tools.building import BuildOptions, build_model
+from boxwright_tools.precision import PrecisionOptions, reduce_precision
 from boxwright_tools.repository import current_folder
 from boxwright_tools.source_options import SourceOptions
 
@@ -59,6 +62,16 @@ def test_accuracy_matches_the_reference(name, device, data_dir, tmp_path):
     assert detector.network[0].batched
     assert scores.box.ap >= reference.box_ap - loss
     assert reference.mask_ap is None or scores.mask.ap >= reference.mask_ap - loss
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REFERENCES)
+def test_tensorrt_builds_it_in_fp32_and_fp16(name, data_dir):
+    pytest.importorskip("tensorrt_rtx", reason="only TensorRT-RTX works without a GPU")
+    prepared = sources.prepare(str(data_dir / "models" / f"{name}.onnx"), REFERENCES[name].options)
+
+    for model in (prepared, reduce_precision(prepared, PrecisionOptions(precision="fp16"))):
+        assert engines.build_plan(model.graphs["model.onnx"].SerializeToString(), 32, BuilderOptions())
 
 
 def as_detections(result, labels):

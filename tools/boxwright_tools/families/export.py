@@ -82,7 +82,9 @@ class Export:
 
 
 def picture_input(model: onnx.ModelProto) -> onnx.ValueInfoProto:
-    pictures = [value for value in model.graph.input if value.name not in _SIDE_INPUTS]
+    pictures: list[onnx.ValueInfoProto] = [
+        value for value in model.graph.input if value.name not in _SIDE_INPUTS
+    ]
     shapes = [editing.declared_shape(value) for value in pictures]
     if len(pictures) != 1 or len(shapes[0]) != 4 or shapes[0][1] not in (3, -1):
         found = ", ".join(

@@ -106,7 +106,7 @@ def _ranked_head(head: HeadBuilder) -> Head:
     rows, width = export.outputs[0], export.shapes[0][2]
     if width == _RANKED_WIDTH:
         return Head(rows, head.ranked_class_count(), nms=False)
-    candidates = head.candidates(*(head.part(rows, 2, *span) for span in ((0, 4), (4, 5), (5, 6))))
+    candidates = head.candidates(head.part(rows, 2, 0, 4), head.part(rows, 2, 4, 5), head.part(rows, 2, 5, 6))
     coefficients = head.part(rows, 2, _RANKED_WIDTH, width)
     return Head(candidates, head.ranked_class_count(), False, coefficients, export.outputs[1])
 

@@ -120,5 +120,5 @@ def _without_extra_pixel(boxes: str, producers: _Producers) -> str:
     split = _made_by(producers, joined.input[0], "Split")
     grown = [_made_by(producers, name, "Add") for name in joined.input[2:]]
     if split and [*joined.input[:2], *(node and node.input[0] for node in grown)] == list(split.output):
-        return split.input[0]
+        return str(split.input[0])
     return boxes
