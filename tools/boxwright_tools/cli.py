@@ -34,6 +34,8 @@ def make_app() -> typer.Typer:
 
 
 def main() -> None:
+    # Labels may be in any script, whatever the locale.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         make_app()(prog_name="boxwright")
     except (BoxwrightError, OSError) as error:

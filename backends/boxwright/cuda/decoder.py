@@ -72,13 +72,16 @@ class Decoder:
     def _warm_up(self, max_batch: int) -> None:
         """The size of nvImageCodec's first batch caps the hardware decoder's share of every later one.
 
-        Progressive files go to its other decoder, which starts up on first use.
+        It also takes half a second over its first lone picture, starts another decoder for progressive
+        files, and stalls whenever its buffers grow: noise makes the files large.
         """
-        grey = np.full((480, 640, 3), 128, np.uint8)
-        for progressive, count in ((0, max_batch), (1, _THREADS)):
-            file = cv2.imencode(".jpg", grey, [cv2.IMWRITE_JPEG_PROGRESSIVE, progressive])[1].tobytes()
-            self.decode([Picture(file, grey.size // 3, is_plain_jpeg=True)] * count)
-            self._stream.synchronize()
+        noise = np.random.default_rng(0).integers(0, 256, (640, 640, 3), np.uint8)
+        full_colour = [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]
+        for options, count in ((full_colour, max_batch), ([cv2.IMWRITE_JPEG_PROGRESSIVE, 1], _THREADS)):
+            picture = Picture(cv2.imencode(".jpg", noise, options)[1].tobytes(), noise.size // 3, True)
+            for batch in (count, 1):
+                self.decode([picture] * batch)
+                self._stream.synchronize()
         if self.fallbacks:
             print("boxwright: nvJPEG does not work here, so JPEGs are decoded on the CPU", file=sys.stderr)
         self.fallbacks = 0

@@ -1,5 +1,6 @@
 """A model's Prometheus metrics. Each update is a round trip to Triton, so they are sent in bulk."""
 
+import ctypes
 from collections import Counter
 from typing import Any, get_args
 
@@ -18,6 +19,8 @@ _BATCH_BUCKETS = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0]
 
 class Metrics:
     def __init__(self, triton: Any, model: str) -> None:
+        # Workers share a series, but Triton frees it when the first of them lets go: so none ever does.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         family = triton.MetricFamily
         self._model = model
         self._families = {

@@ -11,15 +11,15 @@ from boxwright_tools.prepared import Prepared
 Target = Literal["server", "jetson"]
 
 _GPU_INSTANCES: dict[Stage, int] = {
-    "fused": 4,
+    "fused": 6,
     "tensors": 2,
     "preprocess": 3,
-    "engine": 2,
+    "engine": 3,
     "postprocess": 2,
     "masks": 2,
 }
 # With fewer cores than this, the counts above shrink in proportion: every instance is a busy process.
-_CORES_FOR_ALL_INSTANCES = 8
+_CORES_FOR_ALL_INSTANCES = 16
 _GPU_BATCH = 32
 _CPU_BATCH = 8
 _JETSON_BATCH = 4
