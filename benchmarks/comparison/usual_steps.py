@@ -22,9 +22,8 @@ def preprocess(encoded: bytes, side: int) -> tuple[NDArray[np.float32], NDArray[
         bgr = cv2.resize(bgr, (width, height), interpolation=cv2.INTER_LINEAR)
     margins = top, side - height - top, left, side - width - left
     planes = cv2.split(cv2.copyMakeBorder(bgr, *margins, cv2.BORDER_CONSTANT, value=_PAD))
-    tensor = np.empty((1, 3, side, side), np.float32)
-    for plane, channel in zip(reversed(planes), tensor[0], strict=True):
-        np.multiply(plane, np.float32(1 / 255), out=channel, dtype=np.float32)
+    tensor = np.stack(planes[::-1])[None].astype(np.float32)
+    tensor *= np.float32(1 / 255)
     return tensor, size
 
 
@@ -34,8 +33,10 @@ def postprocess(output: NDArray[np.float32], size: NDArray[np.int32], side: int)
     above = np.flatnonzero(best > _THRESHOLDS.score_threshold)
     rows, scores = output[0][:, above].T, best[above]
     classes = rows[:, 4:].argmax(axis=1).astype(np.int32)
-    boxes: Any = np.hstack([rows[:, :2] - rows[:, 2:4] / 2, rows[:, 2:4]])
-    survivors = cv2.dnn.NMSBoxesBatched(boxes, scores, classes, 0, _THRESHOLDS.iou_threshold)  # type: ignore[arg-type,unused-ignore]
+    boxes = np.hstack([rows[:, :2] - rows[:, 2:4] / 2, rows[:, 2:4]])
+    # OpenCV's type hints want lists, but it takes arrays.
+    suppress: Any = cv2.dnn.NMSBoxesBatched
+    survivors = suppress(boxes, scores, classes, 0, _THRESHOLDS.iou_threshold)
     kept = np.array(survivors, int).ravel()[: _THRESHOLDS.max_detections]
 
     height, width, top, left = _fit(size, side)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from boxwright_tools.measuring.bench import Benchmark
 
 _MOST_CONCURRENCY = 4096
+_STEPS = ("queue", "preprocess", "engine", "postprocess", "decode", "letterbox", "network", "select", "masks")
 
 
 def command(
@@ -63,8 +64,8 @@ def _report(result: "Benchmark") -> str:
         memory = "-" if point.gpu_memory_mib is None else f"{point.gpu_memory_mib:,.0f}"
         speeds.append({**measurement_cells(point.measurement), "GPU MiB": memory})
         first = {"Concurrency": str(point.measurement.concurrency)}
-        requests.append(first | {step: f"{ms:.2f}" for step, ms in point.measurement.server_ms.items()})
-        stages.append(first | {stage: f"{ms:.3f}" for stage, ms in point.stage_ms.items()})
+        requests.append(first | _in_order(point.measurement.server_ms))
+        stages.append(first | _in_order(point.stage_ms))
     parts = [
         markdown_table(speeds),
         "Milliseconds that a request spends in the server:",
@@ -73,3 +74,9 @@ def _report(result: "Benchmark") -> str:
     if any(point.stage_ms for point in result.points):
         parts += ["Milliseconds of each stage for one image:", markdown_table(stages)]
     return "\n\n".join([*parts, "To repeat the fastest row:", result.fastest.command])
+
+
+def _in_order(milliseconds: dict[str, float]) -> dict[str, str]:
+    """As a request meets them."""
+    names = [step for step in _STEPS if step in milliseconds] + list(milliseconds)
+    return {name: f"{milliseconds[name]:.3f}" for name in names}

@@ -55,7 +55,7 @@ def command(
             f"no setting kept p99 within {max_p99_ms:g} ms "
             f"(the lowest was {search.lowest_p99_ms(won):.1f} ms), so nothing was written"
         )
-    out.print(f"Winner: {tune.describe(won.serving)}, with {best.concurrency} requests in flight.")
+    out.print(f"Winner: {tune.describe(won.serving)}, at concurrency {best.concurrency}.")
     if won is trials[0]:
         out.print(f"Those are the present settings, so {name} is unchanged.")
     elif dry_run:
