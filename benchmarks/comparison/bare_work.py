@@ -50,7 +50,9 @@ def _gpu_work(folder: Path) -> Work:
 
     manifest = read_manifest(folder)
     workspace = CudaWorkspace(manifest, folder, "engine", 0)
-    decoder = Decoder(workspace.stream, manifest.serving.limits.decode_budget_bytes)
+    decoder = Decoder(
+        workspace.stream, manifest.serving.limits.decode_budget_bytes, manifest.serving.max_batch
+    )
 
     def work(pictures: Sequence[bytes]) -> None:
         workspace.stream.activate()
@@ -58,7 +60,4 @@ def _gpu_work(folder: Path) -> Work:
         workspace.network.replay(len(pictures))
         workspace.stream.synchronize()
 
-    # The decoder sets itself up on first use, which would otherwise fall into a measurement.
-    grey = cv2.imencode(".jpg", np.full((480, 640, 3), 114, np.uint8))[1].tobytes()
-    work([grey] * manifest.serving.max_batch)
     return work

@@ -133,7 +133,9 @@ def client_processes(pictures: Sequence[bytes], most: int) -> Iterator[Measure]:
             counted = timings[(timings[:, 1] > until - counted_s) & (timings[:, 1] <= until)]
             p50, p99 = np.percentile(np.diff(counted if len(counted) else timings) * 1000, [50, 99]).tolist()
             concurrency = processes * job.in_flight
-            return Measurement(concurrency, len(counted) / counted_s, p50, p99, float(images / executions))
+            return Measurement(
+                concurrency, len(counted) / counted_s, p50, p99, float(images / max(1, executions))
+            )
 
         yield measure
 

@@ -27,7 +27,9 @@ CORES = len(os.sched_getaffinity(0))
 REPEATS = 3
 SAMPLE = 16  # the pictures on which the contenders' detections are counted, to show that they do the same job
 _LOG_LINES = 40  # of the server's, shown when a part fails
-_SEARCH_SHARE = 0.6  # of a final measurement's time
+# Of a final measurement's time.
+_WARM_UP_SHARE = 0.4
+_SEARCH_SHARE = 0.6
 
 Setting = Mapping[str, int]
 Trial = Callable[[Setting, float], Measurement]  # takes a setting and seconds
@@ -82,7 +84,10 @@ class Study:
         self.record(name, **medians, spread=spread, runs=[asdict(run) for run in runs], **more)
 
     def search(self, name: str, axes: Mapping[str, Sequence[int]], trial: Trial) -> Setting:
-        """Start in the middle of every axis, then take the best value of each in turn."""
+        """Start in the middle of every axis, then take the best value of each in turn.
+
+        The last axis is the load. The others choose a model, and each model has a run to warm up first.
+        """
         choices = {axis: sorted({max(1, value) for value in values}) for axis, values in axes.items()}
         best = {axis: values[len(values) // 2] for axis, values in choices.items()}
         rates: dict[tuple[int, ...], float] = {}
@@ -90,7 +95,9 @@ class Study:
         def rate(setting: dict[str, int]) -> float:
             key = tuple(setting.values())
             if key not in rates:
-                rates[key] = self._rate_or_zero(trial, setting)
+                if all(key[:-1] != earlier[:-1] for earlier in rates):
+                    self._rate_or_zero(trial, setting, _WARM_UP_SHARE)
+                rates[key] = self._rate_or_zero(trial, setting, _SEARCH_SHARE)
                 self.say(f"  {name} {setting}: {rates[key]:,.1f} images/s")
             return rates[key]
 
@@ -101,9 +108,9 @@ class Study:
         self.record(name, setting=best, search=tried)
         return best
 
-    def _rate_or_zero(self, trial: Trial, setting: Setting) -> float:
+    def _rate_or_zero(self, trial: Trial, setting: Setting, share: float) -> float:
         try:
-            return trial(setting, _SEARCH_SHARE * self.seconds).images_per_second
+            return trial(setting, share * self.seconds).images_per_second
         except BoxwrightError as error:  # one setting may need more than the machine has
             self.say(f"  {error}")
             return 0

@@ -26,6 +26,8 @@ _WINDOW_STRETCH = 1.2
 _ANY_SPREAD_PERCENT = 1_000_000
 # Six threads share a connection. One connection alone limits a GPU's worth of JPEGs.
 _MOST_THREADS = 16
+# It holds copies of every request until the window ends. This has glibc keep that memory for the next.
+_KEEP_FREED_MEMORY = f"MALLOC_TOP_PAD_={128 << 20}"
 _START_UP_SECONDS = 10.0
 _END_OF_REPORT = "Inferences/Second vs. Client"
 _EMPTY_WINDOW = "No valid requests recorded"
@@ -85,7 +87,8 @@ def scripts_folder() -> str:
 
 def command_line(load: Load) -> list[str]:
     interval_ms = max(1, round(1000 * load.seconds / _WINDOWS / _WINDOW_STRETCH))
-    words = [find_perf_analyzer(), "-m", load.model, "-i", "grpc", "-u", load.url, "-v"]
+    words = ["env", _KEEP_FREED_MEMORY, find_perf_analyzer()]
+    words += ["-m", load.model, "-i", "grpc", "-u", load.url, "-v"]
     words += ["--input-data", str(load.input_file.resolve()), "--concurrency-range", str(load.concurrency)]
     words += ["-p", str(interval_ms), "-r", str(_WINDOWS), "-s", str(_ANY_SPREAD_PERCENT)]
     if load.concurrency > _MOST_THREADS:
