@@ -31,7 +31,7 @@ from boxwright_tools.source_options import SourceOptions
 NAME = "maskrcnn"
 # perf_analyzer cannot send fractions, so both sides use a request's default thresholds.
 THRESHOLDS = Thresholds()
-PICTURES = 16
+PICTURES, HEIGHT, WIDTH = 16, 800, 1333
 TORCHVISION_BATCHES = (1, 2, 4, 8, 16)
 
 
@@ -81,7 +81,7 @@ def busy_model(picture: torch.Tensor) -> MaskRCNN:
     ).to(picture.device)
     standardise_layers(model, picture)
     # Left alone, most proposals would be 32-pixel anchors, whose masks cost next to nothing to paste.
-    model.rpn.head.bbox_pred.bias.view(-1, 4)[:, 2:] += math.log(4)
+    model.rpn.head.bbox_pred.bias.view(-1, 4)[:, 2:] += math.log(4 * picture.shape[2] / WIDTH)
     model.roi_heads.box_predictor.cls_score.weight *= 3
     model.roi_heads.box_predictor.cls_score.bias *= 3
     return model
@@ -135,7 +135,7 @@ def main(
     rehearse: Annotated[bool, typer.Option(help="Check the script: tiny pictures, FP32, no GPU.")] = False,
 ) -> None:
     find_perf_analyzer()
-    height, width, device = (64, 96, "cpu") if rehearse else (800, 1333, "cuda")
+    height, width, device = (64, 96, "cpu") if rehearse else (HEIGHT, WIDTH, "cuda")
     jpegs = photographs(images, height, width)[: 2 if rehearse else None]
     pictures = [as_tensor(jpeg, device) for jpeg in jpegs]
     model = busy_model(pictures[0])
