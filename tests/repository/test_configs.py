@@ -74,8 +74,8 @@ def test_the_example_is_current(monkeypatch):
     manifest = replace(model.manifest, serving=default_serving(None, "gpu", "server", None, model))
     page = (
         "# The configs of one model\n\n"
-        "What `boxwright build` writes for a 640x640 YOLOv8 detector with three classes, on a 16-core machine\n"
-        "with a GPU. Generated: `UPDATE_EXAMPLE=1 pytest tests/repository -k example` writes this page again.\n"
+        "What `boxwright build` writes for a 640x640 YOLOv8 detector with three classes, on a machine\n"
+        "with 16 cores and a GPU. `UPDATE_EXAMPLE=1 pytest tests/repository` generates this page.\n"
     )
     for config in [model_config("yolo", 1, manifest), *step_configs("yolo", 1, manifest).values()]:
         page += f"\n## {config.name}/config.pbtxt\n\n```text\n{render(config).decode()}```\n"

@@ -21,7 +21,7 @@ from boxwright_tools.repository.reading import current_manifests
 from boxwright_tools.server import memory
 from boxwright_tools.server.arguments import usable_gpus
 from boxwright_tools.server.installation import STUB, assemble_backends, find_triton
-from boxwright_tools.server.process import SHARED_MEMORY
+from boxwright_tools.server.process import MISSING_LIBRARY, SHARED_MEMORY
 from boxwright_tools.server.settings import Settings, check_ports
 
 Level = Literal["ok", "note", "warning", "error"]
@@ -124,7 +124,7 @@ def _triton() -> str:
             errors="replace",
             timeout=60,
         )
-    _, missing, library = stub.stderr.partition("error while loading shared libraries: ")
+    _, missing, library = stub.stderr.partition(MISSING_LIBRARY)
     if missing:
         raise BoxwrightError(
             f"its Python worker cannot start without {library.partition(':')[0]}: install that, "

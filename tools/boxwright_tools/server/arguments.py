@@ -1,8 +1,12 @@
 """Every option that we give `tritonserver`."""
 
+import os
+import re
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 
+from boxwright.cuda.engine_cache import CACHE_VARIABLE, digest
 from boxwright.cuda.probe import Gpu, find_gpus
 from boxwright.manifest import Manifest
 from boxwright_client.errors import BoxwrightError
@@ -21,7 +25,10 @@ SPEED_OPTIONS = (
 def plain_arguments(settings: Settings, backends: Path, key: str) -> list[str]:
     """Enough to serve the repository as it is now. Only requests that carry `key` reach closed routes."""
     manifests = current_manifests(settings.repo)
-    arguments = [f"--model-repository={settings.repo.resolve()}", f"--backend-directory={backends}"]
+    arguments = [
+        f"--model-repository={_repository(settings.repo, backends)}",
+        f"--backend-directory={backends}",
+    ]
     for endpoint, (host, port) in settings.endpoints.items():
         arguments += [f"--{endpoint}-address={host}", f"--{endpoint}-port={port}"]
     if list(manifests) == list_servable(settings.repo):
@@ -58,6 +65,26 @@ def usable_gpus(manifests: Collection[Manifest]) -> list[Gpu]:
         raise BoxwrightError(
             f"a model was built for the GPU, but {error}; build it with --device cpu to serve it here"
         ) from error
+
+
+def _repository(repo: Path, backends: Path) -> Path:
+    """Triton puts paths into a shell command unquoted, so an awkward one is reached through a plain link."""
+    if not _is_plain(backends):
+        raise BoxwrightError(
+            f"Triton cannot run a backend from {backends}: set TMPDIR and {CACHE_VARIABLE} to folders "
+            "with no spaces or quotes in their paths"
+        )
+    repo = repo.resolve()
+    if _is_plain(repo):
+        return repo
+    link = backends / f"repository-{digest(os.fsencode(repo))}"
+    with suppress(FileExistsError):
+        link.symlink_to(repo)
+    return link
+
+
+def _is_plain(path: Path) -> bool:
+    return re.fullmatch(r"[\w@%+=:,./-]+", str(path)) is not None
 
 
 def _closed_routes(settings: Settings, key: str) -> list[str]:

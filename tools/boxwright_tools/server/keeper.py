@@ -16,7 +16,7 @@ import psutil
 from boxwright.manifest import Stage
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.names import CONFIG_FILE, step_owner
-from boxwright_tools.repository.reading import list_versions
+from boxwright_tools.repository.reading import list_versions, read_config
 from boxwright_tools.server.control import ModelState
 from boxwright_tools.server.process import TritonProcess
 from boxwright_tools.server.settings import Settings
@@ -38,7 +38,7 @@ def config_stamp(repo: Path, name: str) -> Stamp:
 
 
 class Keeper(threading.Thread):
-    """Runs until `leave` is set and its model has drained. It sets `leave` when Triton needs starting again."""
+    """Runs until `leave` is set and the model has drained. Sets `leave` if Triton must start again."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class Keeper(threading.Thread):
         old = set(self._find_workers())
         watch = HangWatch(self._settings.hang_timeout_s)
         pool = ThreadPoolExecutor(1)
-        loading = pool.submit(self._control.load, self._model)
+        loading = pool.submit(self._load_steps_then_model)
         pool.shutdown(wait=False)
         while not wait([loading], CHECK_INTERVAL_S).done:
             self._watch_while_loading()
@@ -115,12 +115,21 @@ class Keeper(threading.Thread):
         error = loading.exception()
         return brief(str(error)) if error else None
 
+    def _load_steps_then_model(self) -> None:
+        """Triton withdraws a serving ensemble when asked to load a new one whose step fails."""
+        config = read_config(self._settings.repo / self._model)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self._control.load, {step.model_name for step in config.ensemble_scheduling.step}))
+        if config_stamp(self._settings.repo, self._model) != self._stamp:
+            raise BoxwrightError("another has taken its place")
+        self._control.load(self._model)
+
     def _watch_while_loading(self) -> None:
         """A cold load takes minutes, and the old version may lose a worker meanwhile."""
         try:
             self._workers.check()
         except BoxwrightError:
-            # The end of a load dismisses the old workers, a second or more after the old version is withdrawn.
+            # The end of a load withdraws the old version, and then dismisses its workers.
             if self._served_version() == self._version:
                 raise
 

@@ -21,6 +21,7 @@ from boxwright_tools.server.settings import Settings
 from boxwright_tools.server.vitals import brief
 
 SHARED_MEMORY = Path("/dev/shm")
+MISSING_LIBRARY = "error while loading shared libraries: "
 _EXIT_TIMEOUT_S = 5
 _LOG_LINES_KEPT = 2000
 _LOG_PREFIX = re.compile(r'^[EWI]\d{4} \S+ \d+ \S+\] "?|"$')
@@ -84,11 +85,15 @@ class TritonProcess:
                     found.append(child)
         return found
 
+    def lacks_a_library(self) -> bool:
+        """Triton then waits for ever on a worker that never ran."""
+        return any(MISSING_LIBRARY in line for line in list(self._log))
+
     def complaint(self) -> str | None:
         """The log's most telling error. The whole log has been read only after `stop`."""
         lines = [_LOG_PREFIX.sub("", line) for line in list(self._log)]
         for sign in (
-            "error while loading shared libraries",
+            MISSING_LIBRARY,
             "failed to load",
             "Poll failed",
             "failed",

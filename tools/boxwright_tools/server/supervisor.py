@@ -90,7 +90,7 @@ class Server:
             if not triton.running:
                 triton.stop(gently=False)
                 raise BoxwrightError(f"Triton did not start: {triton.complaint() or 'it gave no reason'}")
-            if watch.has_hung(triton.family()):
+            if triton.lacks_a_library() or watch.has_hung(triton.family()):
                 raise BoxwrightError(f"Triton did not start: {triton.complaint() or watch.verdict}")
             time.sleep(CHECK_INTERVAL_S / 2)
         return False

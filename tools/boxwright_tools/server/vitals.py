@@ -51,12 +51,14 @@ class HangWatch:
 
     def has_hung(self, processes: Iterable[psutil.Process]) -> bool:
         cpu_s = {}
+        wants_cpu = False  # on a crowded machine a busy process may get little
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 cpu_s[process] = sum(process.cpu_times()[:4])
+                wants_cpu |= process.status() == psutil.STATUS_RUNNING
         # A process that has just appeared is progress too.
         work_s = (used - self._cpu_s.get(process, -math.inf) for process, used in cpu_s.items())
-        if any(work > _IDLE_CORE_SHARE * self._timeout_s for work in work_s):
+        if wants_cpu or any(work > _IDLE_CORE_SHARE * self._timeout_s for work in work_s):
             self._busy_at, self._cpu_s = time.monotonic(), cpu_s
         return time.monotonic() - self._busy_at > self._timeout_s
 
