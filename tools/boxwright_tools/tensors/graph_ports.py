@@ -30,7 +30,7 @@ def is_sized_by_values(model: onnx.ModelProto) -> bool:
 
 
 def _has_shape(value: onnx.ValueInfoProto) -> bool:
-    return value.type.tensor_type.HasField("shape")
+    return bool(value.type.tensor_type.HasField("shape"))
 
 
 def _inferred_outputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:

@@ -66,9 +66,9 @@ def _one_row(shape: tuple[int, ...]) -> list[int]:
 
 def _five_rows(spec: TensorSpec) -> NDArray[Any]:
     """Rows 1 and 2 differ from 3 and 4 whatever the type. Integers are 0 or 1, which are valid indices."""
-    rows = np.random.default_rng(0).random((5, *_one_row(spec.shape)[1:]), np.float32)
+    rows: NDArray[Any] = np.random.default_rng(0).random((5, *_one_row(spec.shape)[1:]), np.float32)
     rows[1:3] /= 2
     rows[3:] = 1 - rows[1:3]
-    if spec.dtype == "bytes":
-        return rows.round().astype(int).astype(str).astype(object)
-    return (rows if spec.dtype.startswith("float") else rows.round()).astype(spec.dtype)
+    if not spec.dtype.startswith("float"):
+        rows = rows.round().astype(int)
+    return rows.astype(str).astype(object) if spec.dtype == "bytes" else rows.astype(spec.dtype)
