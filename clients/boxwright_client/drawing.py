@@ -2,8 +2,7 @@
 
 import colorsys
 import io
-from functools import lru_cache
-from os import PathLike
+from os import PathLike, fspath
 
 import cv2
 import numpy as np
@@ -105,12 +104,11 @@ def _write_label(
     pen.text((x + margin - left, y + margin - top), text, font=typeface, fill="black")
 
 
-@lru_cache(maxsize=16)
 def _load_font(font: FontFile, size: int) -> _Font:
     if font is None:
         return ImageFont.load_default(size)
     try:
-        return ImageFont.truetype(str(font), size)
+        return ImageFont.truetype(fspath(font), size)
     except OSError as error:
         raise InvalidInputError(f"cannot use {font} as a TrueType or OpenType font: {error}") from error
 

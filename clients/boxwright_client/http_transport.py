@@ -26,7 +26,11 @@ _PROXY_ERRORS: dict[int, type[BoxwrightError]] = {
     413: InvalidInputError,
     **dict.fromkeys((429, 502, 503, 504), ServerUnavailableError),
 }
-_TRITON_ERRORS = {**_PROXY_ERRORS, 400: InvalidInputError, 404: ModelNotFoundError}
+_TRITON_ERRORS: dict[int, type[BoxwrightError]] = {
+    **_PROXY_ERRORS,
+    400: InvalidInputError,
+    404: ModelNotFoundError,
+}
 
 
 class HttpTransport:

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -143,6 +144,16 @@ def test_a_video_cut_short_gives_its_frames_and_says_so(boxwright, tmp_path):
     count = len(result.stdout.splitlines())
     assert result.returncode == 1 and count > 10
     assert f"only {count} of its 50 frames" in result.stderr
+
+
+def test_a_name_in_another_encoding_works_for_a_picture_and_is_refused_for_a_video(boxwright, tmp_path):
+    name = os.fsdecode("街".encode("gbk"))
+    write_pictures(tmp_path, f"{name}.png")
+    write_video(tmp_path / "clip.mp4", 2)
+    (tmp_path / "clip.mp4").rename(tmp_path / f"{name}.mp4")
+    result = boxwright("detect", "blobs", f"{name}.mp4", f"{name}.png", "-o", "out")
+    assert result.returncode == 1 and "must be UTF-8" in result.stderr
+    assert (tmp_path / "out" / f"{name}.png").is_file()
 
 
 def test_the_examples_run(server, tmp_path):

@@ -103,7 +103,7 @@ class VideoFile:
         # The encoders need even sides, and OpenCV would cut off the last row or column.
         self._padding = (0, height % 2, 0, width % 2)
         size = (width + width % 2, height + height % 2)
-        self._writer = cv2.VideoWriter(str(path.absolute()), cv2.CAP_FFMPEG, codec, fps, size)
+        self._writer = cv2.VideoWriter(_opencv_name(path), cv2.CAP_FFMPEG, codec, fps, size)
         self._written = 0
         if not self._writer.isOpened():
             raise BoxwrightError(f"cannot write a {width}x{height} video to {path}")
@@ -119,12 +119,21 @@ class VideoFile:
         self._writer.release()
 
 
+def _opencv_name(path: Path) -> str:
+    # FFmpeg would take the start of a relative name such as 12:30.mp4 for a protocol.
+    name = str(path.absolute())
+    try:
+        name.encode()
+    except UnicodeEncodeError as error:  # OpenCV would crash
+        raise InvalidInputError("a video's path must be UTF-8: rename the file or its folder") from error
+    return name
+
+
 def _open(source: Source) -> cv2.VideoCapture:
     if isinstance(source.location, int):
         return cv2.VideoCapture(source.location)
     if source.kind == "video":
-        # FFmpeg would take the start of a relative name such as 12:30.mp4 for a protocol.
-        return cv2.VideoCapture(str(source.path.absolute()), cv2.CAP_FFMPEG)
+        return cv2.VideoCapture(_opencv_name(source.path), cv2.CAP_FFMPEG)
     timeouts = [
         cv2.CAP_PROP_OPEN_TIMEOUT_MSEC,
         _STREAM_TIMEOUT_MS,
