@@ -122,6 +122,16 @@ def test_with_one_class_only_yolov7_scores_by_objectness_alone(family, score, pr
     assert found.scores.tolist() == pytest.approx([score])
 
 
+def test_of_tied_classes_the_first_wins(prepare, detect):
+    net = Network()
+    table = np.zeros((7, exports.CELLS))
+    table[:, 0] = [20, 20, 10, 10, 0.3, 0.5, 0.5]
+
+    (found,) = detect(prepare(net.finish(output0=net.emit(table))), [TWICE_THE_SIZE])
+
+    assert found.class_ids.tolist() == [1]
+
+
 def test_yolov8_with_two_classes_is_not_taken_for_an_end_to_end_head(prepare, detect):
     net = Network()
     table = np.hstack([exports.centred(exports.corners()), exports.scores()[:, 1:]])

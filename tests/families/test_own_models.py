@@ -171,6 +171,14 @@ def test_infer_cfg_gives_the_recipe_and_labels(normalise, mean, std, prepare, tm
     assert detector.recipe.mean + detector.recipe.std == pytest.approx([mean] * 3 + [std] * 3)
 
 
+def test_paddle_without_infer_cfg_says_what_it_assumes(prepare, capsys):
+    prepare(exports.paddle_yolov3(), recipe={"std": (255, 255, 255)})
+    assert "assumed" not in capsys.readouterr().err
+
+    prepare(exports.paddle_yolov3())
+    assert "PP-YOLOE+ needs --mean 0 --std 255" in capsys.readouterr().err
+
+
 def test_a_step_of_infer_cfg_that_cannot_be_done_is_named(prepare, tmp_path):
     infer_config(tmp_path, {"type": "WarpAffine"})
 

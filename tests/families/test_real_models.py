@@ -32,8 +32,8 @@ REFERENCES = {
     "yolo26n": Reference(0.3977),
     "yolov5n": Reference(0.2977, iou=0.6),
     "yolox_nano": Reference(0.2858, options=SourceOptions(family="yolox", labels="coco")),
-    # The IoU threshold is the one in the graph's own NMS.
-    "picodet_xs": Reference(0.2582, iou=0.6, options=SourceOptions(labels="coco")),
+    # Served at the default IoU. The reference is the graph's own NMS, which gives a box several labels.
+    "picodet_xs": Reference(0.2582, options=SourceOptions(labels="coco")),
 }
 
 

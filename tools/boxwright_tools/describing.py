@@ -30,7 +30,9 @@ def describe_serving(manifest: Manifest) -> str:
     serving = manifest.serving
     runtime = "TensorRT on the GPU" if serving.device == "gpu" else "ONNX Runtime on the CPU"
     layout = f", {serving.layout}" if isinstance(manifest.model, Detector) else ""
-    return line("serving", f"{runtime}, {manifest.precision}{layout}, up to {serving.max_batch} a batch")
+    ready = any(isinstance(step, Plan) for step in manifest.steps)
+    precision = "the engine's own precision" if ready else manifest.precision
+    return line("serving", f"{runtime}, {precision}{layout}, up to {serving.max_batch} a batch")
 
 
 def describe_recipe(recipe: Recipe) -> list[str]:

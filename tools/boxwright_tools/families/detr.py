@@ -42,8 +42,7 @@ def _detr_head(head: HeadBuilder) -> Head:
     assert logits
     class_count = head.export.trace.shapes[logits][2] - 1  # The last column means "no object".
     scores = head.exact.slice(head.exact.op("Softmax", logits, axis=2), 2, 0, class_count)
-    classes = head.exact.cast(head.exact.op("ArgMax", scores, axis=2))
-    candidates = head.candidates(_query_corners(head), head.exact.reduce_max(scores, 2), classes)
+    candidates = head.candidates(_query_corners(head), *head.best_class(scores, 2, class_count))
     return Head(candidates, class_count, nms=False)
 
 
@@ -84,7 +83,11 @@ def _rtdetr_head(head: HeadBuilder) -> Head:
     if width == 6 and not (export.sample(rows)[:, 5] % 1).any():
         candidates = head.candidates(corners, head.part(rows, 2, 4, 5), head.part(rows, 2, 5, 6))
         return Head(candidates, head.ranked_class_count(), nms=False)
-    return Head(head.candidates(corners, *head.best_class(head.part(rows, 2, 4, width), 2)), width - 4, False)
+    return Head(
+        head.candidates(corners, *head.best_class(head.part(rows, 2, 4, width), 2, width - 4)),
+        width - 4,
+        False,
+    )
 
 
 def _rtdetr_recipe_changes(export: Export) -> Mapping[str, object]:

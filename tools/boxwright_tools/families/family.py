@@ -30,3 +30,4 @@ class Family:
     recipe: Mapping[str, object]  # the fields that differ from `Recipe`'s defaults
     recipe_changes: Callable[[Export], Mapping[str, object]] = _nothing  # for particular forms of export
     size: tuple[int, int] = (640, 640)  # for an export that leaves its size open
+    caution: str = ""  # shown when neither the export nor the user has stated the mean and std

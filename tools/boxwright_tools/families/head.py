@@ -42,17 +42,22 @@ class HeadBuilder:
                 offset += shapes[piece][axis]
         return self.pick.slice(tensor, axis, start, stop)
 
-    def best_class(self, scores: str, axis: int) -> tuple[str, str]:
-        """Each candidate's best score and its class. A final sigmoid is applied to the best alone."""
+    def best_class(self, scores: str, axis: int, count: int) -> tuple[str, str]:
+        """Each candidate's best of `count` scores, and its class. A final sigmoid goes on the best alone."""
         node = self.export.producers.get(scores)
         if node is not None and node.op_type == "Sigmoid":
-            return self.best_logit(node.input[0], axis)
-        classes = self.pick.op("ArgMax", scores, axis=axis)
-        return self.pick.reduce_max(scores, axis), self.exact.cast(classes)
+            return self.best_logit(node.input[0], axis, count)
+        best = self.pick.reduce_max(scores, axis)
+        # The same as ArgMax, which in TensorRT costs YOLOv8n 5% more time.
+        numbers = np.arange(count, dtype=np.int32).reshape([-1 if side == axis else 1 for side in range(3)])
+        tied = self.pick.op(
+            "Where", self.pick.op("Equal", scores, best), numbers, np.array(count - 1, np.int32)
+        )
+        return best, self.exact.cast(self.pick.reduce("ReduceMin", tied, axis))
 
-    def best_logit(self, logits: str, axis: int) -> tuple[str, str]:
-        classes = self.pick.op("ArgMax", logits, axis=axis)
-        return self.exact.op("Sigmoid", self.pick.reduce_max(logits, axis)), self.exact.cast(classes)
+    def best_logit(self, logits: str, axis: int, count: int) -> tuple[str, str]:
+        best, classes = self.best_class(logits, axis, count)
+        return self.exact.op("Sigmoid", best), classes
 
     def corners(self, boxes: str, axis: int) -> str:
         """From cx, cy, w, h."""
@@ -77,9 +82,10 @@ class HeadBuilder:
 
     def separate(self, corners: str, scores: str, class_axis: int, logits: bool = False) -> Head:
         """From corners [B,A,4] and a tensor of class scores."""
-        best = self.best_logit(scores, class_axis) if logits else self.best_class(scores, class_axis)
+        count = self.export.trace.shapes[scores][class_axis]
+        best = (self.best_logit if logits else self.best_class)(scores, class_axis, count)
         score, classes = (self.exact.reshape(tensor, 0, -1, 1) for tensor in best)
-        return Head(self.candidates(corners, score, classes), self.export.trace.shapes[scores][class_axis])
+        return Head(self.candidates(corners, score, classes), count)
 
     def before_nms(self) -> Head:
         """From what the export fed to its own NMS."""

@@ -7,6 +7,7 @@ import onnx
 
 from boxwright.manifest import Recipe
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import log
 from boxwright_tools.families import detr, paddle, yolo, yolo_rows
 from boxwright_tools.families.export import Export, stated_size
 from boxwright_tools.families.family import Family
@@ -59,6 +60,8 @@ def identify(model: onnx.ModelProto, options: SourceOptions, folder: Path | None
         export = replace(export, size=family.size)
     recipe = recipe_for(family.name, export.size, SourceOptions())
     recipe = options.override(change_recipe(recipe, {**family.recipe_changes(export), **stated.recipe}))
+    if family.caution and "std" not in {*stated.recipe, *options.recipe}:
+        log.print(family.caution)
     origin = stated.origin if stated.recipe else f"{family.name}'s usual recipe"
     return Identified(
         export, family, evidence, recipe, origin + (" and flags" * bool(options.recipe)), stated.labels

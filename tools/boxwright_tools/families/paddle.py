@@ -5,6 +5,11 @@ from boxwright_tools.families.export import Export
 from boxwright_tools.families.family import IMAGENET, Family, Match
 from boxwright_tools.families.head import Head, HeadBuilder
 
+_CAUTION = (
+    "There is no infer_cfg.yml beside the file, so ImageNet's mean and std are assumed. "
+    "PP-YOLOE+ needs --mean 0 --std 255."
+)
+
 
 def _boxes_and_scores(export: Export) -> tuple[str, str] | None:
     """The two outputs of an `exclude_nms` export: [B,A,4] and [B,C,A], in either order."""
@@ -37,8 +42,10 @@ def _head(head: HeadBuilder) -> Head:
     if pair := _boxes_and_scores(export):
         return head.separate(*pair, class_axis=1)
     rows, width = export.outputs[0], export.shapes[0][2]
-    best = head.best_class(head.part(rows, 2, 4, width), 2)
+    best = head.best_class(head.part(rows, 2, 4, width), 2, width - 4)
     return Head(head.candidates(head.part(rows, 2, 0, 4), *best), width - 4)
 
 
-PADDLE = Family("paddle", _match, _head, {"resize": "stretch", "interpolation": "bicubic", **IMAGENET})
+PADDLE = Family(
+    "paddle", _match, _head, {"resize": "stretch", "interpolation": "bicubic", **IMAGENET}, caution=_CAUTION
+)

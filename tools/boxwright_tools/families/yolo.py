@@ -74,7 +74,9 @@ def _columns_head(head: HeadBuilder) -> Head:
     classes_end = height - mask_channels(export)
     boxes = head.part(columns, 1, 0, 4)
     corners = boxes if _gives_corners(export) else head.corners(boxes, 1)
-    candidates = head.candidates(corners, *head.best_class(head.part(columns, 1, 4, classes_end), 1), axis=1)
+    candidates = head.candidates(
+        corners, *head.best_class(head.part(columns, 1, 4, classes_end), 1, classes_end - 4), axis=1
+    )
     if classes_end == height:
         return Head(candidates, classes_end - 4)
     coefficients = head.pick.transpose(head.part(columns, 1, classes_end, height), 0, 2, 1)

@@ -56,7 +56,7 @@ def _rows_head(head: HeadBuilder, corners: str | None = None, lone_class_counts:
     rows, width = export.outputs[0], export.shapes[0][2]
     classes_end = width - yolo.mask_channels(export)
     class_count = classes_end - _FIRST_CLASS
-    best, classes = head.best_class(head.part(rows, 2, _FIRST_CLASS, classes_end), 2)
+    best, classes = head.best_class(head.part(rows, 2, _FIRST_CLASS, classes_end), 2, class_count)
     score = head.part(rows, 2, 4, _FIRST_CLASS)
     if class_count > 1 or lone_class_counts:
         score = head.exact.op("Mul", score, best)

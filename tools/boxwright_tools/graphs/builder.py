@@ -62,10 +62,13 @@ class GraphBuilder:
         return self.op("Transpose", tensor, perm=order)
 
     def reduce_max(self, tensor: str, axis: int) -> str:
+        return self.reduce("ReduceMax", tensor, axis)
+
+    def reduce(self, op_type: str, tensor: str, axis: int) -> str:
         """The axis is kept, with a side of 1."""
         if opset_of(self.model) >= _REDUCE_AXES_BECOME_INPUT:
-            return self.op("ReduceMax", tensor, self.integers(axis))
-        return self.op("ReduceMax", tensor, axes=[axis])
+            return self.op(op_type, tensor, self.integers(axis))
+        return self.op(op_type, tensor, axes=[axis])
 
     def _tensor(self, operand: Operand) -> str:
         if isinstance(operand, str):
