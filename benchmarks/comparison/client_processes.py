@@ -62,10 +62,11 @@ class ClientSide:
         timings = []
         with tritonclient.grpc.InferenceServerClient(self.url) as client:
             for picture in itertools.cycle(pictures):
-                if (begun := time.monotonic()) >= until:
-                    break
+                begun = time.monotonic()
                 self.detect(client, picture)
-                timings.append((begun, time.monotonic()))
+                timings.append((begun, ended := time.monotonic()))
+                if ended >= until:
+                    break
         return timings
 
 
