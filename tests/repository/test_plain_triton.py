@@ -4,10 +4,12 @@ import os
 import shlex
 import shutil
 import subprocess
+import venv
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from boxwright_tools.repository import open_model, publish
@@ -79,18 +81,38 @@ def test_the_printed_command_works_by_itself_after_versions_and_a_killed_build(t
     assert "det_masks" not in found
 
 
-def test_after_install_backend_triton_needs_only_the_repository(tmp_path):
-    triton, ports = find_triton(), free_ports(3)
-    if not triton.from_wheel:
-        pytest.skip("builds a backend directory from the Triton wheel")
+@pytest.fixture
+def container(tmp_path):
+    """The wheel's Triton laid out as in NVIDIA's container, whose own Python has NumPy and no Boxwright."""
+    wheel = find_triton()
+    if not wheel.from_wheel:
+        pytest.skip("needs the Triton wheel")
+    root = tmp_path / "tritonserver"
+    venv.create(root, symlinks=True)
+    (packages,) = root.glob("lib/*/site-packages")
+    for folder in Path(np.__file__).parents[1].glob("numpy*"):
+        (packages / folder.name).symlink_to(folder)
+    libraries = f"LD_LIBRARY_PATH={wheel.environment()['LD_LIBRARY_PATH']}"
+    launch = shlex.join(["env", libraries, str(wheel.executable), f"--backend-directory={root / 'backends'}"])
+    (root / "bin/tritonserver").write_text(f'#!/bin/sh\nexec {launch} "$@"\n')
+    (root / "bin/tritonserver").chmod(0o755)
+    environment = {"PATH": f"{root / 'bin'}{os.pathsep}{os.defpath}"}
+    subprocess.run([*BOXWRIGHT, "install-backend"], env=environment, check=True)
     publish(tmp_path / "repo", "blobs", with_serving(blob_detector(), layout="fused"))
-    subprocess.run([*BOXWRIGHT, "install-backend", tmp_path / "backends"], check=True)
-    command = [
-        triton.executable,
-        f"--model-repository={tmp_path / 'repo'}",
-        f"--backend-directory={tmp_path / 'backends'}",
-        *(f"--{endpoint}-address=127.0.0.1" for endpoint in ("http", "grpc", "metrics")),
-        *port_options(*ports),
-    ]
-    with plain_triton(command, ports, env=os.environ | triton.environment()) as server:
+    return environment
+
+
+def test_after_install_backend_triton_needs_only_the_repository(tmp_path, container):
+    ports = free_ports(3)
+    loopback = [f"--{endpoint}-address=127.0.0.1" for endpoint in ("http", "grpc", "metrics")]
+    command = ["tritonserver", f"--model-repository={tmp_path / 'repo'}", *loopback, *port_options(*ports)]
+    with plain_triton(command, ports, env=container) as server:
+        assert infer(server, "blobs", [PICTURE])["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
+
+
+@pytest.mark.slow
+def test_serve_runs_the_triton_on_path(tmp_path, container, monkeypatch):
+    monkeypatch.setenv("PATH", container["PATH"])
+    assert not find_triton().from_wheel
+    with running_server(tmp_path / "repo") as server:
         assert infer(server, "blobs", [PICTURE])["det_boxes"].tolist() == [[[16, 8, 48, 40]]]

@@ -5,14 +5,19 @@ import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+from msgspec.structs import replace
+from tritonclient.grpc import InferenceServerClient, InferenceServerException, InferInput
 
+from boxwright.manifest import Graph, Limits, Serving, Tensors, TensorSpec
+from boxwright_tools.prepared import Prepared
 from boxwright_tools.repository import publish
 from tests.server.serve_process import serve
 from tests.server.test_soak import model_for
 from tests.server.traffic import Load, connection, judge, make_case, wait_until
-from tests.support.graphs import blob_detector
+from tests.support.graphs import blob_detector, parse_graph
 from tests.support.server import with_serving
 
 RECOVERY_LIMIT_S = 30
@@ -81,6 +86,56 @@ def test_triton_is_started_again_when_it_dies(server):
     assert not files()
 
 
+@pytest.mark.slow
+def test_a_worker_stuck_in_a_batch_is_replaced(tmp_path):
+    endless = parse_graph(
+        """count (int64[1] turns) => (float[1] total) {
+            total = Loop(turns, always, start) <
+            body = step (int64 i, bool go, float[1] x) => (bool on, float[1] y) {
+                on = Identity(go)
+                y = Neg(x)
+            }>
+        }""",
+        always=np.array(True),
+        start=np.ones(1, np.float32),
+    )
+    ports = {
+        "inputs": (TensorSpec("turns", "int64", (1,)),),
+        "outputs": (TensorSpec("total", "float32", (1,)),),
+    }
+    manifest = replace(
+        blob_detector().manifest,
+        model=Tensors(network=Graph(file="model.onnx", batched=False), **ports),
+        serving=Serving(limits=Limits(max_batch_seconds=1)),
+    )
+    publish(tmp_path, "loop", Prepared(manifest, {"model.onnx": endless}))
+
+    def run(turns):
+        tensor = InferInput("turns", [1], "INT64").set_data_from_numpy(np.array([turns]))
+        with InferenceServerClient(server.grpc_url) as client:
+            return client.infer("loop", [tensor], client_timeout=RECOVERY_LIMIT_S).as_numpy("total").item()
+
+    with serve(tmp_path) as server:
+        with pytest.raises(InferenceServerException, match=r"INTERNAL|UNAVAILABLE"):
+            run(10**15)
+        wait_until(lambda: server.said("starting Triton again"), RECOVERY_LIMIT_S)
+        wait_until(lambda: sum(line.startswith("ready") for line in server.lines) == 2, RECOVERY_LIMIT_S)
+        assert run(3) == -1
+
+
+@pytest.mark.slow
+def test_after_a_fault_a_model_that_no_longer_loads_keeps_no_other_down(tmp_path):
+    for name in ("sound", "spoilt"):
+        publish(tmp_path, name, with_serving(blob_detector(), layout="fused"))
+    graph = tmp_path / "spoilt" / "1" / "model.onnx"
+    with serve(tmp_path) as server:
+        aside = graph.rename(tmp_path / "aside")
+        assert_recovers(server, "sound", server.triton().kill)
+        assert not server.is_ready("spoilt")
+        aside.rename(graph)
+        wait_until(lambda: server.is_ready("spoilt"))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("layout", "stage"), [("fused", "fused"), ("ensemble", "engine")])
 def test_a_gpu_model_recovers_from_a_killed_worker(tmp_path, layout, stage):
@@ -112,6 +167,7 @@ def test_stopping_answers_every_accepted_request_and_leaves_nothing(tmp_path, nu
     assert not files()
 
 
+@pytest.mark.slow
 def test_killing_serve_itself_ends_triton(tmp_path):
     publish(tmp_path, "fused", with_serving(blob_detector(), layout="fused"))
     with serve(tmp_path) as server:

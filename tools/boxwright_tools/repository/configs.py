@@ -110,5 +110,5 @@ def _with_ports(manifest: Manifest, stage: Stage) -> ModelConfig:
 def port(spec: TensorSpec, batched: bool) -> dict[str, object]:
     kind = "STRING" if spec.dtype == "bytes" else np_to_triton_dtype(np.dtype(spec.dtype))
     # Triton has no scalars: they travel with one side of 1, which it can drop only behind a batch axis.
-    fields = {"name": spec.name, "data_type": f"TYPE_{kind}", "dims": spec.shape or (1,)}
+    fields: dict[str, object] = {"name": spec.name, "data_type": f"TYPE_{kind}", "dims": spec.shape or (1,)}
     return {**fields, "reshape": {}} if batched and not spec.shape else fields

@@ -13,7 +13,8 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.server.settings import Settings
 
 KEY_HEADER = "boxwright-key"
-_TIMEOUT_S = 10
+_TIMEOUT_S = 5
+_ATTEMPTS = 4
 
 
 class ModelState(NamedTuple):
@@ -61,13 +62,17 @@ class Control:
         return sum(group["count"] * max(1, len(group["gpus"])) for group in groups)
 
     def _call(self, method: str, route: str, timeout_s: float | None = _TIMEOUT_S) -> bytes:
-        try:
-            with closing(HTTPConnection(self._settings.url("http"), timeout=timeout_s)) as connection:
-                connection.request(method, f"/v2/{route}", headers={KEY_HEADER: self._key})
-                response = connection.getresponse()
-                body = response.read()
-        except (OSError, HTTPException) as error:
-            raise BoxwrightError(f"Triton does not answer: {error}") from error
-        if response.status != HTTPStatus.OK:
-            raise BoxwrightError(json.loads(body)["error"].strip())
-        return body
+        for _ in range(_ATTEMPTS):
+            try:
+                with closing(HTTPConnection(self._settings.url("http"), timeout=timeout_s)) as connection:
+                    connection.request(method, f"/v2/{route}", headers={KEY_HEADER: self._key})
+                    response = connection.getresponse()
+                    body = response.read()
+            except TimeoutError:
+                continue  # another connection may get a thread that no load is blocking
+            except (OSError, HTTPException) as error:
+                raise BoxwrightError(f"Triton does not answer: {error}") from error
+            if response.status != HTTPStatus.OK:
+                raise BoxwrightError(json.loads(body)["error"].strip())
+            return body
+        raise BoxwrightError("Triton does not answer in time")
