@@ -136,6 +136,10 @@ class Detector(_Variant, frozen=True, kw_only=True, tag="detector"):
     nms: bool = True
     masks: MaskKind | None = None
 
+    @property
+    def pixels(self) -> TensorSpec:
+        return TensorSpec(PIXELS, "uint8", (self.recipe.height, self.recipe.width, 3))
+
 
 class Tensors(_Variant, frozen=True, kw_only=True, tag="tensors"):
     """A graph or engine served unchanged. Shapes leave out the batch axis when `network.batched`.

@@ -11,6 +11,9 @@ SERVED_NAME_PARAMETER = "served_name"  # the name that clients call, for metric 
 
 # FP32 [K,7]: the kept rows of CANDIDATES, each followed by its row number.
 KEPT = "kept"
+# Between GPU steps each of these is flat, and holds either the tensor or a ticket for it (cuda/lockers.py).
+# Mask tensors have no tickets: their step is skipped when nobody wants masks, and would not hand them back.
+TICKETED = frozenset({PIXELS, CANDIDATES})
 
 _PICTURES = (
     TensorSpec(contract.IMAGE, "bytes", (1,)),
@@ -51,13 +54,15 @@ def ports(manifest: Manifest, stage: Stage) -> Ports:
     model = manifest.model
     if isinstance(model, Tensors):
         return Ports(model.inputs, model.outputs)
-    pixels = TensorSpec(PIXELS, "uint8", (model.recipe.height, model.recipe.width, 3))
-    candidates = tuple(spec for spec in model.outputs if spec.name == CANDIDATES)
-    mask_sources = tuple(spec for spec in model.outputs if spec.name != CANDIDATES)
+    is_flat = manifest.serving.device == "gpu"
+    pixels, candidates, *mask_sources = (
+        TensorSpec(spec.name, spec.dtype, (-1,)) if is_flat and spec.name in TICKETED else spec
+        for spec in (model.pixels, *model.outputs)
+    )
     return {
         "fused": Ports(_PICTURES, (*_BOXES, _IMAGE_SIZE, *([_MASKS] if model.masks else []))),
         "preprocess": Ports(_PICTURES, (pixels, _IMAGE_SIZE)),
-        "engine": Ports((pixels, _IMAGE_SIZE), model.outputs),
-        "postprocess": Ports((*candidates, _IMAGE_SIZE), (*_BOXES, *([_KEPT] if model.masks else []))),
+        "engine": Ports((pixels, _IMAGE_SIZE), (candidates, *mask_sources)),
+        "postprocess": Ports((candidates, _IMAGE_SIZE), (*_BOXES, *([_KEPT] if model.masks else []))),
         "masks": Ports((_KEPT, _IMAGE_SIZE, *mask_sources), (_MASKS,)),
     }[stage]

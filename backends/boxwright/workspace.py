@@ -58,12 +58,8 @@ class Workspace(ABC):
         """Fill a tensor's slots, in order, from parts that each have a batch axis."""
 
     @abstractmethod
-    def export(self, name: str, slots: slice) -> object:
-        """Some slots of a tensor, as an array or a DLPack capsule. Call `finish` before it is read."""
-
-    @abstractmethod
-    def finish(self) -> None:
-        """Wait for the batch's work."""
+    def export(self, names: Sequence[str], spans: Sequence[slice]) -> list[dict[str, object]]:
+        """Finish the batch, and give each span of slots as the next step's `load` takes it."""
 
     @abstractmethod
     def is_usable(self) -> bool:

@@ -8,15 +8,14 @@ from boxwright.cpu.masks import encode_masks
 from boxwright.cpu.roi_align import roi_align
 from boxwright.cpu.select import select
 from boxwright.geometry import place
-from boxwright.manifest import Recipe, RoiAlign, Select
+from boxwright.manifest import Recipe, RoiAlign, Select, Serving
 from boxwright_client.contract import Thresholds
 from tests.backend.cases import MASK_KINDS, MASK_RECIPE, mask_case, random_candidates
 
 pytest.importorskip("cuda.bindings")
 
 from boxwright.cuda import compiler, masks
-from boxwright.cuda.dlpack import Borrowed, Lender, borrow
-from boxwright.cuda.gather import Gather
+from boxwright.cuda.handoff import Handoff
 from boxwright.cuda.letterbox import NO_PICTURE, Letterbox
 from boxwright.cuda.memory import DeviceArray
 from boxwright.cuda.roi_align import RoiAlignStep
@@ -143,13 +142,28 @@ def test_masks_that_outgrow_the_buffers_are_still_right(stream, monkeypatch):
     check_masks(stream, "prototypes", [mask_case("prototypes", seed, (480, 700)) for seed in range(2)])
 
 
+class Lent:
+    """What Triton hands a step: a tensor on either device."""
+
+    def __init__(self, value):
+        self.value = value
+
+    def is_cpu(self):
+        return isinstance(self.value, np.ndarray)
+
+    def as_numpy(self):
+        return self.value
+
+    def to_dlpack(self):
+        return self.value.__dlpack__() if self.is_cpu() else self.value
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("slot_bytes", [7, 4096])
-def test_gather_joins_parts_from_the_gpu_and_the_host(stream, slot_bytes):
+def test_a_step_joins_parts_from_the_gpu_and_the_host(stream, slot_bytes):
     values = np.random.default_rng(0).integers(1, 256, (5, slot_bytes), np.uint8)
-    lender = Lender(on_gpu(stream, values), stream.gpu.index)
-    on_host = Borrowed(values[:1].ctypes.data, (1, slot_bytes), None)
-    target = stream.zeros((5, slot_bytes), np.uint8)
-    gather = Gather(stream, slots=5)
-    gather.run(target, [borrow(lender.lend(3, 5)), on_host, borrow(lender.lend(1, 2))])
-    assert np.array_equal(stream.download(target), [*values[[3, 4, 0, 1]], 0 * values[0]])
+    tensors = {"sent": on_gpu(stream, values), "received": stream.zeros(values.shape, np.uint8)}
+    handoff = Handoff(stream, Serving(max_batch=5), tensors, ["sent"])
+    last_two, second = handoff.send("sent", [slice(3, 5), slice(1, 2)])
+    handoff.receive("received", [Lent(last_two), Lent(values[:1]), Lent(second)])
+    assert np.array_equal(stream.download(tensors["received"]), [*values[[3, 4, 0, 1]], 0 * values[0]])

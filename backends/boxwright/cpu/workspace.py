@@ -74,11 +74,8 @@ class CpuWorkspace(Workspace):
     def load(self, name: str, parts: Sequence[ForeignTensor]) -> None:
         self._slots[name] = [slot for part in parts for slot in part.as_numpy()]
 
-    def export(self, name: str, slots: slice) -> NDArray[Any]:
-        return np.stack(self._slots[name][slots])
-
-    def finish(self) -> None:
-        pass
+    def export(self, names: Sequence[str], spans: Sequence[slice]) -> list[dict[str, object]]:
+        return [{name: np.stack(self._slots[name][span]) for name in names} for span in spans]
 
     def is_usable(self) -> bool:
         return True

@@ -1,6 +1,7 @@
 """Just enough DLPack to pass GPU tensors to and from Triton without torch."""
 
 import ctypes
+import math
 from typing import Any, NamedTuple
 
 from boxwright.cuda.memory import DeviceArray
@@ -38,7 +39,8 @@ class _ManagedTensor(ctypes.Structure):
 
 class Borrowed(NamedTuple):
     pointer: int
-    shape: tuple[int, ...]
+    slots: int
+    slot_bytes: int
     gpu_index: int | None  # None on the host
 
 
@@ -46,14 +48,16 @@ def borrow(capsule: object) -> Borrowed:
     """Where a C-ordered tensor is. The address is good for as long as the capsule's owner lives."""
     tensor = _ManagedTensor.from_address(_open_capsule(capsule, _CAPSULE_NAME))
     gpu_index = tensor.device_id if tensor.device_type == _CUDA else None
-    return Borrowed(tensor.data + tensor.byte_offset, tuple(tensor.shape[: tensor.ndim]), gpu_index)
+    slots, *sides = tensor.shape[: tensor.ndim]
+    return Borrowed(tensor.data + tensor.byte_offset, slots, math.prod(sides) * tensor.bits // 8, gpu_index)
 
 
 class Lender:
     """Makes capsules for runs of an array's slots. They are good for as long as the lender lives."""
 
-    def __init__(self, array: DeviceArray, gpu_index: int) -> None:
+    def __init__(self, array: DeviceArray, gpu_index: int, flat: bool) -> None:
         self._array = array
+        self._sides = (math.prod(array.shape[1:]),) if flat else array.shape[1:]
         self._gpu_index = gpu_index
         self._tensors: dict[tuple[int, int], _ManagedTensor] = {}
 
@@ -64,11 +68,11 @@ class Lender:
                 data=array.slot(start),
                 device_type=_CUDA,
                 device_id=self._gpu_index,
-                ndim=len(array.shape),
+                ndim=1 + len(self._sides),
                 type_code=_TYPE_CODES[array.dtype.kind],
                 bits=8 * array.dtype.itemsize,
                 lanes=1,
-                shape=(ctypes.c_int64 * len(array.shape))(stop - start, *array.shape[1:]),
+                shape=(ctypes.c_int64 * (1 + len(self._sides)))(stop - start, *self._sides),
                 deleter=_DO_NOTHING,
             )
         return _new_capsule(ctypes.addressof(self._tensors[start, stop]), _CAPSULE_NAME, None)

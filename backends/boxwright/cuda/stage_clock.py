@@ -16,7 +16,7 @@ class StageClock:
         self._marks: list[tuple[str, Any]] = []
 
     def begin(self, stage: str) -> None:
-        """Work queued from here on counts towards `stage`."""
+        """Work queued from here on counts towards `stage`, or towards nothing if that is empty."""
         if self._marks and self._marks[-1][0] == stage:
             return
         event = self._spare.pop() if self._spare else call(cu.cuEventCreate, 0)
@@ -30,4 +30,5 @@ class StageClock:
         self._spare += [event for _, event in marks]
         self._stream.synchronize()
         for (stage, start), (_, stop) in pairwise(marks):
-            self._totals[stage] += call(cu.cuEventElapsedTime, start, stop) / 1000
+            if stage:
+                self._totals[stage] += call(cu.cuEventElapsedTime, start, stop) / 1000

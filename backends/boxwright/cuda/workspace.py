@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from boxwright.cuda.decoder import Decoder, DevicePicture
-from boxwright.cuda.dlpack import Lender, borrow
-from boxwright.cuda.gather import Gather
+from boxwright.cuda.handoff import Handoff
 from boxwright.cuda.letterbox import NO_PICTURE, Letterbox
 from boxwright.cuda.masks import MaskEncoder
 from boxwright.cuda.network import CudaNetwork
@@ -13,7 +12,7 @@ from boxwright.cuda.select import FinalSelect
 from boxwright.cuda.stage_clock import StageClock
 from boxwright.cuda.stream import Stream
 from boxwright.geometry import Placement, place
-from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Stage, TensorSpec
+from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Stage
 from boxwright.pictures import Picture, within_budget
 from boxwright.refusal import RefusalError
 from boxwright.wiring import ports
@@ -28,10 +27,10 @@ class CudaWorkspace(Workspace):
         self.stream = stream = Stream(gpu_index)
         self._clock = StageClock(stream, self.stage_seconds)
         detector, slots = self.detector, self.serving.max_batch
-        self.tensors = {
-            spec.name: stream.zeros((slots, *spec.shape), spec.dtype)
-            for spec in _given_tensors(manifest, stage)
-        }
+        given = {"postprocess": detector.outputs[:1], "masks": detector.outputs[1:]}.get(
+            stage, [detector.pixels]
+        )
+        self.tensors = {spec.name: stream.zeros((slots, *spec.shape), spec.dtype) for spec in given}
         self._decoder: Decoder | None = None
         if stage in ("fused", "preprocess"):
             self._decoder = Decoder(stream, self.serving.limits.decode_budget_bytes, slots)
@@ -43,9 +42,10 @@ class CudaWorkspace(Workspace):
             self._select = FinalSelect(stream, self.tensors[CANDIDATES], detector.nms)
         if stage in ("fused", "masks") and detector.masks:
             self._masks = MaskEncoder(stream, detector.masks, detector.recipe, self.tensors)
+        self._handoff: Handoff | None = None
         if stage != "fused":
-            self._gather = Gather(stream, slots)
-            self._lenders = {name: Lender(array, gpu_index) for name, array in self.tensors.items()}
+            outputs = self.tensors.keys() & {spec.name for spec in ports(manifest, stage).outputs}
+            self._handoff = Handoff(stream, self.serving, self.tensors, outputs)
 
     def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
         assert self._decoder is not None
@@ -53,7 +53,7 @@ class CudaWorkspace(Workspace):
         outcomes: list[Placement | RefusalError] = []
         for run in within_budget(pictures, self.serving.limits.decode_budget_bytes):
             if run.start:
-                self.finish()  # the last run's pictures are about to be overwritten
+                self._finish()  # the last run's pictures are about to be overwritten
             self._clock.begin("decode")
             sources = []
             for decoded in self._decoder.decode(pictures[run]):
@@ -77,24 +77,26 @@ class CudaWorkspace(Workspace):
     def select(self, thresholds: Sequence[Thresholds]) -> list[Kept]:
         self._clock.begin("select")
         self._select.run(thresholds)
-        self.finish()
+        self._finish()
         return self._select.results(len(thresholds))
 
     def masks(self, kept: Sequence[Kept], placements: Sequence[Placement]) -> list[list[bytes]]:
         self._clock.begin("masks")
         encoded = self._masks.encode(kept, placements)
-        self.finish()
+        self._finish()
         return encoded
 
     def load(self, name: str, parts: Sequence[ForeignTensor]) -> None:
+        assert self._handoff is not None
         self.stream.activate()
-        self._gather.run(self.tensors[name], [borrow(part.to_dlpack()) for part in parts])
+        self._handoff.receive(name, parts)
 
-    def export(self, name: str, slots: slice) -> object:
-        return self._lenders[name].lend(slots.start, slots.stop)
-
-    def finish(self) -> None:
-        self._clock.wait()
+    def export(self, names: Sequence[str], spans: Sequence[slice]) -> list[dict[str, object]]:
+        assert self._handoff is not None
+        self._clock.begin("")
+        sent = [self._handoff.send(name, spans) for name in names]
+        self._finish()
+        return [dict(zip(names, values, strict=True)) for values in zip(*sent, strict=True)]
 
     def is_usable(self) -> bool:
         return self.stream.is_usable()
@@ -103,16 +105,14 @@ class CudaWorkspace(Workspace):
         if self._decoder:
             self._decoder.close()
 
+    def _finish(self) -> None:
+        self._clock.wait()
+        if self._handoff:
+            self._handoff.release()
+
     def _check_outputs(self) -> None:
         """The kernels trust these shapes."""
         for spec in self.detector.outputs:
             array = self.tensors.get(spec.name)
             if array is None or (array.dtype.name, array.shape[1:]) != (spec.dtype, spec.shape):
                 raise BoxwrightError(f"the network does not give the {spec} of its manifest: build it again")
-
-
-def _given_tensors(manifest: Manifest, stage: Stage) -> list[TensorSpec]:
-    """The GPU tensors that a stage holds and that no network step of its own makes."""
-    if stage in ("fused", "preprocess", "engine"):
-        return [spec for spec in ports(manifest, "engine").inputs if spec.name == PIXELS]
-    return [spec for spec in ports(manifest, stage).inputs if spec in manifest.detector.outputs]

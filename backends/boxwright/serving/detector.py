@@ -1,8 +1,8 @@
 """A detector's Triton models: the fused one, and each step of the ensemble."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +18,7 @@ from boxwright.wiring import KEPT
 from boxwright.workspace import Workspace
 from boxwright_client import contract
 from boxwright_client.contract import Thresholds
-
-_Outcome = TypeVar("_Outcome")
+from boxwright_client.errors import BoxwrightError
 
 
 class DetectorHandler:
@@ -67,31 +66,32 @@ class DetectorHandler:
             outcomes = self._pipeline.detect_batch(intake.pictures, intake.thresholds, intake.want_masks)
             self._tally.batch_sizes.append(len(outcomes))
 
-        def outputs(results: list[Found], _: slice) -> dict[str, Any]:
+        replies: list[Reply] = []
+        for results in intake.by_job(outcomes):
+            if isinstance(results, RefusalError):
+                replies.append(results)
+                continue
             tensors = self._boxes(results) | size_output([found.image_size for found in results])
             masks = [found.masks for found in results if found.masks is not None]
-            return tensors | mask_output(masks) if masks else tensors
-
-        return [_reply(span, outcomes, outputs) for span in intake.spans]
+            replies.append(tensors | mask_output(masks) if masks else tensors)
+        return replies
 
     def _preprocess(self, jobs: Sequence[Job]) -> list[Reply]:
         intake = Intake(jobs, self._workspace.serving.limits)
-        outcomes = self._workspace.preprocess(intake.pictures) if intake.pictures else []
-        self._workspace.finish()
-
-        def outputs(placements: list[Placement], span: slice) -> dict[str, Any]:
-            sizes = size_output([placement[:2] for placement in placements])
-            return {PIXELS: self._workspace.export(PIXELS, span), **sizes}
-
-        return [_reply(span, outcomes, outputs) for span in intake.spans]
+        placed = intake.by_job(self._workspace.preprocess(intake.pictures))
+        pairs = zip(intake.spans, placed, strict=True)
+        passed = [span for span, own in pairs if isinstance(span, slice) and isinstance(own, list)]
+        pixels = iter(self._workspace.export([PIXELS], passed))
+        return [
+            own if isinstance(own, RefusalError) else next(pixels) | size_output([where[:2] for where in own])
+            for own in placed
+        ]
 
     def _engine(self, jobs: Sequence[Job]) -> list[Reply]:
         spans, placements, thresholds = self._receive(jobs, [PIXELS])
         self._workspace.infer(placements, thresholds)
-        self._workspace.finish()
         self._tally.batch_sizes.append(len(placements))
-        names = [spec.name for spec in self._workspace.detector.outputs]
-        return [{name: self._workspace.export(name, span) for name in names} for span in spans]
+        return list(self._workspace.export([spec.name for spec in self._workspace.detector.outputs], spans))
 
     def _postprocess(self, jobs: Sequence[Job]) -> list[Reply]:
         spans, placements, thresholds = self._receive(jobs, [CANDIDATES])
@@ -105,6 +105,9 @@ class DetectorHandler:
         names = [spec.name for spec in self._workspace.detector.outputs if spec.name != CANDIDATES]
         spans, placements, _ = self._receive(jobs, names)
         kept = [rows[rows[:, 4] > 0] for job in jobs for rows in job.inputs[KEPT].as_numpy()]
+        candidates = self._workspace.detector.outputs[0].shape[0]
+        if not all(((rows[:, 6] >= 0) & (rows[:, 6] < candidates)).all() for rows in kept):
+            raise BoxwrightError(f"{KEPT} names a candidate that does not exist")
         masks = self._workspace.masks(kept, placements)
         return [mask_output(masks[span]) for span in spans]
 
@@ -114,6 +117,10 @@ class DetectorHandler:
         """Load an earlier step's tensors. Gives each job's slots, then each slot's settings."""
         recipe = self._workspace.detector.recipe
         sizes = [job.inputs[contract.IMAGE_SIZE].as_numpy().tolist() for job in jobs]
+        # Clients can call a step directly, and the kernels trust these sizes.
+        most = self._workspace.serving.limits.max_image_pixels
+        if not all(height > 0 and 0 < height * width <= most for own in sizes for height, width in own):
+            raise BoxwrightError(f"{contract.IMAGE_SIZE} is out of range")
         placements = [place(recipe, *size) for job_sizes in sizes for size in job_sizes]
         thresholds = [
             read_thresholds(job.parameters) for job, own in zip(jobs, sizes, strict=True) for _ in own
@@ -130,19 +137,3 @@ class DetectorHandler:
     def _boxes(self, results: Sequence[Found]) -> dict[str, Any]:
         self._tally.detections += sum(len(found.scores) for found in results)
         return box_outputs(results)
-
-
-def _reply(
-    span: slice | RefusalError,
-    outcomes: Sequence[_Outcome | RefusalError],
-    outputs: Callable[[list[_Outcome], slice], dict[str, Any]],
-) -> Reply:
-    """A request fails as a whole when any of its pictures does."""
-    if isinstance(span, RefusalError):
-        return span
-    results = []
-    for outcome in outcomes[span]:
-        if isinstance(outcome, RefusalError):
-            return outcome
-        results.append(outcome)
-    return outputs(results, span)

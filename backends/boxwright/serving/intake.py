@@ -3,6 +3,7 @@
 import base64
 import binascii
 from collections.abc import Sequence
+from typing import TypeVar
 
 from boxwright.manifest import Limits
 from boxwright.pictures import Picture, admit
@@ -10,6 +11,8 @@ from boxwright.refusal import RefusalError
 from boxwright.serving.jobs import Job, read_thresholds
 from boxwright_client import contract
 from boxwright_client.contract import Thresholds
+
+_Result = TypeVar("_Result")
 
 
 class Intake:
@@ -31,6 +34,21 @@ class Intake:
             self.pictures += pictures
             self.thresholds += [thresholds] * len(pictures)
             self.want_masks += [contract.DET_MASKS in job.outputs] * len(pictures)
+
+    def by_job(self, outcomes: Sequence[_Result | RefusalError]) -> list[list[_Result] | RefusalError]:
+        """Group the slots' outcomes. A request fails as a whole when any of its pictures does."""
+        return [
+            span if isinstance(span, RefusalError) else _all_or_refusal(outcomes[span]) for span in self.spans
+        ]
+
+
+def _all_or_refusal(outcomes: Sequence[_Result | RefusalError]) -> list[_Result] | RefusalError:
+    results = []
+    for outcome in outcomes:
+        if isinstance(outcome, RefusalError):
+            return outcome
+        results.append(outcome)
+    return results
 
 
 def _read_pictures(job: Job, limits: Limits) -> list[Picture]:
