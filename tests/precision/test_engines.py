@@ -102,6 +102,13 @@ def test_an_option_that_tensorrt_lacks_is_named(rtx, graph_file, options, messag
         engines.build_plan(graph_file, 1, options)
 
 
+def test_every_missing_operator_is_listed(rtx):
+    nodes = "a = Relu(x)\nb = NonZero(a)\nc = TRTBatchedNMS(b)\ny = NonMaxSuppression(c, x)"
+    graph = parse_graph(f"g (float[1,3,4] x) => (int64[N,3] y) {{ {nodes} }}")
+    named = [problem.split()[3] for problem in engines.unsupported(graph.SerializeToString())]
+    assert named == ["NonZero", "TRTBatchedNMS", "NonMaxSuppression"]
+
+
 def test_sides_that_vary_need_a_range(rtx):
     with pytest.raises(BoxwrightError, match=r"'x' has the shape \[-1, 3, -1, -1\].*--shape x="):
         engines.build_plan(ANY_SIZE, 4)

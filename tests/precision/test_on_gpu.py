@@ -98,6 +98,7 @@ def assert_agree(found, expected):
     assert (found[..., 5] == expected[..., 5]).mean() > 0.95
 
 
+@pytest.mark.slow
 def test_an_untrained_detr_in_fp16_agrees_with_fp32_on_the_cpu(detr):
     assert_agree(on_cpu(for_cpu(reduce_precision(detr, PrecisionOptions()))), on_cpu(detr))
 

@@ -85,7 +85,10 @@ def refusal(problems: Iterable[str]) -> BoxwrightError:
 def unsupported(graph: bytes | Path, plugin_libraries: Iterable[str] = ()) -> list[str]:
     """What in this graph the installed TensorRT cannot take, each with its remedy."""
     tensorrt_api.load_plugins(plugin_libraries)
-    return _parse(_new_builder(), graph)[2]
+    _, parser, problems = _parse(_new_builder(), graph)
+    # The parser stops at its first fault.
+    further = _missing_operators(parser, graph) if problems else []
+    return list(dict.fromkeys([*problems, *(_explain(operator, "plugin") for operator in further)]))
 
 
 def check_options(options: BuilderOptions) -> None:
@@ -154,6 +157,20 @@ def _parse(builder: Any, graph: bytes | Path, weakly_typed: bool = False) -> tup
     # RTX parses NMS, and fails only later and obscurely.
     has_nms = any(network.get_layer(index).type == trt.LayerType.NMS for index in range(network.num_layers))
     return network, parser, [_explain("NonMaxSuppression", "")] if has_nms and tensorrt_api.is_rtx() else []
+
+
+def _missing_operators(parser: Any, graph: bytes | Path) -> list[str]:
+    import onnx  # here, because a server has no other use for it
+
+    model = onnx.load_from_string(graph if isinstance(graph, bytes) else graph.read_bytes())
+    registry = tensorrt_api.load_tensorrt().get_plugin_registry()
+    provided = {source.name for source in (*registry.all_creators, *model.functions)}
+    return [
+        operator
+        for operator in dict.fromkeys(node.op_type for node in model.graph.node)
+        if (operator in _NOT_IN_RTX and tensorrt_api.is_rtx())
+        or not (operator in provided or parser.supports_operator(operator))
+    ]
 
 
 def _explain(operator: str, description: str) -> str:

@@ -24,7 +24,7 @@ class Conversion:
         self._pinned = layers.matching(options.keep_fp32, graphs.values(), "--keep-fp32")
         unquantised = layers.matching(options.keep_fp16, graphs.values(), "--keep-fp16")
         self._surveys = running.survey(self._fp32, pictures)
-        self.out_of_range = [
+        self._out_of_range = [
             name for file in graphs for name in half_policy.out_of_range(graphs[file], self._surveys[file])
         ]
         self._work = {
@@ -34,7 +34,7 @@ class Conversion:
             if layer.output[0] in self._surveys[file]
         }
         able = quantising.quantisable if options.quantises else layers.layers_of
-        reducible = self._work.keys() - {*self._pinned, *unquantised, *self.out_of_range}
+        reducible = self._work.keys() - {*self._pinned, *unquantised, *self._out_of_range}
         self.reducible = [
             node.name for graph in graphs.values() for node in able(graph) if node.name in reducible
         ]
@@ -47,6 +47,14 @@ class Conversion:
     def share_of_work(self, names: Iterable[str]) -> float:
         return sum(self._work[name] for name in names) / max(1, sum(self._work.values()))
 
+    def held_back_by_range(self) -> list[str]:
+        """The nodes that are FP32 only because of the values that they met."""
+        otherwise_half: set[str] = set()
+        for file, graph in self._fp32.graphs.items() if self._out_of_range else ():
+            types, survey = layers.element_types(graph), self._surveys[file]
+            otherwise_half |= half_policy.choose_half(graph, types, survey, self._pinned, self._half_ports())
+        return [name for name in self._out_of_range if name in otherwise_half]
+
     def calibrate(self, images: Sequence[Path]) -> None:
         inputs = {
             file: list(dict.fromkeys(layer.input[0] for layer in quantising.quantisable(graph)))
@@ -56,7 +64,7 @@ class Conversion:
 
     def mix(self, reduced: Collection[str]) -> Prepared:
         """The model with these layers reduced. The other `reducible` ones are one precision higher."""
-        keep_fp32 = {*self._pinned, *self.out_of_range}
+        keep_fp32 = {*self._pinned, *self._out_of_range}
         if not self._options.quantises:
             keep_fp32 |= set(self.reducible).difference(reduced)
         ports = self._half_ports()

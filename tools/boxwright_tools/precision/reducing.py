@@ -142,5 +142,5 @@ def _calibration_images(folder: Path | None, limits: Limits) -> list[Path]:
 def _report(conversion: Conversion, reduced: list[str], precision: str) -> None:
     share = conversion.share_of_work(reduced)
     log.print(f"{precision}: {len(reduced)} of {conversion.layer_count} layers, with {share:.0%} of the work")
-    if names := conversion.out_of_range:
+    if names := conversion.held_back_by_range():
         log.print(f"kept in FP32 for values out of FP16's range: {len(names)} of the nodes, first {names[0]}")
