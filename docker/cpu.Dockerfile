@@ -9,6 +9,8 @@ RUN useradd --uid 1000 boxwright
 RUN install -d -o 1000 -g 1000 /models /cache
 
 USER 1000:1000
+# ONNX Runtime would otherwise report to Microsoft.
+ENV ORT_DISABLE_TELEMETRY=1
 ENV BOXWRIGHT_CACHE_DIR=/cache
 EXPOSE 8000 8001 8002
 HEALTHCHECK --interval=30s --timeout=20s --start-period=2m CMD ["boxwright", "probe", "--repo", "/models"]

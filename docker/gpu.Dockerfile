@@ -15,6 +15,8 @@ RUN boxwright install-backend /opt/tritonserver/backends
 RUN install -d -o 1000 -g 1000 /models /cache
 
 USER 1000:1000
+# ONNX Runtime would otherwise report to Microsoft.
+ENV ORT_DISABLE_TELEMETRY=1
 ENV BOXWRIGHT_CACHE_DIR=/cache
 EXPOSE 8000 8001 8002
 # A first start builds the engines.

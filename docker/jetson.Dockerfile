@@ -16,6 +16,8 @@ RUN install -d -o 1000 -g 1000 /models /cache
 
 # On Jetson, the GPU's device files belong to the video group.
 USER 1000:video
+# ONNX Runtime would otherwise report to Microsoft.
+ENV ORT_DISABLE_TELEMETRY=1
 ENV BOXWRIGHT_CACHE_DIR=/cache
 EXPOSE 8000 8001 8002
 # A first start builds the engines, slowly on a small board.
