@@ -8,6 +8,7 @@ import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
+from boxwright_client.errors import BoxwrightError
 from boxwright_tools.doctor import serving_warnings
 from boxwright_tools.repository import publish
 from boxwright_tools.server.arguments import plain_arguments
@@ -18,6 +19,18 @@ from tests.support.graphs import blob_detector, blob_picture
 from tests.support.server import picture_input, serving, with_serving
 
 FUSED = with_serving(blob_detector(), layout="fused")
+
+
+def self_signed(folder, name):
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl to make certificates")
+    certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
+    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
+    names = ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run(
+        [*request.split(), *names, "-out", certificate, "-keyout", key], check=True, capture_output=True
+    )
+    return certificate, key
 
 
 def test_every_port_is_on_loopback(shared_server):
@@ -65,7 +78,7 @@ def test_a_wide_address_warns_without_tls_and_keeps_http_local_with_it(tmp_path)
     def warns(settings):
         return any("no TLS" in warning for warning in serving_warnings(settings))
 
-    secured = Settings(tmp_path, host="0.0.0.0", tls=Tls(tmp_path / "cert", tmp_path / "key"))
+    secured = Settings(tmp_path, host="0.0.0.0", tls=Tls(*self_signed(tmp_path, "server")))
     assert warns(Settings(tmp_path, host="0.0.0.0"))
     assert not warns(Settings(tmp_path, host="localhost"))
     assert not warns(secured)
@@ -74,17 +87,14 @@ def test_a_wide_address_warns_without_tls_and_keeps_http_local_with_it(tmp_path)
     )
 
 
-def self_signed(folder, name):
-    certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
-    names = ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(
-        [*request.split(), *names, "-out", certificate, "-keyout", key], check=True, capture_output=True
-    )
-    return certificate, key
+def test_a_key_that_does_not_match_its_certificate_is_refused(tmp_path):
+    (certificate, key), (_, other_key) = (self_signed(tmp_path, name) for name in ("one", "other"))
+    with pytest.raises(BoxwrightError, match="not a PEM certificate and its plain key"):
+        Tls(certificate, other_key)
+    with pytest.raises(BoxwrightError, match="holds no PEM certificate"):
+        Tls(certificate, key, client_ca=key)
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make certificates")
 def test_mutual_tls_admits_only_known_clients_and_versions_still_switch(tmp_path):
     own, known, stranger = (self_signed(tmp_path, name) for name in ("server", "known", "stranger"))
     repo = tmp_path / "repo"

@@ -93,7 +93,7 @@ class Keeper(threading.Thread):
         if failure is None:
             self._say(f"{self._model}: serving version {version}")
         else:
-            outcome = f"version {version} serves on" if version else "it will be tried again"
+            outcome = f"version {version} serves on" if version else "none is served"
             self._say(f"{self._model}: the new version did not load, and {outcome}: {failure}")
 
     def _load(self) -> str | None:
@@ -169,7 +169,8 @@ class Keeper(threading.Thread):
 
     def _adopt_workers(self) -> None:
         self._version = self._served_version()
-        self._retry_at = math.inf if self._version else time.monotonic() + _RETRY_INTERVAL_S
+        is_down = self._version is None and self._is_ours()
+        self._retry_at = time.monotonic() + _RETRY_INTERVAL_S if is_down else math.inf
         self._workers = WorkerWatch()
         if self._version and self._is_ours():
             ready = {row.name for row in self._resident() if row.state == "READY"}

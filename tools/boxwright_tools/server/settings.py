@@ -2,6 +2,7 @@
 
 import ipaddress
 import socket
+import ssl
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +18,21 @@ class Tls:
     certificate: Path
     key: Path
     client_ca: Path | None = None
+
+    def __post_init__(self) -> None:
+        """Triton would find out only after loading every model."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(self.certificate, self.key, password="")
+        except OSError as error:
+            raise BoxwrightError(
+                f"{self.certificate} and {self.key} are not a PEM certificate and its plain key: {error}"
+            ) from error
+        try:
+            if self.client_ca:
+                context.load_verify_locations(self.client_ca)
+        except OSError as error:
+            raise BoxwrightError(f"{self.client_ca} holds no PEM certificate: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -56,7 +72,13 @@ class Settings:
     @property
     def is_exposed(self) -> bool:
         """Whether other machines can send requests in the clear."""
-        return not self.tls and not ipaddress.ip_address(socket.gethostbyname(self.host)).is_loopback
+        try:
+            address = ipaddress.ip_address(socket.gethostbyname(self.host))
+        except (OSError, UnicodeError) as error:
+            raise BoxwrightError(
+                f"--host takes an IPv4 address or a name for one, not {self.host!r}"
+            ) from error
+        return not self.tls and not address.is_loopback
 
 
 def check_ports(settings: Settings) -> None:
