@@ -93,8 +93,8 @@ class Session:
             return self._with_back_off(attempt, call)
         except ModelNotFoundError as error:
             raise ModelNotFoundError(
-                f"the server at {self._url} has no model {model!r}: check the name{self._name_hint(call)}, "
-                "or make one with `boxwright build SOURCE --name NAME`"
+                f"the server at {self._url} has no model {model!r}{self._name_hint(model, call)}: "
+                "check the name, or make one with `boxwright build SOURCE --name NAME`"
             ) from error
         except ServerUnavailableError as error:
             raise ServerUnavailableError(
@@ -107,7 +107,7 @@ class Session:
                 "check its load, or raise the timeout"
             ) from error
 
-    def _name_hint(self, call: Call) -> str:
+    def _name_hint(self, missing: str, call: Call) -> str:
         """The names come from the statistics, because `serve` closes the repository's index to clients."""
         detectors = []
         with suppress(BoxwrightError):
@@ -115,6 +115,8 @@ class Session:
                 with suppress(BoxwrightError):
                     self._info(name, "", call)
                     detectors.append(name)
+        if missing in detectors:
+            return " (it has the model now, so a server was starting or draining)"
         return f" (it serves {', '.join(detectors)})" if detectors else ""
 
     def _with_back_off(self, attempt: Callable[[], _Result], call: Call) -> _Result:

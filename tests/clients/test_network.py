@@ -3,7 +3,7 @@
 import socket
 import subprocess
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -55,6 +55,7 @@ def proxy(nginx, folder, port, sections):
         f"{kind}_temp_path {kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
     (folder / "nginx.conf").write_text(
+        "user root; "  # ignored for others; for root, nginx would look up a group that may not exist
         f"daemon off; master_process off; pid nginx.pid; events {{}}\n"
         f"http {{ access_log off; {temporary} {sections} }}"
     )
@@ -183,7 +184,8 @@ def test_no_request_is_lost_when_one_of_two_balanced_servers_stops(nginx, server
             try:
                 wait_until(lambda: statistics(leaving, "seg").inference_count > 100)
                 leaving.stop()
-                wait_until(lambda: "Connection refused" in (tmp_path / "error.log").read_text())
+                errors = tmp_path / "error.log"
+                wait_until(lambda: "Connection refused" in errors.read_text() or any(map(Future.done, loads)))
             finally:
                 stopped.set()
             for finished in loads:
