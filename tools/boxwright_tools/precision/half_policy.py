@@ -52,7 +52,9 @@ def out_of_range(model: onnx.ModelProto, survey: Survey) -> list[str]:
             return not peak <= LARGEST_SAFE or (
                 node.op_type in LAYER_OPERATORS and 0 < peak < _SMALLEST_NORMAL
             )
-        is_bias = node.op_type in LAYER_OPERATORS and name in node.input[2:]
+        # A bias that vanishes does no harm. An epsilon, which is a single number, does.
+        is_added = node.op_type == "Add" and name in survey and math.prod(survey[name].shape) > 1
+        is_bias = is_added or (node.op_type in LAYER_OPERATORS and name in node.input[2:])
         vanishes = 0 < peak < _SMALLEST_NORMAL and not is_bias
         return vanishes or (peak > LARGEST_SAFE and node.op_type not in _BOUNDING)
 
