@@ -65,9 +65,6 @@ def normalised(model: onnx.ModelProto) -> onnx.ModelProto:
     model.ir_version = max(model.ir_version, _WEIGHTS_APART_IR)
     graph = model.graph
     _hoist_constants(graph)
-    for weight in graph.initializer:
-        if 0 in weight.dims:
-            weight.ClearField("raw_data")  # TensorRT warns of each empty tensor that has this field.
     weights = {weight.name for weight in graph.initializer}
     replace_all(graph.input, [value for value in graph.input if value.name not in weights])
     for inner in all_graphs(graph):
