@@ -125,6 +125,9 @@ def test_mmdeploys_layout_matches_mmdetections_pasting(
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(reason="MMDetection pastes masks more exactly than torchvision, which raises mask AP")
+@pytest.mark.xfail(
+    raises=AssertionError,
+    reason="MMDetection pastes masks more exactly than torchvision, which raises mask AP",
+)
 def test_mmdeploys_layout_matches_torchvisions_own_pasting(served_mmdeploy, reference):
     assert served_mmdeploy == pytest.approx(reference, abs=TOLERANCE)

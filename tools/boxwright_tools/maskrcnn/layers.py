@@ -26,8 +26,15 @@ class Part:
 
     def convolve(self, tensor: str, layer: Layer, stride: int = 1, groups: int = 1) -> str:
         side = layer.weight.shape[-1]
-        shape = {"kernel_shape": [side] * 2, "pads": [side // 2] * 4, "strides": [stride] * 2}
-        return self.body.op("Conv", tensor, *layer, group=groups, **shape)
+        return self.body.op(
+            "Conv",
+            tensor,
+            *layer,
+            group=groups,
+            kernel_shape=[side] * 2,
+            pads=[side // 2] * 4,
+            strides=[stride] * 2,
+        )
 
     def conv_stack(self, tensor: str, pattern: str) -> str:
         """Every numbered block of convolution, optional batch norm and ReLU."""
