@@ -75,7 +75,9 @@ def from_wheel(python, wheel):
 
 def from_git(python, _):
     require("git")
-    pip_install(python, f"boxwright[server] @ git+{CHECKOUT.as_uri()}")
+    # Older pips refuse a URL that has no host.
+    url = CHECKOUT.as_uri().replace("file://", "git+file://localhost")
+    pip_install(python, f"boxwright[server] @ {url}")
 
 
 @pytest.mark.timeout(900)
