@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Stage, Tensors, TensorSpec
+from boxwright.manifest import Manifest, Stage, Tensors, TensorSpec
 from boxwright_client import contract
 
 # Config parameters that the backend reads.
@@ -11,9 +11,6 @@ SERVED_NAME_PARAMETER = "served_name"  # the name that clients call, for metric 
 
 # FP32 [K,7]: the kept rows of CANDIDATES, each followed by its row number.
 KEPT = "kept"
-# Between GPU steps each of these is flat, and holds either the tensor or a ticket for it (cuda/lockers.py).
-# Mask tensors have no tickets: their step is skipped when nobody wants masks, and would not hand them back.
-TICKETED = frozenset({PIXELS, CANDIDATES})
 
 _PICTURES = (
     TensorSpec(contract.IMAGE, "bytes", (1,)),
@@ -54,9 +51,9 @@ def ports(manifest: Manifest, stage: Stage) -> Ports:
     model = manifest.model
     if isinstance(model, Tensors):
         return Ports(model.inputs, model.outputs)
-    is_flat = manifest.serving.device == "gpu"
+    # Between GPU steps these are flat, and hold either the tensor or a ticket for it (cuda/lockers.py).
     pixels, candidates, *mask_sources = (
-        TensorSpec(spec.name, spec.dtype, (-1,)) if is_flat and spec.name in TICKETED else spec
+        TensorSpec(spec.name, spec.dtype, (-1,)) if manifest.serving.device == "gpu" else spec
         for spec in (model.pixels, *model.outputs)
     )
     return {

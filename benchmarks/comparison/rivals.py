@@ -17,7 +17,8 @@ from comparison.builds import SIDE
 from comparison.client_processes import ClientSide, client_processes
 from comparison.study import CORES, SAMPLE, Setting, Study
 
-_LOAD_OPTIONS = ("--disable-auto-complete-config", f"--model-load-thread-count={CORES}")
+# Their instances have no priorities, so the rate limiter could only slow them.
+_LOAD_OPTIONS = ("--rate-limit=off", "--disable-auto-complete-config", f"--model-load-thread-count={CORES}")
 # Room for every FP32 tensor in flight between the baseline's steps.
 _PINNED_POOL = f"--pinned-memory-pool-byte-size={1 << 30}"
 

@@ -15,6 +15,7 @@ from tests.backend.cases import MASK_KINDS, MASK_RECIPE, mask_case, random_candi
 pytest.importorskip("cuda.bindings")
 
 from boxwright.cuda import compiler, masks
+from boxwright.cuda.dlpack import Lender
 from boxwright.cuda.handoff import Handoff
 from boxwright.cuda.letterbox import NO_PICTURE, Letterbox
 from boxwright.cuda.memory import DeviceArray
@@ -163,7 +164,8 @@ class Lent:
 def test_a_step_joins_parts_from_the_gpu_and_the_host(stream, slot_bytes):
     values = np.random.default_rng(0).integers(1, 256, (5, slot_bytes), np.uint8)
     tensors = {"sent": on_gpu(stream, values), "received": stream.zeros(values.shape, np.uint8)}
-    handoff = Handoff(stream, Serving(max_batch=5), tensors, ["sent"])
-    last_two, second = handoff.send("sent", [slice(3, 5), slice(1, 2)])
+    handoff = Handoff(stream, Serving(max_batch=5), tensors, [])
+    lender = Lender(tensors["sent"], stream.gpu.index)
+    last_two, second = lender.lend(3, 5), lender.lend(1, 2)
     handoff.receive("received", [Lent(last_two), Lent(values[:1]), Lent(second)])
     assert np.array_equal(stream.download(tensors["received"]), [*values[[3, 4, 0, 1]], 0 * values[0]])

@@ -50,7 +50,8 @@ def test_an_engines_tensors_and_ranges_are_read_from_behind_its_header(engine_fi
 
 def test_an_engine_from_another_tensorrt_is_refused_with_both_versions(plan, tmp_path):
     path = tmp_path / "old.engine"
-    path.write_bytes(from_version(plan, (8, 6, 1, 6)))
+    # TensorRT ignores those four bytes, so the rest has to be unreadable as well, as an old engine's is.
+    path.write_bytes(from_version(plan, (8, 6, 1, 6))[:64])
     with pytest.raises(BoxwrightError, match=rf"8\.6\.1\.6.*{tensorrt_api.version()}"):
         prepare_tensors(path, SourceOptions(tensors=True))
 

@@ -23,6 +23,9 @@ from boxwright_client.errors import BoxwrightError
 
 # For the host's share of JPEG decoding, and for the formats that only OpenCV reads.
 _THREADS = min(4, len(os.sched_getaffinity(0)))
+# Otherwise a lone picture makes nvImageCodec 0.9 open a hardware session for each of the GPU's decoders. That
+# takes half a second, and some twenty workers use up the GPU's sessions.
+_OPTIONS = "nvjpeg_hw_decoder:force_legacy_batch=1"
 _CODECS_VARIABLE = "NVIMGCODEC_EXTENSIONS_PATH"
 
 
@@ -42,7 +45,7 @@ class Decoder:
         self._stream = stream
         kind = nvimgcodec.BackendKind
         backends = [nvimgcodec.Backend(kind.HW_GPU_ONLY), nvimgcodec.Backend(kind.HYBRID_CPU_GPU)]
-        self._jpeg = nvimgcodec.Decoder(stream.gpu.index, _THREADS, backends)
+        self._jpeg = nvimgcodec.Decoder(stream.gpu.index, _THREADS, backends, _OPTIONS)
         self._threads = ThreadPoolExecutor(_THREADS)
         self._buffers = GrowingBuffers()
         self._held: list[Any] = []
@@ -72,8 +75,8 @@ class Decoder:
     def _warm_up(self, max_batch: int) -> None:
         """The size of nvImageCodec's first batch caps the hardware decoder's share of every later one.
 
-        It also takes half a second over its first lone picture, starts another decoder for progressive
-        files, and stalls whenever its buffers grow: noise makes the files large.
+        It also starts another decoder for progressive files, and stalls whenever its buffers grow: noise
+        makes the files large.
         """
         noise = np.random.default_rng(0).integers(0, 256, (640, 640, 3), np.uint8)
         full_colour = [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]

@@ -53,11 +53,10 @@ def borrow(capsule: object) -> Borrowed:
 
 
 class Lender:
-    """Makes capsules for runs of an array's slots. They are good for as long as the lender lives."""
+    """Makes capsules for runs of an array's slots, each flattened. They last as long as the lender."""
 
-    def __init__(self, array: DeviceArray, gpu_index: int, flat: bool) -> None:
+    def __init__(self, array: DeviceArray, gpu_index: int) -> None:
         self._array = array
-        self._sides = (math.prod(array.shape[1:]),) if flat else array.shape[1:]
         self._gpu_index = gpu_index
         self._tensors: dict[tuple[int, int], _ManagedTensor] = {}
 
@@ -68,11 +67,11 @@ class Lender:
                 data=array.slot(start),
                 device_type=_CUDA,
                 device_id=self._gpu_index,
-                ndim=1 + len(self._sides),
+                ndim=2,
                 type_code=_TYPE_CODES[array.dtype.kind],
                 bits=8 * array.dtype.itemsize,
                 lanes=1,
-                shape=(ctypes.c_int64 * (1 + len(self._sides)))(stop - start, *self._sides),
+                shape=(ctypes.c_int64 * 2)(stop - start, math.prod(array.shape[1:])),
                 deleter=_DO_NOTHING,
             )
         return _new_capsule(ctypes.addressof(self._tensors[start, stop]), _CAPSULE_NAME, None)

@@ -13,13 +13,16 @@ from boxwright.cuda.lockers import TICKET_BYTES, Collector, Lockers, Ticket
 from boxwright.cuda.memory import DeviceArray
 from boxwright.cuda.probe import find_gpus
 from boxwright.cuda.stream import Stream
-from boxwright.manifest import Serving
-from boxwright.wiring import TICKETED
+from boxwright.manifest import CANDIDATES, PIXELS, Serving
 from boxwright.workspace import ForeignTensor
 from boxwright_client.errors import BoxwrightError
 
 _BATCHES_OF_LOCKERS = 4
 _BLOCKS_A_PIECE = 32
+# How long a step waits for the next to free lockers, which keeps it from running ahead. Mask tensors are never
+# collected when nobody wants masks, so little is waited for theirs.
+_PATIENCE_S = {PIXELS: 2.0, CANDIDATES: 2.0}
+_MASK_PATIENCE_S = 0.1
 
 
 class Handoff:
@@ -31,13 +34,13 @@ class Handoff:
         self._kernel = Kernel(stream, "move", "move_pieces", threads=256)
         self._moves = DeviceArray((serving.max_batch, 2), np.uint64)
         self._collector = Collector()
-        self._lenders = {name: Lender(tensors[name], stream.gpu.index, name in TICKETED) for name in outputs}
+        self._lenders = {name: Lender(tensors[name], stream.gpu.index) for name in outputs}
         self._lockers: dict[str, Lockers] = {}
         # With several GPUs the next step may run on one that cannot read this one's memory.
         if len(find_gpus()) == 1:
             count, lease_seconds = _BATCHES_OF_LOCKERS * serving.max_batch, serving.limits.max_batch_seconds
             with suppress(CudaError):  # some systems cannot share GPU memory between processes
-                for name in TICKETED.intersection(outputs):
+                for name in outputs:
                     self._lockers[name] = Lockers(count, tensors[name].slot_bytes, lease_seconds)
 
     def send(self, name: str, spans: Sequence[slice]) -> list[object]:
@@ -45,7 +48,7 @@ class Handoff:
         array = self._tensors[name]
         slots = [slot for span in spans for slot in range(span.start, span.stop)]
         lockers = self._lockers.get(name)
-        tickets = lockers.rent(len(slots)) if lockers else None
+        tickets = lockers.rent(len(slots), _PATIENCE_S.get(name, _MASK_PATIENCE_S)) if lockers else None
         if not (lockers and tickets):
             return [self._lenders[name].lend(span.start, span.stop) for span in spans]
         pairs = zip(tickets, slots, strict=True)

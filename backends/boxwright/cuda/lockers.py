@@ -25,7 +25,6 @@ from boxwright_client.errors import BoxwrightError
 _BOARD_NAME = "boxwright-lockers"
 _HANDLE_BYTES = 64
 _HEADER_BYTES = _HANDLE_BYTES + 8  # CUDA's handle, then the size of a locker
-_PATIENCE_NS = 100_000_000
 _POLL_S = 0.0005
 
 
@@ -50,15 +49,15 @@ class Lockers:
         self._leases = np.frombuffer(mmap.mmap(self._board, 0), np.int64, offset=_HEADER_BYTES)
         self._lease_ns = lease_seconds * 10**9
 
-    def rent(self, count: int) -> list[Ticket] | None:
-        """None when too few are free. A short wait first keeps a step from outrunning the next."""
+    def rent(self, count: int, patience_s: float = 0) -> list[Ticket] | None:
+        """None when too few are free `patience_s` after the last one was rented."""
         while True:
             now = time.monotonic_ns()
             free = np.flatnonzero(self._leases <= max(0, now - self._lease_ns))[:count]
             if len(free) == count:
                 self._leases[free] = now
                 return [Ticket(os.getpid(), self._board, locker, now) for locker in free.tolist()]
-            if now > self._leases.max() + _PATIENCE_NS:
+            if now > self._leases.max() + patience_s * 1e9:
                 return None
             time.sleep(_POLL_S)
 

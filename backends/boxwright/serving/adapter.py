@@ -25,8 +25,8 @@ from boxwright.workspace import open_workspace
 from boxwright_client.errors import BoxwrightError
 
 _HOUSEKEEPING_INTERVAL_S = 0.25
-# Triton drops cancelled requests from its queue, but not from the batches that wait for a worker. Asking
-# about one is a round trip to Triton, which costs more than a quick model's answer.
+# Asking whether a request is cancelled is a round trip to Triton, dearer than a quick model's answer.
+# Such a model asks about a batch's oldest request, and about the rest only if that one is cancelled.
 _WORTH_CANCELLING_S = 0.005
 
 
@@ -71,8 +71,10 @@ class TritonPythonModel:
         self._handler.close()
 
     def _answer(self, requests: list[Any]) -> list[Any]:
-        is_slow = self._seconds_a_request > _WORTH_CANCELLING_S
-        jobs = [None if is_slow and request.is_cancelled() else _to_job(request) for request in requests]
+        ask = self._seconds_a_request > _WORTH_CANCELLING_S or (
+            len(requests) > 1 and requests[0].is_cancelled()
+        )
+        jobs = [None if ask and request.is_cancelled() else _to_job(request) for request in requests]
         live = [job for job in jobs if job]
         replies = iter(self._handler.handle(live) if live else ())
         if live:

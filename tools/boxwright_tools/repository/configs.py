@@ -17,6 +17,8 @@ ModelConfig: TypeAlias = Any  # the schema's classes are made at run time
 
 BACKEND = "boxwright"
 METADATA_PARAMETER = "metadata"
+# Of the idle instances, Triton's rate limiter picks the one with the least executions times priority.
+_RESERVE_PRIORITY = 1_000_000
 _STAGES_TAKING_GPU_TENSORS = ("engine", "postprocess", "masks")
 
 
@@ -62,11 +64,13 @@ def _python_model(name: str, version: int, manifest: Manifest, stage: Stage) -> 
 
     # Jetson's Python backend has no GPU tensors, so there the instances use the GPU unknown to Triton.
     on_gpu = serving.device == "gpu" and serving.target != "jetson"
-    config.instance_group.add(
-        name=config.name,  # it shows in a worker's command line, which is how `serve` knows whose it is
-        kind="KIND_GPU" if on_gpu else "KIND_CPU",  # with no GPU listed, `count` is for each of them
-        count=serving.instances.get(stage, 1),
-    )
+    kind = "KIND_GPU" if on_gpu else "KIND_CPU"  # with no GPU listed, `count` is for each of them
+    # The name shows in a worker's command line, which is how `serve` knows whose it is.
+    config.instance_group.add(name=config.name, kind=kind, count=1)
+    if others := serving.instances.get(stage, 1) - 1:
+        # Under a light load one worker answers everything, so its caches and its turn on the GPU stay warm.
+        reserves = config.instance_group.add(name=f"{config.name}_1", kind=kind, count=others)
+        reserves.rate_limiter.priority = _RESERVE_PRIORITY
     if on_gpu and stage in _STAGES_TAKING_GPU_TENSORS:
         config.parameters["FORCE_CPU_ONLY_INPUT_TENSORS"].string_value = "no"
 

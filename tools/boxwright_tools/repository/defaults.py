@@ -14,7 +14,7 @@ _GPU_INSTANCES: dict[Stage, int] = {
     "fused": 6,
     "tensors": 2,
     "preprocess": 3,
-    "engine": 3,
+    "engine": 2,
     "postprocess": 2,
     "masks": 2,
 }

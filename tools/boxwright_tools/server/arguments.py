@@ -19,6 +19,8 @@ from boxwright_tools.server.settings import Settings, Tls
 SPEED_OPTIONS = (
     # Triton frees and makes again the gRPC request objects beyond this many in flight; its default is 8.
     "--grpc-infer-allocation-pool-size=512",
+    # Makes Triton heed the instances' priorities, where it would take them in turn.
+    "--rate-limit=execution_count",
 )
 
 

@@ -39,7 +39,7 @@ def size_pools(manifests: Collection[Manifest], gpus: Iterable[Gpu]) -> Pools:
 def cuda_pool_need(manifests: Iterable[Manifest]) -> int:
     """Bytes on each GPU for the tensors that wait between the steps of busy ensembles."""
     return sum(
-        _BATCHES_AN_INSTANCE * _images_at_once(manifest, stage) * _size(wiring.ports(manifest, stage).inputs)
+        _BATCHES_AN_INSTANCE * _images_at_once(manifest, stage) * _size(_gpu_inputs(manifest, stage))
         for manifest in manifests
         if manifest.serving.device == "gpu" and is_ensemble(manifest)
         for stage in wiring.stages(manifest)[1:]
@@ -55,6 +55,12 @@ def shared_memory_need(manifests: Iterable[Manifest], gpu_count: int) -> int:
         for manifest in manifests
         for stage in wiring.stages(manifest)
     )
+
+
+def _gpu_inputs(manifest: Manifest, stage: Stage) -> list[TensorSpec]:
+    """At their full size, which is what crosses the pool when a step has no ticket to give."""
+    names = {spec.name for spec in wiring.ports(manifest, stage).inputs}
+    return [spec for spec in (manifest.detector.pixels, *manifest.detector.outputs) if spec.name in names]
 
 
 def _worker_bytes(manifest: Manifest, stage: Stage) -> int:
