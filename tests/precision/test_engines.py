@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 
 from boxwright.cuda import engine_cache, engines, tensorrt_api
@@ -100,6 +101,15 @@ def test_a_missing_operator_is_named_with_a_remedy(rtx, node, message):
 def test_an_option_that_tensorrt_lacks_is_named(rtx, graph_file, options, message):
     with pytest.raises(BoxwrightError, match=message):
         engines.build_plan(graph_file, 1, options)
+
+
+def test_a_failed_build_gives_tensorrts_reason_and_prints_nothing(rtx, capfd):
+    tensorrt_api.load_tensorrt().Runtime(tensorrt_api.logger())
+    graph = parse_graph("g (float[B,3] x) => (float[5,3] y) { y = Reshape(x, five) }", five=np.array([5, 3]))
+    capfd.readouterr()
+    with pytest.raises(BoxwrightError, match=r"could not build an engine: .*(?i:reshape)"):
+        engines.build_plan(graph.SerializeToString(), 4)
+    assert capfd.readouterr() == ("", "")
 
 
 def test_every_missing_operator_is_listed(rtx):

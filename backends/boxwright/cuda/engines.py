@@ -67,10 +67,11 @@ def build_plan(
         engine_cache.cache_root() / "timing" / engine_cache.digest(tensorrt_api.version(), gpu and gpu.name)
     )
     timings = _attach_timings(config, timing_file) if options.timing_cache else None
-    plan = builder.build_serialized_network(network, config)
+    with tensorrt_api.logged_lines() as errors:
+        plan = builder.build_serialized_network(network, config)
     del parser  # it owns the weights, so it had to live until here
     if plan is None:
-        reasons = "; ".join(tensorrt_api.build_logger().errors[:3]) or "see its log"
+        reasons = "; ".join(errors[:3]) or "it gave no reason"
         raise BoxwrightError(f"{tensorrt_api.version()} could not build an engine: {reasons}")
     if timings:
         engine_cache.write_atomically(timing_file, bytes(timings.serialize()))
@@ -126,21 +127,23 @@ def _runtime(dla_core: int | None) -> Any:
     try:
         runtime = tensorrt_api.load_tensorrt().Runtime(tensorrt_api.logger())
     except TypeError as error:  # what the bindings raise when TensorRT gives them nothing
-        raise BoxwrightError(
-            f"{tensorrt_api.version()} does not start: it has {_installed_gpus()}"
-        ) from error
+        raise _no_start() from error
     if dla_core is not None:
         runtime.DLA_core = dla_core
     return runtime
 
 
 def _new_builder() -> Any:
-    log = tensorrt_api.build_logger()
-    log.errors.clear()
     try:
-        return tensorrt_api.load_tensorrt().Builder(log)
+        return tensorrt_api.load_tensorrt().Builder(tensorrt_api.logger())
     except TypeError as error:
-        raise BoxwrightError(f"{tensorrt_api.version()} does not start: {'; '.join(log.errors)}") from error
+        raise _no_start() from error
+
+
+def _no_start() -> BoxwrightError:
+    return BoxwrightError(
+        f"{tensorrt_api.version()} does not start on this machine, with {_installed_gpus()}"
+    )
 
 
 def _parse(builder: Any, graph: bytes | Path, weakly_typed: bool = False) -> tuple[Any, Any, list[str]]:
@@ -149,8 +152,10 @@ def _parse(builder: Any, graph: bytes | Path, weakly_typed: bool = False) -> tup
     network = builder.create_network(
         0 if weakly_typed else 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
     )
-    parser = trt.OnnxParser(network, tensorrt_api.build_logger())
-    if not parser.parse(graph if isinstance(graph, bytes) else graph.read_bytes()):
+    parser = trt.OnnxParser(network, tensorrt_api.logger())
+    with tensorrt_api.logged_lines():  # the parser's own errors say the same, and name the node
+        parsed = parser.parse(graph if isinstance(graph, bytes) else graph.read_bytes())
+    if not parsed:
         errors = (parser.get_error(index) for index in range(parser.num_errors))
         problems = [_explain(error.node_operator(), error.desc()) for error in errors]
         return network, parser, list(dict.fromkeys(problems)) or ["it is not a valid ONNX graph"]

@@ -3,8 +3,10 @@
 import ctypes
 import importlib
 import importlib.util
-import logging
-from collections.abc import Iterable
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -12,6 +14,7 @@ from boxwright_client.errors import BoxwrightError
 
 _PRODUCT_BY_MODULE = {"tensorrt": "TensorRT", "tensorrt_rtx": "TensorRT-RTX"}
 _OLDEST_FULL_TENSORRT = 10
+_STDOUT = 1
 _registered: set[str] = set()  # TensorRT refuses a library that it already has
 
 
@@ -44,7 +47,7 @@ def version() -> str:
 
 @cache
 def logger() -> Any:
-    """The logger for runtimes, which has to outlive them.
+    """The process's one logger, which has to outlive every builder and runtime.
 
     It is TensorRT's own: one written in Python would make TensorRT's background threads wait for the GIL.
     """
@@ -52,31 +55,26 @@ def logger() -> Any:
     return trt.Logger(trt.Logger.ERROR)
 
 
-@cache
-def build_logger() -> Any:
-    """The logger for builders and parsers. It collects errors in `errors`, to be raised as one message."""
-    trt = load_tensorrt()
-
-    class BuildLogger(trt.ILogger):  # type: ignore[misc, name-defined]
-        def __init__(self) -> None:
-            trt.ILogger.__init__(self)
-            self.errors: list[str] = []
-            self._warned: set[str] = set()  # some warnings come once for every layer
-
-        def log(self, severity: int, message: str) -> None:
-            if int(severity) <= int(trt.Logger.ERROR):
-                self.errors.append(" ".join(message.split()))
-            elif int(severity) == int(trt.Logger.WARNING) and message not in self._warned:
-                self._warned.add(message)
-                logging.getLogger(__name__).warning("TensorRT: %s", message.strip())
-
-    return BuildLogger()
+@contextmanager
+def logged_lines() -> Iterator[list[str]]:
+    """What `logger` prints meanwhile, which would go to stdout. The list fills on leaving."""
+    lines: list[str] = []
+    with tempfile.TemporaryFile("w+", errors="replace") as capture:
+        stdout = os.dup(_STDOUT)
+        os.dup2(capture.fileno(), _STDOUT)
+        try:
+            yield lines
+        finally:
+            os.dup2(stdout, _STDOUT)
+            os.close(stdout)
+            capture.seek(0)
+            lines += (line.rpartition("[E] ")[2].strip() for line in capture if line.strip())
 
 
 def load_plugins(libraries: Iterable[str]) -> None:
     """Register TensorRT's own plugins and those of `libraries`, for builders and runtimes alike."""
     trt = load_tensorrt()
-    trt.init_libnvinfer_plugins(build_logger(), "")
+    trt.init_libnvinfer_plugins(logger(), "")
     registry = trt.get_plugin_registry()
     for library in libraries:
         try:

@@ -27,7 +27,7 @@ _EXPLOSIVE = {"CumSum", "Exp", "Pow", "Reciprocal", "ReduceL1", "ReduceL2", "Red
 _EXPLOSIVE |= {"ReduceLogSumExp", "ReduceSumSquare"}
 _LOSSLESS = {"ArgMax", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity"}
 _LOSSLESS |= {"MaxPool", "ReduceMax", "Relu", "Reshape", "Shape", "Slice", "Split", "Squeeze", "Tile", "TopK"}
-_LOSSLESS |= {"Transpose", "Unsqueeze"}
+_LOSSLESS |= {"Equal", "Transpose", "Unsqueeze"}
 # To these, a huge constant only means "no limit", so it can be clamped.
 _BOUNDING = {"Clip", "Max", "Min", "Where"}
 _INDEX_TYPES = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64)
