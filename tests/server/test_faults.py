@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -147,7 +148,7 @@ def test_a_gpu_model_recovers_from_a_killed_worker(tmp_path, layout, stage):
 @pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
 def test_stopping_answers_every_accepted_request_and_leaves_nothing(tmp_path, number):
     # The delay keeps requests waiting at each step, so that some are sure to have steps left at the signal.
-    publish(tmp_path, "ensemble", with_serving(blob_detector(), queue_delay_us=400_000))
+    publish(tmp_path, "ensemble", with_serving(blob_detector(), queue_delay_us=700_000))
     publish(tmp_path, "fused", with_serving(blob_detector(), layout="fused"))
     with serve(tmp_path) as server, connection(server.grpc_url) as send:
         triton = server.triton()
@@ -155,9 +156,11 @@ def test_stopping_answers_every_accepted_request_and_leaves_nothing(tmp_path, nu
         assert files()
         with Load(server.grpc_url, "fused") as load:
             load.wait_for_right_answers()
-            cases = [make_case("ensemble", index) for index in range(50)]
+            cases = [make_case("ensemble", index) for index in range(5)]
             calls = [send(case) for case in cases]
-            calls[0].result()
+            with InferenceServerClient(server.grpc_url) as client:
+                first_step = partial(client.get_inference_statistics, "ensemble_v1_preprocess")
+                wait_until(lambda: first_step().model_stats[0].inference_count == len(cases))
             os.killpg(server.process.pid, number)  # as a terminal does
             assert not calls[-1].done()
             assert {judge(case, call) for case, call in zip(cases, calls, strict=True)} == {"right"}

@@ -62,7 +62,7 @@ def memory_in_use(server, device):
 def test_soak_gives_no_wrong_answer_and_holds_its_memory(tmp_path, layout, device, requests):
     processes = 8 if len(os.sched_getaffinity(0)) >= 8 else 2
     teams = [range(first, CLIENTS, processes) for first in range(processes)]
-    each, warm_up = requests // CLIENTS, min(320, requests // CLIENTS // 2)
+    each, warm_up = requests // CLIENTS, min(320, requests // CLIENTS)
     spawning = multiprocessing.get_context("spawn")
 
     with (
@@ -70,13 +70,16 @@ def test_soak_gives_no_wrong_answer_and_holds_its_memory(tmp_path, layout, devic
         serving(tmp_path, {"blobs": model_for(layout, device)}) as server,
     ):
 
-        def send(count):
-            runs = [pool.submit(run_clients, server.grpc_url, "blobs", team, count) for team in teams]
+        def send(count, in_flight):
+            runs = [
+                pool.submit(run_clients, server.grpc_url, "blobs", team, count, in_flight) for team in teams
+            ]
             return sum((run.result() for run in runs), Counter())
 
-        assert send(warm_up) == {"right": warm_up * CLIENTS}
+        # Deep queues bring buffers and allocators to their high-water marks in few requests.
+        assert send(warm_up, in_flight=8) == {"right": warm_up * CLIENTS}
         before, start = memory_in_use(server, device), time.monotonic()
-        verdicts = send(each)
+        verdicts = send(each, in_flight=4)
         seconds, after = time.monotonic() - start, memory_in_use(server, device)
         with tritonclient.grpc.InferenceServerClient(server.grpc_url) as client:
             steps = client.get_inference_statistics().model_stats

@@ -120,12 +120,12 @@ def send_all(url, cases, count, in_flight):
     return verdicts
 
 
-def run_clients(url, model, clients, count):
+def run_clients(url, model, clients, count, in_flight):
     """Some of a soak's clients, in one process. Each has up to 320 pictures that no other sends."""
 
     def client(index):
         cases = [_soak_case(model, 320 * index + number) for number in range(min(count, 320))]
-        return send_all(url, cases, count, in_flight=4)
+        return send_all(url, cases, count, in_flight)
 
     with ThreadPoolExecutor(len(clients)) as pool:
         return sum(pool.map(client, clients), Counter())

@@ -1,12 +1,12 @@
 """Checks this machine against what a repository needs."""
 
-import importlib
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -25,7 +25,7 @@ from boxwright_tools.server.process import MISSING_LIBRARY, SHARED_MEMORY
 from boxwright_tools.server.settings import Settings, check_ports
 
 Level = Literal["ok", "note", "warning", "error"]
-_GPU_PACKAGES = {"nvidia.nvimgcodec": "nvImageCodec", "cuda.bindings.nvrtc": "NVRTC's bindings"}
+_GPU_PACKAGES = {"nvidia.nvimgcodec": "nvImageCodec", "cuda.bindings.nvrtc": "cuda-bindings"}
 
 
 class Finding(NamedTuple):
@@ -158,10 +158,9 @@ def _driver() -> str:
 
 def _gpu_packages() -> str:
     for module, product in _GPU_PACKAGES.items():
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            raise BoxwrightError(f"{product}: {error}; install the 'gpu' or 'rtx' extra") from error
+        # Importing nvImageCodec would print notices about codecs that we do not use.
+        if not (find_spec(module.partition(".")[0]) and find_spec(module)):
+            raise BoxwrightError(f"{product} is not installed: install the 'gpu' or 'rtx' extra")
     return ", ".join(_GPU_PACKAGES.values())
 
 

@@ -46,21 +46,31 @@ class HangWatch:
     def __init__(self, timeout_s: float) -> None:
         self.verdict = f"loading did nothing for {timeout_s:g} s"
         self._timeout_s = timeout_s
-        self._busy_at = time.monotonic()
-        self._cpu_s: dict[psutil.Process, float] = {}
+        self._restart({})
 
     def has_hung(self, processes: Iterable[psutil.Process]) -> bool:
         cpu_s = {}
-        wants_cpu = False  # on a crowded machine a busy process may get little
+        wants_cpu = False
         for process in processes:
             with suppress(psutil.NoSuchProcess):
                 cpu_s[process] = sum(process.cpu_times()[:4])
                 wants_cpu |= process.status() == psutil.STATUS_RUNNING
+        self._wanted_cpu.append(wants_cpu)
         # A process that has just appeared is progress too.
         work_s = (used - self._cpu_s.get(process, -math.inf) for process, used in cpu_s.items())
-        if wants_cpu or any(work > _IDLE_CORE_SHARE * self._timeout_s for work in work_s):
-            self._busy_at, self._cpu_s = time.monotonic(), cpu_s
-        return time.monotonic() - self._busy_at > self._timeout_s
+        if any(work > _IDLE_CORE_SHARE * self._timeout_s for work in work_s):
+            self._restart(cpu_s)
+        if time.monotonic() - self._busy_at <= self._timeout_s:
+            return False
+        # On a crowded machine a busy process gets little CPU, but is nearly always waiting for it.
+        starved = 2 * sum(self._wanted_cpu) > len(self._wanted_cpu)
+        self._restart(cpu_s)
+        return not starved
+
+    def _restart(self, cpu_s: dict[psutil.Process, float]) -> None:
+        self._busy_at = time.monotonic()
+        self._cpu_s = cpu_s
+        self._wanted_cpu: list[bool] = []
 
 
 def brief(triton_error: str) -> str:
