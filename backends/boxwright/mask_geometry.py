@@ -34,11 +34,12 @@ def locate_masks(
     """`boxes` is [N,4] in network pixels. `placements` is [N,6]: the `Placement` of each box's picture."""
     source, placed, origin = placements[:, 1::-1], placements[:, 3:1:-1], placements[:, :3:-1]
     plane = np.array([plane_shape[-1], plane_shape[-2]], np.float64)
-    zoom = source / placed
-    low, high = (boxes[:, :2] - origin) * zoom, (boxes[:, 2:] - origin) * zoom
+    zoom: _Floats = source / placed
+    corners: _Floats = boxes.astype(np.float64)
+    low, high = (corners[:, :2] - origin) * zoom, (corners[:, 2:] - origin) * zoom
     if kind in ("prototypes", "canvas"):
         cell = np.array([recipe.width, recipe.height]) / plane * zoom
-        corner = -origin * zoom
+        corner = -zoom * origin
         # A mask that its graph has already pasted spills a little past its box.
         margin = (high - low) / 28 + 2 * cell if kind == "canvas" else 0.0
         start, stop = np.ceil(low - margin - 0.5), np.ceil(high + margin - 0.5)

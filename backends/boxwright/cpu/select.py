@@ -16,7 +16,7 @@ def select(candidates: NDArray[np.float32], thresholds: Thresholds, nms: bool = 
     rows = rows[np.isfinite(candidates[rows]).all(axis=1)]
     rows = rows[np.argsort(-candidates[rows, 4], kind="stable")]
     if not nms:
-        return rows[: thresholds.max_detections]
+        return np.asarray(rows[: thresholds.max_detections])
     boxes, classes = candidates[rows, :4], candidates[rows, 5]
     alive = np.ones(len(rows), bool)
     kept: list[int] = []
@@ -26,7 +26,7 @@ def select(candidates: NDArray[np.float32], thresholds: Thresholds, nms: bool = 
         alive[best] = False
         rivals = np.flatnonzero(alive & (classes == classes[best]))
         alive[rivals[_iou(boxes[best], boxes[rivals]) > np.float32(thresholds.iou_threshold)]] = False
-    return rows[kept]
+    return np.asarray(rows[kept])
 
 
 def _iou(box: NDArray[np.float32], others: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -19,7 +19,7 @@ from boxwright_client.errors import BoxwrightError
 
 _BATCHES_OF_LOCKERS = 4
 _BLOCKS_A_PIECE = 32
-# How long a step waits for the next to free lockers, which keeps it from running ahead. Mask tensors are never
+# How long a step waits for the next to free lockers, which keeps it from running ahead. Mask tensors are not
 # collected when nobody wants masks, so little is waited for theirs.
 _PATIENCE_S = {PIXELS: 2.0, CANDIDATES: 2.0}
 _MASK_PATIENCE_S = 0.1

@@ -62,14 +62,14 @@ class MaskEncoder:
     def _describe(
         self, geometry: MaskGeometry, slots: NDArray[Any], rows: NDArray[Any], places: NDArray[Any]
     ) -> NDArray[Any]:
-        table = np.zeros(len(rows), _MASK)
+        table: NDArray[Any] = np.zeros(len(rows), _MASK)
         table["planes"] = self._planes.pointer + slots * self._planes.slot_bytes
         if coefficients := self._coefficients:
             table["coefficients"] = (
                 coefficients.pointer + (slots * coefficients.shape[1] + rows) * coefficients.shape[2] * 4
             )
         else:
-            table["planes"] += rows * (self._planes.slot_bytes // self._planes.shape[1])
+            table["planes"] = table["planes"] + rows * (self._planes.slot_bytes // self._planes.shape[1])
         table["start"], table["size"] = geometry.start, geometry.stop - geometry.start
         table["source"] = places[:, 1::-1]
         table["scale"], table["shift"] = geometry.scale, geometry.shift

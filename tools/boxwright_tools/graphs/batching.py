@@ -21,6 +21,7 @@ _RAGGED = {"Compress", "Loop", "NonMaxSuppression", "NonZero", "Unique"}
 # A batched result may be this far from the solo one, as a share of the distance between two pictures'.
 _TOLERANCE = 0.02
 _ROUNDING = 1e-5
+_LARGEST_TOP_K = 1000
 
 
 def settle_shapes(model: onnx.ModelProto, export_batch: int | None) -> tuple[onnx.ModelProto, bool]:
@@ -159,12 +160,20 @@ def _agree(batch: NDArray[Any], alone: list[NDArray[Any]], seeds: list[int]) -> 
     expected = np.nan_to_num(np.stack([alone[seed] for seed in seeds]).astype(np.float64))
     if batch.shape != expected.shape:
         return False
-    # Means, because near-ties may change places in a top-K. Each column has a scale of its own.
+    found = np.nan_to_num(batch)
+    if found.ndim == 3 and found.shape[1] <= _LARGEST_TOP_K:
+        found = np.stack([_in_order_of(wanted, rows) for wanted, rows in zip(expected, found, strict=True)])
+    # Means, because ties also decide which rows make a top-K. Each column has a scale of its own.
     columns = (-1, expected.shape[-1])
-    error = np.abs(np.nan_to_num(batch) - expected).reshape(columns).mean(axis=0)
+    error = np.abs(found - expected).reshape(columns).mean(axis=0)
     apart = np.abs(expected[0] - expected[1]).reshape(columns).mean(axis=0)
     size = np.abs(expected).reshape(columns).mean(axis=0)
     return bool((error <= _TOLERANCE * apart + _ROUNDING * size).all())
+
+
+def _in_order_of(wanted: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
+    """The nearest row to each wanted one. Threads round differently in a batch, which reorders near-ties."""
+    return np.stack([rows[np.abs(rows - row).sum(axis=1).argmin()] for row in wanted])
 
 
 def _declared(model: onnx.ModelProto, trace: Trace, batch: int | str) -> onnx.ModelProto:
