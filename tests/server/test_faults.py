@@ -198,4 +198,5 @@ def test_a_start_that_hangs_is_given_up(tmp_path):
     os.mkfifo(graph)  # reading it never ends, as on a dead network mount
     with serve(tmp_path, "--hang-timeout=2", wait=False) as server:
         assert server.wait() == 1
+    assert server.said("trying once more")
     assert "did nothing for 2 s" in server.lines[-1]

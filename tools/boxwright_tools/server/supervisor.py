@@ -37,6 +37,7 @@ class Server:
         self.ready = threading.Event()
         self._settings = settings
         self._say = say
+        self._hung_last_time = False
         self._stopping = False  # not an Event, whose lock a signal handler must not take
 
     def stop(self) -> None:
@@ -55,12 +56,12 @@ class Server:
                 self.pid = triton.pid
                 try:
                     if self._wait_until_ready(triton, list(models)):
+                        # From now on one model that cannot load must not keep the others down.
+                        settings = replace(settings, must_load_all=False)
                         self._keep(triton, models)
                 finally:
                     triton.stop(gently=self._stopping and self.ready.is_set())
                     self.ready.clear()
-                # From now on one model that cannot load must not keep the others down.
-                settings = replace(settings, must_load_all=False)
 
     def _loadable_models(self, backends: Path) -> dict[str, Stamp]:
         repo = self._settings.repo
@@ -80,18 +81,25 @@ class Server:
         return models
 
     def _wait_until_ready(self, triton: TritonProcess, models: list[str]) -> bool:
-        """Triton opens its ports once every model has loaded. False if we were told to stop first."""
+        """Triton opens its ports once every model has loaded. False if this run of it is given up."""
         self._say(f"loading {', '.join(models)}")
         watch = HangWatch(self._settings.hang_timeout_s)
         while not self._stopping:
             with suppress(BoxwrightError):
                 triton.control.resident()
+                self._hung_last_time = False
                 return True
             if not triton.running:
                 triton.stop(gently=False)
                 raise BoxwrightError(f"Triton did not start: {triton.complaint() or 'it gave no reason'}")
             if triton.lacks_a_library() or watch.has_hung(triton.family()):
-                raise BoxwrightError(f"Triton did not start: {triton.complaint() or watch.verdict}")
+                reason = triton.complaint() or watch.verdict
+                if self._hung_last_time:
+                    raise BoxwrightError(f"Triton did not start: {reason}")
+                # Triton can hang on a repository that it loads at the next try.
+                self._say(f"{reason}; trying once more")
+                self._hung_last_time = True
+                return False
             time.sleep(CHECK_INTERVAL_S / 2)
         return False
 
