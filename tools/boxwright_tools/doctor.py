@@ -94,7 +94,7 @@ def cuda_pool(manifests: Collection[Manifest], gpus: list[Gpu]) -> Finding:
     text = f"busy ensembles need {_mib(need)} MiB on each GPU, and `serve` gives {_mib(given)} MiB"
     if given >= need:
         return Finding("ok", "CUDA pool", text)
-    fix = "the rest goes through host memory, slowly. Build with --layout fused or a lower --max-batch"
+    fix = "requests that do not fit may fail. Build with --layout fused or a lower --max-batch"
     return Finding("warning", "CUDA pool", f"{text}; {fix}")
 
 
