@@ -1,5 +1,6 @@
 """KServe v2 over gRPC, on Triton's own message types."""
 
+from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,7 @@ class GrpcTransport:
         )
 
     def infer(self, query: Query, tensor: InputTensor, call: Call) -> Reply:
-        reply = _send(self._infer, _infer_request(query, tensor), call)
+        reply = _finish(lambda: self._infer.future(_infer_request(query, tensor), call.remaining_s), call)
         names = (output.name for output in reply.outputs)
         return Reply(reply.model_version, dict(zip(names, reply.raw_output_contents, strict=True)))
 
@@ -110,8 +111,12 @@ def _varint(value: int) -> bytes:
 
 
 def _send(method: Any, request: Any, call: Call) -> Any:
+    return _finish(lambda: method.future(request, call.remaining_s), call)
+
+
+def _finish(begin: Callable[[], Any], call: Call) -> Any:
     try:
-        pending = method.future(request, timeout=call.remaining_s)
+        pending = call.on_sender(begin)
         call.on_cancel(pending.cancel)
         return pending.result()
     except (grpc.FutureCancelledError, ValueError) as error:  # ValueError: the channel is closed

@@ -40,7 +40,7 @@ class HttpTransport:
 
     def infer(self, query: Query, tensor: InputTensor, call: Call) -> Reply:
         header = _infer_header(query, tensor)
-        body = b"".join([header, *tensor.parts]) if tensor.region is None else header
+        body = call.on_sender(lambda: b"".join([header, *tensor.parts])) if tensor.region is None else header
         headers = {_HEADER_LENGTH: str(len(header))}
         reply, binary = self._send(f"{_model_path(query.model)}/infer", call, body, headers)
         outputs, start = {}, 0

@@ -49,6 +49,9 @@ class Stream:
         self._max_in_flight = max_in_flight
         self._window = min(_FEWEST_IN_FLIGHT, max_in_flight)
         self._threads = ThreadPoolExecutor(_MOST_REQUESTS, thread_name_prefix="boxwright")
+        # malloc keeps what a thread frees for that thread. If each waiting thread copied its own request,
+        # memory would grow by megabytes whenever a busy moment added one.
+        self._sender = ThreadPoolExecutor(1, thread_name_prefix="boxwright-sender")
         self._requests: deque[_Request] = deque()
         self._gathered: list[Payload] = []
         self._gathered_bytes = 0
@@ -87,7 +90,7 @@ class Stream:
     def flush(self) -> None:
         """Send what has been gathered."""
         if self._gathered:
-            call = Call(self._session.timeout_s)
+            call = Call(self._session.timeout_s, self._sender)
             answer = self._threads.submit(self._ask, self._gathered, call)
             self._track(_Request(answer, call, len(self._gathered), self._gathered_bytes))
             self._gathered, self._gathered_bytes = [], 0
@@ -108,6 +111,7 @@ class Stream:
         for request in self._requests:
             request.call.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
+        self._sender.shutdown(wait=False)
 
     def _joins(self, payload: Payload) -> bool:
         fits = self._gathered_bytes + len(payload.data) <= _REQUEST_BYTES

@@ -3,11 +3,14 @@
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from os import PathLike
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from boxwright_client.errors import InvalidInputError
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -70,8 +73,9 @@ class Reply(NamedTuple):
 class Call:
     """One request's deadline, and the means for another thread to cancel it. The clock runs from `start`."""
 
-    def __init__(self, timeout_s: float) -> None:
+    def __init__(self, timeout_s: float, sender: Executor | None = None) -> None:
         self.timeout_s = timeout_s
+        self._sender = sender
         self.cancelled = threading.Event()
         self._abort: Callable[[], object] | None = None
         self.start()
@@ -83,6 +87,10 @@ class Call:
     def remaining_s(self) -> float:
         # Never zero, which urllib3 refuses.
         return max(self._deadline - time.monotonic(), 0.001)
+
+    def on_sender(self, send: Callable[[], _Result]) -> _Result:
+        """Run the step that copies the pictures on the `sender`, if there is one. It must not wait."""
+        return send() if self._sender is None else self._sender.submit(send).result()
 
     def on_cancel(self, abort: Callable[[], object]) -> None:
         self._abort = abort
