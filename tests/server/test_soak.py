@@ -23,14 +23,14 @@ CLIENTS = 32
 ON_GPU = pytest.mark.gpu
 
 
-def model_for(layout, device):
+def model_for(layout, device, masks=True):
     if device == "gpu":
-        chosen = default_serving(layout, "gpu", "server", None, blob_detector(masks=True))
+        chosen = default_serving(layout, "gpu", "server", None, blob_detector(masks=masks))
     else:
         chosen = Serving(
             layout=layout, instances=dict.fromkeys(["fused", "preprocess", "engine"], 2), max_batch=8
         )
-    return blob_detector(masks=True, serving=chosen)
+    return blob_detector(masks=masks, serving=chosen)
 
 
 def own_kib(process):
@@ -42,24 +42,30 @@ def own_kib(process):
 
 def memory_in_use(server, device):
     triton = psutil.Process(server.pid)
-    used = {"host": sum(map(own_kib, [triton, *triton.children()])) >> 10}
+    family = [triton, *triton.children()]
+    used = {"host": sum(map(own_kib, family)) >> 10}
     if device == "gpu":
-        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-        used["gpu"] = sum(map(int, subprocess.check_output(query).split()))
+        query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+        rows = [tuple(map(int, line.split(b","))) for line in subprocess.check_output(query).splitlines()]
+        ours = [mib for pid, mib in rows if pid in {process.pid for process in family}]
+        # In a container nvidia-smi shows the host's process ids, so there every process counts.
+        used["gpu"] = sum(ours or [mib for _, mib in rows])
+        assert used["gpu"], "nvidia-smi lists no process"
     return used
 
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("layout", ["fused", "ensemble"])
 @pytest.mark.parametrize(
-    ("device", "requests"),
+    ("device", "requests", "masks"),
     [
-        ("cpu", 2_560),
-        pytest.param("cpu", 20_480, marks=pytest.mark.slow),
-        pytest.param("gpu", 200_000, marks=ON_GPU),
+        ("cpu", 2_560, True),
+        pytest.param("cpu", 20_480, True, marks=pytest.mark.slow),
+        pytest.param("gpu", 200_000, False, marks=ON_GPU, id="gpu-boxes"),
+        pytest.param("gpu", 200_000, True, marks=ON_GPU, id="gpu-masks"),
     ],
 )
-def test_soak_gives_no_wrong_answer_and_holds_its_memory(tmp_path, layout, device, requests):
+def test_soak_gives_no_wrong_answer_and_holds_its_memory(tmp_path, layout, device, requests, masks):
     processes = 8 if len(os.sched_getaffinity(0)) >= 8 else 2
     teams = [range(first, CLIENTS, processes) for first in range(processes)]
     each, warm_up = requests // CLIENTS, min(320, requests // CLIENTS)
@@ -67,7 +73,7 @@ def test_soak_gives_no_wrong_answer_and_holds_its_memory(tmp_path, layout, devic
 
     with (
         ProcessPoolExecutor(processes, spawning) as pool,
-        serving(tmp_path, {"blobs": model_for(layout, device)}) as server,
+        serving(tmp_path, {"blobs": model_for(layout, device, masks)}) as server,
     ):
 
         def send(count, in_flight):

@@ -28,7 +28,8 @@ _ANY_SPREAD_PERCENT = 1_000_000
 _MOST_THREADS = 16
 # It holds copies of every request until the window ends. This has glibc keep that memory for the next.
 _KEEP_FREED_MEMORY = f"MALLOC_TOP_PAD_={128 << 20}"
-_START_UP_SECONDS = 10.0
+# Version 2.60 copies those requests again after each window, which takes long with large pictures.
+_OVERHEAD_SECONDS = 60.0
 _END_OF_REPORT = "Inferences/Second vs. Client"
 _EMPTY_WINDOW = "No valid requests recorded"
 _TOO_SHORT = "a window passed with no reply; measure for longer"
@@ -118,7 +119,7 @@ def _run(load: Load) -> str:
         command_line(load), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     ) as process:
         assert process.stdout is not None
-        watchdog = threading.Timer(2 * load.seconds + _START_UP_SECONDS, process.kill)
+        watchdog = threading.Timer(2 * load.seconds + _OVERHEAD_SECONDS, process.kill)
         watchdog.start()
         try:
             for line in process.stdout:

@@ -11,7 +11,7 @@ from boxwright_tools.prepared import Prepared
 Target = Literal["server", "jetson"]
 
 _GPU_INSTANCES: dict[Stage, int] = {
-    "fused": 6,
+    "fused": 8,
     "tensors": 2,
     "preprocess": 3,
     "engine": 2,
