@@ -77,6 +77,6 @@ def test_a_hang_is_cut_short_and_tried_again_only_without_a_report(
     program.write_text(f"#!/bin/sh\n{condition} && {report}\necho >> {tally}\nexec sleep 600\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setattr(driver, "_START_UP_SECONDS", 0)
+    monkeypatch.setattr(driver, "_OVERHEAD_SECONDS", 0)
     assert measure(Load("unused", "yolo", tmp_path, seconds=0.6)).images_per_second == 1100
     assert len(tally.read_text()) == runs

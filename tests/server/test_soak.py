@@ -78,7 +78,8 @@ def test_soak_gives_no_wrong_answer_and_holds_its_memory(tmp_path, layout, devic
 
         def send(count, in_flight):
             runs = [
-                pool.submit(run_clients, server.grpc_url, "blobs", team, count, in_flight) for team in teams
+                pool.submit(run_clients, server.grpc_url, "blobs", team, count, in_flight, masks)
+                for team in teams
             ]
             return sum((run.result() for run in runs), Counter())
 

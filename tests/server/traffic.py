@@ -120,11 +120,11 @@ def send_all(url, cases, count, in_flight):
     return verdicts
 
 
-def run_clients(url, model, clients, count, in_flight):
+def run_clients(url, model, clients, count, in_flight, masks):
     """Some of a soak's clients, in one process. Each has up to 320 pictures that no other sends."""
 
     def client(index):
-        cases = [_soak_case(model, 320 * index + number) for number in range(min(count, 320))]
+        cases = [_soak_case(model, 320 * index + number, masks) for number in range(min(count, 320))]
         return send_all(url, cases, count, in_flight)
 
     with ThreadPoolExecutor(len(clients)) as pool:
@@ -132,8 +132,8 @@ def run_clients(url, model, clients, count, in_flight):
 
 
 @cache
-def _soak_case(model, number):
-    return make_case(model, number, bad_share=0.05, mask_share=0.05)
+def _soak_case(model, number, masks):
+    return make_case(model, number, bad_share=0.05, mask_share=0.05 if masks else 0)
 
 
 class Answer(NamedTuple):
