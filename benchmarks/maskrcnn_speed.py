@@ -46,7 +46,6 @@ def as_tensor(jpeg: bytes, device: str) -> torch.Tensor:
     return torch.from_numpy(rgb).to(device).permute(2, 0, 1) / 255
 
 
-@torch.no_grad()
 def standardise_layers(model: MaskRCNN, picture: torch.Tensor) -> None:
     """Give each layer's output on `picture` a spread of one. As initialised, the network overflows FP16."""
 
@@ -68,7 +67,6 @@ def standardise_layers(model: MaskRCNN, picture: torch.Tensor) -> None:
     model.rpn.head.bbox_pred.bias *= 0.2
 
 
-@torch.no_grad()
 def busy_model(picture: torch.Tensor) -> MaskRCNN:
     """Untrained weights, scaled so that any photograph gives 100 detections of everyday sizes."""
     torch.manual_seed(0)
@@ -79,6 +77,7 @@ def busy_model(picture: torch.Tensor) -> MaskRCNN:
         box_score_thresh=THRESHOLDS.score_threshold,
         box_nms_thresh=THRESHOLDS.iou_threshold,
     ).to(picture.device)
+    model.requires_grad_(False)
     standardise_layers(model, picture)
     # Left alone, most proposals would be 32-pixel anchors, whose masks cost next to nothing to paste.
     model.rpn.head.bbox_pred.bias.view(-1, 4)[:, 2:] += math.log(4 * picture.shape[2] / WIDTH)
@@ -94,11 +93,10 @@ def require_full_load(counts: list[int], side: str) -> None:
         )
 
 
-@torch.inference_mode()
 def time_torchvision(model: MaskRCNN, batch: list[torch.Tensor], seconds: float) -> float:
     """Images a second. Pictures start on the device, decoded, and masks stay there."""
     on_gpu = batch[0].is_cuda
-    with torch.autocast("cuda", torch.float16, enabled=on_gpu):
+    with torch.inference_mode(), torch.autocast("cuda", torch.float16, enabled=on_gpu):
         require_full_load([len(found["masks"]) for found in model(batch)], "torchvision")
         images, start = 0, time.perf_counter()
         while time.perf_counter() - start < seconds:

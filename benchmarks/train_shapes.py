@@ -128,7 +128,7 @@ def train(steps: int, seed: int) -> MaskRCNN:
         scenes = [draw_scene(rng, HEIGHT, WIDTH) for _ in range(BATCH)]
         losses = model([as_tensor(scene.rgb) for scene in scenes], [as_target(scene) for scene in scenes])
         optimiser.zero_grad()
-        sum(losses.values()).backward()
+        torch.stack(list(losses.values())).sum().backward()
         optimiser.step()
         schedule.step()
         if step % 50 == 0:
