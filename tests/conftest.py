@@ -1,11 +1,15 @@
 import os
+import sys
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
 
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools import cli
 
 CHECKOUT = Path(__file__).resolve().parents[1]
+Ended = namedtuple("Ended", ["status", "out", "err"])
 
 
 def pytest_addoption(parser):
@@ -36,3 +40,18 @@ def data_dir():
     if not folder.is_dir():
         pytest.skip("needs real models and images; set BOXWRIGHT_TEST_DATA")
     return folder
+
+
+@pytest.fixture
+def boxwright(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, in `tmp_path`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "200")
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["boxwright", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return Ended(stop.value.code, *capsys.readouterr())
+
+    return run

@@ -1,12 +1,11 @@
 import itertools
-import sys
 
 import onnx
 import pytest
 
 from boxwright.pipeline import open_pipeline
 from boxwright_client.contract import Thresholds
-from boxwright_tools import cli, sources
+from boxwright_tools import sources
 from boxwright_tools.source_options import SourceOptions
 from tests.families.exports import NAMES
 
@@ -44,20 +43,5 @@ def detect(tmp_path):
         prepared.save(folder)
         with open_pipeline(folder, "cpu") as pipeline:
             return pipeline.detect(pictures, Thresholds(**thresholds), masks)
-
-    return run
-
-
-@pytest.fixture
-def boxwright(monkeypatch, capsys, tmp_path):
-    """Runs the command in this process, and returns its exit status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("COLUMNS", "200")
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["boxwright", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
 
     return run

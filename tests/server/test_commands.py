@@ -3,7 +3,6 @@
 import os
 import shutil
 import socket
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +11,7 @@ import pytest
 from boxwright.cuda.probe import Gpu
 from boxwright.manifest import Recipe, Serving
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools import cli, doctor
+from boxwright_tools import doctor
 from boxwright_tools.repository import publish
 from boxwright_tools.server import arguments
 from boxwright_tools.server.installation import STUB, assemble_backends, find_triton
@@ -26,16 +25,9 @@ SMALL_GPU = Gpu(1, "small", (8, 6), 2_000 * MIB)
 
 
 @pytest.fixture
-def run(monkeypatch, capsys, tmp_path):
+def run(boxwright, monkeypatch, tmp_path):
     monkeypatch.setenv("BOXWRIGHT_CACHE_DIR", str(tmp_path / "cache"))
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["boxwright", *map(str, words)])
-        with pytest.raises(SystemExit) as end:
-            cli.main()
-        return SimpleNamespace(status=end.value.code, **capsys.readouterr()._asdict())
-
-    return run
+    return boxwright
 
 
 @pytest.fixture
