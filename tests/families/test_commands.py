@@ -36,6 +36,14 @@ def unbuildable():
     )
 
 
+@pytest.mark.parametrize("flags", [[], ["--tensors"]])
+def test_a_mask_rule_is_refused_for_a_model_that_pastes_no_masks(boxwright, saved, flags):
+    status, _, err = boxwright("build", saved(exports.yolov8()), "--mask-rule", "torchvision", *flags)
+    assert status == 1
+    assert "leave out --mask-rule" in err
+    assert not REPO.exists()
+
+
 def test_build_prints_what_it_inferred_and_ends_with_the_next_command(boxwright, saved, no_gpu):
     status, out, err = boxwright("build", saved(exports.yolov8(), "My model (2).ONNX"), "--repo", "my repo")
 

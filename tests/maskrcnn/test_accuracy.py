@@ -50,9 +50,10 @@ def trained(shapes):
     return model.eval()
 
 
-def served_ap(source, shapes, repo, **options):
+def served_ap(source, shapes, repo, mask_rule=None, **options):
     size = (train_shapes.HEIGHT, train_shapes.WIDTH)
-    chosen = BuildOptions(source=SourceOptions(size=size, labels=str(shapes / "labels.txt")), **options)
+    described = SourceOptions(size=size, labels=str(shapes / "labels.txt"), mask_rule=mask_rule)
+    chosen = BuildOptions(source=described, **options)
     labels = build_model(str(source), "shapes", repo, chosen).manifest.detector.labels
     annotations = evaluation.read_annotations(shapes / "instances.json")
     paths = [shapes / "val" / image.file_name for image in annotations.images]
@@ -60,7 +61,7 @@ def served_ap(source, shapes, repo, **options):
         answers = client.detect_many("shapes", paths, **THRESHOLDS)
         found = {image.id: answer for image, answer in zip(annotations.images, answers, strict=True)}
     scores = evaluation.score(annotations, found, labels)
-    print(f"{source.name} {options}: box AP {scores.box.ap:.4f}, mask AP {scores.mask.ap:.4f}")
+    print(f"{source.name} {mask_rule} {options}: box AP {scores.box.ap:.4f}, mask AP {scores.mask.ap:.4f}")
     return {"box_ap": scores.box.ap, "mask_ap": scores.mask.ap}
 
 
@@ -98,10 +99,9 @@ def test_torchvisions_export(shapes, reference, trained, example, tmp_path):
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["28x28", "full-size"])
-def served_mmdeploy(request, shapes, trained, example, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("mmdeploy")
-    source = exports.export_mmdeploy(trained, example, folder / "mmdeploy.onnx", full_size=request.param)
-    return served_ap(source, shapes, folder / "repo", device="cpu")
+def mmdeploy_file(request, trained, example, tmp_path_factory):
+    path = tmp_path_factory.mktemp("mmdeploy") / "mmdeploy.onnx"
+    return exports.export_mmdeploy(trained, example, path, full_size=request.param)
 
 
 @pytest.fixture(scope="module")
@@ -118,16 +118,14 @@ def reference_pasted_as_mmdetection(shapes, trained):
 
 @pytest.mark.slow
 def test_mmdeploys_layout_matches_mmdetections_pasting(
-    served_mmdeploy, reference_pasted_as_mmdetection, reference
+    mmdeploy_file, shapes, reference_pasted_as_mmdetection, reference, tmp_path
 ):
-    assert served_mmdeploy == pytest.approx(reference_pasted_as_mmdetection, abs=TOLERANCE)
-    assert served_mmdeploy["mask_ap"] >= reference["mask_ap"] - TOLERANCE
+    served = served_ap(mmdeploy_file, shapes, tmp_path, device="cpu")
+    assert served == pytest.approx(reference_pasted_as_mmdetection, abs=TOLERANCE)
+    assert served["mask_ap"] >= reference["mask_ap"] - TOLERANCE
 
 
 @pytest.mark.slow
-@pytest.mark.xfail(
-    raises=AssertionError,
-    reason="MMDetection pastes masks more exactly than torchvision, which raises mask AP",
-)
-def test_mmdeploys_layout_matches_torchvisions_own_pasting(served_mmdeploy, reference):
-    assert served_mmdeploy == pytest.approx(reference, abs=TOLERANCE)
+def test_mmdeploys_layout_matches_torchvision_under_its_mask_rule(mmdeploy_file, shapes, reference, tmp_path):
+    served = served_ap(mmdeploy_file, shapes, tmp_path, mask_rule="torchvision", device="cpu")
+    assert served == pytest.approx(reference, abs=TOLERANCE)

@@ -9,6 +9,7 @@ from benchmarks.train_shapes import as_tensor
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.graphs.editing import all_nodes
 from boxwright_tools.maskrcnn import prepare_onnx, recognises
+from boxwright_tools.repository import open_model
 from boxwright_tools.source_options import provenance_of
 from tests.maskrcnn import exports
 from tests.maskrcnn.models import PICTURE, assert_same, detect, small_v1, torchvision_answer
@@ -67,6 +68,16 @@ def test_mmdeploys_small_masks_are_pasted_as_mmdetection_does(
     prepared = prepare(mmdeploy_file)
     assert prepared.manifest.detector.labels == ("ellipse", "rectangle", "triangle")
     assert_same(*detect(prepared, tmp_path), mmdeploy_answer)
+
+
+def test_a_flag_has_mmdeploys_masks_pasted_as_torchvision_does(
+    boxwright, mmdeploy_file, model, labels_file, tmp_path
+):
+    flags = ["--size", "160x224", "--labels", labels_file, "--device", "cpu", "--mask-rule", "torchvision"]
+    assert boxwright("build", mmdeploy_file, "--name", "shapes", *flags).status == 0
+    (found,) = detect(open_model(tmp_path / "model_repository", "shapes"), tmp_path / "built")
+    expected = {name: values[: exports.ROWS] for name, values in torchvision_answer(model).items()}
+    assert_same(found, {**expected, "labels": expected["labels"] - 1})
 
 
 def test_mmdeploys_full_size_masks_need_no_plugin(model, mmdeploy_answer, prepare, tmp_path):

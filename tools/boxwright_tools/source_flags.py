@@ -52,6 +52,12 @@ class OrderName(str, Enum):
     bgr = "bgr"
 
 
+class MaskRuleName(str, Enum):
+    torchvision = "torchvision"
+    mmdetection = "mmdetection"
+    zoo = "zoo"
+
+
 def _recipe_option(text: str, metavar: str | None = None) -> Any:
     return typer.Option(help=text, metavar=metavar, rich_help_panel="Recipe (default: the family's)")
 
@@ -81,6 +87,7 @@ Pad = Annotated[str | None, _recipe_option("The padding's colour, 0-255.", "R,G,
 ChannelOrder = Annotated[OrderName | None, _recipe_option("The order that the network takes.")]
 Mean = Annotated[str | None, _recipe_option("Subtracted from 0-255 values, in the network's order.", "A,B,C")]
 Std = Annotated[str | None, _recipe_option("What they are then divided by; 255 gives 0-1.", "A,B,C")]
+MaskRule = Annotated[MaskRuleName | None, _recipe_option("Whose way to paste a Mask R-CNN's masks.")]
 
 
 def source_options(
@@ -88,6 +95,7 @@ def source_options(
     size: str | None,
     labels: str | None = None,
     tensors: bool = False,
+    mask_rule: MaskRuleName | None = None,
     **recipe: Enum | str | None,
 ) -> "SourceOptions":
     from boxwright_tools.source_options import SourceOptions
@@ -98,7 +106,12 @@ def source_options(
         if value is not None
     }
     return SourceOptions(
-        family.value if family else None, _size(size) if size else None, labels, changes, tensors
+        family=family.value if family else None,
+        size=_size(size) if size else None,
+        labels=labels,
+        recipe=changes,
+        tensors=tensors,
+        mask_rule=mask_rule.value if mask_rule else None,
     )
 
 

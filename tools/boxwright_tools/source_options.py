@@ -20,6 +20,7 @@ class SourceOptions:
     labels: str | None = None  # a file, or "coco"
     recipe: Mapping[str, object] = field(default_factory=dict)  # fields of `Recipe` to override
     tensors: bool = False
+    mask_rule: str | None = None  # the project whose way of pasting a Mask R-CNN's masks to follow
 
     def override(self, recipe: Recipe) -> Recipe:
         """`recipe` with the user's changes. Its size is left alone, since a graph may fix it."""

@@ -21,6 +21,11 @@ _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt")
 
 def prepare(source: str, options: SourceOptions) -> Prepared:
     """A detector's graphs come back in FP32, unless the export was already quantised."""
+    prepared = _prepare_by_kind(source, options)
+    return maskrcnn.with_mask_rule(prepared, options.mask_rule) if options.mask_rule else prepared
+
+
+def _prepare_by_kind(source: str, options: SourceOptions) -> Prepared:
     kind = kind_of(source)
     if kind == "checkpoint":
         return _prepare_checkpoint(Path(source), options)

@@ -3,5 +3,6 @@
 from boxwright_tools.maskrcnn.checkpoint import prepare_checkpoint
 from boxwright_tools.maskrcnn.exported import prepare_onnx
 from boxwright_tools.maskrcnn.layouts import recognises
+from boxwright_tools.maskrcnn.mask_rules import with_mask_rule
 
-__all__ = ["prepare_checkpoint", "prepare_onnx", "recognises"]
+__all__ = ["prepare_checkpoint", "prepare_onnx", "recognises", "with_mask_rule"]
