@@ -37,7 +37,9 @@ def test_a_slow_reader_gets_the_newest_frame_and_drops_the_rest(stream):
 def test_ending_a_stream_leaves_a_playable_video_and_shows_no_password(server, stream, tmp_path, ending):
     with rtsp_camera(stream, seconds=16) as address:
         words = ["blobs", f"rtsp://admin:secret@{address}/live", "--json", "-o", tmp_path / "out.mp4"]
-        command = [sys.executable, "-m", "boxwright_tools", "detect", "--url", server.grpc_url, *words]
+        detect = [sys.executable, "-m", "boxwright_tools", "detect", "--url", server.grpc_url, *words]
+        # A suite run as a shell's background job would pass on its ignoring of SIGINT.
+        command = ["env", "--default-signal=INT", *detect]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
             results = [json.loads(process.stdout.readline()) for _ in range(5)]
             process.send_signal(ending)
