@@ -144,6 +144,18 @@ def test_each_file_of_a_batch_succeeds_or_fails_alone(shared_server, layout):
     assert infer(shared_server, model, [good])["num_dets"].item() == 2
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("score_threshold", float("nan")), ("iou_threshold", 1.5), ("max_detections", -1)],
+)
+def test_a_bad_threshold_fails_alone(shared_server, layout, name, value):
+    requests = [(BUSY, {name: value}), (BUSY, {})]
+    refusal, found = in_one_batch(shared_server, f"blobs_{layout}", "preprocess", requests)
+    assert refusal.status() == "StatusCode.INVALID_ARGUMENT"
+    assert name in refusal.message()
+    assert found["num_dets"].item() == 2
+
+
 def black_png(side):
     def chunk(kind, data):
         return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
