@@ -17,6 +17,7 @@ from boxwright_tools.repository.writing import use_version
 from boxwright_tools.server import running_server
 from boxwright_tools.server.installation import find_triton
 from boxwright_tools.server.supervisor import free_ports
+from tests.packaging.environments import pip_install
 from tests.server.serve_process import BOXWRIGHT, http_status, port_options
 from tests.server.traffic import wait_until
 from tests.support.graphs import blob_detector, blob_picture
@@ -102,11 +103,14 @@ def container(tmp_path):
     return environment
 
 
+def bare_command(repo, ports):
+    loopback = [f"--{endpoint}-address=127.0.0.1" for endpoint in ("http", "grpc", "metrics")]
+    return ["tritonserver", f"--model-repository={repo}", *loopback, *port_options(*ports)]
+
+
 def test_after_install_backend_triton_needs_only_the_repository(tmp_path, container):
     ports = free_ports(3)
-    loopback = [f"--{endpoint}-address=127.0.0.1" for endpoint in ("http", "grpc", "metrics")]
-    command = ["tritonserver", f"--model-repository={tmp_path / 'repo'}", *loopback, *port_options(*ports)]
-    with plain_triton(command, ports, env=container) as server:
+    with plain_triton(bare_command(tmp_path / "repo", ports), ports, env=container) as server:
         assert infer(server, "blobs", [PICTURE])["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
 
 
@@ -116,3 +120,15 @@ def test_serve_runs_the_triton_on_path(tmp_path, container, monkeypatch):
     assert not find_triton().from_wheel
     with running_server(tmp_path / "repo") as server:
         assert infer(server, "blobs", [PICTURE])["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
+
+
+@pytest.mark.slow
+def test_a_triton_that_corrupts_tensors_under_numpy_2_loads_no_model(tmp_path, container):
+    root = tmp_path / "tritonserver"
+    for link in root.glob("lib/*/site-packages/numpy*"):
+        link.unlink()
+    pip_install(root / "bin/python", "numpy>=2")
+    command = bare_command(tmp_path / "repo", free_ports(3))
+    triton = subprocess.run(command, env=container, capture_output=True, text=True, timeout=60)
+    assert triton.returncode == 1
+    assert "corrupts tensors under NumPy 2" in triton.stderr + triton.stdout
