@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -31,6 +32,14 @@ def root():
         yield Path(folder)
 
 
+def require_python(version):
+    python = require(f"python{version}")
+    # pyenv has a name on PATH for every version that it holds, active or not.
+    if subprocess.run([python, "--version"], capture_output=True).returncode:
+        pytest.skip(f"{python} does not run: activate that version")
+    return python
+
+
 def moved(text, root):
     return _PATHS.sub(rf"{root}/\1", text)
 
@@ -45,7 +54,7 @@ def install_steps(dockerfile, root):
 @pytest.mark.parametrize("image", ["cpu", "gpu"])
 def test_image_installs_serves_and_stops(image, root):
     dockerfile = Dockerfile(image)
-    run(require("python3.12"), "-m", "venv", root / "usr")
+    run(require_python("3.12"), "-m", "venv", root / "usr")
     path = f"{root}/usr/bin:/usr/bin:/bin"
     building = os.environ | {"PATH": path}
     if image == "gpu":  # the wheel stands in for the base image's Triton
@@ -77,7 +86,7 @@ def test_jetson_images_packages_exist_for_its_python_and_processor(root):
     dry_run = ["--dry-run", "--python-version=3.10", "--only-binary=:all:", f"--target={root}/site"]
     dry_run += [f"--platform={platform}" for platform in platforms]
     # pip reads the lock's markers for the Python that runs it, whatever --python-version says.
-    python = [sys.executable, "-m", "pip", "--python", require("python3.10")]
+    python = [sys.executable, "-m", "pip", "--python", require_python("3.10")]
     listing = run("sh", "-c", f"{step.replace('python3 -m pip', shlex.join(python))} {shlex.join(dry_run)}")
     installed = listing.partition("Would install")[2]
     assert re.search(r"nvimgcodec.tegra.cu12", installed)
