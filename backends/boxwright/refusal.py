@@ -11,3 +11,7 @@ class RefusalError(InvalidInputError):
     def __init__(self, cause: Cause, message: str) -> None:
         super().__init__(message)
         self.cause = cause
+
+    def detached(self) -> "RefusalError":
+        """A copy to keep. A caught error's frames, and its cause's, hold the whole batch in a cycle."""
+        return RefusalError(self.cause, str(self))

@@ -39,7 +39,7 @@ class CpuWorkspace(Workspace):
                 outcomes.append(place(recipe, rgb.shape[0], rgb.shape[1]))
             except RefusalError as refusal:
                 rgb = np.zeros((1, 1, 3), np.uint8)
-                outcomes.append(refusal)
+                outcomes.append(refusal.detached())
             with self._timed("letterbox"):
                 canvases.append(letterbox(rgb, recipe))
             del rgb  # so that only one decoded picture is held at a time

@@ -129,7 +129,7 @@ def _decode_or_refuse(picture: Picture) -> Pixels | RefusalError:
     try:
         return decode(picture)
     except RefusalError as refusal:
-        return refusal.with_traceback(None)
+        return refusal.detached()
 
 
 def _retain_pool_memory(stream: Stream, nbytes: int) -> None:

@@ -28,7 +28,7 @@ class Intake:
                 thresholds = read_thresholds(job.parameters)
                 pictures = _read_pictures(job, limits)
             except RefusalError as refusal:
-                self.spans.append(refusal.with_traceback(None))
+                self.spans.append(refusal.detached())
                 continue
             self.spans.append(slice(len(self.pictures), len(self.pictures) + len(pictures)))
             self.pictures += pictures

@@ -47,13 +47,13 @@ class TensorsHandler:
             # Triton batches only requests whose shapes agree.
             return list(self._run_together(parts))
         except RefusalError as refusal:
-            return [refusal] if len(parts) == 1 else [self._run_alone(part) for part in parts]
+            return [refusal.detached()] if len(parts) == 1 else [self._run_alone(part) for part in parts]
 
     def _run_alone(self, part: Arrays) -> Reply:
         try:
             return {name: array.copy() for name, array in self._run_together([part])[0].items()}
         except RefusalError as refusal:
-            return refusal
+            return refusal.detached()
 
     def _run_together(self, parts: Sequence[Arrays]) -> list[Arrays]:
         start = time.perf_counter()
