@@ -18,9 +18,10 @@ from boxwright_tools.server import running_server
 from boxwright_tools.server.installation import find_triton
 from boxwright_tools.server.supervisor import free_ports
 from tests.packaging.environments import pip_install
-from tests.server.serve_process import BOXWRIGHT, http_status, port_options
+from tests.server.serve_process import BOXWRIGHT, http_status
 from tests.server.traffic import wait_until
 from tests.support.graphs import blob_detector, blob_picture
+from tests.support.programs import port_flags
 from tests.support.server import infer, with_serving
 
 # Written by the first release. Never write it again: every later release must serve it as it is.
@@ -72,7 +73,7 @@ def test_the_printed_command_works_by_itself_after_versions_and_a_killed_build(t
     use_version(repo, "blobs", 1)
     (repo / "blobs/.staging/blobs").mkdir(parents=True)
     printed = subprocess.check_output(
-        [*BOXWRIGHT, "serve", f"--repo={repo}", *port_options(*ports), "--print-command"],
+        [*BOXWRIGHT, "serve", f"--repo={repo}", *port_flags(*ports), "--print-command"],
         env=os.environ | {"BOXWRIGHT_CACHE_DIR": str(tmp_path / "cache")},
         text=True,
     )
@@ -105,7 +106,7 @@ def container(tmp_path):
 
 def bare_command(repo, ports):
     loopback = [f"--{endpoint}-address=127.0.0.1" for endpoint in ("http", "grpc", "metrics")]
-    return ["tritonserver", f"--model-repository={repo}", *loopback, *port_options(*ports)]
+    return ["tritonserver", f"--model-repository={repo}", *loopback, *port_flags(*ports)]
 
 
 def test_after_install_backend_triton_needs_only_the_repository(tmp_path, container):

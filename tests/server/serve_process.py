@@ -11,12 +11,9 @@ import psutil
 from boxwright_tools.server import tether
 from boxwright_tools.server.supervisor import free_ports
 from tests.server.traffic import wait_until
+from tests.support.programs import port_flags
 
 BOXWRIGHT = [sys.executable, "-m", "boxwright_tools"]
-
-
-def port_options(http, grpc, metrics):
-    return [f"--http-port={http}", f"--grpc-port={grpc}", f"--metrics-port={metrics}"]
 
 
 def http_status(url, route, method="GET", body=None):
@@ -34,7 +31,7 @@ class Serve:
     def __init__(self, repo, options):
         ports = free_ports(3)
         self.http_url, self.grpc_url, self.metrics_url = (f"127.0.0.1:{port}" for port in ports)
-        command = [*BOXWRIGHT, "serve", f"--repo={repo}", *port_options(*ports), *options]
+        command = [*BOXWRIGHT, "serve", f"--repo={repo}", *port_flags(*ports), *options]
         tethered = [sys.executable, "-S", tether.__file__, *command]  # so that it ends if pytest is killed
         self.process = subprocess.Popen(tethered, stderr=subprocess.PIPE, text=True, start_new_session=True)
         self.lines = []

@@ -17,8 +17,8 @@ from boxwright_tools.server import arguments
 from boxwright_tools.server.installation import STUB, assemble_backends, find_triton
 from boxwright_tools.server.memory import MIB, size_pools
 from boxwright_tools.server.supervisor import free_ports
-from tests.server.serve_process import port_options
 from tests.support.graphs import blob_detector
+from tests.support.programs import port_flags
 
 LARGE_GPU = Gpu(0, "large", (9, 0), 80_000 * MIB)
 SMALL_GPU = Gpu(1, "small", (8, 6), 2_000 * MIB)
@@ -70,7 +70,7 @@ def test_probe_fails_for_a_missing_model_or_a_silent_server(run, shared_server, 
 
 
 def test_doctor_passes_a_machine_that_can_serve(run, repo):
-    result = run("doctor", "--repo", repo, *port_options(*free_ports(3)))
+    result = run("doctor", "--repo", repo, *port_flags(*free_ports(3)))
     assert result.status == 0
     assert all(
         f" {subject}:" in result.out for subject in ("Triton", "NumPy", "ports", "TensorRT", "/dev/shm")
@@ -81,7 +81,7 @@ def test_doctor_passes_a_machine_that_can_serve(run, repo):
 def test_a_port_in_use_is_named_with_its_option(run, repo, command):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port, (http, metrics) = taken.getsockname()[1], free_ports(2)
-        result = run(command, "--repo", repo, *port_options(http, port, metrics))
+        result = run(command, "--repo", repo, *port_flags(http, port, metrics))
     assert result.status == 1
     assert f":{port}: Address already in use; free it, or change --grpc-port" in result.out + result.err
 
@@ -94,7 +94,7 @@ def test_a_gpu_model_with_no_gpu_is_an_error(run, repo, monkeypatch, command):
     for module in (doctor, arguments):
         monkeypatch.setattr(module, "find_gpus", no_gpu)
     publish(repo, "fast", blob_detector(serving=Serving(device="gpu")))
-    result = run(command, "--repo", repo, *port_options(*free_ports(3)))
+    result = run(command, "--repo", repo, *port_flags(*free_ports(3)))
     assert (result.status, "--device cpu" in result.out + result.err) == (1, True)
 
 
@@ -102,7 +102,7 @@ def test_doctor_refuses_numpy_2_beside_the_triton_wheel(run, repo, monkeypatch):
     if not find_triton().from_wheel:
         pytest.skip("this Triton is not the wheel's")
     monkeypatch.setattr(np, "__version__", "2.1.0")
-    result = run("doctor", "--repo", repo, *port_options(*free_ports(3)))
+    result = run("doctor", "--repo", repo, *port_flags(*free_ports(3)))
     assert (result.status, "numpy<2" in result.out) == (1, True)
 
 
@@ -131,7 +131,7 @@ def test_jetson_gets_small_pools():
 
 def test_serve_says_what_to_do_with_no_model(run, tmp_path):
     for folder in (tmp_path, tmp_path / "missing"):
-        result = run("serve", "--repo", folder, *port_options(*free_ports(3)))
+        result = run("serve", "--repo", folder, *port_flags(*free_ports(3)))
         assert (result.status, "boxwright build" in result.err) == (1, True)
 
 
