@@ -49,7 +49,7 @@ class Client:
         self._session.close()
 
     def model_info(self, model: str) -> ModelInfo:
-        return self._session.model_info(model, Call(self._session.timeout_s))
+        return self._session.model_info(model, self._call())
 
     def detect(
         self,
@@ -65,7 +65,7 @@ class Client:
         """`picture` is a path, a file's bytes or a uint8 [H,W,3] array."""
         query = make_query(model, Thresholds(score_threshold, iou_threshold, max_detections), masks)
         payload = load_payload(picture, channel_order)
-        return self._session.detect(query, [payload], Call(self._session.timeout_s))[0]
+        return self._session.detect(query, [payload], self._call())[0]
 
     @overload
     def detect_many(
@@ -120,6 +120,9 @@ class Client:
         with closing(Stream(self._session, query, max_batch, max_in_flight)) as stream:
             for outcome in _outcomes(stream, pictures, channel_order):
                 yield checked(outcome, return_errors)
+
+    def _call(self) -> Call:
+        return Call(self._session.timeout_s, cancellable=False)
 
 
 def _outcomes(

@@ -56,7 +56,7 @@ class GrpcTransport:
         )
 
     def infer(self, query: Query, tensor: InputTensor, call: Call) -> Reply:
-        reply = _finish(lambda: self._infer.future(_infer_request(query, tensor), call.remaining_s), call)
+        reply = _finish(self._infer, lambda: _infer_request(query, tensor), call)
         names = (output.name for output in reply.outputs)
         return Reply(reply.model_version, dict(zip(names, reply.raw_output_contents, strict=True)))
 
@@ -111,12 +111,15 @@ def _varint(value: int) -> bytes:
 
 
 def _send(method: Any, request: Any, call: Call) -> Any:
-    return _finish(lambda: method.future(request, call.remaining_s), call)
+    return _finish(method, lambda: request, call)
 
 
-def _finish(begin: Callable[[], Any], call: Call) -> Any:
+def _finish(method: Any, make_request: Callable[[], Any], call: Call) -> Any:
     try:
-        pending = call.on_sender(begin)
+        if not call.cancellable:
+            # Ctrl-C while gRPC starts a future can leave a channel that never answers or closes.
+            return method(make_request(), call.remaining_s)
+        pending = call.on_sender(lambda: method.future(make_request(), call.remaining_s))
         call.on_cancel(pending.cancel)
         return pending.result()
     except (grpc.FutureCancelledError, ValueError) as error:  # ValueError: the channel is closed

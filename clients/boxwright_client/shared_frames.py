@@ -74,4 +74,4 @@ class SharedFrames:
     def _discard(self, region: _Region) -> None:
         region.file.close()
         with suppress(BoxwrightError):
-            self._transport.unregister_region(region.name, Call(_UNREGISTER_TIMEOUT_S))
+            self._transport.unregister_region(region.name, Call(_UNREGISTER_TIMEOUT_S, cancellable=False))

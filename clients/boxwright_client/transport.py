@@ -73,8 +73,9 @@ class Reply(NamedTuple):
 class Call:
     """One request's deadline, and the means for another thread to cancel it. The clock runs from `start`."""
 
-    def __init__(self, timeout_s: float, sender: Executor | None = None) -> None:
+    def __init__(self, timeout_s: float, sender: Executor | None = None, *, cancellable: bool = True) -> None:
         self.timeout_s = timeout_s
+        self.cancellable = cancellable
         self._sender = sender
         self.cancelled = threading.Event()
         self._abort: Callable[[], object] | None = None

@@ -43,7 +43,10 @@ def test_ending_a_stream_leaves_a_playable_video_and_shows_no_password(server, s
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
             results = [json.loads(process.stdout.readline()) for _ in range(5)]
             process.send_signal(ending)
-            assert (process.communicate()[1], process.returncode) == ("", 0)
+            try:
+                assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
+            finally:
+                process.kill()
     assert {result["source"] for result in results} == {f"rtsp://{address}/live"}
     assert all(result["detections"][0]["label"] == "red" for result in results)
     assert len(read_video(tmp_path / "out.mp4")[0]) > results[-2]["frame"]
