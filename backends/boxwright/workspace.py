@@ -20,11 +20,9 @@ Kept = NDArray[np.float32]
 
 
 class ForeignTensor(Protocol):
-    """A tensor from another ensemble step, on either device."""
+    """One of Triton's tensors, in host memory."""
 
-    def is_cpu(self) -> bool: ...
     def as_numpy(self) -> NDArray[Any]: ...
-    def to_dlpack(self) -> object: ...
 
 
 class Workspace(ABC):

@@ -15,9 +15,9 @@ from tests.backend.cases import MASK_KINDS, MASK_RECIPE, mask_case, random_candi
 pytest.importorskip("cuda.bindings")
 
 from boxwright.cuda import compiler, masks
-from boxwright.cuda.dlpack import Lender
 from boxwright.cuda.handoff import Handoff
 from boxwright.cuda.letterbox import NO_PICTURE, Letterbox
+from boxwright.cuda.lockers import TICKET_BYTES, Collector
 from boxwright.cuda.memory import DeviceArray
 from boxwright.cuda.roi_align import RoiAlignStep
 from boxwright.cuda.select import FinalSelect, SelectStep
@@ -143,29 +143,20 @@ def test_masks_that_outgrow_the_buffers_are_still_right(stream, monkeypatch):
     check_masks(stream, "prototypes", [mask_case("prototypes", seed, (480, 700)) for seed in range(2)])
 
 
-class Lent:
-    """What Triton hands a step: a tensor on either device."""
-
-    def __init__(self, value):
-        self.value = value
-
-    def is_cpu(self):
-        return isinstance(self.value, np.ndarray)
-
-    def as_numpy(self):
-        return self.value
-
-    def to_dlpack(self):
-        return self.value.__dlpack__() if self.is_cpu() else self.value
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize("slot_bytes", [7, 4096])
-def test_a_step_joins_parts_from_the_gpu_and_the_host(stream, slot_bytes):
+@pytest.mark.parametrize("slot_bytes", [7, TICKET_BYTES, 4096])
+def test_a_step_joins_parts_that_came_by_ticket_and_through_the_host(stream, monkeypatch, slot_bytes):
     values = np.random.default_rng(0).integers(1, 256, (5, slot_bytes), np.uint8)
     tensors = {"sent": on_gpu(stream, values), "received": stream.zeros(values.shape, np.uint8)}
-    handoff = Handoff(stream, Serving(max_batch=5), tensors, [])
-    lender = Lender(tensors["sent"], stream.gpu.index)
-    last_two, second = lender.lend(3, 5), lender.lend(1, 2)
-    handoff.receive("received", [Lent(last_two), Lent(values[:1]), Lent(second)])
+    handoff = Handoff(stream, Serving(max_batch=5), tensors, ["sent"])
+    # CUDA lets only another process open the lockers, as test_lockers.py does.
+    monkeypatch.setattr(
+        Collector, "address", lambda _, ticket, nbytes: handoff._lockers["sent"].address(ticket)
+    )
+    last_two, second = handoff.send("sent", [slice(3, 5), slice(1, 2)])
+    for _ in range(4):  # nothing collects these, so the lockers run out
+        _, (first,) = handoff.send("sent", [slice(1, 5), slice(0, 1)])
+    stream.synchronize()
+    assert (second.nbytes, first.nbytes) == (TICKET_BYTES, slot_bytes)
+    handoff.receive("received", [last_two, first[None], second])
     assert np.array_equal(stream.download(tensors["received"]), [*values[[3, 4, 0, 1]], 0 * values[0]])

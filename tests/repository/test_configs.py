@@ -20,14 +20,13 @@ def tensors_manifest(network, **fields):
     return replace(MANIFEST, model=Tensors(network=network, inputs=ports, outputs=ports, **fields))
 
 
-def test_gpu_steps_run_on_every_gpu_and_keep_their_tensors_there():
+def test_gpu_steps_run_on_every_gpu_and_never_take_tritons_gpu_tensors():
     steps = step_configs("m", 1, replace(MANIFEST, serving=Serving(device="gpu")))
     groups = [group for config in steps.values() for group in config.instance_group]
     assert [(group.kind, list(group.gpus)) for group in groups] == [
         (schema.ModelInstanceGroup.KIND_GPU, [])
     ] * 4
-    kept = [stage for stage, config in steps.items() if "FORCE_CPU_ONLY_INPUT_TENSORS" in config.parameters]
-    assert kept == ["engine", "postprocess", "masks"]
+    assert not any("FORCE_CPU_ONLY_INPUT_TENSORS" in config.parameters for config in steps.values())
     assert all(config.HasField("dynamic_batching") for config in steps.values())
 
 

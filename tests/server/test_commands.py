@@ -15,7 +15,7 @@ from boxwright_tools import doctor
 from boxwright_tools.repository import publish
 from boxwright_tools.server import arguments
 from boxwright_tools.server.installation import STUB, assemble_backends, find_triton
-from boxwright_tools.server.memory import MIB, size_pools
+from boxwright_tools.server.memory import MIB, shared_memory_need, size_pools
 from boxwright_tools.server.supervisor import free_ports
 from tests.support.graphs import blob_detector
 from tests.support.programs import port_flags
@@ -115,13 +115,23 @@ def test_dockers_small_shm_gets_a_warning_with_the_size_needed(run, repo, monkey
     assert run("serve", "--repo", repo, "--print-command").err == ""
 
 
-def test_the_cuda_pool_holds_every_batch_between_steps_within_a_share_of_the_card():
+def test_the_pinned_pool_holds_every_batch_between_steps_up_to_a_limit():
     ensemble = [gpu_manifest(max_batch=64)]
-    pools = size_pools(ensemble, [LARGE_GPU, SMALL_GPU]).cuda_bytes
-    assert pools[0] > 2 * 2 * 64 * 640 * 640 * 3
-    assert pools[1] < SMALL_GPU.memory_bytes / 2
-    assert doctor.cuda_pool(ensemble, [LARGE_GPU]).level == "ok"
-    assert doctor.cuda_pool(ensemble * 4, [SMALL_GPU]).level == "warning"
+    assert 2 * 2 * 64 * 640 * 640 * 3 < size_pools(ensemble, [LARGE_GPU]).pinned_bytes < 1024 * MIB
+    assert size_pools(ensemble * 8, [LARGE_GPU]).pinned_bytes == 1024 * MIB
+
+
+def test_shared_memory_has_room_for_tensors_that_get_no_ticket():
+    frames_alone = shared_memory_need([gpu_manifest(layout="fused", max_batch=64)], gpu_count=1)
+    assert (
+        shared_memory_need([gpu_manifest(max_batch=64)], gpu_count=1) > frames_alone + 2 * 64 * 640 * 640 * 3
+    )
+
+
+def test_an_ensemble_on_several_gpus_gets_a_warning():
+    assert doctor.cuda_pool([gpu_manifest()], [LARGE_GPU]).level == "ok"
+    assert doctor.cuda_pool([gpu_manifest(layout="fused")], [LARGE_GPU, SMALL_GPU]).level == "ok"
+    assert "--layout fused" in doctor.cuda_pool([gpu_manifest()], [LARGE_GPU, SMALL_GPU]).text
 
 
 def test_jetson_gets_small_pools():

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import re
-import subprocess
 import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +13,7 @@ import pytest
 import tritonclient.grpc
 
 from boxwright.manifest import Serving
+from boxwright_tools.measuring.server_metrics import local_gpu_memory_mib
 from boxwright_tools.repository import default_serving
 from tests.server.traffic import make_case, run_clients, send_all
 from tests.support.graphs import blob_detector
@@ -45,12 +45,8 @@ def memory_in_use(server, device):
     family = [triton, *triton.children()]
     used = {"host": sum(map(own_kib, family)) >> 10}
     if device == "gpu":
-        query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-        rows = [tuple(map(int, line.split(b","))) for line in subprocess.check_output(query).splitlines()]
-        ours = [mib for pid, mib in rows if pid in {process.pid for process in family}]
-        # In a container nvidia-smi shows the host's process ids, so there every process counts.
-        used["gpu"] = sum(ours or [mib for _, mib in rows])
-        assert used["gpu"], "nvidia-smi lists no process"
+        # The whole card's, because in a container nvidia-smi cannot tell which processes are ours.
+        used["gpu"] = local_gpu_memory_mib()
     return used
 
 
@@ -99,13 +95,10 @@ def test_soak_gives_no_wrong_answer_and_holds_its_memory(tmp_path, layout, devic
 
 
 @ON_GPU
-def test_a_cuda_pool_that_runs_out_gives_right_answers_or_errors(tmp_path):
+def test_answers_stay_right_with_full_lockers_and_a_small_cuda_pool(tmp_path):
     # Full batches of these small tensors overflow 1 MiB as those of a real network overflow Triton's 64 MiB.
     small_pool = [f"--cuda-memory-pool-byte-size=0:{1 << 20}"]
+    # The half that wants no masks leaves its lockers taken.
     cases = [make_case("blobs", number, mask_share=0.5) for number in range(256)]
     with serving(tmp_path, {"blobs": model_for("ensemble", "gpu")}, triton_args=small_pool) as server:
-        verdicts = send_all(server.grpc_url, cases, count=1024, in_flight=256)
-        afterwards = send_all(server.grpc_url, cases, count=8, in_flight=1)
-    print(f"\nwith a pool of 1 MiB: {dict(verdicts)}")
-    assert set(verdicts) <= {"right", "INTERNAL", "UNAVAILABLE"}
-    assert afterwards == {"right": 8}
+        assert send_all(server.grpc_url, cases, count=2048, in_flight=256) == {"right": 2048}

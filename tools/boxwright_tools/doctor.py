@@ -89,13 +89,11 @@ def shared_memory(manifests: Collection[Manifest], gpu_count: int, free_bytes: i
 
 
 def cuda_pool(manifests: Collection[Manifest], gpus: list[Gpu]) -> Finding:
-    need = memory.cuda_pool_need(manifests)
-    given = min(memory.size_pools(manifests, gpus).cuda_bytes.values())
-    text = f"busy ensembles need {_mib(need)} MiB on each GPU, and `serve` gives {_mib(given)} MiB"
-    if given >= need:
-        return Finding("ok", "CUDA pool", text)
-    fix = "requests that do not fit may fail. Build with --layout fused or a lower --max-batch"
-    return Finding("warning", "CUDA pool", f"{text}; {fix}")
+    if len(gpus) == 1 or not any(map(memory.is_gpu_ensemble, manifests)):
+        return Finding("ok", "CUDA pool", "no model needs more than Triton's default")
+    text = f"on {len(gpus)} GPUs an ensemble's steps pass tensors through host memory, which is slow"
+    fix = "Build with --layout fused, or run a server for each GPU with CUDA_VISIBLE_DEVICES"
+    return Finding("warning", "CUDA pool", f"{text}. {fix}")
 
 
 def _attempt(subject: str, check: Callable[[], str], level: Level = "error") -> Finding:

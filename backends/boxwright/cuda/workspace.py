@@ -89,7 +89,7 @@ class CudaWorkspace(Workspace):
     def load(self, name: str, parts: Sequence[ForeignTensor]) -> None:
         assert self._handoff is not None
         self.stream.activate()
-        self._handoff.receive(name, parts)
+        self._handoff.receive(name, [part.as_numpy() for part in parts])
 
     def export(self, names: Sequence[str], spans: Sequence[slice]) -> list[dict[str, object]]:
         assert self._handoff is not None

@@ -88,7 +88,7 @@ class TritonPythonModel:
         if isinstance(reply, RefusalError):
             self._refusals[reply.cause] += 1
             return _error(str(reply), "INVALID_ARG")
-        wanted = [_to_tensor(name, value) for name, value in reply.items() if name in job.outputs]
+        wanted = [triton.Tensor(name, value) for name, value in reply.items() if name in job.outputs]
         return triton.InferenceResponse(wanted)
 
     def _fail(self, requests: list[Any]) -> list[Any]:
@@ -145,12 +145,6 @@ def _check_numpy_round_trip() -> None:
 def _to_job(request: Any) -> Job:
     inputs = {tensor.name(): tensor for tensor in request.inputs()}
     return Job(inputs, request.parameters(), request.requested_output_names())
-
-
-def _to_tensor(name: str, value: object) -> Any:
-    if isinstance(value, np.ndarray):
-        return triton.Tensor(name, value)
-    return triton.Tensor.from_dlpack(name, value)
 
 
 def _error(message: str, code: str) -> Any:

@@ -18,7 +18,7 @@ class Job(NamedTuple):
     outputs: Sequence[str]  # the names that the request wants
 
 
-# Arrays or DLPack capsules by output name.
+# Arrays by output name.
 Reply = dict[str, Any] | RefusalError
 
 
@@ -36,7 +36,7 @@ class Handler(Protocol):
     """The work of one Triton model."""
 
     def handle(self, jobs: Sequence[Job]) -> list[Reply]:
-        """Answer every job of a batch, in order. Device tensors stay valid until the next batch."""
+        """Answer every job of a batch, in order. The arrays stay valid until the next batch."""
 
     def warm_up(self) -> None: ...
 

@@ -19,7 +19,6 @@ BACKEND = "boxwright"
 METADATA_PARAMETER = "metadata"
 # Of the idle instances, Triton's rate limiter picks the one with the least executions times priority.
 _RESERVE_PRIORITY = 1_000_000
-_STAGES_TAKING_GPU_TENSORS = ("engine", "postprocess", "masks")
 
 
 def model_config(name: str, version: int, manifest: Manifest) -> ModelConfig:
@@ -71,8 +70,6 @@ def _python_model(name: str, version: int, manifest: Manifest, stage: Stage) -> 
         # Under a light load one worker answers everything, so its caches and its turn on the GPU stay warm.
         reserves = config.instance_group.add(name=f"{config.name}_1", kind=kind, count=others)
         reserves.rate_limiter.priority = _RESERVE_PRIORITY
-    if on_gpu and stage in _STAGES_TAKING_GPU_TENSORS:
-        config.parameters["FORCE_CPU_ONLY_INPUT_TENSORS"].string_value = "no"
 
     if config.max_batch_size:
         config.dynamic_batching.SetInParent()

@@ -8,14 +8,15 @@ import numpy as np
 
 from boxwright import wiring
 from boxwright.cuda.probe import Gpu
-from boxwright.manifest import Manifest, Stage, TensorSpec
+from boxwright.manifest import Detector, Manifest, Stage, TensorSpec
 from boxwright_tools.repository.configs import is_ensemble
 
 MIB = 1 << 20
 # Pools cannot grow, so even a fused model gets room for a later switch to an ensemble.
 _SMALLEST_POOL = 256 * MIB
+# Pinned memory cannot be swapped, and what does not fit goes through ordinary memory.
+_LARGEST_POOL = 1024 * MIB
 _JETSON_POOL = 16 * MIB
-_LARGEST_SHARE_OF_GPU = 0.25
 # For each instance, Triton keeps two batches waiting beside the one that is running.
 _BATCHES_AN_INSTANCE = 3
 _FRAME_4K_BYTES = 3840 * 2160 * 3
@@ -28,22 +29,21 @@ class Pools(NamedTuple):
 
 
 def size_pools(manifests: Collection[Manifest], gpus: Iterable[Gpu]) -> Pools:
+    """Our steps never use the CUDA pool (cuda/handoff.py), so only Jetson's size is set."""
     if manifests and all(manifest.serving.target == "jetson" for manifest in manifests):
         return Pools(_JETSON_POOL, {gpu.index: _JETSON_POOL for gpu in gpus})
-    wanted = max(_SMALLEST_POOL, cuda_pool_need(manifests))
-    cuda = {gpu.index: min(wanted, int(gpu.memory_bytes * _LARGEST_SHARE_OF_GPU)) for gpu in gpus}
-    # Tensors that do not fit the CUDA pool spill into the pinned one.
-    return Pools(max(_SMALLEST_POOL, wanted // 4), cuda)
-
-
-def cuda_pool_need(manifests: Iterable[Manifest]) -> int:
-    """Bytes on each GPU for the tensors that wait between the steps of busy ensembles."""
-    return sum(
-        _BATCHES_AN_INSTANCE * _images_at_once(manifest, stage) * _size(_gpu_inputs(manifest, stage))
-        for manifest in manifests
-        if manifest.serving.device == "gpu" and is_ensemble(manifest)
+    waiting = sum(
+        _BATCHES_AN_INSTANCE
+        * _images_at_once(manifest, stage)
+        * _size(manifest, wiring.ports(manifest, stage).inputs)
+        for manifest in filter(is_gpu_ensemble, manifests)
         for stage in wiring.stages(manifest)[1:]
     )
+    return Pools(min(max(waiting, _SMALLEST_POOL), _LARGEST_POOL), {})
+
+
+def is_gpu_ensemble(manifest: Manifest) -> bool:
+    return manifest.serving.device == "gpu" and is_ensemble(manifest)
 
 
 def shared_memory_need(manifests: Iterable[Manifest], gpu_count: int) -> int:
@@ -57,16 +57,9 @@ def shared_memory_need(manifests: Iterable[Manifest], gpu_count: int) -> int:
     )
 
 
-def _gpu_inputs(manifest: Manifest, stage: Stage) -> list[TensorSpec]:
-    """At their full size, which is what crosses the pool when a step has no ticket to give."""
-    names = {spec.name for spec in wiring.ports(manifest, stage).inputs}
-    return [spec for spec in (manifest.detector.pixels, *manifest.detector.outputs) if spec.name in names]
-
-
 def _worker_bytes(manifest: Manifest, stage: Stage) -> int:
     ports = wiring.ports(manifest, stage)
-    stays_on_gpu = manifest.serving.device == "gpu" and is_ensemble(manifest)
-    an_image = 0 if stays_on_gpu else _size(ports.inputs + ports.outputs)
+    an_image = _size(manifest, ports.inputs + ports.outputs)
     if stage in ("fused", "preprocess"):
         an_image += _FRAME_4K_BYTES
     return _WORKER_SHM_BYTES + manifest.serving.max_batch * an_image
@@ -81,8 +74,14 @@ def _images_at_once(manifest: Manifest, stage: Stage) -> int:
     return manifest.serving.max_batch * manifest.serving.instances.get(stage, 1)
 
 
-def _size(specs: Iterable[TensorSpec]) -> int:
-    """Bytes for one image. Sides that vary count as one: those tensors are small."""
+def _size(manifest: Manifest, specs: Iterable[TensorSpec]) -> int:
+    """Bytes for one image, when no ticket stands in. Other sides that vary count as one: they are small."""
+    model = manifest.model
+    whole = (
+        {spec.name: spec for spec in (model.pixels, *model.outputs)} if isinstance(model, Detector) else {}
+    )
     return sum(
-        abs(math.prod(spec.shape)) * np.dtype(spec.dtype).itemsize for spec in specs if spec.dtype != "bytes"
+        abs(math.prod(whole.get(spec.name, spec).shape)) * np.dtype(spec.dtype).itemsize
+        for spec in specs
+        if spec.dtype != "bytes"
     )
