@@ -5,7 +5,9 @@ a measurement, and an idle instance costs nothing.
 """
 
 import itertools
+import os
 from pathlib import Path
+from unittest.mock import patch
 
 import tritonclient.grpc
 
@@ -21,6 +23,8 @@ from comparison.study import CORES, SAMPLE, Setting, Study
 _LOAD_OPTIONS = ("--rate-limit=off", "--disable-auto-complete-config", f"--model-load-thread-count={CORES}")
 # Room for every FP32 tensor in flight between the baseline's steps.
 _PINNED_POOL = f"--pinned-memory-pool-byte-size={1 << 30}"
+# Has glibc reuse the rivals' freed tensors, where it would fault in megabytes of new pages for each image.
+_KEEP_FREED_MEMORY = {"MALLOC_TOP_PAD_": str(128 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 def stock_rivals(study: Study, baseline: bool, client_side: bool) -> None:
@@ -28,7 +32,7 @@ def stock_rivals(study: Study, baseline: bool, client_side: bool) -> None:
     repo = study.scratch / "rivals"
     counts = {
         "preprocess": _counts(CORES // 2, 3 * CORES // 4, CORES),
-        "engine": [2, 4, 6] if study.on_gpu else [1, 2],
+        "engine": [4, 6, 8] if study.on_gpu else [1, 2],
         "postprocess": _counts(CORES // 4, CORES // 2),
     }
     stock = open_model(study.scratch / "stock", "stock")
@@ -36,7 +40,10 @@ def stock_rivals(study: Study, baseline: bool, client_side: bool) -> None:
         rival_configs.write_stock_engine(repo, stock, instances)
     if baseline:
         _write_baselines(repo, counts)
-    with study.serving(repo, *_LOAD_OPTIONS, _PINNED_POOL) as server:
+    with (
+        patch.dict(os.environ, _KEEP_FREED_MEMORY),
+        study.serving(repo, *_LOAD_OPTIONS, _PINNED_POOL) as server,
+    ):
         if baseline:
 
             def trial(setting: Setting, seconds: float) -> Measurement:

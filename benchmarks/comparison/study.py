@@ -138,7 +138,7 @@ class Study:
     def serving(self, repo: Path, *triton_args: str) -> Iterator[Server]:
         last_lines: deque[str] = deque(maxlen=_LOG_LINES)
         try:
-            with running_server(repo, triton_args=triton_args, say=last_lines.append) as server:
+            with running_server(repo, triton_args=triton_args, drain=False, say=last_lines.append) as server:
                 self.say(f"serving {repo.name}")
                 yield server
         except Exception:

@@ -144,17 +144,19 @@ def running_server(
     tls: Tls | None = None,
     allow_shared_memory: bool = False,
     triton_args: Sequence[str] = (),
+    drain: bool = True,
     say: Callable[[str], None] = lambda line: None,
 ) -> Iterator[Server]:
     """What `boxwright serve` runs, on free loopback ports, for as long as the block lasts.
 
-    `say` gets every line of the log, from other threads.
+    `say` gets every line of the log, from other threads. Without `drain`, requests under way at the end may
+    fail; that saves the second that Triton takes to dismiss each worker.
     """
     http, grpc, metrics = free_ports(3)
     settings = Settings(
         repo, LOOPBACK, http, grpc, metrics, tls, allow_shared_memory, triton_args=tuple(triton_args)
     )
-    server = Server(settings, say)
+    server = Server(settings if drain else replace(settings, drain_timeout_s=0), say)
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(server.run)
         try:
