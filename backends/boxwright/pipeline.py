@@ -45,8 +45,9 @@ class Pipeline:
         """Up to `max_batch` pictures, each with its own settings. A bad one fails alone."""
         outcomes = self.workspace.preprocess(pictures)
         placements = [outcome if isinstance(outcome, Placement) else self._stand_in for outcome in outcomes]
-        self.workspace.infer(placements, thresholds)
-        kept = self.workspace.select(thresholds)
+        with self.workspace.turn(len(placements)):
+            self.workspace.infer(placements, thresholds)
+            kept = self.workspace.select(thresholds)
         masks: Sequence[list[bytes] | None] = [None] * len(kept)
         if self.workspace.detector.masks and any(want_masks):
             wanted = [rows if want else rows[:0] for rows, want in zip(kept, want_masks, strict=True)]

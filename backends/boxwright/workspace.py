@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -38,6 +39,10 @@ class Workspace(ABC):
     @abstractmethod
     def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
         """Decode and letterbox into PIXELS. A picture that fails keeps its slot, with any content."""
+
+    def turn(self, images: int) -> AbstractContextManager[None]:
+        """Goes around `infer` and `select`, to keep the model's other workers off the device meanwhile."""
+        return nullcontext()
 
     @abstractmethod
     def infer(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:

@@ -57,7 +57,8 @@ def _gpu_work(folder: Path) -> Work:
     def work(pictures: Sequence[bytes]) -> None:
         workspace.stream.activate()
         decoder.decode([Picture(picture, 0, is_plain_jpeg=True) for picture in pictures])
-        workspace.network.replay(len(pictures))
-        workspace.stream.synchronize()
+        with workspace.turn(len(pictures)):
+            workspace.network.replay(len(pictures))
+            workspace.stream.synchronize()
 
     return work

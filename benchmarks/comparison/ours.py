@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from boxwright.manifest import Serving, read_manifest
+from boxwright.wiring import stages
 from boxwright_client import Client
 from boxwright_tools import evaluation
 from boxwright_tools.measuring import server_metrics
@@ -41,19 +42,16 @@ def fused(study: Study, throughput: bool, large: bool, low_score: bool) -> None:
 @contextmanager
 def _served(study: Study, name: str) -> Iterator[Server]:
     """The caches were filled after the build, so this start is as a restart would be."""
-    memory_before = server_metrics.local_gpu_memory_mib()
     started = time.monotonic()
     with study.serving(study.scratch / name) as server:
-        serving = _serving(study, name)
         ready_seconds = round(time.monotonic() - started, 1)
+        manifest = read_manifest(folder_of(study, name))
+        instances = {stage: manifest.serving.instances.get(stage, 1) for stage in stages(manifest)}
         study.record(
-            name, ready_seconds=ready_seconds, instances=serving.instances, max_batch=serving.max_batch
+            name, ready_seconds=ready_seconds, instances=instances, max_batch=manifest.serving.max_batch
         )
         study.record(name, detections=study.count_detections(server, name))
         yield server
-        memory = server_metrics.local_gpu_memory_mib()
-        if memory is not None and memory_before is not None:
-            study.record(name, server_gpu_mib=memory - memory_before)
 
 
 def _serving(study: Study, name: str) -> Serving:

@@ -97,7 +97,8 @@ def _measured(results: Results, titles: Mapping[str, str]) -> Iterator[tuple[str
 
 def _row(title: str, entry: Mapping[str, Any]) -> dict[str, str]:
     figures = {"p50 ms": "p50_ms", "p99 ms": "p99_ms", "Mean batch": "mean_batch"}
-    setting = {**entry.get("instances", {}), **entry.get("setting", {})}
+    batch = {"batch": entry["max_batch"]} if "max_batch" in entry else {}
+    setting = {**entry.get("instances", {}), **batch, **entry.get("setting", {})}
     return {
         "Contender": title,
         "Images/s": rate_text(entry["images_per_second"]),

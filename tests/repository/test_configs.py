@@ -2,8 +2,10 @@ import ast
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
+from onnx import numpy_helper
 
 from boxwright.manifest import Graph, Plan, Recipe, Serving, Tensors, TensorSpec
 from boxwright_client.errors import BoxwrightError
@@ -63,6 +65,18 @@ def test_a_ready_engine_keeps_its_batch_limit_and_needs_a_gpu():
         default_serving(None, "gpu", "server", 3, manifest)
     with pytest.raises(BoxwrightError, match="only on a GPU"):
         default_serving(None, "cpu", "server", None, manifest)
+
+
+def test_only_a_small_fused_box_detector_gets_the_larger_batch():
+    def batch(model, layout="fused", device="gpu"):
+        return default_serving(layout, device, "server", None, model).max_batch
+
+    small, large = blob_detector(), blob_detector()
+    (graph,) = large.graphs.values()
+    graph.graph.initializer.append(numpy_helper.from_array(np.zeros(6_000_000, np.float32), "weights"))
+    assert batch(small) == 64
+    assert [batch(large), batch(blob_detector(masks=True)), batch(small, "ensemble")] == [32] * 3
+    assert batch(small, device="cpu") == 8
 
 
 def test_the_example_is_current(monkeypatch):

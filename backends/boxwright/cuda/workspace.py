@@ -1,6 +1,7 @@
 """A batch on the GPU. Work is queued on one stream, and the host waits only for results."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from boxwright.cuda.decoder import Decoder, DevicePicture
@@ -11,6 +12,7 @@ from boxwright.cuda.network import CudaNetwork
 from boxwright.cuda.select import FinalSelect
 from boxwright.cuda.stage_clock import StageClock
 from boxwright.cuda.stream import Stream
+from boxwright.cuda.turns import Turns
 from boxwright.geometry import Placement, place
 from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Stage
 from boxwright.pictures import Picture, within_budget
@@ -19,6 +21,9 @@ from boxwright.wiring import ports
 from boxwright.workspace import ForeignTensor, Kept, Workspace
 from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
+
+# A smaller batch means a light load, where waiting for the decoder before the network only adds latency.
+_IMAGES_WORTH_A_TURN = 8
 
 
 class CudaWorkspace(Workspace):
@@ -42,6 +47,8 @@ class CudaWorkspace(Workspace):
             self._select = FinalSelect(stream, self.tensors[CANDIDATES], detector.nms)
         if stage in ("fused", "masks") and detector.masks:
             self._masks = MaskEncoder(stream, detector.masks, detector.recipe, self.tensors)
+        has_rivals = self.serving.layout == "fused" and self.serving.instances.get("fused", 1) > 1
+        self._turns = Turns(folder, gpu_index) if has_rivals else None
         self._handoff: Handoff | None = None
         if stage != "fused":
             outputs = self.tensors.keys() & {spec.name for spec in ports(manifest, stage).outputs}
@@ -69,6 +76,12 @@ class CudaWorkspace(Workspace):
         self.decoder_fallbacks += self._decoder.fallbacks
         self._decoder.fallbacks = 0
         return outcomes
+
+    def turn(self, images: int) -> AbstractContextManager[None]:
+        if self._turns is None or images < _IMAGES_WORTH_A_TURN:
+            return nullcontext()
+        self._finish()  # decoding takes no turn, so that it overlaps another worker's network
+        return self._turns.take()
 
     def infer(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
         self._clock.begin("network")
@@ -104,6 +117,8 @@ class CudaWorkspace(Workspace):
     def close(self) -> None:
         if self._decoder:
             self._decoder.close()
+        if self._turns:
+            self._turns.close()
 
     def _finish(self) -> None:
         self._clock.wait()

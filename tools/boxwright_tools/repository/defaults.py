@@ -21,6 +21,9 @@ _GPU_INSTANCES: dict[Stage, int] = {
 # With fewer cores than this, the counts above shrink in proportion: every instance is a busy process.
 _CORES_FOR_ALL_INSTANCES = 16
 _GPU_BATCH = 32
+# A batch costs the GPU about 1 ms beyond its images' work, which only a network this small notices.
+_SMALL_NETWORK_BATCH = 64
+_SMALL_NETWORK_BYTES = 20_000_000
 _CPU_BATCH = 8
 _JETSON_BATCH = 4
 # The batch sizes above suit a network of this many pixels. Larger ones get smaller batches.
@@ -45,10 +48,11 @@ def default_serving(
         batch = _batch(max_batch, _JETSON_BATCH, manifest)
         return Serving(layout="fused", device=device, target=target, max_batch=batch, limits=_JETSON_LIMITS)
     on_gpu = device == "gpu"
+    gpu_batch = _SMALL_NETWORK_BATCH if layout == "fused" and _is_small(model) else _GPU_BATCH
     return Serving(
         layout=layout or "ensemble",
         device=device,
-        max_batch=_batch(max_batch, _GPU_BATCH if on_gpu else _CPU_BATCH, manifest),
+        max_batch=_batch(max_batch, gpu_batch if on_gpu else _CPU_BATCH, manifest),
         # On the CPU one instance is enough, because ONNX Runtime spreads a batch over every core.
         instances=_gpu_instances(manifest) if on_gpu else {},
     )
@@ -81,6 +85,15 @@ def _gpu_instances(manifest: Manifest) -> dict[Stage, int]:
     share = min(1.0, len(os.sched_getaffinity(0)) / _CORES_FOR_ALL_INSTANCES)
     most = _HEAVY_INSTANCES if _is_heavy(manifest) else math.inf
     return {stage: int(min(most, max(1, round(count * share)))) for stage, count in _GPU_INSTANCES.items()}
+
+
+def _is_small(model: Prepared | Manifest) -> bool:
+    """A box detector of the nano class, judged by its weights as exported."""
+    if not isinstance(model, Prepared) or model.plans:
+        return False
+    detector = model.manifest.model
+    weights = sum(graph.ByteSize() for graph in model.graphs.values())
+    return isinstance(detector, Detector) and not detector.masks and weights < _SMALL_NETWORK_BYTES
 
 
 def _is_heavy(manifest: Manifest) -> bool:
