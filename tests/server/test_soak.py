@@ -47,6 +47,7 @@ def memory_in_use(server, device):
     if device == "gpu":
         # The whole card's, because in a container nvidia-smi cannot tell which processes are ours.
         used["gpu"] = local_gpu_memory_mib()
+        assert used["gpu"], "nvidia-smi shows no memory in use"
     return used
 
 
