@@ -34,6 +34,7 @@ def time_decoder(jpegs: Sequence[bytes], batch: int, seconds: float = 1.0) -> fl
     """Images a second, in one process."""
     stream, limits = Stream(), Limits()
     pictures = cycle([admit(jpeg, limits) for jpeg in jpegs])
+    # It keeps all its memory: a batch past a server's budget would otherwise be timed allocating.
     with closing(Decoder(stream, stream.gpu.memory_bytes, batch)) as decoder:
         return batch / _seconds_per_run(
             stream, lambda: decoder.decode(list(islice(pictures, batch))), seconds
