@@ -2,9 +2,7 @@
 
 import io
 import socket
-import time
 
-import tritonclient.grpc
 from PIL import Image
 
 from tests.support.graphs import blob_picture
@@ -35,15 +33,3 @@ def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         return listener.getsockname()[1]
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.02)
-
-
-def statistics(server, name):
-    with tritonclient.grpc.InferenceServerClient(server.grpc_url) as client:
-        return client.get_inference_statistics(name).model_stats[0]

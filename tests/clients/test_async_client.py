@@ -5,7 +5,8 @@ import threading
 import pytest
 
 from boxwright_client import AsyncClient, InvalidInputError
-from tests.clients.scenes import numbered_box, numbered_file, numbered_frame, wait_until
+from tests.clients.scenes import numbered_box, numbered_file, numbered_frame
+from tests.support.waiting import wait_until
 
 
 def run(url, work):

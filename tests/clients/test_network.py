@@ -16,11 +16,10 @@ from tests.clients.scenes import (
     numbered_box,
     numbered_file,
     numbered_frame,
-    statistics,
-    wait_until,
 )
 from tests.support.graphs import blob_detector
-from tests.support.server import serving
+from tests.support.server import serving, statistics
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture(scope="module")

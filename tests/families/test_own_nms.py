@@ -2,12 +2,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import tritonclient.grpc
 
 from boxwright_client.errors import BoxwrightError
 from tests.families import exports
 from tests.families.exports import HEIGHT, WIDTH, Network
-from tests.support.server import infer, serving, with_serving
+from tests.support.server import infer, serving, statistics, with_serving
 
 PICTURE = np.zeros((HEIGHT, WIDTH, 3), np.uint8)
 
@@ -36,11 +35,10 @@ def test_concurrent_pictures_through_an_export_with_no_batch_axis_get_their_solo
         alone = {count: ask(count) for count in set(counts)}
         with ThreadPoolExecutor(len(counts)) as pool:
             together = list(pool.map(ask, counts))
-        with tritonclient.grpc.InferenceServerClient(server.grpc_url) as client:
-            statistics = client.get_inference_statistics("counter").model_stats[0]
+        counted = statistics(server, "counter", at_least=len(alone) + len(together))
 
     assert prepared.manifest.steps[0].batched
-    assert statistics.execution_count < statistics.inference_count
+    assert counted.execution_count < counted.inference_count
     for count, reply in zip(counts, together, strict=True):
         assert reply["num_dets"].item() == count
         np.testing.assert_equal(reply, alone[count])

@@ -17,6 +17,7 @@ from boxwright_tools.server import running_server
 from boxwright_tools.source_options import SourceOptions
 from tests.maskrcnn import exports
 from tests.maskrcnn.models import PICTURE
+from tests.support.server import statistics
 
 SAMPLE = Path(__file__).parents[2] / "clients" / "examples" / "sample_maskrcnn.py"
 
@@ -41,9 +42,9 @@ def test_a_client_written_for_openppls_sample_is_served_unchanged(server, model)
     wanted = [tritonclient.grpc.InferRequestedOutput(name) for name in ("labels", "dets", "masks")]
     with tritonclient.grpc.InferenceServerClient(server.grpc_url) as client:
         result = client.infer("maskrcnn", [tensor], outputs=wanted, headers={"test": "1"})
-        (statistics,) = client.get_inference_statistics(model_name="maskrcnn").model_stats
+    counted = statistics(server, "maskrcnn", at_least=1)
 
-    assert (statistics.name, statistics.inference_count) == ("maskrcnn", 1)
+    assert (counted.name, counted.inference_count) == ("maskrcnn", 1)
     assert {
         output.name: (output.datatype, list(output.shape)) for output in result.get_response().outputs
     } == {

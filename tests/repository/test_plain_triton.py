@@ -19,10 +19,10 @@ from boxwright_tools.server.installation import find_triton
 from boxwright_tools.server.supervisor import free_ports
 from tests.packaging.environments import pip_install
 from tests.server.serve_process import BOXWRIGHT, http_status
-from tests.server.traffic import wait_until
 from tests.support.graphs import blob_detector, blob_picture
 from tests.support.programs import port_flags
 from tests.support.server import infer, with_serving
+from tests.support.waiting import wait_until
 
 # Written by the first release. Never write it again: every later release must serve it as it is.
 FORMAT_1 = Path(__file__).with_name("format-1")

@@ -10,8 +10,8 @@ import psutil
 
 from boxwright_tools.server import tether
 from boxwright_tools.server.supervisor import free_ports
-from tests.server.traffic import wait_until
 from tests.support.programs import port_flags
+from tests.support.waiting import wait_until
 
 BOXWRIGHT = [sys.executable, "-m", "boxwright_tools"]
 

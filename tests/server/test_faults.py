@@ -17,9 +17,10 @@ from boxwright_tools.prepared import Prepared
 from boxwright_tools.repository import publish
 from tests.server.serve_process import serve
 from tests.server.test_soak import model_for
-from tests.server.traffic import Load, connection, judge, make_case, wait_until
+from tests.server.traffic import Load, connection, judge, make_case
 from tests.support.graphs import blob_detector, parse_graph
 from tests.support.server import with_serving
+from tests.support.waiting import wait_until
 
 RECOVERY_LIMIT_S = 30
 

@@ -14,9 +14,9 @@ from boxwright_tools.repository import publish
 from boxwright_tools.server.arguments import plain_arguments
 from boxwright_tools.server.settings import Settings, Tls
 from tests.server.serve_process import http_status
-from tests.server.traffic import wait_until
 from tests.support.graphs import blob_detector, blob_picture
 from tests.support.server import picture_input, serving, with_serving
+from tests.support.waiting import wait_until
 
 FUSED = with_serving(blob_detector(), layout="fused")
 

@@ -19,7 +19,7 @@ from boxwright_client import contract, rle
 from tests.server.conftest import AWKWARD_LABELS
 from tests.server.traffic import jpeg, make_case, send_all
 from tests.support.graphs import blob_picture
-from tests.support.server import arrays, infer, picture_input
+from tests.support.server import arrays, infer, picture_input, statistics
 
 RED_BOX, GREEN_BOX = (16, 32, 80, 96), (144, 8, 240, 48)
 BUSY = blob_picture(128, 256, (RED_BOX, (255, 0, 0)), (GREEN_BOX, (0, 153, 0)))
@@ -48,16 +48,16 @@ def in_one_batch(server, model, stage, requests):
         except InferenceServerException as error:
             return error
 
-    with tritonclient.grpc.InferenceServerClient(server.grpc_url) as client, ThreadPoolExecutor(8) as pool:
+    def whole_batches(counted):
+        by_size = {each.batch_size: each.compute_infer.count for each in counted.batch_stats}
+        return by_size.get(len(requests), 0)
 
-        def executions():
-            time.sleep(0.05)  # Triton counts a batch after answering it
-            return client.get_inference_statistics(step).model_stats[0].execution_count
-
+    with ThreadPoolExecutor(8) as pool:
         for _ in range(20):
-            before = executions()
+            before = statistics(server, step)
             replies = list(pool.map(attempt, requests))
-            if executions() == before + 1:
+            after = statistics(server, step, at_least=before.inference_count + len(requests))
+            if whole_batches(after) > whole_batches(before):
                 return replies
     pytest.fail("the requests never shared a batch")
 

@@ -12,9 +12,10 @@ from boxwright.manifest import Recipe
 from boxwright_tools.repository import publish
 from boxwright_tools.repository.writing import use_version
 from tests.server.serve_process import serve
-from tests.server.traffic import Load, wait_until
+from tests.server.traffic import Load
 from tests.support.graphs import blob_detector, blob_picture, parse_graph
 from tests.support.server import infer, with_serving
+from tests.support.waiting import wait_until
 
 # The same tensor shapes, so Triton would let these two versions' steps mix; but a picture placed for one and
 # mapped back by the other gets wrong boxes.

@@ -17,6 +17,7 @@ from tritonclient.utils import deserialize_bytes_tensor, serialize_byte_tensor
 
 from boxwright_client import contract, rle
 from tests.support.graphs import blob_picture
+from tests.support.waiting import wait_until
 
 # Red, green and blue blobs score these, and each threshold lies well between two of them.
 LEVELS = (0.9, 0.7, 0.5)
@@ -185,10 +186,3 @@ class Load:
                 self.answers.append(Answer(verdict, version, sent_at))
                 if self._done.wait(0.002 if verdict == "right" else 0.02):
                     return
-
-
-def wait_until(condition, timeout_s=60):
-    deadline = time.monotonic() + timeout_s
-    while not condition():
-        assert time.monotonic() < deadline, f"still not so after {timeout_s} s"
-        time.sleep(0.02)

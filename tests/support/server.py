@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from boxwright_tools.repository import publish
 from boxwright_tools.server import running_server
+from tests.support.waiting import wait_until
 
 
 def with_serving(prepared, **changes):
@@ -56,3 +57,15 @@ def infer(server, name, pictures, outputs=None, **parameters):
     with tritonclient.grpc.InferenceServerClient(server.grpc_url) as client:
         inputs = [picture_input(pictures)]
         return arrays(client.infer(name, inputs, outputs=wanted, parameters=parameters, client_timeout=120))
+
+
+def statistics(server, name, at_least=0):
+    """A model's statistics, once they hold that many inferences: Triton counts a batch after answering it."""
+    with tritonclient.grpc.InferenceServerClient(server.grpc_url) as client:
+
+        def read():
+            (found,) = client.get_inference_statistics(name).model_stats
+            return found
+
+        wait_until(lambda: read().inference_count >= at_least)
+        return read()

@@ -4,12 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.server import running_server
 from boxwright_tools.source_options import SourceOptions
+from tests.support.server import statistics
 from tests.tensors.models import call, save
 
 GRAPHS = (
@@ -45,9 +45,7 @@ def test_concurrent_requests_share_batches_and_get_their_own_rows(server):
 
     with ThreadPoolExecutor(16) as pool:
         assert all(pool.map(ask, range(32)))
-    with tritonclient.grpc.InferenceServerClient(server.grpc_url) as client:
-        (statistics,) = client.get_inference_statistics("rows").model_stats
-    assert statistics.execution_count < 32
+    assert statistics(server, "rows", at_least=48).execution_count < 32
 
 
 def test_outputs_with_no_batch_axis_equal_their_solo_results(server):
