@@ -1,10 +1,10 @@
 """Pictures that say which one they are, so that a swapped or lost answer shows."""
 
 import io
-import socket
 
 from PIL import Image
 
+from boxwright_tools.server.supervisor import free_ports
 from tests.support.graphs import blob_picture
 
 RED, GREEN, BLUE = (204, 0, 0), (0, 153, 0), (0, 0, 255)
@@ -30,6 +30,4 @@ def numbered_file(number):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    return free_ports(1)[0]

@@ -1,6 +1,5 @@
 """The client behind real TLS and a real balancer."""
 
-import socket
 import subprocess
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +17,7 @@ from tests.clients.scenes import (
     numbered_frame,
 )
 from tests.support.graphs import blob_detector
+from tests.support.programs import is_listening
 from tests.support.server import serving, statistics
 from tests.support.waiting import wait_until
 
@@ -61,8 +61,7 @@ def proxy(nginx, folder, port, sections):
 
     def listening():
         assert process.poll() is None, (folder / "error.log").read_text()
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", port)) == 0
+        return is_listening(port)
 
     with subprocess.Popen([nginx, "-p", folder, "-c", "nginx.conf", "-e", "error.log"]) as process:
         try:
