@@ -9,6 +9,10 @@ SIGNATURE = b"\xff\xd8\xff"
 
 _END_OF_IMAGE = b"\xff\xd9"
 _START_OF_SCAN = 0xDA
+_EXIF = 0xE1
+_EXIF_PREFIX = b"Exif\0\0"
+_ORIENTATION_TAG = 0x0112
+_SHORT = 3
 _ADOBE = 0xEE
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _HUFFMAN_DCT_FRAMES = (0xC0, 0xC1, 0xC2)
@@ -27,7 +31,13 @@ class JpegHeader(NamedTuple):
 
 
 def read_jpeg_header(data: bytes) -> JpegHeader:
+    return read_header_and_orientation(data)[0]
+
+
+def read_header_and_orientation(data: bytes) -> tuple[JpegHeader, int]:
+    """The orientation is EXIF's, from 1 to 8, or 0 where the EXIF data is damaged."""
     frame_marker, frame = 0, b""
+    orientation: int | None = None
     stored_as_rgb = False
     position = 2
     for _ in range(_MOST_SEGMENTS):
@@ -43,12 +53,28 @@ def read_jpeg_header(data: bytes) -> JpegHeader:
             # Decoders paint the missing part of a cut file grey and report success.
             if not data.endswith(_END_OF_IMAGE) and data.find(_END_OF_IMAGE, position) < 0:
                 raise RefusalError("truncated", "the JPEG is truncated: it has no end marker")
-            return _describe(frame_marker, frame, stored_as_rgb)
+            return _describe(frame_marker, frame, stored_as_rgb), 1 if orientation is None else orientation
         if marker in _FRAMES and not frame:
             frame_marker, frame = marker, data[start:position]
+        elif marker == _EXIF and orientation is None and data.startswith(_EXIF_PREFIX, start):
+            orientation = _read_orientation(data[start + len(_EXIF_PREFIX) : position])
         elif marker == _ADOBE and data.startswith(b"Adobe", start):
             stored_as_rgb = data[start + 11 : start + 12] == b"\x00"
     raise RefusalError("corrupt", f"the JPEG is corrupt: its header has over {_MOST_SEGMENTS} segments")
+
+
+def _read_orientation(tiff: bytes) -> int:
+    order = "<" if tiff.startswith(b"II") else ">"
+    try:
+        (directory,) = struct.unpack_from(f"{order}4xI", tiff)
+        (count,) = struct.unpack_from(f"{order}H", tiff, directory)
+        for entry in range(directory + 2, directory + 2 + 12 * count, 12):
+            tag, kind, value = struct.unpack_from(f"{order}HH4xH", tiff, entry)
+            if tag == _ORIENTATION_TAG:
+                return int(value) if kind == _SHORT and value <= 8 else 0
+    except struct.error:
+        return 0
+    return 1
 
 
 def _describe(marker: int, frame: bytes, stored_as_rgb: bool) -> JpegHeader:

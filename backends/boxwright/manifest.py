@@ -193,6 +193,12 @@ class Serving(_Record, frozen=True, kw_only=True):
     queue_delay_us: int = 0
     max_queue: int = 0  # 0: no limit
     limits: Limits = Limits()
+    # Batches that the hub works on at once. 0: there is no hub, and each worker has its own network.
+    lanes: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+    @property
+    def has_hub(self) -> bool:
+        return self.lanes > 0 and self.layout == "fused" and self.instances.get("fused", 1) > 1
 
 
 class Provenance(_Record, frozen=True, kw_only=True):

@@ -26,11 +26,13 @@ _DEFAULT_LIMITS = Limits()
 class Picture(NamedTuple):
     """An encoded file or an RGB frame that is within the limits."""
 
-    content: bytes | Pixels
+    content: bytes | memoryview | Pixels
     pixel_count: int
     is_plain_jpeg: bool = False
     # Set for WebP alone, whose EXIF orientation only some OpenCV versions apply.
     orientation: int | None = None
+    # A JPEG's EXIF orientation, for the GPU's JPEG engines. 0: not known.
+    jpeg_orientation: int = 0
 
 
 def admit(content: bytes | Pixels, limits: Limits) -> Picture:
@@ -47,8 +49,9 @@ def admit(content: bytes | Pixels, limits: Limits) -> Picture:
         limit = limits.max_image_bytes
         raise RefusalError("too_large", f"the image has {len(content):,} bytes, and the limit is {limit:,}")
     if content.startswith(jpeg.SIGNATURE):
-        header = jpeg.read_jpeg_header(content)
-        return Picture(content, _count_pixels(header.height, header.width, limits), header.is_plain)
+        header, orientation = jpeg.read_header_and_orientation(content)
+        pixel_count = _count_pixels(header.height, header.width, limits)
+        return Picture(content, pixel_count, header.is_plain, jpeg_orientation=orientation)
     return _admit_other_format(content, limits)
 
 
@@ -77,7 +80,7 @@ def _count_pixels(height: int, width: int, limits: Limits) -> int:
 
 def decode(picture: Picture) -> Pixels:
     """Upright RGB [H,W,3]. Alpha is dropped, and an animation gives its first frame."""
-    if not isinstance(picture.content, bytes):
+    if isinstance(picture.content, np.ndarray):
         return picture.content
     flags = cv2.IMREAD_COLOR | (0 if picture.orientation is None else cv2.IMREAD_IGNORE_ORIENTATION)
     try:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from boxwright.geometry import Placement, place, to_source
-from boxwright.manifest import Device, read_manifest
+from boxwright.manifest import Device, Limits, read_manifest
 from boxwright.pictures import Picture, Pixels, admit
 from boxwright.refusal import RefusalError
 from boxwright.workspace import Kept, Workspace, open_workspace
@@ -34,6 +34,20 @@ def to_found(kept: Kept, placement: Placement, masks: list[bytes] | None = None)
     return Found(boxes, kept[:, 4].copy(), kept[:, 5].astype(np.int32), placement[:2], masks)
 
 
+class Selected(NamedTuple):
+    """A batch's results in network pixels, with an entry a picture. `kept` is valid until the next batch."""
+
+    outcomes: Sequence[Placement | RefusalError]
+    kept: Sequence[Kept]
+    masks: Sequence[list[bytes] | None]
+
+    def found(self) -> list[Found | RefusalError]:
+        return [
+            to_found(rows, outcome, counts) if isinstance(outcome, Placement) else outcome
+            for outcome, rows, counts in zip(self.outcomes, self.kept, self.masks, strict=True)
+        ]
+
+
 class Pipeline:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
@@ -43,6 +57,12 @@ class Pipeline:
         self, pictures: Sequence[Picture], thresholds: Sequence[Thresholds], want_masks: Sequence[bool]
     ) -> list[Found | RefusalError]:
         """Up to `max_batch` pictures, each with its own settings. A bad one fails alone."""
+        return self.run_batch(pictures, thresholds, want_masks).found()
+
+    def run_batch(
+        self, pictures: Sequence[Picture], thresholds: Sequence[Thresholds], want_masks: Sequence[bool]
+    ) -> Selected:
+        """The device's share of `detect_batch`."""
         outcomes = self.workspace.preprocess(pictures)
         placements = [outcome if isinstance(outcome, Placement) else self._stand_in for outcome in outcomes]
         with self.workspace.turn(len(placements)):
@@ -53,10 +73,14 @@ class Pipeline:
             wanted = [rows if want else rows[:0] for rows, want in zip(kept, want_masks, strict=True)]
             made = self.workspace.masks(wanted, placements)
             masks = [counts if want else None for counts, want in zip(made, want_masks, strict=True)]
-        return [
-            to_found(rows, outcome, counts) if isinstance(outcome, Placement) else outcome
-            for rows, outcome, counts in zip(kept, outcomes, masks, strict=True)
-        ]
+        return Selected(outcomes, kept, masks)
+
+    def warm_up(self) -> None:
+        """ONNX Runtime and CUDA set things up on first use; that should not fall on a request."""
+        recipe = self.workspace.detector.recipe
+        grey = admit(np.full((recipe.height, recipe.width, 3), 128, np.uint8), Limits())
+        self.detect_batch([grey], [_DEFAULT_THRESHOLDS], [True])
+        self.workspace.take_totals()
 
     def detect(
         self,

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from boxwright.geometry import Placement
@@ -33,8 +34,12 @@ class Workspace(ABC):
         self.detector = manifest.detector
         self.serving = manifest.serving
         # Running totals, for metrics.
-        self.stage_seconds: dict[str, float] = defaultdict(float)
+        self._stage_seconds: dict[str, float] = defaultdict(float)
         self.decoder_fallbacks = 0
+
+    @property
+    def stage_seconds(self) -> dict[str, float]:
+        return self._stage_seconds
 
     @abstractmethod
     def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
@@ -64,6 +69,13 @@ class Workspace(ABC):
     def export(self, names: Sequence[str], spans: Sequence[slice]) -> list[dict[str, object]]:
         """Finish the batch, and give each span of slots as the next step's `load` takes it."""
 
+    def take_totals(self) -> tuple[dict[str, float], int]:
+        """Each stage's seconds, and the decoder's fallbacks, since they were last taken."""
+        totals = dict(self.stage_seconds), self.decoder_fallbacks
+        self.stage_seconds.clear()
+        self.decoder_fallbacks = 0
+        return totals
+
     @abstractmethod
     def is_usable(self) -> bool:
         """After an error: whether the next batch can succeed in this process."""
@@ -81,3 +93,16 @@ def open_workspace(manifest: Manifest, folder: Path, stage: Stage = "fused", gpu
     from boxwright.cpu.workspace import CpuWorkspace
 
     return CpuWorkspace(manifest, folder, stage)
+
+
+def open_lanes(manifest: Manifest, folder: Path, gpu_index: int = 0) -> Sequence[Workspace]:
+    """The hub's workspaces, each for one thread at a time. They share one instance's decoding budget."""
+    serving = manifest.serving
+    limits = replace(serving.limits, decode_budget_bytes=serving.limits.decode_budget_bytes // serving.lanes)
+    share = replace(manifest, serving=replace(serving, limits=limits))
+    if serving.device == "gpu":
+        from boxwright.cuda.lanes import Lane, SharedNetwork
+
+        shared = SharedNetwork(share, folder, gpu_index)
+        return [Lane(share, folder, shared) for _ in range(serving.lanes)]
+    return [open_workspace(share, folder) for _ in range(serving.lanes)]

@@ -7,21 +7,48 @@ import cv2
 import numpy as np
 
 from boxwright.cpu.network import CpuNetwork
-from boxwright.manifest import read_manifest
+from boxwright.hub.process import HubProcess
+from boxwright.hub.relay import Relay
+from boxwright.hub.sockets import hub_name
+from boxwright.manifest import Limits, read_manifest
 from boxwright.pictures import Picture
 from boxwright_client.contract import Thresholds
 
 Work = Callable[[Sequence[bytes]], None]
 
 
-def open_bare_work(folder: Path) -> Work:
-    if read_manifest(folder).serving.device == "gpu":
-        return _gpu_work(folder)
+_ANY_SIZE = Limits().max_image_pixels
+_HUBS: list[HubProcess] = []  # a hub ends when its handle is collected
+
+
+def open_bare_work(folder: Path, starts_hub: bool = False) -> Work:
+    serving = read_manifest(folder).serving
+    if serving.device == "gpu":
+        return _relayed_work(folder, starts_hub) if serving.has_hub else _gpu_work(folder)
     network = cpu_network(folder)
 
     def work(pictures: Sequence[bytes]) -> None:
         cpu_decode(pictures)
         network(pictures)
+
+    return work
+
+
+def unchecked(jpeg: bytes) -> Picture:
+    return Picture(jpeg, _ANY_SIZE, is_plain_jpeg=True, jpeg_orientation=1)
+
+
+def _relayed_work(folder: Path, starts_hub: bool) -> Work:
+    name = hub_name(folder, 0)
+    relay = Relay(name)
+    if starts_hub:
+        _HUBS.append(HubProcess(name, folder, 0, "comparison.bare_hub"))
+        _HUBS[-1].wait_until_ready()
+
+    def work(pictures: Sequence[bytes]) -> None:
+        relay.run_batch(
+            list(map(unchecked, pictures)), [Thresholds()] * len(pictures), [False] * len(pictures)
+        )
 
     return work
 
@@ -56,7 +83,7 @@ def _gpu_work(folder: Path) -> Work:
 
     def work(pictures: Sequence[bytes]) -> None:
         workspace.stream.activate()
-        decoder.decode([Picture(picture, 0, is_plain_jpeg=True) for picture in pictures])
+        decoder.decode([unchecked(picture) for picture in pictures])
         with workspace.turn(len(pictures)):
             workspace.network.replay(len(pictures))
             workspace.stream.synchronize()

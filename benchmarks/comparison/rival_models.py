@@ -42,7 +42,8 @@ class Bound:
     """Decodes, runs the engine, and returns five outputs of the usual size that mean nothing."""
 
     def initialize(self, args: dict[str, str]) -> None:
-        self._work = open_bare_work(Path(args["model_repository"], args["model_version"], NETWORK_FOLDER))
+        folder = Path(args["model_repository"], args["model_version"], NETWORK_FOLDER)
+        self._work = open_bare_work(folder, starts_hub=args["model_instance_name"].endswith("_0_0"))
         self._outputs = {
             contract.NUM_DETS: np.full((1, 1), _USUAL_DETECTIONS, np.int32),
             contract.DET_BOXES: np.zeros((1, _USUAL_DETECTIONS, 4), np.float32),

@@ -63,6 +63,17 @@ def test_letterbox_is_within_one_level_of_the_reference(stream, interpolation, s
 
 
 @pytest.mark.gpu
+def test_letterbox_takes_more_pictures_than_one_launch_holds(stream):
+    recipe = Recipe(height=4, width=4)
+    pictures = np.random.default_rng(0).integers(0, 256, (130, 4, 4, 3), np.uint8)
+    sources, canvases = on_gpu(stream, pictures), stream.zeros(pictures.shape, np.uint8)
+    Letterbox(stream, recipe, canvases).run(
+        [(sources.slot(slot), place(recipe, 4, 4)) for slot in range(130)]
+    )
+    assert np.array_equal(stream.download(canvases), pictures)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("nms", [True, False])
 @pytest.mark.parametrize("count", [1, 37, 513, 8400])
 def test_select_keeps_the_same_rows_as_the_reference(stream, count, nms):

@@ -34,6 +34,13 @@ def seen_by_pillow(data):
     return np.asarray(image.convert("RGBA"))
 
 
+def downloaded(stream, picture):
+    pixels = np.empty((picture.height, picture.width, 3), np.uint8)
+    stream.copy(pixels.ctypes.data, picture.pointer, pixels.nbytes)
+    stream.synchronize()
+    return pixels
+
+
 @pytest.fixture
 def decoded(device):
     """The pixels that a device's letterbox is given for a file."""
@@ -49,10 +56,7 @@ def decoded(device):
         (picture,) = decoder.decode([admit(data, Limits())])
         if isinstance(picture, RefusalError):
             raise picture
-        pixels = np.empty((picture.height, picture.width, 3), np.uint8)
-        stream.copy(pixels.ctypes.data, picture.pointer, pixels.nbytes)
-        stream.synchronize()
-        return pixels
+        return downloaded(stream, picture)
 
     with contextlib.closing(Decoder(stream, 1 << 20)) as decoder:
         yield decode_on_gpu
@@ -72,6 +76,39 @@ def test_every_exif_orientation_comes_out_upright(decoded, image_format):
         exif[0x0112] = orientation
         data = saved(image_format, exif=exif)
         assert mean_error(decoded(data), data) < 2, orientation
+
+
+@pytest.mark.parametrize("endian", "<>")
+def test_a_jpegs_orientation_is_read_in_either_byte_order(endian):
+    for orientation, expected in [*((value, value) for value in range(1, 9)), (None, 1), (9, 0)]:
+        exif = Image.Exif()
+        exif.endian = endian
+        exif.update({0x010F: "a camera", **({0x0112: orientation} if orientation else {})})
+        assert admit(saved("JPEG", exif=exif), Limits()).jpeg_orientation == expected
+    assert admit(saved("JPEG"), Limits()).jpeg_orientation == 1
+    assert admit(saved("JPEG", exif=exif.tobytes()[:20]), Limits()).jpeg_orientation == 0
+
+
+@pytest.mark.gpu
+def test_the_jpeg_engines_take_a_mixed_batch_and_leave_what_they_cannot_do():
+    from boxwright.cuda.hardware_jpeg import HardwareJpeg
+    from boxwright.cuda.stream import Stream
+
+    files = [saved("JPEG", progressive=True), saved("JPEG", "L"), saved("JPEG", subsampling=1)]
+    for orientation in [*range(1, 9), 6, 1]:
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        files.append(saved("JPEG", exif=exif))
+    pictures = dict(enumerate(admit(file, Limits()) for file in files))
+    larger_than_admitted = pictures[1]._replace(pixel_count=100)
+    stream = Stream()
+    with contextlib.closing(HardwareJpeg(stream)) as hardware:
+        if not hardware.is_available:
+            pytest.skip("this GPU has no JPEG engine")
+        decoded = hardware.decode({**pictures, 99: larger_than_admitted})
+        assert list(decoded) == list(range(1, len(files)))
+        for slot, picture in decoded.items():
+            assert mean_error(downloaded(stream, picture), files[slot]) < 2, slot
 
 
 def test_files_as_cameras_and_editors_save_them(decoded):

@@ -110,6 +110,22 @@ def test_flags_override_the_recipe_and_the_serving_defaults(boxwright, saved):
 
 
 @pytest.mark.parametrize(
+    ("flags", "lanes"),
+    [
+        ("--device gpu --instances 8", 3),
+        ("--device gpu --instances 8 --lanes 0", 0),
+        ("--device gpu --instances 2", 0),
+        ("--device cpu --instances 8", 0),
+        ("--device cpu --instances 2 --lanes 4", 4),
+    ],
+)
+def test_many_fused_workers_on_a_gpu_get_a_hub(flags, lanes, boxwright, saved):
+    boxwright("build", saved(exports.yolov8()), "--layout", "fused", "--precision", "fp32", *flags.split())
+
+    assert open_model(REPO, "export").manifest.serving.lanes == lanes
+
+
+@pytest.mark.parametrize(
     ("flags", "status", "cause"),
     [
         ("--size big", 2, "--size"),
@@ -122,6 +138,8 @@ def test_flags_override_the_recipe_and_the_serving_defaults(boxwright, saved):
         ("--mean nan", 1, "finite"),
         ("--pad 300", 1, "255"),
         ("--instances masks=2", 1, "the stages are preprocess, engine, postprocess"),
+        ("--lanes 2", 1, "--layout fused"),
+        ("--lanes 2 --layout fused", 1, "--instances of 2 or more"),
         ("--labels coco", 1, "80 labels"),
         ("--labels absent.txt", 1, "absent.txt"),
         ("--tensors --mean 0", 1, "recipe flags"),

@@ -111,8 +111,14 @@ def bare_command(repo, ports):
 
 def test_after_install_backend_triton_needs_only_the_repository(tmp_path, container):
     ports = free_ports(3)
+    publish(
+        tmp_path / "repo",
+        "hub",
+        with_serving(blob_detector(), layout="fused", instances={"fused": 2}, lanes=1),
+    )
     with plain_triton(bare_command(tmp_path / "repo", ports), ports, env=container) as server:
         assert infer(server, "blobs", [PICTURE])["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
+        assert infer(server, "hub", [PICTURE] * 8)["det_boxes"].tolist() == [[[16, 8, 48, 40]]] * 8
 
 
 @pytest.mark.slow

@@ -42,7 +42,7 @@ def own_kib(process):
 
 def memory_in_use(server, device):
     triton = psutil.Process(server.pid)
-    family = [triton, *triton.children()]
+    family = [triton, *triton.children(recursive=True)]
     used = {"host": sum(map(own_kib, family)) >> 10}
     if device == "gpu":
         # The whole card's, because in a container nvidia-smi cannot tell which processes are ours.

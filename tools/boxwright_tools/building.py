@@ -113,4 +113,8 @@ def _serving(prepared: Prepared, device: Device, options: BuildOptions) -> Servi
         if count := options.instances.get(stage, options.instances.get("")):
             instances[stage] = count
     limits = structs.replace(usual.limits, **options.limits)
-    return structs.replace(usual, instances=instances, limits=limits, **options.queue)
+    lanes = repository.default_lanes(usual.layout, device, instances) if "fused" in stages else 0
+    serving = structs.replace(usual, instances=instances, limits=limits, **{"lanes": lanes, **options.queue})
+    if serving.lanes and not (serving.has_hub and "fused" in stages):
+        raise BoxwrightError("--lanes needs a detector with --layout fused, and --instances of 2 or more")
+    return serving

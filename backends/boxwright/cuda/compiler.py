@@ -1,7 +1,10 @@
 """Compiles the `.cu` files with NVRTC for the GPU at hand, and launches their kernels."""
 
 import ctypes
-from functools import cache
+import struct
+from collections.abc import Sequence
+from functools import cache, partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +16,8 @@ from boxwright.cuda.stream import Stream
 
 SOURCES = Path(__file__).parent / "kernels"
 
-Argument = DeviceArray | PinnedArray | int | float
+Argument = DeviceArray | PinnedArray | int | float | bytes
+_CODES: dict[type, str] = {int: "i", float: "f"}
 
 
 @cache
@@ -47,24 +51,39 @@ class Kernel:
         self._stream = stream
         module = _load(source, stream.gpu.index, stream.gpu.capability)
         self._function = call(cu.cuModuleGetFunction, module, name.encode())
+        self._parameters: _Parameters | None = None
 
     def launch(self, grid: tuple[int, ...], *arguments: Argument) -> None:
-        """Arrays are passed as pointers, and numbers as 32 bits."""
-        values = tuple(getattr(argument, "pointer", argument) for argument in arguments)
-        types = tuple(_C_TYPES.get(type(argument), ctypes.c_void_p) for argument in arguments)
-        blocks = (*grid, 1, 1)[:3]
+        """Arrays are passed as pointers, numbers as 32 bits, and bytes as they are.
+
+        The first launch fixes each argument's type and size.
+        """
+        parameters = self._parameters = self._parameters or _Parameters(arguments)
+        parameters.fill(*[getattr(argument, "pointer", argument) for argument in arguments])
+        blocks, threads = (*grid, 1, 1)[:3], (self.threads, 1, 1)
         call(
             cu.cuLaunchKernel,
             self._function,
             *blocks,
-            self.threads,
-            1,
-            1,
+            *threads,
             0,
             self._stream.handle,
-            (values, types),
+            parameters.address,
             0,
         )
 
 
-_C_TYPES: dict[type, Any] = {int: ctypes.c_int, float: ctypes.c_float}
+class _Parameters:
+    """The values of a launch, and the list of their addresses that CUDA takes."""
+
+    def __init__(self, arguments: Sequence[Argument]) -> None:
+        codes = [
+            f"{len(argument)}s" if isinstance(argument, bytes) else _CODES.get(type(argument), "Q")
+            for argument in arguments
+        ]
+        layout = struct.Struct("=" + "".join(codes))
+        values = ctypes.create_string_buffer(layout.size)
+        starts = accumulate(map(struct.calcsize, codes[:-1]), initial=ctypes.addressof(values))
+        self._addresses = (ctypes.c_void_p * len(codes))(*starts)
+        self.address = ctypes.addressof(self._addresses)
+        self.fill = partial(layout.pack_into, values, 0)

@@ -1,4 +1,7 @@
-"""Brings a batch of pictures onto the GPU: plain JPEGs through nvImageCodec, the rest through OpenCV."""
+"""Brings a batch of pictures onto the GPU.
+
+Its JPEG engines take what they can, nvImageCodec the other plain JPEGs, and OpenCV the rest.
+"""
 
 import ctypes
 import importlib.util
@@ -9,32 +12,24 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import cv2
 import numpy as np
 
 from boxwright.cuda.driver import call, cu
+from boxwright.cuda.hardware_jpeg import DevicePicture as DevicePicture
+from boxwright.cuda.hardware_jpeg import HardwareJpeg
 from boxwright.cuda.memory import GrowingBuffers
 from boxwright.cuda.stream import Stream
-from boxwright.pictures import Picture, Pixels, decode
+from boxwright.manifest import Limits
+from boxwright.pictures import Picture, Pixels, admit, decode
 from boxwright.refusal import RefusalError
 from boxwright_client.errors import BoxwrightError
 
 # For the host's share of JPEG decoding, and for the formats that only OpenCV reads.
 _THREADS = min(4, len(os.sched_getaffinity(0)))
-# Otherwise a lone picture makes nvImageCodec 0.9 open a hardware session for each of the GPU's decoders. That
-# takes half a second, and some twenty workers use up the GPU's sessions.
-_OPTIONS = "nvjpeg_hw_decoder:force_legacy_batch=1"
 _CODECS_VARIABLE = "NVIMGCODEC_EXTENSIONS_PATH"
-
-
-class DevicePicture(NamedTuple):
-    """Upright, packed RGB."""
-
-    pointer: int
-    height: int
-    width: int
 
 
 class Decoder:
@@ -43,9 +38,9 @@ class Decoder:
         nvimgcodec = _import_jpeg_codec()
         self.fallbacks = 0
         self._stream = stream
-        kind = nvimgcodec.BackendKind
-        backends = [nvimgcodec.Backend(kind.HW_GPU_ONLY), nvimgcodec.Backend(kind.HYBRID_CPU_GPU)]
-        self._jpeg = nvimgcodec.Decoder(stream.gpu.index, _THREADS, backends, _OPTIONS)
+        self._hardware = HardwareJpeg(stream)
+        hybrid = nvimgcodec.Backend(nvimgcodec.BackendKind.HYBRID_CPU_GPU)
+        self._hybrid = nvimgcodec.Decoder(stream.gpu.index, _THREADS, [hybrid])
         self._threads = ThreadPoolExecutor(_THREADS)
         self._buffers = GrowingBuffers()
         self._held: list[Any] = []
@@ -54,13 +49,13 @@ class Decoder:
 
     def decode(self, pictures: Sequence[Picture]) -> list[DevicePicture | RefusalError]:
         """The pictures are valid until the next call, and the stream must be idle by then."""
-        results: dict[int, DevicePicture | RefusalError] = {}
         self._held = []
-        if plain := [index for index, picture in enumerate(pictures) if picture.is_plain_jpeg]:
-            self._held = self._jpeg.decode(
-                [pictures[index].content for index in plain], cuda_stream=self._stream.handle
-            )
-            for index, image in zip(plain, self._held, strict=True):
+        plain = {index: picture for index, picture in enumerate(pictures) if picture.is_plain_jpeg}
+        results: dict[int, DevicePicture | RefusalError] = {**self._hardware.decode(plain)}
+        if left := [index for index in plain if index not in results]:
+            files = [np.frombuffer(pictures[index].content, np.uint8) for index in left]
+            self._held = self._hybrid.decode(files, cuda_stream=self._stream.handle)
+            for index, image in zip(left, self._held, strict=True):
                 if image is not None:
                     layout = image.__cuda_array_interface__
                     results[index] = DevicePicture(layout["data"][0], *layout["shape"][:2])
@@ -70,18 +65,15 @@ class Decoder:
 
     def close(self) -> None:
         self._threads.shutdown()
+        self._hardware.close()
         self._held = []
 
     def _warm_up(self, max_batch: int) -> None:
-        """The size of nvImageCodec's first batch caps the hardware decoder's share of every later one.
-
-        It also starts another decoder for progressive files, and stalls whenever its buffers grow: noise
-        makes the files large.
-        """
+        """The decoders stall whenever their buffers grow: noise makes the files large."""
         noise = np.random.default_rng(0).integers(0, 256, (640, 640, 3), np.uint8)
         full_colour = [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]
         for options, count in ((full_colour, max_batch), ([cv2.IMWRITE_JPEG_PROGRESSIVE, 1], _THREADS)):
-            picture = Picture(cv2.imencode(".jpg", noise, options)[1].tobytes(), noise.size // 3, True)
+            picture = admit(cv2.imencode(".jpg", noise, options)[1].tobytes(), Limits())
             for batch in (count, 1):
                 self.decode([picture] * batch)
                 self._stream.synchronize()
@@ -90,7 +82,7 @@ class Decoder:
         self.fallbacks = 0
 
     def _through_host(self, pictures: Sequence[Picture]) -> list[DevicePicture | RefusalError]:
-        files = sum(isinstance(picture.content, bytes) for picture in pictures)
+        files = sum(not isinstance(picture.content, np.ndarray) for picture in pictures)
         self.fallbacks += files
         decoded = list((self._threads.map if files > 1 else map)(_decode_or_refuse, pictures))
         nbytes = sum(pixels.nbytes for pixels in decoded if isinstance(pixels, np.ndarray))

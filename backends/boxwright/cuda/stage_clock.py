@@ -14,21 +14,29 @@ class StageClock:
         self._totals = totals
         self._spare: list[Any] = []
         self._marks: list[tuple[str, Any]] = []
+        self._passed: list[tuple[str, Any]] = []
 
-    def begin(self, stage: str) -> None:
+    def begin(self, stage: str, stream: Stream | None = None) -> None:
         """Work queued from here on counts towards `stage`, or towards nothing if that is empty."""
         if self._marks and self._marks[-1][0] == stage:
             return
         event = self._spare.pop() if self._spare else call(cu.cuEventCreate, 0)
-        call(cu.cuEventRecord, event, self._stream.handle)
+        call(cu.cuEventRecord, event, (stream or self._stream).handle)
         self._marks.append((stage, event))
 
-    def wait(self) -> None:
-        """Wait for the stream, then add up the stages."""
+    def wait(self, add_up: bool = True) -> None:
+        """Wait for the stream. Stages that are not added up now are during the next wait, at no cost."""
         self.begin("")
         marks, self._marks = self._marks, []
-        self._spare += [event for _, event in marks]
+        self.add_up()
         self._stream.synchronize()
+        self._passed = marks
+        if add_up:
+            self.add_up()
+
+    def add_up(self) -> None:
+        marks, self._passed = self._passed, []
+        self._spare += [event for _, event in marks]
         for (stage, start), (_, stop) in pairwise(marks):
             if stage:
                 self._totals[stage] += call(cu.cuEventElapsedTime, start, stop) / 1000

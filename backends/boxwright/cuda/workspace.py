@@ -1,6 +1,6 @@
 """A batch on the GPU. Work is queued on one stream, and the host waits only for results."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -8,6 +8,7 @@ from boxwright.cuda.decoder import Decoder, DevicePicture
 from boxwright.cuda.handoff import Handoff
 from boxwright.cuda.letterbox import NO_PICTURE, Letterbox
 from boxwright.cuda.masks import MaskEncoder
+from boxwright.cuda.memory import DeviceArray
 from boxwright.cuda.network import CudaNetwork
 from boxwright.cuda.select import FinalSelect
 from boxwright.cuda.stage_clock import StageClock
@@ -30,7 +31,7 @@ class CudaWorkspace(Workspace):
     def __init__(self, manifest: Manifest, folder: Path, stage: Stage, gpu_index: int) -> None:
         super().__init__(manifest)
         self.stream = stream = Stream(gpu_index)
-        self._clock = StageClock(stream, self.stage_seconds)
+        self._clock = StageClock(stream, self._stage_seconds)
         detector, slots = self.detector, self.serving.max_batch
         given = {"postprocess": detector.outputs[:1], "masks": detector.outputs[1:]}.get(
             stage, [detector.pixels]
@@ -41,18 +42,23 @@ class CudaWorkspace(Workspace):
             self._decoder = Decoder(stream, self.serving.limits.decode_budget_bytes, slots)
             self._letterbox = Letterbox(stream, detector.recipe, self.tensors[PIXELS])
         if stage in ("fused", "engine"):
-            self.network = CudaNetwork(stream, manifest, folder, self.tensors)
-            self._check_outputs()
+            self._open_network(manifest, folder)
         if stage in ("fused", "postprocess"):
             self._select = FinalSelect(stream, self.tensors[CANDIDATES], detector.nms)
         if stage in ("fused", "masks") and detector.masks:
             self._masks = MaskEncoder(stream, detector.masks, detector.recipe, self.tensors)
         has_rivals = self.serving.layout == "fused" and self.serving.instances.get("fused", 1) > 1
-        self._turns = Turns(folder, gpu_index) if has_rivals else None
+        self._turns = Turns(folder, gpu_index) if has_rivals and not self.serving.has_hub else None
         self._handoff: Handoff | None = None
         if stage != "fused":
             outputs = self.tensors.keys() & {spec.name for spec in ports(manifest, stage).outputs}
             self._handoff = Handoff(stream, self.serving, self.tensors, outputs)
+
+    @property
+    def stage_seconds(self) -> dict[str, float]:
+        self.stream.activate()
+        self._clock.add_up()
+        return self._stage_seconds
 
     def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
         assert self._decoder is not None
@@ -121,13 +127,17 @@ class CudaWorkspace(Workspace):
             self._turns.close()
 
     def _finish(self) -> None:
-        self._clock.wait()
+        self._clock.wait(add_up=False)
         if self._handoff:
             self._handoff.release()
 
-    def _check_outputs(self) -> None:
+    def _open_network(self, manifest: Manifest, folder: Path) -> None:
+        self.network = CudaNetwork(self.stream, manifest, folder, self.tensors)
+        self._check_outputs(self.tensors)
+
+    def _check_outputs(self, tensors: Mapping[str, DeviceArray]) -> None:
         """The kernels trust these shapes."""
         for spec in self.detector.outputs:
-            array = self.tensors.get(spec.name)
+            array = tensors.get(spec.name)
             if array is None or (array.dtype.name, array.shape[1:]) != (spec.dtype, spec.shape):
                 raise BoxwrightError(f"the network does not give the {spec} of its manifest: build it again")

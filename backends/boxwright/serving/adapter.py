@@ -19,6 +19,7 @@ from boxwright.refusal import RefusalError
 from boxwright.serving.detector import DetectorHandler
 from boxwright.serving.jobs import Handler, Job, Reply
 from boxwright.serving.metrics import Metrics
+from boxwright.serving.relayed import RelayedHandler
 from boxwright.serving.tensors import TensorsHandler, open_runner
 from boxwright.wiring import SERVED_NAME_PARAMETER, STAGE_PARAMETER
 from boxwright.workspace import open_workspace
@@ -33,13 +34,15 @@ _WORTH_CANCELLING_S = 0.005
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         _check_numpy_round_trip()
-        parameters = json.loads(args["model_config"])["parameters"]
+        config = json.loads(args["model_config"])
+        parameters = config["parameters"]
         folder = Path(args["model_repository"]) / args["model_version"]
         manifest = read_manifest(folder)
         gpu_index = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else 0
-        self._handler = _open_handler(
-            manifest, folder, parameters[STAGE_PARAMETER]["string_value"], gpu_index
-        )
+        first_group = config["instance_group"][0]["name"]
+        favoured = args["model_instance_name"] in (first_group, f"{first_group}_0")
+        stage = parameters[STAGE_PARAMETER]["string_value"]
+        self._handler = _open_handler(manifest, folder, stage, gpu_index, favoured)
         self._handler.warm_up()
         self._metrics = _open_metrics(parameters[SERVED_NAME_PARAMETER]["string_value"])
         self._refusals: Counter[str] = Counter()
@@ -99,8 +102,10 @@ class TritonPythonModel:
         return [_error("the model failed on this batch; see the server's log", "INTERNAL") for _ in requests]
 
     def _keep_house(self) -> None:
-        """Publishes metrics while the worker is idle, and ends it if it is stuck."""
+        """Publishes metrics while the worker is idle, and ends it if it is stuck or its hub is gone."""
         while not self._stopping.wait(_HOUSEKEEPING_INTERVAL_S):
+            if isinstance(self._handler, RelayedHandler) and self._handler.has_lost_its_hub():
+                _end_worker("its hub has ended")
             if self._busy.acquire(blocking=False):
                 try:
                     self._publish()
@@ -117,9 +122,11 @@ class TritonPythonModel:
         self._published = time.monotonic()
 
 
-def _open_handler(manifest: Manifest, folder: Path, stage: Stage, gpu_index: int) -> Handler:
+def _open_handler(manifest: Manifest, folder: Path, stage: Stage, gpu_index: int, favoured: bool) -> Handler:
     if isinstance(manifest.model, Tensors):
         return TensorsHandler(manifest.model, open_runner(manifest, folder, gpu_index))
+    if manifest.serving.has_hub:
+        return RelayedHandler(manifest, folder, gpu_index, favoured)
     return DetectorHandler(open_workspace(manifest, folder, stage, gpu_index), stage)
 
 

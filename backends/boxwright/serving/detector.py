@@ -4,16 +4,13 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
-
 from boxwright.geometry import Placement, place
-from boxwright.manifest import CANDIDATES, PIXELS, Limits, Stage
-from boxwright.pictures import admit
+from boxwright.manifest import CANDIDATES, PIXELS, Stage
 from boxwright.pipeline import Found, Pipeline, to_found
 from boxwright.refusal import RefusalError
 from boxwright.serving.intake import Intake
 from boxwright.serving.jobs import Job, Reply, Tally, read_thresholds
-from boxwright.serving.replies import box_outputs, mask_output, pad_rows, size_output
+from boxwright.serving.replies import box_outputs, fused_replies, mask_output, pad_rows, size_output
 from boxwright.wiring import KEPT
 from boxwright.workspace import Workspace
 from boxwright_client import contract
@@ -39,18 +36,12 @@ class DetectorHandler:
         return self._work(jobs)
 
     def warm_up(self) -> None:
-        """ONNX Runtime and CUDA set things up on first use; that should not fall on a request."""
-        recipe = self._workspace.detector.recipe
         if self._stage == "fused":
-            grey = admit(np.full((recipe.height, recipe.width, 3), 128, np.uint8), Limits())
-            self._pipeline.detect_batch([grey], [Thresholds()], [True])
-        self.take_tally()
+            self._pipeline.warm_up()
 
     def take_tally(self) -> Tally:
         tally, self._tally = self._tally, Tally()
-        tally.stage_seconds = dict(self._workspace.stage_seconds)
-        self._workspace.stage_seconds.clear()
-        tally.decoder_fallbacks, self._workspace.decoder_fallbacks = self._workspace.decoder_fallbacks, 0
+        tally.add(*self._workspace.take_totals())
         return tally
 
     def is_usable(self) -> bool:
@@ -60,21 +51,7 @@ class DetectorHandler:
         self._workspace.close()
 
     def _fused(self, jobs: Sequence[Job]) -> list[Reply]:
-        intake = Intake(jobs, self._workspace.serving.limits)
-        outcomes: list[Found | RefusalError] = []
-        if intake.pictures:
-            outcomes = self._pipeline.detect_batch(intake.pictures, intake.thresholds, intake.want_masks)
-            self._tally.batch_sizes.append(len(outcomes))
-
-        replies: list[Reply] = []
-        for results in intake.by_job(outcomes):
-            if isinstance(results, RefusalError):
-                replies.append(results)
-                continue
-            tensors = self._boxes(results) | size_output([found.image_size for found in results])
-            masks = [found.masks for found in results if found.masks is not None]
-            replies.append(tensors | mask_output(masks) if masks else tensors)
-        return replies
+        return fused_replies(Intake(jobs, self._workspace.serving.limits), self._pipeline, self._tally)
 
     def _preprocess(self, jobs: Sequence[Job]) -> list[Reply]:
         intake = Intake(jobs, self._workspace.serving.limits)

@@ -31,6 +31,11 @@ class Tally:
     decoder_fallbacks: int = 0
     stage_seconds: dict[str, float] = field(default_factory=dict)
 
+    def add(self, stage_seconds: Mapping[str, float], decoder_fallbacks: int) -> None:
+        for stage, seconds in stage_seconds.items():
+            self.stage_seconds[stage] = self.stage_seconds.get(stage, 0) + seconds
+        self.decoder_fallbacks += decoder_fallbacks
+
 
 class Handler(Protocol):
     """The work of one Triton model."""

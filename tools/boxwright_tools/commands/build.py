@@ -88,6 +88,10 @@ def command(
     sparse_weights: precision_flags.SparseWeights = False,
     plugins: precision_flags.Plugins = None,
     dla_core: precision_flags.DlaCore = None,
+    lanes: Annotated[
+        int | None,
+        _serving("Batches that a fused model's hub works on at once; 0 for no hub.", min=0, max=16),
+    ] = None,
 ) -> None:
     """Turn a detector's export into a model in a Triton repository."""
     from boxwright_tools import building, describing
@@ -115,7 +119,7 @@ def command(
         target=target.value,
         max_batch=max_batch,
         instances=dict(map(_instance_count, instances or ())),
-        queue=_given(queue_delay_us=queue_delay_us, max_queue=max_queue),
+        queue=_given(queue_delay_us=queue_delay_us, max_queue=max_queue, lanes=lanes),
         limits=_given(
             max_image_bytes=max_image_bytes,
             max_image_pixels=max_image_pixels,

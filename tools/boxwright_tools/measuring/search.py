@@ -44,7 +44,10 @@ class Space:
         """Settings one change away, the changes that usually matter most first."""
         other: Layout = "fused" if serving.layout == "ensemble" else "ensemble"
         if other == "fused" or serving.target != "jetson":
-            yield self.spelled_out(replace(serving, layout=other, instances=self.defaults(other).instances))
+            usual = self.defaults(other)
+            yield self.spelled_out(
+                replace(serving, layout=other, instances=usual.instances, lanes=usual.lanes)
+            )
         yield from self._other_instances(serving, 1)
         if serving.max_batch > 1:
             yield replace(serving, max_batch=serving.max_batch // 2)

@@ -1,6 +1,6 @@
 """Triton model repositories: writing versions into them, and reading them back."""
 
-from boxwright_tools.repository.defaults import default_serving
+from boxwright_tools.repository.defaults import default_lanes, default_serving
 from boxwright_tools.repository.names import check_name
 from boxwright_tools.repository.reading import current_folder, current_version, list_models, open_model
 from boxwright_tools.repository.writing import publish
@@ -9,6 +9,7 @@ __all__ = [
     "check_name",
     "current_folder",
     "current_version",
+    "default_lanes",
     "default_serving",
     "list_models",
     "open_model",

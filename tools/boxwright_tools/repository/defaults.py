@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from typing import Literal
 
 from boxwright.manifest import Detector, Device, Layout, Limits, Manifest, Plan, RoiAlign, Serving, Stage
@@ -20,6 +21,8 @@ _GPU_INSTANCES: dict[Stage, int] = {
 }
 # With fewer cores than this, the counts above shrink in proportion: every instance is a busy process.
 _CORES_FOR_ALL_INSTANCES = 16
+# One decodes, one is in the network, and one waits to follow it.
+_LANES = 3
 _GPU_BATCH = 32
 # A batch costs the GPU about 1 ms beyond its images' work, which only a network this small notices.
 _SMALL_NETWORK_BATCH = 64
@@ -49,13 +52,20 @@ def default_serving(
         return Serving(layout="fused", device=device, target=target, max_batch=batch, limits=_JETSON_LIMITS)
     on_gpu = device == "gpu"
     gpu_batch = _SMALL_NETWORK_BATCH if layout == "fused" and _is_small(model) else _GPU_BATCH
+    # On the CPU one instance is enough, because ONNX Runtime spreads a batch over every core.
+    instances = _gpu_instances(manifest) if on_gpu else {}
     return Serving(
         layout=layout or "ensemble",
         device=device,
         max_batch=_batch(max_batch, gpu_batch if on_gpu else _CPU_BATCH, manifest),
-        # On the CPU one instance is enough, because ONNX Runtime spreads a batch over every core.
-        instances=_gpu_instances(manifest) if on_gpu else {},
+        instances=instances,
+        lanes=default_lanes(layout, device, instances),
     )
+
+
+def default_lanes(layout: Layout | None, device: Device, instances: Mapping[Stage, int]) -> int:
+    """The hub and the favoured worker hold a network each, so two workers would save nothing by a hub."""
+    return _LANES if layout == "fused" and device == "gpu" and instances.get("fused", 1) > 2 else 0
 
 
 def _batch(chosen: int | None, usual: int, manifest: Manifest) -> int:

@@ -68,10 +68,10 @@ class TritonProcess:
         return self._child.poll() is None
 
     def family(self) -> list[psutil.Process]:
-        """Triton and its workers."""
+        """Triton, its workers and their hubs."""
         with suppress(psutil.NoSuchProcess):
             triton = psutil.Process(self.pid)
-            return [triton, *triton.children()]
+            return [triton, *triton.children(recursive=True)]
         return []
 
     def workers(self, group: str) -> list[psutil.Process]:

@@ -5,6 +5,10 @@ struct Picture {
     int source_height, source_width, height, width, top, left;
 };
 
+struct Pictures {
+    Picture at[64];
+};
+
 enum Interpolation { BILINEAR, BICUBIC, ANTIALIASED };
 
 // The source pixels that one output pixel reads along one axis.
@@ -56,11 +60,11 @@ __device__ void resample(const Picture& picture, int y, int x, unsigned char* ou
 }
 
 // Grid: (output pixels, pictures). `pad` is 0x00BBGGRR.
-extern "C" __global__ void letterbox(const Picture* pictures, unsigned char* canvases, int first_slot, int height,
+extern "C" __global__ void letterbox(const Pictures pictures, unsigned char* canvases, int first_slot, int height,
                                      int width, int method, int pad) {
     const int index = blockIdx.x * blockDim.x + threadIdx.x;
     if (index >= height * width) return;
-    const Picture picture = pictures[blockIdx.y];
+    const Picture picture = pictures.at[blockIdx.y];
     unsigned char* out = canvases + ((size_t)(first_slot + blockIdx.y) * height * width + index) * 3;
     const int y = index / width - picture.top, x = index % width - picture.left;
     if (y < 0 || y >= picture.height || x < 0 || x >= picture.width) {

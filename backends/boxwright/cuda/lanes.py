@@ -1,0 +1,60 @@
+"""Workspaces for several threads, which decode side by side and queue their batches at one network."""
+
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+from boxwright.cuda.driver import call, cu
+from boxwright.cuda.network import CudaNetwork
+from boxwright.cuda.stream import Stream
+from boxwright.cuda.workspace import CudaWorkspace
+from boxwright.geometry import Placement
+from boxwright.manifest import PIXELS, Manifest
+from boxwright_client.contract import Thresholds
+
+# Sleeping through a batch frees a core, but waking takes up to 0.4 ms, which a small batch would notice.
+_IMAGES_WORTH_A_SLEEP = 8
+
+
+class SharedNetwork:
+    """Its one stream runs batches in the order that they were queued, with no gap between them."""
+
+    def __init__(self, manifest: Manifest, folder: Path, gpu_index: int) -> None:
+        self.stream = Stream(gpu_index)
+        pixels = manifest.detector.pixels
+        self.tensors = {PIXELS: self.stream.zeros((manifest.serving.max_batch, *pixels.shape), pixels.dtype)}
+        self.network = CudaNetwork(self.stream, manifest, folder, self.tensors)
+        self.queueing = threading.Lock()
+
+
+class Lane(CudaWorkspace):
+    def __init__(self, manifest: Manifest, folder: Path, shared: SharedNetwork) -> None:
+        self._shared = shared
+        super().__init__(manifest, folder, "fused", shared.stream.gpu.index)
+        flags = cu.CUevent_flags
+        self._spin_until_done = call(cu.cuEventCreate, flags.CU_EVENT_DISABLE_TIMING.value)
+        self._sleep_until_done = call(
+            cu.cuEventCreate, flags.CU_EVENT_DISABLE_TIMING.value | flags.CU_EVENT_BLOCKING_SYNC.value
+        )
+
+    def infer(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
+        # The host does the waiting. A stream that waited would hold up whatever is queued behind it.
+        self._finish()
+        shared, images = self._shared, len(placements)
+        done = self._spin_until_done if images < _IMAGES_WORTH_A_SLEEP else self._sleep_until_done
+        with shared.queueing:
+            self._clock.begin("network", shared.stream)
+            pixels = self.tensors[PIXELS]
+            shared.stream.copy(shared.tensors[PIXELS].pointer, pixels.pointer, images * pixels.slot_bytes)
+            shared.network.run(placements, thresholds)
+            for spec in self.detector.outputs:
+                own = self.tensors[spec.name]
+                shared.stream.copy(own.pointer, shared.tensors[spec.name].pointer, images * own.slot_bytes)
+            self._clock.begin("", shared.stream)
+            call(cu.cuEventRecord, done, shared.stream.handle)
+        call(cu.cuEventSynchronize, done)
+
+    def _open_network(self, manifest: Manifest, folder: Path) -> None:
+        self._check_outputs(self._shared.tensors)
+        for spec in self.detector.outputs:
+            self.tensors[spec.name] = self.stream.zeros((self.serving.max_batch, *spec.shape), spec.dtype)
