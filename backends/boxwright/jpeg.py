@@ -30,15 +30,24 @@ class JpegHeader(NamedTuple):
     is_plain: bool
 
 
+class JpegLayout(NamedTuple):
+    """What a GPU's JPEG engines must be told. The size is as stored."""
+
+    height: int
+    width: int
+    orientation: int  # EXIF's, from 1 to 8; 0 where the EXIF data is damaged
+    coding: bytes  # equal for files with the same kinds of segment, components and sampling
+
+
 def read_jpeg_header(data: bytes) -> JpegHeader:
-    return read_header_and_orientation(data)[0]
+    return read_header_and_layout(data)[0]
 
 
-def read_header_and_orientation(data: bytes) -> tuple[JpegHeader, int]:
-    """The orientation is EXIF's, from 1 to 8, or 0 where the EXIF data is damaged."""
+def read_header_and_layout(data: bytes) -> tuple[JpegHeader, JpegLayout]:
     frame_marker, frame = 0, b""
     orientation: int | None = None
     stored_as_rgb = False
+    markers = set()
     position = 2
     for _ in range(_MOST_SEGMENTS):
         position = data.find(b"\xff", position)
@@ -49,11 +58,14 @@ def read_header_and_orientation(data: bytes) -> tuple[JpegHeader, int]:
             position += 1
             continue
         start, position = position + 4, position + 2 + max(2, data[position + 2] << 8 | data[position + 3])
+        markers.add(marker)
         if marker == _START_OF_SCAN:
             # Decoders paint the missing part of a cut file grey and report success.
             if not data.endswith(_END_OF_IMAGE) and data.find(_END_OF_IMAGE, position) < 0:
                 raise RefusalError("truncated", "the JPEG is truncated: it has no end marker")
-            return _describe(frame_marker, frame, stored_as_rgb), 1 if orientation is None else orientation
+            header = _describe(frame_marker, frame, stored_as_rgb)
+            coding = bytes(sorted(markers)) + frame[5:] + data[start:position]
+            return header, JpegLayout(*header[:2], 1 if orientation is None else orientation, coding)
         if marker in _FRAMES and not frame:
             frame_marker, frame = marker, data[start:position]
         elif marker == _EXIF and orientation is None and data.startswith(_EXIF_PREFIX, start):

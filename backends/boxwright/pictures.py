@@ -31,8 +31,7 @@ class Picture(NamedTuple):
     is_plain_jpeg: bool = False
     # Set for WebP alone, whose EXIF orientation only some OpenCV versions apply.
     orientation: int | None = None
-    # A JPEG's EXIF orientation, for the GPU's JPEG engines. 0: not known.
-    jpeg_orientation: int = 0
+    jpeg_layout: jpeg.JpegLayout | None = None
 
 
 def admit(content: bytes | Pixels, limits: Limits) -> Picture:
@@ -49,9 +48,9 @@ def admit(content: bytes | Pixels, limits: Limits) -> Picture:
         limit = limits.max_image_bytes
         raise RefusalError("too_large", f"the image has {len(content):,} bytes, and the limit is {limit:,}")
     if content.startswith(jpeg.SIGNATURE):
-        header, orientation = jpeg.read_header_and_orientation(content)
+        header, layout = jpeg.read_header_and_layout(content)
         pixel_count = _count_pixels(header.height, header.width, limits)
-        return Picture(content, pixel_count, header.is_plain, jpeg_orientation=orientation)
+        return Picture(content, pixel_count, header.is_plain, jpeg_layout=layout)
     return _admit_other_format(content, limits)
 
 

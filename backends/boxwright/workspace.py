@@ -49,6 +49,10 @@ class Workspace(ABC):
         """Goes around `infer` and `select`, to keep the model's other workers off the device meanwhile."""
         return nullcontext()
 
+    def pinned(self, memory: memoryview) -> AbstractContextManager[None]:
+        """While this lasts, the device reads pictures from `memory` faster. Any thread may call it."""
+        return nullcontext()
+
     @abstractmethod
     def infer(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
         """Run the network from PIXELS to CANDIDATES and any mask tensors."""

@@ -10,14 +10,14 @@ from boxwright.cpu.network import CpuNetwork
 from boxwright.hub.process import HubProcess
 from boxwright.hub.relay import Relay
 from boxwright.hub.sockets import hub_name
-from boxwright.manifest import Limits, read_manifest
+from boxwright.jpeg import read_header_and_layout
+from boxwright.manifest import read_manifest
 from boxwright.pictures import Picture
 from boxwright_client.contract import Thresholds
 
 Work = Callable[[Sequence[bytes]], None]
 
 
-_ANY_SIZE = Limits().max_image_pixels
 _HUBS: list[HubProcess] = []  # a hub ends when its handle is collected
 
 
@@ -35,7 +35,8 @@ def open_bare_work(folder: Path, starts_hub: bool = False) -> Work:
 
 
 def unchecked(jpeg: bytes) -> Picture:
-    return Picture(jpeg, _ANY_SIZE, is_plain_jpeg=True, jpeg_orientation=1)
+    """The header is read only because the decoder must be told the size."""
+    return Picture(jpeg, 0, is_plain_jpeg=True, jpeg_layout=read_header_and_layout(jpeg)[1])
 
 
 def _relayed_work(folder: Path, starts_hub: bool) -> Work:

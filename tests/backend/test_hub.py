@@ -1,5 +1,6 @@
 """A real hub process and its relays, without Triton."""
 
+import mmap
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -8,12 +9,12 @@ from contextlib import ExitStack, closing
 import cv2
 import pytest
 
+from boxwright.hub import messages, sockets
 from boxwright.hub import relay as relay_module
-from boxwright.hub import sockets
 from boxwright.hub.process import HubProcess
 from boxwright.hub.relay import Relay
 from boxwright.manifest import Limits, Serving
-from boxwright.pictures import admit
+from boxwright.pictures import Picture, admit
 from boxwright.pipeline import open_pipeline
 from boxwright.refusal import RefusalError
 from boxwright_client.contract import Thresholds
@@ -99,11 +100,22 @@ def test_the_hub_outlasts_a_failed_batch_an_outsized_one_and_a_stray_caller(fold
         with pytest.raises(BoxwrightError, match="Traceback"):
             relay.run_batch(pictures, thresholds, want_masks[:1])
     sockets.connect(sockets.hub_name(folder, 0)).close()
-    monkeypatch.setattr(relay_module, "_RETAINED_BYTES", 1 << 16)
+    monkeypatch.setattr(relay_module, "_RETAINED_BYTES", messages.PINNED_BYTES)
+    outsized = [admit(blob_picture(3000, 4000), Limits()), *pictures[1:]]
     for _ in range(2):
-        assert comparable(relay.run_batch(pictures, thresholds, want_masks)) == expected
-        assert os.fstat(relay._area_file).st_blocks * 512 == 1 << 16
+        assert comparable(relay.run_batch(outsized, thresholds, want_masks))[1:] == expected[1:]
+        assert os.fstat(relay._area_file).st_blocks * 512 <= messages.PINNED_BYTES
+    assert comparable(relay.run_batch(pictures, thresholds, want_masks)) == expected
     assert hub.is_running()
+
+
+def test_no_picture_lies_partly_in_pinned_memory(monkeypatch):
+    monkeypatch.setattr(messages, "PINNED_BYTES", 10)
+    pictures = [Picture(content, 1) for content in (b"first", b"second", b"third")]
+    area = mmap.mmap(-1, 100)
+    parcels = messages.pack_pictures(pictures, area)
+    assert [parcel[:2] for parcel in parcels] == [(0, 5), (10, 16), (16, 21)]
+    assert messages.unpack_pictures(parcels, memoryview(area)) == pictures
 
 
 def test_a_hub_that_cannot_start_says_why(tmp_path, opened):

@@ -84,9 +84,9 @@ def test_a_jpegs_orientation_is_read_in_either_byte_order(endian):
         exif = Image.Exif()
         exif.endian = endian
         exif.update({0x010F: "a camera", **({0x0112: orientation} if orientation else {})})
-        assert admit(saved("JPEG", exif=exif), Limits()).jpeg_orientation == expected
-    assert admit(saved("JPEG"), Limits()).jpeg_orientation == 1
-    assert admit(saved("JPEG", exif=exif.tobytes()[:20]), Limits()).jpeg_orientation == 0
+        assert admit(saved("JPEG", exif=exif), Limits()).jpeg_layout.orientation == expected
+    assert admit(saved("JPEG"), Limits()).jpeg_layout.orientation == 1
+    assert admit(saved("JPEG", exif=exif.tobytes()[:20]), Limits()).jpeg_layout.orientation == 0
 
 
 @pytest.mark.gpu
@@ -94,21 +94,53 @@ def test_the_jpeg_engines_take_a_mixed_batch_and_leave_what_they_cannot_do():
     from boxwright.cuda.hardware_jpeg import HardwareJpeg
     from boxwright.cuda.stream import Stream
 
-    files = [saved("JPEG", progressive=True), saved("JPEG", "L"), saved("JPEG", subsampling=1)]
-    for orientation in [*range(1, 9), 6, 1]:
-        exif = Image.Exif()
-        exif[0x0112] = orientation
-        files.append(saved("JPEG", exif=exif))
-    pictures = dict(enumerate(admit(file, Limits()) for file in files))
-    larger_than_admitted = pictures[1]._replace(pixel_count=100)
+    def mixed_batch(seed):
+        chance, files = random.Random(seed), [saved("JPEG", progressive=True), saved("JPEG", "L")]
+        for _ in range(40):
+            file, exif = io.BytesIO(), Image.Exif()
+            exif[0x0112] = chance.choice([1, chance.randint(1, 8)])
+            image = Image.fromarray(SCENE).resize((chance.randint(96, 700), chance.randint(64, 700)))
+            image.save(file, "JPEG", exif=exif, quality=95, subsampling=chance.randrange(3))
+            files.append(file.getvalue())
+        return files
+
     stream = Stream()
     with contextlib.closing(HardwareJpeg(stream)) as hardware:
         if not hardware.is_available:
             pytest.skip("this GPU has no JPEG engine")
-        decoded = hardware.decode({**pictures, 99: larger_than_admitted})
-        assert list(decoded) == list(range(1, len(files)))
-        for slot, picture in decoded.items():
-            assert mean_error(downloaded(stream, picture), files[slot]) < 2, slot
+        for files in map(mixed_batch, range(3)):
+            pictures = dict(enumerate(admit(file, Limits()) for file in files))
+            misread = pictures[1]._replace(jpeg_layout=pictures[1].jpeg_layout._replace(height=8))
+            decoded = hardware.decode({**pictures, 99: misread})
+            assert list(decoded) == list(range(1, len(files)))
+            for slot, picture in decoded.items():
+                assert mean_error(downloaded(stream, picture), files[slot]) < 2, slot
+
+
+@pytest.mark.gpu
+def test_a_jpeg_larger_than_we_read_it_to_be_stays_within_its_room():
+    from boxwright.cuda.hardware_jpeg import HardwareJpeg
+    from boxwright.cuda.stream import Stream
+
+    honest, stream = admit(saved("JPEG"), Limits()), Stream()
+    misread = honest._replace(jpeg_layout=honest.jpeg_layout._replace(height=32))
+    with contextlib.closing(HardwareJpeg(stream)) as hardware:
+        if not hardware.is_available:
+            pytest.skip("this GPU has no JPEG engine")
+        whole = hardware.decode({0: honest})[0]
+        stream.clear(whole.pointer, SCENE.nbytes)
+        stream.synchronize()
+        assert hardware.decode({0: misread})[0].pointer == whole.pointer
+        written = downloaded(stream, whole).any(axis=(1, 2))
+    assert written.tolist() == [True] * 32 + [False] * 32
+
+
+def test_only_files_that_are_coded_alike_share_a_coding():
+    def coding(mode="RGB", **options):
+        return admit(saved("JPEG", mode, **options), Limits()).jpeg_layout.coding
+
+    assert coding(quality=30) == coding(quality=90, optimize=True)
+    assert len({coding(), coding("L"), coding(progressive=True), coding(subsampling=0)}) == 4
 
 
 def test_files_as_cameras_and_editors_save_them(decoded):

@@ -5,15 +5,18 @@ for each picture. Here a batch is one call, into memory that is used again.
 """
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
+from boxwright.cuda.driver import CudaError
 from boxwright.cuda.memory import GrowingBuffers
 from boxwright.cuda.stream import Stream
+from boxwright.jpeg import JpegLayout
 from boxwright.pictures import Picture
 
 # From nvjpeg.h. Every function returns 0 for success.
@@ -21,23 +24,18 @@ _BACKEND_HARDWARE = 3
 _UPSAMPLE_AS_LIBJPEG_DOES = 1 << 5
 _OUTPUT_PACKED_RGB = 5
 _FULL_CHROMA = 0
-_ORIENTATIONS = range(1, 9)
-_FIRST_SIDEWAYS_ORIENTATION = 5
+_WHOLE_PICTURE = (0, 0, -1, -1)
+
+_SIDEWAYS = (5, 6, 7, 8)
 _ALIGNMENT = 256
+_USUAL_SIDES = range(32, 8193)
+_MOST_PRECEDENTS = 256
 
 
 class DevicePicture(NamedTuple):
     """Upright, packed RGB."""
 
     pointer: int
-    height: int
-    width: int
-
-
-class _File(NamedTuple):
-    address: int
-    nbytes: int
-    settings: int
     height: int
     width: int
 
@@ -50,7 +48,8 @@ class HardwareJpeg:
         self._stream = c_void_p(stream.handle)
         self._buffers = GrowingBuffers()
         self._library, self._state, self._header = c_void_p(), c_void_p(), c_void_p()
-        self._settings = {orientation: c_void_p() for orientation in _ORIENTATIONS}
+        self._settings: list[c_void_p] = []
+        self._precedents: set[bytes] = set()
         self.is_available = self._start()
 
     def decode(self, pictures: Mapping[int, Picture]) -> dict[int, DevicePicture]:
@@ -58,27 +57,28 @@ class HardwareJpeg:
 
         The results are valid until the next call, and the stream must be idle by then.
         """
-        files = {slot: file for slot, picture in pictures.items() if (file := self._inspect(picture))}
-        if not files:
+        taken = [
+            (slot, layout, address, len(picture.content))
+            for slot, picture in pictures.items()
+            if (layout := picture.jpeg_layout)
+            and self._takes(layout, address := _address(picture), len(picture.content))
+        ]
+        if not taken:
             return {}
-        room = [-(-3 * file.height * file.width // _ALIGNMENT) * _ALIGNMENT for file in files.values()]
-        pointer = self._buffers.device("pixels", sum(room)).pointer
-        decoded = {}
-        targets: list[int] = []  # for each picture, four planes' addresses and then their pitches
-        for (slot, file), nbytes in zip(files.items(), room, strict=True):
-            decoded[slot] = DevicePicture(pointer, file.height, file.width)
-            targets += (pointer, 0, 0, 0, 3 * file.width, 0, 0, 0)
-            pointer += nbytes
-        addresses, lengths, settings, _, _ = zip(*files.values(), strict=True)
+        slots, layouts, addresses, lengths = zip(*taken, strict=True)
+        decoded = self._make_room(layouts)
+        # For each picture, four planes' addresses and then their pitches.
+        targets = [value for at, _, width in decoded for value in (at, 0, 0, 0, 3 * width, 0, 0, 0)]
+        settings = [self._fresh_settings(index, layout) for index, layout in enumerate(layouts)]
         arrays = ((c_size_t * len(values))(*values) for values in (addresses, lengths, targets, settings))
         failed = self._slow.nvjpegDecodeBatchedInitialize(
-            self._library, self._state, len(files), 1, _OUTPUT_PACKED_RGB
+            self._library, self._state, len(taken), 1, _OUTPUT_PACKED_RGB
         ) or self._slow.nvjpegDecodeBatchedEx(self._library, self._state, *arrays, self._stream)
-        return {} if failed else decoded
+        return {} if failed else dict(zip(slots, decoded, strict=True))
 
     def close(self) -> None:
         self.is_available = False
-        for settings in filter(None, self._settings.values()):
+        for settings in self._settings:
             self._slow.nvjpegDecodeParamsDestroy(settings)
         for handle, destroy in (
             (self._header, self._slow.nvjpegJpegStreamDestroy),
@@ -101,29 +101,58 @@ class HardwareJpeg:
             or nvjpeg.nvjpegDecodeBatchedPreAllocate(
                 library, self._state, 1, 1, 1, _FULL_CHROMA, _OUTPUT_PACKED_RGB
             )
-            or any(
-                nvjpeg.nvjpegDecodeParamsCreate(library, byref(settings))
-                or nvjpeg.nvjpegDecodeParamsSetExifOrientation(settings, orientation)
-                for orientation, settings in self._settings.items()
-            )
         )
 
-    def _inspect(self, picture: Picture) -> _File | None:
-        settings = self._settings.get(picture.jpeg_orientation)
-        if not (self.is_available and settings):
-            return None
+    def _takes(self, layout: JpegLayout, address: int, nbytes: int) -> bool:
+        """Asking nvJPEG takes 30 us, a third of a small network's time, so usual files go by precedent."""
+        if not (self.is_available and layout.orientation):
+            return False
+        is_usual = layout.orientation == 1 and layout.height in _USUAL_SIDES and layout.width in _USUAL_SIDES
+        if is_usual and layout.coding in self._precedents:
+            return True
         nvjpeg, library, header = self._quick, self._library, self._header
-        address, nbytes = np.frombuffer(picture.content, np.uint8).ctypes.data, len(picture.content)
         unsupported, height, width = c_int(), c_uint(), c_uint()
         if (
             nvjpeg.nvjpegJpegStreamParseHeader(library, c_void_p(address), c_size_t(nbytes), header)
-            or nvjpeg.nvjpegDecodeBatchedSupportedEx(library, header, settings, byref(unsupported))
+            or nvjpeg.nvjpegDecodeBatchedSupported(library, header, byref(unsupported))
             or unsupported
-            # The size that nvJPEG reads is the size that it will write, whatever we made of the header.
             or nvjpeg.nvjpegJpegStreamGetFrameDimensions(header, byref(width), byref(height))
-            or not 0 < height.value * width.value <= picture.pixel_count
+            or (height.value, width.value) != layout[:2]
         ):
-            return None
-        if picture.jpeg_orientation >= _FIRST_SIDEWAYS_ORIENTATION:
-            height, width = width, height
-        return _File(address, nbytes, settings.value or 0, height.value, width.value)
+            return False
+        if len(self._precedents) >= _MOST_PRECEDENTS:
+            self._precedents.clear()
+        self._precedents.add(layout.coding)
+        return True
+
+    def _make_room(self, layouts: Sequence[JpegLayout]) -> list[DevicePicture]:
+        room = [-(-3 * layout.height * layout.width // _ALIGNMENT) * _ALIGNMENT for layout in layouts]
+        starts = accumulate(room[:-1], initial=self._buffers.device("pixels", sum(room)).pointer)
+        return [
+            DevicePicture(start, width, height)
+            if orientation in _SIDEWAYS
+            else DevicePicture(start, height, width)
+            for start, (height, width, orientation, _) in zip(starts, layouts, strict=True)
+        ]
+
+    def _fresh_settings(self, index: int, layout: JpegLayout) -> int:
+        """nvJPEG writes each picture's size into its settings, and would crop the next picture to that."""
+        if index == len(self._settings):
+            settings = c_void_p()
+            _check(self._quick.nvjpegDecodeParamsCreate(self._library, byref(settings)))
+            self._settings.append(settings)
+        settings = self._settings[index]
+        # A file taken by precedent stays within its room, even if nvJPEG reads another size in it.
+        region = (0, 0, layout.width, layout.height) if layout.orientation == 1 else _WHOLE_PICTURE
+        _check(self._quick.nvjpegDecodeParamsSetExifOrientation(settings, layout.orientation))
+        _check(self._quick.nvjpegDecodeParamsSetROI(settings, *region))
+        return settings.value or 0
+
+
+def _address(picture: Picture) -> int:
+    return int(np.frombuffer(picture.content, np.uint8).ctypes.data)
+
+
+def _check(status: int) -> None:
+    if status:
+        raise CudaError(f"nvJPEG refused a picture's settings with status {status}")

@@ -1,8 +1,11 @@
 """Workspaces for several threads, which decode side by side and queue their batches at one network."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+import numpy as np
 
 from boxwright.cuda.driver import call, cu
 from boxwright.cuda.network import CudaNetwork
@@ -36,6 +39,17 @@ class Lane(CudaWorkspace):
         self._sleep_until_done = call(
             cu.cuEventCreate, flags.CU_EVENT_DISABLE_TIMING.value | flags.CU_EVENT_BLOCKING_SYNC.value
         )
+
+    @contextmanager
+    def pinned(self, memory: memoryview) -> Iterator[None]:
+        self.stream.activate()
+        address = np.frombuffer(memory, np.uint8).ctypes.data
+        (refused,) = cu.cuMemHostRegister(address, memory.nbytes, 0)  # then copies are only slower
+        try:
+            yield
+        finally:
+            if not refused:
+                cu.cuMemHostUnregister(address)
 
     def infer(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
         # The host does the waiting. A stream that waited would hold up whatever is queued behind it.

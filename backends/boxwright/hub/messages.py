@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from boxwright.geometry import Placement
+from boxwright.jpeg import JpegLayout
 from boxwright.pictures import Picture
 from boxwright.pipeline import Selected
 from boxwright.refusal import Cause, RefusalError
@@ -15,6 +16,8 @@ from boxwright_client.contract import Thresholds
 
 # Address space only: a page takes memory once it is written.
 AREA_BYTES = 1 << 36
+# The hub pins this much of it, so that the GPU fetches files by itself. A batch of 1080p JPEGs fits.
+PINNED_BYTES = 32 << 20
 
 
 class Parcel(NamedTuple):
@@ -26,7 +29,7 @@ class Parcel(NamedTuple):
     pixel_count: int
     is_plain_jpeg: bool
     orientation: int | None
-    jpeg_orientation: int
+    jpeg_layout: JpegLayout | None
 
 
 class Order(NamedTuple):
@@ -56,10 +59,12 @@ def pack_pictures(pictures: Sequence[Picture], area: mmap.mmap) -> list[Parcel]:
     area.seek(0)
     parcels = []
     for picture in pictures:
-        content, start = picture.content, area.tell()
-        shape = None
+        content, shape = picture.content, None
         if isinstance(content, np.ndarray):
             shape, content = content.shape, np.ascontiguousarray(content).data
+        if area.tell() < PINNED_BYTES < area.tell() + memoryview(content).nbytes:
+            area.seek(PINNED_BYTES)  # CUDA cannot copy from memory that is pinned only in part
+        start = area.tell()
         area.write(content)
         parcels.append(Parcel(start, area.tell(), shape, *picture[1:]))
     return parcels

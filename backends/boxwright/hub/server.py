@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from queue import LifoQueue
@@ -19,11 +19,12 @@ _ORDERS = msgpack.Decoder(messages.Order)
 
 
 class Hub:
-    def __init__(self, name: str, lanes: Iterable[Pipeline]) -> None:
+    def __init__(self, name: str, lanes: Sequence[Pipeline]) -> None:
         # Last in, first out: a light load stays on one lane, whose caches are warm.
         self._free: LifoQueue[Pipeline] = LifoQueue()
         for lane in lanes:
             self._free.put(lane)
+        self._pinned = lanes[0].workspace.pinned
         self._listener = sockets.listen(name)
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -42,7 +43,7 @@ class Hub:
                 return
             with os.fdopen(area_files[0], "rb") as file:
                 area = memoryview(mmap.mmap(file.fileno(), messages.AREA_BYTES))
-            with Connection(link.detach()) as worker:
+            with Connection(link.detach()) as worker, self._pinned(area[: messages.PINNED_BYTES]):
                 while True:
                     order = _ORDERS.decode(worker.recv_bytes())
                     worker.send_bytes(msgpack.encode(self._run(order, area)))
