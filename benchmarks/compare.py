@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
-from comparison import builds, cpu_line, limits, ours, report, rivals
+from comparison import builds, cpu_line, limits, memory, ours, report, rivals
 from comparison.study import CORES, Study
 
 from boxwright.cuda.probe import find_gpus
@@ -30,6 +30,7 @@ _PARTS = {
     "client-side": ["stock"],
     "ensemble": ["ensemble"],
     "limits": ["fused"],
+    "memory": ["fused"],
     "cpu": list(cpu_line.MODELS),
     "report": [],
 }
@@ -96,7 +97,13 @@ def _sessions(study: Study, parts: Collection[str]) -> Iterator[tuple[str, Calla
         yield "bound", partial(rivals.bound, study)
     if any(wanted := [part in parts for part in ("baseline", "client-side")]):
         yield "baseline or client-side", partial(rivals.stock_rivals, study, *wanted)
-    for part, run in (("ensemble", ours.ensemble), ("limits", limits.limits), ("cpu", cpu_line.cpu_line)):
+    alone = {
+        "ensemble": ours.ensemble,
+        "limits": limits.limits,
+        "memory": memory.memory,
+        "cpu": cpu_line.cpu_line,
+    }
+    for part, run in alone.items():
         if part in parts:
             yield part, partial(run, study)
 

@@ -1,6 +1,6 @@
 """The whole path from pictures to detections in one process, with or without Triton."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from boxwright.workspace import Kept, Workspace, open_workspace
 from boxwright_client.contract import Thresholds
 
 _DEFAULT_THRESHOLDS = Thresholds()
+_MADE_UP_ROWS = np.zeros((4, 7), np.float32)
 
 
 class Found(NamedTuple):
@@ -48,9 +49,15 @@ class Selected(NamedTuple):
         ]
 
 
+# Goes through the work of answering, with a made-up result, while a GPU runs the network on a lone picture.
+# A lightly loaded worker's CPU caches are cold by each request, and the real answer then finds them warm.
+Rehearsal = Callable[[Found], None]
+
+
 class Pipeline:
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, rehearse: Rehearsal | None = None) -> None:
         self.workspace = workspace
+        self._rehearse = rehearse
         self._stand_in = place(workspace.detector.recipe, 1, 1)
 
     def detect_batch(
@@ -67,6 +74,8 @@ class Pipeline:
         placements = [outcome if isinstance(outcome, Placement) else self._stand_in for outcome in outcomes]
         with self.workspace.turn(len(placements)):
             self.workspace.infer(placements, thresholds)
+            if self._rehearse and len(placements) == 1:
+                self._rehearse(to_found(_MADE_UP_ROWS, placements[0]))
             kept = self.workspace.select(thresholds)
         masks: Sequence[list[bytes] | None] = [None] * len(kept)
         if self.workspace.detector.masks and any(want_masks):

@@ -1,4 +1,4 @@
-"""The bare engine, the bare decoder, and the GPU memory of one instance."""
+"""The bare engine and the bare decoder."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -7,8 +7,6 @@ from pathlib import Path
 from statistics import median
 
 from boxwright.manifest import read_manifest
-from boxwright.pipeline import open_pipeline
-from boxwright_tools.measuring.server_metrics import local_gpu_memory_mib
 from comparison import bare_work
 from comparison.builds import folder_of, in_own_process
 from comparison.study import REPEATS, Study
@@ -21,9 +19,6 @@ def limits(study: Study) -> None:
     for name, rates in in_own_process(_rates, folder, batch, picture_sets).items():
         spread = [round(min(rates), 2), round(max(rates), 2)]
         study.record(name, images_per_second=round(median(rates), 2), spread=spread, setting={"batch": batch})
-    gained_mib = in_own_process(_instance_memory_mib, folder, (study.pictures_1080p * batch)[:batch])
-    if study.on_gpu and gained_mib is not None:
-        study.record("instance", gpu_gb=round(gained_mib * 2**20 / 1e9, 3), max_batch=batch)
 
 
 def _rates(folder: Path, batch: int, picture_sets: dict[str, list[bytes]]) -> dict[str, list[float]]:
@@ -44,13 +39,3 @@ def _cpu_rate(work: bare_work.Work, pictures: Sequence[bytes]) -> float:
     started = time.perf_counter()
     work(pictures)
     return len(pictures) / (time.perf_counter() - started)
-
-
-def _instance_memory_mib(folder: Path, full_batch: Sequence[bytes]) -> float | None:
-    """What the GPU's total gains from a process that does an instance's work, its CUDA context included."""
-    before = local_gpu_memory_mib()
-    with open_pipeline(folder) as pipeline:
-        for _ in range(REPEATS):
-            pipeline.detect(full_batch)
-        after = local_gpu_memory_mib()
-    return None if before is None or after is None else after - before

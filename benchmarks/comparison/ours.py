@@ -14,6 +14,7 @@ from boxwright_tools.measuring.perf_analyzer import Load, Measurement, measure, 
 from boxwright_tools.server import Server
 from comparison.builds import folder_of
 from comparison.client_processes import AtThreshold, client_processes
+from comparison.memory import gpu_gb
 from comparison.study import REPEATS, Setting, Study
 
 # Each sends about 2,000 requests a second.
@@ -42,7 +43,7 @@ def fused(study: Study, throughput: bool, large: bool, low_score: bool) -> None:
 @contextmanager
 def _served(study: Study, name: str) -> Iterator[Server]:
     """The caches were filled after the build, so this start is as a restart would be."""
-    started = time.monotonic()
+    before_gb, started = gpu_gb(), time.monotonic()
     with study.serving(study.scratch / name) as server:
         ready_seconds = round(time.monotonic() - started, 1)
         manifest = read_manifest(folder_of(study, name))
@@ -52,6 +53,8 @@ def _served(study: Study, name: str) -> Iterator[Server]:
         )
         study.record(name, detections=study.count_detections(server, name))
         yield server
+        if study.on_gpu:
+            study.record(name, server_gpu_gb=round(gpu_gb() - before_gb, 2))
 
 
 def _serving(study: Study, name: str) -> Serving:

@@ -53,7 +53,7 @@ _TARGETS = (
     _Target("1080p, fused / bare decoder", "fused_1080p", "decoder_1080p", 0.7),
     _Target("Score 0.001 / score 0.25", "fused_low_score", "fused", 0.5),
     _Target("AP's distance from the reference", "fused_low_score", None, 0.003, "ap_distance", False),
-    _Target("GPU memory of an instance, GB", "instance", None, 2, "gpu_gb", False),
+    _Target("GPU memory of the largest process at batch 32, GB", "instance", None, 2, "gpu_gb", False),
     _Target("Warm restart of fused, s", "fused", None, 20, "ready_seconds", False),
     _Target("Warm restart of the ensemble, s", "ensemble", None, 20, "ready_seconds", False),
     _Target("CPU ensemble / bare loop", "cpu_ensemble", "cpu_bare_loop", 0.85),

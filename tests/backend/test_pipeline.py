@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from boxwright.geometry import place
 from boxwright.manifest import Graph, Limits, Recipe
 from boxwright.pictures import admit
+from boxwright.pipeline import Pipeline
 from boxwright.refusal import RefusalError
 from boxwright_client import rle
 from boxwright_client.contract import Thresholds
@@ -64,6 +65,14 @@ def test_a_file_that_does_not_decode_fails_alone(pipeline_of, budget):
     assert isinstance(broken, RefusalError)
     for found in (first, last):
         assert found.boxes[0] == pytest.approx([16, 32, 64, 80], abs=1)
+
+
+def test_only_a_lone_picture_is_rehearsed_and_its_result_is_the_real_one(pipeline_of):
+    rehearsed = []
+    pipeline = Pipeline(pipeline_of(blob_detector()).workspace, rehearsed.append)
+    results = pipeline.detect([blob_picture(128, side, ((10, 20, 50, 60), RED)) for side in (128, 96, 64)])
+    assert [found.image_size for found in rehearsed] == [(128, 64)]  # the first two were a batch
+    assert [found.boxes.tolist() for found in results] == [[[10, 20, 50, 60]]] * 3
 
 
 def test_a_graph_with_a_batch_of_one_runs_image_by_image(pipeline_of):

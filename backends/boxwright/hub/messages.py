@@ -15,7 +15,7 @@ from boxwright.refusal import Cause, RefusalError
 from boxwright_client.contract import Thresholds
 
 # Address space only: a page takes memory once it is written.
-AREA_BYTES = 1 << 36
+AREA_BYTES = 1 << 35
 # The hub pins this much of it, so that the GPU fetches files by itself. A batch of 1080p JPEGs fits.
 PINNED_BYTES = 32 << 20
 

@@ -8,6 +8,7 @@ import threading
 import time
 import traceback
 from collections import Counter
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,11 +16,13 @@ import numpy as np
 import triton_python_backend_utils as triton
 
 from boxwright.manifest import Manifest, Stage, Tensors, read_manifest
+from boxwright.pipeline import Found
 from boxwright.refusal import RefusalError
 from boxwright.serving.detector import DetectorHandler
 from boxwright.serving.jobs import Handler, Job, Reply
 from boxwright.serving.metrics import Metrics
 from boxwright.serving.relayed import RelayedHandler
+from boxwright.serving.replies import all_outputs
 from boxwright.serving.tensors import TensorsHandler, open_runner
 from boxwright.wiring import SERVED_NAME_PARAMETER, STAGE_PARAMETER
 from boxwright.workspace import open_workspace
@@ -91,8 +94,7 @@ class TritonPythonModel:
         if isinstance(reply, RefusalError):
             self._refusals[reply.cause] += 1
             return _error(str(reply), "INVALID_ARG")
-        wanted = [triton.Tensor(name, value) for name, value in reply.items() if name in job.outputs]
-        return triton.InferenceResponse(wanted)
+        return _response(reply, job.outputs)
 
     def _fail(self, requests: list[Any]) -> list[Any]:
         """An exception that escaped would show clients its traceback, paths included."""
@@ -125,9 +127,10 @@ class TritonPythonModel:
 def _open_handler(manifest: Manifest, folder: Path, stage: Stage, gpu_index: int, favoured: bool) -> Handler:
     if isinstance(manifest.model, Tensors):
         return TensorsHandler(manifest.model, open_runner(manifest, folder, gpu_index))
+    rehearse = _rehearse if manifest.serving.device == "gpu" else None
     if manifest.serving.has_hub:
-        return RelayedHandler(manifest, folder, gpu_index, favoured)
-    return DetectorHandler(open_workspace(manifest, folder, stage, gpu_index), stage)
+        return RelayedHandler(manifest, folder, gpu_index, favoured, rehearse)
+    return DetectorHandler(open_workspace(manifest, folder, stage, gpu_index), stage, rehearse)
 
 
 def _open_metrics(model: str) -> Metrics | None:
@@ -152,6 +155,17 @@ def _check_numpy_round_trip() -> None:
 def _to_job(request: Any) -> Job:
     inputs = {tensor.name(): tensor for tensor in request.inputs()}
     return Job(inputs, request.parameters(), request.requested_output_names())
+
+
+def _response(arrays: Mapping[str, Any], wanted: Container[str]) -> Any:
+    return triton.InferenceResponse(
+        [triton.Tensor(name, value) for name, value in arrays.items() if name in wanted]
+    )
+
+
+def _rehearse(found: Found) -> None:
+    arrays = all_outputs([found])
+    _response(arrays, arrays)
 
 
 def _error(message: str, code: str) -> Any:

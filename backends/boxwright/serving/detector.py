@@ -6,7 +6,7 @@ from typing import Any
 
 from boxwright.geometry import Placement, place
 from boxwright.manifest import CANDIDATES, PIXELS, Stage
-from boxwright.pipeline import Found, Pipeline, to_found
+from boxwright.pipeline import Found, Pipeline, Rehearsal, to_found
 from boxwright.refusal import RefusalError
 from boxwright.serving.intake import Intake
 from boxwright.serving.jobs import Job, Reply, Tally, read_thresholds
@@ -19,10 +19,10 @@ from boxwright_client.errors import BoxwrightError
 
 
 class DetectorHandler:
-    def __init__(self, workspace: Workspace, stage: Stage) -> None:
+    def __init__(self, workspace: Workspace, stage: Stage, rehearse: Rehearsal | None = None) -> None:
         self._workspace = workspace
         self._stage = stage
-        self._pipeline = Pipeline(workspace)
+        self._pipeline = Pipeline(workspace, rehearse)
         self._tally = Tally()
         self._work = {
             "fused": self._fused,

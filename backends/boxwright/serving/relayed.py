@@ -8,7 +8,7 @@ from boxwright.hub.process import HubProcess
 from boxwright.hub.relay import Relay
 from boxwright.hub.sockets import hub_name
 from boxwright.manifest import Manifest
-from boxwright.pipeline import Pipeline
+from boxwright.pipeline import Pipeline, Rehearsal
 from boxwright.serving.intake import Intake
 from boxwright.serving.jobs import Job, Reply, Tally
 from boxwright.serving.replies import fused_replies
@@ -21,7 +21,9 @@ _IMAGES_WORTH_RELAYING = 8
 class RelayedHandler:
     """The favoured worker starts the hub, and has a workspace of its own for small batches."""
 
-    def __init__(self, manifest: Manifest, folder: Path, gpu_index: int, favoured: bool) -> None:
+    def __init__(
+        self, manifest: Manifest, folder: Path, gpu_index: int, favoured: bool, rehearse: Rehearsal | None
+    ) -> None:
         self._limits = manifest.serving.limits
         self._tally = Tally()
         self._hub: HubProcess | None = None
@@ -32,7 +34,7 @@ class RelayedHandler:
             if favoured:
                 self._hub = stack.enter_context(closing(HubProcess(name, folder.absolute(), gpu_index)))
                 workspace = open_workspace(manifest, folder, "fused", gpu_index)
-                self._own = Pipeline(stack.enter_context(closing(workspace)))
+                self._own = Pipeline(stack.enter_context(closing(workspace)), rehearse)
                 self._hub.wait_until_ready()
             self._resources = stack.pop_all()
 

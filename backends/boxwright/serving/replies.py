@@ -27,10 +27,14 @@ def fused_replies(intake: Intake, runner: Pipeline | Relay, tally: Tally) -> lis
             replies.append(results)
             continue
         tally.detections += sum(len(found.scores) for found in results)
-        tensors = box_outputs(results) | size_output([found.image_size for found in results])
-        masks = [found.masks for found in results if found.masks is not None]
-        replies.append(tensors | mask_output(masks) if masks else tensors)
+        replies.append(all_outputs(results))
     return replies
+
+
+def all_outputs(results: Sequence[Found]) -> dict[str, NDArray[Any]]:
+    tensors = box_outputs(results) | size_output([found.image_size for found in results])
+    masks = [found.masks for found in results if found.masks is not None]
+    return tensors | mask_output(masks) if masks else tensors
 
 
 def pad_rows(parts: Sequence[NDArray[Any]], filler: object = 0) -> NDArray[Any]:
