@@ -176,7 +176,7 @@ class BuilderOptions(_Record, frozen=True, kw_only=True):
 class Limits(_Record, frozen=True, kw_only=True):
     max_image_bytes: Positive = 64_000_000
     max_image_pixels: Positive = 120_000_000
-    # Decoded pictures that one instance holds at once. A larger picture is worked on alone.
+    # Decoded pictures that one instance, or lane, holds at once. A larger picture is worked on alone.
     decode_budget_bytes: Positive = 256_000_000
     # A worker that spends longer than this on one batch is taken for hung, and ends itself.
     max_batch_seconds: Positive = 120

@@ -1,6 +1,7 @@
 """Checks a picture against the limits before any decoding, and decodes it on the CPU."""
 
 import io
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -105,13 +106,19 @@ def decode_picture(data: bytes, limits: Limits = _DEFAULT_LIMITS) -> Pixels:
     return decode(admit(data, limits))
 
 
-def within_budget(pictures: Sequence[Picture], budget_bytes: int) -> Iterator[slice]:
-    """Split a batch into runs whose decoded pixels fit the budget. A larger picture is a run of its own."""
+def within_budget(
+    pictures: Sequence[Picture], budget_bytes: int, enough_bytes: float = math.inf, multiple: int = 1
+) -> Iterator[slice]:
+    """Split a batch into runs whose decoded pixels fit the budget. A larger picture is a run of its own.
+
+    A run that holds `enough_bytes` ends early, as soon as its length is a `multiple`.
+    """
     start = used = 0
     for index, picture in enumerate(pictures):
-        used += 3 * picture.pixel_count
-        if used > budget_bytes and index > start:
+        nbytes, length = 3 * picture.pixel_count, index - start
+        if length and (used + nbytes > budget_bytes or (used >= enough_bytes and length % multiple == 0)):
             yield slice(start, index)
-            start, used = index, 3 * picture.pixel_count
+            start, used = index, 0
+        used += nbytes
     if start < len(pictures):
         yield slice(start, len(pictures))

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from boxwright.geometry import Placement
@@ -100,13 +99,9 @@ def open_workspace(manifest: Manifest, folder: Path, stage: Stage = "fused", gpu
 
 
 def open_lanes(manifest: Manifest, folder: Path, gpu_index: int = 0) -> Sequence[Workspace]:
-    """The hub's workspaces, each for one thread at a time. They share one instance's decoding budget."""
-    serving = manifest.serving
-    limits = replace(serving.limits, decode_budget_bytes=serving.limits.decode_budget_bytes // serving.lanes)
-    share = replace(manifest, serving=replace(serving, limits=limits))
-    if serving.device == "gpu":
-        from boxwright.cuda.lanes import Lane, SharedNetwork
+    """The hub's workspaces, each for one thread at a time."""
+    if manifest.serving.device == "gpu":
+        from boxwright.cuda.lanes import Lane, networks_of_lanes
 
-        shared = SharedNetwork(share, folder, gpu_index)
-        return [Lane(share, folder, shared) for _ in range(serving.lanes)]
-    return [open_workspace(share, folder) for _ in range(serving.lanes)]
+        return [Lane(manifest, folder, shared) for shared in networks_of_lanes(manifest, folder, gpu_index)]
+    return [open_workspace(manifest, folder) for _ in range(manifest.serving.lanes)]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from boxwright.cuda.lanes import Lane, SharedNetwork
+from boxwright.cuda.lanes import Lane, networks_of_lanes
 from boxwright.geometry import Placement
 from boxwright.hub.main import main
 from boxwright.manifest import Manifest
@@ -30,8 +30,7 @@ class BareLane(Lane):
 
 
 def open_bare_lanes(manifest: Manifest, folder: Path, gpu_index: int) -> list[BareLane]:
-    shared = SharedNetwork(manifest, folder, gpu_index)
-    return [BareLane(manifest, folder, shared) for _ in range(manifest.serving.lanes)]
+    return [BareLane(manifest, folder, shared) for shared in networks_of_lanes(manifest, folder, gpu_index)]
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from boxwright.pictures import admit
 from boxwright.pipeline import open_pipeline
 from boxwright_client.contract import Thresholds
 from boxwright_tools.measuring.server_metrics import local_gpu_memory_mib
-from boxwright_tools.repository import open_model
+from boxwright_tools.repository import default_lanes, open_model
 from comparison.builds import in_own_process
 from comparison.study import REPEATS, Study
 
@@ -33,6 +33,7 @@ def memory(study: Study) -> None:
         return
     fused, folder = open_model(study.scratch / "fused", "fused"), study.scratch / "memory"
     serving = replace(fused.manifest.serving, max_batch=_BATCH)
+    serving = replace(serving, lanes=default_lanes(serving, fused))
     folder.mkdir()
     dataclasses.replace(fused, manifest=replace(fused.manifest, serving=serving)).save(folder)
     batch = (study.pictures_1080p * _BATCH)[:_BATCH]

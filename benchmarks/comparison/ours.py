@@ -43,7 +43,7 @@ def fused(study: Study, throughput: bool, large: bool, low_score: bool) -> None:
 @contextmanager
 def _served(study: Study, name: str) -> Iterator[Server]:
     """The caches were filled after the build, so this start is as a restart would be."""
-    before_gb, started = gpu_gb(), time.monotonic()
+    started = time.monotonic()
     with study.serving(study.scratch / name) as server:
         ready_seconds = round(time.monotonic() - started, 1)
         manifest = read_manifest(folder_of(study, name))
@@ -54,7 +54,7 @@ def _served(study: Study, name: str) -> Iterator[Server]:
         study.record(name, detections=study.count_detections(server, name))
         yield server
         if study.on_gpu:
-            study.record(name, server_gpu_gb=round(gpu_gb() - before_gb, 2))
+            study.record(name, card_gb=round(gpu_gb(), 2))
 
 
 def _serving(study: Study, name: str) -> Serving:

@@ -26,7 +26,7 @@ RED, GREEN = (230, 0, 0), (0, 128, 0)
 
 @pytest.fixture
 def folder(tmp_path, device):
-    serving = Serving(layout="fused", device=device, max_batch=8, instances={"fused": 2}, lanes=2)
+    serving = Serving(layout="fused", device=device, max_batch=8, instances={"fused": 2}, lanes=4)
     blob_detector(masks=True, serving=serving).save(tmp_path)
     return tmp_path
 
@@ -96,7 +96,7 @@ def test_the_hub_outlasts_a_failed_batch_an_outsized_one_and_a_stray_caller(fold
     hub, relay = opened(ready_hub(folder)), opened(Relay(sockets.hub_name(folder, 0)))
     pictures, thresholds, want_masks = mixed_batch(0)
     expected = comparable(relay.run_batch(pictures, thresholds, want_masks))
-    for _ in range(3):  # more than there are lanes
+    for _ in range(5):  # more than there are lanes
         with pytest.raises(BoxwrightError, match="Traceback"):
             relay.run_batch(pictures, thresholds, want_masks[:1])
     sockets.connect(sockets.hub_name(folder, 0)).close()

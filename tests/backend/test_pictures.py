@@ -90,7 +90,8 @@ def test_a_jpegs_orientation_is_read_in_either_byte_order(endian):
 
 
 @pytest.mark.gpu
-def test_the_jpeg_engines_take_a_mixed_batch_and_leave_what_they_cannot_do():
+@pytest.mark.parametrize("alone", [True, False])
+def test_the_jpeg_engines_take_a_mixed_batch_and_leave_what_they_cannot_do(alone):
     from boxwright.cuda.hardware_jpeg import HardwareJpeg
     from boxwright.cuda.stream import Stream
 
@@ -105,7 +106,7 @@ def test_the_jpeg_engines_take_a_mixed_batch_and_leave_what_they_cannot_do():
         return files
 
     stream = Stream()
-    with contextlib.closing(HardwareJpeg(stream)) as hardware:
+    with contextlib.closing(HardwareJpeg(stream, alone=alone)) as hardware:
         if not hardware.is_available:
             pytest.skip("this GPU has no JPEG engine")
         for files in map(mixed_batch, range(3)):
@@ -233,3 +234,17 @@ def test_fuzzed_files_are_refused_or_decode_to_the_size_admitted(image_format):
 def test_a_batch_is_split_to_fit_the_memory_budget():
     pictures = [Picture(b"", pixels) for pixels in (10, 10, 20, 99, 5)]
     assert [(run.start, run.stop) for run in within_budget(pictures, 90)] == [(0, 2), (2, 3), (3, 4), (4, 5)]
+
+
+@pytest.mark.parametrize(
+    ("pixels", "lengths"),
+    [
+        (640 * 480, [32]),
+        (1920 * 1080, [14, 14, 4]),
+        (3840 * 2160, [7, 7, 7, 7, 4]),
+        (24_000_000, [3] * 10 + [2]),
+    ],
+)
+def test_a_run_that_ends_early_gives_every_jpeg_engine_the_same_work(pixels, lengths):
+    runs = within_budget([Picture(b"", pixels)] * 32, 256_000_000, enough_bytes=64_000_000, multiple=7)
+    assert [run.stop - run.start for run in runs] == lengths

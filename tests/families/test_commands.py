@@ -112,7 +112,8 @@ def test_flags_override_the_recipe_and_the_serving_defaults(boxwright, saved):
 @pytest.mark.parametrize(
     ("flags", "lanes"),
     [
-        ("--device gpu --instances 8", 3),
+        ("--device gpu --instances 8", 4),
+        ("--device gpu --instances 8 --max-batch 32", 3),
         ("--device gpu --instances 8 --lanes 0", 0),
         ("--device gpu --instances 2", 0),
         ("--device cpu --instances 8", 0),

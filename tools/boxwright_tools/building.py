@@ -113,8 +113,10 @@ def _serving(prepared: Prepared, device: Device, options: BuildOptions) -> Servi
         if count := options.instances.get(stage, options.instances.get("")):
             instances[stage] = count
     limits = structs.replace(usual.limits, **options.limits)
-    lanes = repository.default_lanes(usual.layout, device, instances) if "fused" in stages else 0
-    serving = structs.replace(usual, instances=instances, limits=limits, **{"lanes": lanes, **options.queue})
+    serving = structs.replace(usual, instances=instances, limits=limits)
+    serving = structs.replace(
+        serving, **{"lanes": repository.default_lanes(serving, prepared), **options.queue}
+    )
     if serving.lanes and not (serving.has_hub and "fused" in stages):
         raise BoxwrightError("--lanes needs a detector with --layout fused, and --instances of 2 or more")
     return serving

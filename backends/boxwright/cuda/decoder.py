@@ -33,12 +33,13 @@ _CODECS_VARIABLE = "NVIMGCODEC_EXTENSIONS_PATH"
 
 
 class Decoder:
-    def __init__(self, stream: Stream, retained_bytes: int, max_batch: int = 32) -> None:
-        """Up to `retained_bytes` of decoded pictures' memory is kept for the next batch."""
+    def __init__(self, stream: Stream, retained_bytes: int, max_batch: int = 32, alone: bool = True) -> None:
+        """nvImageCodec keeps up to `retained_bytes` for the next batch. `alone` is as for `HardwareJpeg`."""
         nvimgcodec = _import_jpeg_codec()
         self.fallbacks = 0
         self._stream = stream
-        self._hardware = HardwareJpeg(stream)
+        self._hardware = HardwareJpeg(stream, retained_bytes, alone)
+        self.engines = self._hardware.count_engines()
         hybrid = nvimgcodec.Backend(nvimgcodec.BackendKind.HYBRID_CPU_GPU)
         self._hybrid = nvimgcodec.Decoder(stream.gpu.index, _THREADS, [hybrid])
         self._threads = ThreadPoolExecutor(_THREADS)

@@ -5,6 +5,7 @@ for each picture. Here a batch is one call, into memory that is used again.
 """
 
 import ctypes
+import math
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from itertools import accumulate
@@ -21,6 +22,7 @@ from boxwright.pictures import Picture
 
 # From nvjpeg.h. Every function returns 0 for success.
 _BACKEND_HARDWARE = 3
+_ONE_PICTURE_AN_ENGINE = 1
 _UPSAMPLE_AS_LIBJPEG_DOES = 1 << 5
 _OUTPUT_PACKED_RGB = 5
 _FULL_CHROMA = 0
@@ -41,16 +43,17 @@ class DevicePicture(NamedTuple):
 
 
 class HardwareJpeg:
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: Stream, budget_bytes: float = math.inf, alone: bool = True) -> None:
+        """One that is `alone` keeps two pictures at each engine, to leave none idle, for twice the memory."""
         path = load_nvidia_dynamic_lib("nvjpeg").abs_path
         # The quick calls keep Python's lock: getting it back from another thread would take far longer.
         self._quick, self._slow = ctypes.PyDLL(path), ctypes.CDLL(path)
         self._stream = c_void_p(stream.handle)
-        self._buffers = GrowingBuffers()
+        self._buffers = GrowingBuffers(budget_bytes)
         self._library, self._state, self._header = c_void_p(), c_void_p(), c_void_p()
         self._settings: list[c_void_p] = []
         self._precedents: set[bytes] = set()
-        self.is_available = self._start()
+        self.is_available = self._start(_UPSAMPLE_AS_LIBJPEG_DOES | (0 if alone else _ONE_PICTURE_AN_ENGINE))
 
     def decode(self, pictures: Mapping[int, Picture]) -> dict[int, DevicePicture]:
         """Queue those that the hardware takes, which is none if one of them fails.
@@ -76,6 +79,13 @@ class HardwareJpeg:
         ) or self._slow.nvjpegDecodeBatchedEx(self._library, self._state, *arrays, self._stream)
         return {} if failed else dict(zip(slots, decoded, strict=True))
 
+    def count_engines(self) -> int:
+        """A call deals its pictures out to them in order, always from the first. 1 where there are none."""
+        engines, cores = c_uint(), c_uint()
+        if self.is_available:
+            self._slow.nvjpegGetHardwareDecoderInfo(self._library, byref(engines), byref(cores))
+        return max(1, engines.value * cores.value)
+
     def close(self) -> None:
         self.is_available = False
         for settings in self._settings:
@@ -90,11 +100,11 @@ class HardwareJpeg:
                 handle.value = None
         self._settings.clear()
 
-    def _start(self) -> bool:
+    def _start(self, flags: int) -> bool:
         """False on the many GPUs that have no JPEG engine."""
         nvjpeg, library = self._slow, self._library
         return not (
-            nvjpeg.nvjpegCreateEx(_BACKEND_HARDWARE, None, None, _UPSAMPLE_AS_LIBJPEG_DOES, byref(library))
+            nvjpeg.nvjpegCreateEx(_BACKEND_HARDWARE, None, None, flags, byref(library))
             or nvjpeg.nvjpegJpegStateCreate(library, byref(self._state))
             or nvjpeg.nvjpegJpegStreamCreate(library, byref(self._header))
             # However small, this makes nvJPEG keep a pool.

@@ -1,8 +1,9 @@
-"""Workspaces for several threads, which decode side by side and queue their batches at one network."""
+"""Workspaces for several threads, which decode side by side and queue their batches at a network."""
 
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,21 @@ class SharedNetwork:
         self.queueing = threading.Lock()
 
 
+def networks_of_lanes(manifest: Manifest, folder: Path, gpu_index: int) -> list[SharedNetwork]:
+    """Each lane's network. There is one for every two lanes, so that it runs while the other lane decodes."""
+    Stream(gpu_index).activate()
+    # CUDA sets aside 1 kB of stack for each thread that the GPU can hold, and adds more if a kernel needs it.
+    cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, 0)
+    lanes = manifest.serving.lanes
+    networks = [SharedNetwork(manifest, folder, gpu_index) for _ in range(max(1, lanes // 2))]
+    return list(islice(cycle(networks), lanes))
+
+
 class Lane(CudaWorkspace):
+    # The other lanes keep the JPEG engines busy, so each can do with little memory.
+    _decodes_alone = False
+    _enough_for_a_run = 64_000_000
+
     def __init__(self, manifest: Manifest, folder: Path, shared: SharedNetwork) -> None:
         self._shared = shared
         super().__init__(manifest, folder, "fused", shared.stream.gpu.index)

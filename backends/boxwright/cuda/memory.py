@@ -43,23 +43,24 @@ class PinnedArray:
 class GrowingBuffers:
     """Byte buffers that are reused from batch to batch, and replaced when one is too small."""
 
-    def __init__(self) -> None:
+    def __init__(self, usual_limit: float = math.inf) -> None:
+        """A buffer gets no room to grow past `usual_limit` bytes."""
+        self._usual_limit = usual_limit
         self._device: dict[str, DeviceArray] = {}
         self._pinned: dict[str, PinnedArray] = {}
 
     def device(self, name: str, nbytes: int) -> DeviceArray:
         if name not in self._device or self._device[name].nbytes < nbytes:
             self._device.pop(name, None)
-            self._device[name] = DeviceArray((_with_headroom(nbytes),), np.uint8)
+            self._device[name] = DeviceArray((self._with_headroom(nbytes),), np.uint8)
         return self._device[name]
 
     def pinned(self, name: str, nbytes: int) -> PinnedArray:
         if name not in self._pinned or self._pinned[name].nbytes < nbytes:
             self._pinned.pop(name, None)
-            self._pinned[name] = PinnedArray((_with_headroom(nbytes),), np.uint8)
+            self._pinned[name] = PinnedArray((self._with_headroom(nbytes),), np.uint8)
         return self._pinned[name]
 
-
-def _with_headroom(nbytes: int) -> int:
-    """Allocating stalls the whole GPU, so it should soon stop happening."""
-    return max(nbytes + nbytes // 2, 1 << 20)
+    def _with_headroom(self, nbytes: int) -> int:
+        """Allocating stalls the whole GPU, so it should soon stop happening."""
+        return int(max(min(nbytes + nbytes // 2, self._usual_limit), nbytes, 1 << 20))

@@ -1,5 +1,6 @@
 """A batch on the GPU. Work is queued on one stream, and the host waits only for results."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -28,6 +29,9 @@ _IMAGES_WORTH_A_TURN = 8
 
 
 class CudaWorkspace(Workspace):
+    _decodes_alone = True
+    _enough_for_a_run = math.inf
+
     def __init__(self, manifest: Manifest, folder: Path, stage: Stage, gpu_index: int) -> None:
         super().__init__(manifest)
         self.stream = stream = Stream(gpu_index)
@@ -39,7 +43,9 @@ class CudaWorkspace(Workspace):
         self.tensors = {spec.name: stream.zeros((slots, *spec.shape), spec.dtype) for spec in given}
         self._decoder: Decoder | None = None
         if stage in ("fused", "preprocess"):
-            self._decoder = Decoder(stream, self.serving.limits.decode_budget_bytes, slots)
+            self._decoder = Decoder(
+                stream, self.serving.limits.decode_budget_bytes, slots, self._decodes_alone
+            )
             self._letterbox = Letterbox(stream, detector.recipe, self.tensors[PIXELS])
         if stage in ("fused", "engine"):
             self._open_network(manifest, folder)
@@ -64,7 +70,8 @@ class CudaWorkspace(Workspace):
         assert self._decoder is not None
         self.stream.activate()
         outcomes: list[Placement | RefusalError] = []
-        for run in within_budget(pictures, self.serving.limits.decode_budget_bytes):
+        budget = self.serving.limits.decode_budget_bytes
+        for run in within_budget(pictures, budget, self._enough_for_a_run, self._decoder.engines):
             if run.start:
                 self._finish()  # the last run's pictures are about to be overwritten
             self._clock.begin("decode")

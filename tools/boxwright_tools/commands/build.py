@@ -62,7 +62,9 @@ def command(
     ] = None,
     max_image_bytes: Annotated[int | None, _limit("Refuse larger image files.")] = None,
     max_image_pixels: Annotated[int | None, _limit("Refuse pictures with more pixels.")] = None,
-    decode_budget_bytes: Annotated[int | None, _limit("Decoded pictures that one process holds.")] = None,
+    decode_budget_bytes: Annotated[
+        int | None, _limit("Decoded pictures that a worker or lane holds.")
+    ] = None,
     max_batch_seconds: Annotated[int | None, _limit("A batch that takes longer counts as hung.")] = None,
     resize: source_flags.Resize = None,
     rounding: source_flags.Rounding = None,

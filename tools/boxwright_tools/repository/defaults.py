@@ -2,8 +2,9 @@
 
 import math
 import os
-from collections.abc import Mapping
 from typing import Literal
+
+from msgspec.structs import replace
 
 from boxwright.manifest import Detector, Device, Layout, Limits, Manifest, Plan, RoiAlign, Serving, Stage
 from boxwright_client.errors import BoxwrightError
@@ -23,6 +24,8 @@ _GPU_INSTANCES: dict[Stage, int] = {
 _CORES_FOR_ALL_INSTANCES = 16
 # One decodes, one is in the network, and one waits to follow it.
 _LANES = 3
+# These get a second network, which fills the gaps that a small one's short kernels leave on the GPU.
+_SMALL_NETWORK_LANES = 4
 _GPU_BATCH = 32
 # A batch costs the GPU about 1 ms beyond its images' work, which only a network this small notices.
 _SMALL_NETWORK_BATCH = 64
@@ -52,20 +55,24 @@ def default_serving(
         return Serving(layout="fused", device=device, target=target, max_batch=batch, limits=_JETSON_LIMITS)
     on_gpu = device == "gpu"
     gpu_batch = _SMALL_NETWORK_BATCH if layout == "fused" and _is_small(model) else _GPU_BATCH
-    # On the CPU one instance is enough, because ONNX Runtime spreads a batch over every core.
-    instances = _gpu_instances(manifest) if on_gpu else {}
-    return Serving(
+    serving = Serving(
         layout=layout or "ensemble",
         device=device,
         max_batch=_batch(max_batch, gpu_batch if on_gpu else _CPU_BATCH, manifest),
-        instances=instances,
-        lanes=default_lanes(layout, device, instances),
+        # On the CPU one instance is enough, because ONNX Runtime spreads a batch over every core.
+        instances=_gpu_instances(manifest) if on_gpu else {},
     )
+    return replace(serving, lanes=default_lanes(serving, model))
 
 
-def default_lanes(layout: Layout | None, device: Device, instances: Mapping[Stage, int]) -> int:
+def default_lanes(serving: Serving, model: Prepared | Manifest) -> int:
     """The hub and the favoured worker hold a network each, so two workers would save nothing by a hub."""
-    return _LANES if layout == "fused" and device == "gpu" and instances.get("fused", 1) > 2 else 0
+    manifest = model.manifest if isinstance(model, Prepared) else model
+    is_fused = serving.layout == "fused" and isinstance(manifest.model, Detector)
+    if not is_fused or serving.device != "gpu" or serving.instances.get("fused", 1) <= 2:
+        return 0
+    # Whoever asks for smaller batches is usually short of memory, which a second network would take.
+    return _SMALL_NETWORK_LANES if _is_small(model) and serving.max_batch >= _SMALL_NETWORK_BATCH else _LANES
 
 
 def _batch(chosen: int | None, usual: int, manifest: Manifest) -> int:

@@ -69,6 +69,9 @@ extern "C" __global__ void letterbox(const Pictures pictures, unsigned char* can
     const int y = index / width - picture.top, x = index % width - picture.left;
     if (y < 0 || y >= picture.height || x < 0 || x >= picture.width) {
         for (int c = 0; c < 3; ++c) out[c] = (unsigned char)(pad >> 8 * c);
+    } else if (picture.height == picture.source_height && picture.width == picture.source_width) {
+        const unsigned char* pixel = picture.pixels + ((size_t)y * picture.width + x) * 3;
+        for (int c = 0; c < 3; ++c) out[c] = pixel[c];
     } else if (method == BILINEAR) {
         resample<BILINEAR>(picture, y, x, out);
     } else if (method == BICUBIC) {
