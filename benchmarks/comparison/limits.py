@@ -11,6 +11,8 @@ from comparison import bare_work
 from comparison.builds import folder_of, in_own_process
 from comparison.study import REPEATS, Study
 
+_REPLAYS = 40
+
 
 def limits(study: Study) -> None:
     folder = folder_of(study, "fused")
@@ -23,9 +25,9 @@ def limits(study: Study) -> None:
 
 def _rates(folder: Path, batch: int, picture_sets: dict[str, list[bytes]]) -> dict[str, list[float]]:
     if read_manifest(folder).serving.device == "gpu":
-        from boxwright.cuda.timing import time_decoder, time_network_batches
+        from boxwright.cuda.timing import time_decoder
 
-        engine = [batch / seconds for seconds in time_network_batches(folder, [batch] * REPEATS)]
+        engine = _engine_rates(folder, batch)
         decode: Callable[[Sequence[bytes]], float] = partial(time_decoder, batch=batch)
     else:
         network = bare_work.cpu_network(folder)
@@ -33,6 +35,23 @@ def _rates(folder: Path, batch: int, picture_sets: dict[str, list[bytes]]) -> di
         decode = partial(_cpu_rate, bare_work.cpu_decode)
     decoders = {name: [decode(pictures) for _ in range(REPEATS)] for name, pictures in picture_sets.items()}
     return {"engine": engine, **decoders}
+
+
+def _engine_rates(folder: Path, batch: int) -> list[float]:
+    """With as many copies running side by side as the model's hub has."""
+    from boxwright.cuda.lanes import SharedNetwork
+
+    manifest = read_manifest(folder)
+    copies = [SharedNetwork(manifest, folder, 0) for _ in range(max(1, manifest.serving.lanes // 2))]
+    rates = []
+    for _ in range(1 + REPEATS):
+        started = time.perf_counter()
+        for copy in copies * _REPLAYS:
+            copy.network.replay(batch)
+        for copy in copies:
+            copy.stream.synchronize()
+        rates.append(batch * len(copies) * _REPLAYS / (time.perf_counter() - started))
+    return rates[1:]  # the first warms up
 
 
 def _cpu_rate(work: bare_work.Work, pictures: Sequence[bytes]) -> float:

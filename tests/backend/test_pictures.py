@@ -1,6 +1,7 @@
 import contextlib
 import io
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -134,6 +135,25 @@ def test_a_jpeg_larger_than_we_read_it_to_be_stays_within_its_room():
         assert hardware.decode({0: misread})[0].pointer == whole.pointer
         written = downloaded(stream, whole).any(axis=(1, 2))
     assert written.tolist() == [True] * 32 + [False] * 32
+
+
+@pytest.mark.parametrize("library", ["installed", "missing", "unrelated"])
+def test_without_jpeg_engines_every_file_is_left_to_the_other_decoders(library, monkeypatch):
+    pathfinder = pytest.importorskip("cuda.pathfinder")
+    from boxwright.cuda import hardware_jpeg
+
+    def find(name):
+        if library == "missing":
+            raise pathfinder.DynamicLibNotFoundError(name)
+        return SimpleNamespace(abs_path="libm.so.6")
+
+    if library != "installed":
+        monkeypatch.setattr(hardware_jpeg, "load_nvidia_dynamic_lib", find)
+    with contextlib.closing(hardware_jpeg.HardwareJpeg(SimpleNamespace(handle=0))) as hardware:
+        if library == "installed" and hardware.is_available:
+            pytest.skip("this GPU has JPEG engines")
+        assert hardware.decode({0: admit(saved("JPEG"), Limits())}) == {}
+        assert hardware.count_engines() == 1
 
 
 def test_only_files_that_are_coded_alike_share_a_coding():

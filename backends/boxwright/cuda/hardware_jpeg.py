@@ -12,7 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
-from cuda.pathfinder import load_nvidia_dynamic_lib
+from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from boxwright.cuda.driver import CudaError
 from boxwright.cuda.memory import GrowingBuffers
@@ -45,9 +45,6 @@ class DevicePicture(NamedTuple):
 class HardwareJpeg:
     def __init__(self, stream: Stream, budget_bytes: float = math.inf, alone: bool = True) -> None:
         """One that is `alone` keeps two pictures at each engine, to leave none idle, for twice the memory."""
-        path = load_nvidia_dynamic_lib("nvjpeg").abs_path
-        # The quick calls keep Python's lock: getting it back from another thread would take far longer.
-        self._quick, self._slow = ctypes.PyDLL(path), ctypes.CDLL(path)
         self._stream = c_void_p(stream.handle)
         self._buffers = GrowingBuffers(budget_bytes)
         self._library, self._state, self._header = c_void_p(), c_void_p(), c_void_p()
@@ -87,23 +84,26 @@ class HardwareJpeg:
         return max(1, engines.value * cores.value)
 
     def close(self) -> None:
+        if not self.is_available:
+            return
         self.is_available = False
         for settings in self._settings:
             self._slow.nvjpegDecodeParamsDestroy(settings)
-        for handle, destroy in (
-            (self._header, self._slow.nvjpegJpegStreamDestroy),
-            (self._state, self._slow.nvjpegJpegStateDestroy),
-            (self._library, self._slow.nvjpegDestroy),
-        ):
-            if handle:
-                destroy(handle)
-                handle.value = None
-        self._settings.clear()
+        self._slow.nvjpegJpegStreamDestroy(self._header)
+        self._slow.nvjpegJpegStateDestroy(self._state)
+        self._slow.nvjpegDestroy(self._library)
 
     def _start(self, flags: int) -> bool:
         """False on the many GPUs that have no JPEG engine."""
+        try:
+            path = load_nvidia_dynamic_lib("nvjpeg").abs_path
+        except DynamicLibNotFoundError:
+            return False
+        # The quick calls keep Python's lock: getting it back from another thread would take far longer.
+        self._quick, self._slow = ctypes.PyDLL(path), ctypes.CDLL(path)
         nvjpeg, library = self._slow, self._library
-        return not (
+        # Jetson has an unrelated library of the same name.
+        return hasattr(nvjpeg, "nvjpegCreateEx") and not (
             nvjpeg.nvjpegCreateEx(_BACKEND_HARDWARE, None, None, flags, byref(library))
             or nvjpeg.nvjpegJpegStateCreate(library, byref(self._state))
             or nvjpeg.nvjpegJpegStreamCreate(library, byref(self._header))
