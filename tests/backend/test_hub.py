@@ -5,6 +5,7 @@ import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import cv2
 import pytest
@@ -116,6 +117,12 @@ def test_no_picture_lies_partly_in_pinned_memory(monkeypatch):
     parcels = messages.pack_pictures(pictures, area)
     assert [parcel[:2] for parcel in parcels] == [(0, 5), (10, 16), (16, 21)]
     assert messages.unpack_pictures(parcels, memoryview(area)) == pictures
+
+
+def test_the_hub_reads_relative_paths_as_workers_do_but_imports_nothing_there(folder, opened, monkeypatch):
+    (folder / "numpy.py").write_text("raise SystemExit('a file of the user was imported')")
+    monkeypatch.chdir(folder)
+    assert opened(ready_hub(Path())).is_running()
 
 
 def test_a_hub_that_cannot_start_says_why(tmp_path, opened):

@@ -15,6 +15,11 @@ from boxwright_client.errors import BoxwrightError
 
 # In Triton's stub, `sys.executable` is the first python3 on PATH, which may be of another version.
 _PYTHON = Path(sys.prefix, "bin", f"python{sysconfig.get_python_version()}")
+# As `python -m`, but nothing is imported from the current folder, which relative paths still need.
+_RUN_MODULE = (
+    "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+)
 _EXIT_TIMEOUT_S = 5
 
 
@@ -23,10 +28,9 @@ class HubProcess:
         self._line, theirs = Pipe()
         with theirs:
             self._child = subprocess.Popen(
-                [_PYTHON, "-m", module, name, folder, str(gpu_index), str(theirs.fileno())],
-                # `install-backend` extends the path in the worker alone. From "/", `-m` finds no user's file.
+                [_PYTHON, "-c", _RUN_MODULE, module, name, folder, str(gpu_index), str(theirs.fileno())],
+                # `install-backend` extends the path in the worker alone.
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
-                cwd="/",
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )

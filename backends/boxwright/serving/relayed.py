@@ -32,7 +32,7 @@ class RelayedHandler:
         with ExitStack() as stack:
             self._relay = stack.enter_context(closing(Relay(name)))
             if favoured:
-                self._hub = stack.enter_context(closing(HubProcess(name, folder.absolute(), gpu_index)))
+                self._hub = stack.enter_context(closing(HubProcess(name, folder, gpu_index)))
                 workspace = open_workspace(manifest, folder, "fused", gpu_index)
                 self._own = Pipeline(stack.enter_context(closing(workspace)), rehearse)
                 self._hub.wait_until_ready()
