@@ -200,6 +200,11 @@ class Serving(_Record, frozen=True, kw_only=True):
     def has_hub(self) -> bool:
         return self.lanes > 0 and self.layout == "fused" and self.instances.get("fused", 1) > 1
 
+    @property
+    def hub_networks(self) -> int:
+        """One for every two lanes, so that it runs one lane's batch while the other decodes."""
+        return max(1, self.lanes // 2)
+
 
 class Provenance(_Record, frozen=True, kw_only=True):
     source: str  # a file or model name, never a path

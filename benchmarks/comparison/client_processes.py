@@ -1,6 +1,5 @@
 """Python clients, for what perf_analyzer cannot do: client-side work, and fractional thresholds."""
 
-import ctypes
 import itertools
 import multiprocessing
 import sys
@@ -20,12 +19,11 @@ from tritonclient.grpc import service_pb2
 
 from boxwright_client import contract
 from boxwright_tools.measuring.perf_analyzer import Measurement
-from comparison import usual_steps
+from comparison import freed_memory, usual_steps
 from comparison.names import STOCK_INPUT, STOCK_OUTPUT
 
 _INFER = "/inference.GRPCInferenceService/ModelInfer"
 _TIMEOUT_S = 120
-_KEEP_FREED_MEMORY = {-2: 128 << 20, -3: 32 << 20}  # glibc's M_TOP_PAD and M_MMAP_THRESHOLD
 _HEAVY_PACKAGES = ("boxwright", "matplotlib", "tritonclient", "typer")
 # Replies in this first share of the time do not count, as with perf_analyzer's first window.
 _WARM_UP_SHARE = 1 / 3
@@ -147,9 +145,7 @@ def _set_up(pictures: Sequence[bytes], everyone: Any) -> None:
     global _pictures
     _pictures = pictures
     cv2.setNumThreads(1)
-    # The environment would come too late: these processes are forked from one that is already running.
-    for option, nbytes in _KEEP_FREED_MEMORY.items():
-        ctypes.CDLL(None).mallopt(option, nbytes)
+    freed_memory.keep_in_this_process()
     everyone.wait(_TIMEOUT_S)  # so that no process is still starting during a measurement
 
 

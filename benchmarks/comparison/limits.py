@@ -42,7 +42,7 @@ def _engine_rates(folder: Path, batch: int) -> list[float]:
     from boxwright.cuda.lanes import SharedNetwork
 
     manifest = read_manifest(folder)
-    copies = [SharedNetwork(manifest, folder, 0) for _ in range(max(1, manifest.serving.lanes // 2))]
+    copies = [SharedNetwork(manifest, folder, 0) for _ in range(manifest.serving.hub_networks)]
     rates = []
     for _ in range(1 + REPEATS):
         started = time.perf_counter()

@@ -14,7 +14,7 @@ import tritonclient.grpc
 from boxwright_client import contract
 from boxwright_tools.measuring.perf_analyzer import Load, Measurement, measure
 from boxwright_tools.repository import open_model
-from comparison import rival_configs
+from comparison import freed_memory, rival_configs
 from comparison.builds import SIDE
 from comparison.client_processes import ClientSide, client_processes
 from comparison.study import CORES, SAMPLE, Setting, Study
@@ -23,8 +23,6 @@ from comparison.study import CORES, SAMPLE, Setting, Study
 _LOAD_OPTIONS = ("--rate-limit=off", "--disable-auto-complete-config", f"--model-load-thread-count={CORES}")
 # Room for every FP32 tensor in flight between the baseline's steps.
 _PINNED_POOL = f"--pinned-memory-pool-byte-size={1 << 30}"
-# Has glibc reuse the rivals' freed tensors, where it would fault in megabytes of new pages for each image.
-_KEEP_FREED_MEMORY = {"MALLOC_TOP_PAD_": str(128 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 def stock_rivals(study: Study, baseline: bool, client_side: bool) -> None:
@@ -41,7 +39,7 @@ def stock_rivals(study: Study, baseline: bool, client_side: bool) -> None:
     if baseline:
         _write_baselines(repo, counts)
     with (
-        patch.dict(os.environ, _KEEP_FREED_MEMORY),
+        patch.dict(os.environ, freed_memory.ENVIRONMENT),
         study.serving(repo, *_LOAD_OPTIONS, _PINNED_POOL) as server,
     ):
         if baseline:

@@ -125,6 +125,10 @@ def test_the_hub_reads_relative_paths_as_workers_do_but_imports_nothing_there(fo
     assert opened(ready_hub(Path())).is_running()
 
 
+def test_every_two_lanes_share_a_network():
+    assert [Serving(lanes=lanes).hub_networks for lanes in range(7)] == [1, 1, 1, 1, 2, 2, 3]
+
+
 def test_a_hub_that_cannot_start_says_why(tmp_path, opened):
     hub = opened(HubProcess("unused", tmp_path, 0))
     with pytest.raises(BoxwrightError, match=r"cannot read .*manifest\.json"):

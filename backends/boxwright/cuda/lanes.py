@@ -32,13 +32,12 @@ class SharedNetwork:
 
 
 def networks_of_lanes(manifest: Manifest, folder: Path, gpu_index: int) -> list[SharedNetwork]:
-    """Each lane's network. There is one for every two lanes, so that it runs while the other lane decodes."""
+    """Each lane's network, dealt out in turn."""
     Stream(gpu_index).activate()
     # CUDA sets aside 1 kB of stack for each thread that the GPU can hold, and adds more if a kernel needs it.
     cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, 0)
-    lanes = manifest.serving.lanes
-    networks = [SharedNetwork(manifest, folder, gpu_index) for _ in range(max(1, lanes // 2))]
-    return list(islice(cycle(networks), lanes))
+    networks = [SharedNetwork(manifest, folder, gpu_index) for _ in range(manifest.serving.hub_networks)]
+    return list(islice(cycle(networks), manifest.serving.lanes))
 
 
 class Lane(CudaWorkspace):

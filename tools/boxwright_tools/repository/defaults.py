@@ -27,7 +27,7 @@ _LANES = 3
 # These get a second network, which fills the gaps that a small one's short kernels leave on the GPU.
 _SMALL_NETWORK_LANES = 4
 _GPU_BATCH = 32
-# A batch costs the GPU about 1 ms beyond its images' work, which only a network this small notices.
+# A batch costs the GPU about 0.7 ms beyond its images' work, which only a network this small notices.
 _SMALL_NETWORK_BATCH = 64
 _SMALL_NETWORK_BYTES = 20_000_000
 _CPU_BATCH = 8
