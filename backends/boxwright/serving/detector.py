@@ -8,9 +8,10 @@ from boxwright.geometry import Placement, place
 from boxwright.manifest import CANDIDATES, PIXELS, Stage
 from boxwright.pipeline import Found, Pipeline, Rehearsal, to_found
 from boxwright.refusal import RefusalError
+from boxwright.serving.fused import fused_replies
 from boxwright.serving.intake import Intake
 from boxwright.serving.jobs import Job, Reply, Tally, read_thresholds
-from boxwright.serving.replies import box_outputs, fused_replies, mask_output, pad_rows, size_output
+from boxwright.serving.replies import box_outputs, mask_output, pad_rows, size_output
 from boxwright.wiring import KEPT
 from boxwright.workspace import Workspace
 from boxwright_client import contract

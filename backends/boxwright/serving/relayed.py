@@ -9,9 +9,9 @@ from boxwright.hub.relay import Relay
 from boxwright.hub.sockets import hub_name
 from boxwright.manifest import Manifest
 from boxwright.pipeline import Pipeline, Rehearsal
+from boxwright.serving.fused import fused_replies
 from boxwright.serving.intake import Intake
 from boxwright.serving.jobs import Job, Reply, Tally
-from boxwright.serving.replies import fused_replies
 from boxwright.workspace import open_workspace
 
 # A smaller batch means a light load, where the way to the hub and back only adds latency.

@@ -1,4 +1,4 @@
-"""Lays out requests' results as output tensors."""
+"""Lays out one request's results as output tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,29 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.hub.relay import Relay
-from boxwright.pipeline import Found, Pipeline
-from boxwright.refusal import RefusalError
-from boxwright.serving.intake import Intake
-from boxwright.serving.jobs import Reply, Tally
+from boxwright.pipeline import Found
 from boxwright_client import contract
-
-
-def fused_replies(intake: Intake, runner: Pipeline | Relay, tally: Tally) -> list[Reply]:
-    """Run a batch, and give each of its requests the whole model's outputs."""
-    outcomes: list[Found | RefusalError] = []
-    if intake.pictures:
-        outcomes = runner.run_batch(intake.pictures, intake.thresholds, intake.want_masks).found()
-        tally.batch_sizes.append(len(outcomes))
-
-    replies: list[Reply] = []
-    for results in intake.by_job(outcomes):
-        if isinstance(results, RefusalError):
-            replies.append(results)
-            continue
-        tally.detections += sum(len(found.scores) for found in results)
-        replies.append(all_outputs(results))
-    return replies
 
 
 def all_outputs(results: Sequence[Found]) -> dict[str, NDArray[Any]]:
