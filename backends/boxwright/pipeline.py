@@ -42,6 +42,9 @@ class Selected(NamedTuple):
     kept: Sequence[Kept]
     masks: Sequence[list[bytes] | None]
 
+    def part(self, slots: slice) -> "Selected":
+        return Selected(self.outcomes[slots], self.kept[slots], self.masks[slots])
+
     def found(self) -> list[Found | RefusalError]:
         return [
             to_found(rows, outcome, counts) if isinstance(outcome, Placement) else outcome

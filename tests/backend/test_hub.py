@@ -80,6 +80,24 @@ def test_workers_at_once_each_get_what_a_pipeline_of_their_own_gives(folder, ope
     assert relays[0].take_totals() == ({}, 0)
 
 
+def test_small_orders_that_share_a_batch_keep_their_own_results(folder, opened):
+    opened(ready_hub(folder))
+    parts = [slice(0, 1), slice(1, 3), slice(2, 5), slice(6, 7), slice(6, 8), slice(7, 8), slice(3, 8)]
+    orders = [[column[part] for column in mixed_batch(shift)] for shift, part in enumerate(parts)]
+    with open_pipeline(folder) as pipeline:
+        expected = [comparable(pipeline.run_batch(*order)) for order in orders]
+
+    def work(order):
+        """Of a batch's orders, only the first is told the time that it took."""
+        with closing(Relay(sockets.hub_name(folder, 0))) as relay:
+            return [(comparable(relay.run_batch(*order)), bool(relay.take_totals()[0])) for _ in range(20)]
+
+    with ThreadPoolExecutor(len(orders)) as pool:
+        runs = list(pool.map(work, orders))
+    assert [[found for found, _ in run] for run in runs] == [[own] * 20 for own in expected]
+    assert {came_first for run in runs for _, came_first in run} == {True, False}
+
+
 def test_a_worker_moves_to_a_newer_hub_and_knows_when_there_is_none(folder, opened):
     old, relay = opened(ready_hub(folder)), opened(Relay(sockets.hub_name(folder, 0)))
     expected = comparable(relay.run_batch(*mixed_batch(0)))

@@ -23,12 +23,20 @@ _IMAGES_WORTH_A_SLEEP = 8
 class SharedNetwork:
     """Its one stream runs batches in the order that they were queued, with no gap between them."""
 
-    def __init__(self, manifest: Manifest, folder: Path, gpu_index: int) -> None:
+    def __init__(
+        self, manifest: Manifest, folder: Path, gpu_index: int, first: "SharedNetwork | None" = None
+    ) -> None:
         self.stream = Stream(gpu_index)
+        # Each batch size takes start-up time, so a further network leaves the smaller half to the `first`.
+        self._first = first or self
+        self._min_batch = manifest.serving.max_batch // 2 if first else 1
         pixels = manifest.detector.pixels
         self.tensors = {PIXELS: self.stream.zeros((manifest.serving.max_batch, *pixels.shape), pixels.dtype)}
-        self.network = CudaNetwork(self.stream, manifest, folder, self.tensors)
+        self.network = CudaNetwork(self.stream, manifest, folder, self.tensors, self._min_batch)
         self.queueing = threading.Lock()
+
+    def for_batch(self, images: int) -> "SharedNetwork":
+        return self if images >= self._min_batch else self._first
 
 
 def networks_of_lanes(manifest: Manifest, folder: Path, gpu_index: int) -> list[SharedNetwork]:
@@ -36,8 +44,11 @@ def networks_of_lanes(manifest: Manifest, folder: Path, gpu_index: int) -> list[
     Stream(gpu_index).activate()
     # CUDA sets aside 1 kB of stack for each thread that the GPU can hold, and adds more if a kernel needs it.
     cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, 0)
-    networks = [SharedNetwork(manifest, folder, gpu_index) for _ in range(manifest.serving.hub_networks)]
-    return list(islice(cycle(networks), manifest.serving.lanes))
+    first = SharedNetwork(manifest, folder, gpu_index)
+    further = [
+        SharedNetwork(manifest, folder, gpu_index, first) for _ in range(1, manifest.serving.hub_networks)
+    ]
+    return list(islice(cycle([first, *further]), manifest.serving.lanes))
 
 
 class Lane(CudaWorkspace):
@@ -68,7 +79,8 @@ class Lane(CudaWorkspace):
     def infer(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
         # The host does the waiting. A stream that waited would hold up whatever is queued behind it.
         self._finish()
-        shared, images = self._shared, len(placements)
+        images = len(placements)
+        shared = self._shared.for_batch(images)
         done = self._spin_until_done if images < _IMAGES_WORTH_A_SLEEP else self._sleep_until_done
         with shared.queueing:
             self._clock.begin("network", shared.stream)

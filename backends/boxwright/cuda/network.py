@@ -24,14 +24,22 @@ _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 
 
 class CudaNetwork:
-    """Reads PIXELS from `tensors`, and adds to it every tensor that the steps make."""
+    """Reads PIXELS from `tensors`, and adds to it every tensor that the steps make.
+
+    A batch runs as if it had at least `min_batch` images.
+    """
 
     def __init__(
-        self, stream: Stream, manifest: Manifest, folder: Path, tensors: dict[str, DeviceArray]
+        self,
+        stream: Stream,
+        manifest: Manifest,
+        folder: Path,
+        tensors: dict[str, DeviceArray],
+        min_batch: int = 1,
     ) -> None:
         max_batch = manifest.serving.max_batch
         self._stream = stream
-        self._buckets = [size for size in _BUCKETS if size < max_batch] + [max_batch]
+        self._buckets = [size for size in _BUCKETS if min_batch <= size < max_batch] + [max_batch]
         self._windows = tensors[WINDOW] = stream.zeros((max_batch, 4), np.float32)
         self._steps: list[EngineStep | SelectStep | RoiAlignStep] = []
         for step in manifest.detector.network:

@@ -29,7 +29,7 @@ class Metrics:
         }
         self._families["batch_size"] = family(
             name="boxwright_batch_size",
-            description="Images in each run of the network",
+            description="Images in each batch that a worker sends through the network",
             kind=family.HISTOGRAM,
         )
         self._batch_size = self._families["batch_size"].Metric(
