@@ -91,10 +91,15 @@ def compare(
 
 def _sessions(study: Study, parts: Collection[str]) -> Iterator[tuple[str, Callable[[], None]]]:
     """Parts that can share a server do. The main figures come first."""
-    if any(wanted := [part in parts for part in ("fused", "1080p", "low-score")]):
-        yield "fused", partial(ours.fused, study, *wanted)
-    if "bound" in parts:
-        yield "bound", partial(rivals.bound, study)
+    bound = partial(rivals.bound, study) if "bound" in parts else None
+    large, low_score = "1080p" in parts, "low-score" in parts
+    if "fused" in parts or low_score:
+        yield "fused or bound", partial(ours.fused, study, bound or study.compare, large, low_score)
+    else:
+        if large:
+            yield "1080p", partial(ours.fused, study, None, large, low_score)
+        if bound:
+            yield "bound", bound
     if any(wanted := [part in parts for part in ("baseline", "client-side")]):
         yield "baseline or client-side", partial(rivals.stock_rivals, study, *wanted)
     alone = {

@@ -14,22 +14,19 @@ from boxwright_tools.measuring.perf_analyzer import Load, Measurement, measure
 from comparison import usual_steps
 from comparison.builds import SIDE, at_one_size
 from comparison.names import STOCK_INPUT
-from comparison.study import CORES, REPEATS, Setting, Study
+from comparison.study import CORES, Setting, Study
 
 MODELS = ("cpu_ensemble", "cpu_fused")
 
 
 def cpu_line(study: Study) -> None:
-    """The three take turns, so that a change in the machine's load falls on all of them."""
     with ExitStack() as stack:
-        turns = {"cpu_bare_loop": partial(_bare_loop, _session(study.source), study.pictures)}
+        runs = {"cpu_bare_loop": partial(_bare_loop, _session(study.source), study.pictures, study.seconds)}
         for name in MODELS:
             url = stack.enter_context(study.serving(study.scratch / name)).grpc_url
             trial = partial(_served, url, name, study.input_file)
-            turns[name] = partial(trial, study.search(name, {"concurrency": [1, 2, 4]}, trial))
-        rounds = [[turn(study.seconds) for turn in turns.values()] for _ in range(REPEATS)]
-    for name, runs in zip(turns, zip(*rounds, strict=True), strict=True):
-        study.record_runs(name, runs)
+            runs[name] = partial(trial, study.search(name, {"concurrency": [1, 2, 4]}, trial), study.seconds)
+        study.in_turns(runs)
 
 
 def _served(url: str, model: str, input_file: Path, setting: Setting, seconds: float) -> Measurement:

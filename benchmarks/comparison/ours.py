@@ -1,8 +1,9 @@
 """Boxwright's two layouts, served as `build` wrote them."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from boxwright.manifest import Serving, read_manifest
@@ -10,12 +11,12 @@ from boxwright.wiring import stages
 from boxwright_client import Client
 from boxwright_tools import evaluation
 from boxwright_tools.measuring import server_metrics
-from boxwright_tools.measuring.perf_analyzer import Load, Measurement, measure, write_input
+from boxwright_tools.measuring.perf_analyzer import Load, measure, write_input
 from boxwright_tools.server import Server
 from comparison.builds import folder_of
 from comparison.client_processes import AtThreshold, client_processes
 from comparison.memory import gpu_gb
-from comparison.study import REPEATS, Setting, Study
+from comparison.study import REPEATS, Contender, Setting, Study
 
 # Each sends about 2,000 requests a second.
 _CLIENT_PROCESSES = 4
@@ -23,21 +24,22 @@ _CLIENT_PROCESSES = 4
 
 def ensemble(study: Study) -> None:
     with _served(study, "ensemble") as server:
-        _throughput(study, server, "ensemble", "ensemble", study.input_file)
-        study.record_runs("ensemble_one_client", study.one_client(server, "ensemble"))
+        load = _best_load(study, server, "ensemble", "ensemble", study.input_file)
+        study.compare(Contender("ensemble", partial(measure, load), study.one_client(server, "ensemble")))
 
 
-def fused(study: Study, throughput: bool, large: bool, low_score: bool) -> None:
+def fused(study: Study, compare: Callable[[Contender], None] | None, large: bool, low_score: bool) -> None:
+    """`compare` makes the main measurements, with a rival or without. `low_score` needs them."""
     with _served(study, "fused") as server:
-        if throughput or low_score:
-            concurrency = _throughput(study, server, "fused", "fused", study.input_file)
-        if throughput:
-            study.record_runs("fused_one_client", study.one_client(server, "fused"))
+        if compare:
+            load = _best_load(study, server, "fused", "fused", study.input_file)
+            compare(Contender("fused", partial(measure, load), study.one_client(server, "fused")))
         if low_score:
-            _low_score(study, server, concurrency)
+            _low_score(study, server, load.concurrency)
         if large:
             input_file = write_input(study.pictures_1080p, study.scratch / "1080p.json")
-            _throughput(study, server, "fused_1080p", "fused", input_file)
+            load = _best_load(study, server, "fused_1080p", "fused", input_file)
+            study.in_turns({"fused_1080p": partial(measure, load)})
 
 
 @contextmanager
@@ -61,19 +63,21 @@ def _serving(study: Study, name: str) -> Serving:
     return read_manifest(folder_of(study, name)).serving
 
 
-def _throughput(study: Study, server: Server, entry: str, model: str, input_file: Path) -> int:
-    """Only the number of requests in flight is searched. Returns the best."""
+def _best_load(study: Study, server: Server, entry: str, model: str, input_file: Path) -> Load:
+    """Only the number of requests in flight is searched."""
 
-    def trial(setting: Setting, seconds: float) -> Measurement:
-        return measure(Load(server.grpc_url, model, input_file, setting["concurrency"], seconds))
+    def load(setting: Setting, seconds: float) -> Load:
+        return Load(server.grpc_url, model, input_file, setting["concurrency"], seconds)
 
     serving = _serving(study, model)
     full = serving.max_batch * max(serving.instances.values(), default=1) if study.on_gpu else 1
     before = server_metrics.read_metrics(server.metrics_url, model)
-    best = study.contest(entry, {"concurrency": [full, 2 * full, 3 * full]}, trial)
+    best = study.search(
+        entry, {"concurrency": [full, 2 * full, 3 * full]}, lambda *trial: measure(load(*trial))
+    )
     spent = server_metrics.stage_ms_per_image(before, server_metrics.read_metrics(server.metrics_url, model))
     study.record(entry, stage_ms={stage: round(ms, 4) for stage, ms in spent.items()})
-    return best["concurrency"]
+    return load(best, study.seconds)
 
 
 def _low_score(study: Study, server: Server, concurrency: int) -> None:

@@ -5,19 +5,18 @@ a measurement, and an idle instance costs nothing.
 """
 
 import itertools
-import os
+from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import tritonclient.grpc
 
 from boxwright_client import contract
 from boxwright_tools.measuring.perf_analyzer import Load, Measurement, measure
 from boxwright_tools.repository import open_model
-from comparison import freed_memory, rival_configs
+from comparison import rival_configs
 from comparison.builds import SIDE
 from comparison.client_processes import ClientSide, client_processes
-from comparison.study import CORES, SAMPLE, Setting, Study
+from comparison.study import CORES, SAMPLE, Contender, Setting, Study
 
 # Their instances have no priorities, so the rate limiter could only slow them.
 _LOAD_OPTIONS = ("--rate-limit=off", "--disable-auto-complete-config", f"--model-load-thread-count={CORES}")
@@ -38,10 +37,7 @@ def stock_rivals(study: Study, baseline: bool, client_side: bool) -> None:
         rival_configs.write_stock_engine(repo, stock, instances)
     if baseline:
         _write_baselines(repo, counts)
-    with (
-        patch.dict(os.environ, freed_memory.ENVIRONMENT),
-        study.serving(repo, *_LOAD_OPTIONS, _PINNED_POOL) as server,
-    ):
+    with study.serving(repo, *_LOAD_OPTIONS, _PINNED_POOL) as server:
         if baseline:
 
             def trial(setting: Setting, seconds: float) -> Measurement:
@@ -58,7 +54,8 @@ def stock_rivals(study: Study, baseline: bool, client_side: bool) -> None:
             _client_side(study, server.grpc_url, counts["engine"])
 
 
-def bound(study: Study) -> None:
+def bound(study: Study, *others: Contender) -> None:
+    """`others` are being served meanwhile, and take turns with it."""
     repo = study.scratch / "bound"
     fused = open_model(study.scratch / "fused", "fused")
     ours = fused.manifest.serving.instances.get("fused", 1)
@@ -75,9 +72,10 @@ def bound(study: Study) -> None:
             return measure(Load(server.grpc_url, model, study.input_file, concurrency, seconds))
 
         axes = {"instances": counts, "requests_an_instance": [batch, 2 * batch, 3 * batch]}
-        study.contest("bound", axes, trial)
+        at_full_load = partial(trial, study.search("bound", axes, trial), study.seconds)
         # One client is served best by one instance, whose caches stay warm.
-        study.record_runs("bound_one_client", study.one_client(server, rival_configs.bound_name(1)))
+        with_one_client = study.one_client(server, rival_configs.bound_name(1))
+        study.compare(*others, Contender("bound", at_full_load, with_one_client))
 
 
 def _counts(*values: int) -> list[int]:

@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -33,6 +33,13 @@ _SEARCH_SHARE = 0.6
 
 Setting = Mapping[str, int]
 Trial = Callable[[Setting, float], Measurement]  # takes a setting and seconds
+Run = Callable[[], Measurement]
+
+
+class Contender(NamedTuple):
+    name: str
+    at_full_load: Run
+    with_one_client: Run
 
 
 @dataclass
@@ -118,12 +125,21 @@ class Study:
     def contest(self, name: str, axes: Mapping[str, Sequence[int]], trial: Trial) -> Setting:
         """Find the best setting, and record fresh runs of it."""
         best = self.search(name, axes, trial)
-        self.record_runs(name, [trial(best, self.seconds) for _ in range(REPEATS)])
+        self.in_turns({name: partial(trial, best, self.seconds)})
         return best
 
-    def one_client(self, server: Server, model: str) -> list[Measurement]:
-        load = Load(server.grpc_url, model, self.input_file, 1, self.seconds / 2)
-        return [measure(load) for _ in range(REPEATS)]
+    def in_turns(self, entries: Mapping[str, Run]) -> None:
+        """Record fresh runs of each. They take turns, so that a change in the machine's load falls on all."""
+        rounds = [[run() for run in entries.values()] for _ in range(REPEATS)]
+        for name, runs in zip(entries, zip(*rounds, strict=True), strict=True):
+            self.record_runs(name, runs)
+
+    def compare(self, *contenders: Contender) -> None:
+        self.in_turns({each.name: each.at_full_load for each in contenders})
+        self.in_turns({f"{each.name}_one_client": each.with_one_client for each in contenders})
+
+    def one_client(self, server: Server, model: str) -> Run:
+        return partial(measure, Load(server.grpc_url, model, self.input_file, 1, self.seconds / 2))
 
     def count_detections(self, server: Server, model: str) -> int:
         total = 0

@@ -11,7 +11,7 @@ import pytest
 from boxwright.cuda.probe import Gpu
 from boxwright.manifest import Recipe, Serving
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools import doctor
+from boxwright_tools import allocator, doctor
 from boxwright_tools.repository import publish
 from boxwright_tools.server import arguments
 from boxwright_tools.server.installation import STUB, assemble_backends, find_triton
@@ -113,6 +113,12 @@ def test_dockers_small_shm_gets_a_warning_with_the_size_needed(run, repo, monkey
     assert 8 * 3840 * 2160 * 3 < size * MIB < 9 * 3840 * 2160 * 3
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=size * MIB))
     assert run("serve", "--repo", repo, "--print-command").err == ""
+
+
+def test_the_users_allocator_settings_come_last_and_so_win(run, repo, monkeypatch):
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.top_pad=4096")
+    words = run("serve", "--repo", repo, "--print-command").out.split()
+    assert f"GLIBC_TUNABLES={allocator.TUNABLES}:glibc.malloc.top_pad=4096" in words
 
 
 def test_the_pinned_pool_holds_every_batch_between_steps_up_to_a_limit():

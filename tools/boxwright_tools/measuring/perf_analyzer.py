@@ -17,6 +17,7 @@ from statistics import fmean
 
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools import allocator
 from boxwright_tools.console import log
 
 # perf_analyzer always measures three windows, and sleeps 1.2 times the interval for each.
@@ -27,7 +28,7 @@ _ANY_SPREAD_PERCENT = 1_000_000
 # Six threads share a connection. One connection alone limits a GPU's worth of JPEGs.
 _MOST_THREADS = 16
 # It holds copies of every request until the window ends. This has glibc keep that memory for the next.
-_KEEP_FREED_MEMORY = f"MALLOC_TOP_PAD_={128 << 20}"
+_KEEP_FREED_MEMORY = f"GLIBC_TUNABLES={allocator.TUNABLES}"
 # Version 2.60 copies those requests again after each window, which takes long with large pictures.
 _OVERHEAD_SECONDS = 60.0
 _END_OF_REPORT = "Inferences/Second vs. Client"

@@ -13,6 +13,7 @@ from importlib import resources
 from pathlib import Path
 
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools import allocator
 from boxwright_tools.repository.configs import BACKEND
 
 STUB = "triton_python_backend_stub"
@@ -30,13 +31,14 @@ class Triton:
 
     def environment(self) -> dict[str, str]:
         """Triton's Python workers find their packages through the first `python3` on PATH."""
-        paths = {"PATH": [str(Path(sys.executable).parent)]}
+        # The user's own values follow ours. Of two tunables of one name, the later counts.
+        lists = {"PATH": [str(Path(sys.executable).parent)], "GLIBC_TUNABLES": [allocator.TUNABLES]}
         if self.from_wheel:
             bundled = self.executable.parents[3] / "nvidia_pytriton.libs"
-            paths["LD_LIBRARY_PATH"] = [sysconfig.get_config_var("LIBDIR"), str(bundled)]
+            lists["LD_LIBRARY_PATH"] = [sysconfig.get_config_var("LIBDIR"), str(bundled)]
         return {
             name: os.pathsep.join(filter(None, [*first, os.environ.get(name)]))
-            for name, first in paths.items()
+            for name, first in lists.items()
         }
 
 
