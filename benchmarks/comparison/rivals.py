@@ -59,7 +59,7 @@ def bound(study: Study, *others: Contender) -> None:
     repo = study.scratch / "bound"
     fused = open_model(study.scratch / "fused", "fused")
     ours = fused.manifest.serving.instances.get("fused", 1)
-    counts = _counts(ours, ours + 2) if study.on_gpu else [1, 2]
+    counts = _counts(ours - 2, ours, ours + 2) if study.on_gpu else [1, 2]
     for instances in {1, *counts}:
         rival_configs.write_bound(repo, fused, instances)
     batch = fused.manifest.serving.max_batch if study.on_gpu else 1

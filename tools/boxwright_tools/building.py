@@ -104,7 +104,14 @@ def _choose_device(prepared: Prepared, options: BuildOptions) -> Device:
 
 
 def _serving(prepared: Prepared, device: Device, options: BuildOptions) -> Serving:
-    usual = repository.default_serving(options.layout, device, options.target, options.max_batch, prepared)
+    usual = repository.default_serving(
+        options.layout,
+        device,
+        options.target,
+        options.max_batch,
+        prepared,
+        allow_hub=options.queue.get("lanes") != 0,
+    )
     stages = wiring.stages(structs.replace(prepared.manifest, serving=usual))
     if unknown := options.instances.keys() - {"", *stages}:
         raise BoxwrightError(f"--instances names {min(unknown)!r}, but the stages are {', '.join(stages)}")

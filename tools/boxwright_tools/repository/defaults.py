@@ -26,6 +26,8 @@ _CORES_FOR_ALL_INSTANCES = 16
 _LANES = 3
 # These get a second network, which fills the gaps that a small one's short kernels leave on the GPU.
 _SMALL_NETWORK_LANES = 4
+# Two networks outrun the usual number of workers, and behind a hub a worker takes no GPU memory.
+_SMALL_NETWORK_WORKERS = 12
 _GPU_BATCH = 32
 # A batch costs the GPU about 0.7 ms beyond its images' work, which only a network this small notices.
 _SMALL_NETWORK_BATCH = 64
@@ -40,7 +42,12 @@ _JETSON_LIMITS = Limits(decode_budget_bytes=64_000_000)
 
 
 def default_serving(
-    layout: Layout | None, device: Device, target: Target, max_batch: int | None, model: Prepared | Manifest
+    layout: Layout | None,
+    device: Device,
+    target: Target,
+    max_batch: int | None,
+    model: Prepared | Manifest,
+    allow_hub: bool = True,
 ) -> Serving:
     """`layout` and `max_batch` are the user's choices, or None where there was none."""
     manifest = model.manifest if isinstance(model, Prepared) else model
@@ -62,7 +69,11 @@ def default_serving(
         # On the CPU one instance is enough, because ONNX Runtime spreads a batch over every core.
         instances=_gpu_instances(manifest) if on_gpu else {},
     )
-    return replace(serving, lanes=default_lanes(serving, model))
+    lanes = default_lanes(serving, model) if allow_hub else 0
+    workers: dict[Stage, int] = (
+        {"fused": _for_cores(_SMALL_NETWORK_WORKERS)} if lanes == _SMALL_NETWORK_LANES else {}
+    )
+    return replace(serving, lanes=lanes, instances={**serving.instances, **workers})
 
 
 def default_lanes(serving: Serving, model: Prepared | Manifest) -> int:
@@ -99,9 +110,13 @@ def _scaled_batch(usual: int, manifest: Manifest) -> int:
 
 
 def _gpu_instances(manifest: Manifest) -> dict[Stage, int]:
-    share = min(1.0, len(os.sched_getaffinity(0)) / _CORES_FOR_ALL_INSTANCES)
     most = _HEAVY_INSTANCES if _is_heavy(manifest) else math.inf
-    return {stage: int(min(most, max(1, round(count * share)))) for stage, count in _GPU_INSTANCES.items()}
+    return {stage: int(min(most, _for_cores(count))) for stage, count in _GPU_INSTANCES.items()}
+
+
+def _for_cores(instances: int) -> int:
+    share = min(1.0, len(os.sched_getaffinity(0)) / _CORES_FOR_ALL_INSTANCES)
+    return max(1, round(instances * share))
 
 
 def _is_small(model: Prepared | Manifest) -> bool:
