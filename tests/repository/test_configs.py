@@ -79,6 +79,25 @@ def test_only_a_small_fused_box_detector_gets_the_larger_batch():
     assert batch(small, device="cpu") == 8
 
 
+@pytest.mark.parametrize(
+    ("cores", "masks", "allow_hub", "workers", "lanes"),
+    [
+        (16, False, True, 12, 4),
+        (64, False, True, 12, 4),
+        (8, False, True, 6, 4),
+        (16, True, True, 8, 3),
+        (16, False, False, 8, 0),
+        (2, False, True, 1, 0),
+    ],
+)
+def test_only_a_small_detector_behind_a_hub_gets_more_workers(
+    monkeypatch, cores, masks, allow_hub, workers, lanes
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
+    serving = default_serving("fused", "gpu", "server", None, blob_detector(masks=masks), allow_hub)
+    assert (serving.instances["fused"], serving.lanes) == (workers, lanes)
+
+
 def test_the_example_is_current(monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16))
     model = known_detector(
