@@ -6,7 +6,7 @@ x-server: &server
   init: true
   restart: unless-stopped
   # Triton passes every tensor to its Python workers through /dev/shm, and Docker's 64 MB holds two 4K frames.
-  shm_size: 16gb
+  shm_size: 20gb
   # Longer than the server's drain.
   stop_grace_period: 45s
   read_only: true

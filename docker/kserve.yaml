@@ -51,4 +51,4 @@ spec:
       - name: engines
         emptyDir: {}
       - name: shared-memory
-        emptyDir: { medium: Memory, sizeLimit: 16Gi }
+        emptyDir: { medium: Memory, sizeLimit: 20Gi }

@@ -17,7 +17,7 @@ resources:
   requests:
     cpu: "4"
     memory: 8Gi
-sharedMemory: 16Gi # the limit of /dev/shm; what is used counts as the pod's memory
+sharedMemory: 20Gi # the limit of /dev/shm; what is used counts as the pod's memory
 startupSeconds: 1200 # a first start builds the engines
 extraArgs: [] # for `boxwright serve`
 
