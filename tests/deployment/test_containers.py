@@ -3,10 +3,14 @@ import os
 import re
 
 import pytest
+from msgspec.structs import replace
 
+from boxwright_tools.repository import default_serving
+from boxwright_tools.server.memory import shared_memory_need
 from boxwright_tools.server.settings import Settings
 from tests.deployment.dockerfiles import IMAGES, Dockerfile
 from tests.support.commands import parse_command
+from tests.support.graphs import blob_detector
 from tests.support.programs import CHECKOUT, require, run
 
 
@@ -50,6 +54,13 @@ def test_compose_gives_the_gpu_to_the_services_that_use_it():
     assert (request["driver"], request["capabilities"]) == ("nvidia", ["gpu"])
     assert compose_service("jetson")["runtime"] == "nvidia"
     assert not {"deploy", "runtime"} & compose_service("cpu").keys()
+
+
+def test_compose_has_the_shared_memory_that_the_most_default_workers_need(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
+    model = blob_detector()
+    manifest = replace(model.manifest, serving=default_serving("fused", "gpu", "server", None, model))
+    assert int(compose_service("gpu")["shm_size"]) >= shared_memory_need([manifest], gpu_count=1)
 
 
 def test_compose_takes_the_repository_and_address_from_the_environment():
