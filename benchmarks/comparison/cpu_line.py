@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 
 from boxwright_tools.measuring.perf_analyzer import Load, Measurement, measure
-from comparison import usual_steps
+from comparison import freed_memory, usual_steps
 from comparison.builds import SIDE, at_one_size
 from comparison.names import STOCK_INPUT
 from comparison.study import CORES, Setting, Study
@@ -20,6 +20,7 @@ MODELS = ("cpu_ensemble", "cpu_fused")
 
 
 def cpu_line(study: Study) -> None:
+    freed_memory.keep_in_this_process()
     with ExitStack() as stack:
         runs = {"cpu_bare_loop": partial(_bare_loop, _session(study.source), study.pictures, study.seconds)}
         for name in MODELS:

@@ -1,4 +1,4 @@
-"""Gives a forked client process the allocator settings that every server has."""
+"""Gives a client process, or the bare loop, the allocator settings that every server has."""
 
 import ctypes
 
