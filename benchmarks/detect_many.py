@@ -14,7 +14,7 @@ import typer
 
 from boxwright_client import Client
 from boxwright_client.streaming import DEFAULT_IN_FLIGHT
-from boxwright_tools.image_files import list_images
+from boxwright_tools.datasets.image_files import list_images
 
 SAMPLES = 10
 

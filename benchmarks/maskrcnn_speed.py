@@ -22,11 +22,11 @@ from boxwright_client.contract import Thresholds
 from boxwright_tools import repository
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.console import log, out
-from boxwright_tools.image_files import list_images
+from boxwright_tools.datasets.image_files import list_images
 from boxwright_tools.measuring.perf_analyzer import Load, find_perf_analyzer, measure, write_input
 from boxwright_tools.prepared import Prepared
+from boxwright_tools.prepared.source_options import SourceOptions
 from boxwright_tools.server import running_server
-from boxwright_tools.source_options import SourceOptions
 
 NAME = "maskrcnn"
 # perf_analyzer cannot send fractions, so both sides use a request's default thresholds.

@@ -2,7 +2,7 @@
 
 import ctypes
 
-from boxwright_tools import allocator
+from boxwright_tools.server import allocator
 
 # From malloc.h.
 _M_TOP_PAD = -2

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import matplotlib
 from matplotlib.figure import Figure
 
-from boxwright_tools.measuring.tables import markdown_table, rate_text
+from boxwright_tools.console.tables import markdown_table
+from boxwright_tools.measuring.reports import rate_text
 
 Results = Mapping[str, Mapping[str, Any]]
 

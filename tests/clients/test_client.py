@@ -215,8 +215,11 @@ def test_shared_memory_carries_frames_survives_a_forgetful_server_and_leaves_not
     ("program", "unwanted"),
     [
         ("import boxwright_client.contract", "numpy grpc cv2 PIL urllib3"),
-        ("import boxwright_tools.commands.detect, boxwright_tools.commands.eval", "numpy grpc cv2 PIL"),
-        ("import boxwright_tools.detecting.running", "torch onnx onnxruntime tensorrt msgspec pycocotools"),
+        (
+            "import boxwright_tools.cli.commands.detect, boxwright_tools.cli.commands.eval",
+            "numpy grpc cv2 PIL",
+        ),
+        ("import boxwright_tools.detecting.run", "torch onnx onnxruntime tensorrt msgspec pycocotools"),
     ],
 )
 def test_imports_are_light(program, unwanted):

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 from boxwright_tools.repository import default_serving
-from boxwright_tools.server.memory import shared_memory_need
+from boxwright_tools.server.memory_needs import shared_memory_need
 from boxwright_tools.server.settings import Settings
 from tests.deployment.dockerfiles import IMAGES, Dockerfile
 from tests.support.commands import parse_command

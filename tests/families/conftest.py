@@ -6,7 +6,7 @@ import pytest
 from boxwright.pipeline import open_pipeline
 from boxwright_client.contract import Thresholds
 from boxwright_tools import sources
-from boxwright_tools.source_options import SourceOptions
+from boxwright_tools.prepared.source_options import SourceOptions
 from tests.families.exports import NAMES
 
 

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import sources
-from boxwright_tools.source_options import SourceOptions
+from boxwright_tools.prepared.source_options import SourceOptions
 from tests.families import exports
 from tests.families.exports import CELLS, HEIGHT, WIDTH, Network
 

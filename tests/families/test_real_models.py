@@ -13,8 +13,8 @@ from boxwright_client.masks import Masks
 from boxwright_tools import evaluation, sources
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.precision import PrecisionOptions, reduce_precision
+from boxwright_tools.prepared.source_options import SourceOptions
 from boxwright_tools.repository import current_folder
-from boxwright_tools.source_options import SourceOptions
 
 
 class Reference(NamedTuple):

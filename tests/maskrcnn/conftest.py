@@ -1,6 +1,6 @@
 import pytest
 
-from boxwright_tools.source_options import SourceOptions
+from boxwright_tools.prepared.source_options import SourceOptions
 
 
 @pytest.fixture(scope="package")

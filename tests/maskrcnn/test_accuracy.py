@@ -15,8 +15,8 @@ from boxwright_client import Client
 from boxwright_tools import evaluation
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.precision import PrecisionOptions
+from boxwright_tools.prepared.source_options import SourceOptions
 from boxwright_tools.server import running_server
-from boxwright_tools.source_options import SourceOptions
 from tests.maskrcnn import exports
 
 TOLERANCE = 0.005

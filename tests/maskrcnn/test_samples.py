@@ -13,8 +13,8 @@ import tritonclient.grpc
 from benchmarks.train_shapes import as_tensor
 from boxwright_client import Client
 from boxwright_tools.building import BuildOptions, build_model
+from boxwright_tools.prepared.source_options import SourceOptions
 from boxwright_tools.server import running_server
-from boxwright_tools.source_options import SourceOptions
 from tests.maskrcnn import exports
 from tests.maskrcnn.models import PICTURE
 from tests.support.server import statistics

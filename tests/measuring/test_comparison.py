@@ -12,7 +12,7 @@ from boxwright.cpu.session import open_session
 from boxwright.pipeline import open_pipeline
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.measuring.perf_analyzer import Measurement
-from boxwright_tools.source_options import SourceOptions
+from boxwright_tools.prepared.source_options import SourceOptions
 from boxwright_tools.sources import prepare
 from tests.support.graphs import blob_picture
 from tests.support.stand_in import save_photo, save_yolov8

@@ -70,13 +70,13 @@ def test_a_fraction_is_refused_rather_than_dropped(perf_analyzer, input_file):
 def test_a_hang_is_cut_short_and_tried_again_only_without_a_report(
     tmp_path, monkeypatch, reports_first, runs
 ):
-    tally = tmp_path / "runs"
+    runs_file = tmp_path / "runs"
     report = f"printf %s {shlex.quote(REPORT)}"
     program = tmp_path / "perf_analyzer"
-    condition = "true" if reports_first else f"[ -e {tally} ]"
-    program.write_text(f"#!/bin/sh\n{condition} && {report}\necho >> {tally}\nexec sleep 600\n")
+    condition = "true" if reports_first else f"[ -e {runs_file} ]"
+    program.write_text(f"#!/bin/sh\n{condition} && {report}\necho >> {runs_file}\nexec sleep 600\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr(driver, "_OVERHEAD_SECONDS", 0)
     assert measure(Load("unused", "yolo", tmp_path, seconds=0.6)).images_per_second == 1100
-    assert len(tally.read_text()) == runs
+    assert len(runs_file.read_text()) == runs

@@ -9,7 +9,7 @@ from onnx import TensorProto
 from boxwright.cpu.session import open_session
 from boxwright.manifest import Graph, Plan, RoiAlign, Select, Tensors, TensorSpec
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.precision import PrecisionOptions, half_policy, reduce_precision, running
+from boxwright_tools.precision import PrecisionOptions, cpu_inference, half_policy, reduce_precision
 from boxwright_tools.precision.conversion import for_cpu
 from boxwright_tools.precision.layers import element_types
 from boxwright_tools.prepared import Prepared
@@ -41,7 +41,7 @@ def half_nodes(prepared):
 
 
 def candidates(prepared):
-    return next(running.run_all(for_cpu(prepared), [PICTURE]))["candidates"][0]
+    return next(cpu_inference.run_all(for_cpu(prepared), [PICTURE]))["candidates"][0]
 
 
 def as_tensors(model):
@@ -220,6 +220,6 @@ def test_only_roi_aligns_tensors_cross_between_graphs_in_fp16():
     fp32 = Prepared(manifest, {"model.onnx": first, "second.onnx": second})
     reduced = reduce_precision(fp32, FP16)
     assert "deltas" in half_nodes(reduced)
-    tensors = next(running.run_all(reduced, [PICTURE]))
+    tensors = next(cpu_inference.run_all(reduced, [PICTURE]))
     assert {name for name, values in tensors.items() if values.dtype == np.float16} == {"features", "pooled"}
     np.testing.assert_allclose(tensors["candidates"][0], candidates(fp32), atol=0.005)

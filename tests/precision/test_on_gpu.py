@@ -14,11 +14,11 @@ from boxwright.pictures import admit
 from boxwright.workspace import open_workspace
 from boxwright_client.contract import Thresholds
 from boxwright_tools import repository, sources
-from boxwright_tools.precision import PrecisionOptions, comparing, reduce_precision, running, samples
+from boxwright_tools.precision import PrecisionOptions, comparing, cpu_inference, reduce_precision, samples
 from boxwright_tools.precision.checkset import open_checkset
 from boxwright_tools.precision.conversion import for_cpu
 from boxwright_tools.precision.prebuilding import build_engines
-from boxwright_tools.source_options import SourceOptions
+from boxwright_tools.prepared.source_options import SourceOptions
 from tests.precision.tiny import cell_detector
 
 SIDE = 256
@@ -79,11 +79,14 @@ def for_gpu(prepared, max_batch):
 
 
 def on_cpu(prepared):
-    return np.concatenate([tensors[CANDIDATES] for tensors in running.run_all(prepared, PICTURES)])
+    return np.concatenate([tensors[CANDIDATES] for tensors in cpu_inference.run_all(prepared, PICTURES)])
 
 
 def on_gpu(prepared):
-    with running.saved(prepared) as folder, closing(open_workspace(prepared.manifest, folder)) as workspace:
+    with (
+        cpu_inference.saved(prepared) as folder,
+        closing(open_workspace(prepared.manifest, folder)) as workspace,
+    ):
         placements = workspace.preprocess([admit(picture, workspace.serving.limits) for picture in PICTURES])
         workspace.infer(placements, [Thresholds()] * len(PICTURES))
         return workspace.stream.download(workspace.tensors[CANDIDATES])

@@ -13,7 +13,7 @@ from boxwright.cpu.letterbox import letterbox
 from boxwright.manifest import Recipe
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.graphs.editing import producers
-from boxwright_tools.precision import PrecisionOptions, calibration, reduce_precision, running
+from boxwright_tools.precision import PrecisionOptions, calibration, cpu_inference, reduce_precision
 from tests.precision.tiny import LAYERS, cell_detector, write_pictures
 
 
@@ -115,7 +115,7 @@ def test_calibration_sees_what_the_server_would_feed():
     model = structs.replace(prepared.manifest.model, recipe=recipe)
     prepared = replace(prepared, manifest=structs.replace(prepared.manifest, model=model))
     picture = np.random.default_rng(0).integers(0, 256, (37, 90, 3), np.uint8)
-    (seen,) = running.watch(prepared, {"model.onnx": ["values"]}, [picture])
+    (seen,) = cpu_inference.watch(prepared, {"model.onnx": ["values"]}, [picture])
     np.testing.assert_array_equal(seen["model.onnx:values"][0], letterbox(picture, recipe))
 
 

@@ -8,7 +8,7 @@ from http.client import HTTPConnection
 
 import psutil
 
-from boxwright_tools.server import tether
+from boxwright_tools.server import exit_with_parent
 from boxwright_tools.server.supervisor import free_ports
 from tests.support.programs import port_flags
 from tests.support.waiting import wait_until
@@ -32,8 +32,9 @@ class Serve:
         ports = free_ports(3)
         self.http_url, self.grpc_url, self.metrics_url = (f"127.0.0.1:{port}" for port in ports)
         command = [*BOXWRIGHT, "serve", f"--repo={repo}", *port_flags(*ports), *options]
-        tethered = [sys.executable, "-S", tether.__file__, *command]  # so that it ends if pytest is killed
-        self.process = subprocess.Popen(tethered, stderr=subprocess.PIPE, text=True, start_new_session=True)
+        # Wrapped, so that it ends if pytest is killed.
+        wrapped = [sys.executable, "-S", exit_with_parent.__file__, *command]
+        self.process = subprocess.Popen(wrapped, stderr=subprocess.PIPE, text=True, start_new_session=True)
         self.lines = []
         self._reader = threading.Thread(
             target=lambda: [self.lines.append(line) for line in self.process.stderr]

@@ -11,11 +11,10 @@ import pytest
 from boxwright.cuda.probe import Gpu
 from boxwright.manifest import Recipe, Serving
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools import allocator, doctor
 from boxwright_tools.repository import publish
-from boxwright_tools.server import arguments
+from boxwright_tools.server import allocator, arguments, diagnostics
 from boxwright_tools.server.installation import STUB, assemble_backends, find_triton
-from boxwright_tools.server.memory import MIB, shared_memory_need, size_pools
+from boxwright_tools.server.memory_needs import MIB, shared_memory_need, size_pools
 from boxwright_tools.server.supervisor import free_ports
 from tests.support.graphs import blob_detector
 from tests.support.programs import port_flags
@@ -91,7 +90,7 @@ def test_a_gpu_model_with_no_gpu_is_an_error(run, repo, monkeypatch, command):
     def no_gpu():
         raise BoxwrightError("there is no driver")
 
-    for module in (doctor, arguments):
+    for module in (diagnostics, arguments):
         monkeypatch.setattr(module, "find_gpus", no_gpu)
     publish(repo, "fast", blob_detector(serving=Serving(device="gpu")))
     result = run(command, "--repo", repo, *port_flags(*free_ports(3)))
@@ -135,9 +134,9 @@ def test_shared_memory_has_room_for_tensors_that_get_no_ticket():
 
 
 def test_an_ensemble_on_several_gpus_gets_a_warning():
-    assert doctor.cuda_pool([gpu_manifest()], [LARGE_GPU]).level == "ok"
-    assert doctor.cuda_pool([gpu_manifest(layout="fused")], [LARGE_GPU, SMALL_GPU]).level == "ok"
-    assert "--layout fused" in doctor.cuda_pool([gpu_manifest()], [LARGE_GPU, SMALL_GPU]).text
+    assert diagnostics.cuda_pool([gpu_manifest()], [LARGE_GPU]).level == "ok"
+    assert diagnostics.cuda_pool([gpu_manifest(layout="fused")], [LARGE_GPU, SMALL_GPU]).level == "ok"
+    assert "--layout fused" in diagnostics.cuda_pool([gpu_manifest()], [LARGE_GPU, SMALL_GPU]).text
 
 
 def test_jetson_gets_small_pools():

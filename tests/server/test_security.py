@@ -9,9 +9,9 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.doctor import serving_warnings
 from boxwright_tools.repository import publish
 from boxwright_tools.server.arguments import plain_arguments
+from boxwright_tools.server.diagnostics import serving_warnings
 from boxwright_tools.server.settings import Settings, Tls
 from tests.server.serve_process import http_status
 from tests.support.graphs import blob_detector, blob_picture

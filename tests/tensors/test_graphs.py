@@ -8,7 +8,7 @@ import pytest
 
 from boxwright.manifest import ShapeRange, TensorSpec
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.source_options import SourceOptions
+from boxwright_tools.prepared.source_options import SourceOptions
 from boxwright_tools.tensors import prepare_tensors, with_shape_ranges
 from tests.support.server import with_serving
 from tests.tensors.models import save

@@ -1,0 +1,1 @@
+"""The `boxwright` command, and the packages that do its work."""

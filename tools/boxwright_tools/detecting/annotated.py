@@ -9,10 +9,10 @@ from PIL import Image
 
 from boxwright_client.drawing import draw
 from boxwright_client.errors import InvalidInputError
+from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES
 from boxwright_tools.detecting.inputs import VIDEO_SUFFIXES, Source
 from boxwright_tools.detecting.results import Result
 from boxwright_tools.detecting.video import CODEC_BY_SUFFIX, Frame, VideoFile
-from boxwright_tools.image_files import IMAGE_SUFFIXES
 
 _JPEG_QUALITY = 92
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import typer
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.image_files import IMAGE_SUFFIXES, list_images
+from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, list_images
 
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".avi", ".flv", ".h264", ".h265", ".m2ts", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpeg"}

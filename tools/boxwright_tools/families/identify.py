@@ -8,14 +8,19 @@ import onnx
 from boxwright.manifest import Recipe
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
-from boxwright_tools.families import detr, paddle, yolo, yolo_rows
+from boxwright_tools.families import detr, paddledetection, yolo, yolo_rows
 from boxwright_tools.families.export import Export, stated_size
+from boxwright_tools.families.export_metadata import (
+    INFER_CONFIG,
+    Stated,
+    stated_in_infer_config,
+    stated_in_metadata,
+)
 from boxwright_tools.families.family import Family
-from boxwright_tools.families.stated import INFER_CONFIG, Stated, stated_in_infer_config, stated_in_metadata
 from boxwright_tools.graphs.editing import all_nodes
 from boxwright_tools.graphs.loading import metadata_of, normalised
 from boxwright_tools.graphs.nms import cut_nms
-from boxwright_tools.source_options import SourceOptions, change_recipe
+from boxwright_tools.prepared.source_options import SourceOptions, change_recipe
 
 FAMILIES = {
     family.name: family
@@ -28,7 +33,7 @@ FAMILIES = {
         yolo_rows.YOLOX,
         detr.DETR,
         detr.RTDETR,
-        paddle.PADDLE,
+        paddledetection.PADDLE,
     )
 }
 _RUNNABLE_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")

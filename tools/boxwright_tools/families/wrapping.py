@@ -19,8 +19,8 @@ from boxwright_tools.families.identify import Identified
 from boxwright_tools.graphs import editing
 from boxwright_tools.graphs.batching import settle_shapes
 from boxwright_tools.graphs.loading import stored_precision
-from boxwright_tools.labels import choose_labels
 from boxwright_tools.prepared import Prepared
+from boxwright_tools.prepared.labels import choose_labels
 
 GRAPH_FILE = "model.onnx"
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from boxwright_tools.maskrcnn.layers import Part
+from boxwright_tools.maskrcnn.layer_writer import Part
 from boxwright_tools.maskrcnn.weights import Weights
 
 STRIDES = (4, 8, 16, 32)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from boxwright_tools.labels import choose_labels
+from boxwright_tools.prepared.labels import choose_labels
 
 
 def labels_with_background(option: str | None, embedded: Sequence[str] | None, count: int) -> tuple[str, ...]:

@@ -8,9 +8,9 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.graphs.builder import FRONT, GraphBuilder
 from boxwright_tools.graphs.editing import declare
 from boxwright_tools.graphs.front import normalised_pixels
-from boxwright_tools.maskrcnn import decoding
+from boxwright_tools.maskrcnn import box_decoding
 from boxwright_tools.maskrcnn.backbone import STRIDES, feature_pyramid, pyramid_channels
-from boxwright_tools.maskrcnn.layers import Part
+from boxwright_tools.maskrcnn.layer_writer import Part
 from boxwright_tools.maskrcnn.weights import Array, Layer, Weights
 
 FEATURES = tuple(f"features_{stride}" for stride in STRIDES)
@@ -44,14 +44,18 @@ def _give_proposals(part: Part, levels: list[str], recipe: Recipe) -> None:
     for level, table, count in zip(levels, anchors, counts, strict=True):
         maps = part.convolve(part.conv_stack(level, "rpn.head.conv.{}"), predictor)
         rows = part.body.reshape(part.body.transpose(maps, 0, 2, 3, 1), 0, len(table), 5)
-        logits, places = decoding.best(head, head.reshape(head.slice(rows, 2, 4, 5), 0, len(table)), count)
+        logits, places = box_decoding.best(
+            head, head.reshape(head.slice(rows, 2, 4, 5), 0, len(table)), count
+        )
         boxes = head.op("Gather", table, head.reshape(places, 0, count), axis=0)
-        picked.append((boxes, decoding.rows_at(head, rows, places, 4), logits))
+        picked.append((boxes, box_decoding.rows_at(head, rows, places, 4), logits))
     boxes, offsets, logits = (head.concat(column, axis=1) for column in zip(*picked, strict=True))
     numbers = np.repeat(np.arange(len(levels), dtype=np.float32), counts).reshape(1, -1, 1)
     classes = head.op("Expand", numbers, head.op("Shape", logits))
     scores = head.op("Sigmoid", logits)
-    found = decoding.candidates(head, decoding.moved(head, boxes, offsets), scores, classes, _LEAST_SIDE)
+    found = box_decoding.candidates(
+        head, box_decoding.moved(head, boxes, offsets), scores, classes, _LEAST_SIDE
+    )
     part.give(head, found, SCORED_ANCHORS, (sum(counts), 6))
 
 

@@ -17,8 +17,8 @@ from statistics import fmean
 
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools import allocator
 from boxwright_tools.console import log
+from boxwright_tools.server import allocator
 
 # perf_analyzer always measures three windows, and sleeps 1.2 times the interval for each.
 _WINDOWS = 3

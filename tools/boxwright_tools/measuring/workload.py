@@ -5,7 +5,7 @@ from pathlib import Path
 from boxwright.pictures import decode_picture
 from boxwright_client.errors import BoxwrightError, InvalidInputError
 from boxwright_tools.console import log
-from boxwright_tools.image_files import list_images
+from boxwright_tools.datasets.image_files import list_images
 
 # perf_analyzer reads its whole input at every start, and more pictures would tell nothing new.
 _MOST_PICTURES = 500

@@ -16,7 +16,7 @@ from onnxruntime.quantization.calibrate import HistogramCollector
 
 from boxwright.cuda import engine_cache
 from boxwright_tools.console import log
-from boxwright_tools.precision import running, samples
+from boxwright_tools.precision import cpu_inference, samples
 from boxwright_tools.precision.options import Method
 from boxwright_tools.prepared import Prepared
 
@@ -45,7 +45,9 @@ def calibrate(
         limits = {key: choose_limit(h, method) for key, h in samples.progress(histograms, "choosing ranges")}
         with suppress(OSError):  # a read-only cache only costs time
             engine_cache.write_atomically(cache_file, msgspec.json.encode(limits))
-    return {file: {n: limits[running.qualified(file, n)] for n in names} for file, names in tensors.items()}
+    return {
+        file: {n: limits[cpu_inference.qualified(file, n)] for n in names} for file, names in tensors.items()
+    }
 
 
 def histogram_of(values: NDArray[np.float32]) -> Histogram:
@@ -86,7 +88,7 @@ def _histograms(
 ) -> dict[str, Histogram]:
     histograms: dict[str, Histogram] = {}
     pictures = samples.pictures(samples.progress(images, "calibrating"), prepared.manifest.serving.limits)
-    for watched in running.watch(prepared, tensors, pictures):
+    for watched in cpu_inference.watch(prepared, tensors, pictures):
         for key, values in watched.items():
             histograms[key] = histograms.get(key, 0) + histogram_of(values)
     return histograms

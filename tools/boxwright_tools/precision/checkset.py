@@ -11,8 +11,8 @@ from boxwright_client.detections import Detections
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.masks import Masks
 from boxwright_tools import evaluation
-from boxwright_tools.image_files import list_images
-from boxwright_tools.precision import agreement, running, samples
+from boxwright_tools.datasets.image_files import list_images
+from boxwright_tools.precision import agreement, cpu_inference, samples
 from boxwright_tools.prepared import Prepared
 
 # Agreement has settled long before this many.
@@ -29,7 +29,7 @@ class CheckSet:
         """One result for each image. `doing` labels a progress bar."""
         thresholds = Thresholds(evaluation.SCORE_THRESHOLD if self.annotations else agreement.FAINTEST)
         paths = samples.progress(self.images, doing) if doing else self.images
-        with running.saved(prepared) as folder, open_pipeline(folder, device) as pipeline:
+        with cpu_inference.saved(prepared) as folder, open_pipeline(folder, device) as pipeline:
             return [pipeline.detect([path.read_bytes()], thresholds, masks=True)[0] for path in paths]
 
     def score(self, results: Sequence[Found], labels: Sequence[str]) -> evaluation.Scores:

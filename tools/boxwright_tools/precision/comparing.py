@@ -11,8 +11,8 @@ from boxwright.manifest import Graph, Manifest, Precision
 from boxwright.pipeline import Found
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
-from boxwright_tools.measuring.tables import markdown_table
-from boxwright_tools.precision import agreement, running
+from boxwright_tools.console.tables import markdown_table
+from boxwright_tools.precision import agreement, cpu_inference
 from boxwright_tools.precision.checkset import CheckSet
 from boxwright_tools.precision.conversion import for_cpu
 from boxwright_tools.precision.options import PrecisionOptions
@@ -88,7 +88,7 @@ def as_table(rows: Sequence[Row], batch: int) -> str:
 def _measure_engines(prepared: Prepared, row: Row) -> Gpu | None:
     """Fill in what this machine can measure. Returns the GPU if the model runs on it."""
     manifest = prepared.manifest
-    with running.saved(prepared) as folder:
+    with cpu_inference.saved(prepared) as folder:
         try:
             gpu = _activate_gpu()
         except BoxwrightError as error:

@@ -7,7 +7,7 @@ from pathlib import Path
 from boxwright.manifest import RoiAlign
 from boxwright.pictures import Pixels
 from boxwright_tools.graphs.loading import normalised
-from boxwright_tools.precision import half_policy, layers, quantising, running
+from boxwright_tools.precision import cpu_inference, half_policy, layers, quantising
 from boxwright_tools.precision.calibration import calibrate
 from boxwright_tools.precision.half import emulated, soften_attention_masks, to_half
 from boxwright_tools.precision.options import PrecisionOptions
@@ -23,7 +23,7 @@ class Conversion:
         graphs = self._fp32.graphs
         self._pinned = layers.matching(options.keep_fp32, graphs.values(), "--keep-fp32")
         unquantised = layers.matching(options.keep_fp16, graphs.values(), "--keep-fp16")
-        self._surveys = running.survey(self._fp32, pictures)
+        self._surveys = cpu_inference.survey(self._fp32, pictures)
         self._out_of_range = [
             name for file in graphs for name in half_policy.out_of_range(graphs[file], self._surveys[file])
         ]

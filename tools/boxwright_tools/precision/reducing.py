@@ -10,14 +10,14 @@ from boxwright.manifest import BuilderOptions, Detector, Limits, Manifest, Preci
 from boxwright.pictures import Pixels
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
-from boxwright_tools.image_files import list_images
-from boxwright_tools.precision import running, samples
+from boxwright_tools.datasets.image_files import list_images
+from boxwright_tools.precision import cpu_inference, samples
 from boxwright_tools.precision.checkset import open_checkset
 from boxwright_tools.precision.conversion import Conversion, for_cpu
 from boxwright_tools.precision.gate import Gate
+from boxwright_tools.precision.mixed_precision import within_budget
 from boxwright_tools.precision.options import PrecisionOptions
 from boxwright_tools.precision.readiness import check_ready, check_request
-from boxwright_tools.precision.search import within_budget
 from boxwright_tools.prepared import Prepared
 
 _FEWEST_CALIBRATION_IMAGES = 8
@@ -110,7 +110,7 @@ def _without_images(prepared: Prepared, options: PrecisionOptions) -> Prepared:
 
 def _require_finite(fp32: Prepared, reduced: Prepared, pictures: list[Pixels]) -> None:
     def broken(prepared: Prepared) -> set[str]:
-        runs = running.run_all(prepared, pictures)
+        runs = cpu_inference.run_all(prepared, pictures)
         floats = ((name, values) for run in runs for name, values in run.items() if values.dtype.kind == "f")
         return {name for name, values in floats if not np.isfinite(values).all()}
 

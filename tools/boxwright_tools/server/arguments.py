@@ -12,7 +12,7 @@ from boxwright.manifest import Manifest
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.reading import current_manifests, list_servable
 from boxwright_tools.server.control import KEY_HEADER
-from boxwright_tools.server.memory import size_pools
+from boxwright_tools.server.memory_needs import size_pools
 from boxwright_tools.server.settings import Settings, Tls
 
 # Options that are there for speed alone. The user's own come after them, and win.

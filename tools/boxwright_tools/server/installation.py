@@ -13,8 +13,8 @@ from importlib import resources
 from pathlib import Path
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools import allocator
 from boxwright_tools.repository.configs import BACKEND
+from boxwright_tools.server import allocator
 
 STUB = "triton_python_backend_stub"
 _OUR_PYTHON = sysconfig.get_python_version()
@@ -48,6 +48,17 @@ def find_triton() -> Triton:
     if wheel := _wheel_folder():
         return Triton(wheel / "bin" / "tritonserver", from_wheel=True)
     raise BoxwrightError("there is no tritonserver on PATH: put one there, or install the 'server' extra")
+
+
+def system_backends() -> Path:
+    """The backend directory of the `tritonserver` on PATH."""
+    triton = find_triton()
+    if triton.from_wheel:
+        raise BoxwrightError(
+            "there is no tritonserver on PATH: name its backend directory, "
+            "or get a command for the bundled one from `boxwright serve --print-command`"
+        )
+    return triton.backends
 
 
 def install_backend(backends: Path) -> Path:

@@ -1,9 +1,10 @@
-"""Starts Triton, gives each model a keeper, starts Triton again after a fault, and stops it cleanly.
+"""Starts Triton, supervises each model, starts Triton again after a fault, and stops it cleanly.
 
 Triton never replaces a dead worker, and goes on calling its model ready. Reloading that model alone is not
 enough: the worker may have died holding locks that it shares with Triton, and the unload then never ends.
 """
 
+import signal
 import socket
 import tempfile
 import threading
@@ -17,10 +18,10 @@ from pathlib import Path
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.reading import list_servable, list_versions, read_config
 from boxwright_tools.server.installation import assemble_backends, find_triton
-from boxwright_tools.server.keeper import CHECK_INTERVAL_S, Keeper, Stamp, config_stamp
-from boxwright_tools.server.process import TritonProcess
+from boxwright_tools.server.model_supervisor import CHECK_INTERVAL_S, ModelSupervisor, Stamp, config_stamp
 from boxwright_tools.server.settings import LOOPBACK, Settings, Tls, check_ports
-from boxwright_tools.server.vitals import HangWatch
+from boxwright_tools.server.triton_process import TritonProcess
+from boxwright_tools.server.worker_health import HangWatch
 
 # How long requests under way may hold up the restart after a fault.
 _FAULT_DRAIN_S = 2
@@ -43,6 +44,12 @@ class Server:
     def stop(self) -> None:
         self._stopping = True
 
+    def stop_on_signals(self) -> None:
+        """Only the main thread may call this."""
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, lambda *_: self.stop())
+
     def run(self) -> None:
         found = find_triton()
         check_ports(self._settings)
@@ -58,7 +65,7 @@ class Server:
                     if self._wait_until_ready(triton, list(models)):
                         # From now on one model that cannot load must not keep the others down.
                         settings = replace(settings, must_load_all=False)
-                        self._keep(triton, models)
+                        self._supervise(triton, models)
                 finally:
                     triton.stop(gently=self._stopping and self.ready.is_set())
                     self.ready.clear()
@@ -103,31 +110,33 @@ class Server:
             time.sleep(CHECK_INTERVAL_S / 2)
         return False
 
-    def _keep(self, triton: TritonProcess, loaded: dict[str, Stamp]) -> None:
+    def _supervise(self, triton: TritonProcess, loaded: dict[str, Stamp]) -> None:
         """Returns when we are told to stop, or when Triton needs starting again."""
         leave = threading.Event()
-        keepers: dict[str, Keeper] = {}
+        supervisors: dict[str, ModelSupervisor] = {}
         left_out = {
             name for name in loaded.keys() ^ self._listed() if not list_versions(self._settings.repo, name)
         }
 
-        def add_keepers() -> None:
-            for name in (loaded.keys() | self._listed()) - left_out - keepers.keys():
-                keepers[name] = Keeper(triton, self._settings, name, loaded.get(name), leave, self._say)
-                keepers[name].start()
+        def supervise_new_models() -> None:
+            for name in (loaded.keys() | self._listed()) - left_out - supervisors.keys():
+                supervisors[name] = ModelSupervisor(
+                    triton, self._settings, name, loaded.get(name), leave, self._say
+                )
+                supervisors[name].start()
 
-        add_keepers()
+        supervise_new_models()
         self._say(f"ready: gRPC on {self.grpc_url}, HTTP on {self.http_url}, metrics on {self.metrics_url}")
         self.ready.set()
         while not self._stopping and triton.running and not leave.wait(CHECK_INTERVAL_S):
-            add_keepers()
+            supervise_new_models()
         stopping = self._stopping
         self._say("finishing the requests under way" if stopping else "starting Triton again")
         leave.set()
         deadline = time.monotonic() + (self._settings.drain_timeout_s if stopping else _FAULT_DRAIN_S)
-        for name, keeper in keepers.items():
-            keeper.join(max(0.0, deadline - time.monotonic()))
-            if stopping and not keeper.drained:
+        for name, supervisor in supervisors.items():
+            supervisor.join(max(0.0, deadline - time.monotonic()))
+            if stopping and not supervisor.drained:
                 self._say(f"{name}: still busy at the end of --drain-timeout, so some requests may fail")
 
     def _listed(self) -> set[str]:

@@ -25,7 +25,7 @@ from boxwright_tools.graphs.builder import FRONT, HEAD, GraphBuilder
 from boxwright_tools.graphs.editing import declare
 from boxwright_tools.graphs.front import normalised_pixels
 from boxwright_tools.prepared import Prepared
-from boxwright_tools.source_options import SourceOptions, provenance_of
+from boxwright_tools.prepared.source_options import SourceOptions, provenance_of
 from boxwright_tools.tensors.engine_file import PLAN_FILE, read_engine_file
 from boxwright_tools.tensors.engine_ports import EnginePorts, read_ports
 from boxwright_tools.tensors.metadata import labels_of

@@ -1,7 +1,7 @@
 """What an exporter recorded beside the model. Values are text, as in an ONNX file."""
 
-from boxwright_tools.labels import choose_labels, embedded_labels
-from boxwright_tools.source_options import SourceOptions
+from boxwright_tools.prepared.labels import choose_labels, embedded_labels
+from boxwright_tools.prepared.source_options import SourceOptions
 
 
 def labels_of(metadata: dict[str, str], options: SourceOptions) -> tuple[str, ...]:

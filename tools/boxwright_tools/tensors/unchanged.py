@@ -7,7 +7,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.graphs.loading import load_onnx, metadata_of, stored_precision
 from boxwright_tools.prepared import Prepared
-from boxwright_tools.source_options import SourceOptions, provenance_of
+from boxwright_tools.prepared.source_options import SourceOptions, provenance_of
 from boxwright_tools.tensors.engine_file import PLAN_FILE, is_engine, read_engine_file
 from boxwright_tools.tensors.engine_ports import read_ports
 from boxwright_tools.tensors.graph_ports import is_sized_by_values, read_signature

@@ -1,0 +1,3 @@
+from tests.families.conftest import labels_file, saved
+
+__all__ = ["labels_file", "saved"]

@@ -1,0 +1,52 @@
+"""The `boxwright` command. Each module of `commands` is one subcommand, defined by its `command` function.
+
+Those modules import heavy packages inside `command`, so that `--help` is quick and the base install has it.
+"""
+
+import importlib
+import pkgutil
+import sys
+
+import typer
+
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.cli import commands
+from boxwright_tools.console import log
+
+_EXTRA_BY_MODULE = {
+    "server": ("filelock", "matplotlib", "msgspec", "onnx", "onnxruntime", "psutil", "pycocotools", "yaml"),
+    "export": ("onnxscript", "skimage", "timm", "torch", "torchvision", "transformers"),
+    "gpu": ("cuda", "nvidia"),
+}
+
+
+def make_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Serve object detectors on Triton and TensorRT.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for found in pkgutil.iter_modules(commands.__path__):
+        module = importlib.import_module(f"{commands.__name__}.{found.name}")
+        app.command(found.name.replace("_", "-"))(module.command)
+    return app
+
+
+def main() -> None:
+    # Labels may be in any script, whatever the locale.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        make_app()(prog_name="boxwright")
+    except (BoxwrightError, OSError) as error:
+        log.print(f"error: {error}")
+        sys.exit(1)
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        extra = next((extra for extra, modules in _EXTRA_BY_MODULE.items() if package in modules), None)
+        if extra is None:
+            raise
+        log.print(
+            f"error: this needs {package}, from the {extra!r} extra. In a clone: pip install '.[{extra}]'"
+        )
+        sys.exit(1)

@@ -1,0 +1,166 @@
+import re
+import shlex
+from enum import Enum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from boxwright_tools.cli import precision_flags, source_flags
+from boxwright_tools.cli.server_flags import DEFAULT_REPO, DeviceName
+from boxwright_tools.console import out
+
+
+class LayoutName(str, Enum):
+    ensemble = "ensemble"
+    fused = "fused"
+
+
+class TargetName(str, Enum):
+    server = "server"
+    jetson = "jetson"
+
+
+def _serving(text: str, **settings: Any) -> Any:
+    return typer.Option(help=text, rich_help_panel="Serving", **settings)
+
+
+def _limit(text: str) -> Any:
+    return typer.Option(help=text, min=1, rich_help_panel="Limits")
+
+
+def command(
+    source: source_flags.Source,
+    name: Annotated[
+        str | None, typer.Option(help="What clients call it. Default: the source's name.")
+    ] = None,
+    repo: Annotated[Path, typer.Option(help="The model repository.", file_okay=False)] = DEFAULT_REPO,
+    family: source_flags.Family = None,
+    size: source_flags.Size = None,
+    labels: source_flags.Labels = None,
+    tensors: Annotated[
+        bool, typer.Option("--tensors", help="Serve it unchanged: tensors in and out.")
+    ] = False,
+    native: Annotated[
+        bool, typer.Option("--native", help="Write an engine as Triton's tensorrt_plan.")
+    ] = False,
+    layout: Annotated[LayoutName | None, _serving("Default: ensemble, or fused on Jetson.")] = None,
+    device: Annotated[DeviceName, _serving("auto takes this machine's GPU if it can.")] = DeviceName.auto,
+    target: Annotated[TargetName, _serving("jetson means the GPU, and fused.")] = TargetName.server,
+    max_batch: Annotated[int | None, _serving("The most images run at once.", min=1, max=1024)] = None,
+    instances: Annotated[list[str] | None, _serving("Processes; repeatable.", metavar="N|STAGE=N")] = None,
+    queue_delay_us: Annotated[int | None, _serving("How long to wait for a fuller batch.", min=0)] = None,
+    max_queue: Annotated[
+        int | None, _serving("Refuse requests past this many waiting; 0 never.", min=0)
+    ] = None,
+    max_image_bytes: Annotated[int | None, _limit("Refuse larger image files.")] = None,
+    max_image_pixels: Annotated[int | None, _limit("Refuse pictures with more pixels.")] = None,
+    decode_budget_bytes: Annotated[
+        int | None, _limit("Decoded pictures that a worker or lane holds.")
+    ] = None,
+    max_batch_seconds: Annotated[int | None, _limit("A batch that takes longer counts as hung.")] = None,
+    resize: source_flags.Resize = None,
+    rounding: source_flags.Rounding = None,
+    interpolation: source_flags.Interpolation = None,
+    placement: source_flags.Placement = None,
+    pad: source_flags.Pad = None,
+    channel_order: source_flags.ChannelOrder = None,
+    mean: source_flags.Mean = None,
+    std: source_flags.Std = None,
+    mask_rule: source_flags.MaskRule = None,
+    precision: precision_flags.PrecisionFlag = None,
+    calibration: precision_flags.Calibration = None,
+    calibration_method: precision_flags.CalibrationMethod = precision_flags.DEFAULT_METHOD,
+    check_images: precision_flags.CheckImages = None,
+    annotations: precision_flags.Annotations = None,
+    max_loss: precision_flags.MaxLoss = None,
+    keep_fp32: precision_flags.KeepFp32 = None,
+    keep_fp16: precision_flags.KeepFp16 = None,
+    workspace_mib: precision_flags.WorkspaceMib = None,
+    usual_batch: precision_flags.UsualBatch = None,
+    shapes: precision_flags.Shapes = None,
+    timing_cache: precision_flags.TimingCache = False,
+    sparse_weights: precision_flags.SparseWeights = False,
+    plugins: precision_flags.Plugins = None,
+    dla_core: precision_flags.DlaCore = None,
+    lanes: Annotated[
+        int | None,
+        _serving("Batches that a fused model's hub works on at once; 0 for no hub.", min=0, max=16),
+    ] = None,
+) -> None:
+    """Turn a detector's export into a model in a Triton repository."""
+    from boxwright_tools import building
+    from boxwright_tools.building import summary
+    from boxwright_tools.precision import PrecisionOptions
+    from boxwright_tools.tensors import publish_native
+
+    options = building.BuildOptions(
+        source=source_flags.source_options(
+            family,
+            size,
+            labels,
+            tensors,
+            mask_rule,
+            resize=resize,
+            rounding=rounding,
+            interpolation=interpolation,
+            placement=placement,
+            pad=pad,
+            channel_order=channel_order,
+            mean=mean,
+            std=std,
+        ),
+        layout=layout.value if layout else None,
+        device=device.value,
+        target=target.value,
+        max_batch=max_batch,
+        instances=dict(map(_instance_count, instances or ())),
+        queue=_given(queue_delay_us=queue_delay_us, max_queue=max_queue, lanes=lanes),
+        limits=_given(
+            max_image_bytes=max_image_bytes,
+            max_image_pixels=max_image_pixels,
+            decode_budget_bytes=decode_budget_bytes,
+            max_batch_seconds=max_batch_seconds,
+        ),
+        precision=PrecisionOptions(
+            precision=precision.value if precision else None,
+            calibration=calibration,
+            method=calibration_method.value,
+            check_images=check_images,
+            annotations=annotations,
+            max_loss=max_loss,
+            keep_fp32=tuple(keep_fp32 or ()),
+            keep_fp16=tuple(keep_fp16 or ()),
+        ),
+        builder=precision_flags.builder_options(
+            workspace_mib=workspace_mib,
+            usual_batch=usual_batch,
+            shapes=shapes,
+            timing_cache=timing_cache,
+            sparse_weights=sparse_weights,
+            plugins=plugins,
+            dla_core=dla_core,
+        ),
+    )
+    name = building.default_name(source) if name is None else name
+    if native:
+        if not options.suits_native:
+            raise typer.BadParameter("it takes only --name, --repo and --max-batch", param_hint="--native")
+        version = publish_native(Path(source), repo, name, max_batch)
+        next_command = ["tritonserver", f"--model-repository={repo}"]
+    else:
+        version, manifest = building.build_model(source, name, repo, options)
+        out.print("\n".join([*summary.describe_model(manifest), summary.describe_serving(manifest)]))
+        next_command = ["boxwright", "serve", *([] if repo == DEFAULT_REPO else ["--repo", str(repo)])]
+    out.print(f"Built {name}, version {version}, in {repo}. Next:\n{shlex.join(next_command)}")
+
+
+def _given(**values: int | None) -> dict[str, int]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _instance_count(text: str) -> tuple[str, int]:
+    parts = re.fullmatch(r"(?:(\w+)=)?([1-9][0-9]?)", text.strip())
+    if parts is None:
+        raise typer.BadParameter("give a count from 1 to 99, as in 2 or engine=2", param_hint="--instances")
+    return parts[1] or "", int(parts[2])

@@ -1,0 +1,64 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from boxwright_client.contract import MOST_DETECTIONS, Thresholds
+from boxwright_tools.cli import client_flags
+
+_DEFAULTS = Thresholds()
+
+
+def command(
+    name: client_flags.Model,
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT...",
+            help="Pictures, folders, globs, videos, a camera's number or an rtsp:// address.",
+            show_default=False,
+        ),
+    ],
+    score: Annotated[
+        float, typer.Option(min=0, max=1, help="Keep what scores above this.")
+    ] = _DEFAULTS.score_threshold,
+    iou: client_flags.Iou = _DEFAULTS.iou_threshold,
+    max_detections: Annotated[
+        int, typer.Option(min=1, max=MOST_DETECTIONS, help="The most objects in a picture.")
+    ] = _DEFAULTS.max_detections,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print a line of JSON for each picture or frame.")
+    ] = False,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="An annotated picture or video, a folder of them, .jsonl, or .json for COCO results.",
+        ),
+    ] = None,
+    font: Annotated[Path | None, typer.Option(help="A font file that has the labels' script.")] = None,
+    annotations: Annotated[
+        Path | None, typer.Option(help="A COCO file whose image and category ids the COCO results use.")
+    ] = None,
+    shared_memory: Annotated[
+        bool,
+        typer.Option("--shared-memory", help="Hand video frames to a server on this host through /dev/shm."),
+    ] = False,
+    url: client_flags.Url = "localhost:8001",
+    timeout: client_flags.Timeout = 60,
+    tls_ca: client_flags.TlsCa = None,
+    tls_cert: client_flags.TlsCert = None,
+    tls_key: client_flags.TlsKey = None,
+) -> None:
+    """Find objects in pictures, videos or a live source."""
+    # A bad file gets our one line, rather than pages from the decoders.
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+    from boxwright_tools.detecting.run import Output, run
+
+    thresholds = client_flags.checked_thresholds(Thresholds(score, iou, max_detections))
+    with client_flags.connect(url, timeout, (tls_ca, tls_cert, tls_key), shared_memory) as client:
+        if not run(client, name, inputs, thresholds, Output(as_json, output, font, annotations)):
+            raise typer.Exit(1)

@@ -1,0 +1,33 @@
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from boxwright_client.contract import Thresholds
+from boxwright_tools.cli import client_flags
+from boxwright_tools.console import out
+
+_DEFAULTS = Thresholds()
+
+
+def command(
+    name: client_flags.Model,
+    images: Annotated[Path, typer.Option(help="The folder that the annotations' file names start from.")],
+    annotations: Annotated[Path, typer.Option(help="A COCO instances file.")],
+    iou: client_flags.Iou = _DEFAULTS.iou_threshold,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    url: client_flags.Url = "localhost:8001",
+    timeout: client_flags.Timeout = 60,
+    tls_ca: client_flags.TlsCa = None,
+    tls_cert: client_flags.TlsCert = None,
+    tls_key: client_flags.TlsKey = None,
+) -> None:
+    """Measure a served model's COCO AP, for boxes and any masks."""
+    from boxwright_tools.evaluation import SCORE_THRESHOLD
+    from boxwright_tools.evaluation.served_model import describe, score_served
+
+    thresholds = client_flags.checked_thresholds(Thresholds(SCORE_THRESHOLD, iou))
+    with client_flags.connect(url, timeout, (tls_ca, tls_cert, tls_key)) as client:
+        report = score_served(client, name, images, annotations, thresholds)
+    out.print(json.dumps(report) if as_json else describe(report))

@@ -1,0 +1,73 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from boxwright_tools.cli.server_flags import DEFAULT_REPO, Port, Repo
+from boxwright_tools.console import log, out
+
+
+def _pem(help: str) -> object:
+    return typer.Option(exists=True, dir_okay=False, help=help, rich_help_panel="Security")
+
+
+def command(
+    repo: Repo = DEFAULT_REPO,
+    host: Annotated[str, typer.Option(help="The address to listen on; 0.0.0.0 for every one.")] = "127.0.0.1",
+    http_port: Port = 8000,
+    grpc_port: Port = 8001,
+    metrics_port: Port = 8002,
+    print_command: Annotated[
+        bool, typer.Option("--print-command", help="Print a plain tritonserver command, and start nothing.")
+    ] = False,
+    tls_cert: Annotated[Path | None, _pem("Serve gRPC over TLS, and keep HTTP to this machine.")] = None,
+    tls_key: Annotated[Path | None, _pem("The certificate's private key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, _pem("Admit only clients whose certificate this CA signed.")
+    ] = None,
+    allow_shared_memory: Annotated[
+        bool,
+        typer.Option(
+            "--allow-shared-memory", help="Let clients register shared memory.", rich_help_panel="Security"
+        ),
+    ] = False,
+    hang_timeout: Annotated[
+        float, typer.Option(min=1, help="Give up on a load that does no work for this many seconds.")
+    ] = 120,
+    drain_timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds that requests get to finish at SIGTERM or Ctrl-C.")
+    ] = 25,
+    triton_arg: Annotated[
+        list[str] | None, typer.Option(help="Pass an option to tritonserver, as in --triton-arg=--id=a.")
+    ] = None,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show Triton's whole log.")] = False,
+) -> None:
+    """Serve a repository on Triton, follow its new versions, and recover from faults."""
+    from boxwright_tools.server.diagnostics import serving_warnings
+    from boxwright_tools.server.plain_command import plain_command
+    from boxwright_tools.server.settings import Settings, Tls
+    from boxwright_tools.server.supervisor import Server
+
+    if (tls_cert or tls_key or tls_client_ca) and not (tls_cert and tls_key):
+        raise typer.BadParameter("TLS needs both --tls-cert and --tls-key")
+    settings = Settings(
+        repo=repo,
+        host=host,
+        http_port=http_port,
+        grpc_port=grpc_port,
+        metrics_port=metrics_port,
+        tls=Tls(tls_cert, tls_key, tls_client_ca) if tls_cert and tls_key else None,
+        allow_shared_memory=allow_shared_memory,
+        verbose=verbose,
+        hang_timeout_s=hang_timeout,
+        drain_timeout_s=drain_timeout,
+        triton_args=tuple(triton_arg or ()),
+    )
+    for warning in serving_warnings(settings):
+        log.print(f"warning: {warning}")
+    if print_command:
+        out.print(plain_command(settings))
+        return
+    server = Server(settings, log.print)
+    server.stop_on_signals()
+    server.run()

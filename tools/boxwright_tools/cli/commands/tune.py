@@ -1,0 +1,63 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.cli.server_flags import DEFAULT_REPO, Repo
+from boxwright_tools.console import out
+
+
+def _above_zero(value: float | None) -> float | None:
+    if value is not None and not value > 0:
+        raise typer.BadParameter(f"expected a number above 0, not {value}")
+    return value
+
+
+def command(
+    name: Annotated[str, typer.Argument(help="A detector in the repository.")],
+    images: Annotated[Path, typer.Option(help="A folder of images like those that it will be sent.")],
+    repo: Repo = DEFAULT_REPO,
+    max_p99_ms: Annotated[
+        float | None, typer.Option(callback=_above_zero, help="Accept no higher p99 latency than this.")
+    ] = None,
+    budget_seconds: Annotated[
+        float, typer.Option(callback=_above_zero, help="Start no new measurement after this long.")
+    ] = 300,
+    seconds: Annotated[
+        float, typer.Option(max=600, callback=_above_zero, help="The least time for each measurement.")
+    ] = 1.5,
+    plot: Annotated[Path | None, typer.Option(help="Write a plot to this PNG, SVG or PDF file.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the winner, but do not write it.")] = False,
+) -> None:
+    """Find the fastest layout, instance counts, batch size and queue delay for this machine."""
+    from boxwright_tools import repository
+    from boxwright_tools.measuring import perf_analyzer, plots, reports, search, tuner, workload
+
+    if plot:
+        plots.check_plot_path(plot)
+    perf_analyzer.find_perf_analyzer()
+    version = repository.current_version(repo, name)
+    prepared = repository.open_model(repo, name)
+    _ = prepared.manifest.detector  # refuses a --tensors model, which takes no images
+    goal = tuner.Goal(max_p99_ms, budget_seconds, seconds)
+    trials = tuner.run_trials(prepared, workload.read_pictures(images), goal)
+
+    won = search.winner(trials, max_p99_ms)
+    out.print(reports.trials_table(trials, won, max_p99_ms) + "\n")
+    if plot:
+        plots.plot_trade_off({tuner.describe(t.serving): t.points for t in trials if t.points}, plot)
+    best = won.best(max_p99_ms)
+    if best is None:
+        raise BoxwrightError(
+            f"no setting kept p99 within {max_p99_ms:g} ms "
+            f"(the lowest was {search.lowest_p99_ms(won):.1f} ms), so nothing was written"
+        )
+    out.print(f"Winner: {tuner.describe(won.serving)}, at concurrency {best.concurrency}.")
+    if won is trials[0]:
+        out.print(f"Those are the present settings, so {name} is unchanged.")
+    elif dry_run:
+        out.print("Nothing was written.")
+    else:
+        written = tuner.write_winner(repo, name, version, prepared, won.serving)
+        out.print(f"Wrote version {written} of {name}.")

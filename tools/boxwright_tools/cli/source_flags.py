@@ -1,0 +1,137 @@
+"""The flags that describe a source, for `build` and `inspect`. Light enough to import for `--help`."""
+
+import re
+from enum import Enum
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from boxwright_tools.prepared.source_options import SourceOptions
+
+_LARGEST_SIDE = 8192
+
+
+class FamilyName(str, Enum):
+    yolov5 = "yolov5"
+    yolov6 = "yolov6"
+    yolov7 = "yolov7"
+    yolov8 = "yolov8"
+    yolo_e2e = "yolo-e2e"
+    yolox = "yolox"
+    detr = "detr"
+    rtdetr = "rtdetr"
+    paddle = "paddle"
+    maskrcnn = "maskrcnn"
+
+
+class ResizeName(str, Enum):
+    fit = "fit"
+    stretch = "stretch"
+
+
+class RoundingName(str, Enum):
+    half_even = "half_even"
+    half_up = "half_up"
+    down = "down"
+
+
+class InterpolationName(str, Enum):
+    bilinear = "bilinear"
+    bicubic = "bicubic"
+    antialiased = "antialiased"
+
+
+class PlacementName(str, Enum):
+    centre = "centre"
+    top_left = "top_left"
+
+
+class OrderName(str, Enum):
+    rgb = "rgb"
+    bgr = "bgr"
+
+
+class MaskRuleName(str, Enum):
+    torchvision = "torchvision"
+    mmdetection = "mmdetection"
+    zoo = "zoo"
+
+
+def _recipe_option(text: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=text, metavar=metavar, rich_help_panel="Recipe (default: the family's)")
+
+
+Source = Annotated[
+    str,
+    typer.Argument(
+        help="An ONNX file, a Hugging Face model name, a Paddle inference folder, "
+        "a torchvision checkpoint or a TensorRT engine."
+    ),
+]
+Family = Annotated[
+    FamilyName | None, typer.Option(case_sensitive=False, help="Needed where the file does not tell.")
+]
+Size = Annotated[
+    str | None, typer.Option(metavar="HxW", help="The network's size, if the export leaves it open.")
+]
+Labels = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="Class names as text, JSON, YAML or COCO; or the word coco."),
+]
+Resize = Annotated[ResizeName | None, _recipe_option("Keep the picture's shape and pad it, or stretch it.")]
+Rounding = Annotated[RoundingName | None, _recipe_option("How the resized sides become whole pixels.")]
+Interpolation = Annotated[InterpolationName | None, _recipe_option("antialiased is Pillow's bilinear.")]
+Placement = Annotated[PlacementName | None, _recipe_option("Where the picture sits in the padding.")]
+Pad = Annotated[str | None, _recipe_option("The padding's colour, 0-255.", "R,G,B")]
+ChannelOrder = Annotated[OrderName | None, _recipe_option("The order that the network takes.")]
+Mean = Annotated[str | None, _recipe_option("Subtracted from 0-255 values, in the network's order.", "A,B,C")]
+Std = Annotated[str | None, _recipe_option("What they are then divided by; 255 gives 0-1.", "A,B,C")]
+MaskRule = Annotated[MaskRuleName | None, _recipe_option("Whose way to paste a Mask R-CNN's masks.")]
+
+
+def source_options(
+    family: FamilyName | None,
+    size: str | None,
+    labels: str | None = None,
+    tensors: bool = False,
+    mask_rule: MaskRuleName | None = None,
+    **recipe: Enum | str | None,
+) -> "SourceOptions":
+    from boxwright_tools.prepared.source_options import SourceOptions
+
+    changes = {
+        name: value.value if isinstance(value, Enum) else _three_numbers(name, value)
+        for name, value in recipe.items()
+        if value is not None
+    }
+    return SourceOptions(
+        family=family.value if family else None,
+        size=_size(size) if size else None,
+        labels=labels,
+        recipe=changes,
+        tensors=tensors,
+        mask_rule=mask_rule.value if mask_rule else None,
+    )
+
+
+def _size(text: str) -> tuple[int, int]:
+    sides = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:[xX*,\N{MULTIPLICATION SIGN}]\s*([0-9]{1,9})\s*)?", text)
+    height, width = (int(sides[1]), int(sides[2] or sides[1])) if sides else (0, 0)
+    if not (0 < height <= _LARGEST_SIDE and 0 < width <= _LARGEST_SIDE):
+        message = f"give height and width, each from 1 to {_LARGEST_SIDE}, as in 384x640"
+        raise typer.BadParameter(message, param_hint="--size")
+    return height, width
+
+
+def _three_numbers(name: str, text: str) -> list[float]:
+    """One number stands for all three channels."""
+    try:
+        numbers = [(int if name == "pad" else float)(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        numbers = []
+    if len(numbers) not in (1, 3):
+        raise typer.BadParameter("give one number or three, as in 124,116,104", param_hint=f"--{name}")
+    if name == "std" and max(numbers) < 1:
+        raise typer.BadParameter("mean and std are on the 0-255 scale: multiply by 255", param_hint="--std")
+    return numbers * (3 // len(numbers))

@@ -1,0 +1,5 @@
+"""The terminal: results on stdout, notices and progress on stderr, and tables."""
+
+from boxwright_tools.console.streams import log, out
+
+__all__ = ["log", "out"]

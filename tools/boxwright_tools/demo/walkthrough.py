@@ -1,0 +1,49 @@
+"""Builds DETR into a temporary repository, serves it, and draws what it finds."""
+
+import tempfile
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Literal
+
+from boxwright.manifest import Device
+from boxwright_client import Client
+from boxwright_client.contract import Thresholds
+from boxwright_tools.building import BuildOptions, build_model
+from boxwright_tools.console import log
+from boxwright_tools.detecting.annotated import plan_targets
+from boxwright_tools.detecting.inputs import find_sources
+from boxwright_tools.detecting.run import Output, run
+from boxwright_tools.server import running_server
+
+MODEL = "facebook/detr-resnet-50"
+_NAME = "detr"
+# DETR has no NMS, and its weaker queries repeat the stronger ones.
+_THRESHOLDS = Thresholds(score_threshold=0.7)
+
+
+def run_demo(images: Sequence[Path], output: Path, device: Device | Literal["auto"]) -> bool:
+    """Whether every picture gave its result."""
+    inputs = [str(image) for image in images] or [_sample_photo()]
+    # What is wrong with the inputs or the output shows now, rather than after the download.
+    sources, problems = find_sources(inputs)
+    if problems:
+        raise problems[0]
+    targets = list(plan_targets(output, sources).values())
+
+    with tempfile.TemporaryDirectory(prefix="boxwright-demo-") as folder:
+        repo = Path(folder)
+        # One process a step and one batch size start soonest.
+        build_model(MODEL, _NAME, repo, BuildOptions(device=device, max_batch=1, instances={"": 1}))
+        log.print("Starting Triton")
+        with running_server(repo) as server, Client(server.grpc_url) as client:
+            succeeded = run(client, _NAME, inputs, _THRESHOLDS, Output(False, output, None, None))
+    if succeeded:
+        log.print(f"Wrote {targets[0] if len(targets) == 1 else output}. To keep this model and serve it:")
+        log.print(f"boxwright build {MODEL} --name {_NAME} && boxwright serve")
+    return succeeded
+
+
+def _sample_photo() -> str:
+    """By Rachel Michetti, who gave it to the public domain (CC0)."""
+    return str(resources.files("skimage") / "data" / "coffee.png")

@@ -1,0 +1,182 @@
+"""Checks this machine against what a repository needs."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from boxwright.cuda import tensorrt_api
+from boxwright.cuda.engine_cache import CACHE_VARIABLE, cache_root
+from boxwright.cuda.probe import Gpu, find_gpus
+from boxwright.manifest import Manifest
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.repository.reading import current_manifests
+from boxwright_tools.server import memory_needs
+from boxwright_tools.server.arguments import usable_gpus
+from boxwright_tools.server.installation import STUB, assemble_backends, find_triton
+from boxwright_tools.server.settings import Settings, check_ports
+from boxwright_tools.server.triton_process import MISSING_LIBRARY, SHARED_MEMORY
+
+Level = Literal["ok", "note", "warning", "error"]
+_GPU_PACKAGES = {"nvidia.nvimgcodec": "nvImageCodec", "cuda.bindings.nvrtc": "cuda-bindings"}
+
+
+class Finding(NamedTuple):
+    level: Level
+    subject: str
+    text: str  # with the fix, unless all is well
+
+
+def examine(settings: Settings) -> Iterator[Finding]:
+    manifests: Collection[Manifest] = ()
+    try:
+        models = current_manifests(settings.repo)
+        manifests = models.values()
+        yield _repository(models)
+    except BoxwrightError as error:
+        yield Finding("error" if settings.repo.exists() else "warning", "repository", str(error))
+    yield _attempt("Triton", _triton)
+    yield _attempt("NumPy", _numpy)
+    yield _attempt("ports", lambda: _ports(settings))
+
+    # What no model needs is only worth a note.
+    level: Level = "error" if any(manifest.serving.device == "gpu" for manifest in manifests) else "note"
+    gpus = []
+    try:
+        gpus = find_gpus()
+        yield _attempt("driver", _driver, level)
+        yield Finding("ok", "GPU", "; ".join(map(_describe, gpus)))
+    except BoxwrightError as error:
+        yield Finding(level, "driver, GPU", f"{error}; only models built with --device cpu can run here")
+    yield _attempt("TensorRT", tensorrt_api.version, level)
+    if gpus:
+        yield _attempt("CUDA packages", _gpu_packages, level)
+        yield _attempt("engine cache", _engine_cache, "warning")
+        yield cuda_pool(manifests, gpus)
+    yield shared_memory(manifests, len(gpus), shutil.disk_usage(SHARED_MEMORY).free)
+
+
+def serving_warnings(settings: Settings) -> list[str]:
+    """What a user should hear before a server starts."""
+    manifests = current_manifests(settings.repo).values()
+    gpus = usable_gpus(manifests)
+    findings = [shared_memory(manifests, len(gpus), shutil.disk_usage(SHARED_MEMORY).free)]
+    if gpus:
+        findings.append(cuda_pool(manifests, gpus))
+    warnings = [f"{finding.subject}: {finding.text}" for finding in findings if finding.level != "ok"]
+    if settings.is_exposed:
+        warnings.append(
+            f"{settings.host} is open to other machines with no TLS: anyone who reaches it can run the "
+            "models and read the traffic. Give --tls-cert and --tls-key, or put a proxy in front"
+        )
+    return warnings
+
+
+def shared_memory(manifests: Collection[Manifest], gpu_count: int, free_bytes: int) -> Finding:
+    need = _mib(memory_needs.shared_memory_need(manifests, gpu_count))
+    text = f"{free_bytes // memory_needs.MIB} MiB free; full batches of raw 4K frames need {need} MiB"
+    if free_bytes >= need * memory_needs.MIB:
+        return Finding("ok", "/dev/shm", text)
+    fix = f"what does not fit will fail. Enlarge it (Docker: --shm-size={need}m) or lower --max-batch"
+    return Finding("warning", "/dev/shm", f"{text}, and {fix}")
+
+
+def cuda_pool(manifests: Collection[Manifest], gpus: list[Gpu]) -> Finding:
+    if len(gpus) == 1 or not any(map(memory_needs.is_gpu_ensemble, manifests)):
+        return Finding("ok", "CUDA pool", "no model needs more than Triton's default")
+    text = f"on {len(gpus)} GPUs an ensemble's steps pass tensors through host memory, which is slow"
+    fix = "Build with --layout fused, or run a server for each GPU with CUDA_VISIBLE_DEVICES"
+    return Finding("warning", "CUDA pool", f"{text}. {fix}")
+
+
+def _attempt(subject: str, check: Callable[[], str], level: Level = "error") -> Finding:
+    try:
+        return Finding("ok", subject, check())
+    except BoxwrightError as error:
+        return Finding(level, subject, str(error))
+
+
+def _repository(models: dict[str, Manifest]) -> Finding:
+    if not models:
+        return Finding("warning", "repository", "it has no model yet: run `boxwright build`")
+    rows = (f"{name} ({found.serving.device}, {found.precision})" for name, found in models.items())
+    return Finding("ok", "repository", ", ".join(rows))
+
+
+def _triton() -> str:
+    triton = find_triton()
+    with tempfile.TemporaryDirectory() as folder:
+        assemble_backends(triton, Path(folder))
+        # With no arguments a sound worker exits with its usage, and one that lacks a library says which.
+        stub = subprocess.run(
+            Path(folder, "python", STUB),
+            env=os.environ | triton.environment(),
+            capture_output=True,
+            errors="replace",
+            timeout=60,
+        )
+    _, missing, library = stub.stderr.partition(MISSING_LIBRARY)
+    if missing:
+        raise BoxwrightError(
+            f"its Python worker cannot start without {library.partition(':')[0]}: install that, "
+            "or use a Python that was built with --enable-shared"
+        )
+    return str(triton.executable)
+
+
+def _numpy() -> str:
+    if find_triton().from_wheel and not np.__version__.startswith("1."):
+        raise BoxwrightError(
+            f"the Triton wheel corrupts tensors under NumPy {np.__version__}: pip install 'numpy<2'"
+        )
+    return f"{np.__version__} on Python {sys.version.split()[0]}"
+
+
+def _ports(settings: Settings) -> str:
+    check_ports(settings)
+    return ", ".join(str(port) for _, port in settings.endpoints.values()) + " are free"
+
+
+def _driver() -> str:
+    from boxwright.cuda.driver import call, cu
+
+    supported = call(cu.cuDriverGetVersion)
+    text = f"supports CUDA {supported // 1000}.{supported % 1000 // 10}"
+    if supported // 1000 < (needed := cu.CUDA_VERSION // 1000):
+        raise BoxwrightError(f"{text}, and the installed packages are for CUDA {needed}: upgrade the driver")
+    return text
+
+
+def _gpu_packages() -> str:
+    for module, product in _GPU_PACKAGES.items():
+        # Importing nvImageCodec would print notices about codecs that we do not use.
+        if not (find_spec(module.partition(".")[0]) and find_spec(module)):
+            raise BoxwrightError(f"{product} is not installed: install the 'gpu' or 'rtx' extra")
+    return ", ".join(_GPU_PACKAGES.values())
+
+
+def _engine_cache() -> str:
+    try:
+        cache_root().mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=cache_root()).close()
+    except OSError as error:
+        raise BoxwrightError(
+            f"{error}: no engine can be built; set {CACHE_VARIABLE} to a writable folder"
+        ) from error
+    return str(cache_root())
+
+
+def _describe(gpu: Gpu) -> str:
+    major, minor = gpu.capability
+    return f"{gpu.name}, {gpu.memory_bytes // memory_needs.MIB} MiB, compute capability {major}.{minor}"
+
+
+def _mib(size_bytes: int) -> int:
+    return -(-size_bytes // memory_needs.MIB)

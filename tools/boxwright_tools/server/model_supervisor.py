@@ -1,0 +1,193 @@
+"""Keeps one model at its current version, watches its workers, and drains it at the end."""
+
+import math
+import re
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import get_args
+
+import psutil
+
+from boxwright.manifest import Stage
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.repository.names import CONFIG_FILE, step_owner
+from boxwright_tools.repository.reading import list_versions, read_config
+from boxwright_tools.server.control import ModelState
+from boxwright_tools.server.settings import Settings
+from boxwright_tools.server.triton_process import TritonProcess
+from boxwright_tools.server.worker_health import HangWatch, WorkerWatch, brief
+
+CHECK_INTERVAL_S = 0.2
+_RETRY_INTERVAL_S = 10
+_ABANDON_TIMEOUT_S = 5
+
+Stamp = tuple[int, int] | None
+
+
+def config_stamp(repo: Path, name: str) -> Stamp:
+    """Changes whenever the model's config is written or replaced."""
+    with suppress(OSError):
+        status = (repo / name / CONFIG_FILE).stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
+class ModelSupervisor(threading.Thread):
+    """Runs until `leave` is set and the model has drained. Sets `leave` if Triton must start again."""
+
+    def __init__(
+        self,
+        triton: TritonProcess,
+        settings: Settings,
+        model: str,
+        loaded: Stamp,
+        leave: threading.Event,
+        say: Callable[[str], None],
+    ) -> None:
+        super().__init__(daemon=True)
+        self._triton, self._control = triton, triton.control
+        self._settings = settings
+        self._model = model
+        self._stamp = loaded
+        self._leave = leave
+        self._say = say
+        self._version: int | None = None
+        self.drained = False
+        self._retry_at = math.inf
+        self._workers = WorkerWatch()
+
+    def run(self) -> None:
+        try:
+            self._watch()
+        except BoxwrightError as error:
+            if self._triton.running:
+                self._say(f"{self._model}: {error}")
+        finally:
+            self._leave.set()
+        with suppress(BoxwrightError):
+            self._drain()
+            self.drained = True
+
+    def _watch(self) -> None:
+        self._adopt_workers()
+        while not self._leave.wait(CHECK_INTERVAL_S):
+            self._workers.check()
+            changed = config_stamp(self._settings.repo, self._model) not in (None, self._stamp)
+            if changed or time.monotonic() > self._retry_at:
+                self._switch()
+
+    def _switch(self) -> None:
+        self._say(f"{self._model}: loading")
+        failure = self._load()
+        if self._leave.is_set():
+            return
+        self._retire_leftovers()
+        version = self._served_version()
+        if failure is None or version is None:
+            self._adopt_workers()
+        if failure is None:
+            self._say(f"{self._model}: serving version {version}")
+        else:
+            outcome = f"version {version} serves on" if version else "none is served"
+            self._say(f"{self._model}: the new version did not load, and {outcome}: {failure}")
+
+    def _load(self) -> str | None:
+        """Load what the repository now holds. Returns why that failed, if it did."""
+        self._stamp = config_stamp(self._settings.repo, self._model)
+        old = set(self._find_workers())
+        watch = HangWatch(self._settings.hang_timeout_s)
+        pool = ThreadPoolExecutor(1)
+        loading = pool.submit(self._load_steps_then_model)
+        pool.shutdown(wait=False)
+        while not wait([loading], CHECK_INTERVAL_S).done:
+            self._watch_while_loading()
+            new = set(self._find_workers()) - old
+            # Another backend's model loads inside Triton itself.
+            busy = new if self._is_ours() else self._triton.family()
+            if self._leave.is_set() or watch.has_hung(busy):
+                self._abandon(loading, old)
+                return "its load was ended" if self._leave.is_set() else watch.verdict
+        error = loading.exception()
+        return brief(str(error)) if error else None
+
+    def _load_steps_then_model(self) -> None:
+        """Triton withdraws a serving ensemble when asked to load a new one whose step fails."""
+        config = read_config(self._settings.repo / self._model)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self._control.load, {step.model_name for step in config.ensemble_scheduling.step}))
+        if config_stamp(self._settings.repo, self._model) != self._stamp:
+            raise BoxwrightError("another has taken its place")
+        self._control.load(self._model)
+
+    def _watch_while_loading(self) -> None:
+        """A cold load takes minutes, and the old version may lose a worker meanwhile."""
+        try:
+            self._workers.check()
+        except BoxwrightError:
+            # The end of a load withdraws the old version, and then dismisses its workers.
+            if self._served_version() == self._version:
+                raise
+
+    def _abandon(self, loading: Future[None], spared: set[psutil.Process]) -> None:
+        deadline = time.monotonic() + _ABANDON_TIMEOUT_S
+        while not wait([loading], CHECK_INTERVAL_S).done:
+            if time.monotonic() > deadline:
+                raise BoxwrightError("a load hangs inside Triton")
+            for worker in set(self._find_workers()) - spared:
+                with suppress(psutil.NoSuchProcess):
+                    worker.kill()
+
+    def _drain(self) -> None:
+        """The model first: Triton fails an ensemble's requests if their steps stop under them."""
+        deadline = time.monotonic() + self._settings.drain_timeout_s
+        self._control.unload(self._model)
+        self._wait_until_gone(lambda row: row.name == self._model, deadline)
+        for step in {row.name for row in self._resident()}:
+            self._control.unload(step)
+        self._wait_until_gone(lambda row: True, deadline)
+
+    def _retire_leftovers(self) -> None:
+        """Unload the steps of every version but the served one. A request under way keeps its own steps."""
+        kept = f"{self._model}_v{self._served_version()}_"
+        with suppress(BoxwrightError):
+            deadline = time.monotonic() + self._settings.drain_timeout_s
+            self._wait_until_gone(lambda row: row.name == self._model and row.state == "UNLOADING", deadline)
+        for row in self._resident():
+            if row.name != self._model and not row.name.startswith(kept):
+                self._control.unload(row.name)
+
+    def _wait_until_gone(self, matches: Callable[[ModelState], bool], deadline: float) -> None:
+        while any(map(matches, self._resident())):
+            if time.monotonic() > deadline:
+                raise BoxwrightError("its requests did not finish in time")
+            time.sleep(CHECK_INTERVAL_S / 4)
+
+    def _adopt_workers(self) -> None:
+        self._version = self._served_version()
+        is_down = self._version is None and self._is_ours()
+        self._retry_at = time.monotonic() + _RETRY_INTERVAL_S if is_down else math.inf
+        self._workers = WorkerWatch()
+        if self._version and self._is_ours():
+            ready = {row.name for row in self._resident() if row.state == "READY"}
+            expected = sum(map(self._control.instance_count, ready))
+            self._workers = WorkerWatch(partial(self._find_workers, str(self._version)), expected)
+
+    def _find_workers(self, version: str = r"\d+") -> list[psutil.Process]:
+        return self._triton.workers(rf"{re.escape(self._model)}_v{version}_({'|'.join(get_args(Stage))})")
+
+    def _resident(self) -> list[ModelState]:
+        return [row for row in self._control.resident() if self._model in (row.name, step_owner(row.name))]
+
+    def _served_version(self) -> int | None:
+        rows = self._resident()
+        return max(
+            (row.version for row in rows if (row.name, row.state) == (self._model, "READY")), default=None
+        )
+
+    def _is_ours(self) -> bool:
+        return bool(list_versions(self._settings.repo, self._model))

@@ -1,0 +1,87 @@
+"""Tells which kind of source this is, and hands it to the package that prepares that kind."""
+
+from pathlib import Path
+from typing import Literal
+
+import onnx
+
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools import families, maskrcnn, paddle, tensors
+from boxwright_tools.console import log
+from boxwright_tools.graphs.loading import load_onnx, stored_precision
+from boxwright_tools.prepared import Prepared
+from boxwright_tools.prepared.source_options import SourceOptions, provenance_of
+from boxwright_tools.sources import huggingface
+
+Kind = Literal["onnx", "engine", "checkpoint", "paddle", "huggingface"]
+MASKRCNN = "maskrcnn"
+_CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt")
+
+
+def prepare(source: str, options: SourceOptions) -> Prepared:
+    """A detector's graphs come back in FP32, unless the export was already quantised."""
+    prepared = _prepare_by_kind(source, options)
+    return maskrcnn.with_mask_rule(prepared, options.mask_rule) if options.mask_rule else prepared
+
+
+def _prepare_by_kind(source: str, options: SourceOptions) -> Prepared:
+    kind = kind_of(source)
+    if kind == "checkpoint":
+        return _prepare_checkpoint(Path(source), options)
+    if kind == "engine" and not options.tensors:
+        return tensors.prepare_engine_detector(Path(source), options)
+    path = model_file(source, options)
+    if options.tensors:
+        return tensors.prepare_tensors(path, options)
+    return _prepare_onnx(path, options, companion_folder(source))
+
+
+def kind_of(source: str) -> Kind:
+    path = Path(source)
+    if path.is_file():
+        if tensors.is_engine(path):
+            return "engine"
+        return "checkpoint" if path.suffix.lower() in _CHECKPOINT_SUFFIXES else "onnx"
+    if paddle.is_inference_folder(path):
+        return "paddle"
+    if (path / "config.json").is_file() or (not path.exists() and huggingface.is_model_name(source)):
+        return "huggingface"
+    if path.is_dir():
+        raise BoxwrightError(f"{source} is a folder, but holds no Paddle or Hugging Face model; name a file")
+    raise BoxwrightError(f"there is no file {source}")
+
+
+def model_file(source: str, options: SourceOptions) -> Path:
+    """The source itself, or the ONNX file that it converts to."""
+    kind = kind_of(source)
+    if kind == "paddle":
+        return paddle.convert_folder(Path(source))
+    return huggingface.export_model(source, options.size) if kind == "huggingface" else Path(source)
+
+
+def companion_folder(source: str) -> Path:
+    path = Path(source)
+    return path.parent if path.is_file() else path
+
+
+def is_maskrcnn(model: onnx.ModelProto, options: SourceOptions) -> bool:
+    return options.family == MASKRCNN or (options.family is None and maskrcnn.recognises(model))
+
+
+def _prepare_checkpoint(path: Path, options: SourceOptions) -> Prepared:
+    if options.tensors or options.family not in (None, MASKRCNN):
+        raise BoxwrightError(f"only torchvision's Mask R-CNN builds from a checkpoint; export {path} to ONNX")
+    return maskrcnn.prepare_checkpoint(path, options)
+
+
+def _prepare_onnx(path: Path, options: SourceOptions, folder: Path) -> Prepared:
+    model = load_onnx(path)
+    if is_maskrcnn(model, options):
+        return maskrcnn.prepare_onnx(model, options, provenance_of(path, MASKRCNN))
+    found = families.identify(model, options, folder)
+    log.print(f"Recognised {found.family.name} from {found.evidence}.")
+    if found.export.cut:
+        log.print(f"Cut off the graph's {found.export.cut.operator}: each request sets its own thresholds.")
+    if stored_precision(model) == "fp16":
+        log.print("Widened the FP16 export to FP32; --precision decides how it is served.")
+    return families.wrap(found, options.labels, provenance_of(path, found.family.name))
