@@ -33,6 +33,17 @@ def pytest_runtest_setup(item):
             pytest.skip(f"needs a GPU: {error}")
 
 
+@pytest.fixture
+def no_gpu():
+    from boxwright.cuda.probe import find_gpus
+
+    try:
+        find_gpus()
+    except BoxwrightError:
+        return
+    pytest.skip("is about machines with no GPU")
+
+
 @pytest.fixture(scope="session")
 def data_dir():
     """Real models and labelled images, which are not part of the project: see docs/testing.md."""

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-from boxwright.cuda.probe import find_gpus
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import repository
 from boxwright_tools.precision import PrecisionOptions, comparing
@@ -12,15 +11,6 @@ from boxwright_tools.precision.checkset import open_checkset
 from boxwright_tools.precision.prebuilding import build_engines
 from tests.precision.tiny import cell_detector, write_pictures
 from tests.support.stand_in import save_photo, save_yolov8
-
-
-@pytest.fixture
-def no_gpu():
-    try:
-        find_gpus()
-    except BoxwrightError:
-        return
-    pytest.skip("this is about machines with no GPU")
 
 
 def boxwright(folder, *arguments):

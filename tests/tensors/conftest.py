@@ -23,12 +23,3 @@ def engine_file(plan, tmp_path):
     path = tmp_path / "colours.engine"
     path.write_bytes(with_header(plan))
     return path
-
-
-@pytest.fixture
-def no_gpu():
-    try:
-        find_gpus()
-    except BoxwrightError:
-        return
-    pytest.skip("is about machines with no GPU")

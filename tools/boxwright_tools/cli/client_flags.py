@@ -1,5 +1,7 @@
 """The options with which `detect` and `eval` reach a server. Light enough for `--help`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,6 +9,7 @@ import typer
 
 from boxwright_client.contract import Thresholds, parse_thresholds
 from boxwright_client.errors import InvalidInputError
+from boxwright_tools.detecting.usage import UsageError
 
 if TYPE_CHECKING:
     from boxwright_client.client import Client
@@ -29,12 +32,20 @@ TlsCert = Annotated[
 TlsKey = Annotated[Path | None, typer.Option(help="The key of --tls-cert.", rich_help_panel=_PANEL)]
 
 
+@contextmanager
+def as_bad_parameter(kind: type[Exception] = UsageError) -> Iterator[None]:
+    """So that the command prints its usage, and exits with 2."""
+    try:
+        yield
+    except kind as error:
+        flag = error.flag if isinstance(error, UsageError) else None
+        raise typer.BadParameter(str(error), param_hint=flag) from error
+
+
 def checked_thresholds(thresholds: Thresholds) -> Thresholds:
     """Typer's ranges let NaN through."""
-    try:
+    with as_bad_parameter(InvalidInputError):
         return parse_thresholds(thresholds._asdict())
-    except InvalidInputError as error:
-        raise typer.BadParameter(str(error)) from error
 
 
 def connect(
@@ -45,8 +56,6 @@ def connect(
 ) -> "Client":
     from boxwright_client import Client, Tls
 
-    try:
+    with as_bad_parameter(InvalidInputError):
         tls = Tls(*tls_files) if any(tls_files) else None
         return Client(url, timeout_s=timeout_s, tls=tls, shared_memory=shared_memory)
-    except InvalidInputError as error:
-        raise typer.BadParameter(str(error)) from error

@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-import typer
 from PIL import Image
 
 from boxwright_client.drawing import draw
@@ -12,6 +11,7 @@ from boxwright_client.errors import InvalidInputError
 from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES
 from boxwright_tools.detecting.inputs import VIDEO_SUFFIXES, Source
 from boxwright_tools.detecting.results import Result
+from boxwright_tools.detecting.usage import UsageError
 from boxwright_tools.detecting.video import CODEC_BY_SUFFIX, Frame, VideoFile
 
 _JPEG_QUALITY = 92
@@ -62,8 +62,8 @@ def _in_folder(folder: Path, sources: Sequence[Source]) -> dict[Source, Path]:
     return targets
 
 
-def _wrong(message: str) -> typer.BadParameter:
-    return typer.BadParameter(message, param_hint="--output")
+def _wrong(message: str) -> UsageError:
+    return UsageError(message, flag="--output")
 
 
 class AnnotatedFiles:

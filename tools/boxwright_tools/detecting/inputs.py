@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import typer
-
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, list_images
 
@@ -65,4 +63,6 @@ def _sources_of(word: str) -> list[Source]:
 
 def _file(path: Path) -> Source:
     is_video = path.suffix.lower() in VIDEO_SUFFIXES
-    return Source("video" if is_video else "picture", str(path), typer.format_filename(path))
+    # A name in another encoding could not be printed, or written as JSON.
+    name = str(path).encode(errors="surrogateescape").decode(errors="replace")
+    return Source("video" if is_video else "picture", str(path), name)

@@ -6,8 +6,6 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-import typer
-
 from boxwright_client import Client, InvalidInputError
 from boxwright_client.contract import Thresholds
 from boxwright_client.drawing import missing_characters
@@ -16,6 +14,7 @@ from boxwright_tools.console.progress import progress_bar
 from boxwright_tools.detecting import annotated, records
 from boxwright_tools.detecting.inputs import Source, find_sources
 from boxwright_tools.detecting.results import Detecting, Failure, Result
+from boxwright_tools.detecting.usage import UsageError
 
 _RECORD_SUFFIXES = (".json", ".jsonl")
 
@@ -55,11 +54,11 @@ def run(client: Client, model: str, words: Sequence[str], thresholds: Thresholds
 
 def _check_usage(sources: Sequence[Source], output: Output) -> None:
     if any(source.kind == "live" for source in sources[:-1]):
-        raise typer.BadParameter("a camera or stream never ends: give it last, and one to a command")
+        raise UsageError("a camera or stream never ends: give it last, and one to a command")
     if output.annotations is not None and output.suffix != ".json":
-        raise typer.BadParameter("--annotations gives the ids of COCO results, so it needs -o FILE.json")
+        raise UsageError("--annotations gives the ids of COCO results, so it needs -o FILE.json")
     if output.annotations and output.path and output.annotations.resolve() == output.path.resolve():
-        raise typer.BadParameter("the results would overwrite the annotations; choose another -o")
+        raise UsageError("the results would overwrite the annotations; choose another -o")
 
 
 @contextmanager

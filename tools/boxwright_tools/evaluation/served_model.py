@@ -6,7 +6,9 @@ from typing import Any
 from boxwright_client import BoxwrightError, Client, Detections
 from boxwright_client.contract import Thresholds
 from boxwright_tools.console.progress import progress_bar
-from boxwright_tools.evaluation import average_precision
+from boxwright_tools.datasets.coco import Annotations, read_annotations
+from boxwright_tools.evaluation.average_precision import score
+from boxwright_tools.evaluation.categories import match_and_report
 
 _HEADINGS = ("AP", "AP50", "AP75", "small", "medium", "large")
 
@@ -14,10 +16,10 @@ _HEADINGS = ("AP", "AP50", "AP75", "small", "medium", "large")
 def score_served(
     client: Client, model: str, folder: Path, annotations_file: Path, thresholds: Thresholds
 ) -> dict[str, Any]:
-    annotations = average_precision.read_annotations(annotations_file)
+    annotations = read_annotations(annotations_file)
     paths = _image_paths(folder, annotations)
     labels = client.model_info(model).labels
-    matching = average_precision.match_and_report(labels, annotations)
+    matching = match_and_report(labels, annotations)
     outcomes = client.detect_many(
         model,
         paths,
@@ -35,7 +37,7 @@ def score_served(
     versions = {detections.model_version for detections in found.values()}
     if len(versions) > 1:
         raise BoxwrightError(f"{model!r} changed version while it was being scored; run this again")
-    scores = average_precision.score(annotations, found, labels)
+    scores = score(annotations, found, labels)
     return {
         "model": model,
         "version": versions.pop(),
@@ -59,7 +61,7 @@ def describe(report: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _image_paths(folder: Path, annotations: average_precision.Annotations) -> list[Path]:
+def _image_paths(folder: Path, annotations: Annotations) -> list[Path]:
     """All must be there: AP over some of them would pass for the whole dataset's."""
     paths = [folder / image.path for image in annotations.images]
     if missing := [path for path in paths if not path.is_file()]:

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from boxwright_tools.cli.client_flags import as_bad_parameter
 from boxwright_tools.cli.server_flags import DeviceName
 
 
@@ -22,5 +23,7 @@ def command(
     """Download DETR, serve it on Triton, and draw what it finds."""
     from boxwright_tools.demo import run_demo
 
-    if not run_demo(images or [], output, device.value):
+    with as_bad_parameter():
+        succeeded = run_demo(images or [], output, device.value)
+    if not succeeded:
         raise typer.Exit(1)

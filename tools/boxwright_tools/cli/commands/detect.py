@@ -59,6 +59,9 @@ def command(
     from boxwright_tools.detecting.run import Output, run
 
     thresholds = client_flags.checked_thresholds(Thresholds(score, iou, max_detections))
-    with client_flags.connect(url, timeout, (tls_ca, tls_cert, tls_key), shared_memory) as client:
+    with (
+        client_flags.connect(url, timeout, (tls_ca, tls_cert, tls_key), shared_memory) as client,
+        client_flags.as_bad_parameter(),
+    ):
         if not run(client, name, inputs, thresholds, Output(as_json, output, font, annotations)):
             raise typer.Exit(1)

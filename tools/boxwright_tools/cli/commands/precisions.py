@@ -1,5 +1,5 @@
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -33,21 +33,18 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")] = False,
 ) -> None:
     """Compare a detector's speed, memory and accuracy in each precision."""
-    from msgspec import structs
-
-    from boxwright.manifest import Serving
-    from boxwright_tools import sources
+    from boxwright_tools.building.precision_table import compare_precisions
     from boxwright_tools.precision import PrecisionOptions, comparing
-    from boxwright_tools.precision.checkset import open_checkset
 
-    quantised = [PrecisionName.int8, PrecisionName.fp8]
-    chosen = precision or [PrecisionName.fp16, *(quantised if calibration else [])]
-    if not calibration and any(name in quantised for name in chosen):
+    if not calibration and {PrecisionName.int8, PrecisionName.fp8}.intersection(precision or ()):
         raise typer.BadParameter("int8 and fp8 need --calibration DIR", param_hint="--precision")
-    serving = Serving(layout="fused", device="gpu", max_batch=max_batch)
-    checkset = open_checkset(images, annotations, serving.limits)
-    prepared = sources.prepare(source, source_flags.source_options(family, size, labels))
-    prepared = replace(prepared, manifest=structs.replace(prepared.manifest, serving=serving))
-    options = PrecisionOptions(calibration=calibration, method=calibration_method.value, max_loss=max_loss)
-    rows = comparing.compare(prepared, [name.value for name in chosen], checkset, options)
+    rows = compare_precisions(
+        source,
+        source_flags.source_options(family, size, labels),
+        [name.value for name in precision or ()],
+        PrecisionOptions(calibration=calibration, method=calibration_method.value, max_loss=max_loss),
+        images=images,
+        annotations=annotations,
+        max_batch=max_batch,
+    )
     out.print(json.dumps(list(map(asdict, rows))) if as_json else comparing.as_table(rows, max_batch))

@@ -11,7 +11,7 @@ from boxwright_client import InvalidInputError
 from boxwright_tools.detecting.inputs import find_sources
 from boxwright_tools.detecting.video import Video
 from tests.clients.scenes import free_port
-from tests.clients.videos import read_video, rtsp_camera, write_video
+from tests.detecting.videos import read_video, rtsp_camera, write_video
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from tests.clients.scenes import free_port, numbered_box, numbered_file, numbered_frame
-from tests.clients.videos import read_video, write_video
+from tests.detecting.videos import read_video, write_video
 
 EXAMPLES = Path(__file__).parents[2] / "clients" / "examples"
 

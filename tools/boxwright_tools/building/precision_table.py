@@ -1,0 +1,33 @@
+"""A source built in each precision, for `boxwright precisions` to set side by side."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from msgspec import structs
+
+from boxwright.manifest import Precision, Serving
+from boxwright_tools import sources
+from boxwright_tools.precision import PrecisionOptions, comparing
+from boxwright_tools.precision.checkset import open_checkset
+from boxwright_tools.prepared.source_options import SourceOptions
+
+
+def compare_precisions(
+    source: str,
+    source_options: SourceOptions,
+    precisions: Sequence[Precision],
+    options: PrecisionOptions,
+    *,
+    images: Path,
+    annotations: Path | None,
+    max_batch: int,
+) -> list[comparing.Row]:
+    """With no `precisions`, all that `options` allow: the quantised ones need calibration images."""
+    if not precisions:
+        precisions = ["fp16", "int8", "fp8"] if options.calibration else ["fp16"]
+    serving = Serving(layout="fused", device="gpu", max_batch=max_batch)
+    checkset = open_checkset(images, annotations, serving.limits)
+    prepared = sources.prepare(source, source_options)
+    prepared = replace(prepared, manifest=structs.replace(prepared.manifest, serving=serving))
+    return comparing.compare(prepared, precisions, checkset, options)
