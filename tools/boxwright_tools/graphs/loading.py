@@ -13,6 +13,7 @@ from boxwright.manifest import Precision
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.graphs.builder import OLDEST_OPSET, opset_of
 from boxwright_tools.graphs.editing import all_graphs, all_nodes, attribute, copy_of, replace_all
+from boxwright_tools.graphs.ordering import sort_nodes
 
 # From this version on, weights need not be listed among the inputs.
 _WEIGHTS_APART_IR = 4
@@ -21,7 +22,7 @@ _FP8_TYPES = {TensorProto.FLOAT8E4M3FN, TensorProto.FLOAT8E5M2}
 
 
 def load_onnx(path: Path) -> onnx.ModelProto:
-    """The graph as it was saved, with any external weights read in."""
+    """The graph as it was saved, with any external weights read in and its nodes in running order."""
     damaged = f"{path} is not an ONNX file, or is cut short; export or copy it again"
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
@@ -38,6 +39,7 @@ def load_onnx(path: Path) -> onnx.ModelProto:
         ) from error
     if sum(len(weight.raw_data) for weight in model.graph.initializer) >= onnx.checker.MAXIMUM_PROTOBUF:
         raise BoxwrightError(f"{path} has more than 2 GiB of weights, which is the most that can be served")
+    sort_nodes(model.graph)
     return model
 
 
