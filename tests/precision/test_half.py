@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -111,6 +112,21 @@ def test_an_overflow_that_the_survey_missed_fails_the_build(monkeypatch):
     fp32 = cell_detector("large = Mul(mixed, k)\nstirred = Div(large, k)", gain=100, k=5000)
     with pytest.raises(BoxwrightError, match="'candidates' holds infinities or NaNs"):
         reduce_precision(fp32, FP16)
+
+
+def test_with_no_images_fp16_is_compared_with_fp32_on_the_trial_photos(capsys):
+    reduce_precision(cell_detector("stirred = Mul(mixed, k)", k=4), FP16)
+    assert re.search(r"FP16 agrees with FP32 to (0.99\d|1.000) on \d+ objects", capsys.readouterr().err)
+
+
+def test_rounding_that_changes_what_the_photos_show_fails_the_build():
+    # Beside 4096, FP16 counts in fours.
+    fp32 = cell_detector(
+        "high = Add(mixed, lift)\nlow = Sub(high, lift)\nstirred = Mul(low, k)", lift=4096, k=4
+    )
+    with pytest.raises(BoxwrightError, match=r"loses .* of agreement with FP32 on the trial photos"):
+        reduce_precision(fp32, FP16)
+    assert reduce_precision(fp32, replace(FP16, skip_photos=True)).manifest.precision == "fp16"
 
 
 def test_a_tiny_epsilon_is_not_rounded_to_zero():

@@ -16,6 +16,7 @@ from onnxruntime.quantization.calibrate import HistogramCollector
 
 from boxwright.cuda import engine_cache
 from boxwright_tools.console import log
+from boxwright_tools.datasets import sampling
 from boxwright_tools.precision import cpu_inference, samples
 from boxwright_tools.precision.options import Method
 from boxwright_tools.prepared import Prepared
@@ -87,7 +88,7 @@ def _histograms(
     prepared: Prepared, tensors: Mapping[str, Sequence[str]], images: Sequence[Path]
 ) -> dict[str, Histogram]:
     histograms: dict[str, Histogram] = {}
-    pictures = samples.pictures(samples.progress(images, "calibrating"), prepared.manifest.serving.limits)
+    pictures = sampling.pictures(samples.progress(images, "calibrating"), prepared.manifest.serving.limits)
     for watched in cpu_inference.watch(prepared, tensors, pictures):
         for key, values in watched.items():
             histograms[key] = histograms.get(key, 0) + histogram_of(values)

@@ -11,6 +11,7 @@ from boxwright_client.detections import Detections
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.masks import Masks
 from boxwright_tools import evaluation
+from boxwright_tools.datasets import sampling
 from boxwright_tools.datasets.image_files import list_images
 from boxwright_tools.precision import agreement, cpu_inference, samples
 from boxwright_tools.prepared import Prepared
@@ -45,14 +46,14 @@ def open_checkset(
     """`paths` are the folder's images, if they have been listed already."""
     paths = paths or list_images(folder)
     if annotations_file is None:
-        checkset = CheckSet(samples.readable(samples.spread(paths, _MOST_UNLABELLED), limits))
+        checkset = CheckSet(sampling.readable(sampling.spread(paths, _MOST_UNLABELLED), limits))
     else:
         annotations = evaluation.read_annotations(annotations_file)
         ids = {folder / image.file_name: image.id for image in annotations.images}
         annotated = [path for path in paths if path in ids]
         if not annotated:
             raise BoxwrightError(f"{annotations_file} annotates none of the images in {folder}")
-        checkset = CheckSet(samples.readable(annotated, limits), annotations, ids)
+        checkset = CheckSet(sampling.readable(annotated, limits), annotations, ids)
     if not checkset.images:
         raise BoxwrightError(f"none of the images in {folder} can be read")
     return checkset

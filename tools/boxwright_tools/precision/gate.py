@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from boxwright.pipeline import Found
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.precision import agreement, samples
+from boxwright_tools.datasets import sampling
+from boxwright_tools.precision import agreement
 from boxwright_tools.precision.checkset import CheckSet
 from boxwright_tools.precision.options import PrecisionOptions
 from boxwright_tools.prepared import Prepared
@@ -43,7 +44,7 @@ class Gate:
     def quick_loss(self, candidate: Prepared) -> float:
         """Disagreement on a few images that have something in them: enough to rank layers."""
         pairs = zip(self._checkset.images, self._reference, strict=True)
-        busy = samples.spread([pair for pair in pairs if agreement.confident_count(pair[1])], _TRIAL_IMAGES)
+        busy = sampling.spread([pair for pair in pairs if agreement.confident_count(pair[1])], _TRIAL_IMAGES)
         results = CheckSet([path for path, _ in busy]).detect(candidate)
         return agreement.disagreement(zip((found for _, found in busy), results, strict=True))
 

@@ -21,6 +21,7 @@ class PrecisionOptions:
     # Shell-style patterns on layer names.
     keep_fp32: tuple[str, ...] = ()
     keep_fp16: tuple[str, ...] = ()
+    skip_photos: bool = False  # with no images, do not compare FP16 with FP32 on our own photos
 
     @property
     def images(self) -> Path | None:

@@ -4,16 +4,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import msgspec
-import numpy as np
 
-from boxwright.manifest import BuilderOptions, Detector, Limits, Manifest, Precision
-from boxwright.pictures import Pixels
+from boxwright.manifest import BuilderOptions, Detector, Limits, Precision
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
+from boxwright_tools.datasets import sampling
 from boxwright_tools.datasets.image_files import list_images
-from boxwright_tools.precision import cpu_inference, samples
 from boxwright_tools.precision.checkset import open_checkset
-from boxwright_tools.precision.conversion import Conversion, for_cpu
+from boxwright_tools.precision.conversion import Conversion
+from boxwright_tools.precision.default_check import check_half, survey_pictures
 from boxwright_tools.precision.gate import Gate
 from boxwright_tools.precision.mixed_precision import within_budget
 from boxwright_tools.precision.options import PrecisionOptions
@@ -42,7 +41,8 @@ def reduce_precision(prepared: Prepared, options: PrecisionOptions) -> Prepared:
     options = replace(options, precision=options.precision or _default_precision(prepared))
     assert options.precision is not None
     if options.precision == manifest.precision:
-        if flags := options.given_flags():
+        unused = replace(options, calibration=None) if prepared.checked else options
+        if flags := unused.given_flags():
             raise BoxwrightError(f"{flags[0]} has no effect, as this model stays in {manifest.precision}")
         return prepared
     _require_reducible(prepared, options)
@@ -80,7 +80,7 @@ def _gated(prepared: Prepared, options: PrecisionOptions, images: Path) -> Prepa
     known_good = calibration if images == options.calibration else []
     checkset = open_checkset(images, options.annotations, limits, known_good)
     conversion = Conversion(
-        prepared, options, samples.pictures(samples.spread(checkset.images, _SURVEY_IMAGES), limits)
+        prepared, options, sampling.pictures(sampling.spread(checkset.images, _SURVEY_IMAGES), limits)
     )
     if options.quantises and not conversion.reducible:
         raise BoxwrightError(f"no layer of this graph can be put in {precision}: use --precision fp16")
@@ -96,41 +96,17 @@ def _gated(prepared: Prepared, options: PrecisionOptions, images: Path) -> Prepa
 
 
 def _without_images(prepared: Prepared, options: PrecisionOptions) -> Prepared:
-    pictures = _made_up_pictures(prepared.manifest)
+    pictures = survey_pictures(prepared.manifest)
     conversion = Conversion(prepared, options, pictures)
     reduced = conversion.mix(conversion.reducible)
-    _require_finite(prepared, reduced, pictures[:1])
+    verdict = check_half(prepared, reduced, pictures, compare=not options.skip_photos)
     _report(conversion, conversion.reducible, "FP16")
-    advice = "; --check-images DIR compares its detections with FP32's" if pictures else ""
-    log.print(
-        f"FP16 was only checked for overflow on made-up input, which says little about accuracy{advice}"
-    )
+    log.print(verdict)
     return reduced
 
 
-def _require_finite(fp32: Prepared, reduced: Prepared, pictures: list[Pixels]) -> None:
-    def broken(prepared: Prepared) -> set[str]:
-        runs = cpu_inference.run_all(prepared, pictures)
-        floats = ((name, values) for run in runs for name, values in run.items() if values.dtype.kind == "f")
-        return {name for name, values in floats if not np.isfinite(values).all()}
-
-    if (names := broken(for_cpu(reduced))) and (names := names - broken(fp32)):
-        raise BoxwrightError(
-            f"in FP16, {min(names)!r} holds infinities or NaNs: use --precision fp32, or --keep-fp32 PATTERN"
-        )
-
-
-def _made_up_pictures(manifest: Manifest) -> list[Pixels]:
-    model = manifest.model
-    return (
-        samples.made_up_pictures(model.recipe.height, model.recipe.width)
-        if isinstance(model, Detector)
-        else []
-    )
-
-
 def _calibration_images(folder: Path | None, limits: Limits) -> list[Path]:
-    images = samples.readable(list_images(folder), limits) if folder else []
+    images = sampling.readable(list_images(folder), limits) if folder else []
     if len(images) < _FEWEST_CALIBRATION_IMAGES:
         raise BoxwrightError(
             f"{folder} has {len(images)} readable images, and calibration needs at least "

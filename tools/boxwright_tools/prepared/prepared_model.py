@@ -16,6 +16,7 @@ class Prepared:
     manifest: Manifest
     graphs: dict[str, onnx.ModelProto] = field(default_factory=dict)
     plans: dict[str, Path] = field(default_factory=dict)
+    checked: bool = False  # whether its outputs' meaning was tried on pictures
 
     def save(self, folder: Path) -> None:
         """Write a model version, which the backend's pipelines can open, into an existing folder."""
