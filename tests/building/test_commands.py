@@ -1,6 +1,5 @@
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from boxwright.cuda import probe
@@ -179,9 +178,7 @@ def test_inspect_shows_that_cutting_nms_is_the_remedy_for_its_plugin(boxwright, 
 
 
 def test_inspect_shows_the_tensors_before_it_stops_at_an_ambiguous_file(boxwright, saved):
-    net = Network()
-
-    status, out, err = boxwright("inspect", saved(net.finish(outputs=net.emit(np.ones((exports.CELLS, 9))))))
+    status, out, err = boxwright("inspect", saved(exports.yolox(decoded=True)))
 
     assert status == 1
     assert "images float32" in out

@@ -81,8 +81,10 @@ def test_each_layout_refuses_the_wrong_number_of_labels(layout, prepare):
 @pytest.mark.parametrize(
     ("model", "candidates"),
     [
-        (exports.yolov6(), "yolov6 or yolox"),
-        (exports.yolo_e2e(None), "yolo-e2e or rtdetr"),
+        (exports.yolox(decoded=True), "yolov6 or yolox"),
+        # YOLOX and RT-DETR share these shapes, but would fail the check.
+        (exports.yolov6(), "yolov6"),
+        (exports.yolo_e2e(None), "yolo-e2e"),
         (exports.yolov5(None), "yolov5 or yolov7"),
     ],
 )

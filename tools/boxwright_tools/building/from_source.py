@@ -57,10 +57,11 @@ def build_model(source: str, name: str, repo: Path, options: BuildOptions) -> Bu
     if options.builder.plugin_libraries:
         # A ready engine cannot be read without its plugins.
         tensorrt_api.load_plugins(options.builder.plugin_libraries)
-    prepared = sources.prepare(source, options.source)
+    prepared = sources.prepare(source, replace(options.source, trial_images=options.precision.calibration))
     serving = _serving(prepared, _choose_device(prepared, options), options)
     prepared = replace(prepared, manifest=structs.replace(prepared.manifest, serving=serving))
-    prepared = apply_options(tensors.with_shape_ranges(prepared), options.precision, options.builder)
+    precision = replace(options.precision, skip_photos=options.source.skip_checks)
+    prepared = apply_options(tensors.with_shape_ranges(prepared), precision, options.builder)
     return Built(repository.publish(repo, name, prepared), prepared.manifest)
 
 

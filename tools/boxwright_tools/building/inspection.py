@@ -58,6 +58,7 @@ def _describe_family(found: families.Identified, options: SourceOptions) -> Iter
     yield from describe_recipe(found.recipe)
     if found.export.cut:
         yield line("NMS", f"{found.export.cut.operator} is cut off by build")
+    yield from (line("check", note) for note in found.notes)
     model, head, batched = families.wrap_graph(found)
     yield line("classes", str(head.class_count or "not stated by the graph"))
     if options.labels or found.labels:

@@ -46,7 +46,7 @@ Calibration = Annotated[
     typer.Option(
         "--calibration",
         metavar="DIR",
-        help="Ordinary images like those to be served. int8 and fp8 need them, and fp16 is checked on them.",
+        help="Ordinary images like those to be served. int8 and fp8 need them, and the checks use them.",
         rich_help_panel=_PRECISION,
     ),
 ]

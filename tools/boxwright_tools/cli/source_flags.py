@@ -79,6 +79,9 @@ Labels = Annotated[
     str | None,
     typer.Option(metavar="FILE", help="Class names as text, JSON, YAML or COCO; or the word coco."),
 ]
+SkipChecks = Annotated[
+    bool, typer.Option("--skip-checks", help="Trust the export's shapes, without trying it on photos.")
+]
 Resize = Annotated[ResizeName | None, _recipe_option("Keep the picture's shape and pad it, or stretch it.")]
 Rounding = Annotated[RoundingName | None, _recipe_option("How the resized sides become whole pixels.")]
 Interpolation = Annotated[InterpolationName | None, _recipe_option("antialiased is Pillow's bilinear.")]
@@ -96,6 +99,7 @@ def source_options(
     labels: str | None = None,
     tensors: bool = False,
     mask_rule: MaskRuleName | None = None,
+    skip_checks: bool = False,
     **recipe: Enum | str | None,
 ) -> "SourceOptions":
     from boxwright_tools.prepared.source_options import SourceOptions
@@ -112,6 +116,7 @@ def source_options(
         recipe=changes,
         tensors=tensors,
         mask_rule=mask_rule.value if mask_rule else None,
+        skip_checks=skip_checks,
     )
 
 

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 
 from boxwright.manifest import WINDOW
 from boxwright_tools.families import yolo
-from boxwright_tools.families.export import PIXEL_MASK, Export
+from boxwright_tools.families.export import Export
 from boxwright_tools.families.family import IMAGENET, Family, Match
 from boxwright_tools.families.head import Head, HeadBuilder
+from boxwright_tools.families.picture_input import PIXEL_MASK
 
 _BOXES = "pred_boxes"
 _RANKED = ("labels", "boxes", "scores")
+# The log of a probability that wins a softmax is above this; a trained sigmoid's background is below it.
+_FAINT_LOGIT = -1
 
 
 def _logits(export: Export) -> str | None:
@@ -18,12 +21,24 @@ def _logits(export: Export) -> str | None:
 
 
 def _is_deformable(export: Export) -> bool:
-    return any(node.op_type == "GridSample" for node in export.model.graph.node)
+    return export.has_operator("GridSample")
+
+
+def _uses_sigmoids(export: Export, logits: str) -> bool:
+    """Most queries find nothing. Then all of their logits are negative, as in Conditional DETR, whereas under
+    a softmax the last one wins, and the others share what it leaves.
+    """
+    values = export.sample(logits)
+    no_object = (values.argmax(axis=1) == values.shape[1] - 1) & (values[:, -1] > _FAINT_LOGIT)
+    empty = (values.max(axis=1) < 0) & ~no_object
+    return not export.states_family and bool(empty.mean() > 0.5)
 
 
 def _match_detr(export: Export) -> Match | None:
-    logits = _logits(export)
-    return Match(f"outputs {logits} and {_BOXES}", certain=not _is_deformable(export)) if logits else None
+    if not (logits := _logits(export)):
+        return None
+    scoring = ", with a sigmoid for each class" if _uses_sigmoids(export, logits) else ""
+    return Match(f"outputs {logits} and {_BOXES}{scoring}", certain=not _is_deformable(export))
 
 
 def _query_corners(head: HeadBuilder) -> str:
@@ -37,9 +52,15 @@ def _query_corners(head: HeadBuilder) -> str:
     return exact.op("Add", scaled, exact.concat([near, near], 2))
 
 
+def _sigmoid_head(head: HeadBuilder, logits: str) -> Head:
+    return head.separate(_query_corners(head), logits, 2, logits=True)._replace(nms=False)
+
+
 def _detr_head(head: HeadBuilder) -> Head:
     logits = _logits(head.export)
     assert logits
+    if _uses_sigmoids(head.export, logits):
+        return _sigmoid_head(head, logits)
     class_count = head.export.trace.shapes[logits][2] - 1  # The last column means "no object".
     scores = head.exact.slice(head.exact.op("Softmax", logits, axis=2), 2, 0, class_count)
     candidates = head.candidates(_query_corners(head), *head.best_class(scores, 2, class_count))
@@ -71,7 +92,7 @@ def _match_rtdetr(export: Export) -> Match | None:
 def _rtdetr_head(head: HeadBuilder) -> Head:
     export = head.export
     if logits := _logits(export):
-        return head.separate(_query_corners(head), logits, 2, logits=True)._replace(nms=False)
+        return _sigmoid_head(head, logits)
     if set(_RANKED) <= set(export.outputs):
         scores, classes = (
             head.exact.reshape(name, 0, -1, 1) for name in ("scores", head.exact.cast("labels"))

@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -11,19 +11,18 @@ from numpy.typing import NDArray
 
 from boxwright.manifest import Recipe
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.families.picture_input import SIDE_INPUTS, PictureInput
 from boxwright_tools.graphs import editing, front
+from boxwright_tools.graphs.builder import PICK, GraphBuilder
 from boxwright_tools.graphs.nms import Cut
 from boxwright_tools.graphs.tracing import GraphRunError, Trace, Tracer
+from boxwright_tools.prepared.source_options import change_recipe
 
-PIXEL_MASK = "pixel_mask"
-# Inputs that describe the source picture. They are told that it is the network's input itself, so that
-# boxes come out in network pixels.
-_SIDE_INPUTS: dict[str, front.Feed] = {
-    "im_shape": lambda builder, recipe: front.for_each_image(builder, recipe.height, recipe.width),
-    "scale_factor": lambda builder, _: front.for_each_image(builder, 1, 1),
-    "orig_target_sizes": lambda builder, recipe: front.for_each_image(builder, recipe.width, recipe.height),
-    PIXEL_MASK: front.window_mask,
-}
+UNDECODED = (
+    "the head is not decoded: its outputs come straight from the last layers, with no grid or anchors "
+    "applied. Export it with the box decoding in the graph, as YOLOv5's and YOLOv7's --grid do"
+)
+MOST_ANCHORS = 6
 _STRIDES = (8, 16, 32, 64)
 
 
@@ -32,8 +31,10 @@ class Export:
     model: onnx.ModelProto
     metadata: Mapping[str, str]
     size: tuple[int, int]  # height, width
+    picture: PictureInput
     cut: Cut | None = None
     input_names: frozenset[str] = field(default_factory=frozenset)  # before the cut, which may drop some
+    uncut: onnx.ModelProto | None = None  # only where there was a cut
 
     @property
     def outputs(self) -> list[str]:
@@ -46,8 +47,21 @@ class Export:
 
     @property
     def fixed_batch(self) -> int | None:
-        batch = editing.declared_shape(picture_input(self.model))[0]
-        return batch if batch > 0 else None
+        return self.picture.batch if self.picture.batch > 0 else None
+
+    @property
+    def states_family(self) -> bool:
+        return "boxwright.family" in self.metadata
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the first output has as many candidates for every cell, rather than a selection."""
+        counts = (divmod(side, n) for side in self.shapes[0][1:] for n in range(1, MOST_ANCHORS + 1))
+        ranked = not self.cut and self.has_operator("TopK")
+        return not ranked and any(self.strides_for(cells) for cells, left_over in counts if not left_over)
+
+    def has_operator(self, op_type: str) -> bool:
+        return any(node.op_type == op_type for node in self.model.graph.node)
 
     @cached_property
     def producers(self) -> dict[str, onnx.NodeProto]:
@@ -56,7 +70,8 @@ class Export:
     @cached_property
     def trace(self) -> Trace:
         height, width = self.size
-        tracer = Tracer(self.with_front(Recipe(height=height, width=width)))
+        recipe = change_recipe(Recipe(height=height, width=width), self.picture.recipe_changes)
+        tracer = Tracer(self.with_front(recipe))
         try:
             return tracer.run([0] * (self.fixed_batch or 1))
         except GraphRunError as error:
@@ -68,9 +83,21 @@ class Export:
         first: NDArray[Any] = self.trace.values[output][0]
         return first
 
-    def with_front(self, recipe: Recipe) -> onnx.ModelProto:
-        feeds = _SIDE_INPUTS | {picture_input(self.model).name: front.normalised_pixels}
-        return front.with_front(self.model, recipe, feeds)
+    def with_front(self, recipe: Recipe, model: onnx.ModelProto | None = None) -> onnx.ModelProto:
+        """`model` is another graph with the same inputs."""
+        feeds = SIDE_INPUTS | {self.picture.name: self.picture.feed}
+        return front.with_front(self.model if model is None else model, recipe, feeds)
+
+    def transposed(self) -> "Export":
+        """The same export with the rows and columns of its first output, of rank 3, exchanged."""
+        model, (first, *others) = editing.copy_of(self.model), self.outputs
+        node = self.producers.get(first)
+        if node is not None and node.op_type == "Transpose" and editing.attribute(node, "perm") == [0, 2, 1]:
+            turned = node.input[0]
+        else:
+            turned = GraphBuilder(model, PICK).transpose(first, 0, 2, 1)
+        editing.keep_outputs(model, [turned, *others])
+        return replace(self, model=model)
 
     def strides_for(self, cells: int) -> tuple[int, ...] | None:
         """The strides of the feature maps that have this many cells in all."""
@@ -81,27 +108,11 @@ class Export:
         return None
 
 
-def picture_input(model: onnx.ModelProto) -> onnx.ValueInfoProto:
-    pictures: list[onnx.ValueInfoProto] = [
-        value for value in model.graph.input if value.name not in _SIDE_INPUTS
-    ]
-    shapes = [editing.declared_shape(value) for value in pictures]
-    if len(pictures) != 1 or len(shapes[0]) != 4 or shapes[0][1] not in (3, -1):
-        found = ", ".join(
-            f"{value.name} {list(shape)}" for value, shape in zip(pictures, shapes, strict=True)
-        )
-        raise BoxwrightError(
-            "a detector takes one picture input [batch, 3, height, width], and this graph takes "
-            f"{found or 'none'}; --tensors serves any graph as it is"
-        )
-    return pictures[0]
-
-
 def stated_size(
-    model: onnx.ModelProto, metadata: Mapping[str, str], asked: tuple[int, int] | None
+    picture: PictureInput, metadata: Mapping[str, str], asked: tuple[int, int] | None
 ) -> tuple[int, int] | None:
     """The network size that the graph fixes, the user asks for, or the export recorded."""
-    _, _, height, width = editing.declared_shape(picture_input(model))
+    height, width = picture.height, picture.width
     if asked and (height not in (-1, asked[0]) or width not in (-1, asked[1])):
         raise BoxwrightError(
             f"the export is fixed at {height}x{width}, so --size {asked[0]}x{asked[1]} needs a new export"

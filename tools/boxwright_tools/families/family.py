@@ -31,3 +31,4 @@ class Family:
     recipe_changes: Callable[[Export], Mapping[str, object]] = _nothing  # for particular forms of export
     size: tuple[int, int] = (640, 640)  # for an export that leaves its size open
     caution: str = ""  # shown when neither the export nor the user has stated the mean and std
+    decodes: bool = False  # whether `head` applies the grid to an export that has not

@@ -40,6 +40,9 @@ class HeadBuilder:
                 if offset <= start and stop <= offset + shapes[piece][axis]:
                     return self.part(piece, axis, start - offset, stop - offset)
                 offset += shapes[piece][axis]
+        if node is not None and node.op_type == "DequantizeLinear":
+            # ONNX Runtime would move the quantisation past the slice, and from opset 21 gets its type wrong.
+            tensor = self.pick.op("Sum", tensor)
         return self.pick.slice(tensor, axis, start, stop)
 
     def best_class(self, scores: str, axis: int, count: int) -> tuple[str, str]:

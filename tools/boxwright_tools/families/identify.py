@@ -1,6 +1,7 @@
 """Works out an export's family, size and recipe."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -8,18 +9,23 @@ import onnx
 from boxwright.manifest import Recipe
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
+from boxwright_tools.datasets.trial_photos import trial_photos
 from boxwright_tools.families import detr, paddledetection, yolo, yolo_rows
-from boxwright_tools.families.export import Export, stated_size
+from boxwright_tools.families.checks import Outcome, Trial
+from boxwright_tools.families.export import UNDECODED, Export, stated_size
 from boxwright_tools.families.export_metadata import (
     INFER_CONFIG,
     Stated,
     stated_in_infer_config,
     stated_in_metadata,
 )
-from boxwright_tools.families.family import Family
-from boxwright_tools.graphs.editing import all_nodes
+from boxwright_tools.families.family import Family, Match
+from boxwright_tools.families.picture_input import picture_input, take_floats
+from boxwright_tools.families.reading import Identified
+from boxwright_tools.graphs.editing import all_nodes, copy_of
 from boxwright_tools.graphs.loading import metadata_of, normalised
-from boxwright_tools.graphs.nms import cut_nms
+from boxwright_tools.graphs.nms import cut_nms, nms_nodes
+from boxwright_tools.graphs.outputs import dequantise_outputs, is_undecoded
 from boxwright_tools.prepared.source_options import SourceOptions, change_recipe
 
 FAMILIES = {
@@ -37,40 +43,74 @@ FAMILIES = {
     )
 }
 _RUNNABLE_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
+_AS_IT_IS = "--tensors serves any graph as it is"
 
-
-@dataclass(frozen=True)
-class Identified:
-    export: Export
-    family: Family
-    evidence: str
-    recipe: Recipe
-    recipe_origin: str
-    labels: tuple[str, ...] | None  # the export's own
+# By family: the export, turned if need be, and why it fits.
+_Matches = dict[str, tuple[Export, Match]]
 
 
 def identify(model: onnx.ModelProto, options: SourceOptions, folder: Path | None = None) -> Identified:
-    """`folder` is where the export's companion files are."""
+    """The reading that passes the checks. `folder` is where the export's companion files are."""
+    export, stated, size_is_open = _open_export(model, options, folder)
+    asked = options.family or stated.family
+    if asked:
+        _named(asked)
+    matches = _matches(export, asked)
+    trial = Trial(trial_photos(options.trial_images))
+
+    def reading(name: str, evidence: str = "") -> Identified:
+        family, (fitting, match) = FAMILIES[name], matches[name]
+        if size_is_open and family.size != fitting.size:
+            fitting = replace(fitting, size=family.size)
+        return _reading(fitting, family, evidence or match.evidence, stated, options)
+
+    def attempt(found: Identified) -> Outcome:
+        return Outcome(found) if options.skip_checks else trial.run(found)
+
+    certain = [name for name, (_, match) in matches.items() if match.certain]
+    chosen = asked or (certain[0] if len(certain) == 1 else None)
+    if chosen not in matches:
+        raise _no_choice(export, asked, [attempt(reading(name)) for name in matches])
+    found = reading(chosen, "--family" if options.family else stated.origin if asked else "")
+    if found.family.caution and "std" not in {*stated.recipe, *options.recipe}:
+        log.print(found.family.caution)
+    outcome = attempt(found)
+    if outcome.fault:
+        others = _passing([attempt(reading(name)) for name in matches if name != chosen])
+        remedy = f"--family {others} passes the check" if others else "--skip-checks builds it all the same"
+        raise BoxwrightError(f"as {chosen}, the model fails its check: {outcome.fault}; {remedy}")
+    return outcome.reading
+
+
+def _open_export(
+    model: onnx.ModelProto, options: SourceOptions, folder: Path | None
+) -> tuple[Export, Stated, bool]:
+    """The export, what it states, and whether its size is left to the family."""
     metadata = metadata_of(model)
     model = normalised(model)
+    dequantise_outputs(model)
     input_names = frozenset(value.name for value in model.graph.input)
+    uncut = copy_of(model) if nms_nodes(model) else None
     cut = cut_nms(model)
     _refuse_plugins(model)
+    picture = picture_input(model)
+    if picture.integers:
+        take_floats(model, picture.name)
     config = folder / INFER_CONFIG if folder and "image" in input_names else None
     stated = stated_in_infer_config(config) if config and config.is_file() else stated_in_metadata(metadata)
-    size = stated_size(model, metadata, options.size) or stated.size
-    export = Export(model, metadata, size or Family.size, cut, input_names)
-    family, evidence = _choose(export, options.family, stated)
-    if size is None and family.size != export.size:
-        export = replace(export, size=family.size)
-    recipe = recipe_for(family.name, export.size, SourceOptions())
-    recipe = options.override(change_recipe(recipe, {**family.recipe_changes(export), **stated.recipe}))
-    if family.caution and "std" not in {*stated.recipe, *options.recipe}:
-        log.print(family.caution)
+    size = stated_size(picture, metadata, options.size) or stated.size
+    export = Export(model, metadata, size or Family.size, picture, cut, input_names, uncut)
+    return export, stated, size is None
+
+
+def _reading(
+    export: Export, family: Family, evidence: str, stated: Stated, options: SourceOptions
+) -> Identified:
+    changes = {**family.recipe_changes(export), **stated.recipe, **export.picture.recipe_changes}
+    recipe = options.override(change_recipe(recipe_for(family.name, export.size, SourceOptions()), changes))
     origin = stated.origin if stated.recipe else f"{family.name}'s usual recipe"
-    return Identified(
-        export, family, evidence, recipe, origin + (" and flags" * bool(options.recipe)), stated.labels
-    )
+    origin += ", the integer input" * export.picture.integers + " and flags" * bool(options.recipe)
+    return Identified(export, family, evidence, recipe, origin, stated.labels)
 
 
 def recipe_for(family: str, size: tuple[int, int], options: SourceOptions) -> Recipe:
@@ -97,25 +137,43 @@ def _refuse_plugins(model: onnx.ModelProto) -> None:
         )
 
 
-def _choose(export: Export, asked: str | None, stated: Stated) -> tuple[Family, str]:
-    matches = {name: match for name, family in FAMILIES.items() if (match := family.match(export))}
-    outputs = ", ".join(
-        f"{name} {list(shape)}" for name, shape in zip(export.outputs, export.shapes, strict=True)
-    )
+def _matches(export: Export, asked: str | None) -> _Matches:
+    """A head may be transposed, but that is tried only if the export's own layout does not settle it."""
+    matches = {name: (export, match) for name, family in FAMILIES.items() if (match := family.match(export))}
+    settled = asked in matches or any(match.certain for _, match in matches.values())
+    if settled or export.cut or len(export.shapes[0]) != 3 or not export.is_dense:
+        return matches
+    turned = export.transposed()
+    for name, family in FAMILIES.items():
+        if name not in matches and (match := family.match(turned)):
+            certain = match.certain and "names" in export.metadata
+            matches[name] = turned, Match(f"{match.evidence}, once transposed", certain)
+    return matches
+
+
+def _passing(outcomes: Sequence[Outcome]) -> str:
+    """The families to suggest: of those that pass, the ones that need the fewest allowances."""
+    merits = {
+        outcome.reading.family.name: (not outcome.crowded, -len(outcome.reading.corrections))
+        for outcome in outcomes
+        if not outcome.fault
+    }
+    return " or ".join(name for name, merit in merits.items() if merit == max(merits.values()))
+
+
+def _no_choice(export: Export, asked: str | None, outcomes: Sequence[Outcome]) -> BoxwrightError:
+    pairs = zip(export.outputs, export.shapes, strict=True)
+    outputs = ", ".join(f"{name} {list(shape)}" for name, shape in pairs)[:300]
     if export.cut and export.cut.inputs:
         outputs = f"boxes and scores through {export.cut.operator}"
-    if name := asked or stated.family:
-        family = _named(name)
-        if name not in matches:
-            others = f"they fit {' or '.join(matches)}" if matches else "--tensors serves any graph as it is"
-            raise BoxwrightError(f"the outputs ({outputs:.300}) are not those of {name}; {others}")
-        return family, "--family" if asked else stated.origin
-    certain = [name for name, match in matches.items() if match.certain]
-    if len(certain) == 1:
-        return FAMILIES[certain[0]], matches[certain[0]].evidence
-    if matches:
-        raise BoxwrightError(
-            f"the file does not say which family it is: its outputs ({outputs:.300}) fit "
-            f"{' or '.join(matches)}; choose with --family"
-        )
-    raise BoxwrightError(f"no family has these outputs ({outputs:.300}); --tensors serves any graph as it is")
+    start = f"the outputs ({outputs}) are not those of {asked}; " if asked else ""
+    if passing := _passing(outcomes):
+        unsaid = f"the file does not say which family it is: its outputs ({outputs}) fit {passing}"
+        return BoxwrightError(f"{start}they fit {passing}" if asked else f"{unsaid}; choose with --family")
+    start = start or f"no family has these outputs ({outputs}); "
+    if outcomes:
+        lead = f"{start}read by their shapes," if asked else f"the outputs ({outputs}) fail the check:"
+        return BoxwrightError(f"{lead} {outcomes[0].fault}; {_AS_IT_IS}")
+    if is_undecoded(export.model) and (len(export.shapes) > 1 or len(export.shapes[0]) > 2):
+        return BoxwrightError(f"{start}if this is a detector, {UNDECODED}; {_AS_IT_IS}")
+    return BoxwrightError(start + _AS_IT_IS)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 
 from boxwright.manifest import (
@@ -14,8 +15,9 @@ from boxwright.manifest import (
     Provenance,
     TensorSpec,
 )
+from boxwright_client.errors import BoxwrightError
 from boxwright_tools.families.head import Head, HeadBuilder
-from boxwright_tools.families.identify import Identified
+from boxwright_tools.families.reading import Correction, Identified
 from boxwright_tools.graphs import editing
 from boxwright_tools.graphs.batching import settle_shapes
 from boxwright_tools.graphs.loading import stored_precision
@@ -35,25 +37,57 @@ def wrap(found: Identified, labels_option: str | None, provenance: Provenance) -
     model, head, batched = wrap_graph(found)
     class_count = head.class_count or (len(found.labels) if found.labels else None)
     shapes = {output.name: editing.declared_shape(output)[1:] for output in model.graph.output}
+    labels = choose_labels(labels_option, found.labels, class_count)
+    if found.highest_class >= len(labels):
+        raise BoxwrightError(
+            f"the model gives class {found.highest_class}, but there are only {len(labels)} labels; "
+            "give --labels with a name for every class from 0"
+        )
     detector = Detector(
         recipe=found.recipe,
         network=(Graph(file=GRAPH_FILE, batched=batched),),
         outputs=tuple(TensorSpec(name, "float32", shape) for name, shape in shapes.items()),
-        labels=choose_labels(labels_option, found.labels, class_count),
+        labels=labels,
         nms=head.nms,
         masks="prototypes" if head.prototypes else None,
     )
     manifest = Manifest(model=detector, precision=stored_precision(model), provenance=provenance)
-    return Prepared(manifest, {GRAPH_FILE: model})
+    return Prepared(manifest, {GRAPH_FILE: model}, checked=bool(found.notes))
 
 
 def wrap_graph(found: Identified) -> Wrapped:
+    model, head = with_head(found)
+    model, batched = settle_shapes(model, found.export.fixed_batch)
+    return Wrapped(model, head, batched)
+
+
+def with_head(found: Identified) -> tuple[onnx.ModelProto, Head]:
+    """The wrapped graph, still with the export's own batch size."""
     model = found.export.with_front(found.recipe)
     builder = HeadBuilder(found.export, model)
-    head = found.family.head(builder)
+    head = _corrected(builder, found.family.head(builder), found.corrections)
     results = {CANDIDATES: head.candidates, COEFFICIENTS: head.coefficients, PROTOTYPES: head.prototypes}
     names = {builder.exact.op("Identity", tensor): name for name, tensor in results.items() if tensor}
     editing.rename(model, names | {name: f"export/{name}" for name in names.values()})
     editing.keep_outputs(model, names.values())
-    model, batched = settle_shapes(model, found.export.fixed_batch)
-    return Wrapped(model, head, batched)
+    return model, head
+
+
+def _corrected(builder: HeadBuilder, head: Head, corrections: frozenset[Correction]) -> Head:
+    head = head._replace(nms=head.nms or Correction.NMS in corrections)
+    if corrections <= {Correction.NMS}:
+        return head
+    exact = builder.exact
+    boxes = exact.slice(head.candidates, 2, 0, 4)
+    if Correction.CORNERS in corrections:
+        # Undoes the family's own conversion.
+        near, far = (exact.slice(boxes, 2, start, start + 2) for start in (0, 2))
+        middle = exact.op("Mul", exact.op("Add", near, far), 0.5)
+        boxes = exact.concat([middle, exact.op("Sub", far, near)], 2)
+    if Correction.CENTRES in corrections:
+        boxes = builder.corners(boxes, 2)
+    if Correction.Y_FIRST in corrections:
+        boxes = exact.op("Gather", boxes, exact.integers(1, 0, 3, 2), axis=2)
+    if Correction.FRACTIONS in corrections:
+        boxes = exact.op("Mul", boxes, np.array(builder.export.size[::-1] * 2, np.float32))
+    return head._replace(candidates=exact.concat([boxes, exact.slice(head.candidates, 2, 4, 6)], 2))

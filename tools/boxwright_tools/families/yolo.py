@@ -6,6 +6,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.families.export import Export
 from boxwright_tools.families.family import Family, Match
 from boxwright_tools.families.head import Head, HeadBuilder
+from boxwright_tools.prepared.labels import embedded_labels
 
 _RANKED_WIDTH = 6
 
@@ -48,12 +49,19 @@ def _columns(export: Export) -> str:
     return export.outputs[1 if twins else 0]
 
 
+def _has_a_row_for_each_cell(export: Export) -> bool:
+    _, rows, columns = export.shapes[0]
+    return rows > columns and bool(export.strides_for(rows)) and not export.strides_for(columns)
+
+
 def _match_columns(export: Export) -> Match | None:
     if has_own_nms(export):
         return match_own_nms(export)
     shape = export.shapes[0]
     stock = from_ultralytics(export)
     if len(shape) != 3 or shape[1] <= 4 + mask_channels(export) or is_ultralytics_rtdetr(export):
+        return None
+    if _has_a_row_for_each_cell(export):
         return None
     if (
         stock
@@ -99,18 +107,30 @@ def _match_ranked(export: Export) -> Match | None:
     if export.cut or shape[2:] != (_RANKED_WIDTH + mask_channels(export),) or is_ultralytics_rtdetr(export):
         return None
     if from_ultralytics(export):
+        # A transposed raw head of two classes has six columns too, but its last is a score.
+        if _has_a_row_for_each_cell(export) and export.is_dense and not _holds_class_ids(export):
+            return None
         return Match(f"Ultralytics' metadata, and an end-to-end head {list(shape)}", certain=True)
     return Match(f"{list(shape)} has a box, a score and a class in each row")
+
+
+def _holds_class_ids(export: Export) -> bool:
+    """Whole numbers; but scores that are all 0 are whole too, and then two names mean two scores."""
+    last = export.sample(export.outputs[0])[:, _RANKED_WIDTH - 1]
+    two_names = len(embedded_labels(export.metadata) or ()) == 2
+    return not (last % 1).any() and bool(last.any() or not two_names)
 
 
 def _ranked_head(head: HeadBuilder) -> Head:
     export = head.export
     rows, width = export.outputs[0], export.shapes[0][2]
+    # A row for each cell, as DeepStream-Yolo gives, has been through no selection yet.
+    nms = export.is_dense
     if width == _RANKED_WIDTH:
-        return Head(rows, head.ranked_class_count(), nms=False)
+        return Head(rows, head.ranked_class_count(), nms)
     candidates = head.candidates(head.part(rows, 2, 0, 4), head.part(rows, 2, 4, 5), head.part(rows, 2, 5, 6))
     coefficients = head.part(rows, 2, _RANKED_WIDTH, width)
-    return Head(candidates, head.ranked_class_count(), False, coefficients, export.outputs[1])
+    return Head(candidates, head.ranked_class_count(), nms, coefficients, export.outputs[1])
 
 
 YOLOV8 = Family("yolov8", _match_columns, _columns_head, recipe={})

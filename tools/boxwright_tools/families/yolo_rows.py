@@ -6,14 +6,13 @@ import numpy as np
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.families import yolo
-from boxwright_tools.families.export import Export, picture_input
+from boxwright_tools.families.export import MOST_ANCHORS, Export
 from boxwright_tools.families.family import Family, Match
 from boxwright_tools.families.head import Head, HeadBuilder
 from boxwright_tools.graphs.editing import constant_value
 
 _FIRST_CLASS = 5
 _ANCHORS_A_CELL = 3
-_MOST_ANCHORS = 6
 
 
 def _match_rows(export: Export, anchors: int) -> Match | None:
@@ -31,7 +30,7 @@ def _match_rows(export: Export, anchors: int) -> Match | None:
 def _match_v5(export: Export) -> Match | None:
     if "stride" in export.metadata and "names" in export.metadata and not export.cut:
         # Training can choose another number of anchors.
-        for anchors in range(2, _MOST_ANCHORS + 1):
+        for anchors in range(2, MOST_ANCHORS + 1):
             if match := _match_rows(export, anchors):
                 return Match(f"YOLOv5's metadata, and {match.evidence}", certain=True)
     return _match_rows(export, _ANCHORS_A_CELL)
@@ -40,7 +39,7 @@ def _match_v5(export: Export) -> Match | None:
 def _match_v7(export: Export) -> Match | None:
     if all(len(shape) == 5 and shape[1] == _ANCHORS_A_CELL for shape in export.shapes):
         raise BoxwrightError(
-            "this YOLO export has undecoded maps and no anchors; export it again with --grid"
+            "this YOLO export's head is not decoded: it has no anchors; export it again with --grid"
         )
     return _match_rows(export, _ANCHORS_A_CELL)
 
@@ -91,14 +90,13 @@ def _yolox_head(head: HeadBuilder) -> Head:
 
 def _is_decoded(export: Export) -> bool:
     """Decoding takes an exponential, which nothing else in YOLOX does."""
-    return any(node.op_type == "Exp" for node in export.model.graph.node)
+    return export.has_operator("Exp")
 
 
 def _v6_recipe_changes(export: Export) -> Mapping[str, object]:
     """With --with-preprocess the graph starts by swapping red and blue, and divides by 255 itself."""
-    picture = picture_input(export.model).name
     for node in export.model.graph.node:
-        if node.op_type == "Gather" and node.input[0] == picture:
+        if node.op_type == "Gather" and node.input[0] == export.picture.name:
             order = constant_value(export.model, node.input[1])
             if order is not None and order.tolist() == [2, 1, 0]:
                 return {"channel_order": "bgr", "std": (1, 1, 1)}
@@ -113,4 +111,5 @@ YOLOX = Family(
     _match_anchor_free,
     _yolox_head,
     recipe={"rounding": "down", "placement": "top_left", "channel_order": "bgr", "std": (1, 1, 1)},
+    decodes=True,
 )

@@ -9,6 +9,19 @@ from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
 BATCH = "batch"
+# Operators that rearrange values and change none.
+MOVERS = {
+    "Cast",
+    "Concat",
+    "Flatten",
+    "Identity",
+    "Reshape",
+    "Slice",
+    "Split",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+}
 
 
 def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:

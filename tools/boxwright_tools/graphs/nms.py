@@ -8,7 +8,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.graphs import editing
 from boxwright_tools.graphs.editing import attribute
 
-_STANDARD = "NonMaxSuppression"
+STANDARD_NMS = "NonMaxSuppression"
 # TensorRT plugins, each with the attribute that names its background class.
 _PLUGINS = {
     "EfficientNMS_TRT": "background_class",
@@ -32,9 +32,13 @@ class Cut(NamedTuple):
     inputs: NmsInputs | None  # None: the graph now ends at its raw head, as if exported without NMS
 
 
+def nms_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for node in model.graph.node if node.op_type == STANDARD_NMS or node.op_type in _PLUGINS]
+
+
 def cut_nms(model: onnx.ModelProto) -> Cut | None:
     """Change `model` in place so that it ends where its NMS began. None if it has no NMS."""
-    nodes = [node for node in model.graph.node if node.op_type == _STANDARD or node.op_type in _PLUGINS]
+    nodes = nms_nodes(model)
     if not nodes:
         return None
     first, producers = nodes[0], editing.producers(model)
@@ -46,7 +50,7 @@ def cut_nms(model: onnx.ModelProto) -> Cut | None:
     if len(nodes) > 1:
         raise _cannot_cut(first, f"the graph has {len(nodes)} of them")
     inputs = (
-        _standard_inputs(model, first, producers) if first.op_type == _STANDARD else _plugin_inputs(first)
+        _standard_inputs(model, first, producers) if first.op_type == STANDARD_NMS else _plugin_inputs(first)
     )
     editing.keep_outputs(model, [inputs.boxes, inputs.scores])
     return Cut(first.op_type, inputs)

@@ -53,7 +53,7 @@ class Tracer:
         try:
             self._session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
         except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise _run_error(error) from error
+            raise run_error(error) from error
 
     def run(self, seeds: Sequence[int]) -> Trace:
         """Run one batch, with a picture for each seed."""
@@ -65,7 +65,7 @@ class Tracer:
         try:
             results = self._session.run(None, {name: feeds[name] for name in self._inputs})
         except Exception as error:
-            raise _run_error(error) from error
+            raise run_error(error) from error
         sides = (tuple(shape.tolist()) for shape in results[len(self._valued) :])
         shapes = self._weights | dict(zip(self._measured, sides, strict=True))
         return Trace(shapes, dict(zip(self._valued, results, strict=False)))
@@ -86,5 +86,5 @@ def _picture(seed: int, height: int, width: int) -> NDArray[Any]:
     return cv2.resize(blocks, (width, height), interpolation=cv2.INTER_NEAREST)
 
 
-def _run_error(error: Exception) -> GraphRunError:
+def run_error(error: Exception) -> GraphRunError:
     return GraphRunError(f"ONNX Runtime cannot run this graph: {' '.join(str(error).split()):.400}")

@@ -21,6 +21,8 @@ class SourceOptions:
     recipe: Mapping[str, object] = field(default_factory=dict)  # fields of `Recipe` to override
     tensors: bool = False
     mask_rule: str | None = None  # the project whose way of pasting a Mask R-CNN's masks to follow
+    trial_images: Path | None = None  # a folder of pictures to check the model on, beside our own photos
+    skip_checks: bool = False
 
     def override(self, recipe: Recipe) -> Recipe:
         """`recipe` with the user's changes. Its size is left alone, since a graph may fix it."""

@@ -84,4 +84,6 @@ def _prepare_onnx(path: Path, options: SourceOptions, folder: Path) -> Prepared:
         log.print(f"Cut off the graph's {found.export.cut.operator}: each request sets its own thresholds.")
     if stored_precision(model) == "fp16":
         log.print("Widened the FP16 export to FP32; --precision decides how it is served.")
+    for note in found.notes:
+        log.print(note)
     return families.wrap(found, options.labels, provenance_of(path, found.family.name))

@@ -38,6 +38,7 @@ def command(
     family: source_flags.Family = None,
     size: source_flags.Size = None,
     labels: source_flags.Labels = None,
+    skip_checks: source_flags.SkipChecks = False,
     tensors: Annotated[
         bool, typer.Option("--tensors", help="Serve it unchanged: tensors in and out.")
     ] = False,
@@ -101,6 +102,7 @@ def command(
             labels,
             tensors,
             mask_rule,
+            skip_checks,
             resize=resize,
             rounding=rounding,
             interpolation=interpolation,

@@ -7,9 +7,11 @@ def command(
     family: source_flags.Family = None,
     size: source_flags.Size = None,
     labels: source_flags.Labels = None,
+    skip_checks: source_flags.SkipChecks = False,
 ) -> None:
     """Show a model's tensors, its family and recipe, and anything that TensorRT cannot build."""
     from boxwright_tools.building.inspection import inspect_source
 
-    for line in inspect_source(source, source_flags.source_options(family, size, labels)):
+    options = source_flags.source_options(family, size, labels, skip_checks=skip_checks)
+    for line in inspect_source(source, options):
         out.print(line)

@@ -1,0 +1,46 @@
+"""Runs a graph that takes the pipeline's pixels, one picture at a time."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from boxwright.cpu.letterbox import letterbox
+from boxwright.cpu.session import open_session
+from boxwright.geometry import place
+from boxwright.manifest import PIXELS, WINDOW, Recipe
+from boxwright.pictures import Pixels
+from boxwright_tools.graphs.tracing import run_error
+
+Rows = NDArray[np.float32]  # [A,6], as the manifest's CANDIDATES
+
+
+class Canvas(NamedTuple):
+    """A picture at the network's size."""
+
+    pixels: Pixels
+    window: tuple[int, int, int, int]
+
+
+def canvas_of(picture: Pixels, recipe: Recipe) -> Canvas:
+    return Canvas(letterbox(picture, recipe), place(recipe, *picture.shape[:2]).window)
+
+
+class GraphRunner:
+    def __init__(self, model: onnx.ModelProto, fixed_batch: int | None) -> None:
+        self._batch = fixed_batch or 1
+        try:
+            self._session = open_session(model.SerializeToString())
+        except Exception as error:  # ONNX Runtime's errors share no base class.
+            raise run_error(error) from error
+
+    def run(self, canvas: Canvas) -> dict[str, NDArray[Any]]:
+        """A fixed batch is filled with copies."""
+        feeds: dict[str, NDArray[Any]] = {PIXELS: canvas.pixels, WINDOW: np.array(canvas.window, np.float32)}
+        batch = {port.name: np.stack([feeds[port.name]] * self._batch) for port in self._session.get_inputs()}
+        names = [port.name for port in self._session.get_outputs()]
+        try:
+            return dict(zip(names, self._session.run(names, batch), strict=True))
+        except Exception as error:
+            raise run_error(error) from error
