@@ -12,6 +12,7 @@ from boxwright_tools.graphs.loading import load_onnx, stored_precision
 from boxwright_tools.prepared import Prepared
 from boxwright_tools.prepared.source_options import SourceOptions, provenance_of
 from boxwright_tools.sources import huggingface
+from boxwright_tools.sources.yolo_checkpoint import refuse_yolo_checkpoint
 
 Kind = Literal["onnx", "engine", "checkpoint", "paddle", "huggingface"]
 MASKRCNN = "maskrcnn"
@@ -69,6 +70,7 @@ def is_maskrcnn(model: onnx.ModelProto, options: SourceOptions) -> bool:
 
 
 def _prepare_checkpoint(path: Path, options: SourceOptions) -> Prepared:
+    refuse_yolo_checkpoint(path)
     if options.tensors or options.family not in (None, MASKRCNN):
         raise BoxwrightError(f"only torchvision's Mask R-CNN builds from a checkpoint; export {path} to ONNX")
     return maskrcnn.prepare_checkpoint(path, options)
