@@ -73,7 +73,7 @@ def cpu_network(folder: Path) -> Work:
 
 
 def _gpu_work(folder: Path) -> Work:
-    from boxwright.cuda.decoder import Decoder
+    from boxwright.cuda.decoding.decoder import Decoder
     from boxwright.cuda.workspace import CudaWorkspace
 
     manifest = read_manifest(folder)

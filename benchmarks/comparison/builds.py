@@ -83,7 +83,7 @@ def _fill_caches(folder: Path) -> None:
         with open_pipeline(folder) as pipeline:
             pipeline.detect([np.zeros((SIDE, SIDE, 3), np.uint8)])
     else:
-        from boxwright.cuda.network import EngineStep
+        from boxwright.cuda.engines.network import EngineStep
         from boxwright.cuda.stream import Stream
 
         # A tensors model would compile each batch size's kernels on meeting it, and so while it is measured.

@@ -14,13 +14,13 @@ from tests.backend.cases import MASK_KINDS, MASK_RECIPE, mask_case, random_candi
 
 pytest.importorskip("cuda.bindings")
 
-from boxwright.cuda import compiler, masks
 from boxwright.cuda.handoff import Handoff
-from boxwright.cuda.letterbox import NO_PICTURE, Letterbox
+from boxwright.cuda.kernels import compiler, masks
+from boxwright.cuda.kernels.letterbox import NO_PICTURE, Letterbox
+from boxwright.cuda.kernels.roi_align import RoiAlignStep
+from boxwright.cuda.kernels.select import FinalSelect, SelectStep
 from boxwright.cuda.lockers import TICKET_BYTES, Collector
 from boxwright.cuda.memory import DeviceArray
-from boxwright.cuda.roi_align import RoiAlignStep
-from boxwright.cuda.select import FinalSelect, SelectStep
 from boxwright.cuda.stream import Stream
 
 

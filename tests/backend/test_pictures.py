@@ -48,7 +48,7 @@ def decoded(device):
     if device == "cpu":
         yield decode_picture
         return
-    from boxwright.cuda.decoder import Decoder
+    from boxwright.cuda.decoding.decoder import Decoder
     from boxwright.cuda.stream import Stream
 
     stream = Stream()
@@ -93,7 +93,7 @@ def test_a_jpegs_orientation_is_read_in_either_byte_order(endian):
 @pytest.mark.gpu
 @pytest.mark.parametrize("alone", [True, False])
 def test_the_jpeg_engines_take_a_mixed_batch_and_leave_what_they_cannot_do(alone):
-    from boxwright.cuda.hardware_jpeg import HardwareJpeg
+    from boxwright.cuda.decoding.hardware_jpeg import HardwareJpeg
     from boxwright.cuda.stream import Stream
 
     def mixed_batch(seed):
@@ -121,7 +121,7 @@ def test_the_jpeg_engines_take_a_mixed_batch_and_leave_what_they_cannot_do(alone
 
 @pytest.mark.gpu
 def test_a_jpeg_larger_than_we_read_it_to_be_stays_within_its_room():
-    from boxwright.cuda.hardware_jpeg import HardwareJpeg
+    from boxwright.cuda.decoding.hardware_jpeg import HardwareJpeg
     from boxwright.cuda.stream import Stream
 
     honest, stream = admit(saved("JPEG"), Limits()), Stream()
@@ -140,7 +140,7 @@ def test_a_jpeg_larger_than_we_read_it_to_be_stays_within_its_room():
 @pytest.mark.parametrize("library", ["installed", "missing", "unrelated"])
 def test_without_jpeg_engines_every_file_is_left_to_the_other_decoders(library, monkeypatch):
     pathfinder = pytest.importorskip("cuda.pathfinder")
-    from boxwright.cuda import hardware_jpeg
+    from boxwright.cuda.decoding import hardware_jpeg
 
     def find(name):
         if library == "missing":

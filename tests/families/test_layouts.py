@@ -2,7 +2,8 @@ import numpy as np
 import onnx
 import pytest
 
-from boxwright.cuda import engines, tensorrt_api
+from boxwright.cuda import engines
+from boxwright.cuda.engines import tensorrt_api
 from boxwright.manifest import BuilderOptions
 from boxwright_client import rle
 from boxwright_client.errors import BoxwrightError

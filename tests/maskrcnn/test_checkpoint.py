@@ -10,7 +10,7 @@ from torchvision.models import detection
 
 from boxwright.cpu.session import open_session
 from boxwright.cuda import engines
-from boxwright.cuda.tensorrt_api import load_tensorrt
+from boxwright.cuda.engines.tensorrt_api import load_tensorrt
 from boxwright.manifest import BuilderOptions
 from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError

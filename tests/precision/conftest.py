@@ -1,6 +1,6 @@
 import pytest
 
-from boxwright.cuda import tensorrt_api
+from boxwright.cuda.engines import tensorrt_api
 from boxwright_client.errors import BoxwrightError
 from tests.precision.tiny import write_pictures
 

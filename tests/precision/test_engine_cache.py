@@ -6,14 +6,14 @@ import sys
 
 import pytest
 
-from boxwright.cuda import engine_cache
-from boxwright.cuda.engine_cache import Origin, find_or_build
+from boxwright.cache import cache_root, write_atomically
+from boxwright.cuda.engines.plan_cache import Origin, find_or_build
 from boxwright_client.errors import BoxwrightError
 
 HERE = Origin("TensorRT 10.13", "Card A")
 PRELUDE = """
 import os, signal, time
-from boxwright.cuda.engine_cache import Origin, find_or_build
+from boxwright.cuda.engines.plan_cache import Origin, find_or_build
 def ensure(build):
     return find_or_build("key", Origin("TensorRT 10.13", "Card A"), build).plan.read_text()
 """
@@ -70,7 +70,7 @@ def test_a_builder_killed_while_writing_leaves_no_plan_and_no_lock(cache):
 
 
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(cache, monkeypatch):
-    engine_cache.write_atomically(cache / "kept", b"old")
+    write_atomically(cache / "kept", b"old")
 
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -79,13 +79,13 @@ def test_a_full_disk_is_a_clear_error_and_loses_nothing(cache, monkeypatch):
     with pytest.raises(BoxwrightError, match=r"No space left.*BOXWRIGHT_CACHE_DIR"):
         plan_of("key", HERE, b"plan")
     with pytest.raises(OSError, match="No space left"):
-        engine_cache.write_atomically(cache / "kept", b"new")
+        write_atomically(cache / "kept", b"new")
     assert (cache / "kept").read_bytes() == b"old"
     assert [path.name for path in cache.rglob("*") if path.is_file() and path.stat().st_size] == ["kept"]
 
 
 def test_the_cache_follows_xdg_unless_told_otherwise(cache, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
-    assert engine_cache.cache_root() == cache
+    assert cache_root() == cache
     monkeypatch.delenv("BOXWRIGHT_CACHE_DIR")
-    assert engine_cache.cache_root() == tmp_path / "xdg" / "boxwright"
+    assert cache_root() == tmp_path / "xdg" / "boxwright"

@@ -5,8 +5,9 @@ import re
 import numpy as np
 import pytest
 
-from boxwright.cuda import engine_cache, engines, tensorrt_api
-from boxwright.cuda.engine_shapes import shape_ranges
+from boxwright.cuda import engines
+from boxwright.cuda.engines import plan_cache, tensorrt_api
+from boxwright.cuda.engines.shapes import shape_ranges
 from boxwright.cuda.probe import Gpu
 from boxwright.manifest import BuilderOptions, ShapeRange
 from boxwright_client.errors import BoxwrightError
@@ -37,7 +38,7 @@ def test_each_precision_builds(rtx, precision, pictures):
 
 
 def test_the_key_covers_graph_batch_options_and_gpu(rtx, graph_file, monkeypatch):
-    monkeypatch.setattr(engines, "build_plan", lambda *_: b"plan")
+    monkeypatch.setattr(engines.building, "build_plan", lambda *_: b"plan")
     first = engines.ensure_engine(graph_file, 2, PLAIN, ADA)
     assert engines.ensure_engine(graph_file, 2, PLAIN, ADA._replace(index=1)) == first
     others = [
@@ -67,7 +68,7 @@ def test_a_foreign_plan_is_refused_with_both_versions(rtx, graph_file, tmp_path)
 
 
 def test_a_plan_from_another_machines_cache_is_refused_with_its_gpu(rtx):
-    entry = engine_cache.find_or_build("key", engine_cache.Origin("TensorRT 10.3", "Orin"), lambda: bytes(99))
+    entry = plan_cache.find_or_build("key", plan_cache.Origin("TensorRT 10.3", "Orin"), lambda: bytes(99))
     with pytest.raises(
         BoxwrightError, match=r"built by TensorRT 10\.3 for Orin, and this machine has TensorRT-RTX"
     ):

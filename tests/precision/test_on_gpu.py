@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from msgspec import structs
 
-from boxwright.cuda import tensorrt_api
+from boxwright.cuda.engines import tensorrt_api
 from boxwright.manifest import CANDIDATES, Serving
 from boxwright.pictures import admit
 from boxwright.workspace import open_workspace

@@ -44,7 +44,10 @@ CLASSES = {
     "runtime": "Runtime",
     "timings": "ITimingCache",
 }
-FILES = ("tensorrt_api.py", "engines.py", "execution.py", "network.py", "tensors.py")
+FILES = (
+    *(f"engines/{name}.py" for name in ("tensorrt_api", "building", "execution", "network")),
+    "tensors.py",
+)
 # Used only behind a check of which TensorRT this is.
 ONLY_RTX = re.compile(r"IRuntimeC|create_runtime_config|SpecializationStrategy|(?i:compute_?capabilit)")
 ONLY_TENSORRT_10 = re.compile(r"BuilderFlag\.(FP16|OBEY)|ILayer\.(precision|set_output_type)")
@@ -53,7 +56,7 @@ ONLY_TENSORRT_10 = re.compile(r"BuilderFlag\.(FP16|OBEY)|ILayer\.(precision|set_
 def used_names():
     names = set()
     for file in FILES:
-        for node in ast.walk(ast.parse(Path(boxwright.cuda.__file__).with_name(file).read_text())):
+        for node in ast.walk(ast.parse((Path(boxwright.cuda.__file__).parent / file).read_text())):
             if isinstance(node, ast.Attribute):
                 *_, outer, owner = ["", *ast.unparse(node.value).split(".")]
                 if CLASSES.get(outer) == "" and owner[0].isupper():

@@ -1,6 +1,6 @@
 import pytest
 
-from boxwright.cuda import tensorrt_api
+from boxwright.cuda.engines import tensorrt_api
 from boxwright.cuda.probe import find_gpus
 from boxwright_client.errors import BoxwrightError
 from tests.tensors.models import end_to_end, plan_of, with_header

@@ -4,7 +4,8 @@ import ast
 
 import pytest
 
-from boxwright.cuda import engines, tensorrt_api
+from boxwright.cuda import engines
+from boxwright.cuda.engines import tensorrt_api
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.prepared.labels import embedded_labels
 from boxwright_tools.prepared.source_options import SourceOptions

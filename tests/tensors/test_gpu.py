@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
-from boxwright.cuda import tensorrt_api
+from boxwright.cuda.engines import tensorrt_api
 from boxwright.pipeline import open_pipeline
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building import BuildOptions, build_model

@@ -1,0 +1,1 @@
+"""A batch on the CPU, and the readable reference for each GPU kernel."""

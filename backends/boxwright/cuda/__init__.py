@@ -1,0 +1,1 @@
+"""A batch on an NVIDIA GPU. Each kernel has its reference in `boxwright.cpu`."""

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.cuda.compiler import Kernel
 from boxwright.cuda.driver import CudaError
+from boxwright.cuda.kernels.compiler import Kernel
 from boxwright.cuda.lockers import TICKET_BYTES, Collector, Lockers, Ticket
 from boxwright.cuda.memory import DeviceArray, PinnedArray
 from boxwright.cuda.probe import find_gpus

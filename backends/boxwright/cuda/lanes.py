@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from boxwright.cuda.driver import call, cu
-from boxwright.cuda.network import CudaNetwork
+from boxwright.cuda.engines.network import CudaNetwork
 from boxwright.cuda.stream import Stream
 from boxwright.cuda.workspace import CudaWorkspace
 from boxwright.geometry import Placement

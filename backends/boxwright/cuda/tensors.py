@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.cuda import tensorrt_api
-from boxwright.cuda.execution import Engine
+from boxwright.cuda.engines import tensorrt_api
+from boxwright.cuda.engines.execution import Engine
 from boxwright.cuda.memory import GrowingBuffers
 from boxwright.cuda.stream import Stream
 from boxwright.manifest import Manifest, Tensors

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
-from boxwright.cuda.decoder import Decoder
+from boxwright.cuda.decoding.decoder import Decoder
 from boxwright.cuda.stream import Stream
 from boxwright.cuda.workspace import CudaWorkspace
 from boxwright.manifest import Limits, read_manifest

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from boxwright.cuda.engine_cache import digest
+from boxwright.cache import digest
 
 
 class Turns:

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from boxwright.cuda.decoder import Decoder, DevicePicture
+from boxwright.cuda.decoding.decoder import Decoder, DevicePicture
+from boxwright.cuda.engines.network import CudaNetwork
 from boxwright.cuda.handoff import Handoff
-from boxwright.cuda.letterbox import NO_PICTURE, Letterbox
-from boxwright.cuda.masks import MaskEncoder
+from boxwright.cuda.kernels.letterbox import NO_PICTURE, Letterbox
+from boxwright.cuda.kernels.masks import MaskEncoder
+from boxwright.cuda.kernels.select import FinalSelect
 from boxwright.cuda.memory import DeviceArray
-from boxwright.cuda.network import CudaNetwork
-from boxwright.cuda.select import FinalSelect
 from boxwright.cuda.stage_clock import StageClock
 from boxwright.cuda.stream import Stream
 from boxwright.cuda.turns import Turns

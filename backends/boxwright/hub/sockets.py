@@ -6,7 +6,7 @@ import struct
 from contextlib import suppress
 from pathlib import Path
 
-from boxwright.cuda.engine_cache import digest
+from boxwright.cache import digest
 from boxwright.manifest import MANIFEST_FILE
 from boxwright_client.errors import BoxwrightError
 

@@ -10,7 +10,8 @@ import onnx
 from msgspec import structs
 
 from boxwright import wiring
-from boxwright.cuda import engines, probe, tensorrt_api
+from boxwright.cuda import engines, probe
+from boxwright.cuda.engines import tensorrt_api
 from boxwright.manifest import BuilderOptions, Device, Layout, Manifest, Serving, Stage
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import repository, sources, tensors

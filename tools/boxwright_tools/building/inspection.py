@@ -5,7 +5,7 @@ from pathlib import Path
 
 import onnx
 
-from boxwright.cuda import tensorrt_api
+from boxwright.cuda.engines import tensorrt_api
 from boxwright.manifest import BuilderOptions
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import families, tensors

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from boxwright.cuda.engine_cache import cache_root, digest
+from boxwright.cache import cache_root, digest
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.measuring import server_metrics, sweep

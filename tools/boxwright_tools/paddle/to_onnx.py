@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.text import Text
 
-from boxwright.cuda.engine_cache import cache_root, digest
+from boxwright.cache import cache_root, digest
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnxruntime.quantization.calibrate import HistogramCollector
 
-from boxwright.cuda import engine_cache
+from boxwright.cache import cache_root, digest, write_atomically
 from boxwright_tools.console import log
 from boxwright_tools.datasets import sampling
 from boxwright_tools.precision import cpu_inference, samples
@@ -45,7 +45,7 @@ def calibrate(
         histograms = list(_histograms(prepared, tensors, images).items())
         limits = {key: choose_limit(h, method) for key, h in samples.progress(histograms, "choosing ranges")}
         with suppress(OSError):  # a read-only cache only costs time
-            engine_cache.write_atomically(cache_file, msgspec.json.encode(limits))
+            write_atomically(cache_file, msgspec.json.encode(limits))
     return {
         file: {n: limits[cpu_inference.qualified(file, n)] for n in names} for file, names in tensors.items()
     }
@@ -100,5 +100,5 @@ def _cache_file(
 ) -> Path:
     graphs = [hashlib.sha256(graph.SerializeToString()).digest() for graph in prepared.graphs.values()]
     contents = sorted(hashlib.sha256(path.read_bytes()).digest() for path in images)
-    name = engine_cache.digest(graphs, prepared.manifest.model, tensors, contents, method, _PERCENTILE)
-    return engine_cache.cache_root() / "calibration" / f"{name}.json"
+    name = digest(graphs, prepared.manifest.model, tensors, contents, method, _PERCENTILE)
+    return cache_root() / "calibration" / f"{name}.json"

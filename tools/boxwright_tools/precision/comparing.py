@@ -5,7 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from boxwright.cuda import engines, tensorrt_api
+from boxwright.cuda import engines
+from boxwright.cuda.engines import tensorrt_api
 from boxwright.cuda.probe import Gpu, find_gpus
 from boxwright.manifest import Graph, Manifest, Precision
 from boxwright.pipeline import Found

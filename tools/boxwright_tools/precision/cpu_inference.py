@@ -14,8 +14,8 @@ from onnx import TensorProto, helper
 from boxwright.cpu.letterbox import letterbox
 from boxwright.cpu.network import Arrays, CpuNetwork
 from boxwright.cpu.session import open_session
-from boxwright.cuda.engine_shapes import shape_range
 from boxwright.cuda.engines import batch_limit
+from boxwright.cuda.engines.shapes import shape_range
 from boxwright.geometry import place
 from boxwright.manifest import Graph, Manifest, Tensors
 from boxwright.pictures import Pixels

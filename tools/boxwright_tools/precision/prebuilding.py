@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from boxwright.cuda import engines, tensorrt_api
+from boxwright.cuda import engines
+from boxwright.cuda.engines import tensorrt_api
 from boxwright.cuda.probe import Gpu, find_gpus
 from boxwright.manifest import Detector, Graph, Manifest, read_manifest
 from boxwright.workspace import open_workspace

@@ -1,7 +1,8 @@
 """Finds at build time what would otherwise stop TensorRT at serving time."""
 
-from boxwright.cuda import engines, tensorrt_api
-from boxwright.cuda.engine_shapes import shape_ranges
+from boxwright.cuda import engines
+from boxwright.cuda.engines import tensorrt_api
+from boxwright.cuda.engines.shapes import shape_ranges
 from boxwright.cuda.probe import find_gpus
 from boxwright.manifest import BuilderOptions, Detector, Graph, Manifest, Precision
 from boxwright_client.errors import BoxwrightError

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from boxwright.cuda.engine_cache import CACHE_VARIABLE, digest
+from boxwright.cache import CACHE_VARIABLE, digest
 from boxwright.cuda.probe import Gpu, find_gpus
 from boxwright.manifest import Manifest
 from boxwright_client.errors import BoxwrightError

@@ -12,8 +12,8 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from boxwright.cuda import tensorrt_api
-from boxwright.cuda.engine_cache import CACHE_VARIABLE, cache_root
+from boxwright.cache import CACHE_VARIABLE, cache_root
+from boxwright.cuda.engines import tensorrt_api
 from boxwright.cuda.probe import Gpu, find_gpus
 from boxwright.manifest import Manifest
 from boxwright_client.errors import BoxwrightError

@@ -4,7 +4,7 @@ import secrets
 import shlex
 import sys
 
-from boxwright.cuda.engine_cache import cache_root, digest
+from boxwright.cache import cache_root, digest
 from boxwright_tools.server.arguments import plain_arguments
 from boxwright_tools.server.installation import assemble_backends, find_triton
 from boxwright_tools.server.settings import Settings

@@ -15,7 +15,7 @@ from typing import Any
 
 import onnx
 
-from boxwright.cuda.engine_cache import cache_root, write_atomically
+from boxwright.cache import cache_root, write_atomically
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 

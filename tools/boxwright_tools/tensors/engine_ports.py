@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from boxwright.cuda.engines import load_engine
+from boxwright.cuda.engines.tensorrt_api import load_tensorrt
 from boxwright.cuda.probe import find_gpus
-from boxwright.cuda.tensorrt_api import load_tensorrt
 from boxwright.manifest import ShapeRange, TensorSpec
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.tensors.engine_file import read_engine_file

@@ -10,9 +10,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from boxwright.cuda import engine_cache, tensorrt_api
-from boxwright.cuda.engine_cache import CachedEngine, Origin
-from boxwright.cuda.engine_shapes import shape_ranges
+from boxwright.cache import cache_root, digest, write_atomically
+from boxwright.cuda.engines import plan_cache, tensorrt_api
+from boxwright.cuda.engines.plan_cache import CachedEngine, Origin
+from boxwright.cuda.engines.shapes import shape_ranges
 from boxwright.cuda.probe import Gpu, find_gpus
 from boxwright.manifest import BuilderOptions, Detector, Graph, Manifest
 from boxwright_client.errors import BoxwrightError
@@ -37,15 +38,15 @@ def ensure_engine(graph_file: Path, max_batch: int, options: BuilderOptions, gpu
 
     With no GPU, TensorRT-RTX builds an engine that later calls take over for any GPU from Ampere on.
     """
-    key = engine_cache.digest(hashlib.sha256(graph_file.read_bytes()).hexdigest(), max_batch, options)
+    key = digest(hashlib.sha256(graph_file.read_bytes()).hexdigest(), max_batch, options)
     portable = Origin(tensorrt_api.version(), "any GPU from Ampere on")
     origin = Origin(tensorrt_api.version(), _describe(gpu)) if gpu else portable
 
     def build() -> bytes:
-        ready = engine_cache.find(key, portable) if gpu and gpu.capability > _TURING else None
+        ready = plan_cache.find(key, portable) if gpu and gpu.capability > _TURING else None
         return ready.plan.read_bytes() if ready else build_plan(graph_file, max_batch, options, gpu)
 
-    return engine_cache.find_or_build(key, origin, build)
+    return plan_cache.find_or_build(key, origin, build)
 
 
 def build_plan(
@@ -63,9 +64,7 @@ def build_plan(
     _add_profile(builder, network, config, max_batch, options)
     if weakly_typed:
         _hold_types(network, config)
-    timing_file = (
-        engine_cache.cache_root() / "timing" / engine_cache.digest(tensorrt_api.version(), gpu and gpu.name)
-    )
+    timing_file = cache_root() / "timing" / digest(tensorrt_api.version(), gpu and gpu.name)
     timings = _attach_timings(config, timing_file) if options.timing_cache else None
     with tensorrt_api.logged_lines() as errors:
         plan = builder.build_serialized_network(network, config)
@@ -74,7 +73,7 @@ def build_plan(
         reasons = "; ".join(errors[:3]) or "it gave no reason"
         raise BoxwrightError(f"{tensorrt_api.version()} could not build an engine: {reasons}")
     if timings:
-        engine_cache.write_atomically(timing_file, bytes(timings.serialize()))
+        write_atomically(timing_file, bytes(timings.serialize()))
     return bytes(plan)
 
 
@@ -236,7 +235,7 @@ def _attach_timings(config: Any, timing_file: Path) -> Any:
 
 
 def _provenance(plan_file: Path, plan: bytes) -> str:
-    if origin := engine_cache.origin_of(plan_file):
+    if origin := plan_cache.origin_of(plan_file):
         return f"it was built by {origin.tensorrt} for {origin.gpu}"
     # The header is not documented, so it only ever feeds this message.
     if plan[1:4] == b"trt" and len(plan) > 28:

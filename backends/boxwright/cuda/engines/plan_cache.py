@@ -1,7 +1,6 @@
-"""Built engines on disk, outside the model repository. Any part of the cache may be deleted at any time."""
+"""Built engines on disk, outside the model repository."""
 
 import hashlib
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -9,9 +8,8 @@ from typing import NamedTuple
 import msgspec
 from filelock import FileLock
 
+from boxwright.cache import CACHE_VARIABLE, cache_root, digest, write_atomically
 from boxwright_client.errors import BoxwrightError
-
-CACHE_VARIABLE = "BOXWRIGHT_CACHE_DIR"
 
 
 class CachedEngine(NamedTuple):
@@ -29,33 +27,6 @@ class Origin(msgspec.Struct, frozen=True):
 class _Receipt(msgspec.Struct, frozen=True):
     origin: Origin
     sha256: str
-
-
-def cache_root() -> Path:
-    if chosen := os.environ.get(CACHE_VARIABLE):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "boxwright"
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Whatever happens meanwhile, `path` ends with all of its old content or all of the new."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    # One fixed name, under a lock, so that what a killed writer leaves is taken over by the next.
-    partial = path.with_name(f"{path.name}.partial")
-    with FileLock(path.with_name(f"{path.name}.lock")):
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-
-
-def digest(*parts: object) -> str:
-    """A file name that stands for `parts`, which are anything that msgspec encodes."""
-    return hashlib.sha256(msgspec.msgpack.encode(parts, order="deterministic")).hexdigest()[:32]
 
 
 def find(key: str, origin: Origin) -> CachedEngine | None:

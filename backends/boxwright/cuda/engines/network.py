@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from boxwright.cuda.execution import Engine
+from boxwright.cuda.engines.execution import Engine
+from boxwright.cuda.kernels.roi_align import RoiAlignStep
+from boxwright.cuda.kernels.select import SelectStep
 from boxwright.cuda.memory import DeviceArray
-from boxwright.cuda.roi_align import RoiAlignStep
-from boxwright.cuda.select import SelectStep
 from boxwright.cuda.stream import Stream
 from boxwright.geometry import Placement
 from boxwright.manifest import WINDOW, Graph, Manifest, Plan, RoiAlign, Select

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from boxwright.cuda import engine_cache, engines, tensorrt_api
+from boxwright.cache import write_atomically
+from boxwright.cuda.engines import building, tensorrt_api
 from boxwright.cuda.memory import DeviceArray
 from boxwright.cuda.stream import Stream
 from boxwright.manifest import Graph, Manifest, Plan
@@ -22,9 +23,9 @@ class Engine:
         plan = folder / step.file
         self._kernel_file: Path | None = None
         if isinstance(step, Graph):
-            max_batch = engines.batch_limit(manifest, step)
-            plan, self._kernel_file = engines.ensure_engine(plan, max_batch, manifest.builder, stream.gpu)
-        self.engine = engines.load_engine(plan, manifest.builder)
+            max_batch = building.batch_limit(manifest, step)
+            plan, self._kernel_file = building.ensure_engine(plan, max_batch, manifest.builder, stream.gpu)
+        self.engine = building.load_engine(plan, manifest.builder)
         names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
         self.inputs = [
             name for name in names if self.engine.get_tensor_mode(name) == self._trt.TensorIOMode.INPUT
@@ -70,7 +71,7 @@ class Engine:
     def save_kernels(self) -> None:
         if self._kernel_file and self._kernels:
             with suppress(OSError):
-                engine_cache.write_atomically(self._kernel_file, bytes(self._kernels.serialize()))
+                write_atomically(self._kernel_file, bytes(self._kernels.serialize()))
 
     def new_context(self) -> Any:
         context = self.engine.create_execution_context(

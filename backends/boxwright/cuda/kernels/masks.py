@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.cuda.compiler import Kernel
+from boxwright.cuda.kernels.compiler import Kernel
 from boxwright.cuda.memory import DeviceArray, GrowingBuffers
 from boxwright.cuda.stream import Stream
 from boxwright.geometry import Placement

@@ -17,9 +17,9 @@ from typing import Any
 import cv2
 import numpy as np
 
+from boxwright.cuda.decoding.hardware_jpeg import DevicePicture as DevicePicture
+from boxwright.cuda.decoding.hardware_jpeg import HardwareJpeg
 from boxwright.cuda.driver import call, cu
-from boxwright.cuda.hardware_jpeg import DevicePicture as DevicePicture
-from boxwright.cuda.hardware_jpeg import HardwareJpeg
 from boxwright.cuda.memory import GrowingBuffers
 from boxwright.cuda.stream import Stream
 from boxwright.manifest import Limits

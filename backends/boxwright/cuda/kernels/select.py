@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from boxwright.cuda.compiler import Kernel
+from boxwright.cuda.kernels.compiler import Kernel
 from boxwright.cuda.memory import DeviceArray, PinnedArray
 from boxwright.cuda.stream import Stream
 from boxwright.manifest import Select

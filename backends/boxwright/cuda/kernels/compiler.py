@@ -14,7 +14,7 @@ from boxwright.cuda.driver import CudaError, call, cu
 from boxwright.cuda.memory import DeviceArray, PinnedArray
 from boxwright.cuda.stream import Stream
 
-SOURCES = Path(__file__).parent / "kernels"
+SOURCES = Path(__file__).parent
 
 Argument = DeviceArray | PinnedArray | int | float | bytes
 _CODES: dict[type, str] = {int: "i", float: "f"}
@@ -22,7 +22,7 @@ _CODES: dict[type, str] = {int: "i", float: "f"}
 
 @cache
 def compile_source(name: str, capability: tuple[int, int]) -> bytes:
-    """The machine code of `kernels/NAME.cu`. This needs no GPU."""
+    """The machine code of `NAME.cu`. This needs no GPU."""
     source = SOURCES / f"{name}.cu"
     program = call(nvrtc.nvrtcCreateProgram, source.read_bytes(), source.name.encode(), 0, [], [])
     # Without fused multiply-add, kernels round as NumPy does, so NMS decides alike on both devices.

@@ -4,7 +4,7 @@ import math
 import struct
 from collections.abc import Sequence
 
-from boxwright.cuda.compiler import Kernel
+from boxwright.cuda.kernels.compiler import Kernel
 from boxwright.cuda.memory import DeviceArray
 from boxwright.cuda.stream import Stream
 from boxwright.geometry import Placement

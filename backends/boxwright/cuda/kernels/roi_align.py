@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from boxwright.cuda.compiler import Kernel
+from boxwright.cuda.kernels.compiler import Kernel
 from boxwright.cuda.memory import DeviceArray
 from boxwright.cuda.stream import Stream
 from boxwright.manifest import RoiAlign

@@ -1,0 +1,1 @@
+"""Brings pictures onto the GPU."""

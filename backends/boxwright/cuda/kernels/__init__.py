@@ -1,0 +1,1 @@
+"""Our CUDA kernels, each beside the module that launches it."""
