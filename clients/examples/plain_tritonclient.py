@@ -17,7 +17,8 @@ def main(model: str, picture: str, url: str = "localhost:8001") -> None:
     labels = json.loads(config.parameters["labels"].string_value)
     boxes, scores, classes = (reply.as_numpy(name)[0] for name in ("det_boxes", "det_scores", "det_classes"))
     for row in range(reply.as_numpy("num_dets")[0, 0]):
-        print(labels[classes[row]], f"{scores[row]:.2f}", boxes[row].round().tolist())
+        label = repr(labels[classes[row]])[1:-1]  # repr disarms any escape codes
+        print(label, f"{scores[row]:.2f}", boxes[row].round().tolist())
 
 
 if __name__ == "__main__":

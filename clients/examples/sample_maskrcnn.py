@@ -17,7 +17,7 @@ def segment(url: str, model: str, picture: Path, result: Path, score: float) -> 
         raise BoxwrightError(f"the model {model!r} makes no masks; name a segmenter with -m")
     Image.fromarray(draw(picture, found)).save(result)
     for label, confidence in zip(found.labels, found.scores, strict=True):
-        print(f"{label} {confidence:.2f}")
+        print(f"{repr(label)[1:-1]} {confidence:.2f}")  # repr disarms any escape codes
     print(f"Drew {len(found.masks)} masks in {result}", file=sys.stderr)
 
 

@@ -1,5 +1,5 @@
 """The terminal: results on stdout, notices and progress on stderr, and tables."""
 
-from boxwright_tools.console.streams import log, out
+from boxwright_tools.console.streams import log, out, printable
 
-__all__ = ["log", "out"]
+__all__ = ["log", "out", "printable"]

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from boxwright_client.errors import InvalidInputError
+from boxwright_tools.console import printable
 from boxwright_tools.detecting.results import Result
 
 Writer = Callable[[Result], None]
@@ -17,7 +18,8 @@ def summary_line(result: Result) -> str:
         result.source.name if result.frame is None else f"{result.source.name} frame {result.frame.number}"
     )
     counts = Counter(result.found.labels).most_common()
-    return f"{where}: {', '.join(f'{count} {label}' for label, count in counts) or 'nothing found'}"
+    line = f"{where}: {', '.join(f'{count} {label}' for label, count in counts) or 'nothing found'}"
+    return printable(line).replace("\n", "\\n")
 
 
 def json_line(result: Result) -> str:
