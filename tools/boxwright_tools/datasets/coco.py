@@ -1,12 +1,16 @@
-"""A COCO instances file."""
+"""A COCO instances file, read so that no flaw in it changes a score unnoticed."""
 
 import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import log
 
 
 class Image(msgspec.Struct):
@@ -31,8 +35,9 @@ class Instance(msgspec.Struct):
     category_id: int
     bbox: tuple[float, float, float, float]
     area: float | None = None
-    iscrowd: int | bool = 0
+    iscrowd: int | bool | None = 0
     segmentation: list[list[float]] | dict[str, Any] | None = None
+    id: Any = None  # only to name it in messages
 
 
 class Annotations(msgspec.Struct):
@@ -48,7 +53,80 @@ class Annotations(msgspec.Struct):
 
 
 def read_annotations(path: Path) -> Annotations:
+    """Every annotation's `image_id` comes back spelt as its image's `id`."""
     try:
-        return msgspec.convert(json.loads(path.read_bytes()), Annotations)
-    except (ValueError, msgspec.ValidationError) as error:
+        # Not strict, because labelling tools write numbers as text, and whole numbers as 1.0.
+        annotations = msgspec.convert(json.loads(path.read_bytes()), Annotations, strict=False)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise BoxwrightError(f"{path} is not a COCO instances file: {error}") from error
+    if fault := next(_faults(annotations), None):
+        raise BoxwrightError(f"{path}: {fault}")
+    images = {id_key(image.id): image for image in annotations.images}
+    for instance in annotations.annotations:
+        if image := images.get(id_key(instance.image_id)):
+            instance.image_id = image.id
+    for doubt in _doubts(annotations):
+        log.print(f"warning: {path}: {doubt}")
+    return annotations
+
+
+def id_key(image_id: int | str) -> tuple[int, str]:
+    """The same for 139 and "139". Numbers sort by value, as in pycocotools, where the order settles ties."""
+    text = str(image_id)
+    return len(text) if text.isdigit() else 0, text
+
+
+def name_some(names: Sequence[str]) -> str:
+    shown = 12
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
+
+
+def _faults(annotations: Annotations) -> Iterator[str]:
+    for kind, entries in (("images", annotations.images), ("categories", annotations.categories)):
+        counts = Counter(str(entry.id) for entry in entries)
+        if repeated := [name for name, count in counts.items() if count > 1]:
+            yield f"several {kind} have the id {name_some(repeated)}; give each its own"
+    categories = {category.id for category in annotations.categories}
+    for index, instance in enumerate(annotations.annotations):
+        outline = instance.segmentation if isinstance(instance.segmentation, list) else []
+        if instance.category_id not in categories:
+            fault = f"category_id {instance.category_id}, which is not among the categories"
+        elif not all(map(math.isfinite, instance.bbox)) or min(instance.bbox[2:]) < 0:
+            fault = f"bbox {list(instance.bbox)}, which is not x, y, width and height"
+        elif not 0 <= (instance.area or 0) < math.inf:
+            fault = f"area {instance.area}"
+        elif not all(math.isfinite(sum(polygon)) for polygon in outline):
+            fault = "NaN or infinity in its segmentation"
+        else:
+            continue
+        yield f"{_name(index, instance)} has {fault}"
+
+
+def _doubts(annotations: Annotations) -> Iterator[str]:
+    images, instances = {image.id: image for image in annotations.images}, annotations.annotations
+    # Not a fault, because cutting down `images` alone is a usual way to make a subset.
+    if strays := [repr(instance.image_id) for instance in instances if instance.image_id not in images]:
+        ids = name_some(list(dict.fromkeys(strays)))
+        yield f"{len(strays)} annotations are left out, because no image has their image_id: {ids}"
+    if instances and all(max(instance.bbox) <= 1 for instance in instances):
+        yield "every bbox is within 0-1, but COCO's are in pixels"
+    beyond = [
+        _name(index, instance)
+        for index, instance in enumerate(instances)
+        if instance.image_id in images and _is_beyond(instance, images[instance.image_id])
+    ]
+    if beyond:
+        yield (
+            f"{len(beyond)} boxes reach far outside their image, first {beyond[0]}; "
+            "a bbox is x, y, width and height, not two corners"
+        )
+
+
+def _is_beyond(instance: Instance, image: Image) -> bool:
+    x, y, width, height = instance.bbox
+    return x + width > 1.1 * (image.width or math.inf) or y + height > 1.1 * (image.height or math.inf)
+
+
+def _name(index: int, instance: Instance) -> str:
+    place = f"annotations[{index}]"
+    return place if instance.id is None else f"annotation {instance.id} ({place})"

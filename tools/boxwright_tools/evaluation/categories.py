@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
-from boxwright_tools.datasets.coco import Annotations
+from boxwright_tools.datasets.coco import Annotations, name_some
 
 # Darknet's and Pascal VOC's names for COCO classes, as `_plain` writes them.
 _SYNONYMS = {
@@ -39,7 +39,7 @@ def match_categories(labels: Sequence[str], annotations: Annotations) -> Matchin
     if not category_ids or (annotated and missed == annotated):
         names = [category.name for category in annotations.categories]
         raise BoxwrightError(
-            f"no label of the model ({_name_some(labels)}) is an annotated category ({_name_some(names)}); "
+            f"no label of the model ({name_some(labels)}) is an annotated category ({name_some(names)}); "
             "build it with --labels that match"
         )
     return Matching(
@@ -52,15 +52,10 @@ def match_categories(labels: Sequence[str], annotations: Annotations) -> Matchin
 def match_and_report(labels: Sequence[str], annotations: Annotations) -> Matching:
     matching = match_categories(labels, annotations)
     if matching.unmatched_labels:
-        log.print(f"labels that are no category, and are left out: {_name_some(matching.unmatched_labels)}")
+        log.print(f"labels that are no category, and are left out: {name_some(matching.unmatched_labels)}")
     if matching.unmatched_categories:
-        log.print(f"categories that are no label, and score 0: {_name_some(matching.unmatched_categories)}")
+        log.print(f"categories that are no label, and score 0: {name_some(matching.unmatched_categories)}")
     return matching
-
-
-def _name_some(names: Sequence[str]) -> str:
-    shown = 12
-    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 
 
 def _plain(name: str) -> str:

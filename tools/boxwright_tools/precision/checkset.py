@@ -11,6 +11,7 @@ from boxwright_client.detections import Detections
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.masks import Masks
 from boxwright_tools import evaluation
+from boxwright_tools.console import log
 from boxwright_tools.datasets import sampling
 from boxwright_tools.datasets.image_files import list_images
 from boxwright_tools.precision import agreement, cpu_inference, samples
@@ -49,10 +50,14 @@ def open_checkset(
         checkset = CheckSet(sampling.readable(sampling.spread(paths, _MOST_UNLABELLED), limits))
     else:
         annotations = evaluation.read_annotations(annotations_file)
-        ids = {folder / image.file_name: image.id for image in annotations.images}
+        ids = {folder / image.path: image.id for image in annotations.images}
         annotated = [path for path in paths if path in ids]
         if not annotated:
             raise BoxwrightError(f"{annotations_file} annotates none of the images in {folder}")
+        if missing := len(annotations.images) - len(annotated):
+            log.print(f"left out {missing} of {len(annotations.images)} annotated images: not in {folder}")
+        if extra := len(paths) - len(annotated):
+            log.print(f"left out {extra} of {len(paths)} images in {folder}: not in {annotations_file}")
         checkset = CheckSet(sampling.readable(annotated, limits), annotations, ids)
     if not checkset.images:
         raise BoxwrightError(f"none of the images in {folder} can be read")
