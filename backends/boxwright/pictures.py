@@ -13,6 +13,8 @@ from PIL import ExifTags, Image
 from boxwright import jpeg
 from boxwright.manifest import Limits
 from boxwright.refusal import RefusalError
+from boxwright_client import heif
+from boxwright_client.errors import InvalidInputError
 
 Pixels = NDArray[np.uint8]
 
@@ -57,7 +59,10 @@ def admit(content: bytes | Pixels, limits: Limits) -> Picture:
 
 def _admit_other_format(data: bytes, limits: Limits) -> Picture:
     try:
-        with Image.open(io.BytesIO(data), formats=_OTHER_FORMATS) as image:
+        opened = (
+            heif.open_heif(data) if heif.is_heif(data) else Image.open(io.BytesIO(data), "r", _OTHER_FORMATS)
+        )
+        with opened as image:
             picture = Picture(data, _count_pixels(image.height, image.width, limits))
             if image.format == "WEBP":
                 return picture._replace(orientation=image.getexif().get(ExifTags.Base.Orientation, 1))
@@ -66,8 +71,10 @@ def _admit_other_format(data: bytes, limits: Limits) -> Picture:
             return picture
     except RefusalError:
         raise
+    except InvalidInputError as error:
+        raise RefusalError("format", str(error)) from error
     except Exception as error:  # Pillow's parsers raise many types on damaged files.
-        message = f"the image is not a JPEG, PNG, WebP, BMP or TIFF file, or {_DAMAGED}"
+        message = f"the image is not a JPEG, PNG, WebP, AVIF, HEIC, BMP or TIFF file, or {_DAMAGED}"
         raise RefusalError("format", message) from error
 
 
@@ -82,6 +89,10 @@ def decode(picture: Picture) -> Pixels:
     """Upright RGB [H,W,3]. Alpha is dropped, and an animation gives its first frame."""
     if isinstance(picture.content, np.ndarray):
         return picture.content
+    if heif.is_heif(picture.content):
+        if (pixels := heif.decode_heif(picture.content)) is None:
+            raise RefusalError("corrupt", f"the image cannot be decoded: {_DAMAGED}")
+        return pixels
     flags = cv2.IMREAD_COLOR | (0 if picture.orientation is None else cv2.IMREAD_IGNORE_ORIENTATION)
     try:
         bgr = cv2.imdecode(np.frombuffer(picture.content, np.uint8), flags)

@@ -11,6 +11,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
+from boxwright_client.heif import decode_heif, is_heif
 from boxwright_client.masks import Masks
 from boxwright_client.wire import ChannelOrder, Picture, load_payload, rgb_pixels
 
@@ -65,6 +66,8 @@ def _upright_rgb(picture: Picture, channel_order: ChannelOrder) -> NDArray[np.ui
     if isinstance(picture, np.ndarray):
         return rgb_pixels(picture, channel_order)
     data = load_payload(picture, channel_order).data
+    if is_heif(data) and (decoded := decode_heif(data)) is not None:
+        return decoded
     try:
         # OpenCV decodes as the server does, but only some of its versions turn a WebP upright.
         if data[8:12] == b"WEBP":

@@ -1,6 +1,7 @@
 import contextlib
 import io
 import random
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -268,3 +269,33 @@ def test_a_batch_is_split_to_fit_the_memory_budget():
 def test_a_run_that_ends_early_gives_every_jpeg_engine_the_same_work(pixels, lengths):
     runs = within_budget([Picture(b"", pixels)] * 32, 256_000_000, enough_bytes=64_000_000, multiple=7)
     assert [run.stop - run.start for run in runs] == lengths
+
+
+@pytest.fixture(params=["AVIF", "HEIF"])
+def phone_format(request):
+    if request.param == "HEIF":
+        pytest.importorskip("pillow_heif", reason="needs the heic extra").register_heif_opener()
+    return request.param
+
+
+def test_a_phones_photo_comes_out_upright(decoded, phone_format):
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        data = saved(phone_format, exif=exif.tobytes(), quality=95)
+        assert mean_error(decoded(data), saved("PNG", exif=exif)) < 2, orientation
+
+
+def test_a_phones_photo_is_held_to_the_limits_and_refused_when_cut_short(phone_format):
+    data = saved(phone_format)
+    with pytest.raises(RefusalError, match="96x64 pixels"):
+        admit(data, Limits(max_image_pixels=1000))
+    for length in (12, len(data) // 2, len(data) - 40):
+        with pytest.raises(RefusalError, match="truncated"):
+            decode_picture(data[:length])
+
+
+def test_heic_without_its_package_names_the_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(RefusalError, match="pip install pillow-heif"):
+        admit(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", Limits())

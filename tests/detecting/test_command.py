@@ -171,3 +171,23 @@ def test_the_examples_run(server, tmp_path):
     for model in ("blobs", "seg"):
         reply = json.loads(output("sh", EXAMPLES / "curl.sh", model, "a.jpg", server.http_url))
         assert {o["name"]: o["data"] for o in reply["outputs"]}["det_boxes"] == numbered_box(0)
+
+
+@pytest.mark.parametrize(("name", "image_format"), [("photo.avif", "AVIF"), ("photo.HEIC", "HEIF")])
+def test_a_phones_photo_in_a_folder_is_read_and_drawn(name, image_format, boxwright, tmp_path):
+    if image_format == "HEIF":
+        pytest.importorskip("pillow_heif", reason="needs the heic extra").register_heif_opener()
+    (tmp_path / "in").mkdir()
+    Image.fromarray(numbered_frame(0)).save(tmp_path / "in" / name, image_format, quality=100)
+    result = boxwright("detect", "blobs", "in", "-o", "out")
+    assert (result.returncode, result.stdout) == (0, f"in/{name}: 1 red\n")
+    assert Image.open(tmp_path / "out" / f"{name}.jpg").size == (128, 128)
+
+
+def test_what_a_folder_or_a_glob_leaves_out_is_counted(boxwright, tmp_path):
+    write_pictures(tmp_path, "in/a.png", "in/b.gif", "in/sub/c.png")
+    assert "in: left out 1 (b.gif): not JPEG" in boxwright("detect", "blobs", "in").stderr
+    assert boxwright("detect", "blobs", "in/*").stderr.splitlines() == [
+        "in/*: left out 1 (b.gif): not a picture or video format that is read",
+        "in/*: left out 1 (sub): a glob enters folders only with **",
+    ]

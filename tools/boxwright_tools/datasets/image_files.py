@@ -1,26 +1,80 @@
-"""Which files in a folder are pictures."""
+"""Which files in a folder are pictures, and a word about those that are not."""
 
+import os
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import log
 
-IMAGE_SUFFIXES = frozenset({".bmp", ".jfif", ".jpe", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
+WRITABLE_SUFFIXES = frozenset({".bmp", ".jfif", ".jpe", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"})
+IMAGE_SUFFIXES = WRITABLE_SUFFIXES | {".avif", ".heic", ".heif", ".hif"}
+VIDEO_SUFFIXES = frozenset(
+    {".3gp", ".avi", ".flv", ".h264", ".h265", ".m2ts", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpeg"}
+    | {".mpg", ".mts", ".ogv", ".ts", ".webm", ".wmv"}
+)
+_FORMATS = "JPEG, PNG, WebP, AVIF, HEIC, BMP or TIFF"
+_NAMES_SHOWN = 3
+
+
+class LeftOut:
+    """Files that are passed over, by reason."""
+
+    def __init__(self) -> None:
+        self._paths: defaultdict[str, list[Path]] = defaultdict(list)
+
+    def add(self, path: Path, reason: str = f"not {_FORMATS}") -> None:
+        self._paths[reason].append(path)
+
+    def report(self, place: object) -> None:
+        for reason, paths in self._paths.items():
+            # One of each kind, so that a GIF is not lost among a thousand label files.
+            kinds = {path.suffix.lower(): path.name for path in sorted(paths, reverse=True)}
+            names = sorted(kinds.values())[:_NAMES_SHOWN]
+            shown = ", ".join(names) + ", ..." * (len(paths) > len(names))
+            log.print(f"{place}: left out {len(paths)} ({shown}): {reason}")
 
 
 def list_images(folder: Path) -> list[Path]:
-    """The pictures in `folder` and below it, sorted. There is at least one.
-
-    Hidden files and folders are left out: they hold thumbnails, and macOS's `._photo.jpg` is no picture.
-    """
+    """The pictures in `folder` and below it, sorted: at least one. The rest are counted on stderr."""
     if not folder.is_dir():
         raise BoxwrightError(f"{folder} is not a folder")
-    images = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in IMAGE_SUFFIXES
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-        and not path.is_dir()
-    )
+    images, left_out = [], LeftOut()
+    for path in _files(folder, [folder.resolve()], left_out):
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            images.append(path)
+        elif path.suffix.lower() in VIDEO_SUFFIXES:
+            left_out.add(path, "a folder's videos are read only by name, or with a glob")
+        else:
+            left_out.add(path)
+    left_out.report(folder)
     if not images:
-        raise BoxwrightError(f"{folder} holds no JPEG, PNG, WebP, BMP or TIFF pictures")
-    return images
+        raise BoxwrightError(f"{folder} holds no {_FORMATS} pictures")
+    return sorted(images)
+
+
+def _files(folder: Path, roots: list[Path], left_out: LeftOut) -> Iterator[Path]:
+    """`roots` are the real folders that are being read. It gains the target of each link that is followed."""
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        left_out.add(folder, f"cannot be listed ({error.strerror})")
+        return
+    for path in entries:
+        if path.name.startswith("."):
+            # They hold thumbnails, and macOS's `._photo.jpg` is no picture.
+            left_out.add(path, "hidden")
+        elif not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where it may not look)
+            yield path
+        elif not path.is_symlink():
+            yield from _files(path, roots, left_out)
+        elif any(_overlap(path.resolve(), root) for root in roots):
+            left_out.add(path, "a link into, or above, a folder that is read already")
+        else:
+            roots.append(path.resolve())
+            yield from _files(path, roots, left_out)
+
+
+def _overlap(first: Path, second: Path) -> bool:
+    return first.is_relative_to(second) or second.is_relative_to(first)

@@ -8,8 +8,8 @@ from PIL import Image
 
 from boxwright_client.drawing import draw
 from boxwright_client.errors import InvalidInputError
-from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES
-from boxwright_tools.detecting.inputs import VIDEO_SUFFIXES, Source
+from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, WRITABLE_SUFFIXES
+from boxwright_tools.detecting.inputs import Source
 from boxwright_tools.detecting.results import Result
 from boxwright_tools.detecting.usage import UsageError
 from boxwright_tools.detecting.video import CODEC_BY_SUFFIX, Frame, VideoFile
@@ -42,7 +42,7 @@ def _check_single_file(output: Path, sources: Sequence[Source]) -> None:
         raise _wrong(f"{suffix} is not a picture, a video, .json or .jsonl; if it is a folder, make it first")
     if len(sources) > 1:
         raise _wrong(f"{len(sources)} inputs do not fit in {output}; name a folder")
-    if sources[0].kind == "picture" and suffix not in IMAGE_SUFFIXES:
+    if sources[0].kind == "picture" and suffix not in WRITABLE_SUFFIXES:
         raise _wrong(f"a picture cannot be saved as {suffix}; use .jpg or .png")
     if sources[0].kind != "picture" and suffix not in CODEC_BY_SUFFIX:
         raise _wrong(f"a video cannot be saved as {suffix}; use {', '.join(CODEC_BY_SUFFIX)}")
@@ -55,7 +55,9 @@ def _in_folder(folder: Path, sources: Sequence[Source]) -> dict[Source, Path]:
     targets = {source: folder / "live.mp4" for source in sources if source.kind == "live"}
     for source, path in paths.items():
         target = folder / path.relative_to(shared)
-        writable, usual = (IMAGE_SUFFIXES, ".jpg") if source.kind == "picture" else (CODEC_BY_SUFFIX, ".mp4")
+        writable, usual = (
+            (WRITABLE_SUFFIXES, ".jpg") if source.kind == "picture" else (CODEC_BY_SUFFIX, ".mp4")
+        )
         targets[source] = (
             target if target.suffix.lower() in writable else target.with_name(target.name + usual)
         )

@@ -7,12 +7,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, list_images
-
-VIDEO_SUFFIXES = frozenset(
-    {".3gp", ".avi", ".flv", ".h264", ".h265", ".m2ts", ".m4v", ".mjpeg", ".mkv", ".mov", ".mp4", ".mpeg"}
-    | {".mpg", ".mts", ".ogv", ".ts", ".webm", ".wmv"}
-)
+from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, LeftOut, list_images
 
 _CAMERA = re.compile(r"(?:/dev/video)?([0-9]{1,3})")
 _URL = re.compile(r"([a-z][a-z0-9+]*)://(?:.*@)?(.*)", re.IGNORECASE | re.DOTALL)
@@ -54,8 +49,20 @@ def _sources_of(word: str) -> list[Source]:
         return [Source("live", int(camera[1]), f"camera {camera[1]}")]
     if word and path.exists():
         return [_file(path)]
-    matches = sorted(map(Path, glob.glob(word, recursive=True)))  # noqa: PTH207 (Path.glob takes no absolute pattern)
-    files = [match for match in matches if match.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES]
+    return _matching(word)
+
+
+def _matching(word: str) -> list[Source]:
+    files, left_out = [], LeftOut()
+    for match in sorted(map(Path, glob.glob(word, recursive=True))):  # noqa: PTH207 (Path.glob takes no absolute pattern)
+        if match.is_dir():
+            if "**" not in word:
+                left_out.add(match, "a glob enters folders only with **")
+        elif match.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
+            files.append(match)
+        else:
+            left_out.add(match, "not a picture or video format that is read")
+    left_out.report(word)
     if not files:
         raise BoxwrightError(f"{word}: no such file or folder, and no picture or video matches it")
     return [_file(file) for file in files]
