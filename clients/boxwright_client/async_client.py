@@ -8,7 +8,7 @@ from typing import Literal, TypeVar, overload
 
 from boxwright_client.contract import Thresholds
 from boxwright_client.detections import Detections
-from boxwright_client.session import DEFAULT_RETRIES, DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
+from boxwright_client.session import DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
 from boxwright_client.streaming import (
     DEFAULT_IN_FLIGHT,
     Outcome,
@@ -34,7 +34,7 @@ class AsyncClient:
         url: str = DEFAULT_URL,
         *,
         timeout_s: float = DEFAULT_TIMEOUT_S,
-        retries: int = DEFAULT_RETRIES,
+        retries: int | None = None,
         tls: Tls | None = None,
         shared_memory: bool = False,
     ) -> None:

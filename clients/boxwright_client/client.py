@@ -6,7 +6,7 @@ from typing import Literal, overload
 
 from boxwright_client.contract import Thresholds
 from boxwright_client.detections import Detections
-from boxwright_client.session import DEFAULT_RETRIES, DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
+from boxwright_client.session import DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
 from boxwright_client.streaming import (
     DEFAULT_IN_FLIGHT,
     Outcome,
@@ -25,7 +25,8 @@ class Client:
     """A connection to one server or balancer. Threads may share it.
 
     `url` is HOST:PORT for gRPC, or starts with grpcs://, http:// or https://. `timeout_s` bounds each
-    request, with its `retries`. `shared_memory` sends arrays through /dev/shm to a server that allows it.
+    request, with its `retries`. By default a request is tried for about 3.5 s or, once its model has
+    answered, until the timeout. `shared_memory` sends arrays through /dev/shm to a server that allows it.
     """
 
     def __init__(
@@ -33,7 +34,7 @@ class Client:
         url: str = DEFAULT_URL,
         *,
         timeout_s: float = DEFAULT_TIMEOUT_S,
-        retries: int = DEFAULT_RETRIES,
+        retries: int | None = None,
         tls: Tls | None = None,
         shared_memory: bool = False,
     ) -> None:

@@ -16,7 +16,7 @@ from boxwright_client.errors import (
     ServerError,
     ServerUnavailableError,
 )
-from boxwright_client.transport import Call, InputTensor, ModelConfig, Query, Reply, Tls
+from boxwright_client.transport import WORKER_DIED, Call, InputTensor, ModelConfig, Query, Reply, Tls
 
 _CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", -1),
@@ -64,7 +64,9 @@ class GrpcTransport:
         request = service_pb2.ModelConfigRequest(name=model, version=version)
         config = _send(self._stub.ModelConfig, request, call).config
         parameters = {name: value.string_value for name, value in config.parameters.items()}
-        return ModelConfig(config.max_batch_size, [output.name for output in config.output], parameters)
+        outputs = [output.name for output in config.output]
+        versions = list(map(str, config.version_policy.specific.versions))
+        return ModelConfig(config.max_batch_size, outputs, parameters, versions)
 
     def model_names(self, call: Call) -> set[str]:
         reply = _send(self._stub.ModelStatistics, service_pb2.ModelStatisticsRequest(), call)
@@ -132,6 +134,8 @@ def _error(code: grpc.StatusCode, details: str) -> BoxwrightError:
     if "protocol is restricted" in details:  # Triton calls this UNAVAILABLE, but waiting will not help
         return ServerError("the server keeps this route closed")
     if "RST_STREAM" in details:  # from a proxy whose server went away in the middle of a reply
+        return ServerUnavailableError(details)
+    if WORKER_DIED.search(details):
         return ServerUnavailableError(details)
     if details.endswith("status: 413"):
         return InvalidInputError("the request is larger than a proxy on the way allows (HTTP 413)")

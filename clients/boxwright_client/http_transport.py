@@ -18,7 +18,7 @@ from boxwright_client.errors import (
     ServerError,
     ServerUnavailableError,
 )
-from boxwright_client.transport import Call, InputTensor, ModelConfig, Query, Reply
+from boxwright_client.transport import WORKER_DIED, Call, InputTensor, ModelConfig, Query, Reply
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 _KEPT_CONNECTIONS = 64
@@ -52,9 +52,9 @@ class HttpTransport:
     def model_config(self, model: str, version: str, call: Call) -> ModelConfig:
         config, _ = self._send(f"{_model_path(model, version)}/config", call)
         parameters = {name: value["string_value"] for name, value in config.get("parameters", {}).items()}
-        return ModelConfig(
-            config["max_batch_size"], [output["name"] for output in config["output"]], parameters
-        )
+        outputs = [output["name"] for output in config["output"]]
+        versions = config.get("version_policy", {}).get("specific", {}).get("versions", ())
+        return ModelConfig(config["max_batch_size"], outputs, parameters, list(map(str, versions)))
 
     def model_names(self, call: Call) -> set[str]:
         reply, _ = self._send("models/stats", call)
@@ -113,7 +113,10 @@ def _infer_header(query: Query, tensor: InputTensor) -> bytes:
 
 def _error(reply: urllib3.BaseHTTPResponse, url: str) -> BoxwrightError:
     try:
-        return _TRITON_ERRORS.get(reply.status, ServerError)(reply.json()["error"])
+        message = reply.json()["error"]
+        if WORKER_DIED.search(message):
+            return ServerUnavailableError(message)
+        return _TRITON_ERRORS.get(reply.status, ServerError)(message)
     except (ValueError, KeyError, TypeError):
         message = f"a proxy or another program at {url} answered {reply.status} {reply.reason}"
         return _PROXY_ERRORS.get(reply.status, ServerError)(message)

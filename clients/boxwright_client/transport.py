@@ -1,5 +1,6 @@
 """What the client asks of a protocol, in terms that gRPC and HTTP share."""
 
+import re
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,9 @@ from typing import NamedTuple, Protocol, TypeVar
 from boxwright_client.errors import InvalidInputError
 
 _Result = TypeVar("_Result")
+
+# In the INTERNAL error with which Triton fails the requests of a Python worker that has died.
+WORKER_DIED = re.compile(r"Stub process (\S+ )?is not healthy")
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class ModelConfig(NamedTuple):
     max_batch: int
     outputs: list[str]
     parameters: dict[str, str]
+    versions: list[str]  # those that it names as served
 
 
 class InputTensor(NamedTuple):
