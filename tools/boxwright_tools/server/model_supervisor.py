@@ -20,7 +20,7 @@ from boxwright_tools.repository.reading import list_versions, read_config
 from boxwright_tools.server.control import ModelState
 from boxwright_tools.server.settings import Settings
 from boxwright_tools.server.triton_process import TritonProcess
-from boxwright_tools.server.worker_health import HangWatch, WorkerWatch, brief
+from boxwright_tools.server.worker_health import HangWatch, WorkerWatch, brief, with_descendants
 
 CHECK_INTERVAL_S = 0.2
 _RETRY_INTERVAL_S = 10
@@ -108,7 +108,7 @@ class ModelSupervisor(threading.Thread):
             self._watch_while_loading()
             new = set(self._find_workers()) - old
             # Another backend's model loads inside Triton itself.
-            busy = new if self._is_ours() else self._triton.family()
+            busy = with_descendants(new) if self._is_ours() else self._triton.family()
             if self._leave.is_set() or watch.has_hung(busy):
                 self._abandon(loading, old)
                 return "its load was ended" if self._leave.is_set() else watch.verdict
@@ -138,7 +138,7 @@ class ModelSupervisor(threading.Thread):
         while not wait([loading], CHECK_INTERVAL_S).done:
             if time.monotonic() > deadline:
                 raise BoxwrightError("a load hangs inside Triton")
-            for worker in set(self._find_workers()) - spared:
+            for worker in with_descendants(set(self._find_workers()) - spared):
                 with suppress(psutil.NoSuchProcess):
                     worker.kill()
 

@@ -18,7 +18,7 @@ from boxwright_tools.server import arguments, exit_with_parent
 from boxwright_tools.server.control import Control
 from boxwright_tools.server.installation import STUB, Triton
 from boxwright_tools.server.settings import Settings
-from boxwright_tools.server.worker_health import brief
+from boxwright_tools.server.worker_health import brief, with_descendants
 
 SHARED_MEMORY = Path("/dev/shm")
 MISSING_LIBRARY = "error while loading shared libraries: "
@@ -68,10 +68,9 @@ class TritonProcess:
         return self._child.poll() is None
 
     def family(self) -> list[psutil.Process]:
-        """Triton, its workers and their hubs."""
+        """Triton, its workers and the processes that they have started."""
         with suppress(psutil.NoSuchProcess):
-            triton = psutil.Process(self.pid)
-            return [triton, *triton.children(recursive=True)]
+            return list(with_descendants([psutil.Process(self.pid)]))
         return []
 
     def workers(self, group: str) -> list[psutil.Process]:

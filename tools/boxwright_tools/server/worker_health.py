@@ -73,6 +73,15 @@ class HangWatch:
         self._wanted_cpu: list[bool] = []
 
 
+def with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
+    """A worker may leave its loading to a process that it starts."""
+    found = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found.update([process], process.children(recursive=True))
+    return found
+
+
 def brief(triton_error: str) -> str:
     """One line, without the traceback that Triton appends to a Python error."""
     first = re.split(r"\n|\\n", triton_error)[0]
