@@ -14,7 +14,7 @@ from boxwright_client.errors import InvalidInputError
 _Result = TypeVar("_Result")
 
 # In the INTERNAL error with which Triton fails the requests of a Python worker that has died.
-WORKER_DIED = re.compile(r"Stub process (\S+ )?is not healthy")
+WORKER_DIED = re.compile(r"Stub process (\S+ )?is not healthy|Failed to obtain the health mutex")
 
 
 @dataclass(frozen=True)

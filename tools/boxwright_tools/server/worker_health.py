@@ -75,7 +75,7 @@ class HangWatch:
 
 def with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
     """A worker may leave its loading to a process that it starts."""
-    found = set()
+    found: set[psutil.Process] = set()
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             found.update([process], process.children(recursive=True))
