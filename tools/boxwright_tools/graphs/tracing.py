@@ -47,13 +47,7 @@ class Tracer:
         # Otherwise the shape probes run last, and keep every tensor of the network alive until then.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = False
-        options.log_severity_level = _FATAL_ONLY
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        content = self._instrumented(model).SerializeToString()
-        try:
-            self._session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise run_error(error) from error
+        self._session = open_quietly(self._instrumented(model), options)
 
     def run(self, seeds: Sequence[int]) -> Trace:
         """Run one batch, with a picture for each seed."""
@@ -84,6 +78,16 @@ def _picture(seed: int, height: int, width: int) -> NDArray[Any]:
     """Coloured blocks: unlike fine noise, two of them look different to a network."""
     blocks = np.random.default_rng(seed).integers(0, 256, (6, 6, 3), np.uint8)
     return cv2.resize(blocks, (width, height), interpolation=cv2.INTER_NEAREST)
+
+
+def open_quietly(model: onnx.ModelProto, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
+    """A session for a few runs: it logs nothing, and its threads do not spin."""
+    options.log_severity_level = _FATAL_ONLY
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    try:
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise run_error(error) from error
 
 
 def run_error(error: Exception) -> GraphRunError:

@@ -18,6 +18,8 @@ from boxwright_tools.prepared import Prepared
 
 # Wider than the budget for the user's images: among a few objects, one changed box weighs much.
 _BUDGET = 0.15
+# With fewer, one tie that rounds the other way would fail a sound model.
+_FEWEST_OBJECTS = 3
 _ADVICE = "--check-images DIR compares its detections with FP32's on your own pictures"
 
 
@@ -31,40 +33,34 @@ def survey_pictures(manifest: Manifest) -> list[Pixels]:
 
 def check_half(fp32: Prepared, half: Prepared, pictures: Sequence[Pixels], compare: bool) -> str:
     """Raises if FP16 overflows, or finds other objects in the photos. Returns what the check is worth."""
-    runs = _runs(for_cpu(half), pictures[:2])
-    if (names := _not_finite(runs)) and (names := names - _not_finite(_runs(fp32, pictures[:2]))):
+    (reference,), (run,) = (cpu_inference.run_all(model, pictures[:1]) for model in (fp32, for_cpu(half)))
+    if names := _not_finite(run) - _not_finite(reference):
         raise BoxwrightError(
             f"in FP16, {min(names)!r} holds infinities or NaNs: use --precision fp32, or --keep-fp32 PATTERN"
         )
     little = "FP16 was only checked for overflow, which says little about accuracy"
     if not pictures:
         return little
-    if compare:
-        reference, found = (
-            _found(run, fp32.manifest.detector) for run in (_runs(fp32, pictures[:1])[0], runs[0])
+    before, after = (_found(each, fp32.manifest.detector) for each in (reference, run))
+    count = agreement.confident_count(before)
+    if not compare or count < _FEWEST_OBJECTS:
+        return f"{little}; {_ADVICE}"
+    if (loss := agreement.disagreement([(before, after)])) > _BUDGET:
+        raise BoxwrightError(
+            f"in FP16 the model loses {loss:.2f} of agreement with FP32 on the trial photos, and the budget "
+            f"is {_BUDGET}: use --precision fp32, or give --check-images DIR so that the sensitive layers "
+            "can be found; --skip-checks builds it all the same"
         )
-        loss, count = agreement.disagreement([(reference, found)]), agreement.confident_count(reference)
-        if count and loss > _BUDGET:
-            raise BoxwrightError(
-                f"in FP16 the model loses {loss:.2f} of agreement with FP32 on the trial photos, and the "
-                f"budget is {_BUDGET}: use --precision fp32, or give --check-images DIR so that the "
-                "sensitive layers can be found; --skip-checks builds it all the same"
-            )
-        if count:
-            return (
-                f"FP16 agrees with FP32 to {1 - loss:.3f} on {count} objects in the trial photos, "
-                f"which says little about accuracy on others; {_ADVICE}"
-            )
-    return f"{little}; {_ADVICE}"
+    return (
+        f"FP16 agrees with FP32 to {1 - loss:.3f} on {count} objects in the trial photos, "
+        f"which says little about accuracy on others; {_ADVICE}"
+    )
 
 
-def _runs(prepared: Prepared, pictures: Sequence[Pixels]) -> list[Arrays]:
-    return list(cpu_inference.run_all(prepared, pictures))
-
-
-def _not_finite(runs: Sequence[Arrays]) -> set[str]:
-    floats = ((name, values) for run in runs for name, values in run.items() if values.dtype.kind == "f")
-    return {name for name, values in floats if not np.isfinite(values).all()}
+def _not_finite(run: Arrays) -> set[str]:
+    return {
+        name for name, values in run.items() if values.dtype.kind == "f" and not np.isfinite(values).all()
+    }
 
 
 def _found(run: Arrays, detector: Detector) -> Found:

@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+import onnxruntime
 from numpy.typing import NDArray
 
 from boxwright.cpu.letterbox import letterbox
-from boxwright.cpu.session import open_session
 from boxwright.geometry import place
 from boxwright.manifest import PIXELS, WINDOW, Recipe
 from boxwright.pictures import Pixels
-from boxwright_tools.graphs.tracing import run_error
+from boxwright_tools.graphs.tracing import open_quietly, run_error
 
 Rows = NDArray[np.float32]  # [A,6], as the manifest's CANDIDATES
 
@@ -30,10 +30,7 @@ def canvas_of(picture: Pixels, recipe: Recipe) -> Canvas:
 class GraphRunner:
     def __init__(self, model: onnx.ModelProto, fixed_batch: int | None) -> None:
         self._batch = fixed_batch or 1
-        try:
-            self._session = open_session(model.SerializeToString())
-        except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise run_error(error) from error
+        self._session = open_quietly(model, onnxruntime.SessionOptions())
 
     def run(self, canvas: Canvas) -> dict[str, NDArray[Any]]:
         """A fixed batch is filled with copies."""
@@ -42,5 +39,5 @@ class GraphRunner:
         names = [port.name for port in self._session.get_outputs()]
         try:
             return dict(zip(names, self._session.run(names, batch), strict=True))
-        except Exception as error:
+        except Exception as error:  # ONNX Runtime's errors share no base class.
             raise run_error(error) from error
