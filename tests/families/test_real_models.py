@@ -10,8 +10,9 @@ from boxwright.pipeline import open_pipeline
 from boxwright_client.contract import Thresholds
 from boxwright_client.detections import Detections
 from boxwright_client.masks import Masks
-from boxwright_tools import evaluation, sources
+from boxwright_tools import evaluation, families, sources
 from boxwright_tools.building import BuildOptions, build_model
+from boxwright_tools.graphs.loading import load_onnx
 from boxwright_tools.precision import PrecisionOptions, reduce_precision
 from boxwright_tools.prepared.source_options import SourceOptions
 from boxwright_tools.repository import current_folder
@@ -72,6 +73,23 @@ def test_tensorrt_builds_it_in_fp32_and_fp16(name, data_dir):
 
     for model in (prepared, reduce_precision(prepared, PrecisionOptions(precision="fp16"))):
         assert engines.build_plan(model.graphs["model.onnx"].SerializeToString(), 32, BuilderOptions())
+
+
+@pytest.mark.parametrize(
+    ("name", "family", "note"),
+    [
+        ("yolo26n", None, "plausible objects"),
+        ("picodet_xs", None, "It gives the graph's own detections, at its thresholds"),
+        ("rtmdet_nano_person", "yolov8", "It gives the graph's own detections, at its thresholds"),
+    ],
+)
+def test_a_trained_model_passes_its_check_uncorrected(name, family, note, data_dir):
+    model = load_onnx(data_dir / "models" / f"{name}.onnx")
+
+    found = families.identify(model, SourceOptions(family=family, size=(320, 320)))
+
+    assert not found.corrections
+    assert note in found.notes[0]
 
 
 def as_detections(result, labels):

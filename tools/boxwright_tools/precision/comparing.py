@@ -48,7 +48,7 @@ def compare(
     rows = [Row(precision) for precision in dict.fromkeys(("fp32", *precisions))]
     reference: list[Found] = []
     for row in rows:
-        asked = options if row.precision in ("int8", "fp8") else PrecisionOptions()
+        asked = options if row.precision in ("int8", "fp8") else PrecisionOptions(skip_photos=True)
         try:
             prepared = reduce_precision(fp32, replace(asked, precision=row.precision))
         except BoxwrightError as error:

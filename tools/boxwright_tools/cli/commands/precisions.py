@@ -27,6 +27,7 @@ def command(
     family: source_flags.Family = None,
     size: source_flags.Size = None,
     labels: source_flags.Labels = None,
+    skip_checks: source_flags.SkipChecks = False,
     calibration: precision_flags.Calibration = None,
     calibration_method: precision_flags.CalibrationMethod = precision_flags.DEFAULT_METHOD,
     max_loss: precision_flags.MaxLoss = None,
@@ -40,7 +41,7 @@ def command(
         raise typer.BadParameter("int8 and fp8 need --calibration DIR", param_hint="--precision")
     rows = compare_precisions(
         source,
-        source_flags.source_options(family, size, labels),
+        source_flags.source_options(family, size, labels, skip_checks=skip_checks),
         [name.value for name in precision or ()],
         PrecisionOptions(calibration=calibration, method=calibration_method.value, max_loss=max_loss),
         images=images,
