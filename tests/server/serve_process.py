@@ -50,8 +50,12 @@ class Serve:
         return status
 
     def triton(self):
-        (child,) = psutil.Process(self.process.pid).children()
+        (child,) = set(psutil.Process(self.process.pid).children()) - set(self.proxies())
         return child
+
+    def proxies(self):
+        children = psutil.Process(self.process.pid).children()
+        return [child for child in children if "boxwright_tools.server.proxy.main" in child.cmdline()]
 
     def worker(self, group):
         return next(

@@ -5,6 +5,8 @@ NAME/N/              every version: its manifest and graphs
 NAME_vN_STAGE/       the ensemble steps of the current version alone, since plain Triton loads all it finds
 """
 
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 import onnx
@@ -20,10 +22,12 @@ from boxwright_tools.repository.names import CONFIG_FILE, check_name, step_owner
 
 def list_servable(repo: Path) -> list[str]:
     """Every model that clients may call, those written for other Triton backends included."""
-    if not repo.is_dir():
-        raise BoxwrightError(f"there is no model repository at {repo}: run `boxwright build`, or give --repo")
-    names = sorted(path.name for path in repo.iterdir() if path.is_dir())
-    return [name for name in names if name != "lost+found" and name[0] != "." and not step_owner(name)]
+    return [name for name in _list_folders(repo) if not _why_stray(repo / name)]
+
+
+def list_strays(repo: Path) -> dict[str, str]:
+    """The folders that Triton would take for models and fail on, each with the reason."""
+    return {name: reason for name in _list_folders(repo) if (reason := _why_stray(repo / name))}
 
 
 def list_models(repo: Path) -> list[str]:
@@ -38,9 +42,9 @@ def list_versions(repo: Path, name: str) -> list[int]:
 
 def require_model(repo: Path, name: str) -> None:
     check_name(name)
-    models = list_models(repo)
-    if name not in models:
-        raise BoxwrightError(f"{repo} has no model {name!r}; it has: {', '.join(models) or 'none'}")
+    if not list_versions(repo, name):
+        models = ", ".join(list_models(repo)) or "none"
+        raise BoxwrightError(f"{repo} has no model {name!r}; it has: {models}")
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -67,6 +71,15 @@ def current_manifests(repo: Path) -> dict[str, Manifest]:
     return {name: read_manifest(current_folder(repo, name)) for name in list_models(repo)}
 
 
+def readable_manifests(repo: Path) -> dict[str, Manifest]:
+    """As `current_manifests`, without the models that are damaged."""
+    manifests = {}
+    for name in list_models(repo):
+        with suppress(BoxwrightError):
+            manifests[name] = read_manifest(current_folder(repo, name))
+    return manifests
+
+
 def open_model(repo: Path, name: str) -> Prepared:
     """The current version, ready to be changed and published again."""
     folder = current_folder(repo, name)
@@ -78,3 +91,29 @@ def open_model(repo: Path, name: str) -> Prepared:
         },
         plans={step.file: folder / step.file for step in manifest.steps if isinstance(step, Plan)},
     )
+
+
+def _list_folders(repo: Path) -> list[str]:
+    if not repo.is_dir():
+        raise BoxwrightError(f"there is no model repository at {repo}: run `boxwright build`, or give --repo")
+    names = sorted(path.name for path in repo.iterdir() if path.is_dir())
+    return [name for name in names if name != "lost+found" and name[0] != "." and not step_owner(name)]
+
+
+def _why_stray(folder: Path) -> str | None:
+    """None for a model, even a damaged one. Triton can do without the config of some backends' models."""
+    try:
+        status = (folder / CONFIG_FILE).stat()
+    except OSError:
+        files = (path for pattern in ("model.*", MANIFEST_FILE) for path in folder.glob(f"*/{pattern}"))
+        return None if any(path.parent.name.isdecimal() for path in files) else f"it has no {CONFIG_FILE}"
+    named = _name_in_config(folder, status.st_ino, status.st_mtime_ns, status.st_size)
+    return f"its {CONFIG_FILE} is for a model named {named!r}" if named not in ("", folder.name) else None
+
+
+@lru_cache(maxsize=1024)
+def _name_in_config(folder: Path, *stamp: int) -> str:
+    """Cached, since `serve` asks several times a second."""
+    with suppress(BoxwrightError):
+        return str(read_config(folder).name)
+    return ""

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,10 +10,12 @@ from boxwright.cache import CACHE_VARIABLE, digest
 from boxwright.cuda.probe import Gpu, find_gpus
 from boxwright.manifest import Manifest
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.repository.reading import current_manifests, list_servable
+from boxwright_tools.repository.reading import list_servable, readable_manifests
 from boxwright_tools.server.control import KEY_HEADER
+from boxwright_tools.server.installation import find_triton
 from boxwright_tools.server.memory_needs import size_pools
-from boxwright_tools.server.settings import Settings, Tls
+from boxwright_tools.server.request_size import max_http_bytes
+from boxwright_tools.server.settings import LOOPBACK, Settings, Tls
 
 # Options that are there for speed alone. The user's own come after them, and win.
 SPEED_OPTIONS = (
@@ -24,14 +26,20 @@ SPEED_OPTIONS = (
 )
 
 
-def plain_arguments(settings: Settings, backends: Path, key: str) -> list[str]:
-    """Enough to serve the repository as it is now. Only requests that carry `key` reach closed routes."""
-    manifests = current_manifests(settings.repo)
+def plain_arguments(
+    settings: Settings, backends: Path, key: str, local_ports: Mapping[str, int] | None = None
+) -> list[str]:
+    """Enough to serve the repository as it is now. Only requests that carry `key` reach closed routes.
+
+    The endpoints in `local_ports` listen there, on loopback.
+    """
+    manifests = readable_manifests(settings.repo)
+    local = {endpoint: (LOOPBACK, port) for endpoint, port in (local_ports or {}).items()}
     arguments = [
         f"--model-repository={_repository(settings.repo, backends)}",
         f"--backend-directory={backends}",
     ]
-    for endpoint, (host, port) in settings.endpoints.items():
+    for endpoint, (host, port) in (settings.endpoints | local).items():
         arguments += [f"--{endpoint}-address={host}", f"--{endpoint}-port={port}"]
     if list(manifests) == list_servable(settings.repo):
         # Our configs are complete, and completing one starts a Python process.
@@ -39,6 +47,7 @@ def plain_arguments(settings: Settings, backends: Path, key: str) -> list[str]:
     return [
         *arguments,
         *_closed_routes(settings, key),
+        *_newer_options(settings, manifests.values()),
         *(_tls(settings.tls) if settings.tls else ()),
         *_gpu_options(manifests.values()),
         *SPEED_OPTIONS,
@@ -47,14 +56,17 @@ def plain_arguments(settings: Settings, backends: Path, key: str) -> list[str]:
 
 def supervised_arguments(settings: Settings, models: Collection[str], shm_prefix: str) -> list[str]:
     return [
-        "--model-control-mode=explicit",
-        *(f"--load-model={name}" for name in models),
+        *load_only(models),
         f"--backend-config=python,shm-region-prefix-name={shm_prefix}",
         f"--exit-on-error={str(settings.must_load_all).lower()}",
         # The models have drained by then, so this is only how long idle HTTP connections hold up the exit.
         "--exit-timeout-secs=3",
         f"--log-info={str(settings.verbose).lower()}",
     ]
+
+
+def load_only(models: Collection[str]) -> list[str]:
+    return ["--model-control-mode=explicit", *(f"--load-model={name}" for name in models)]
 
 
 def usable_gpus(manifests: Collection[Manifest]) -> list[Gpu]:
@@ -93,6 +105,15 @@ def _closed_routes(settings: Settings, key: str) -> list[str]:
     routes = "model-repository,logging,trace" + ("" if settings.allow_shared_memory else ",shared-memory")
     rule = f"{routes}:{KEY_HEADER}={key}"
     return [f"--http-restricted-api={rule}", f"--grpc-restricted-protocol={rule}"]
+
+
+def _newer_options(settings: Settings, manifests: Collection[Manifest]) -> list[str]:
+    options = {
+        "--http-max-input-size": settings.max_http_bytes or max_http_bytes(manifests),
+        "--allow-client-shm": str(settings.allow_shared_memory).lower(),
+    }
+    triton = find_triton()
+    return [f"{option}={value}" for option, value in options.items() if triton.has_option(option)]
 
 
 def _tls(tls: Tls) -> list[str]:

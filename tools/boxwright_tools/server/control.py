@@ -10,7 +10,7 @@ from urllib.parse import quote
 from tritonclient.grpc import InferenceServerClient, InferenceServerException
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.server.settings import Settings
+from boxwright_tools.server.settings import LOOPBACK, Settings
 
 KEY_HEADER = "boxwright-key"
 _TIMEOUT_S = 5
@@ -24,7 +24,9 @@ class ModelState(NamedTuple):
 
 
 class Control:
-    def __init__(self, settings: Settings, key: str) -> None:
+    def __init__(self, settings: Settings, key: str, http_port: int) -> None:
+        """`http_port` is Triton's own, behind the proxy."""
+        self._http_port = http_port
         self._settings = settings
         self._key = key
 
@@ -64,7 +66,7 @@ class Control:
     def _call(self, method: str, route: str, timeout_s: float | None = _TIMEOUT_S) -> bytes:
         for _ in range(_ATTEMPTS):
             try:
-                with closing(HTTPConnection(self._settings.url("http"), timeout=timeout_s)) as connection:
+                with closing(HTTPConnection(LOOPBACK, self._http_port, timeout=timeout_s)) as connection:
                     connection.request(method, f"/v2/{route}", headers={KEY_HEADER: self._key})
                     response = connection.getresponse()
                     body = response.read()

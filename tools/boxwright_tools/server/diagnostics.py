@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -17,10 +18,10 @@ from boxwright.cuda.engines import tensorrt_api
 from boxwright.cuda.probe import Gpu, find_gpus
 from boxwright.manifest import Manifest
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.repository.reading import current_manifests
+from boxwright_tools.repository.reading import current_manifests, list_strays
 from boxwright_tools.server import memory_needs
 from boxwright_tools.server.arguments import usable_gpus
-from boxwright_tools.server.installation import STUB, assemble_backends, find_triton
+from boxwright_tools.server.installation import FIRST_MENDED_VERSION, STUB, assemble_backends, find_triton
 from boxwright_tools.server.settings import Settings, check_ports
 from boxwright_tools.server.triton_process import MISSING_LIBRARY, SHARED_MEMORY
 
@@ -40,9 +41,13 @@ def examine(settings: Settings) -> Iterator[Finding]:
         models = current_manifests(settings.repo)
         manifests = models.values()
         yield _repository(models)
+        for name, reason in list_strays(settings.repo).items():
+            yield Finding("warning", "repository", f"{name} is left out, since {reason}")
     except BoxwrightError as error:
         yield Finding("error" if settings.repo.exists() else "warning", "repository", str(error))
     yield _attempt("Triton", _triton)
+    with suppress(BoxwrightError):
+        yield _exposure(settings)
     yield _attempt("NumPy", _numpy)
     yield _attempt("ports", lambda: _ports(settings))
 
@@ -63,19 +68,23 @@ def examine(settings: Settings) -> Iterator[Finding]:
     yield shared_memory(manifests, len(gpus), shutil.disk_usage(SHARED_MEMORY).free)
 
 
-def serving_warnings(settings: Settings) -> list[str]:
-    """What a user should hear before a server starts."""
+def serving_warnings(settings: Settings, *, supervised: bool = True) -> list[str]:
+    """What a user should hear before a server starts, under `serve` or by its printed command."""
     manifests = current_manifests(settings.repo).values()
     gpus = usable_gpus(manifests)
     findings = [shared_memory(manifests, len(gpus), shutil.disk_usage(SHARED_MEMORY).free)]
     if gpus:
         findings.append(cuda_pool(manifests, gpus))
+    if not settings.is_local:
+        findings.append(_exposure(settings))
     warnings = [f"{finding.subject}: {finding.text}" for finding in findings if finding.level != "ok"]
     if settings.is_exposed:
         warnings.append(
             f"{settings.host} is open to other machines with no TLS: anyone who reaches it can run the "
             "models and read the traffic. Give --tls-cert and --tls-key, or put a proxy in front"
         )
+    if not supervised and not settings.is_local and not find_triton().is_mended:
+        warnings.append("this command has no proxy, so it keeps HTTP and metrics on loopback")
     return warnings
 
 
@@ -129,6 +138,20 @@ def _triton() -> str:
             "or use a Python that was built with --enable-shared"
         )
     return str(triton.executable)
+
+
+def _exposure(settings: Settings) -> Finding:
+    triton = find_triton()
+    if triton.is_mended:
+        return Finding("ok", "Triton's version", f"{triton.version}; `serve` checks HTTP requests for it")
+    return Finding(
+        "note" if settings.is_local else "warning",
+        "Triton's version",
+        f"{triton.version or 'unknown'}. Those before {FIRST_MENDED_VERSION} (container 25.07) are unsafe to "
+        "expose: one HTTP request can overflow their stack (CVE-2025-23310, CVE-2025-23311), so `serve` "
+        "keeps their HTTP and metrics ports on loopback, behind its own proxy. A crafted gRPC request can "
+        "still force a restart: open that port only to clients that you trust (--tls-client-ca)",
+    )
 
 
 def _numpy() -> str:

@@ -5,11 +5,14 @@ import os
 import re
 import shutil
 import site
+import subprocess
 import sys
 import sysconfig
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
-from importlib import resources
+from functools import cache
+from importlib import metadata, resources
 from pathlib import Path
 
 from boxwright_client.errors import BoxwrightError
@@ -18,6 +21,9 @@ from boxwright_tools.server import allocator
 
 STUB = "triton_python_backend_stub"
 _OUR_PYTHON = sysconfig.get_python_version()
+_WHEEL_VERSIONS = {"0.7.0": "2.51.0"}
+# Container 25.07, which fixed CVE-2025-23310 and CVE-2025-23311.
+FIRST_MENDED_VERSION = "2.59.1"
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,25 @@ class Triton:
     @property
     def backends(self) -> Path:
         return self.executable.parents[1] / "backends"
+
+    @property
+    def version(self) -> str | None:
+        """`tritonserver` has no option that prints it."""
+        if self.from_wheel:
+            return _WHEEL_VERSIONS.get(metadata.version("nvidia-pytriton"))
+        with suppress(OSError):
+            found = re.match(rb"\d+\.\d+\.\d+", (self.executable.parents[1] / "TRITON_VERSION").read_bytes())
+            return found[0].decode() if found else None
+        return None
+
+    @property
+    def is_mended(self) -> bool:
+        """Whether it is known to be free of the stack overflows that anyone can cause over HTTP."""
+        return self.version is not None and _numbers(self.version) >= _numbers(FIRST_MENDED_VERSION)
+
+    def has_option(self, option: str) -> bool:
+        """Triton refuses to start on an option that it does not know."""
+        return option in _usage(self).split()
 
     def environment(self) -> dict[str, str]:
         """Triton's Python workers find their packages through the first `python3` on PATH."""
@@ -84,6 +109,24 @@ def assemble_backends(triton: Triton, backends: Path) -> None:
             if backend.name != BACKEND and not (backends / backend.name).is_symlink():
                 (backends / backend.name).symlink_to(backend)
     install_backend(backends)
+
+
+def _numbers(version: str) -> list[int]:
+    return list(map(int, version.split(".")))
+
+
+@cache
+def _usage(triton: Triton) -> str:
+    with suppress(OSError, subprocess.TimeoutExpired):
+        return subprocess.run(
+            [triton.executable, "--help"],
+            env=os.environ | triton.environment(),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            timeout=60,
+        ).stdout
+    return ""
 
 
 def _wheel_folder() -> Path | None:

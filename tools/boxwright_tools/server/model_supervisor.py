@@ -25,6 +25,8 @@ from boxwright_tools.server.worker_health import HangWatch, WorkerWatch, brief, 
 CHECK_INTERVAL_S = 0.2
 _RETRY_INTERVAL_S = 10
 _ABANDON_TIMEOUT_S = 5
+# Long enough for a folder to be swapped for another.
+_DELETED_AFTER_S = 2
 
 Stamp = tuple[int, int] | None
 
@@ -34,6 +36,12 @@ def config_stamp(repo: Path, name: str) -> Stamp:
     with suppress(OSError):
         status = (repo / name / CONFIG_FILE).stat()
         return status.st_ino, status.st_mtime_ns
+    return None
+
+
+def _device_of(folder: Path) -> int | None:
+    with suppress(OSError):
+        return folder.stat().st_dev
     return None
 
 
@@ -60,6 +68,8 @@ class ModelSupervisor(threading.Thread):
         self.drained = False
         self._retry_at = math.inf
         self._workers = WorkerWatch()
+        self._device = _device_of(settings.repo)
+        self._seen_at = time.monotonic()
 
     def run(self) -> None:
         try:
@@ -75,11 +85,31 @@ class ModelSupervisor(threading.Thread):
 
     def _watch(self) -> None:
         self._adopt_workers()
+        if self._version is None:
+            self._stamp = None  # Triton may have given up on it only because another model failed
         while not self._leave.wait(CHECK_INTERVAL_S):
             self._workers.check()
+            if self._is_deleted():
+                self._withdraw()
+                continue
             changed = config_stamp(self._settings.repo, self._model) not in (None, self._stamp)
             if changed or time.monotonic() > self._retry_at:
                 self._switch()
+
+    def _is_deleted(self) -> bool:
+        """A repository that is out of reach, or no longer mounted, is no reason to stop serving."""
+        repo, deleted = self._settings.repo, False
+        with suppress(OSError):
+            deleted = not (repo / self._model).exists() and repo.stat().st_dev == self._device
+        if not deleted:
+            self._seen_at = time.monotonic()
+        return time.monotonic() - self._seen_at > _DELETED_AFTER_S
+
+    def _withdraw(self) -> None:
+        if self._version is not None:
+            self._drain()
+            self._say(f"{self._model}: unloaded, since its folder is gone")
+        self._stamp, self._version, self._retry_at, self._workers = None, None, math.inf, WorkerWatch()
 
     def _switch(self) -> None:
         self._say(f"{self._model}: loading")

@@ -50,6 +50,7 @@ class Settings:
     drain_timeout_s: float = 25
     must_load_all: bool = True
     triton_args: tuple[str, ...] = ()
+    max_http_bytes: int | None = None  # by default, what the repository's models can use
 
     @property
     def http_host(self) -> str:
@@ -72,24 +73,33 @@ class Settings:
     @property
     def is_exposed(self) -> bool:
         """Whether other machines can send requests in the clear."""
+        return not self.is_local and not self.tls
+
+    @property
+    def is_local(self) -> bool:
         try:
             address = ipaddress.ip_address(socket.gethostbyname(self.host))
         except (OSError, UnicodeError) as error:
             raise BoxwrightError(
                 f"--host takes an IPv4 address or a name for one, not {self.host!r}"
             ) from error
-        return not self.tls and not address.is_loopback
+        return address.is_loopback
 
 
 def check_ports(settings: Settings) -> None:
     """Triton finds out only after it has loaded every model."""
     if len({port for _, port in settings.endpoints.values()}) < len(settings.endpoints):
         raise BoxwrightError("the HTTP, gRPC and metrics ports must all differ")
-    for endpoint, (host, port) in settings.endpoints.items():
-        try:
-            socket.create_server((host, port)).close()
-        except OSError as error:
-            reason = (error.strerror or str(error)).partition(" (while")[0]
-            raise BoxwrightError(
-                f"cannot listen on {host}:{port}: {reason}; free it, or change --{endpoint}-port or --host"
-            ) from error
+    for endpoint in settings.endpoints:
+        check_port(settings, endpoint)
+
+
+def check_port(settings: Settings, endpoint: str) -> None:
+    host, port = settings.endpoints[endpoint]
+    try:
+        socket.create_server((host, port)).close()
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (while")[0]
+        raise BoxwrightError(
+            f"cannot listen on {host}:{port}: {reason}; free it, or change --{endpoint}-port or --host"
+        ) from error

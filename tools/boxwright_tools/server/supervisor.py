@@ -16,15 +16,27 @@ from dataclasses import replace
 from pathlib import Path
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.repository.reading import list_servable, list_versions, read_config
+from boxwright_tools.repository.reading import (
+    list_servable,
+    list_strays,
+    list_versions,
+    read_config,
+    readable_manifests,
+)
 from boxwright_tools.server.installation import assemble_backends, find_triton
 from boxwright_tools.server.model_supervisor import CHECK_INTERVAL_S, ModelSupervisor, Stamp, config_stamp
+from boxwright_tools.server.proxy.process import Proxy
+from boxwright_tools.server.request_size import max_http_bytes
 from boxwright_tools.server.settings import LOOPBACK, Settings, Tls, check_ports
 from boxwright_tools.server.triton_process import TritonProcess
 from boxwright_tools.server.worker_health import HangWatch
 
 # How long requests under way may hold up the restart after a fault.
 _FAULT_DRAIN_S = 2
+
+
+class _StartError(BoxwrightError):
+    pass
 
 
 class Server:
@@ -39,6 +51,7 @@ class Server:
         self._settings = settings
         self._say = say
         self._hung_last_time = False
+        self._strays: set[str] = set()
         self._stopping = False  # not an Event, whose lock a signal handler must not take
 
     def stop(self) -> None:
@@ -53,39 +66,60 @@ class Server:
     def run(self) -> None:
         found = find_triton()
         check_ports(self._settings)
-        with tempfile.TemporaryDirectory(prefix="boxwright-") as folder:
+        limit = self._settings.max_http_bytes or max_http_bytes(
+            readable_manifests(self._settings.repo).values()
+        )
+        settings = replace(self._settings, max_http_bytes=limit)
+        with (
+            tempfile.TemporaryDirectory(prefix="boxwright-") as folder,
+            Proxy(settings, limit, self._say) as proxy,
+        ):
             backends = Path(folder)
             assemble_backends(found, backends)
-            settings = self._settings
+            has_served = load_later = False
             while not self._stopping:
                 models = self._loadable_models(backends)
-                triton = TritonProcess(found, backends, settings, models, self._say)
+                if not models and not has_served:
+                    raise BoxwrightError(
+                        f"{settings.repo} has no model to serve: run `boxwright build`, or give --repo"
+                    )
+                at_start = {} if load_later else models
+                triton = TritonProcess(found, backends, settings, proxy.triton_ports, at_start, self._say)
                 self.pid = triton.pid
                 try:
                     if self._wait_until_ready(triton, list(models)):
                         # From now on one model that cannot load must not keep the others down.
-                        settings = replace(settings, must_load_all=False)
-                        self._supervise(triton, models)
+                        settings, has_served, load_later = replace(settings, must_load_all=False), True, False
+                        self._supervise(triton, proxy, dict.fromkeys(models) | at_start)
+                except _StartError as error:
+                    if load_later or not has_served:
+                        raise
+                    self._say(f"{error}; starting it again, to load each model by itself")
+                    load_later = True
                 finally:
                     triton.stop(gently=self._stopping and self.ready.is_set())
                     self.ready.clear()
 
     def _loadable_models(self, backends: Path) -> dict[str, Stamp]:
         repo = self._settings.repo
+        self._warn_of_strays()
         models = {}
         for name in list_servable(repo):
             stamp = config_stamp(repo, name)
-            config = stamp and read_config(repo / name)
-            needs_tensorrt = config and (config.platform == "tensorrt_plan" or config.backend == "tensorrt")
-            if needs_tensorrt and not (backends / "tensorrt").exists():
+            if _needs_tensorrt(repo / name) and not (backends / "tensorrt").exists():
                 self._say(
                     f"{name}: left out, since this Triton has no TensorRT backend; NVIDIA's container has"
                 )
             else:
                 models[name] = stamp
-        if not models:
-            raise BoxwrightError(f"{repo} has no model to serve: run `boxwright build`, or give --repo")
         return models
+
+    def _warn_of_strays(self) -> None:
+        with suppress(BoxwrightError, OSError):
+            strays = list_strays(self._settings.repo)
+            for name in sorted(strays.keys() - self._strays):
+                self._say(f"warning: {name} is left out, since {strays[name]}")
+            self._strays = set(strays)
 
     def _wait_until_ready(self, triton: TritonProcess, models: list[str]) -> bool:
         """Triton opens its ports once every model has loaded. False if this run of it is given up."""
@@ -98,11 +132,12 @@ class Server:
                 return True
             if not triton.running:
                 triton.stop(gently=False)
-                raise BoxwrightError(f"Triton did not start: {triton.complaint() or 'it gave no reason'}")
+                raise _StartError(f"Triton did not start: {triton.complaint() or f'it {triton.ending}'}")
             if triton.lacks_a_library() or watch.has_hung(triton.family()):
                 reason = triton.complaint() or watch.verdict
                 if self._hung_last_time:
-                    raise BoxwrightError(f"Triton did not start: {reason}")
+                    self._hung_last_time = False
+                    raise _StartError(f"Triton did not start: {reason}")
                 # Triton can hang on a repository that it loads at the next try.
                 self._say(f"{reason}; trying once more")
                 self._hung_last_time = True
@@ -110,8 +145,9 @@ class Server:
             time.sleep(CHECK_INTERVAL_S / 2)
         return False
 
-    def _supervise(self, triton: TritonProcess, loaded: dict[str, Stamp]) -> None:
+    def _supervise(self, triton: TritonProcess, proxy: Proxy, loaded: dict[str, Stamp]) -> None:
         """Returns when we are told to stop, or when Triton needs starting again."""
+        proxy.keep_open()
         leave = threading.Event()
         supervisors: dict[str, ModelSupervisor] = {}
         left_out = {
@@ -129,6 +165,8 @@ class Server:
         self._say(f"ready: gRPC on {self.grpc_url}, HTTP on {self.http_url}, metrics on {self.metrics_url}")
         self.ready.set()
         while not self._stopping and triton.running and not leave.wait(CHECK_INTERVAL_S):
+            proxy.keep_open()
+            self._warn_of_strays()
             supervise_new_models()
         stopping = self._stopping
         self._say("finishing the requests under way" if stopping else "starting Triton again")
@@ -138,12 +176,23 @@ class Server:
             supervisor.join(max(0.0, deadline - time.monotonic()))
             if stopping and not supervisor.drained:
                 self._say(f"{name}: still busy at the end of --drain-timeout, so some requests may fail")
+        # Asked last, because a Triton that crashes closes its ports before it has ended.
+        if not triton.running:
+            self._say(f"Triton {triton.ending}")
 
     def _listed(self) -> set[str]:
         """A repository that is briefly out of reach is no reason to stop serving."""
         with suppress(BoxwrightError, OSError):
             return set(list_servable(self._settings.repo))
         return set()
+
+
+def _needs_tensorrt(folder: Path) -> bool:
+    """A config that cannot be read is left for Triton to refuse."""
+    with suppress(BoxwrightError):
+        config = read_config(folder)
+        return bool(config.platform == "tensorrt_plan" or config.backend == "tensorrt")
+    return False
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,12 +16,15 @@ import psutil
 
 from boxwright_tools.server import arguments, exit_with_parent
 from boxwright_tools.server.control import Control
+from boxwright_tools.server.exit_status import describe_exit
 from boxwright_tools.server.installation import STUB, Triton
 from boxwright_tools.server.settings import Settings
 from boxwright_tools.server.worker_health import brief, with_descendants
 
 SHARED_MEMORY = Path("/dev/shm")
 MISSING_LIBRARY = "error while loading shared libraries: "
+# Newer Tritons refuse a client that tries to register a file whose name starts so.
+_RESERVED_SHM_PREFIX = "triton_python_backend_shm_region_"
 _EXIT_TIMEOUT_S = 5
 _LOG_LINES_KEPT = 2000
 _LOG_PREFIX = re.compile(r'^[EWI]\d{4} \S+ \d+ \S+\] "?|"$')
@@ -38,17 +41,18 @@ class TritonProcess:
         triton: Triton,
         backends: Path,
         settings: Settings,
+        local_ports: Mapping[str, int],
         models: Collection[str],
         on_log: Callable[[str], None],
     ) -> None:
         key = secrets.token_hex(16)
-        self._shm_prefix = f"boxwright_{secrets.token_hex(6)}_"
-        self.control = Control(settings, key)
+        self._shm_prefix = f"{_RESERVED_SHM_PREFIX}boxwright_{secrets.token_hex(6)}_"
+        self.control = Control(settings, key, local_ports["http"])
         self._log: deque[str] = deque(maxlen=_LOG_LINES_KEPT)
         self._child = subprocess.Popen(
             [
                 *(sys.executable, "-I", "-S", exit_with_parent.__file__, triton.executable),
-                *arguments.plain_arguments(settings, backends, key),
+                *arguments.plain_arguments(settings, backends, key, local_ports),
                 *arguments.supervised_arguments(settings, models, self._shm_prefix),
                 *settings.triton_args,
             ],
@@ -66,6 +70,11 @@ class TritonProcess:
     @property
     def running(self) -> bool:
         return self._child.poll() is None
+
+    @property
+    def ending(self) -> str:
+        """How it ended. Only for one that is not `running`."""
+        return describe_exit(self._child.wait())
 
     def family(self) -> list[psutil.Process]:
         """Triton, its workers and the processes that they have started."""

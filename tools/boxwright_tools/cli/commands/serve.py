@@ -41,6 +41,15 @@ def command(
         list[str] | None, typer.Option(help="Pass an option to tritonserver, as in --triton-arg=--id=a.")
     ] = None,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show Triton's whole log.")] = False,
+    max_http_bytes: Annotated[
+        int | None,
+        typer.Option(
+            min=1 << 20,
+            max=(1 << 31) - 1,
+            help="Refuse a larger HTTP body. By default it follows the models' limits.",
+            rich_help_panel="Security",
+        ),
+    ] = None,
 ) -> None:
     """Serve a repository on Triton, follow its new versions, and recover from faults."""
     from boxwright_tools.server.diagnostics import serving_warnings
@@ -62,8 +71,9 @@ def command(
         hang_timeout_s=hang_timeout,
         drain_timeout_s=drain_timeout,
         triton_args=tuple(triton_arg or ()),
+        max_http_bytes=max_http_bytes,
     )
-    for warning in serving_warnings(settings):
+    for warning in serving_warnings(settings, supervised=not print_command):
         log.print(f"warning: {warning}")
     if print_command:
         out.print(plain_command(settings))

@@ -1,0 +1,109 @@
+"""One damaged, stray or deleted folder keeps no other model down."""
+
+import os
+import shutil
+
+import pytest
+
+from boxwright_client import Client
+from boxwright_tools.repository import list_models, publish
+from boxwright_tools.repository.reading import list_servable, list_strays
+from tests.clients.scenes import numbered_file
+from tests.server.serve_process import serve
+from tests.support.graphs import blob_detector
+from tests.support.server import with_serving
+from tests.support.waiting import wait_until
+
+FUSED = with_serving(blob_detector(), layout="fused")
+DAMAGED = {"cut_manifest": "1/manifest.json", "cut_config": "config.pbtxt"}
+
+
+def add_strays(repo, original):
+    (repo / "notes" / "2026").mkdir(parents=True)
+    (repo / "notes" / "2026" / "plans.txt").touch()
+    shutil.copytree(repo / original, repo / f"{original}.bak")
+
+
+def answers(server, model):
+    wait_until(lambda: server.is_ready(model))
+    with Client(server.grpc_url) as client:
+        return client.detect(model, numbered_file(1)).labels == ["red"]
+
+
+def kill_triton(server):
+    server.lines.clear()
+    server.triton().kill()
+    wait_until(lambda: server.said("ready: ") or server.process.poll() is not None, 200)
+    assert server.process.poll() is None
+
+
+@pytest.fixture(scope="module")
+def repo(tmp_path_factory):
+    repo = tmp_path_factory.mktemp("repo")
+    for name in ("sound", *DAMAGED):
+        publish(repo, name, FUSED)
+    add_strays(repo, "sound")
+    return repo
+
+
+@pytest.fixture(scope="module")
+def server(repo):
+    with serve(repo) as server:
+        yield server
+
+
+def test_a_stray_folder_gets_one_warning(server):
+    assert answers(server, "sound")
+    assert [line for line in server.lines if "left out" in line] == [
+        "warning: notes is left out, since it has no config.pbtxt\n",
+        "warning: sound.bak is left out, since its config.pbtxt is for a model named 'sound'\n",
+    ]
+
+
+def test_another_backends_model_and_a_damaged_one_are_no_strays(tmp_path):
+    publish(tmp_path, "ours", FUSED)
+    add_strays(tmp_path, "ours")
+    (tmp_path / "ours" / "config.pbtxt").unlink()
+    (tmp_path / "theirs" / "1").mkdir(parents=True)
+    (tmp_path / "theirs" / "1" / "model.onnx").touch()
+    assert (list_servable(tmp_path), list_models(tmp_path)) == (["ours", "theirs"], ["ours"])
+    assert list(list_strays(tmp_path)) == ["notes", "ours.bak"]
+
+
+def test_after_a_kill_the_log_names_the_signal_and_damaged_models_keep_no_other_down(repo, server):
+    whole = {repo / name / file: (repo / name / file).read_bytes() for name, file in DAMAGED.items()}
+    for path, content in whole.items():
+        path.write_bytes(content[:10])
+    kill_triton(server)
+    assert server.said("Triton was killed by signal 9 (SIGKILL)")
+    assert answers(server, "sound")
+    for name, file in DAMAGED.items():
+        assert not server.is_ready(name)
+        wait_until(lambda file=file, name=name: server.said(f"{name}/{file}"))
+    for path, content in whole.items():
+        path.write_bytes(content)
+    assert answers(server, "cut_config")
+
+
+def test_a_deleted_model_is_unloaded_and_may_be_built_again(repo, server):
+    publish(repo, "brief", blob_detector())
+    assert answers(server, "brief")
+    shutil.rmtree(repo / "brief")
+    wait_until(lambda: server.said("brief: unloaded"))
+    assert not server.is_ready("brief")
+    assert not [worker for worker in server.triton().children() if "brief" in " ".join(worker.cmdline())]
+    publish(repo, "brief", FUSED)
+    assert answers(server, "brief")
+    assert answers(server, "sound")
+
+
+@pytest.mark.slow
+def test_a_model_that_hangs_a_later_start_keeps_no_other_down(tmp_path):
+    for name in ("sound", "stuck"):
+        publish(tmp_path, name, FUSED)
+    with serve(tmp_path, "--hang-timeout=2") as server:
+        graph = tmp_path / "stuck" / "1" / "model.onnx"
+        graph.unlink()
+        os.mkfifo(graph)
+        kill_triton(server)
+        assert answers(server, "sound")

@@ -1,0 +1,185 @@
+"""Reads each request whole, checks it, and sends Triton a plain one in its place."""
+
+import asyncio
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+
+import aiohttp
+import msgspec
+from aiohttp import hdrs, web
+from aiohttp.http import HttpProcessingError
+from multidict import CIMultiDict, istr
+from yarl import URL
+
+from boxwright_tools.server.proxy import bodies
+from boxwright_tools.server.proxy.bodies import BadRequestError
+
+_JSON_LENGTH = istr("Inference-Header-Content-Length")
+_PATH = re.compile(r"(/[\w.~%:@+=,-]*){1,8}", re.ASCII)
+_MODEL_ACTION = re.compile(
+    r"(?P<model>/v2/models/[^/]+(/versions/\d+)?)/(?P<action>infer|generate(_stream)?)"
+)
+# These describe one connection or one body. Triton also copies a form's body onto its stack, inflates a
+# compressed one with no limit, and aborts on a weight in Accept-Encoding that is out of range.
+_NOT_PASSED_ON = frozenset(
+    {
+        *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect", "host"),
+        *("content-length", "content-type", "content-encoding", "accept-encoding", _JSON_LENGTH.lower()),
+    }
+)
+_BODIES_HELD = 4  # of the largest size
+_SMALL_BODY_BYTES = 1 << 20
+_SILENCE_LIMIT_S = 60
+_ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
+
+
+class _RefusalError(Exception):
+    def __init__(self, status: HTTPStatus, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Relay:
+    """An aiohttp handler for one of Triton's ports. Its own errors have the form of Triton's."""
+
+    def __init__(self, session: aiohttp.ClientSession, port: int, max_body_bytes: int) -> None:
+        self._session = session
+        self._triton = f"http://127.0.0.1:{port}"
+        self._max_body_bytes = max_body_bytes
+        self._held_bytes = 0
+
+    async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
+        try:
+            with self._holding() as received:
+                return await self._answer(request, received)
+        except BadRequestError as error:
+            return _error(HTTPStatus.BAD_REQUEST, str(error))
+        except _RefusalError as error:
+            return _error(error.status, str(error))
+        except aiohttp.ClientError:
+            return _error(HTTPStatus.SERVICE_UNAVAILABLE, "Triton is starting again, or stopping")
+
+    async def _answer(self, request: web.BaseRequest, received: bytearray) -> web.Response:
+        path = request.rel_url.raw_path
+        if not _PATH.fullmatch(path):
+            raise _RefusalError(HTTPStatus.NOT_FOUND, "Not Found")
+        if request.method not in (hdrs.METH_GET, hdrs.METH_POST):
+            raise _RefusalError(HTTPStatus.METHOD_NOT_ALLOWED, "Method Not Allowed")
+        route = _MODEL_ACTION.fullmatch(path)
+        if route and route["action"] != "infer":
+            raise _RefusalError(HTTPStatus.NOT_IMPLEMENTED, "the generate routes are closed: use infer")
+        headers = CIMultiDict(
+            (name, value) for name, value in request.headers.items() if _passes(name, value)
+        )
+        if route and request.method == hdrs.METH_POST:
+            await self._read(request, self._max_body_bytes, received)
+            body, json_length, classified = _checked_inference(received, request.headers.get(_JSON_LENGTH))
+            headers[_JSON_LENGTH] = str(json_length)
+            if classified:
+                await self._refuse_classified_bytes(route["model"], classified, headers)
+        else:
+            await self._read(request, bodies.MAX_DESCRIPTION_BYTES, received)
+            body = bodies.checked_json(bytes(received))
+        response = await self._send(request.method, path, headers, body)
+        if route:
+            _mend(response)
+            if hdrs.ACCEPT_ENCODING in request.headers:
+                response.enable_compression()
+        return response
+
+    @contextmanager
+    def _holding(self) -> Iterator[bytearray]:
+        received = bytearray()
+        try:
+            yield received
+        finally:
+            self._held_bytes -= len(received)
+
+    async def _read(self, request: web.BaseRequest, limit: int, body: bytearray) -> None:
+        """Chunks are joined and compression is undone, so the limit is on what Triton would hold."""
+        _check_size(request.content_length or 0, limit)
+        if request.headers.get(hdrs.EXPECT, "").lower() == "100-continue" and request.transport:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        content, inflater = request.content, _inflater(request.headers.get(hdrs.CONTENT_ENCODING, ""))
+        try:
+            while not content.at_eof():
+                part = content.read_nowait() or await asyncio.wait_for(content.readany(), _SILENCE_LIMIT_S)
+                if inflater:
+                    part = b"" if inflater.eof else inflater.decompress(part, limit + 1 - len(body))
+                body += part
+                self._held_bytes += len(part)
+                _check_size(len(body), limit)
+                if len(body) > _SMALL_BODY_BYTES and self._held_bytes > _BODIES_HELD * self._max_body_bytes:
+                    raise _RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, "too many large requests at once")
+        except asyncio.TimeoutError:
+            raise _RefusalError(HTTPStatus.REQUEST_TIMEOUT, "the rest of the body did not come") from None
+        except (web.RequestPayloadError, HttpProcessingError, ConnectionError, zlib.error):
+            raise BadRequestError("the body is cut short, or not encoded as its headers say") from None
+
+    async def _refuse_classified_bytes(self, model: str, names: list[str], headers: CIMultiDict[str]) -> None:
+        """Triton would divide by the size of an element, which for BYTES is 0."""
+        async with self._session.get(URL(self._triton + model, encoded=True), headers=headers) as reply:
+            metadata = msgspec.json.decode(await reply.read())
+        if reply.status != HTTPStatus.OK:
+            raise _RefusalError(HTTPStatus(reply.status), metadata["error"])
+        numeric = {output["name"] for output in metadata["outputs"] if output["datatype"] != "BYTES"}
+        if not numeric.issuperset(names):
+            raise BadRequestError("only a model's numeric outputs can be asked for as classifications")
+
+    async def _send(self, method: str, path: str, headers: CIMultiDict[str], body: bytes) -> web.Response:
+        url = URL(self._triton + path, encoded=True)
+        async with self._session.request(
+            method, url, headers=headers, data=body or None, allow_redirects=False
+        ) as reply:
+            response = web.Response(status=reply.status, headers=reply.headers, body=await reply.read())
+        del response.headers[hdrs.CONTENT_LENGTH]
+        return response
+
+
+def _passes(name: str, value: str) -> bool:
+    return name.lower() not in _NOT_PASSED_ON and value.isascii() and value.isprintable()
+
+
+def _inflater(encoding: str) -> "zlib._Decompress | None":
+    if encoding in ("", "identity"):
+        return None
+    if encoding not in ("gzip", "deflate"):
+        raise _RefusalError(HTTPStatus.NOT_IMPLEMENTED, "Unsupported compression type")
+    return zlib.decompressobj(_ZLIB_OR_GZIP)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        fix = "" if limit <= bodies.MAX_DESCRIPTION_BYTES else ": send less, or raise --max-http-bytes"
+        raise _RefusalError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body is over {limit:,} bytes{fix}")
+
+
+def _checked_inference(body: bytearray, stated: str | None) -> tuple[bytes, int, list[str]]:
+    """The body for Triton, the length of its JSON, and the outputs that it wants as classifications."""
+    if stated is not None and not (re.fullmatch("[0-9]{1,12}", stated) and int(stated) <= len(body)):
+        raise BadRequestError(f"{_JSON_LENGTH} must be from 0 to {len(body)}, not {stated!r:.40}")
+    length = len(body) if stated is None else int(stated)
+    if not length:  # the whole body is one tensor
+        return bytes(body), 0, []
+    text, classified = bodies.checked_inference(body, length)
+    whole = text if length == len(body) else b"".join([text, memoryview(body)[length:]])
+    return whole, len(text), classified
+
+
+def _mend(response: web.Response) -> None:
+    body = response.body
+    if response.status == HTTPStatus.OK and isinstance(body, bytes):
+        response.body = mended = bodies.without_repeated_parameters(body)
+        if _JSON_LENGTH in response.headers:
+            response.headers[_JSON_LENGTH] = str(
+                int(response.headers[_JSON_LENGTH]) + len(mended) - len(body)
+            )
+
+
+def _error(status: HTTPStatus, message: str) -> web.Response:
+    return web.Response(
+        status=status, body=msgspec.json.encode({"error": message}), content_type="application/json"
+    )
