@@ -9,9 +9,10 @@ SUITABLE := import sys, ensurepip; sys.exit(not (3, 10) <= sys.version_info[:2] 
 PYTHON ?= python3 python3.12 python3.11 python3.10
 
 # Tests check our calls against these builds of TensorRT's Python API, which install without its libraries.
-BINDINGS := $(if $(filter x86_64,$(shell uname -m)),10.3 10 11 rtx-1.6)
+BINDINGS := $(if $(filter x86_64,$(shell uname -m)),10.3 10 11.1 11 rtx-1.6)
 BINDINGS_10.3 := tensorrt-cu12-bindings==10.3.0
 BINDINGS_10 := tensorrt-cu13-bindings==10.13.3.9.post1
+BINDINGS_11.1 := tensorrt-cu13-bindings==11.1.0.106
 BINDINGS_11 := tensorrt-cu13-bindings==11.4.0.106
 BINDINGS_rtx-1.6 := tensorrt-rtx-cu13-bindings==1.6.1.120
 

@@ -46,7 +46,10 @@ services:
     <<: *server
     profiles: [jetson]
     image: boxwright:jetson
-    build: { context: .., dockerfile: docker/jetson.Dockerfile }
+    build:
+      context: ..
+      dockerfile: docker/jetson.Dockerfile
+      args: { RENDER_GID: "${RENDER_GID:-104}" } # the number of the board's render group
     runtime: nvidia
     shm_size: 512mb
 

@@ -1,15 +1,17 @@
 # From the repository's root: docker build -f docker/gpu.Dockerfile -t boxwright:gpu .
-# 25.06 has Ubuntu 24.04, Python 3.12, NumPy 1, CUDA 12.9 and TensorRT 10.11.0.33.
-FROM nvcr.io/nvidia/tritonserver:25.06-py3
+# 26.07 has Triton 2.71, Python 3.12, CUDA 13.3 and TensorRT 11.1.0.106.
+FROM nvcr.io/nvidia/tritonserver:26.07-py3
+
+# pip cannot replace the packages that the distribution installed. The base has virtualenv, but no venv.
+RUN python3 -m virtualenv /opt/boxwright
+ENV PATH=/opt/boxwright/bin:$PATH
 
 # The base has TensorRT's libraries but not its Python API, which must be of the same version.
 RUN python3 -m pip install --no-cache-dir --no-deps \
-    tensorrt-cu12==10.11.0.33 tensorrt-cu12-bindings==10.11.0.33
+    tensorrt-cu13==11.1.0.106 tensorrt-cu13-bindings==11.1.0.106
 
-# The lock gives the tested versions, except of CUDA's packages: there it has CUDA 13.
-RUN --mount=target=/source --mount=type=tmpfs,target=/scratch \
-    grep -vE '^(cuda|nvidia)-' /source/requirements/dev.txt > /scratch/versions.txt \
-    && python3 -m pip install --no-cache-dir --constraint /scratch/versions.txt '/source[backend,cuda12]'
+RUN --mount=target=/source \
+    python3 -m pip install --no-cache-dir --constraint /source/requirements/dev.txt '/source[backend,cuda]'
 
 RUN boxwright install-backend /opt/tritonserver/backends
 RUN install -d -o 1000 -g 1000 /models /cache

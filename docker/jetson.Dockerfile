@@ -14,8 +14,13 @@ RUN --mount=target=/source --mount=type=tmpfs,target=/scratch \
 RUN boxwright install-backend /opt/tritonserver/backends
 RUN install -d -o 1000 -g 1000 /models /cache
 
-# On Jetson, the GPU's device files belong to the video group.
-USER 1000:video
+# The GPU's device files belong to the board's video and render groups. Only the first has a fixed number.
+ARG RENDER_GID=104
+RUN groupadd --non-unique --gid "$RENDER_GID" board-render \
+    && usermod --append --groups video,board-render "$(id --name --user 1000)"
+
+# With a group named here, Docker would drop the others.
+USER 1000
 # ONNX Runtime would otherwise report to Microsoft.
 ENV ORT_DISABLE_TELEMETRY=1
 ENV BOXWRIGHT_CACHE_DIR=/cache

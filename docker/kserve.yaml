@@ -10,6 +10,10 @@ metadata:
 spec:
   predictor:
     minReplicas: 1
+    # The new pod needs the old one's GPU. With one to spare, swap the numbers.
+    deploymentStrategy:
+      type: RollingUpdate
+      rollingUpdate: { maxSurge: 0, maxUnavailable: 1 }
     # The pause before SIGTERM, then the server's drain.
     terminationGracePeriodSeconds: 60
     containers:

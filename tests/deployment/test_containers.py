@@ -39,6 +39,7 @@ def test_image_serves_on_its_exposed_ports_as_a_plain_user(image):
 @pytest.mark.parametrize("image", IMAGES)
 def test_compose_service_matches_its_image(image):
     service, dockerfile = compose_service(image), Dockerfile(image)
+    assert service["build"].pop("args", {}) == dict(argument.split("=") for argument in dockerfile.all("ARG"))
     assert service["build"] == {"context": str(CHECKOUT), "dockerfile": f"docker/{image}.Dockerfile"}
     assert [str(port["target"]) for port in service["ports"]] == dockerfile.last("EXPOSE").split()
     assert {port["host_ip"] for port in service["ports"]} == {"127.0.0.1"}
@@ -47,6 +48,26 @@ def test_compose_service_matches_its_image(image):
     assert [volume["target"] for volume in service["volumes"]] == [repo, cache]
     assert int(service["shm_size"]) >= 512 << 20
     assert int(re.fullmatch(r"(\d+)s", service["stop_grace_period"])[1]) > Settings.drain_timeout_s
+
+
+def test_gpu_image_has_a_mended_triton_and_a_tensorrt_that_our_calls_are_checked_against():
+    dockerfile = Dockerfile("gpu")
+    assert re.search(r"tritonserver:(\d\d\.\d\d)-", dockerfile.last("FROM"))[1] >= "26.07"
+    (bindings,) = re.findall(r"tensorrt-\S+-bindings==\S+", " ".join(dockerfile.all("RUN")))
+    assert f":= {bindings}\n" in (CHECKOUT / "Makefile").read_text()
+
+
+def test_gpu_image_installs_into_a_virtual_environment():
+    dockerfile = Dockerfile("gpu")
+    folder = dockerfile.all("RUN")[0].removeprefix("python3 -m virtualenv ")
+    assert f"PATH={folder}/bin:$PATH" in dockerfile.all("ENV")
+
+
+def test_jetson_images_user_keeps_the_groups_of_the_gpus_device_files():
+    dockerfile = Dockerfile("jetson")
+    assert re.search(r'--gid "\$RENDER_GID" (\S+) .* --groups video,\1 ', dockerfile.last("RUN"))
+    assert dockerfile.last("USER") == "1000"
+    assert compose_service("jetson", RENDER_GID="993")["build"]["args"] == {"RENDER_GID": "993"}
 
 
 def test_compose_gives_the_gpu_to_the_services_that_use_it():

@@ -47,7 +47,7 @@ def moved(text, root):
 def install_steps(dockerfile, root):
     """Creating users and giving them folders would change this machine, so those steps are left out."""
     steps = [re.sub(r"--mount=\S+", "", step) for step in dockerfile.all("RUN")]
-    kept = [step for step in steps if not step.startswith(("useradd", "install -d"))]
+    kept = [step for step in steps if not step.startswith(("useradd", "groupadd", "install -d"))]
     return [moved(step, root) for step in kept]
 
 
@@ -55,11 +55,12 @@ def install_steps(dockerfile, root):
 def test_image_installs_serves_and_stops(image, root):
     dockerfile = Dockerfile(image)
     run(require_python("3.12"), "-m", "venv", root / "usr")
-    path = f"{root}/usr/bin:/usr/bin:/bin"
+    path, steps = f"{root}/usr/bin:/usr/bin:/bin", install_steps(dockerfile, root)
+    if image == "gpu":  # the base image has virtualenv, and the wheel stands in for its Triton
+        path = moved(dockerfile.all("ENV")[0], root).removeprefix("PATH=").replace("$PATH", path)
+        steps[:1] = ["pip install virtualenv", steps[0], "pip install --no-deps nvidia-pytriton==0.7.0"]
     building = os.environ | {"PATH": path}
-    if image == "gpu":  # the wheel stands in for the base image's Triton
-        run("pip", "install", "--no-deps", "nvidia-pytriton==0.7.0", env=building)
-    for step in install_steps(dockerfile, root):
+    for step in steps:
         run("sh", "-c", step, env=building)
 
     variable, _, value = moved(dockerfile.last("ENV"), root).partition("=")

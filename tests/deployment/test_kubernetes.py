@@ -85,6 +85,12 @@ def test_gpus_join_the_users_limits(variant, limits):
     assert container["resources"].get("limits") == limits
 
 
+@pytest.mark.parametrize(("values", "surge"), [({}, 0), ({"spareGpu": "true"}, 1), ({"gpus": 0}, 1)])
+def test_an_upgrade_waits_for_no_gpu_that_an_old_pod_holds(values, surge):
+    strategy = render(values)["Deployment", "eyes-server"]["spec"]["strategy"]
+    assert strategy["rollingUpdate"] == {"maxSurge": surge, "maxUnavailable": 1 - surge}
+
+
 def test_autoscaler_owns_the_replica_count_and_reads_the_adapters_metric():
     objects = render({"autoscaling.enabled": "true"})
     scaler = objects["HorizontalPodAutoscaler", "eyes-server"]["spec"]
@@ -95,7 +101,9 @@ def test_autoscaler_owns_the_replica_count_and_reads_the_adapters_metric():
 
 
 def test_kserve_predictor_is_a_valid_pod_that_runs_real_commands():
-    predictor = {key: value for key, value in KSERVE["spec"]["predictor"].items() if key != "minReplicas"}
+    predictor = dict(KSERVE["spec"]["predictor"])
+    del predictor["minReplicas"]
+    assert predictor.pop("deploymentStrategy")["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": KSERVE["metadata"], "spec": predictor}
     kubernetes_validate.validate(pod, "1.37", strict=True)
     _check_commands(predictor["containers"][0])

@@ -13,6 +13,8 @@ engineCache:
 
 replicas: 1 # unless autoscaling is enabled
 gpus: 1 # for each pod; 0 for the CPU image
+# An upgrade stops each pod before it starts the next, which needs its GPUs. With GPUs to spare, it starts the new one first.
+spareGpu: false
 resources:
   requests:
     cpu: "4"

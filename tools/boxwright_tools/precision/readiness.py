@@ -28,6 +28,8 @@ def check_request(manifest: Manifest, asked: BuilderOptions, precision: Precisio
         )
     if asked.shapes and isinstance(manifest.model, Detector):
         raise BoxwrightError("--shape is for --tensors; a detector has --size, --max-batch and --usual-batch")
+    if precision == "fp8" and serving.target == "jetson":
+        raise BoxwrightError("fp8 needs compute capability 8.9 or later, and Jetson Orin has 8.7: use int8")
     if precision == "fp8" and _builds_here(manifest):
         gpu = find_gpus()[0]
         if gpu.capability < _FIRST_FP8_CAPABILITY:

@@ -8,6 +8,10 @@ spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
   {{- end }}
+  {{- $surge := ternary 0 1 (and (not .Values.spareGpu) (gt (int .Values.gpus) 0)) }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: { maxSurge: {{ $surge }}, maxUnavailable: {{ sub 1 $surge }} }
   progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
   selector:
     matchLabels: {{- $labels | nindent 6 }}

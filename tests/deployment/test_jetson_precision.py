@@ -1,0 +1,13 @@
+import pytest
+
+from boxwright.manifest import BuilderOptions, Serving
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.precision.readiness import check_request
+from tests.support.graphs import blob_detector
+
+
+def test_fp8_is_refused_for_orin_and_the_precision_that_it_suggests_is_not():
+    manifest = blob_detector(serving=Serving(layout="fused", device="gpu", target="jetson")).manifest
+    with pytest.raises(BoxwrightError, match=r"Orin has 8\.7: use int8"):
+        check_request(manifest, BuilderOptions(), "fp8")
+    check_request(manifest, BuilderOptions(), "int8")
