@@ -97,6 +97,8 @@ class Server:
                     self._say(f"{error}; starting it again, to load each model by itself")
                     load_later = True
                 finally:
+                    if self._stopping:
+                        proxy.stop()  # its idle connections would hold up Triton's exit
                     triton.stop(gently=self._stopping and self.ready.is_set())
                     self.ready.clear()
 

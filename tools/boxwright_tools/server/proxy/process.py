@@ -16,6 +16,8 @@ ENDPOINTS = ("http", "metrics")
 _CORES_A_PROCESS = 4
 _MOST_PROCESSES = 4
 _EXIT_TIMEOUT_S = 7
+# By default glibc maps and unmaps asyncio's buffer for each read of a socket.
+_TUNABLES = f"glibc.malloc.mmap_threshold={1 << 20}:glibc.malloc.trim_threshold={8 << 20}"
 
 
 class Proxy:
@@ -37,7 +39,12 @@ class Proxy:
 
     def __exit__(self, *exception: object) -> None:
         with self._stack:
-            _stop(self._children)
+            self.stop()
+
+    def stop(self) -> None:
+        """Replies that are on their way still arrive."""
+        children, self._children = self._children, []
+        _stop(children)
 
     def keep_open(self) -> None:
         """The first call opens the ports."""
@@ -60,7 +67,9 @@ class Proxy:
         holder = self._stack.enter_context(socket.socket())
         holder.bind((LOOPBACK, 0))
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        return int(holder.getsockname()[1])
+        port = int(holder.getsockname()[1])
+        is_public = any(port == public for _, public in self._settings.endpoints.values())
+        return self._reserve_port() if is_public else port
 
     def _open(self, child: "subprocess.Popen[bytes]") -> None:
         assert child.stdin is not None and child.stdout is not None
@@ -76,11 +85,12 @@ class Proxy:
 
 
 def _start() -> "subprocess.Popen[bytes]":
+    python_path = os.pathsep.join(filter(os.path.isabs, sys.path))
     return subprocess.Popen(
         [sys.executable, "-m", f"{__package__}.main"],
         bufsize=0,
         cwd="/",  # `-m` would import from the user's folder
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
+        env=os.environ | {"PYTHONPATH": python_path, "GLIBC_TUNABLES": _TUNABLES},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         start_new_session=True,  # Ctrl-C must reach `serve` alone, so that it can drain first

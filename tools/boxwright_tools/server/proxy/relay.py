@@ -7,18 +7,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 
-import aiohttp
 import msgspec
-from aiohttp import hdrs, web
+from aiohttp import StreamReader, hdrs, web
 from aiohttp.http import HttpProcessingError
-from multidict import CIMultiDict, istr
-from yarl import URL
 
 from boxwright_tools.server.proxy import bodies
 from boxwright_tools.server.proxy.bodies import BadRequestError
+from boxwright_tools.server.proxy.upstream import Reply, UnreachableError, Upstream
 
-_JSON_LENGTH = istr("Inference-Header-Content-Length")
+_JSON_LENGTH = "Inference-Header-Content-Length"
 _PATH = re.compile(r"(/[\w.~%:@+=,-]*){1,8}", re.ASCII)
+_HEADER = re.compile(r"[\w-]+:[!-~][ -~]*", re.ASCII)
 _MODEL_ACTION = re.compile(
     r"(?P<model>/v2/models/[^/]+(/versions/\d+)?)/(?P<action>infer|generate(_stream)?)"
 )
@@ -45,9 +44,8 @@ class _RefusalError(Exception):
 class Relay:
     """An aiohttp handler for one of Triton's ports. Its own errors have the form of Triton's."""
 
-    def __init__(self, session: aiohttp.ClientSession, port: int, max_body_bytes: int) -> None:
-        self._session = session
-        self._triton = f"http://127.0.0.1:{port}"
+    def __init__(self, triton: Upstream, max_body_bytes: int) -> None:
+        self._triton = triton
         self._max_body_bytes = max_body_bytes
         self._held_bytes = 0
 
@@ -59,7 +57,7 @@ class Relay:
             return _error(HTTPStatus.BAD_REQUEST, str(error))
         except _RefusalError as error:
             return _error(error.status, str(error))
-        except aiohttp.ClientError:
+        except UnreachableError:
             return _error(HTTPStatus.SERVICE_UNAVAILABLE, "Triton is starting again, or stopping")
 
     async def _answer(self, request: web.BaseRequest, received: bytearray) -> web.Response:
@@ -71,23 +69,22 @@ class Relay:
         route = _MODEL_ACTION.fullmatch(path)
         if route and route["action"] != "infer":
             raise _RefusalError(HTTPStatus.NOT_IMPLEMENTED, "the generate routes are closed: use infer")
-        headers = CIMultiDict(
-            (name, value) for name, value in request.headers.items() if _passes(name, value)
-        )
+        headers = [(name, value) for name, value in request.headers.items() if _passes(name, value)]
         if route and request.method == hdrs.METH_POST:
             await self._read(request, self._max_body_bytes, received)
             body, json_length, classified = _checked_inference(received, request.headers.get(_JSON_LENGTH))
-            headers[_JSON_LENGTH] = str(json_length)
+            headers.append((_JSON_LENGTH, str(json_length)))
             if classified:
                 await self._refuse_classified_bytes(route["model"], classified, headers)
         else:
             await self._read(request, bodies.MAX_DESCRIPTION_BYTES, received)
             body = bodies.checked_json(bytes(received))
-        response = await self._send(request.method, path, headers, body)
-        if route:
-            _mend(response)
-            if hdrs.ACCEPT_ENCODING in request.headers:
-                response.enable_compression()
+        reply = await self._triton.send(request.method, path, headers, body)
+        if route and reply.status == HTTPStatus.OK:
+            reply = _mended(reply)
+        response = web.Response(status=reply.status, headers=reply.headers, body=reply.body)
+        if route and request.headers.get(hdrs.ACCEPT_ENCODING, "identity") != "identity":
+            response.enable_compression()
         return response
 
     @contextmanager
@@ -106,7 +103,7 @@ class Relay:
         content, inflater = request.content, _inflater(request.headers.get(hdrs.CONTENT_ENCODING, ""))
         try:
             while not content.at_eof():
-                part = content.read_nowait() or await asyncio.wait_for(content.readany(), _SILENCE_LIMIT_S)
+                part = content.read_nowait() or await _next_part(content)
                 if inflater:
                     part = b"" if inflater.eof else inflater.decompress(part, limit + 1 - len(body))
                 body += part
@@ -114,33 +111,36 @@ class Relay:
                 _check_size(len(body), limit)
                 if len(body) > _SMALL_BODY_BYTES and self._held_bytes > _BODIES_HELD * self._max_body_bytes:
                     raise _RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, "too many large requests at once")
-        except asyncio.TimeoutError:
+        except TimeoutError:
             raise _RefusalError(HTTPStatus.REQUEST_TIMEOUT, "the rest of the body did not come") from None
         except (web.RequestPayloadError, HttpProcessingError, ConnectionError, zlib.error):
             raise BadRequestError("the body is cut short, or not encoded as its headers say") from None
 
-    async def _refuse_classified_bytes(self, model: str, names: list[str], headers: CIMultiDict[str]) -> None:
+    async def _refuse_classified_bytes(
+        self, model: str, names: list[str], headers: list[tuple[str, str]]
+    ) -> None:
         """Triton would divide by the size of an element, which for BYTES is 0."""
-        async with self._session.get(URL(self._triton + model, encoded=True), headers=headers) as reply:
-            metadata = msgspec.json.decode(await reply.read())
+        reply = await self._triton.send(hdrs.METH_GET, model, headers)
+        metadata = msgspec.json.decode(reply.body)
         if reply.status != HTTPStatus.OK:
             raise _RefusalError(HTTPStatus(reply.status), metadata["error"])
         numeric = {output["name"] for output in metadata["outputs"] if output["datatype"] != "BYTES"}
         if not numeric.issuperset(names):
             raise BadRequestError("only a model's numeric outputs can be asked for as classifications")
 
-    async def _send(self, method: str, path: str, headers: CIMultiDict[str], body: bytes) -> web.Response:
-        url = URL(self._triton + path, encoded=True)
-        async with self._session.request(
-            method, url, headers=headers, data=body or None, allow_redirects=False
-        ) as reply:
-            response = web.Response(status=reply.status, headers=reply.headers, body=await reply.read())
-        del response.headers[hdrs.CONTENT_LENGTH]
-        return response
+
+async def _next_part(content: StreamReader) -> bytes:
+    """`asyncio.wait_for` would start a task for each."""
+    timer = asyncio.get_running_loop().call_later(_SILENCE_LIMIT_S, content.set_exception, TimeoutError())
+    try:
+        return await content.readany()
+    finally:
+        timer.cancel()
 
 
 def _passes(name: str, value: str) -> bool:
-    return name.lower() not in _NOT_PASSED_ON and value.isascii() and value.isprintable()
+    """Triton's parser is stricter than ours, and hangs up on what it cannot read."""
+    return name.lower() not in _NOT_PASSED_ON and _HEADER.fullmatch(f"{name}:{value}") is not None
 
 
 def _inflater(encoding: str) -> "zlib._Decompress | None":
@@ -169,14 +169,11 @@ def _checked_inference(body: bytearray, stated: str | None) -> tuple[bytes, int,
     return whole, len(text), classified
 
 
-def _mend(response: web.Response) -> None:
-    body = response.body
-    if response.status == HTTPStatus.OK and isinstance(body, bytes):
-        response.body = mended = bodies.without_repeated_parameters(body)
-        if _JSON_LENGTH in response.headers:
-            response.headers[_JSON_LENGTH] = str(
-                int(response.headers[_JSON_LENGTH]) + len(mended) - len(body)
-            )
+def _mended(reply: Reply) -> Reply:
+    length = int(reply.headers.get(_JSON_LENGTH, len(reply.body)))
+    text = bodies.without_repeated_parameters(reply.body[:length])
+    headers = reply.headers | ({_JSON_LENGTH: str(len(text))} if _JSON_LENGTH in reply.headers else {})
+    return Reply(reply.status, headers, text + reply.body[length:])
 
 
 def _error(status: HTTPStatus, message: str) -> web.Response:
