@@ -4,12 +4,14 @@ import os
 import shutil
 
 import pytest
+from tritonclient.grpc import service_pb2
 
 from boxwright_client import Client
 from boxwright_tools.repository import list_models, publish
 from boxwright_tools.repository.reading import list_servable, list_strays
 from tests.clients.scenes import numbered_file
 from tests.server.serve_process import serve
+from tests.server.traffic import Case, connection
 from tests.support.graphs import blob_detector
 from tests.support.server import with_serving
 from tests.support.waiting import wait_until
@@ -83,6 +85,16 @@ def test_after_a_kill_the_log_names_the_signal_and_damaged_models_keep_no_other_
     for path, content in whole.items():
         path.write_bytes(content)
     assert answers(server, "cut_config")
+
+
+def test_a_grpc_request_that_ends_an_old_tritons_worker_costs_only_a_restart(server):
+    request = service_pb2.ModelInferRequest(model_name="sound", raw_input_contents=[b""])
+    request.inputs.add(name="frame", datatype="UINT8", shape=[1, 2**32, 2**32, 3])
+    with Client(server.grpc_url, timeout_s=200) as client, connection(server.grpc_url) as send:
+        client.model_info("sound")
+        assert send(Case(request.SerializeToString(), None)).exception()
+        assert client.detect("sound", numbered_file(1)).labels == ["red"]
+    assert answers(server, "sound")
 
 
 def test_a_deleted_model_is_unloaded_and_may_be_built_again(repo, server):
