@@ -4,13 +4,14 @@ import json
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
-from comparison import builds, cpu_line, limits, memory, ours, report, rivals
+from comparison import builds, contenders, cpu_line, limits, memory, ours, report, rivals
+from comparison.servers import python_for
 from comparison.study import CORES, Study
 
 from boxwright.cuda.probe import find_gpus
@@ -22,19 +23,19 @@ from boxwright_tools.measuring.workload import read_pictures
 
 # Each part, and the models that it needs built.
 _PARTS = {
-    "fused": ["fused"],
-    "low-score": ["fused"],
+    **contenders.CONTENDERS,
     "1080p": ["fused"],
-    "bound": ["fused"],
-    "baseline": ["stock"],
+    "low-score": ["fused"],
+    "large-pictures": ["ensemble", "fused"],
+    "three-models": ["ensemble"],
+    "limits": ["batch-32"],
+    "jetson": ["jetson", "other-jetson"],
     "client-side": ["stock"],
-    "ensemble": ["ensemble"],
-    "limits": ["fused"],
-    "memory": ["fused"],
     "cpu": list(cpu_line.MODELS),
     "report": [],
 }
-_SECONDS = {"gpu": 2.4, "cpu": 8.0}
+_GPU_PARTS = ("no-jpeg-engines", "large-pictures", "three-models", "jetson")
+_SECONDS = {"gpu": 1.5, "cpu": 8.0}
 
 
 def compare(
@@ -43,16 +44,20 @@ def compare(
     folder: Annotated[Path, typer.Option("--out", help="For the results. Those already there are added to.")],
     device: Literal["gpu", "cpu"] = "gpu",
     only: Annotated[
-        str | None, typer.Option(help=f"Some of {','.join(_PARTS)}. Default: all but cpu.")
+        str | None, typer.Option(help=f"Some of {','.join(_PARTS)}. Default: all that apply, but cpu.")
     ] = None,
     annotations: Annotated[
         Path | None, typer.Option(exists=True, help="COCO instances, to score AP.")
+    ] = None,
+    against: Annotated[
+        Path | None, typer.Option(help="Another checkout of Boxwright, as a contender.")
     ] = None,
     reference_ap: Annotated[float | None, typer.Option(help="The exporter's own AP on those images.")] = None,
     seconds: Annotated[float | None, typer.Option(min=0.1, help="For each final run.")] = None,
 ) -> None:
     """Write results.json, results.md and results.svg."""
-    parts = only.replace(",", " ").split() if only else [part for part in _PARTS if part != "cpu"]
+    parts = only.replace(",", " ").split() if only else _usual_parts(device)
+    parts = [part for part in parts if against or not part.startswith("other-")]
     if unknown := set(parts) - set(_PARTS):
         raise typer.BadParameter(f"there is no part {min(unknown)!r}", param_hint="--only")
     find_perf_analyzer()
@@ -60,7 +65,6 @@ def compare(
     folder.mkdir(parents=True, exist_ok=True)
     results_file = folder / "results.json"
     results = json.loads(results_file.read_bytes()) if results_file.exists() else {}
-    failed = []
     with tempfile.TemporaryDirectory(prefix="boxwright-compare-") as scratch:
         seconds = seconds or _SECONDS[device]
         study = Study(
@@ -68,7 +72,7 @@ def compare(
             images,
             pictures,
             annotations,
-            reference_ap,
+            against and python_for(against, Path(scratch, "other")),
             device,
             seconds,
             Path(scratch),
@@ -77,40 +81,51 @@ def compare(
         )
         if parts != ["report"] or not results:
             _record_setup(study)
-        builds.build_all(study, sorted({name for part in parts for name in _PARTS[part]}))
-        for name, run in _sessions(study, parts):
-            try:
-                run()
-            except Exception:  # The other parts are still worth having.
-                traceback.print_exc()
-                failed.append(name)
+        if reference_ap is not None:
+            study.record("reference", ap=reference_ap)
+        needed = {name for part in parts for name in _PARTS[part]}
+        builds.build_all(study, sorted(name for name in needed if against or not name.startswith("other-")))
+        failed = _run_parts(study, parts)
     _write_report(results, folder)
     if failed:
         raise BoxwrightError(f"these parts failed: {', '.join(failed)}")
 
 
-def _sessions(study: Study, parts: Collection[str]) -> Iterator[tuple[str, Callable[[], None]]]:
-    """Parts that can share a server do. The main figures come first."""
-    bound = partial(rivals.bound, study) if "bound" in parts else None
-    large, low_score = "1080p" in parts, "low-score" in parts
-    if "fused" in parts or low_score:
-        yield "fused or bound", partial(ours.fused, study, bound or study.compare, large, low_score)
-    else:
-        if large:
-            yield "1080p", partial(ours.fused, study, None, large, low_score)
-        if bound:
-            yield "bound", bound
-    if any(wanted := [part in parts for part in ("baseline", "client-side")]):
-        yield "baseline or client-side", partial(rivals.stock_rivals, study, *wanted)
-    alone = {
-        "ensemble": ours.ensemble,
-        "limits": limits.limits,
-        "memory": memory.memory,
-        "cpu": cpu_line.cpu_line,
-    }
-    for part, run in alone.items():
-        if part in parts:
-            yield part, partial(run, study)
+def _usual_parts(device: Device) -> list[str]:
+    return [part for part in _PARTS if part != "cpu" and (device == "gpu" or part not in _GPU_PARTS)]
+
+
+def _run_parts(study: Study, parts: Collection[str]) -> list[str]:
+    """The main figures come first. Gives the parts that failed."""
+    failed = []
+
+    def attempt(part: str, run: Callable[[], object], is_wanted: bool = False) -> None:
+        try:
+            if is_wanted or part in parts:
+                run()
+        except Exception:  # The other parts are still worth having.
+            traceback.print_exc()
+            failed.append(part)
+
+    racing = [name for name in contenders.CONTENDERS if name in parts]
+    also_served = [
+        name for part in ("1080p", "low-score", "large-pictures") if part in parts for name in _PARTS[part]
+    ]
+    with contenders.served(study, dict.fromkeys([*racing, *also_served])) as servers:
+        attempt("contenders", partial(contenders.race, study, {name: servers[name] for name in racing}), True)
+        attempt("accuracy", partial(ours.accuracy, study, servers), True)
+        large = memory.LargePictures(study, servers)
+        attempt("large-pictures", large.send)
+        # These fill the minute that the servers get to give their memory back.
+        attempt("limits", partial(limits.limits, study))
+        attempt("three-models", partial(memory.three_models, study))
+        attempt("large-pictures", large.measure)
+        attempt("1080p", partial(ours.on_1080p, study, servers))
+        attempt("low-score", partial(ours.at_low_score, study, servers))
+    attempt("jetson", partial(memory.jetson, study))
+    attempt("client-side", partial(rivals.client_side, study))
+    attempt("cpu", partial(cpu_line.cpu_line, study))
+    return failed
 
 
 def _record_setup(study: Study) -> None:

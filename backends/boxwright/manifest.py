@@ -13,6 +13,8 @@ from boxwright_client.errors import BoxwrightError
 
 FORMAT = 1
 MANIFEST_FILE = "manifest.json"
+# Several batches of this size at once keep a GPU as busy as one larger batch, and suit a light load better.
+_USUAL_LANE_BATCH = 16
 
 # Tensors that the pipeline gives a detector's network. B is the batch size.
 PIXELS = "pixels"  # UINT8 [B,H,W,3], RGB, already resized and padded
@@ -176,10 +178,12 @@ class BuilderOptions(_Record, frozen=True, kw_only=True):
 class Limits(_Record, frozen=True, kw_only=True):
     max_image_bytes: Positive = 64_000_000
     max_image_pixels: Positive = 120_000_000
-    # Decoded pictures that one instance, or lane, holds at once. A larger picture is worked on alone.
+    # Decoded pictures that one lane holds at once. A larger picture is worked on alone.
     decode_budget_bytes: Positive = 256_000_000
-    # A worker that spends longer than this on one batch is taken for hung, and ends itself.
+    # A process that spends longer than this on one batch is taken for hung, and is ended.
     max_batch_seconds: Positive = 120
+    # How long a result waits for an ensemble's next step, which never comes for a cancelled request.
+    lease_seconds: Positive = 30
 
 
 class Serving(_Record, frozen=True, kw_only=True):
@@ -188,22 +192,18 @@ class Serving(_Record, frozen=True, kw_only=True):
     layout: Layout = "ensemble"
     device: Device = "cpu"
     target: Literal["server", "jetson"] = "server"
-    max_batch: Positive = 32
+    max_batch: Positive = 32  # the most images in a request
     instances: dict[Stage, Positive] = {}  # a stage that is left out has one
     queue_delay_us: int = 0
     max_queue: int = 0  # 0: no limit
     limits: Limits = Limits()
-    # Batches that the hub works on at once. 0: there is no hub, and each worker has its own network.
+    # The batches that a runner works on at once, and the most images in each. 0 leaves it to the runner.
     lanes: Annotated[int, msgspec.Meta(ge=0)] = 0
+    lane_batch: Annotated[int, msgspec.Meta(ge=0)] = 0
 
     @property
-    def has_hub(self) -> bool:
-        return self.lanes > 0 and self.layout == "fused" and self.instances.get("fused", 1) > 1
-
-    @property
-    def hub_networks(self) -> int:
-        """One for every two lanes, so that it runs one lane's batch while the other decodes."""
-        return max(1, self.lanes // 2)
+    def largest_lane_batch(self) -> int:
+        return min(self.max_batch, self.lane_batch or _USUAL_LANE_BATCH)
 
 
 class Provenance(_Record, frozen=True, kw_only=True):

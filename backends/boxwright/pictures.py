@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
@@ -21,7 +20,9 @@ Pixels = NDArray[np.uint8]
 # Pillow only reads headers here, and `Limits` takes the place of its own size guard.
 Image.MAX_IMAGE_PIXELS = None
 
+SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations that swap height and width
 _OTHER_FORMATS = ("PNG", "WEBP", "BMP", "TIFF")
+_FLIP_CODES = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # OpenCV's, for each orientation once it is transposed
 _DAMAGED = "it is truncated, corrupt or a rare variant of its format"
 _DEFAULT_LIMITS = Limits()
 
@@ -32,9 +33,19 @@ class Picture(NamedTuple):
     content: bytes | memoryview | Pixels
     pixel_count: int
     is_plain_jpeg: bool = False
-    # Set for WebP alone, whose EXIF orientation only some OpenCV versions apply.
+    # Set for JPEG and WebP, whose EXIF orientation OpenCV finds in some versions and files only.
     orientation: int | None = None
     jpeg_layout: jpeg.JpegLayout | None = None
+
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """The upright height and width, where they are known without decoding."""
+        if isinstance(self.content, np.ndarray):
+            return self.content.shape[0], self.content.shape[1]
+        if self.jpeg_layout is None or self.orientation is None:
+            return None
+        height, width = self.jpeg_layout[:2]
+        return (width, height) if self.orientation in SIDEWAYS else (height, width)
 
 
 def admit(content: bytes | Pixels, limits: Limits) -> Picture:
@@ -53,7 +64,7 @@ def admit(content: bytes | Pixels, limits: Limits) -> Picture:
     if content.startswith(jpeg.SIGNATURE):
         header, layout = jpeg.read_header_and_layout(content)
         pixel_count = _count_pixels(header.height, header.width, limits)
-        return Picture(content, pixel_count, header.is_plain, jpeg_layout=layout)
+        return Picture(content, pixel_count, header.is_plain, layout.orientation or None, layout)
     return _admit_other_format(content, limits)
 
 
@@ -93,6 +104,8 @@ def decode(picture: Picture) -> Pixels:
         if (pixels := heif.decode_heif(picture.content)) is None:
             raise RefusalError("corrupt", f"the image cannot be decoded: {_DAMAGED}")
         return pixels
+    import cv2  # here, because Triton's models only admit pictures, and should stay small
+
     flags = cv2.IMREAD_COLOR | (0 if picture.orientation is None else cv2.IMREAD_IGNORE_ORIENTATION)
     try:
         bgr = cv2.imdecode(np.frombuffer(picture.content, np.uint8), flags)
@@ -100,17 +113,12 @@ def decode(picture: Picture) -> Pixels:
         bgr = None
     if bgr is None:
         raise RefusalError("corrupt", f"the image cannot be decoded: {_DAMAGED}")
-    return _upright(np.asarray(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, dst=bgr), np.uint8), picture.orientation)
-
-
-def _upright(pixels: Pixels, orientation: int | None) -> Pixels:
-    if orientation in (5, 6, 7, 8):
-        pixels = pixels.transpose(1, 0, 2)
-    if orientation in (2, 3, 6, 7):
-        pixels = pixels[:, ::-1]
-    if orientation in (3, 4, 7, 8):
-        pixels = pixels[::-1]
-    return np.ascontiguousarray(pixels)
+    rgb = cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, dst=bgr)
+    if picture.orientation in SIDEWAYS:
+        rgb = cv2.transpose(rgb)
+    if picture.orientation in _FLIP_CODES:
+        rgb = cv2.flip(rgb, _FLIP_CODES[picture.orientation])
+    return np.asarray(rgb, np.uint8)
 
 
 def decode_picture(data: bytes, limits: Limits = _DEFAULT_LIMITS) -> Pixels:

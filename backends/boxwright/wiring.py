@@ -51,10 +51,9 @@ def ports(manifest: Manifest, stage: Stage) -> Ports:
     model = manifest.model
     if isinstance(model, Tensors):
         return Ports(model.inputs, model.outputs)
-    # Between GPU steps these are flat, and hold either the tensor or a ticket for it (cuda/lockers.py).
+    # Between steps these are flat, and hold either the tensor or a token (serving/tokens.py).
     pixels, candidates, *mask_sources = (
-        TensorSpec(spec.name, spec.dtype, (-1,)) if manifest.serving.device == "gpu" else spec
-        for spec in (model.pixels, *model.outputs)
+        TensorSpec(spec.name, spec.dtype, (-1,)) for spec in (model.pixels, *model.outputs)
     )
     return {
         "fused": Ports(_PICTURES, (*_BOXES, _IMAGE_SIZE, *([_MASKS] if model.masks else []))),

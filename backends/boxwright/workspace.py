@@ -1,56 +1,36 @@
 """What a device does to one batch. The CPU and CUDA paths each implement it."""
 
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from boxwright.geometry import Placement
-from boxwright.manifest import Manifest, Stage
+from boxwright.manifest import Manifest
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
+from boxwright.usage import Usage
 from boxwright_client.contract import Thresholds
 
 # FP32 [K,7], best first: a row of CANDIDATES, then its row number.
 Kept = NDArray[np.float32]
 
 
-class ForeignTensor(Protocol):
-    """One of Triton's tensors, in host memory."""
-
-    def as_numpy(self) -> NDArray[Any]: ...
-
-
 class Workspace(ABC):
-    """Holds a batch's tensors by name, one slot an image, until the next batch. Not thread-safe."""
+    """Holds a batch's tensors by name, one slot an image, until the next batch. For one thread at a time."""
 
-    def __init__(self, manifest: Manifest) -> None:
+    def __init__(self, manifest: Manifest, slots: int) -> None:
         self.detector = manifest.detector
         self.serving = manifest.serving
-        # Running totals, for metrics.
-        self._stage_seconds: dict[str, float] = defaultdict(float)
-        self.decoder_fallbacks = 0
-
-    @property
-    def stage_seconds(self) -> dict[str, float]:
-        return self._stage_seconds
+        self.slots = slots
+        self.usage = Usage()
 
     @abstractmethod
     def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
         """Decode and letterbox into PIXELS. A picture that fails keeps its slot, with any content."""
-
-    def turn(self, images: int) -> AbstractContextManager[None]:
-        """Goes around `infer` and `select`, to keep the model's other workers off the device meanwhile."""
-        return nullcontext()
-
-    def pinned(self, memory: memoryview) -> AbstractContextManager[None]:
-        """While this lasts, the device reads pictures from `memory` faster. Any thread may call it."""
-        return nullcontext()
 
     @abstractmethod
     def infer(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
@@ -65,19 +45,24 @@ class Workspace(ABC):
         """COCO RLE counts at source size, one for each kept row."""
 
     @abstractmethod
-    def load(self, name: str, parts: Sequence[ForeignTensor]) -> None:
-        """Fill a tensor's slots, in order, from parts that each have a batch axis."""
+    def write(self, name: str, values: Sequence[NDArray[Any]]) -> None:
+        """Fill a tensor's first slots."""
 
     @abstractmethod
-    def export(self, names: Sequence[str], spans: Sequence[slice]) -> list[dict[str, object]]:
-        """Finish the batch, and give each span of slots as the next step's `load` takes it."""
+    def read(self, name: str, images: int) -> Sequence[NDArray[Any]]:
+        """A tensor's first slots, in host memory."""
 
-    def take_totals(self) -> tuple[dict[str, float], int]:
-        """Each stage's seconds, and the decoder's fallbacks, since they were last taken."""
-        totals = dict(self.stage_seconds), self.decoder_fallbacks
-        self.stage_seconds.clear()
-        self.decoder_fallbacks = 0
-        return totals
+    def take_usage(self, total: Usage) -> Usage:
+        """Between batches: move what has been counted to `total`."""
+        return self.usage.move_to(total)
+
+    def pinned(self, memory: memoryview) -> AbstractContextManager[None]:
+        """While this lasts, the device reads pictures from `memory` faster. Any thread may call it."""
+        return nullcontext()
+
+    @abstractmethod
+    def release_spare_memory(self) -> None:
+        """Between batches: give back what no batch has needed since the last call."""
 
     @abstractmethod
     def is_usable(self) -> bool:
@@ -85,23 +70,3 @@ class Workspace(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-
-def open_workspace(manifest: Manifest, folder: Path, stage: Stage = "fused", gpu_index: int = 0) -> Workspace:
-    """Only what `stage` needs is loaded."""
-    if manifest.serving.device == "gpu":
-        from boxwright.cuda.workspace import CudaWorkspace
-
-        return CudaWorkspace(manifest, folder, stage, gpu_index)
-    from boxwright.cpu.workspace import CpuWorkspace
-
-    return CpuWorkspace(manifest, folder, stage)
-
-
-def open_lanes(manifest: Manifest, folder: Path, gpu_index: int = 0) -> Sequence[Workspace]:
-    """The hub's workspaces, each for one thread at a time."""
-    if manifest.serving.device == "gpu":
-        from boxwright.cuda.lanes import Lane, networks_of_lanes
-
-        return [Lane(manifest, folder, shared) for shared in networks_of_lanes(manifest, folder, gpu_index)]
-    return [open_workspace(manifest, folder) for _ in range(manifest.serving.lanes)]

@@ -3,7 +3,6 @@
 import multiprocessing
 import shutil
 import subprocess
-import sys
 import traceback
 from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -14,7 +13,6 @@ import numpy as np
 import onnx
 
 from boxwright.manifest import Tensors, read_manifest
-from boxwright.pipeline import open_pipeline
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository import current_folder
 from comparison.names import STOCK_INPUT
@@ -23,13 +21,19 @@ from comparison.study import Study
 SIDE = 640
 # Copying 7.7 MB of FP32 an image sets these rivals' pace, so a larger batch would only hold up their clients.
 STOCK_BATCH = 4
+_OPTIONS = {
+    "ensemble": [],
+    "fused": ["--layout", "fused"],
+    "batch-32": ["--max-batch", "32"],
+    "jetson": ["--target", "jetson"],
+}
 
 Result = TypeVar("Result")
 
 
 def build_all(study: Study, names: Collection[str]) -> None:
     """Each model gets a repository of the same name in the scratch folder."""
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(len(names) or 1) as pool:
         builds = {name: pool.submit(_build, study, name) for name in names}
     for name, build in builds.items():
         if error := build.exception():
@@ -58,8 +62,8 @@ def in_own_process(function: Callable[..., Result], *arguments: object) -> Resul
 
 
 def _build(study: Study, name: str) -> None:
-    """`name` is "stock", a layout, or a layout after "cpu_"."""
-    device = "cpu" if name.startswith("cpu_") else study.device
+    """`name` is "stock", or one of `_OPTIONS`, alone or after "cpu-" or "other-"."""
+    device = "cpu" if name.startswith("cpu-") else study.device
     if name == "stock":
         source = study.scratch / "stock.onnx"
         onnx.save(at_one_size(study.source), source)
@@ -67,26 +71,37 @@ def _build(study: Study, name: str) -> None:
         options += ["--precision", "fp16"] if study.on_gpu else []
     else:
         source = study.source
-        options = ["--size", f"{SIDE}x{SIDE}", "--layout", name.removeprefix("cpu_")]
-    command = [sys.executable, "-m", "boxwright_tools", "build", str(source), "--device", device, *options]
-    command += ["--name", name, "--repo", str(study.scratch / name)]
-    built = subprocess.run(command, capture_output=True, text=True, check=False)
-    if built.returncode:
-        raise BoxwrightError(f"cannot build {name}: {built.stderr.strip()}")
-    if device == "gpu":
-        in_own_process(_fill_caches, folder_of(study, name))
+        options = ["--size", f"{SIDE}x{SIDE}", *_OPTIONS[name.removeprefix("cpu-").removeprefix("other-")]]
+    _run(study, name, "build", str(source), "--device", device, *options, "--name", name)
+    if device == "gpu" and name == "stock":
+        in_own_process(_compile_stock_kernels, folder_of(study, name))
+    elif device == "gpu":
+        _run(study, name, "engine")
 
 
-def _fill_caches(folder: Path) -> None:
-    manifest = read_manifest(folder)
-    if not isinstance(manifest.model, Tensors):
-        with open_pipeline(folder) as pipeline:
-            pipeline.detect([np.zeros((SIDE, SIDE, 3), np.uint8)])
-    else:
-        from boxwright.cuda.engines.network import EngineStep
-        from boxwright.cuda.stream import Stream
+def _run(study: Study, name: str, *words: str) -> None:
+    command = [
+        str(study.python_for(name)),
+        "-m",
+        "boxwright_tools",
+        *words,
+        "--repo",
+        str(study.scratch / name),
+    ]
+    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    if ended.returncode:
+        raise BoxwrightError(f"cannot build {name}: {ended.stderr.strip()}")
 
-        # A tensors model would compile each batch size's kernels on meeting it, and so while it is measured.
-        stream = Stream()
-        tensors = {STOCK_INPUT: stream.zeros((STOCK_BATCH, 3, SIDE, SIDE), np.float32)}
-        EngineStep(stream, manifest, folder, manifest.model.network, range(1, STOCK_BATCH + 1), tensors)
+
+def _compile_stock_kernels(folder: Path) -> None:
+    """A tensors model would compile each batch size's on meeting it, and so while it is measured."""
+    from boxwright.cuda.engines import plan_for
+    from boxwright.cuda.engines.execution import Engine
+    from boxwright.cuda.engines.network import EngineStep
+    from boxwright.cuda.stream import Stream
+
+    manifest, stream = read_manifest(folder), Stream()
+    assert isinstance(manifest.model, Tensors)
+    engine = Engine(plan_for(manifest, folder, manifest.model.network, stream.gpu), manifest.builder)
+    tensors = {STOCK_INPUT: stream.zeros((STOCK_BATCH, 3, SIDE, SIDE), np.float32)}
+    EngineStep(stream, engine, True, range(1, STOCK_BATCH + 1), tensors)

@@ -3,7 +3,6 @@
 import itertools
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
@@ -14,18 +13,18 @@ from boxwright_tools.measuring.perf_analyzer import Load, Measurement, measure
 from comparison import freed_memory, usual_steps
 from comparison.builds import SIDE, at_one_size
 from comparison.names import STOCK_INPUT
+from comparison.servers import serving
 from comparison.study import CORES, Setting, Study
 
-MODELS = ("cpu_ensemble", "cpu_fused")
+MODELS = ("cpu-ensemble", "cpu-fused")
 
 
 def cpu_line(study: Study) -> None:
     freed_memory.keep_in_this_process()
-    with ExitStack() as stack:
-        runs = {"cpu_bare_loop": partial(_bare_loop, _session(study.source), study.pictures, study.seconds)}
-        for name in MODELS:
-            url = stack.enter_context(study.serving(study.scratch / name)).grpc_url
-            trial = partial(_served, url, name, study.input_file)
+    with serving({name: study.launch(name) for name in MODELS}) as servers:
+        runs = {"cpu-bare-loop": partial(_bare_loop, _session(study.source), study.pictures, study.seconds)}
+        for name, server in servers.items():
+            trial = partial(_served, server.grpc_url, name, study.input_file)
             runs[name] = partial(trial, study.search(name, {"concurrency": [1, 2, 4]}, trial), study.seconds)
         study.in_turns(runs)
 

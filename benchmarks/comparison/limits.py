@@ -6,55 +6,55 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+import cv2
+import numpy as np
+
+from boxwright.cpu.network import CpuNetwork
 from boxwright.manifest import read_manifest
-from comparison import bare_work
+from boxwright_client.contract import Thresholds
 from comparison.builds import folder_of, in_own_process
 from comparison.study import REPEATS, Study
 
-_REPLAYS = 40
+_BATCH = 32
 
 
 def limits(study: Study) -> None:
-    folder = folder_of(study, "fused")
-    batch = read_manifest(folder).serving.max_batch
-    picture_sets = {"decoder": study.pictures, "decoder_1080p": study.pictures_1080p}
-    for name, rates in in_own_process(_rates, folder, batch, picture_sets).items():
+    picture_sets = {"decoder": study.pictures, "decoder-1080p": study.pictures_1080p}
+    measure = _gpu_rates if study.on_gpu else _cpu_rates
+    for name, rates in in_own_process(measure, folder_of(study, "batch-32"), picture_sets).items():
         spread = [round(min(rates), 2), round(max(rates), 2)]
-        study.record(name, images_per_second=round(median(rates), 2), spread=spread, setting={"batch": batch})
+        study.record(name, images_per_second=round(median(rates), 2), spread=spread)
 
 
-def _rates(folder: Path, batch: int, picture_sets: dict[str, list[bytes]]) -> dict[str, list[float]]:
-    if read_manifest(folder).serving.device == "gpu":
-        from boxwright.cuda.timing import time_decoder
+def _gpu_rates(folder: Path, picture_sets: dict[str, list[bytes]]) -> dict[str, list[float]]:
+    from boxwright.cuda.timing import time_decoder, time_network
 
-        engine = _engine_rates(folder, batch)
-        decode: Callable[[Sequence[bytes]], float] = partial(time_decoder, batch=batch)
-    else:
-        network = bare_work.cpu_network(folder)
-        engine = [_cpu_rate(network, picture_sets["decoder"][:batch]) for _ in range(REPEATS)]
-        decode = partial(_cpu_rate, bare_work.cpu_decode)
-    decoders = {name: [decode(pictures) for _ in range(REPEATS)] for name, pictures in picture_sets.items()}
-    return {"engine": engine, **decoders}
+    engine = [_BATCH / seconds for seconds in time_network(read_manifest(folder), folder, [_BATCH] * REPEATS)]
+    return {"engine": engine} | _each(partial(time_decoder, batch=_BATCH, seconds=0.5), picture_sets)
 
 
-def _engine_rates(folder: Path, batch: int) -> list[float]:
-    """With as many copies running side by side as the model's hub has."""
-    from boxwright.cuda.lanes import SharedNetwork
+def _cpu_rates(folder: Path, picture_sets: dict[str, list[bytes]]) -> dict[str, list[float]]:
+    detector = read_manifest(folder).detector
+    network, pixels = CpuNetwork(detector, folder), np.zeros(detector.pixels.shape, np.uint8)
 
-    manifest = read_manifest(folder)
-    copies = [SharedNetwork(manifest, folder, 0) for _ in range(manifest.serving.hub_networks)]
-    rates = []
-    for _ in range(1 + REPEATS):
-        started = time.perf_counter()
-        for copy in copies * _REPLAYS:
-            copy.network.replay(batch)
-        for copy in copies:
-            copy.stream.synchronize()
-        rates.append(batch * len(copies) * _REPLAYS / (time.perf_counter() - started))
-    return rates[1:]  # the first warms up
+    def infer(_: bytes) -> object:
+        return network.run_one(pixels, (0, 0, 1, 1), Thresholds())
+
+    def decode(picture: bytes) -> object:
+        return cv2.imdecode(np.frombuffer(picture, np.uint8), cv2.IMREAD_COLOR)
+
+    engine = _each(partial(_rate, infer), {"engine": picture_sets["decoder"][:_BATCH]})
+    return engine | _each(partial(_rate, decode), picture_sets)
 
 
-def _cpu_rate(work: bare_work.Work, pictures: Sequence[bytes]) -> float:
+def _each(
+    rate: Callable[[list[bytes]], float], picture_sets: dict[str, list[bytes]]
+) -> dict[str, list[float]]:
+    return {name: [rate(pictures) for _ in range(REPEATS)] for name, pictures in picture_sets.items()}
+
+
+def _rate(work: Callable[[bytes], object], pictures: Sequence[bytes]) -> float:
     started = time.perf_counter()
-    work(pictures)
+    for picture in pictures:
+        work(picture)
     return len(pictures) / (time.perf_counter() - started)

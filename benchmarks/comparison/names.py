@@ -6,5 +6,5 @@ STOCK_OUTPUT = "output0"
 
 SOURCE_SIZE = "source_size"
 SIDE_PARAMETER = "side"
-# In the bound's version folder. With a manifest at the top, the server would take the model for its own.
-NETWORK_FOLDER = "network"
+# The folder that `build` wrote, whose graph the tuned ensemble runs.
+NETWORK_PARAMETER = "network"

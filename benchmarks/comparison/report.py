@@ -6,120 +6,159 @@ from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.figure import Figure
+from matplotlib.ticker import ScalarFormatter
 
 from boxwright_tools.console.tables import markdown_table
 from boxwright_tools.measuring.reports import rate_text
+from comparison.study import LOADS, at_load
 
 Results = Mapping[str, Mapping[str, Any]]
 
-_PLOTTED = {
-    "baseline": "Baseline ensemble",
-    "client_side": "Client-side processing",
-    "ensemble": "Boxwright ensemble",
-    "fused": "Boxwright fused",
-    "bound": "Bound: decode and engine only",
-    "decoder": "Limit: bare decoder",
+# Each contender's title, colour and line.
+_CONTENDERS = {
+    "ensemble": ("Boxwright ensemble", "#1f77b4", "-"),
+    "fused": ("Boxwright fused", "#2ca02c", "-"),
+    "no-jpeg-engines": ("Boxwright ensemble, no JPEG engines", "#1f77b4", ":"),
+    "other-ensemble": ("Other checkout's ensemble", "#9ecae1", "--"),
+    "other-fused": ("Other checkout's fused", "#a1d99b", "--"),
+    "tuned": ("Tuned ensemble", "#d62728", "-"),
+    "usual": ("Usual ensemble", "#ff7f0e", "-"),
+    "nothing": ("Limit: a model that does nothing", "#909090", "--"),
+}
+_OTHERS = {
     "engine": "Limit: bare engine",
+    "decoder": "Limit: bare decoder",
+    "decoder-1080p": "Limit: bare decoder, 1080p",
+    "fused-1080p": "Boxwright fused, 1080p",
+    "fused-low-score": "Boxwright fused, score 0.001",
+    "client-side": "Client-side processing",
+    "three-models": "Three models together",
+    "one-of-three": "One of the three alone",
+    "cpu-bare-loop": "CPU: bare loop",
+    "cpu-ensemble": "CPU: Boxwright ensemble",
+    "cpu-fused": "CPU: Boxwright fused",
 }
-_ROWS = _PLOTTED | {
-    "fused_low_score": "Boxwright fused, score 0.001",
-    "fused_1080p": "Boxwright fused, 1080p",
-    "decoder_1080p": "Limit: bare decoder, 1080p",
-    "ensemble_one_client": "Boxwright ensemble, one client",
-    "fused_one_client": "Boxwright fused, one client",
-    "bound_one_client": "Bound, one client",
-    "cpu_bare_loop": "CPU: bare loop",
-    "cpu_ensemble": "CPU: Boxwright ensemble",
-    "cpu_fused": "CPU: Boxwright fused",
-}
+_RATE = "images_per_second"
 
 
 class _Target(NamedTuple):
-    """An entry's figure, divided by the same figure of `against` where there is one."""
+    """A figure, divided by another where there is one. Each is a path through the results, joined by "/"."""
 
-    text: str
-    entry: str
+    figure: str
     against: str | None
     limit: float
-    figure: str = "images_per_second"
     at_least: bool = True
 
 
-_TARGETS = (
-    _Target("Fused / baseline", "fused", "baseline", 10),
-    _Target("Fused / bound", "fused", "bound", 0.85),
-    _Target("Fused / client-side", "fused", "client_side", 1),
-    _Target("Ensemble / baseline", "ensemble", "baseline", 4),
-    _Target("One client's p50, fused / bound", "fused_one_client", "bound_one_client", 1.2, "p50_ms", False),
-    _Target("1080p, fused / bare decoder", "fused_1080p", "decoder_1080p", 0.7),
-    _Target("Score 0.001 / score 0.25", "fused_low_score", "fused", 0.5),
-    _Target("AP's distance from the reference", "fused_low_score", None, 0.003, "ap_distance", False),
-    _Target("GPU memory of the largest process at batch 32, GB", "instance", None, 2, "gpu_gb", False),
-    _Target("Warm restart of fused, s", "fused", None, 20, "ready_seconds", False),
-    _Target("Warm restart of the ensemble, s", "ensemble", None, 20, "ready_seconds", False),
-    _Target("CPU ensemble / bare loop", "cpu_ensemble", "cpu_bare_loop", 0.85),
-    _Target("CPU fused / bare loop", "cpu_fused", "cpu_bare_loop", 0.85),
-)
+def _targets() -> Iterator[_Target]:
+    for layout, p50_share, engine_share in (("ensemble", 0.6, 0.55), ("fused", 1.1, 0.7)):
+        yield from (_Target(f"{layout}@{n}/{_RATE}", f"other-ensemble@{n}/{_RATE}", 2.3) for n in (8, 32))
+        yield _Target(f"{layout}@32/{_RATE}", f"tuned@32/{_RATE}", 2.4)
+        yield _Target(f"{layout}@1/p50_ms", f"other-{layout}@1/p50_ms", p50_share, at_least=False)
+        yield _Target(f"{layout}@512/{_RATE}", f"engine/{_RATE}", engine_share)
+        yield _Target(f"{layout}/gpu_gib", None, 2.5, at_least=False)
+        yield _Target(f"{layout}/host_gib", None, 3.5, at_least=False)
+        for kind in ("gpu_gib", "own_host_gib"):
+            yield _Target(
+                f"{layout}-large/after/{kind}", f"{layout}-large/before/{kind}", 1.2, at_least=False
+            )
+    yield from (_Target(f"no-jpeg-engines@{n}/{_RATE}", f"tuned@{n}/{_RATE}", 1) for n in LOADS)
+    yield _Target("three-models/gpu_gib", None, 6, at_least=False)
+    yield _Target(f"three-models/{_RATE}", f"one-of-three/{_RATE}", 0.6)
+    yield _Target(f"fused-1080p/{_RATE}", f"decoder-1080p/{_RATE}", 0.7)
+    yield _Target(f"fused-low-score/{_RATE}", f"fused@512/{_RATE}", 0.5)
+    yield from (
+        _Target(f"cpu-{layout}/{_RATE}", f"cpu-bare-loop/{_RATE}", 0.85) for layout in ("ensemble", "fused")
+    )
 
 
 def markdown(results: Results) -> str:
     setup = ", ".join(f"{key} {value}" for key, value in results["setup"].items())
-    tables = ([_row(title, entry) for title, entry in _measured(results, _ROWS)], list(_verdicts(results)))
-    return (
-        "\n\n".join([f"Measured with: {setup}.", *(markdown_table(rows) for rows in tables if rows)]) + "\n"
+    tables = (
+        [_contender_row(results, name) for name in _CONTENDERS if _points(results, name)],
+        [
+            _other_row(title, results[name])
+            for name, title in _OTHERS.items()
+            if _RATE in results.get(name, {})
+        ],
+        list(_verdicts(results)),
     )
+    legend = f"Measured with: {setup}. A cell has images a second, then p50 and p99 in ms."
+    return "\n\n".join([legend, *(markdown_table(rows) for rows in tables if rows)]) + "\n"
 
 
-def plot(results: Results, path: Path) -> None:
-    entries = dict(_measured(results, _PLOTTED))
-    if not entries:
-        return
-    rates = [entry["images_per_second"] for entry in entries.values()]
-    lows, highs = zip(*(entry["spread"] for entry in entries.values()), strict=True)
-    whiskers = [[abs(end - rate) for end, rate in zip(ends, rates, strict=True)] for ends in (lows, highs)]
-    colours = ["#1f77b4" if title.startswith("Boxwright") else "#b0b0b0" for title in entries]
-    figure = Figure(figsize=(7.5, 1 + 0.35 * len(entries)), layout="constrained")
+def plot(results: Results, path: Path, leave_out: tuple[str, ...] = ()) -> None:
+    """Throughput against p99, with a point for each load."""
+    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh(list(entries), rates, xerr=whiskers, color=colours)
-    axes.bar_label(bars, [rate_text(rate) for rate in rates], padding=4)
-    axes.invert_yaxis()
-    axes.margins(x=0.14)
+    for name, (title, colour, line) in _CONTENDERS.items():
+        points = {} if name in leave_out else _points(results, name)
+        places = {in_flight: (entry["p99_ms"], entry[_RATE]) for in_flight, entry in points.items()}
+        if places:
+            axes.plot(
+                *zip(*places.values(), strict=True), line, color=colour, marker="o", markersize=4, label=title
+            )
+        for in_flight, place in places.items() if name in ("fused", "tuned") else ():
+            axes.annotate(
+                str(in_flight), place, (-4, 6), textcoords="offset points", ha="right", color=colour
+            )
+    if not axes.lines:
+        return
+    axes.set(xscale="log", xlabel="p99 in ms, by requests in flight", ylim=(0, None))
+    axes.set_ylabel(f"Images a second on {results['setup']['device']}")
+    axes.xaxis.set_major_formatter(ScalarFormatter())
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"Images a second on {results['setup']['device']}")
+    axes.legend(frameon=False, fontsize="small")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path, metadata={"Date": None})
 
 
-def _measured(results: Results, titles: Mapping[str, str]) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    for name, title in titles.items():
-        if "images_per_second" in results.get(name, {}):
-            yield title, results[name]
+def _points(results: Results, name: str) -> dict[int, Mapping[str, Any]]:
+    return {load: results[at_load(name, load)] for load in LOADS if at_load(name, load) in results}
 
 
-def _row(title: str, entry: Mapping[str, Any]) -> dict[str, str]:
-    figures = {"p50 ms": "p50_ms", "p99 ms": "p99_ms", "Mean batch": "mean_batch"}
-    batch = {"batch": entry["max_batch"]} if "max_batch" in entry else {}
-    setting = {**entry.get("instances", {}), **batch, **entry.get("setting", {})}
+def _cell(entry: Mapping[str, Any]) -> str:
+    latency = f" ({entry['p50_ms']:,.1f}, {entry['p99_ms']:,.1f})" if "p50_ms" in entry else ""
+    return rate_text(entry[_RATE]) + latency
+
+
+def _contender_row(results: Results, name: str) -> dict[str, str]:
+    points, entry = _points(results, name), results.get(name, {})
+    columns = {"GPU GiB": "gpu_gib", "Host GiB": "host_gib", "Detections": "detections", "AP": "ap"}
     return {
-        "Contender": title,
-        "Images/s": rate_text(entry["images_per_second"]),
-        "Spread": " to ".join(map(rate_text, entry["spread"])),
-        **{heading: f"{entry[key]:,.1f}" if key in entry else "" for heading, key in figures.items()},
-        "Detections": str(entry.get("detections", "")),
-        "Setting": ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in setting.items()),
+        "Contender": _CONTENDERS[name][0],
+        **{f"{load} in flight": _cell(points[load]) if load in points else "" for load in LOADS},
+        **{heading: str(entry.get(key) or "") for heading, key in columns.items()},
+        "Setting": _setting(entry),
     }
 
 
+def _other_row(title: str, entry: Mapping[str, Any]) -> dict[str, str]:
+    spread = " to ".join(map(rate_text, entry["spread"]))
+    return {"Also measured": title, "Images/s": _cell(entry), "Spread": spread, "Setting": _setting(entry)}
+
+
+def _setting(entry: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in entry.get("setting", {}).items())
+
+
 def _verdicts(results: Results) -> Iterator[dict[str, str]]:
-    for target in _TARGETS:
-        value = results.get(target.entry, {}).get(target.figure)
-        divisor = results.get(target.against, {}).get(target.figure) if target.against else 1
-        if value is not None and divisor:
+    for target in _targets():
+        value = _look_up(results, target.figure)
+        divisor = _look_up(results, target.against) if target.against else 1
+        if value and divisor:
             measured = value / divisor
             met = measured >= target.limit if target.at_least else measured <= target.limit
+            names = (name.removesuffix(f"/{_RATE}") for name in (target.figure, target.against) if name)
             yield {
-                "Target": target.text,
+                "Target": " over ".join(names),
                 "Wanted": f"{'at least' if target.at_least else 'at most'} {target.limit:g}",
                 "Measured": f"{measured:.4g}",
                 "Met": "yes" if met else "NO",
             }
+
+
+def _look_up(results: Any, path: str) -> Any:
+    for key in path.split("/"):
+        results = results.get(key) if results else None
+    return results

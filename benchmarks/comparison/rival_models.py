@@ -9,28 +9,31 @@ import cv2
 import numpy as np
 import triton_python_backend_utils as triton
 
+from boxwright.devices import open_workspace
+from boxwright.geometry import place
+from boxwright.manifest import CANDIDATES, PIXELS, read_manifest
 from boxwright_client import contract
 from comparison import usual_steps
-from comparison.bare_work import open_bare_work
-from comparison.names import NETWORK_FOLDER, SIDE_PARAMETER, SOURCE_SIZE, STOCK_INPUT, STOCK_OUTPUT
+from comparison.names import NETWORK_PARAMETER, SIDE_PARAMETER, SOURCE_SIZE, STOCK_INPUT, STOCK_OUTPUT
 
 # A COCO image has about this many detections.
 _USUAL_DETECTIONS = 6
 
 
-class _BaselineStep:
+class _Step:
     def initialize(self, args: dict[str, str]) -> None:
         cv2.setNumThreads(1)  # the instances use every core between them
-        self._side = int(json.loads(args["model_config"])["parameters"][SIDE_PARAMETER]["string_value"])
+        self._side = int(_parameter(args, SIDE_PARAMETER))
+        gc.freeze()  # as our backend does
 
 
-class Preprocess(_BaselineStep):
+class UsualPreprocess(_Step):
     def execute(self, requests: list[Any]) -> list[Any]:
         results = (usual_steps.preprocess(_input(r, contract.IMAGE)[0, 0], self._side) for r in requests)
         return [_response({STOCK_INPUT: tensor, SOURCE_SIZE: size}) for tensor, size in results]
 
 
-class Postprocess(_BaselineStep):
+class UsualPostprocess(_Step):
     def execute(self, requests: list[Any]) -> list[Any]:
         return [
             _response(usual_steps.postprocess(_input(r, STOCK_OUTPUT), _input(r, SOURCE_SIZE), self._side))
@@ -38,12 +41,41 @@ class Postprocess(_BaselineStep):
         ]
 
 
-class Bound:
-    """Decodes, runs the engine, and returns five outputs of the usual size that mean nothing."""
+class TunedPreprocess(_Step):
+    def execute(self, requests: list[Any]) -> list[Any]:
+        results = (
+            usual_steps.preprocess_to_bytes(_input(r, contract.IMAGE)[0, 0], self._side) for r in requests
+        )
+        return [_response({PIXELS: pixels, SOURCE_SIZE: size}) for pixels, size in results]
+
+
+class TunedEngine:
+    """Replays the graph that `build` prepares, with the engine that Boxwright would."""
 
     def initialize(self, args: dict[str, str]) -> None:
-        folder = Path(args["model_repository"], args["model_version"], NETWORK_FOLDER)
-        self._work = open_bare_work(folder, starts_hub=args["model_instance_name"].endswith("_0_0"))
+        folder = Path(_parameter(args, NETWORK_PARAMETER))
+        self._workspace = open_workspace(read_manifest(folder), folder)
+        self._workspace.close()  # frees the decoder, which this has no use for
+        self._whole = place(self._workspace.detector.recipe, 1, 1)
+        gc.freeze()
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        images = len(requests)
+        self._workspace.write(PIXELS, [_input(request, PIXELS)[0] for request in requests])
+        self._workspace.infer([self._whole] * images, [contract.Thresholds()] * images)
+        return [_response({CANDIDATES: rows[None]}) for rows in self._workspace.read(CANDIDATES, images)]
+
+
+class TunedPostprocess(_Step):
+    def execute(self, requests: list[Any]) -> list[Any]:
+        inputs = ((_input(r, CANDIDATES), _input(r, SOURCE_SIZE)) for r in requests)
+        return [_response(usual_steps.postprocess_candidates(*each, self._side)) for each in inputs]
+
+
+class Nothing:
+    """Returns five outputs of the usual size that mean nothing."""
+
+    def initialize(self, args: dict[str, str]) -> None:
         self._outputs = {
             contract.NUM_DETS: np.full((1, 1), _USUAL_DETECTIONS, np.int32),
             contract.DET_BOXES: np.zeros((1, _USUAL_DETECTIONS, 4), np.float32),
@@ -51,11 +83,14 @@ class Bound:
             contract.DET_CLASSES: np.zeros((1, _USUAL_DETECTIONS), np.int32),
             contract.IMAGE_SIZE: np.zeros((1, 2), np.int32),
         }
-        gc.freeze()  # as our backend does
+        gc.freeze()
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        self._work([_input(request, contract.IMAGE)[0, 0] for request in requests])
         return [_response(self._outputs) for _ in requests]
+
+
+def _parameter(args: dict[str, str], name: str) -> str:
+    return str(json.loads(args["model_config"])["parameters"][name]["string_value"])
 
 
 def _input(request: Any, name: str) -> Any:

@@ -2,15 +2,14 @@
 
 import json
 import os
+import sys
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import Any
 
 import cv2
 import numpy as np
@@ -20,26 +19,20 @@ from boxwright.manifest import Device
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
-from boxwright_tools.measuring.perf_analyzer import Load, Measurement, measure, write_input
-from boxwright_tools.server import Server, running_server
+from boxwright_tools.measuring.perf_analyzer import Measurement, write_input
+from comparison.servers import Launch, Served
 
 CORES = len(os.sched_getaffinity(0))
 REPEATS = 3
 SAMPLE = 16  # the pictures on which the contenders' detections are counted, to show that they do the same job
-_LOG_LINES = 40  # of the server's, shown when a part fails
+LOADS = (1, 8, 32, 128, 512)  # requests in flight
 # Of a final measurement's time.
-_WARM_UP_SHARE = 0.4
+WARM_UP_SHARE = 0.4
 _SEARCH_SHARE = 0.6
 
 Setting = Mapping[str, int]
 Trial = Callable[[Setting, float], Measurement]  # takes a setting and seconds
 Run = Callable[[], Measurement]
-
-
-class Contender(NamedTuple):
-    name: str
-    at_full_load: Run
-    with_one_client: Run
 
 
 @dataclass
@@ -48,7 +41,7 @@ class Study:
     images: Path
     pictures: list[bytes]
     annotations: Path | None
-    reference_ap: float | None
+    other_python: Path | None  # it runs the other checkout
     device: Device
     seconds: float
     scratch: Path
@@ -60,13 +53,18 @@ class Study:
     def on_gpu(self) -> bool:
         return self.device == "gpu"
 
+    @property
+    def loads(self) -> Sequence[int]:
+        """A CPU would take minutes to answer the larger ones."""
+        return LOADS if self.on_gpu else LOADS[:2]
+
     @cached_property
     def input_file(self) -> Path:
         return write_input(self.pictures, self.scratch / "input.json")
 
     @cached_property
     def pictures_1080p(self) -> list[bytes]:
-        return [_enlarged(picture) for picture in self.pictures]
+        return [enlarged(picture, (1920, 1080)) for picture in self.pictures]
 
     def say(self, text: str) -> None:
         log.print(f"[{time.monotonic() - self.started:4.0f} s] {text}")
@@ -103,7 +101,7 @@ class Study:
             key = tuple(setting.values())
             if key not in rates:
                 if all(key[:-1] != earlier[:-1] for earlier in rates):
-                    self._rate_or_zero(trial, setting, _WARM_UP_SHARE)
+                    self._rate_or_zero(trial, setting, WARM_UP_SHARE)
                 rates[key] = self._rate_or_zero(trial, setting, _SEARCH_SHARE)
                 self.say(f"  {name} {setting}: {rates[key]:,.1f} images/s")
             return rates[key]
@@ -134,37 +132,32 @@ class Study:
         for name, runs in zip(entries, zip(*rounds, strict=True), strict=True):
             self.record_runs(name, runs)
 
-    def compare(self, *contenders: Contender) -> None:
-        self.in_turns({each.name: each.at_full_load for each in contenders})
-        self.in_turns({f"{each.name}_one_client": each.with_one_client for each in contenders})
+    def python_for(self, name: str) -> Path:
+        """What builds and serves the model of this name."""
+        return self.other_python if self.other_python and name.startswith("other-") else Path(sys.executable)
 
-    def one_client(self, server: Server, model: str) -> Run:
-        return partial(measure, Load(server.grpc_url, model, self.input_file, 1, self.seconds / 2))
+    def launch(self, name: str) -> Launch:
+        return Launch(self.scratch / name, name, self.python_for(name))
 
-    def count_detections(self, server: Server, model: str) -> int:
+    def count_detections(self, server: Served) -> int:
         total = 0
         with tritonclient.grpc.InferenceServerClient(server.grpc_url) as client:
             for picture in self.pictures[:SAMPLE]:
                 sent = tritonclient.grpc.InferInput(contract.IMAGE, [1, 1], "BYTES")
                 sent.set_data_from_numpy(np.array([[picture]], object))
-                total += client.infer(model, [sent], client_timeout=60).as_numpy(contract.NUM_DETS).item()
+                total += (
+                    client.infer(server.model, [sent], client_timeout=60).as_numpy(contract.NUM_DETS).item()
+                )
         return total
 
-    @contextmanager
-    def serving(self, repo: Path, *triton_args: str) -> Iterator[Server]:
-        last_lines: deque[str] = deque(maxlen=_LOG_LINES)
-        try:
-            with running_server(repo, triton_args=triton_args, drain=False, say=last_lines.append) as server:
-                self.say(f"serving {repo.name}")
-                yield server
-        except Exception:
-            log.print("\n".join(last_lines))
-            raise
-        self.say(f"stopped {repo.name}")
+
+def at_load(name: str, in_flight: int) -> str:
+    """A contender's entry in the results."""
+    return f"{name}@{in_flight}"
 
 
-def _enlarged(picture: bytes) -> bytes:
+def enlarged(picture: bytes, size_wh: tuple[int, int]) -> bytes:
     pixels = cv2.imdecode(np.frombuffer(picture, np.uint8), cv2.IMREAD_COLOR)
     assert pixels is not None
-    enlarged = cv2.resize(pixels, (1920, 1080), interpolation=cv2.INTER_CUBIC)
-    return cv2.imencode(".jpg", enlarged, [cv2.IMWRITE_JPEG_QUALITY, 90])[1].tobytes()
+    resized = cv2.resize(pixels, size_wh, interpolation=cv2.INTER_CUBIC)
+    return cv2.imencode(".jpg", resized, [cv2.IMWRITE_JPEG_QUALITY, 90])[1].tobytes()

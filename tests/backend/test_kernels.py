@@ -6,20 +6,18 @@ import pytest
 from boxwright.cpu.letterbox import letterbox
 from boxwright.cpu.masks import encode_masks
 from boxwright.cpu.roi_align import roi_align
-from boxwright.cpu.select import select
+from boxwright.cpu.select import has_non_finite, select
 from boxwright.geometry import place
-from boxwright.manifest import Recipe, RoiAlign, Select, Serving
+from boxwright.manifest import Recipe, RoiAlign, Select
 from boxwright_client.contract import Thresholds
 from tests.backend.cases import MASK_KINDS, MASK_RECIPE, mask_case, random_candidates
 
 pytest.importorskip("cuda.bindings")
 
-from boxwright.cuda.handoff import Handoff
 from boxwright.cuda.kernels import compiler, masks
 from boxwright.cuda.kernels.letterbox import NO_PICTURE, Letterbox
 from boxwright.cuda.kernels.roi_align import RoiAlignStep
 from boxwright.cuda.kernels.select import FinalSelect, SelectStep
-from boxwright.cuda.lockers import TICKET_BYTES, Collector
 from boxwright.cuda.memory import DeviceArray
 from boxwright.cuda.stream import Stream
 
@@ -89,6 +87,7 @@ def test_select_keeps_the_same_rows_as_the_reference(stream, count, nms):
         rows = select(own, wanted, nms)
         assert kept[:, 6].tolist() == rows.tolist()
         assert np.array_equal(kept[:, :6], own[rows])
+    assert selector.met_non_finite(len(settings)) == list(map(has_non_finite, candidates, thresholds))
 
 
 @pytest.mark.gpu
@@ -99,6 +98,7 @@ def test_a_select_step_clears_the_rows_of_the_batch_before(stream):
     for score in (0, 0.9):
         step.set_thresholds([Thresholds(score)])
         step.enqueue(1)
+        stream.synchronize()
     rows = select(candidates[0], Thresholds(0.9, 0.5))
     assert 0 < len(rows) < 40
     assert np.array_equal(
@@ -152,22 +152,3 @@ def test_masks_that_outgrow_the_buffers_are_still_right(stream, monkeypatch):
     monkeypatch.setattr(masks, "_WORDS_AT_ONCE", 3000)
     monkeypatch.setattr(masks, "_FIRST_RUN_CAPACITY", 10)
     check_masks(stream, "prototypes", [mask_case("prototypes", seed, (480, 700)) for seed in range(2)])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("slot_bytes", [7, TICKET_BYTES, 4096])
-def test_a_step_joins_parts_that_came_by_ticket_and_through_the_host(stream, monkeypatch, slot_bytes):
-    values = np.random.default_rng(0).integers(1, 256, (5, slot_bytes), np.uint8)
-    tensors = {"sent": on_gpu(stream, values), "received": stream.zeros(values.shape, np.uint8)}
-    handoff = Handoff(stream, Serving(max_batch=5), tensors, ["sent"])
-    # CUDA lets only another process open the lockers, as test_lockers.py does.
-    monkeypatch.setattr(
-        Collector, "address", lambda _, ticket, nbytes: handoff._lockers["sent"].address(ticket)
-    )
-    last_two, second = handoff.send("sent", [slice(3, 5), slice(1, 2)])
-    for _ in range(4):  # nothing collects these, so the lockers run out
-        _, (first,) = handoff.send("sent", [slice(1, 5), slice(0, 1)])
-    stream.synchronize()
-    assert (second.nbytes, first.nbytes) == (TICKET_BYTES, slot_bytes)
-    handoff.receive("received", [last_two, first[None], second])
-    assert np.array_equal(stream.download(tensors["received"]), [*values[[3, 4, 0, 1]], 0 * values[0]])

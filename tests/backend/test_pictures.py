@@ -12,6 +12,7 @@ from boxwright.jpeg import read_jpeg_header
 from boxwright.manifest import Limits
 from boxwright.pictures import Picture, admit, decode_picture, within_budget
 from boxwright.refusal import RefusalError
+from boxwright.usage import Usage
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 
@@ -55,7 +56,7 @@ def decoded(device):
     stream = Stream()
 
     def decode_on_gpu(data):
-        (picture,) = decoder.decode([admit(data, Limits())])
+        (picture,) = decoder.decode([admit(data, Limits())], Usage())
         if isinstance(picture, RefusalError):
             raise picture
         return downloaded(stream, picture)
@@ -78,6 +79,30 @@ def test_every_exif_orientation_comes_out_upright(decoded, image_format):
         exif[0x0112] = orientation
         data = saved(image_format, exif=exif)
         assert mean_error(decoded(data), data) < 2, orientation
+        assert admit(data, Limits()).size == (decoded(data).shape[:2] if image_format == "JPEG" else None)
+
+
+def test_a_jpegs_orientation_counts_after_another_segment_of_its_kind(decoded):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    plain, xmp = saved("JPEG", exif=exif), b"http://ns.adobe.com/xap/1.0/\0<x/>"
+    data = plain[:2] + b"\xff\xe1" + (2 + len(xmp)).to_bytes(2, "big") + xmp + plain[2:]
+    assert mean_error(decoded(data), plain) < 2
+
+
+@pytest.mark.gpu
+def test_a_batch_that_the_jpeg_engines_fail_on_is_decoded_anyway_and_counted(monkeypatch):
+    from boxwright.cuda.decoding.decoder import Decoder
+    from boxwright.cuda.stream import Stream
+
+    stream, usage, data = Stream(), Usage(), saved("JPEG")
+    with contextlib.closing(Decoder(stream, 1 << 20)) as decoder:
+        if not decoder._hardware.is_available:
+            pytest.skip("this GPU has no JPEG engine")
+        monkeypatch.setattr(decoder._hardware._slow, "nvjpegDecodeBatchedEx", lambda *_: 6)
+        (picture,) = decoder.decode([admit(data, Limits())], usage)
+        assert mean_error(downloaded(stream, picture), data) < 2
+    assert usage.counts == {"decoder_failures": 1, "decoder_fallbacks": 1}
 
 
 @pytest.mark.parametrize("endian", "<>")
@@ -92,8 +117,7 @@ def test_a_jpegs_orientation_is_read_in_either_byte_order(endian):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("alone", [True, False])
-def test_the_jpeg_engines_take_a_mixed_batch_and_leave_what_they_cannot_do(alone):
+def test_the_jpeg_engines_take_a_mixed_batch_and_leave_what_they_cannot_do():
     from boxwright.cuda.decoding.hardware_jpeg import HardwareJpeg
     from boxwright.cuda.stream import Stream
 
@@ -108,7 +132,7 @@ def test_the_jpeg_engines_take_a_mixed_batch_and_leave_what_they_cannot_do(alone
         return files
 
     stream = Stream()
-    with contextlib.closing(HardwareJpeg(stream, alone=alone)) as hardware:
+    with contextlib.closing(HardwareJpeg(stream)) as hardware:
         if not hardware.is_available:
             pytest.skip("this GPU has no JPEG engine")
         for files in map(mixed_batch, range(3)):

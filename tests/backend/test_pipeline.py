@@ -6,7 +6,6 @@ from msgspec.structs import replace
 from boxwright.geometry import place
 from boxwright.manifest import Graph, Limits, Recipe
 from boxwright.pictures import admit
-from boxwright.pipeline import Pipeline
 from boxwright.refusal import RefusalError
 from boxwright_client import rle
 from boxwright_client.contract import Thresholds
@@ -67,12 +66,12 @@ def test_a_file_that_does_not_decode_fails_alone(pipeline_of, budget):
         assert found.boxes[0] == pytest.approx([16, 32, 64, 80], abs=1)
 
 
-def test_only_a_lone_picture_is_rehearsed_and_its_result_is_the_real_one(pipeline_of):
-    rehearsed = []
-    pipeline = Pipeline(pipeline_of(blob_detector()).workspace, rehearsed.append)
-    results = pipeline.detect([blob_picture(128, side, ((10, 20, 50, 60), RED)) for side in (128, 96, 64)])
-    assert [found.image_size for found in rehearsed] == [(128, 64)]  # the first two were a batch
-    assert [found.boxes.tolist() for found in results] == [[[10, 20, 50, 60]]] * 3
+def test_a_batch_larger_than_the_lanes_is_split(pipeline_of):
+    boxes = [[left, 20, left + 30, 60] for left in range(5)]
+    pictures = [admit(blob_picture(128, 128, (box, RED)), Limits()) for box in boxes]
+    pipeline = pipeline_of(blob_detector(), max_batch=8, lane_batch=2)
+    results = pipeline.detect_batch(pictures, [Thresholds()] * 5, [False] * 5)
+    assert [found.boxes[0].tolist() for found in results] == boxes
 
 
 def test_a_graph_with_a_batch_of_one_runs_image_by_image(pipeline_of):
@@ -89,6 +88,10 @@ def test_a_graph_with_a_batch_of_one_runs_image_by_image(pipeline_of):
 
 def test_a_48_megapixel_photo_works(pipeline_of):
     photo = cv2.imencode(".jpg", blob_picture(6000, 8000, ((1000, 2000, 5000, 4000), RED[::-1])))[1].tobytes()
-    (found,) = pipeline_of(blob_detector(masks=True), max_batch=3).detect([photo], masks=True)
+    pipeline = pipeline_of(blob_detector(masks=True), max_batch=3)
+    (found,) = pipeline.detect([photo], masks=True)
+    for _ in range(2):
+        pipeline.workspace.release_spare_memory()
+    assert pipeline.detect([photo], masks=True)[0].masks == found.masks
     assert found.boxes[0] == pytest.approx([1000, 2000, 5000, 4000], abs=63)  # one network pixel
     assert rle.decode(found.masks[0], 6000, 8000).sum() == pytest.approx(4000 * 2000, rel=0.05)

@@ -1,29 +1,35 @@
 """A refusal must not keep its batch alive: a batch holds its files, and Triton's shared memory."""
 
 import gc
+import os
 import weakref
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
 
 from boxwright.refusal import RefusalError
-from boxwright.serving.detector import DetectorHandler
-from boxwright.serving.jobs import Job
-from boxwright.workspace import open_workspace
+from boxwright.runner import sockets
+from boxwright.runner.supervisor import RunnerSupervisor
+from boxwright.serving.fronts import Fused
+from boxwright.serving.requests import Request
+from boxwright.serving.runners import Runners
 from tests.server.traffic import jpeg
 from tests.support.graphs import blob_detector
-from tests.support.server import with_serving
 
 GOOD = jpeg(np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8))
 
 
-class File:
-    def __init__(self, content):
-        self.content = content
-
-    def as_numpy(self):
-        return np.array([[self.content]], object)
+@pytest.fixture(scope="module")
+def front(tmp_path_factory):
+    prepared, folder = blob_detector(), tmp_path_factory.mktemp("model")
+    prepared.save(folder)
+    address_of = partial(sockets.address_of, os.getpid(), str(folder), b"")
+    with closing(RunnerSupervisor(address_of(0), "refusing", [folder], 0, os.getpid(), 120)) as supervisor:
+        supervisor.wait_until_loaded()
+        with closing(Fused(prepared.manifest, Runners(address_of, 0, True), False)) as front:
+            yield front
 
 
 @pytest.fixture
@@ -42,13 +48,11 @@ def no_garbage_collection():
         pytest.param(GOOD, '{"score_threshold": 1.5}', id="threshold"),
     ],
 )
-def test_a_batch_with_a_refusal_is_freed_at_once(tmp_path, device, no_garbage_collection, file, parameters):
-    prepared = with_serving(blob_detector(), device=device, max_batch=2)
-    prepared.save(tmp_path)
-    with closing(DetectorHandler(open_workspace(prepared.manifest, tmp_path), "fused")) as handler:
-        jobs = [Job({"image": File(file)}, parameters, []), Job({"image": File(GOOD)}, "{}", [])]
-        neighbour = weakref.ref(jobs[1].inputs["image"])
-        replies = handler.handle(jobs)
-        assert [isinstance(reply, RefusalError) for reply in replies] == [True, False]
-        del jobs, replies
-        assert neighbour() is None
+def test_a_batch_with_a_refusal_is_freed_at_once(front, no_garbage_collection, file, parameters):
+    sent = [(file, parameters), (GOOD, "{}")]
+    requests = [Request({"image": np.array([[content]], object)}, settings, []) for content, settings in sent]
+    neighbour = weakref.ref(requests[1].inputs["image"])
+    replies = front.handle(requests)
+    assert [type(reply) for reply in replies] == [RefusalError, dict]
+    del requests, replies
+    assert neighbour() is None

@@ -109,20 +109,20 @@ def test_flags_override_the_recipe_and_the_serving_defaults(boxwright, saved):
 
 
 @pytest.mark.parametrize(
-    ("flags", "lanes"),
+    ("flags", "lanes", "lane_batch"),
     [
-        ("--device gpu --instances 8", 4),
-        ("--device gpu --instances 8 --max-batch 32", 3),
-        ("--device gpu --instances 8 --lanes 0", 0),
-        ("--device gpu --instances 2", 0),
-        ("--device cpu --instances 8", 0),
-        ("--device cpu --instances 2 --lanes 4", 4),
+        ("--layout fused --device gpu --instances 8", 0, 0),
+        ("--layout fused --device gpu --instances 8 --max-batch 32", 0, 32),
+        ("--layout fused --device gpu --instances 8 --lanes 0", 0, 0),
+        ("--layout fused --device cpu --instances 2 --lanes 4", 4, 0),
+        ("--device cpu --lanes 2", 2, 0),
     ],
 )
-def test_many_fused_workers_on_a_gpu_get_a_hub(flags, lanes, boxwright, saved):
-    boxwright("build", saved(exports.yolov8()), "--layout", "fused", "--precision", "fp32", *flags.split())
+def test_the_runner_chooses_what_the_user_did_not(flags, lanes, lane_batch, boxwright, saved):
+    boxwright("build", saved(exports.yolov8()), "--precision", "fp32", *flags.split())
 
-    assert open_model(REPO, "export").manifest.serving.lanes == lanes
+    serving = open_model(REPO, "export").manifest.serving
+    assert (serving.lanes, serving.lane_batch) == (lanes, lane_batch)
 
 
 @pytest.mark.parametrize(
@@ -138,8 +138,7 @@ def test_many_fused_workers_on_a_gpu_get_a_hub(flags, lanes, boxwright, saved):
         ("--mean nan", 1, "finite"),
         ("--pad 300", 1, "255"),
         ("--instances masks=2", 1, "the stages are preprocess, engine, postprocess"),
-        ("--lanes 2", 1, "--layout fused"),
-        ("--lanes 2 --layout fused", 1, "--instances of 2 or more"),
+        ("--lanes 2 --tensors", 1, "use --instances"),
         ("--labels coco", 1, "80 labels"),
         ("--labels absent.txt", 1, "absent.txt"),
         ("--tensors --mean 0", 1, "recipe flags"),

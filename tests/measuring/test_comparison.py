@@ -66,19 +66,17 @@ def test_a_contest_finds_the_best_setting_and_saves_fresh_runs_of_it(comparison,
 
 
 def test_the_report_judges_only_what_was_measured(comparison, tmp_path):
-    rates = {"baseline": 500, "fused": 5100, "ensemble": 1999}
-    results = {
-        name: {"images_per_second": rate, "spread": [rate - 9, rate + 5]} for name, rate in rates.items()
-    }
-    results |= {"setup": {"device": "a card"}, "bound": {"setting": {"instances": 3}}}
+    rates = {"tuned@32": 1000, "fused@32": 5100, "ensemble@32": 2399}
+    results = {name: {"images_per_second": rate, "p50_ms": 4, "p99_ms": 9} for name, rate in rates.items()}
+    results |= {"setup": {"device": "a card"}, "usual": {"setting": {"engine": 3}}}
     report = comparison("report")
     verdicts = report.markdown(results).split("\n\n")[-1].splitlines()[2:]
     assert [[cell.strip() for cell in line.strip("|").split("|")] for line in verdicts] == [
-        ["Fused / baseline", "at least 10", "10.2", "yes"],
-        ["Ensemble / baseline", "at least 4", "3.998", "NO"],
+        ["ensemble@32 over tuned@32", "at least 2.4", "2.399", "NO"],
+        ["fused@32 over tuned@32", "at least 2.4", "5.1", "yes"],
     ]
     report.plot(results, tmp_path / "plot.svg")
-    assert "5,100" in (tmp_path / "plot.svg").read_text()
+    assert "Tuned ensemble" in (tmp_path / "plot.svg").read_text()
     assert (tmp_path / "plot.svg").stat().st_size < 60_000
 
 
@@ -87,8 +85,10 @@ def test_the_report_judges_only_what_was_measured(comparison, tmp_path):
 def test_the_whole_comparison_runs_on_the_cpu(perf_analyzer, export, tmp_path):
     save_photo(tmp_path / "person.jpg")
     command = [sys.executable, BENCHMARKS / "compare.py", export, "--images", tmp_path, "--device", "cpu"]
-    subprocess.run([*command, "--seconds", "1.5", "--out", tmp_path / "out"], check=True)
+    options = ["--seconds", "1.5", "--out", tmp_path / "out", "--against", BENCHMARKS.parent]
+    subprocess.run([*command, *options], check=True)
     results = json.loads((tmp_path / "out" / "results.json").read_text())
-    assert {results[name]["detections"] for name in ("baseline", "client_side", "ensemble", "fused")} == {1}
-    for name in ("bound", "engine", "decoder", "fused_1080p", "fused_low_score"):
+    contenders = ("usual", "tuned", "client-side", "ensemble", "fused", "other-ensemble", "other-fused")
+    assert {results[name]["detections"] for name in contenders} == {1}
+    for name in ("nothing@8", "engine", "decoder", "fused-1080p", "fused-low-score"):
         assert results[name]["images_per_second"] > 0

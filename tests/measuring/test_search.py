@@ -32,13 +32,17 @@ def peaked(serving):
 
 def test_the_search_climbs_along_all_four_axes_and_tries_nothing_twice():
     best, tried = search(Serving(max_batch=4), peaked)
-    assert best == Serving(layout="fused", instances={"fused": 3}, max_batch=24, queue_delay_us=500)
+    assert best == Serving(
+        layout="fused", instances={"fused": 3}, max_batch=24, lane_batch=24, queue_delay_us=500
+    )
     assert all(tried.count(serving) == 1 for serving in tried)
 
 
 def test_the_search_finds_its_way_under_a_limit_that_the_start_misses():
     best, _ = search(Serving(max_batch=16), peaked, max_p99_ms=5)
-    assert best == Serving(layout="fused", instances={"fused": 3}, max_batch=4, queue_delay_us=500)
+    assert best == Serving(
+        layout="fused", instances={"fused": 3}, max_batch=4, lane_batch=4, queue_delay_us=500
+    )
 
 
 def test_jetson_stays_fused_and_other_settings_are_kept():

@@ -9,9 +9,9 @@ import pytest
 from msgspec import structs
 
 from boxwright.cuda.engines import tensorrt_api
+from boxwright.devices import open_workspace
 from boxwright.manifest import CANDIDATES, Serving
 from boxwright.pictures import admit
-from boxwright.workspace import open_workspace
 from boxwright_client.contract import Thresholds
 from boxwright_tools import repository, sources
 from boxwright_tools.precision import PrecisionOptions, comparing, cpu_inference, reduce_precision, samples

@@ -79,27 +79,18 @@ def test_only_a_small_fused_box_detector_gets_the_larger_batch():
     assert batch(small, device="cpu") == 8
 
 
-@pytest.mark.parametrize(
-    ("cores", "masks", "allow_hub", "workers", "lanes"),
-    [
-        (16, False, True, 12, 4),
-        (64, False, True, 12, 4),
-        (8, False, True, 6, 4),
-        (16, True, True, 8, 3),
-        (16, False, False, 8, 0),
-        (2, False, True, 1, 0),
-    ],
-)
-def test_only_a_small_detector_behind_a_hub_gets_more_workers(
-    monkeypatch, cores, masks, allow_hub, workers, lanes
-):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
-    serving = default_serving("fused", "gpu", "server", None, blob_detector(masks=masks), allow_hub)
-    assert (serving.instances["fused"], serving.lanes) == (workers, lanes)
+@pytest.mark.parametrize("layout", ["ensemble", "fused"])
+@pytest.mark.parametrize("device", ["cpu", "gpu"])
+def test_the_machine_that_builds_leaves_no_trace(monkeypatch, layout, device):
+    def built_on(cores):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(cores))
+        return default_serving(layout, device, "server", None, blob_detector())
+
+    assert built_on(2) == built_on(16) == built_on(64)
+    assert (built_on(2).lanes, built_on(2).lane_batch) == (0, 0)
 
 
-def test_the_example_is_current(monkeypatch):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(16))
+def test_the_example_is_current():
     model = known_detector(
         [[0] * 6] * 8400, Recipe(height=640, width=640), labels=("person", "bicycle", "car")
     )
@@ -107,7 +98,7 @@ def test_the_example_is_current(monkeypatch):
     page = (
         "# The configs of one model\n\n"
         "What `boxwright build` writes for a 640x640 YOLOv8 detector with three classes, on a machine\n"
-        "with 16 cores and a GPU. `UPDATE_EXAMPLE=1 pytest tests/repository` generates this page.\n"
+        "with a GPU. `UPDATE_EXAMPLE=1 pytest tests/repository` generates this page.\n"
     )
     for config in [model_config("yolo", 1, manifest), *step_configs("yolo", 1, manifest).values()]:
         page += f"\n## {config.name}/config.pbtxt\n\n```text\n{render(config).decode()}```\n"

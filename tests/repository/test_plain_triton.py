@@ -1,6 +1,7 @@
 """Repositories on a `tritonserver` with nothing of ours around it, and old repositories on today's code."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from boxwright_client import Client
 from boxwright_tools.repository import open_model, publish
 from boxwright_tools.repository.writing import use_version
 from boxwright_tools.server import running_server
@@ -20,12 +22,14 @@ from boxwright_tools.server.supervisor import free_ports
 from tests.packaging.environments import pip_install
 from tests.server.serve_process import BOXWRIGHT, http_status
 from tests.support.graphs import blob_detector, blob_picture
+from tests.support.processes import is_gone, runners_of
 from tests.support.programs import port_flags
 from tests.support.server import infer, with_serving
 from tests.support.waiting import wait_until
 
-# Written by the first release. Never write it again: every later release must serve it as it is.
+# Written by the first release. Never write them again: every later release must serve them as they are.
 FORMAT_1 = Path(__file__).with_name("format-1")
+FORMAT_1_GPU = Path(__file__).with_name("format-1-gpu")
 PICTURE = blob_picture(64, 128, ((16, 8, 48, 40), (255, 0, 0)))
 
 
@@ -37,7 +41,7 @@ def plain_triton(command, ports, env=None):
             wait_until(
                 lambda: triton.poll() is not None or http_status(http_url, "/v2/health/ready") == 200, 120
             )
-            yield SimpleNamespace(grpc_url=grpc_url)
+            yield SimpleNamespace(grpc_url=grpc_url, triton=triton)
         finally:
             triton.terminate()
 
@@ -46,8 +50,11 @@ def snapshot(repo):
     return {path: path.stat().st_mtime_ns for path in [repo, *repo.rglob("*")]}
 
 
-def test_a_format_1_repository_serves_in_both_layouts_and_is_never_written(tmp_path):
-    repo = shutil.copytree(FORMAT_1, tmp_path / "moved 仓库")
+@pytest.mark.parametrize(
+    "frozen", [FORMAT_1, pytest.param(FORMAT_1_GPU, marks=pytest.mark.gpu)], ids=["cpu", "gpu"]
+)
+def test_a_format_1_repository_serves_in_both_layouts_and_is_never_written(tmp_path, frozen):
+    repo = shutil.copytree(frozen, tmp_path / "moved 仓库")
     for path in snapshot(repo):
         path.chmod(0o555)
     before = snapshot(repo)  # root may write anyway, so the modes alone prove nothing
@@ -57,6 +64,18 @@ def test_a_format_1_repository_serves_in_both_layouts_and_is_never_written(tmp_p
             assert found["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
             assert found["det_masks"].shape == (1, 1)
     assert snapshot(repo) == before
+
+
+def test_a_format_1_gpu_repositorys_configs_suit_todays_fronts(tmp_path):
+    """With no GPU: the device is changed, and the instances are fewer."""
+    repo = shutil.copytree(FORMAT_1_GPU, tmp_path / "repo")
+    for path in [*repo.rglob("config.pbtxt"), *repo.rglob("manifest.json")]:
+        text = path.read_text().replace("KIND_GPU", "KIND_CPU").replace('"device": "gpu"', '"device": "cpu"')
+        path.write_text(re.sub(r"count: \d+", "count: 1", text))
+    with running_server(repo, drain=False) as server:
+        for name in ("ensemble", "fused"):
+            found = infer(server, name, [PICTURE])
+            assert (found["det_boxes"].tolist(), found["det_masks"].shape) == ([[[16, 8, 48, 40]]], (1, 1))
 
 
 def test_a_format_1_repository_takes_new_versions(tmp_path):
@@ -111,14 +130,23 @@ def bare_command(repo, ports):
 
 def test_after_install_backend_triton_needs_only_the_repository(tmp_path, container):
     ports = free_ports(3)
-    publish(
-        tmp_path / "repo",
-        "hub",
-        with_serving(blob_detector(), layout="fused", instances={"fused": 2}, lanes=1),
-    )
     with plain_triton(bare_command(tmp_path / "repo", ports), ports, env=container) as server:
         assert infer(server, "blobs", [PICTURE])["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
-        assert infer(server, "hub", [PICTURE] * 8)["det_boxes"].tolist() == [[[16, 8, 48, 40]]] * 8
+
+
+def test_a_plain_triton_replaces_a_runner_and_is_not_outlived_by_it(tmp_path, container):
+    ports = free_ports(3)
+    with (
+        plain_triton(bare_command(tmp_path / "repo", ports), ports, env=container) as server,
+        Client(server.grpc_url) as client,
+    ):
+        expected = client.detect("blobs", PICTURE).boxes.tolist()
+        (first,) = runners_of(server.triton.pid, "blobs")
+        first.kill()
+        assert client.detect("blobs", PICTURE).boxes.tolist() == expected == [[16, 8, 48, 40]]
+        (second,) = runners_of(server.triton.pid, "blobs")
+        server.triton.kill()
+        wait_until(lambda: is_gone(second), 10)
 
 
 @pytest.mark.slow

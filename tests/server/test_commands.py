@@ -8,19 +8,16 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from boxwright.cuda.probe import Gpu
 from boxwright.manifest import Recipe, Serving
+from boxwright.sizing import MIB
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository import publish
 from boxwright_tools.server import allocator, arguments, diagnostics
 from boxwright_tools.server.installation import STUB, assemble_backends, find_triton
-from boxwright_tools.server.memory_needs import MIB, shared_memory_need, size_pools
+from boxwright_tools.server.memory_needs import shared_memory_need
 from boxwright_tools.server.supervisor import free_ports
 from tests.support.graphs import blob_detector
 from tests.support.programs import port_flags
-
-LARGE_GPU = Gpu(0, "large", (9, 0), 80_000 * MIB)
-SMALL_GPU = Gpu(1, "small", (8, 6), 2_000 * MIB)
 
 
 @pytest.fixture
@@ -45,11 +42,6 @@ def triton_on_path(tmp_path, monkeypatch):
     (root / "backends/python" / STUB).touch()
     monkeypatch.setenv("PATH", f"{root / 'bin'}{os.pathsep}{os.environ['PATH']}")
     return root
-
-
-def gpu_manifest(**settings):
-    serving = Serving(device="gpu", instances={"engine": 2, "postprocess": 2}, **settings)
-    return blob_detector(Recipe(height=640, width=640), serving=serving).manifest
 
 
 def test_probe_runs_every_public_model(run, shared_server, shared_repo):
@@ -120,28 +112,19 @@ def test_the_users_allocator_settings_come_last_and_so_win(run, repo, monkeypatc
     assert f"GLIBC_TUNABLES={allocator.TUNABLES}:glibc.malloc.top_pad=4096" in words
 
 
-def test_the_pinned_pool_holds_every_batch_between_steps_up_to_a_limit():
-    ensemble = [gpu_manifest(max_batch=64)]
-    assert 2 * 2 * 64 * 640 * 640 * 3 < size_pools(ensemble, [LARGE_GPU]).pinned_bytes < 1024 * MIB
-    assert size_pools(ensemble * 8, [LARGE_GPU]).pinned_bytes == 1024 * MIB
+def test_triton_gets_no_pools_unless_another_backend_may_need_them(run, repo):
+    assert "--pinned-memory-pool-byte-size=0" in run("serve", "--repo", repo, "--print-command").out
+    (repo / "theirs" / "1").mkdir(parents=True)
+    (repo / "theirs" / "config.pbtxt").write_text('backend: "python"')
+    assert "pool-byte-size" not in run("serve", "--repo", repo, "--print-command").out
 
 
-def test_shared_memory_has_room_for_tensors_that_get_no_ticket():
-    frames_alone = shared_memory_need([gpu_manifest(layout="fused", max_batch=64)], gpu_count=1)
-    assert (
-        shared_memory_need([gpu_manifest(max_batch=64)], gpu_count=1) > frames_alone + 2 * 64 * 640 * 640 * 3
-    )
+def test_shared_memory_has_room_for_the_tensors_between_a_released_cpu_ensembles_steps():
+    def need(layout):
+        model = blob_detector(Recipe(height=640, width=640), serving=Serving(layout=layout, max_batch=64))
+        return shared_memory_need([model.manifest], gpu_count=0)
 
-
-def test_an_ensemble_on_several_gpus_gets_a_warning():
-    assert diagnostics.cuda_pool([gpu_manifest()], [LARGE_GPU]).level == "ok"
-    assert diagnostics.cuda_pool([gpu_manifest(layout="fused")], [LARGE_GPU, SMALL_GPU]).level == "ok"
-    assert "--layout fused" in diagnostics.cuda_pool([gpu_manifest()], [LARGE_GPU, SMALL_GPU]).text
-
-
-def test_jetson_gets_small_pools():
-    pools = size_pools([gpu_manifest(layout="fused", target="jetson")], [SMALL_GPU])
-    assert pools.pinned_bytes + pools.cuda_bytes[1] <= 64 * MIB
+    assert need("ensemble") > need("fused") + 2 * 64 * 640 * 640 * 3
 
 
 def test_serve_says_what_to_do_with_no_model(run, tmp_path):

@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from msgspec.structs import replace
 from tritonclient.grpc import InferenceServerClient, InferenceServerException, InferInput
@@ -19,6 +18,7 @@ from tests.server.serve_process import serve
 from tests.server.test_soak import model_for
 from tests.server.traffic import Load, connection, judge, make_case
 from tests.support.graphs import blob_detector, parse_graph
+from tests.support.processes import is_gone
 from tests.support.server import with_serving
 from tests.support.waiting import wait_until
 
@@ -34,13 +34,6 @@ def publish_both(repo):
 def shared_memory_files(triton):
     (option,) = (word for word in triton.cmdline() if "shm-region-prefix-name=" in word)
     return lambda: list(Path("/dev/shm").glob(option.rpartition("=")[2] + "*"))
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def assert_recovers(server, model, harm):
@@ -74,7 +67,7 @@ def server(tmp_path_factory):
     ],
 )
 def test_service_comes_back_after_a_worker_is_lost(server, model, stage, number):
-    workers, files = server.triton().children(), shared_memory_files(server.triton())
+    workers, files = server.triton().children(recursive=True), shared_memory_files(server.triton())
     assert_recovers(server, model, lambda: server.worker(f"{model}_v1_{stage}").send_signal(number))
     assert all(map(is_gone, workers))
     assert not files()
@@ -82,7 +75,7 @@ def test_service_comes_back_after_a_worker_is_lost(server, model, stage, number)
 
 @pytest.mark.slow
 def test_triton_is_started_again_when_it_dies(server):
-    workers, files = server.triton().children(), shared_memory_files(server.triton())
+    workers, files = server.triton().children(recursive=True), shared_memory_files(server.triton())
     assert_recovers(server, "ensemble", server.triton().kill)
     assert all(map(is_gone, workers))
     assert not files()
@@ -153,7 +146,7 @@ def test_stopping_answers_every_accepted_request_and_leaves_nothing(tmp_path, nu
     publish(tmp_path, "fused", with_serving(blob_detector(), layout="fused"))
     with serve(tmp_path) as server, connection(server.grpc_url) as send:
         triton = server.triton()
-        family, files = [triton, *triton.children()], shared_memory_files(triton)
+        family, files = [triton, *triton.children(recursive=True)], shared_memory_files(triton)
         assert files()
         with Load(server.grpc_url, "fused") as load:
             load.wait_for_right_answers()
@@ -175,7 +168,7 @@ def test_stopping_answers_every_accepted_request_and_leaves_nothing(tmp_path, nu
 def test_killing_serve_itself_ends_triton(tmp_path):
     publish(tmp_path, "fused", with_serving(blob_detector(), layout="fused"))
     with serve(tmp_path) as server:
-        family = [server.triton(), *server.triton().children()]
+        family = [server.triton(), *server.triton().children(recursive=True)]
         files = shared_memory_files(family[0])
         server.process.kill()
         wait_until(lambda: all(map(is_gone, family)))

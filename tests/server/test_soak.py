@@ -96,10 +96,7 @@ def test_soak_gives_no_wrong_answer_and_holds_its_memory(tmp_path, layout, devic
 
 
 @ON_GPU
-def test_answers_stay_right_with_full_lockers_and_a_small_cuda_pool(tmp_path):
-    # Full batches of these small tensors overflow 1 MiB as those of a real network overflow Triton's 64 MiB.
-    small_pool = [f"--cuda-memory-pool-byte-size=0:{1 << 20}"]
-    # The half that wants no masks leaves its lockers taken.
+def test_requests_for_boxes_alone_do_not_starve_those_for_masks(tmp_path):
     cases = [make_case("blobs", number, mask_share=0.5) for number in range(256)]
-    with serving(tmp_path, {"blobs": model_for("ensemble", "gpu")}, triton_args=small_pool) as server:
+    with serving(tmp_path, {"blobs": model_for("ensemble", "gpu")}) as server:
         assert send_all(server.grpc_url, cases, count=2048, in_flight=256) == {"right": 2048}

@@ -19,12 +19,14 @@ Arrays = dict[str, NDArray[Any]]
 
 
 class CpuNetwork:
-    def __init__(self, detector: Detector, folder: Path, instances: int = 1) -> None:
+    """Threads may share it."""
+
+    def __init__(self, detector: Detector, folder: Path) -> None:
         if any(isinstance(step, Plan) for step in detector.network):
             raise BoxwrightError("a TensorRT engine cannot run on the CPU: build with --device gpu")
         self._steps = detector.network
         self._sessions = {
-            step.file: open_session(folder / step.file, instances)
+            step.file: open_session(folder / step.file)
             for step in detector.network
             if isinstance(step, Graph)
         }

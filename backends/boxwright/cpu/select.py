@@ -29,6 +29,12 @@ def select(candidates: NDArray[np.float32], thresholds: Thresholds, nms: bool = 
     return np.asarray(rows[kept])
 
 
+def has_non_finite(candidates: NDArray[np.float32], thresholds: Thresholds) -> bool:
+    """Whether `select` leaves out a row that it might have kept, but for a NaN or an infinity."""
+    contenders = ~(candidates[:, 4] <= np.float32(thresholds.score_threshold))
+    return not np.isfinite(candidates[contenders]).all()
+
+
 def _iou(box: NDArray[np.float32], others: NDArray[np.float32]) -> NDArray[np.float32]:
     sides = np.maximum(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0)
     overlap = sides[:, 0] * sides[:, 1]

@@ -16,7 +16,7 @@ from boxwright_client.errors import BoxwrightError
 _CAUSED_BY_INPUT = (runtime_errors.Fail, runtime_errors.InvalidArgument, runtime_errors.RuntimeException)
 
 
-class CpuTensorRunner:
+class CpuTensorModel:
     def __init__(self, manifest: Manifest, folder: Path) -> None:
         (step,) = manifest.steps
         if not isinstance(step, Graph):

@@ -12,21 +12,28 @@ from numpy.typing import NDArray
 from boxwright.cpu.letterbox import letterbox
 from boxwright.cpu.masks import encode_masks
 from boxwright.cpu.network import CpuNetwork
-from boxwright.cpu.select import select
+from boxwright.cpu.select import has_non_finite, select
 from boxwright.geometry import Placement, place
-from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Stage
+from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Select
 from boxwright.pictures import Picture, decode
 from boxwright.refusal import RefusalError
-from boxwright.workspace import ForeignTensor, Kept, Workspace
+from boxwright.sizing import cpu_lanes
+from boxwright.workspace import Kept, Workspace
 from boxwright_client.contract import Thresholds
 
 
+def open_cpu_lanes(manifest: Manifest, folder: Path) -> Iterator["CpuWorkspace"]:
+    network, choice = CpuNetwork(manifest.detector, folder), cpu_lanes(manifest.serving)
+    return (CpuWorkspace(manifest, network, choice.batch) for _ in range(choice.lanes))
+
+
 class CpuWorkspace(Workspace):
-    def __init__(self, manifest: Manifest, folder: Path, stage: Stage) -> None:
-        super().__init__(manifest)
+    def __init__(self, manifest: Manifest, network: CpuNetwork, slots: int) -> None:
+        super().__init__(manifest, slots)
+        self._network = network
         self._slots: dict[str, list[NDArray[Any]]] = {}
-        if stage in ("fused", "engine"):
-            self._network = CpuNetwork(self.detector, folder, self.serving.instances.get(stage, 1))
+        self._selects = [step for step in self.detector.network if isinstance(step, Select)]
+        self._non_finite: set[int] = set()  # slots
 
     def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
         recipe = self.detector.recipe
@@ -48,17 +55,25 @@ class CpuWorkspace(Workspace):
     def infer(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
         self._slots.update({spec.name: [] for spec in self.detector.outputs})
         with self._timed("network"):
-            for pixels, placement, wanted in zip(self._slots[PIXELS], placements, thresholds, strict=True):
-                tensors = self._network.run_one(pixels, placement.window, wanted)
+            for slot, (placement, wanted) in enumerate(zip(placements, thresholds, strict=True)):
+                tensors = self._network.run_one(self._slots[PIXELS][slot], placement.window, wanted)
+                if any(has_non_finite(tensors[s.candidates][0], s.thresholds(wanted)) for s in self._selects):
+                    self._non_finite.add(slot)
                 for spec in self.detector.outputs:
                     self._slots[spec.name].append(tensors[spec.name][0])
 
     def select(self, thresholds: Sequence[Thresholds]) -> list[Kept]:
         kept = []
         with self._timed("select"):
-            for candidates, wanted in zip(self._slots[CANDIDATES], thresholds, strict=True):
+            for slot, (candidates, wanted) in enumerate(
+                zip(self._slots[CANDIDATES], thresholds, strict=True)
+            ):
                 rows = select(candidates, wanted, self.detector.nms)
                 kept.append(np.column_stack([candidates[rows], rows.astype(np.float32)]))
+                if has_non_finite(candidates, wanted):
+                    self._non_finite.add(slot)
+        self.usage.count("non_finite_images", len(self._non_finite))
+        self._non_finite.clear()
         return kept
 
     def masks(self, kept: Sequence[Kept], placements: Sequence[Placement]) -> list[list[bytes]]:
@@ -71,11 +86,14 @@ class CpuWorkspace(Workspace):
                 for slot, (rows, placement) in enumerate(zip(kept, placements, strict=True))
             ]
 
-    def load(self, name: str, parts: Sequence[ForeignTensor]) -> None:
-        self._slots[name] = [slot for part in parts for slot in part.as_numpy()]
+    def write(self, name: str, values: Sequence[NDArray[Any]]) -> None:
+        self._slots[name] = list(values)
 
-    def export(self, names: Sequence[str], spans: Sequence[slice]) -> list[dict[str, object]]:
-        return [{name: np.stack(self._slots[name][span]) for name in names} for span in spans]
+    def read(self, name: str, images: int) -> Sequence[NDArray[Any]]:
+        return self._slots[name][:images]
+
+    def release_spare_memory(self) -> None:
+        self._slots.clear()
 
     def is_usable(self) -> bool:
         return True
@@ -87,4 +105,4 @@ class CpuWorkspace(Workspace):
     def _timed(self, stage: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.stage_seconds[stage] += time.perf_counter() - start
+        self.usage.spend(stage, time.perf_counter() - start)

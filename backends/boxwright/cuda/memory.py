@@ -61,6 +61,10 @@ class GrowingBuffers:
             self._pinned[name] = PinnedArray((self._with_headroom(nbytes),), np.uint8)
         return self._pinned[name]
 
+    def clear(self) -> None:
+        self._device.clear()
+        self._pinned.clear()
+
     def _with_headroom(self, nbytes: int) -> int:
         """Allocating stalls the whole GPU, so it should soon stop happening."""
         return int(max(min(nbytes + nbytes // 2, self._usual_limit), nbytes, 1 << 20))

@@ -1,4 +1,4 @@
-"""A GPU and the one stream that a worker queues its work on."""
+"""A GPU and the one stream that a lane queues its work on."""
 
 import weakref
 from collections.abc import Callable
@@ -16,11 +16,12 @@ class Stream:
     def __init__(self, gpu_index: int = 0) -> None:
         self.gpu = find_gpus()[gpu_index]
         self.device = call(cu.cuDeviceGet, gpu_index)
-        # The primary context is the one that TensorRT, nvImageCodec and Triton's stub use.
+        # The primary context is the one that TensorRT and the decoders use.
         self._context = call(cu.cuDevicePrimaryCtxRetain, self.device)
         self.activate()
         # Never destroyed: nvImageCodec frees its buffers on it whenever Python collects them.
         self.handle = int(call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
+        self._done: Any = None
 
     def activate(self) -> None:
         """Make this GPU the calling thread's."""
@@ -28,6 +29,16 @@ class Stream:
 
     def synchronize(self) -> None:
         call(cu.cuStreamSynchronize, self.handle)
+
+    def sleep_until_idle(self) -> None:
+        """As `synchronize`, which keeps a core busy."""
+        if self._done is None:
+            flags = cu.CUevent_flags
+            self._done = call(
+                cu.cuEventCreate, flags.CU_EVENT_DISABLE_TIMING.value | flags.CU_EVENT_BLOCKING_SYNC.value
+            )
+        call(cu.cuEventRecord, self._done, self.handle)
+        call(cu.cuEventSynchronize, self._done)
 
     def is_usable(self) -> bool:
         """False once a fault has poisoned the context, which only a new process cures."""
@@ -47,8 +58,8 @@ class Stream:
         packed = np.ascontiguousarray(values)
         self.copy(target, packed.ctypes.data, packed.nbytes)
 
-    def download(self, source: DeviceArray) -> NDArray[Any]:
-        values = np.empty(source.shape, source.dtype)
+    def download(self, source: DeviceArray, slots: int | None = None) -> NDArray[Any]:
+        values = np.empty((slots or source.shape[0], *source.shape[1:]), source.dtype)
         self.copy(values.ctypes.data, source.pointer, values.nbytes)
         self.synchronize()
         return values

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.cuda.engines import tensorrt_api
+from boxwright.cuda.engines import plan_for, tensorrt_api
 from boxwright.cuda.engines.execution import Engine
-from boxwright.cuda.memory import GrowingBuffers
+from boxwright.cuda.memory import DeviceArray, GrowingBuffers
 from boxwright.cuda.stream import Stream
 from boxwright.manifest import Manifest, Tensors
 from boxwright.refusal import RefusalError
@@ -18,15 +18,19 @@ from boxwright.refusal import RefusalError
 Arrays = dict[str, NDArray[Any]]
 
 
-class CudaTensorRunner:
+class CudaTensorModel:
     def __init__(self, manifest: Manifest, folder: Path, gpu_index: int) -> None:
         assert isinstance(manifest.model, Tensors)
         self._stream = Stream(gpu_index)
-        self._engine = Engine(self._stream, manifest, folder, manifest.model.network)
+        self._engine = Engine(
+            plan_for(manifest, folder, manifest.model.network, self._stream.gpu), manifest.builder
+        )
         self._buffers = GrowingBuffers()
         self._allocator = _output_allocator(self._buffers)
         with self._engine.compiling(eager=False):
-            self._context = self._engine.new_context()
+            self._context = self._engine.new_context(self._stream)
+        self._scratch = DeviceArray((self._engine.engine.device_memory_size_v2,), np.uint8)
+        self._context.set_device_memory(self._scratch.pointer, self._scratch.nbytes)
 
     def run(self, parts: Sequence[Arrays]) -> Arrays:
         self._stream.activate()
@@ -42,7 +46,7 @@ class CudaTensorRunner:
                 self._context.set_tensor_address(
                     name, self._buffers.device(name, self._size(name, shape)).pointer
                 )
-        self._engine.enqueue(self._context)
+        self._engine.enqueue(self._context, self._stream)
         outputs = {
             name: self._fetch(name, self._allocator.shapes[name] if -1 in shape else shape)
             for name, shape in shapes.items()

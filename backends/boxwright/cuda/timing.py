@@ -9,21 +9,19 @@ from pathlib import Path
 
 from boxwright.cuda.decoding.decoder import Decoder
 from boxwright.cuda.stream import Stream
-from boxwright.cuda.workspace import CudaWorkspace
-from boxwright.manifest import Limits, read_manifest
+from boxwright.cuda.workspace import open_cuda_lanes
+from boxwright.manifest import Limits, Manifest
 from boxwright.pictures import admit
+from boxwright.usage import Usage
 
 _WARM_UP_RUNS = 5
 
 
-def time_network(folder: Path, batch: int, seconds: float = 0.5) -> float:
-    """Seconds for one batch of the detector in `folder`."""
-    return time_network_batches(folder, [batch], seconds)[0]
-
-
-def time_network_batches(folder: Path, batches: Sequence[int], seconds: float = 0.5) -> list[float]:
-    """The same for several batch sizes, loading the network once."""
-    with closing(CudaWorkspace(read_manifest(folder), folder, "engine", 0)) as workspace:
+def time_network(
+    manifest: Manifest, folder: Path, batches: Sequence[int], seconds: float = 0.5
+) -> list[float]:
+    """Seconds for a batch of each size, up to the manifest's `largest_lane_batch`."""
+    with closing(next(open_cuda_lanes(manifest, folder, 0))) as workspace:
         return [
             _seconds_per_run(workspace.stream, partial(workspace.network.replay, batch), seconds)
             for batch in batches
@@ -37,7 +35,7 @@ def time_decoder(jpegs: Sequence[bytes], batch: int, seconds: float = 1.0) -> fl
     # It keeps all its memory: a batch past a server's budget would otherwise be timed allocating.
     with closing(Decoder(stream, stream.gpu.memory_bytes, batch)) as decoder:
         return batch / _seconds_per_run(
-            stream, lambda: decoder.decode(list(islice(pictures, batch))), seconds
+            stream, lambda: decoder.decode(list(islice(pictures, batch)), Usage()), seconds
         )
 
 

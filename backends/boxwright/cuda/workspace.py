@@ -1,82 +1,73 @@
 """A batch on the GPU. Work is queued on one stream, and the host waits only for results."""
 
-import math
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+# Sleeping through a batch frees a core, but waking takes up to 0.4 ms, which a small batch would notice.
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from boxwright import sizing
 from boxwright.cuda.decoding.decoder import Decoder, DevicePicture
-from boxwright.cuda.engines.network import CudaNetwork
-from boxwright.cuda.handoff import Handoff
+from boxwright.cuda.driver import cu
+from boxwright.cuda.engines.network import CudaNetwork, Engines
+from boxwright.cuda.footprint import load_within_memory
 from boxwright.cuda.kernels.letterbox import NO_PICTURE, Letterbox
 from boxwright.cuda.kernels.masks import MaskEncoder
 from boxwright.cuda.kernels.select import FinalSelect
-from boxwright.cuda.memory import DeviceArray
 from boxwright.cuda.stage_clock import StageClock
 from boxwright.cuda.stream import Stream
-from boxwright.cuda.turns import Turns
 from boxwright.geometry import Placement, place
-from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Stage
+from boxwright.manifest import CANDIDATES, PIXELS, Manifest
 from boxwright.pictures import Picture, within_budget
 from boxwright.refusal import RefusalError
-from boxwright.wiring import ports
-from boxwright.workspace import ForeignTensor, Kept, Workspace
+from boxwright.usage import Usage
+from boxwright.workspace import Kept, Workspace
 from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
 
-# A smaller batch means a light load, where waiting for the decoder before the network only adds latency.
-_IMAGES_WORTH_A_TURN = 8
+_IMAGES_WORTH_A_SLEEP = 8
+_CORES_TO_SPARE_ONE = 8
+# Decoded pictures that keep the JPEG engines busy. More at once would only take memory.
+_ENOUGH_DECODED_BYTES = 64_000_000
+# Buffers for pictures of up to this many pixels are small enough to keep.
+_USUAL_PIXELS = 1_000_000
+
+
+def open_cuda_lanes(manifest: Manifest, folder: Path, gpu_index: int) -> Iterator["CudaWorkspace"]:
+    engines, choice = load_within_memory(manifest, folder, gpu_index)
+    for _ in range(choice.lanes):
+        yield CudaWorkspace(manifest, engines, Stream(gpu_index), choice.batch)
 
 
 class CudaWorkspace(Workspace):
-    _decodes_alone = True
-    _enough_for_a_run = math.inf
-
-    def __init__(self, manifest: Manifest, folder: Path, stage: Stage, gpu_index: int) -> None:
-        super().__init__(manifest)
-        self.stream = stream = Stream(gpu_index)
-        self._clock = StageClock(stream, self._stage_seconds)
-        detector, slots = self.detector, self.serving.max_batch
-        given = {"postprocess": detector.outputs[:1], "masks": detector.outputs[1:]}.get(
-            stage, [detector.pixels]
-        )
-        self.tensors = {spec.name: stream.zeros((slots, *spec.shape), spec.dtype) for spec in given}
-        self._decoder: Decoder | None = None
-        if stage in ("fused", "preprocess"):
-            self._decoder = Decoder(
-                stream, self.serving.limits.decode_budget_bytes, slots, self._decodes_alone
-            )
-            self._letterbox = Letterbox(stream, detector.recipe, self.tensors[PIXELS])
-        if stage in ("fused", "engine"):
-            self._open_network(manifest, folder)
-        if stage in ("fused", "postprocess"):
-            self._select = FinalSelect(stream, self.tensors[CANDIDATES], detector.nms)
-        if stage in ("fused", "masks") and detector.masks:
-            self._masks = MaskEncoder(stream, detector.masks, detector.recipe, self.tensors)
-        has_rivals = self.serving.layout == "fused" and self.serving.instances.get("fused", 1) > 1
-        self._turns = Turns(folder, gpu_index) if has_rivals and not self.serving.has_hub else None
-        self._handoff: Handoff | None = None
-        if stage != "fused":
-            outputs = self.tensors.keys() & {spec.name for spec in ports(manifest, stage).outputs}
-            self._handoff = Handoff(stream, self.serving, self.tensors, outputs)
-
-    @property
-    def stage_seconds(self) -> dict[str, float]:
-        self.stream.activate()
-        self._clock.add_up()
-        return self._stage_seconds
+    def __init__(self, manifest: Manifest, engines: Engines, stream: Stream, slots: int) -> None:
+        super().__init__(manifest, slots)
+        detector = self.detector
+        self.stream = stream
+        self._clock = StageClock(stream, self.usage)
+        self._images_worth_a_sleep = _IMAGES_WORTH_A_SLEEP if sizing.cores() >= _CORES_TO_SPARE_ONE else 1
+        self.tensors = {PIXELS: stream.zeros((slots, *detector.pixels.shape), detector.pixels.dtype)}
+        self.network = CudaNetwork(stream, detector, engines, self.tensors)
+        self._check_outputs()
+        self._letterbox = Letterbox(stream, detector.recipe, self.tensors[PIXELS])
+        self._select = FinalSelect(stream, self.tensors[CANDIDATES], detector.nms)
+        self._most_pixels = self._most_pixels_lately = 0
+        self._decoder, self._masks = self._open_buffers_that_grow()
 
     def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
-        assert self._decoder is not None
         self.stream.activate()
+        self._most_pixels_lately = max(self._most_pixels_lately, *[each.pixel_count for each in pictures])
         outcomes: list[Placement | RefusalError] = []
         budget = self.serving.limits.decode_budget_bytes
-        for run in within_budget(pictures, budget, self._enough_for_a_run, self._decoder.engines):
+        for run in within_budget(pictures, budget, _ENOUGH_DECODED_BYTES, self._decoder.engines):
             if run.start:
-                self._finish()  # the last run's pictures are about to be overwritten
+                self._finish(len(pictures))  # the last run's pictures are about to be overwritten
             self._clock.begin("decode")
             sources = []
-            for decoded in self._decoder.decode(pictures[run]):
+            for decoded in self._decoder.decode(pictures[run], self.usage):
                 if isinstance(decoded, DevicePicture):
                     placement = place(self.detector.recipe, decoded.height, decoded.width)
                     sources.append((decoded.pointer, placement))
@@ -86,65 +77,79 @@ class CudaWorkspace(Workspace):
                     outcomes.append(decoded)
             self._clock.begin("letterbox")
             self._letterbox.run(sources, run.start)
-        self.decoder_fallbacks += self._decoder.fallbacks
-        self._decoder.fallbacks = 0
         return outcomes
-
-    def turn(self, images: int) -> AbstractContextManager[None]:
-        if self._turns is None or images < _IMAGES_WORTH_A_TURN:
-            return nullcontext()
-        self._finish()  # decoding takes no turn, so that it overlaps another worker's network
-        return self._turns.take()
 
     def infer(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
         self._clock.begin("network")
         self.network.run(placements, thresholds)
 
     def select(self, thresholds: Sequence[Thresholds]) -> list[Kept]:
+        images = len(thresholds)
         self._clock.begin("select")
         self._select.run(thresholds)
-        self._finish()
-        return self._select.results(len(thresholds))
+        self._finish(images)
+        flags = [selector.met_non_finite(images) for selector in (self._select, *self.network.selectors)]
+        self.usage.count("non_finite_images", sum(map(any, zip(*flags, strict=True))))
+        return self._select.results(images)
 
     def masks(self, kept: Sequence[Kept], placements: Sequence[Placement]) -> list[list[bytes]]:
+        assert self._masks is not None
         self._clock.begin("masks")
         encoded = self._masks.encode(kept, placements)
-        self._finish()
+        self._finish(1)
         return encoded
 
-    def load(self, name: str, parts: Sequence[ForeignTensor]) -> None:
-        assert self._handoff is not None
+    def write(self, name: str, values: Sequence[NDArray[Any]]) -> None:
         self.stream.activate()
-        self._handoff.receive(name, [part.as_numpy() for part in parts])
+        for slot, value in enumerate(values):
+            self.stream.upload(self.tensors[name].slot(slot), value)
 
-    def export(self, names: Sequence[str], spans: Sequence[slice]) -> list[dict[str, object]]:
-        assert self._handoff is not None
-        self._clock.begin("")
-        sent = [self._handoff.send(name, spans) for name in names]
-        self._finish()
-        return [dict(zip(names, values, strict=True)) for values in zip(*sent, strict=True)]
+    def read(self, name: str, images: int) -> Sequence[NDArray[Any]]:
+        self._finish(images)
+        return list(self.stream.download(self.tensors[name], images))
+
+    def take_usage(self, total: Usage) -> Usage:
+        self._clock.add_up()
+        return super().take_usage(total)
+
+    @contextmanager
+    def pinned(self, memory: memoryview) -> Iterator[None]:
+        self.stream.activate()
+        address = np.frombuffer(memory, np.uint8).ctypes.data
+        (refused,) = cu.cuMemHostRegister(address, memory.nbytes, 0)  # then copies are only slower
+        try:
+            yield
+        finally:
+            if not refused:
+                self.stream.activate()
+                cu.cuMemHostUnregister(address)
+
+    def release_spare_memory(self) -> None:
+        lately, self._most_pixels_lately = self._most_pixels_lately, 0
+        self._most_pixels = max(self._most_pixels, lately)
+        if self._most_pixels > 2 * max(lately, _USUAL_PIXELS):
+            self.close()  # nvJPEG's buffers never shrink
+            self._most_pixels = 0
+            self._decoder, self._masks = self._open_buffers_that_grow()
 
     def is_usable(self) -> bool:
         return self.stream.is_usable()
 
     def close(self) -> None:
-        if self._decoder:
-            self._decoder.close()
-        if self._turns:
-            self._turns.close()
+        self.stream.activate()
+        self._decoder.close()
 
-    def _finish(self) -> None:
-        self._clock.wait(add_up=False)
-        if self._handoff:
-            self._handoff.release()
+    def _open_buffers_that_grow(self) -> tuple[Decoder, MaskEncoder | None]:
+        kind, recipe = self.detector.masks, self.detector.recipe
+        decoder = Decoder(self.stream, self.serving.limits.decode_budget_bytes, self.slots)
+        return decoder, MaskEncoder(self.stream, kind, recipe, self.tensors) if kind else None
 
-    def _open_network(self, manifest: Manifest, folder: Path) -> None:
-        self.network = CudaNetwork(self.stream, manifest, folder, self.tensors)
-        self._check_outputs(self.tensors)
+    def _finish(self, images: int) -> None:
+        self._clock.wait(sleep=images >= self._images_worth_a_sleep)
 
-    def _check_outputs(self, tensors: Mapping[str, DeviceArray]) -> None:
+    def _check_outputs(self) -> None:
         """The kernels trust these shapes."""
         for spec in self.detector.outputs:
-            array = tensors.get(spec.name)
+            array = self.tensors.get(spec.name)
             if array is None or (array.dtype.name, array.shape[1:]) != (spec.dtype, spec.shape):
                 raise BoxwrightError(f"the network does not give the {spec} of its manifest: build it again")

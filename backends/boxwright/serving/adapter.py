@@ -1,59 +1,54 @@
 """The only module that imports Triton's Python API."""
 
 import gc
-import json
 import math
 import os
 import threading
 import time
 import traceback
-from collections import Counter
 from collections.abc import Container, Mapping
-from pathlib import Path
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import numpy as np
 import triton_python_backend_utils as triton
 
-from boxwright.manifest import Manifest, Stage, Tensors, read_manifest
-from boxwright.pipeline import Found
+from boxwright.heap import RELEASE_INTERVAL_S, release_freed_memory
+from boxwright.manifest import Tensors
 from boxwright.refusal import RefusalError
-from boxwright.serving.detector import DetectorHandler
-from boxwright.serving.jobs import Handler, Job, Reply
+from boxwright.runner.supervisor import RunnerSupervisor
+from boxwright.serving.fronts import FRONTS
+from boxwright.serving.instance import Instance
 from boxwright.serving.metrics import Metrics
-from boxwright.serving.relayed import RelayedHandler
-from boxwright.serving.replies import all_outputs
-from boxwright.serving.tensors import TensorsHandler, open_runner
-from boxwright.wiring import SERVED_NAME_PARAMETER, STAGE_PARAMETER
-from boxwright.workspace import open_workspace
-from boxwright_client.errors import BoxwrightError
+from boxwright.serving.requests import Handler, Reply, Request
+from boxwright.serving.runners import BATCH_FAILED, Runners
+from boxwright.serving.tensors import TensorsHandler, open_tensor_model
+from boxwright.usage import Usage
+from boxwright_client.errors import BoxwrightError, ServerUnavailableError
 
 _HOUSEKEEPING_INTERVAL_S = 0.25
-# Asking whether a request is cancelled is a round trip to Triton, dearer than a quick model's answer.
-# Such a model asks about a batch's oldest request, and about the rest only if that one is cancelled.
+# Asking whether a request is cancelled is a round trip to Triton, dearer than a quick model's answer. Such a
+# model asks only about the oldest of a backlog, and about the rest if that one is cancelled.
 _WORTH_CANCELLING_S = 0.005
+_BACKLOG = 8
+# Later steps only collect work that is under way.
+_STAGES_THAT_CANCEL = ("fused", "preprocess", "tensors")
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         _check_numpy_round_trip()
-        config = json.loads(args["model_config"])
-        parameters = config["parameters"]
-        folder = Path(args["model_repository"]) / args["model_version"]
-        manifest = read_manifest(folder)
-        gpu_index = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else 0
-        first_group = config["instance_group"][0]["name"]
-        favoured = args["model_instance_name"] in (first_group, f"{first_group}_0")
-        stage = parameters[STAGE_PARAMETER]["string_value"]
-        self._handler = _open_handler(manifest, folder, stage, gpu_index, favoured)
-        self._handler.warm_up()
-        self._metrics = _open_metrics(parameters[SERVED_NAME_PARAMETER]["string_value"])
-        self._refusals: Counter[str] = Counter()
+        instance = Instance(args)
+        self._handler, self._supervisor = _open(instance)
+        self._metrics = _open_metrics(instance.served_name)
+        self._cancels = instance.stage in _STAGES_THAT_CANCEL
         self._seconds_a_request = math.inf
         self._busy = threading.Lock()
         self._stopping = threading.Event()
-        self._max_batch_seconds = manifest.serving.limits.max_batch_seconds
-        self._batch_started = self._published = time.monotonic()
+        self._max_batch_seconds = instance.manifest.serving.limits.max_batch_seconds
+        self._batch_started = self._released = self._handed_over = time.monotonic()
+        # What the handler has counted, on its way to the housekeeping thread.
+        self._usage, self._usage_lock = Usage(), threading.Lock()
         self._housekeeper = threading.Thread(target=self._keep_house, daemon=True)
         self._housekeeper.start()
         # Spares each full collection the walk over everything that start-up imported.
@@ -66,71 +61,98 @@ class TritonPythonModel:
                 responses = self._answer(requests)
             except Exception:
                 responses = self._fail(requests)
-            if self._batch_started - self._published > 2 * _HOUSEKEEPING_INTERVAL_S:
-                self._publish()
+            if self._batch_started - self._handed_over > 2 * _HOUSEKEEPING_INTERVAL_S:
+                self._between_batches()
         return responses
 
     def finalize(self) -> None:
         self._stopping.set()
         self._housekeeper.join()
-        self._publish()
+        self._tend()
         self._handler.close()
+        if self._supervisor:
+            self._supervisor.close()
 
-    def _answer(self, requests: list[Any]) -> list[Any]:
-        ask = self._seconds_a_request > _WORTH_CANCELLING_S or (
-            len(requests) > 1 and requests[0].is_cancelled()
+    def _answer(self, received: list[Any]) -> list[Any]:
+        ask = self._cancels and (
+            self._seconds_a_request > _WORTH_CANCELLING_S
+            or (len(received) >= _BACKLOG and received[0].is_cancelled())
         )
-        jobs = [None if ask and request.is_cancelled() else _to_job(request) for request in requests]
-        live = [job for job in jobs if job]
+        requests = [None if ask and request.is_cancelled() else _read(request) for request in received]
+        live = [request for request in requests if request]
         replies = iter(self._handler.handle(live) if live else ())
         if live:
             self._seconds_a_request = (time.monotonic() - self._batch_started) / len(live)
         return [
-            self._respond(job, next(replies)) if job else _error("the request was cancelled", "CANCELLED")
-            for job in jobs
+            self._respond(request, next(replies))
+            if request
+            else _error("the request was cancelled", "CANCELLED")
+            for request in requests
         ]
 
-    def _respond(self, job: Job, reply: Reply) -> Any:
+    def _respond(self, request: Request, reply: Reply) -> Any:
+        if isinstance(reply, dict):
+            return _response(reply, request.outputs)
         if isinstance(reply, RefusalError):
-            self._refusals[reply.cause] += 1
+            self._handler.usage.refuse(reply.cause)
             return _error(str(reply), "INVALID_ARG")
-        return _response(reply, job.outputs)
+        return _error(str(reply), "UNAVAILABLE" if isinstance(reply, ServerUnavailableError) else "INTERNAL")
 
     def _fail(self, requests: list[Any]) -> list[Any]:
         """An exception that escaped would show clients its traceback, paths included."""
         triton.Logger.log_error(traceback.format_exc())
         if not self._handler.is_usable():
             _end_worker("its CUDA context is lost")
-        return [_error("the model failed on this batch; see the server's log", "INTERNAL") for _ in requests]
+        return [_error(BATCH_FAILED, "INTERNAL") for _ in requests]
 
     def _keep_house(self) -> None:
-        """Publishes metrics while the worker is idle, and ends it if it is stuck or its hub is gone."""
+        failed_before = False
         while not self._stopping.wait(_HOUSEKEEPING_INTERVAL_S):
-            if isinstance(self._handler, RelayedHandler) and self._handler.has_lost_its_hub():
-                _end_worker("its hub has ended")
-            if self._busy.acquire(blocking=False):
-                try:
-                    self._publish()
-                finally:
-                    self._busy.release()
-            elif time.monotonic() - self._batch_started > self._max_batch_seconds:
-                _end_worker(f"a batch has taken over {self._max_batch_seconds} s")
+            try:
+                self._tend()
+            except Exception:
+                if not failed_before:
+                    os.write(
+                        2, f"boxwright: housekeeping failed, and goes on:\n{traceback.format_exc()}".encode()
+                    )
+                failed_before = True
 
-    def _publish(self) -> None:
-        tally = self._handler.take_tally()
+    def _tend(self) -> None:
+        """Watches the runner, or this process if it runs the model itself, and publishes the metrics."""
+        if self._busy.acquire(blocking=False):
+            try:
+                self._between_batches()
+            finally:
+                self._busy.release()
+        elif not self._supervisor and time.monotonic() - self._batch_started > self._max_batch_seconds:
+            _end_worker(f"a batch has taken over {self._max_batch_seconds} s")
+        usage = self._supervisor.check() if self._supervisor else Usage()
+        with self._usage_lock:
+            self._usage.move_to(usage)
         if self._metrics:
-            self._metrics.publish(tally, self._refusals)
-        self._refusals.clear()
-        self._published = time.monotonic()
+            self._metrics.publish(usage)
+
+    def _between_batches(self) -> None:
+        self._handed_over = time.monotonic()
+        with self._usage_lock:
+            self._handler.usage.move_to(self._usage)
+        if self._released < self._handed_over - RELEASE_INTERVAL_S:
+            self._released = self._handed_over
+            self._handler.release_spare_memory()
+            release_freed_memory()
 
 
-def _open_handler(manifest: Manifest, folder: Path, stage: Stage, gpu_index: int, favoured: bool) -> Handler:
+def _open(instance: Instance) -> tuple[Handler, RunnerSupervisor | None]:
+    manifest = instance.manifest
     if isinstance(manifest.model, Tensors):
-        return TensorsHandler(manifest.model, open_runner(manifest, folder, gpu_index))
-    rehearse = _rehearse if manifest.serving.device == "gpu" else None
-    if manifest.serving.has_hub:
-        return RelayedHandler(manifest, folder, gpu_index, favoured, rehearse)
-    return DetectorHandler(open_workspace(manifest, folder, stage, gpu_index), stage, rehearse)
+        gpu_index = instance.device if manifest.serving.device == "gpu" else 0
+        return TensorsHandler(manifest.model, open_tensor_model(manifest, instance.folder, gpu_index)), None
+    supervisor, front = instance.runner_supervisor(), FRONTS[instance.stage]
+    supervisor.wait_until_loaded()
+    runners = Runners(instance.runner_address, instance.device, front.sends_pictures)
+    with suppress(ServerUnavailableError):  # pinning its memory should not fall on a request
+        runners.own.connect()
+    return front(manifest, runners, instance.has_flat_outputs), supervisor
 
 
 def _open_metrics(model: str) -> Metrics | None:
@@ -152,20 +174,15 @@ def _check_numpy_round_trip() -> None:
         )
 
 
-def _to_job(request: Any) -> Job:
-    inputs = {tensor.name(): tensor for tensor in request.inputs()}
-    return Job(inputs, request.parameters(), request.requested_output_names())
+def _read(request: Any) -> Request:
+    inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+    return Request(inputs, request.parameters(), request.requested_output_names())
 
 
 def _response(arrays: Mapping[str, Any], wanted: Container[str]) -> Any:
     return triton.InferenceResponse(
         [triton.Tensor(name, value) for name, value in arrays.items() if name in wanted]
     )
-
-
-def _rehearse(found: Found) -> None:
-    arrays = all_outputs([found])
-    _response(arrays, arrays)
 
 
 def _error(message: str, code: str) -> Any:

@@ -1,68 +1,63 @@
-"""Turns a batch of requests into one list of checked pictures."""
+"""Reads and checks a request's inputs."""
 
 import base64
 import binascii
+import math
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any
 
-from boxwright.manifest import Limits
+import numpy as np
+from numpy.typing import NDArray
+
+from boxwright.manifest import Limits, TensorSpec
 from boxwright.pictures import Picture, admit
 from boxwright.refusal import RefusalError
-from boxwright.serving.jobs import Job, read_thresholds
+from boxwright.serving.requests import Request
+from boxwright.wiring import KEPT
 from boxwright_client import contract
-from boxwright_client.contract import Thresholds
-
-_Result = TypeVar("_Result")
 
 
-class Intake:
-    """`pictures`, `thresholds` and `want_masks` have an entry a slot; `spans` has one a job."""
-
-    def __init__(self, jobs: Sequence[Job], limits: Limits) -> None:
-        self.pictures: list[Picture] = []
-        self.thresholds: list[Thresholds] = []
-        self.want_masks: list[bool] = []
-        self.spans: list[slice | RefusalError] = []
-        for job in jobs:
-            try:
-                thresholds = read_thresholds(job.parameters)
-                pictures = _read_pictures(job, limits)
-            except RefusalError as refusal:
-                self.spans.append(refusal.detached())
-                continue
-            self.spans.append(slice(len(self.pictures), len(self.pictures) + len(pictures)))
-            self.pictures += pictures
-            self.thresholds += [thresholds] * len(pictures)
-            self.want_masks += [contract.DET_MASKS in job.outputs] * len(pictures)
-
-    def by_job(self, outcomes: Sequence[_Result | RefusalError]) -> list[list[_Result] | RefusalError]:
-        """Group the slots' outcomes. A request fails as a whole when any of its pictures does."""
-        return [
-            span if isinstance(span, RefusalError) else _all_or_refusal(outcomes[span]) for span in self.spans
-        ]
-
-
-def _all_or_refusal(outcomes: Sequence[_Result | RefusalError]) -> list[_Result] | RefusalError:
-    results = []
-    for outcome in outcomes:
-        if isinstance(outcome, RefusalError):
-            return outcome
-        results.append(outcome)
-    return results
-
-
-def _read_pictures(job: Job, limits: Limits) -> list[Picture]:
-    if len(job.inputs) != 1:
+def read_pictures(request: Request, limits: Limits) -> list[Picture]:
+    if len(request.inputs) != 1:
         names = ", ".join(contract.INPUTS)
-        raise RefusalError("tensor", f"send exactly one of the inputs {names}; got {len(job.inputs)}")
-    ((name, tensor),) = job.inputs.items()
-    values = tensor.as_numpy()
+        raise RefusalError("tensor", f"send exactly one of the inputs {names}; got {len(request.inputs)}")
+    ((name, values),) = request.inputs.items()
     if not len(values):
         raise RefusalError("tensor", f"{name} holds no picture: its batch size is 0")
     if name == contract.FRAME:
         return [admit(frame, limits) for frame in values]
     files = values.ravel().tolist()
     return [admit(_from_base64(file) if name == contract.IMAGE_BASE64 else file, limits) for file in files]
+
+
+def read_sizes(request: Request, limits: Limits) -> list[tuple[int, int]]:
+    """Clients can call a step directly, and the kernels trust what these three functions pass."""
+    sizes = [(height, width) for height, width in request.inputs[contract.IMAGE_SIZE].tolist()]
+    if not sizes or not all(
+        height > 0 and 0 < height * width <= limits.max_image_pixels for height, width in sizes
+    ):
+        raise RefusalError("tensor", f"{contract.IMAGE_SIZE} is out of range")
+    return sizes
+
+
+def read_tensors(request: Request, specs: Sequence[TensorSpec], slot: int) -> dict[str, bytes]:
+    """One picture's share of an earlier stage's real outputs, flat or in their own shapes."""
+    for spec in specs:
+        if (size := request.inputs[spec.name][slot].size) != math.prod(spec.shape):
+            raise RefusalError(
+                "tensor",
+                f"{spec.name} has {size} values for an image; it must hold {list(spec.shape)}, or a token",
+            )
+    return {spec.name: request.inputs[spec.name][slot].tobytes() for spec in specs}
+
+
+def read_kept(padded: NDArray[Any], candidates: int) -> bytes:
+    rows = padded[padded[:, 4] > 0]
+    if len(rows) > contract.MOST_DETECTIONS or not np.isfinite(rows).all():
+        raise RefusalError("tensor", f"{KEPT} must have at most {contract.MOST_DETECTIONS} rows, all finite")
+    if not ((rows[:, 6] >= 0) & (rows[:, 6] < candidates)).all():
+        raise RefusalError("tensor", f"{KEPT} names a candidate that does not exist")
+    return bytes(rows.tobytes())
 
 
 def _from_base64(text: bytes) -> bytes:

@@ -1,17 +1,19 @@
 """A model's Prometheus metrics. Each update is a round trip to Triton, so they are sent in bulk."""
 
 import ctypes
-from collections import Counter
+import time
 from typing import Any, get_args
 
 from boxwright.refusal import Cause
-from boxwright.serving.jobs import Tally
+from boxwright.usage import Count, Usage
 
 _COUNTERS = {
     "stage_seconds": "Time spent in each stage",
     "images": "Images that went through the network",
     "detections": "Detections returned",
     "decoder_fallbacks": "Images that a GPU model decoded on the CPU",
+    "decoder_failures": "Batches that the JPEG engines failed on",
+    "non_finite_images": "Images for which the network gave NaN or infinite values",
     "refusals": "Requests refused, by cause",
 }
 _BATCH_BUCKETS = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0]
@@ -29,7 +31,7 @@ class Metrics:
         }
         self._families["batch_size"] = family(
             name="boxwright_batch_size",
-            description="Images in each batch that a worker sends through the network",
+            description="Images in each batch that goes through the network",
             kind=family.HISTOGRAM,
         )
         self._batch_size = self._families["batch_size"].Metric(
@@ -37,21 +39,22 @@ class Metrics:
         )
         self._counters: dict[tuple[str, ...], Any] = {}
         # A series that starts at zero lets a monitor see its first increase.
-        for name in ("images", "detections", "decoder_fallbacks"):
+        for name in ("images", *get_args(Count)):
             self._add(name, 0)
         for cause in get_args(Cause):
             self._add("refusals", 0, cause=cause)
 
-    def publish(self, tally: Tally, refusals: Counter[str]) -> None:
-        for size in tally.batch_sizes:
-            self._batch_size.observe(size)
-        self._add("images", sum(tally.batch_sizes))
-        self._add("detections", tally.detections)
-        self._add("decoder_fallbacks", tally.decoder_fallbacks)
-        for stage, seconds in tally.stage_seconds.items():
+    def publish(self, usage: Usage) -> None:
+        self._add("images", sum(usage.batch_sizes))
+        for name, count in usage.counts.items():
+            self._add(name, count)
+        for stage, seconds in usage.stage_seconds.items():
             self._add("stage_seconds", seconds, stage=stage)
-        for cause, count in refusals.items():
+        for cause, count in usage.refusals.items():
             self._add("refusals", count, cause=cause)
+        for size in usage.batch_sizes:
+            self._batch_size.observe(size)
+            time.sleep(0)  # Triton holds Python's lock during each, and a batch may be waiting for it
 
     def _add(self, name: str, amount: float, **labels: str) -> None:
         key = (name, *labels.values())

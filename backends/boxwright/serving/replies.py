@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.pipeline import Found
+from boxwright.found import Found
 from boxwright_client import contract
 
 

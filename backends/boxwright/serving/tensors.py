@@ -4,19 +4,17 @@ import time
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from boxwright.manifest import Manifest, Tensors
 from boxwright.refusal import RefusalError
-from boxwright.serving.jobs import Job, Reply, Tally
+from boxwright.serving.requests import Arrays, Reply, Request
+from boxwright.usage import Usage
 
-Arrays = dict[str, NDArray[Any]]
 
-
-class TensorRunner(Protocol):
+class TensorModel(Protocol):
     def run(self, parts: Sequence[Arrays]) -> Arrays:
         """Join the parts along their first axis and run them. The outputs are valid until the next run."""
 
@@ -25,24 +23,24 @@ class TensorRunner(Protocol):
     def close(self) -> None: ...
 
 
-def open_runner(manifest: Manifest, folder: Path, gpu_index: int = 0) -> TensorRunner:
+def open_tensor_model(manifest: Manifest, folder: Path, gpu_index: int = 0) -> TensorModel:
     if manifest.serving.device == "gpu":
-        from boxwright.cuda.tensors import CudaTensorRunner
+        from boxwright.cuda.tensors import CudaTensorModel
 
-        return CudaTensorRunner(manifest, folder, gpu_index)
-    from boxwright.cpu.tensors import CpuTensorRunner
+        return CudaTensorModel(manifest, folder, gpu_index)
+    from boxwright.cpu.tensors import CpuTensorModel
 
-    return CpuTensorRunner(manifest, folder)
+    return CpuTensorModel(manifest, folder)
 
 
 class TensorsHandler:
-    def __init__(self, model: Tensors, runner: TensorRunner) -> None:
+    def __init__(self, model: Tensors, graph: TensorModel) -> None:
         self._model = model
-        self._runner = runner
-        self._tally = Tally()
+        self._graph = graph
+        self.usage = Usage()
 
-    def handle(self, jobs: Sequence[Job]) -> list[Reply]:
-        parts = [{name: tensor.as_numpy() for name, tensor in job.inputs.items()} for job in jobs]
+    def handle(self, requests: Sequence[Request]) -> list[Reply]:
+        parts = [dict(request.inputs) for request in requests]
         try:
             # Triton batches only requests whose shapes agree.
             return list(self._run_together(parts))
@@ -57,28 +55,23 @@ class TensorsHandler:
 
     def _run_together(self, parts: Sequence[Arrays]) -> list[Arrays]:
         start = time.perf_counter()
-        outputs = self._runner.run(parts)
-        seconds = self._tally.stage_seconds
-        seconds["network"] = seconds.get("network", 0) + time.perf_counter() - start
+        outputs = self._graph.run(parts)
+        self.usage.spend("network", time.perf_counter() - start)
         if not self._model.network.batched:
-            self._tally.batch_sizes.append(1)
+            self.usage.batch_sizes.append(1)
             return [{name: np.atleast_1d(array) for name, array in outputs.items()}]
         counts = [len(next(iter(part.values()))) for part in parts]
-        self._tally.batch_sizes.append(sum(counts))
+        self.usage.batch_sizes.append(sum(counts))
         return [
             {name: array[stop - count : stop] for name, array in outputs.items()}
             for count, stop in zip(counts, accumulate(counts), strict=True)
         ]
 
-    def warm_up(self) -> None:
-        pass  # Made-up values could be invalid for an arbitrary graph.
-
-    def take_tally(self) -> Tally:
-        tally, self._tally = self._tally, Tally()
-        return tally
+    def release_spare_memory(self) -> None:
+        pass  # the same shapes usually come again
 
     def is_usable(self) -> bool:
-        return self._runner.is_usable()
+        return self._graph.is_usable()
 
     def close(self) -> None:
-        self._runner.close()
+        self._graph.close()

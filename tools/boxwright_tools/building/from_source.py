@@ -106,14 +106,7 @@ def _choose_device(prepared: Prepared, options: BuildOptions) -> Device:
 
 
 def _serving(prepared: Prepared, device: Device, options: BuildOptions) -> Serving:
-    usual = repository.default_serving(
-        options.layout,
-        device,
-        options.target,
-        options.max_batch,
-        prepared,
-        allow_hub=options.queue.get("lanes") != 0,
-    )
+    usual = repository.default_serving(options.layout, device, options.target, options.max_batch, prepared)
     stages = wiring.stages(structs.replace(prepared.manifest, serving=usual))
     if unknown := options.instances.keys() - {"", *stages}:
         raise BoxwrightError(f"--instances names {min(unknown)!r}, but the stages are {', '.join(stages)}")
@@ -122,10 +115,7 @@ def _serving(prepared: Prepared, device: Device, options: BuildOptions) -> Servi
         if count := options.instances.get(stage, options.instances.get("")):
             instances[stage] = count
     limits = structs.replace(usual.limits, **options.limits)
-    serving = structs.replace(usual, instances=instances, limits=limits)
-    serving = structs.replace(
-        serving, **{"lanes": repository.default_lanes(serving, prepared), **options.queue}
-    )
-    if serving.lanes and not (serving.has_hub and "fused" in stages):
-        raise BoxwrightError("--lanes needs a detector with --layout fused, and --instances of 2 or more")
+    serving = structs.replace(usual, instances=instances, limits=limits, **options.queue)
+    if serving.lanes and "tensors" in stages:
+        raise BoxwrightError("--lanes is for a detector; with --tensors, use --instances")
     return serving

@@ -45,14 +45,12 @@ class Space:
         other: Layout = "fused" if serving.layout == "ensemble" else "ensemble"
         if other == "fused" or serving.target != "jetson":
             usual = self.defaults(other)
-            yield self.spelled_out(
-                replace(serving, layout=other, instances=usual.instances, lanes=usual.lanes)
-            )
+            yield self.spelled_out(replace(serving, layout=other, instances=usual.instances))
         yield from self._other_instances(serving, 1)
         if serving.max_batch > 1:
-            yield replace(serving, max_batch=serving.max_batch // 2)
+            yield _with_batch(serving, serving.max_batch // 2)
         if serving.max_batch < self.most_batch:
-            yield replace(serving, max_batch=min(2 * serving.max_batch, self.most_batch))
+            yield _with_batch(serving, min(2 * serving.max_batch, self.most_batch))
         yield from self._other_instances(serving, -1)
         if serving.max_batch > 1:
             delays = (delay for delay in _QUEUE_DELAYS_US if delay != serving.queue_delay_us)
@@ -62,6 +60,11 @@ class Space:
         for stage, count in serving.instances.items():
             if 1 <= count + change <= max(count, self.most_instances):
                 yield replace(serving, instances={**serving.instances, stage: count + change})
+
+
+def _with_batch(serving: Serving, batch: int) -> Serving:
+    """As `build --max-batch`, which the runner keeps to."""
+    return replace(serving, max_batch=batch, lane_batch=batch)
 
 
 def winner(trials: Sequence[Trial], max_p99_ms: float | None) -> Trial:

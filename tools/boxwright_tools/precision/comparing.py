@@ -115,25 +115,20 @@ def _activate_gpu() -> Gpu:
 
 
 def _measure_on_gpu(manifest: Manifest, folder: Path, gpu: Gpu, row: Row) -> None:
-    from boxwright.cuda.timing import time_network_batches  # needs CUDA's packages
+    from boxwright.cuda.timing import time_network  # needs CUDA's packages
 
     log.print(f"timing {row.precision} on {gpu.name}")
-    plans, batch = _plans(manifest, folder, gpu), manifest.serving.max_batch
+    plans, batch = _plans(manifest, folder, gpu), manifest.serving.largest_lane_batch
     row.engine_mib = _size_mib(plans)
-    single, full = time_network_batches(folder, [1, batch])
+    single, full = time_network(manifest, folder, [1, batch])
     row.latency_ms, row.images_per_second = single * 1000, batch / full
     working_bytes = sum(engines.load_engine(plan, manifest.builder).device_memory_size_v2 for plan in plans)
     row.gpu_memory_mib = row.engine_mib + working_bytes / _MIB
 
 
 def _plans(manifest: Manifest, folder: Path, gpu: Gpu | None) -> list[Path]:
-    return [
-        engines.ensure_engine(
-            folder / step.file, engines.batch_limit(manifest, step), manifest.builder, gpu
-        ).plan
-        for step in manifest.steps
-        if isinstance(step, Graph)
-    ]
+    graphs = (step for step in manifest.steps if isinstance(step, Graph))
+    return [engines.plan_for(manifest, folder, step, gpu).plan for step in graphs]
 
 
 def _size_mib(plans: Sequence[Path]) -> float:

@@ -6,8 +6,8 @@ from pathlib import Path
 from boxwright.cuda import engines
 from boxwright.cuda.engines import tensorrt_api
 from boxwright.cuda.probe import Gpu, find_gpus
+from boxwright.devices import open_workspace
 from boxwright.manifest import Detector, Graph, Manifest, read_manifest
-from boxwright.workspace import open_workspace
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import repository
 from boxwright_tools.console import log
@@ -51,11 +51,7 @@ def _build(folder: Path, manifest: Manifest, gpu: Gpu | None) -> Iterator[tuple[
         Stream(gpu.index).activate()
     for step in manifest.steps:
         if isinstance(step, Graph):
-            max_batch = engines.batch_limit(manifest, step)
-            yield (
-                folder / step.file,
-                engines.ensure_engine(folder / step.file, max_batch, manifest.builder, gpu).plan,
-            )
+            yield folder / step.file, engines.plan_for(manifest, folder, step, gpu).plan
     if gpu and isinstance(manifest.model, Detector):
         # Loading proves that the engines run here, and saves the kernels that TensorRT-RTX compiles.
-        open_workspace(manifest, folder, "engine", gpu.index).close()
+        open_workspace(manifest, folder, gpu.index).close()

@@ -67,7 +67,7 @@ def _python_model(name: str, version: int, manifest: Manifest, stage: Stage) -> 
     # The name shows in a worker's command line, which is how `serve` knows whose it is.
     config.instance_group.add(name=config.name, kind=kind, count=1)
     if others := serving.instances.get(stage, 1) - 1:
-        # Under a light load one worker answers everything, so its caches and its turn on the GPU stay warm.
+        # Under a light load one worker answers everything, so its caches stay warm.
         reserves = config.instance_group.add(name=f"{config.name}_1", kind=kind, count=others)
         reserves.rate_limiter.priority = _RESERVE_PRIORITY
 

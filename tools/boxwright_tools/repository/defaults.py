@@ -1,7 +1,6 @@
 """How a model is served unless the user or `tune` says otherwise."""
 
 import math
-import os
 from typing import Literal
 
 from msgspec.structs import replace
@@ -12,24 +11,17 @@ from boxwright_tools.prepared import Prepared
 
 Target = Literal["server", "jetson"]
 
+# Fronts are small and idle ones cost no time, so these do not depend on the machine.
 _GPU_INSTANCES: dict[Stage, int] = {
-    "fused": 8,
+    "fused": 12,
     "tensors": 2,
-    "preprocess": 3,
+    "preprocess": 4,
     "engine": 2,
-    "postprocess": 2,
+    "postprocess": 6,
     "masks": 2,
 }
-# With fewer cores than this, the counts above shrink in proportion: every instance is a busy process.
-_CORES_FOR_ALL_INSTANCES = 16
-# One decodes, one is in the network, and one waits to follow it.
-_LANES = 3
-# These get a second network, which fills the gaps that a small one's short kernels leave on the GPU.
-_SMALL_NETWORK_LANES = 4
-# Two networks outrun the usual number of workers, and behind a hub a worker takes no GPU memory.
-_SMALL_NETWORK_WORKERS = 12
+# The most images in a request, and in a batch of Triton's. The runner splits them as it likes.
 _GPU_BATCH = 32
-# A batch costs the GPU about 0.7 ms beyond its images' work, which only a network this small notices.
 _SMALL_NETWORK_BATCH = 64
 _SMALL_NETWORK_BYTES = 20_000_000
 _CPU_BATCH = 8
@@ -37,7 +29,7 @@ _JETSON_BATCH = 4
 # The batch sizes above suit a network of this many pixels. Larger ones get smaller batches.
 _USUAL_PIXELS = 640 * 640
 _HEAVY_BATCH_DIVISOR = 8
-_HEAVY_INSTANCES = 2
+_HEAVY_INSTANCES = 4
 _JETSON_LIMITS = Limits(decode_budget_bytes=64_000_000)
 
 
@@ -49,7 +41,7 @@ def default_serving(
     model: Prepared | Manifest,
     allow_hub: bool = True,
 ) -> Serving:
-    """`layout` and `max_batch` are the user's choices, or None where there was none."""
+    """`layout` and `max_batch` are the user's choices, or None. `allow_hub` has no effect."""
     manifest = model.manifest if isinstance(model, Prepared) else model
     if target == "jetson" and layout == "ensemble":
         raise BoxwrightError("Jetson cannot pass GPU tensors between ensemble steps: use the fused layout")
@@ -59,31 +51,25 @@ def default_serving(
         )
     if target == "jetson":
         batch = _batch(max_batch, _JETSON_BATCH, manifest)
-        return Serving(layout="fused", device=device, target=target, max_batch=batch, limits=_JETSON_LIMITS)
-    on_gpu = device == "gpu"
-    gpu_batch = _SMALL_NETWORK_BATCH if layout == "fused" and _is_small(model) else _GPU_BATCH
-    serving = Serving(
-        layout=layout or "ensemble",
-        device=device,
-        max_batch=_batch(max_batch, gpu_batch if on_gpu else _CPU_BATCH, manifest),
-        # On the CPU one instance is enough, because ONNX Runtime spreads a batch over every core.
-        instances=_gpu_instances(manifest) if on_gpu else {},
-    )
-    lanes = default_lanes(serving, model) if allow_hub else 0
-    workers: dict[Stage, int] = (
-        {"fused": _for_cores(_SMALL_NETWORK_WORKERS)} if lanes == _SMALL_NETWORK_LANES else {}
-    )
-    return replace(serving, lanes=lanes, instances={**serving.instances, **workers})
+        serving = Serving(
+            layout="fused", device=device, target=target, max_batch=batch, limits=_JETSON_LIMITS
+        )
+    else:
+        on_gpu = device == "gpu"
+        gpu_batch = _SMALL_NETWORK_BATCH if layout == "fused" and _is_small(model) else _GPU_BATCH
+        serving = Serving(
+            layout=layout or "ensemble",
+            device=device,
+            max_batch=_batch(max_batch, gpu_batch if on_gpu else _CPU_BATCH, manifest),
+            # On the CPU one front keeps up with the network.
+            instances=_gpu_instances(manifest) if on_gpu else {},
+        )
+    return replace(serving, lane_batch=max_batch or 0)
 
 
 def default_lanes(serving: Serving, model: Prepared | Manifest) -> int:
-    """The hub and the favoured worker hold a network each, so two workers would save nothing by a hub."""
-    manifest = model.manifest if isinstance(model, Prepared) else model
-    is_fused = serving.layout == "fused" and isinstance(manifest.model, Detector)
-    if not is_fused or serving.device != "gpu" or serving.instances.get("fused", 1) <= 2:
-        return 0
-    # Whoever asks for smaller batches is usually short of memory, which a second network would take.
-    return _SMALL_NETWORK_LANES if _is_small(model) and serving.max_batch >= _SMALL_NETWORK_BATCH else _LANES
+    """0, which leaves the choice to the runner: it knows the machine that serves."""
+    return 0
 
 
 def _batch(chosen: int | None, usual: int, manifest: Manifest) -> int:
@@ -111,12 +97,7 @@ def _scaled_batch(usual: int, manifest: Manifest) -> int:
 
 def _gpu_instances(manifest: Manifest) -> dict[Stage, int]:
     most = _HEAVY_INSTANCES if _is_heavy(manifest) else math.inf
-    return {stage: int(min(most, _for_cores(count))) for stage, count in _GPU_INSTANCES.items()}
-
-
-def _for_cores(instances: int) -> int:
-    share = min(1.0, len(os.sched_getaffinity(0)) / _CORES_FOR_ALL_INSTANCES)
-    return max(1, round(instances * share))
+    return {stage: int(min(most, count)) for stage, count in _GPU_INSTANCES.items()}
 
 
 def _is_small(model: Prepared | Manifest) -> bool:

@@ -13,7 +13,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.reading import list_servable, readable_manifests
 from boxwright_tools.server.control import KEY_HEADER
 from boxwright_tools.server.installation import find_triton
-from boxwright_tools.server.memory_needs import size_pools
+from boxwright_tools.server.memory_needs import pool_options
 from boxwright_tools.server.request_size import max_http_bytes
 from boxwright_tools.server.settings import LOOPBACK, Settings, Tls
 
@@ -41,7 +41,8 @@ def plain_arguments(
     ]
     for endpoint, (host, port) in (settings.endpoints | local).items():
         arguments += [f"--{endpoint}-address={host}", f"--{endpoint}-port={port}"]
-    if list(manifests) == list_servable(settings.repo):
+    all_ours = list(manifests) == list_servable(settings.repo)
+    if all_ours:
         # Our configs are complete, and completing one starts a Python process.
         arguments.append("--disable-auto-complete-config")
     return [
@@ -49,7 +50,7 @@ def plain_arguments(
         *_closed_routes(settings, key),
         *_newer_options(settings, manifests.values()),
         *(_tls(settings.tls) if settings.tls else ()),
-        *_gpu_options(manifests.values()),
+        *_gpu_options(manifests.values(), all_ours),
         *SPEED_OPTIONS,
     ]
 
@@ -127,11 +128,9 @@ def _tls(tls: Tls) -> list[str]:
     return arguments
 
 
-def _gpu_options(manifests: Collection[Manifest]) -> list[str]:
+def _gpu_options(manifests: Collection[Manifest], all_ours: bool) -> list[str]:
     gpus = usable_gpus(manifests)
-    pools = size_pools(manifests, gpus)
     return [
         *(["--allow-gpu-metrics=false"] if manifests and not gpus else []),
-        f"--pinned-memory-pool-byte-size={pools.pinned_bytes}",
-        *(f"--cuda-memory-pool-byte-size={index}:{size}" for index, size in pools.cuda_bytes.items()),
+        *(pool_options(gpu.index for gpu in gpus) if all_ours else []),
     ]

@@ -17,9 +17,10 @@ from boxwright.cache import CACHE_VARIABLE, cache_root
 from boxwright.cuda.engines import tensorrt_api
 from boxwright.cuda.probe import Gpu, find_gpus
 from boxwright.manifest import Manifest
+from boxwright.sizing import MIB
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.repository.reading import current_manifests, list_strays
-from boxwright_tools.server import memory_needs
+from boxwright_tools.repository.reading import current_folder, current_manifests, list_strays
+from boxwright_tools.server import gpu_memory, memory_needs
 from boxwright_tools.server.arguments import usable_gpus
 from boxwright_tools.server.installation import FIRST_MENDED_VERSION, STUB, assemble_backends, find_triton
 from boxwright_tools.server.settings import Settings, check_ports
@@ -36,15 +37,15 @@ class Finding(NamedTuple):
 
 
 def examine(settings: Settings) -> Iterator[Finding]:
-    manifests: Collection[Manifest] = ()
+    models: dict[str, Manifest] = {}
     try:
         models = current_manifests(settings.repo)
-        manifests = models.values()
         yield _repository(models)
         for name, reason in list_strays(settings.repo).items():
             yield Finding("warning", "repository", f"{name} is left out, since {reason}")
     except BoxwrightError as error:
         yield Finding("error" if settings.repo.exists() else "warning", "repository", str(error))
+    manifests = models.values()
     yield _attempt("Triton", _triton)
     with suppress(BoxwrightError):
         yield _exposure(settings)
@@ -64,7 +65,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
     if gpus:
         yield _attempt("CUDA packages", _gpu_packages, level)
         yield _attempt("engine cache", _engine_cache, "warning")
-        yield cuda_pool(manifests, gpus)
+        yield from _gpu_memory(settings.repo, models, gpus)
     yield shared_memory(manifests, len(gpus), shutil.disk_usage(SHARED_MEMORY).free)
 
 
@@ -73,8 +74,6 @@ def serving_warnings(settings: Settings, *, supervised: bool = True) -> list[str
     manifests = current_manifests(settings.repo).values()
     gpus = usable_gpus(manifests)
     findings = [shared_memory(manifests, len(gpus), shutil.disk_usage(SHARED_MEMORY).free)]
-    if gpus:
-        findings.append(cuda_pool(manifests, gpus))
     if not settings.is_local:
         findings.append(_exposure(settings))
     warnings = [f"{finding.subject}: {finding.text}" for finding in findings if finding.level != "ok"]
@@ -90,19 +89,19 @@ def serving_warnings(settings: Settings, *, supervised: bool = True) -> list[str
 
 def shared_memory(manifests: Collection[Manifest], gpu_count: int, free_bytes: int) -> Finding:
     need = _mib(memory_needs.shared_memory_need(manifests, gpu_count))
-    text = f"{free_bytes // memory_needs.MIB} MiB free; full batches of raw 4K frames need {need} MiB"
-    if free_bytes >= need * memory_needs.MIB:
+    text = f"{free_bytes // MIB} MiB free; full batches of raw 4K frames need {need} MiB"
+    if free_bytes >= need * MIB:
         return Finding("ok", "/dev/shm", text)
     fix = f"what does not fit will fail. Enlarge it (Docker: --shm-size={need}m) or lower --max-batch"
     return Finding("warning", "/dev/shm", f"{text}, and {fix}")
 
 
-def cuda_pool(manifests: Collection[Manifest], gpus: list[Gpu]) -> Finding:
-    if len(gpus) == 1 or not any(map(memory_needs.is_gpu_ensemble, manifests)):
-        return Finding("ok", "CUDA pool", "no model needs more than Triton's default")
-    text = f"on {len(gpus)} GPUs an ensemble's steps pass tensors through host memory, which is slow"
-    fix = "Build with --layout fused, or run a server for each GPU with CUDA_VISIBLE_DEVICES"
-    return Finding("warning", "CUDA pool", f"{text}. {fix}")
+def _gpu_memory(repo: Path, models: dict[str, Manifest], gpus: list[Gpu]) -> Iterator[Finding]:
+    folders = {name: current_folder(repo, name) for name in models}
+    for gpu in gpus:
+        with suppress(BoxwrightError):  # a missing TensorRT has had its finding
+            for level, text in gpu_memory.predict(folders, models, gpu.index):
+                yield Finding(level, f"GPU {gpu.index} memory", text)
 
 
 def _attempt(subject: str, check: Callable[[], str], level: Level = "error") -> Finding:
@@ -198,8 +197,8 @@ def _engine_cache() -> str:
 
 def _describe(gpu: Gpu) -> str:
     major, minor = gpu.capability
-    return f"{gpu.name}, {gpu.memory_bytes // memory_needs.MIB} MiB, compute capability {major}.{minor}"
+    return f"{gpu.name}, {gpu.memory_bytes // MIB} MiB, compute capability {major}.{minor}"
 
 
 def _mib(size_bytes: int) -> int:
-    return -(-size_bytes // memory_needs.MIB)
+    return -(-size_bytes // MIB)

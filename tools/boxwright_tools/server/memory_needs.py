@@ -2,51 +2,23 @@
 
 import math
 from collections.abc import Collection, Iterable
-from typing import NamedTuple
 
 import numpy as np
 
 from boxwright import wiring
-from boxwright.cuda.probe import Gpu
 from boxwright.manifest import Detector, Manifest, Stage, TensorSpec
-from boxwright_tools.repository.configs import is_ensemble
+from boxwright.sizing import MIB
 
-MIB = 1 << 20
-# Pools cannot grow, so even a fused model gets room for a later switch to an ensemble.
-_SMALLEST_POOL = 256 * MIB
-# Pinned memory cannot be swapped, and what does not fit goes through ordinary memory.
-_LARGEST_POOL = 1024 * MIB
-_JETSON_POOL = 16 * MIB
-# For each instance, Triton keeps two batches waiting beside the one that is running.
-_BATCHES_AN_INSTANCE = 3
 _FRAME_4K_BYTES = 3840 * 2160 * 3
 _WORKER_SHM_BYTES = 2 * MIB
 
 
-class Pools(NamedTuple):
-    pinned_bytes: int
-    cuda_bytes: dict[int, int]  # by GPU index
+def pool_options(gpu_indices: Iterable[int]) -> list[str]:
+    """For a repository of our models alone, which pass Triton nothing but host memory."""
+    return ["--pinned-memory-pool-byte-size=0", *(f"--cuda-memory-pool-byte-size={i}:0" for i in gpu_indices)]
 
 
-def size_pools(manifests: Collection[Manifest], gpus: Iterable[Gpu]) -> Pools:
-    """Our steps never use the CUDA pool (cuda/handoff.py), so only Jetson's size is set."""
-    if manifests and all(manifest.serving.target == "jetson" for manifest in manifests):
-        return Pools(_JETSON_POOL, {gpu.index: _JETSON_POOL for gpu in gpus})
-    waiting = sum(
-        _BATCHES_AN_INSTANCE
-        * _images_at_once(manifest, stage)
-        * _size(manifest, wiring.ports(manifest, stage).inputs)
-        for manifest in filter(is_gpu_ensemble, manifests)
-        for stage in wiring.stages(manifest)[1:]
-    )
-    return Pools(min(max(waiting, _SMALLEST_POOL), _LARGEST_POOL), {})
-
-
-def is_gpu_ensemble(manifest: Manifest) -> bool:
-    return manifest.serving.device == "gpu" and is_ensemble(manifest)
-
-
-def shared_memory_need(manifests: Iterable[Manifest], gpu_count: int) -> int:
+def shared_memory_need(manifests: Collection[Manifest], gpu_count: int) -> int:
     """Bytes of /dev/shm when every worker holds a full batch, and pictures come as raw 4K frames."""
     return sum(
         _worker_bytes(manifest, stage)
@@ -70,16 +42,12 @@ def _copies(manifest: Manifest, gpu_count: int) -> int:
     return max(1, gpu_count) if on_every_gpu else 1
 
 
-def _images_at_once(manifest: Manifest, stage: Stage) -> int:
-    return manifest.serving.max_batch * manifest.serving.instances.get(stage, 1)
-
-
 def _size(manifest: Manifest, specs: Iterable[TensorSpec]) -> int:
-    """Bytes for one image, when no ticket stands in. Other sides that vary count as one: they are small."""
-    model = manifest.model
-    whole = (
-        {spec.name: spec for spec in (model.pixels, *model.outputs)} if isinstance(model, Detector) else {}
-    )
+    """Bytes for one image. Sides that vary count as one: they are small."""
+    whole = {}
+    # Format 1's CPU ensembles pass whole tensors between steps, and only their configs show that.
+    if isinstance(model := manifest.model, Detector) and manifest.serving.device == "cpu":
+        whole = {spec.name: spec for spec in (model.pixels, *model.outputs)}
     return sum(
         abs(math.prod(whole.get(spec.name, spec).shape)) * np.dtype(spec.dtype).itemsize
         for spec in specs

@@ -6,6 +6,7 @@ for each picture. Here a batch is one call, into memory that is used again.
 
 import ctypes
 import math
+import os
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from itertools import accumulate
@@ -14,21 +15,21 @@ from typing import NamedTuple
 import numpy as np
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
+from boxwright.cuda.decoding import SWITCH_VARIABLE
 from boxwright.cuda.driver import CudaError
 from boxwright.cuda.memory import GrowingBuffers
 from boxwright.cuda.stream import Stream
 from boxwright.jpeg import JpegLayout
-from boxwright.pictures import Picture
+from boxwright.pictures import SIDEWAYS, Picture
+from boxwright_client.errors import BoxwrightError
 
 # From nvjpeg.h. Every function returns 0 for success.
 _BACKEND_HARDWARE = 3
-_ONE_PICTURE_AN_ENGINE = 1
 _UPSAMPLE_AS_LIBJPEG_DOES = 1 << 5
 _OUTPUT_PACKED_RGB = 5
 _FULL_CHROMA = 0
 _WHOLE_PICTURE = (0, 0, -1, -1)
 
-_SIDEWAYS = (5, 6, 7, 8)
 _ALIGNMENT = 256
 _USUAL_SIDES = range(32, 8193)
 _MOST_PRECEDENTS = 256
@@ -42,18 +43,21 @@ class DevicePicture(NamedTuple):
     width: int
 
 
+class HardwareJpegError(CudaError):
+    pass
+
+
 class HardwareJpeg:
-    def __init__(self, stream: Stream, budget_bytes: float = math.inf, alone: bool = True) -> None:
-        """One that is `alone` keeps two pictures at each engine, to leave none idle, for twice the memory."""
+    def __init__(self, stream: Stream, budget_bytes: float = math.inf) -> None:
         self._stream = c_void_p(stream.handle)
         self._buffers = GrowingBuffers(budget_bytes)
         self._library, self._state, self._header = c_void_p(), c_void_p(), c_void_p()
         self._settings: list[c_void_p] = []
         self._precedents: set[bytes] = set()
-        self.is_available = self._start(_UPSAMPLE_AS_LIBJPEG_DOES | (0 if alone else _ONE_PICTURE_AN_ENGINE))
+        self.is_available = _is_switched_on() and self._start()
 
     def decode(self, pictures: Mapping[int, Picture]) -> dict[int, DevicePicture]:
-        """Queue those that the hardware takes, which is none if one of them fails.
+        """Queue those that the hardware takes. If one of them fails, all do, with `HardwareJpegError`.
 
         The results are valid until the next call, and the stream must be idle by then.
         """
@@ -74,7 +78,9 @@ class HardwareJpeg:
         failed = self._slow.nvjpegDecodeBatchedInitialize(
             self._library, self._state, len(taken), 1, _OUTPUT_PACKED_RGB
         ) or self._slow.nvjpegDecodeBatchedEx(self._library, self._state, *arrays, self._stream)
-        return {} if failed else dict(zip(slots, decoded, strict=True))
+        if failed:
+            raise HardwareJpegError(f"nvJPEG failed with status {failed}")
+        return dict(zip(slots, decoded, strict=True))
 
     def count_engines(self) -> int:
         """A call deals its pictures out to them in order, always from the first. 1 where there are none."""
@@ -87,13 +93,14 @@ class HardwareJpeg:
         if not self.is_available:
             return
         self.is_available = False
+        self._buffers.clear()
         for settings in self._settings:
             self._slow.nvjpegDecodeParamsDestroy(settings)
         self._slow.nvjpegJpegStreamDestroy(self._header)
         self._slow.nvjpegJpegStateDestroy(self._state)
         self._slow.nvjpegDestroy(self._library)
 
-    def _start(self, flags: int) -> bool:
+    def _start(self) -> bool:
         """False on the many GPUs that have no JPEG engine."""
         try:
             path = load_nvidia_dynamic_lib("nvjpeg").abs_path
@@ -104,7 +111,7 @@ class HardwareJpeg:
         nvjpeg, library = self._slow, self._library
         # Jetson has an unrelated library of the same name.
         return hasattr(nvjpeg, "nvjpegCreateEx") and not (
-            nvjpeg.nvjpegCreateEx(_BACKEND_HARDWARE, None, None, flags, byref(library))
+            nvjpeg.nvjpegCreateEx(_BACKEND_HARDWARE, None, None, _UPSAMPLE_AS_LIBJPEG_DOES, byref(library))
             or nvjpeg.nvjpegJpegStateCreate(library, byref(self._state))
             or nvjpeg.nvjpegJpegStreamCreate(library, byref(self._header))
             # However small, this makes nvJPEG keep a pool.
@@ -140,7 +147,7 @@ class HardwareJpeg:
         starts = accumulate(room[:-1], initial=self._buffers.device("pixels", sum(room)).pointer)
         return [
             DevicePicture(start, width, height)
-            if orientation in _SIDEWAYS
+            if orientation in SIDEWAYS
             else DevicePicture(start, height, width)
             for start, (height, width, orientation, _) in zip(starts, layouts, strict=True)
         ]
@@ -157,6 +164,13 @@ class HardwareJpeg:
         _check(self._quick.nvjpegDecodeParamsSetExifOrientation(settings, layout.orientation))
         _check(self._quick.nvjpegDecodeParamsSetROI(settings, *region))
         return settings.value or 0
+
+
+def _is_switched_on() -> bool:
+    setting = os.environ.get(SWITCH_VARIABLE) or "on"
+    if setting not in ("on", "off"):
+        raise BoxwrightError(f"{SWITCH_VARIABLE} must be on or off, not {setting!r}")
+    return setting == "on"
 
 
 def _address(picture: Picture) -> int:

@@ -5,7 +5,7 @@ way in TensorRT 11 and RTX, and it works in 10.
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,46 +13,100 @@ from typing import Any
 from boxwright.cache import cache_root, digest, write_atomically
 from boxwright.cuda.engines import plan_cache, tensorrt_api
 from boxwright.cuda.engines.plan_cache import CachedEngine, Origin
-from boxwright.cuda.engines.shapes import shape_ranges
+from boxwright.cuda.engines.shapes import fixed_ranges, shape_ranges
 from boxwright.cuda.probe import Gpu, find_gpus
-from boxwright.manifest import BuilderOptions, Detector, Graph, Manifest
+from boxwright.manifest import BuilderOptions, Detector, Graph, Manifest, Plan
+from boxwright.sizing import MIB, batch_sizes
 from boxwright_client.errors import BoxwrightError
 
 _DEFAULT_OPTIONS = BuilderOptions()
 # Their output sizes depend on the data, or they need a plugin that TensorRT-RTX does not run.
 _NOT_IN_RTX = ("NonMaxSuppression", "NonZero", "RoiAlign")
 _PLUGIN_REMEDY = "export the model without it, or name a library that implements it with --plugin"
-_MIB = 1 << 20
+_SMALL_GRAPH_BYTES = 32 * MIB
 _TURING = (7, 5)
 
 
 def batch_limit(manifest: Manifest, step: Graph) -> int:
     """The `max_batch` of a step's engine. As in Triton's configs, 0 means that there is no batch axis."""
     if step.batched:
-        return manifest.serving.max_batch
+        serving = manifest.serving
+        return serving.largest_lane_batch if isinstance(manifest.model, Detector) else serving.max_batch
     return 1 if isinstance(manifest.model, Detector) else 0
 
 
-def ensure_engine(graph_file: Path, max_batch: int, options: BuilderOptions, gpu: Gpu | None) -> CachedEngine:
+def plan_for(manifest: Manifest, folder: Path, step: Graph | Plan, gpu: Gpu | None) -> CachedEngine:
+    """A step's engine, as it is served."""
+    file = folder / step.file
+    if isinstance(step, Plan):
+        return CachedEngine(file, None)
+    return ensure_engine(
+        file, batch_limit(manifest, step), manifest.builder, gpu, _fixed_batches(manifest, file, step)
+    )
+
+
+def _fixed_batches(manifest: Manifest, graph_file: Path, step: Graph) -> list[int]:
+    """Kernels for one exact shape are up to twice as fast on a small batch, but each copies the weights.
+
+    Full TensorRT would also time its tactics anew for each, which takes minutes.
+    """
+    is_worth_it = (
+        isinstance(manifest.model, Detector)
+        and tensorrt_api.is_rtx()
+        and manifest.builder.usual_batch is None
+        and graph_file.stat().st_size <= _SMALL_GRAPH_BYTES
+    )
+    return batch_sizes(batch_limit(manifest, step)) if is_worth_it else []
+
+
+def ensure_engine(
+    graph_file: Path,
+    max_batch: int,
+    options: BuilderOptions,
+    gpu: Gpu | None,
+    fixed_batches: Sequence[int] = (),
+) -> CachedEngine:
     """The cached engine, built first if need be. `gpu` must be the calling thread's current CUDA device.
 
     With no GPU, TensorRT-RTX builds an engine that later calls take over for any GPU from Ampere on.
     """
-    key = digest(hashlib.sha256(graph_file.read_bytes()).hexdigest(), max_batch, options)
+    key = _key(graph_file, max_batch, options, fixed_batches)
     portable = Origin(tensorrt_api.version(), "any GPU from Ampere on")
     origin = Origin(tensorrt_api.version(), _describe(gpu)) if gpu else portable
 
     def build() -> bytes:
         ready = plan_cache.find(key, portable) if gpu and gpu.capability > _TURING else None
-        return ready.plan.read_bytes() if ready else build_plan(graph_file, max_batch, options, gpu)
+        return (
+            ready.plan.read_bytes()
+            if ready
+            else build_plan(graph_file, max_batch, options, gpu, fixed_batches)
+        )
 
     return plan_cache.find_or_build(key, origin, build)
 
 
+def _key(graph_file: Path, max_batch: int, options: BuilderOptions, fixed_batches: Sequence[int] = ()) -> str:
+    return digest(hashlib.sha256(graph_file.read_bytes()).hexdigest(), max_batch, options, *fixed_batches)
+
+
+def builds_slowly(manifest: Manifest, folder: Path, gpu_index: int) -> bool:
+    """Whether `plan_for` would take minutes: full TensorRT does, for a graph that is not in the cache."""
+    origin = Origin(tensorrt_api.version(), _describe(find_gpus()[gpu_index]))
+    return not tensorrt_api.is_rtx() and not all(
+        plan_cache.find(_key(folder / step.file, batch_limit(manifest, step), manifest.builder), origin)
+        for step in manifest.steps
+        if isinstance(step, Graph)
+    )
+
+
 def build_plan(
-    graph: bytes | Path, max_batch: int, options: BuilderOptions = _DEFAULT_OPTIONS, gpu: Gpu | None = None
+    graph: bytes | Path,
+    max_batch: int,
+    options: BuilderOptions = _DEFAULT_OPTIONS,
+    gpu: Gpu | None = None,
+    fixed_batches: Sequence[int] = (),
 ) -> bytes:
-    """Build an engine for batches of 1 to `max_batch`. TensorRT-RTX needs no GPU for this."""
+    """Build an engine for batches of 1 to `max_batch`, or for `fixed_batches` alone. RTX needs no GPU."""
     check_options(options)
     builder = _new_builder()
     # TensorRT 10 offers DLA only to weakly typed networks, which are the ones with precision flags.
@@ -61,7 +115,7 @@ def build_plan(
     if problems:
         raise refusal(problems)
     config = _configure(builder, options, gpu)
-    _add_profile(builder, network, config, max_batch, options)
+    _add_profiles(builder, network, config, max_batch, options, fixed_batches)
     if weakly_typed:
         _hold_types(network, config)
     timing_file = cache_root() / "timing" / digest(tensorrt_api.version(), gpu and gpu.name)
@@ -189,7 +243,7 @@ def _configure(builder: Any, options: BuilderOptions, gpu: Gpu | None) -> Any:
     trt = tensorrt_api.load_tensorrt()
     config = builder.create_builder_config()
     if options.workspace_mib:
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib * _MIB)
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib * MIB)
     if options.sparse_weights:
         config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
     if options.dla_core is not None:
@@ -214,11 +268,21 @@ def _hold_types(network: Any, config: Any) -> None:
             layer.set_output_type(0, trt.float32)
 
 
-def _add_profile(builder: Any, network: Any, config: Any, max_batch: int, options: BuilderOptions) -> None:
+def _add_profiles(
+    builder: Any,
+    network: Any,
+    config: Any,
+    max_batch: int,
+    options: BuilderOptions,
+    fixed_batches: Sequence[int],
+) -> None:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     shapes = {tensor.name: tuple(tensor.shape) for tensor in inputs}
-    ranges = shape_ranges(shapes, max_batch, options)
-    if varying := [name for name, shape in shapes.items() if -1 in shape]:
+    varying = [name for name, shape in shapes.items() if -1 in shape]
+    profiles = [fixed_ranges(shapes, batch) for batch in fixed_batches] or [
+        shape_ranges(shapes, max_batch, options)
+    ]
+    for ranges in profiles if varying else ():
         profile = builder.create_optimization_profile()
         for name in varying:
             profile.set_shape(name, ranges[name].smallest, ranges[name].usual, ranges[name].largest)

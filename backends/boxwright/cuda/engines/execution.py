@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,34 +9,35 @@ from filelock import FileLock
 
 from boxwright.cache import write_atomically
 from boxwright.cuda.engines import building, tensorrt_api
-from boxwright.cuda.memory import DeviceArray
+from boxwright.cuda.engines.plan_cache import CachedEngine
 from boxwright.cuda.stream import Stream
-from boxwright.manifest import Graph, Manifest, Plan
+from boxwright.manifest import BuilderOptions
 from boxwright_client.errors import BoxwrightError
 
 
 class Engine:
-    def __init__(self, stream: Stream, manifest: Manifest, folder: Path, step: Graph | Plan) -> None:
+    """Loaded on the calling thread's current GPU. Several streams may each have contexts of it."""
+
+    def __init__(self, cached: CachedEngine, options: BuilderOptions) -> None:
         self._trt = tensorrt_api.load_tensorrt()
-        self._stream = stream
-        plan = folder / step.file
-        self._kernel_file: Path | None = None
-        if isinstance(step, Graph):
-            max_batch = building.batch_limit(manifest, step)
-            plan, self._kernel_file = building.ensure_engine(plan, max_batch, manifest.builder, stream.gpu)
-        self.engine = building.load_engine(plan, manifest.builder)
+        self._kernel_file = cached.runtime_cache
+        self.engine = building.load_engine(cached.plan, options)
         names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
         self.inputs = [
             name for name in names if self.engine.get_tensor_mode(name) == self._trt.TensorIOMode.INPUT
         ]
         self.outputs = [name for name in names if name not in self.inputs]
-        # Contexts run one at a time on one stream, so they can share their working memory.
-        self._scratch = DeviceArray((self.engine.device_memory_size_v2,), np.uint8)
         self._config: Any = None
         self._kernels: Any = None
 
     def dtype(self, name: str) -> np.dtype[Any]:
         return np.dtype(self._trt.nptype(self.engine.get_tensor_dtype(name)))
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self.engine.get_tensor_shape(name))
+
+    def largest_batch(self) -> int:
+        return max(largest for _, largest in self._batch_ranges())
 
     @contextmanager
     def compiling(self, eager: bool) -> Iterator[None]:
@@ -45,7 +45,7 @@ class Engine:
 
         `eager` compiles kernels for each new shape at once, where the default does so in the background.
         """
-        if not tensorrt_api.is_rtx():
+        if self._config or not tensorrt_api.is_rtx():
             yield
             return
         self._config = self.engine.create_runtime_config()
@@ -73,20 +73,31 @@ class Engine:
             with suppress(OSError):
                 write_atomically(self._kernel_file, bytes(self._kernels.serialize()))
 
-    def new_context(self) -> Any:
+    def new_context(self, stream: Stream, batch: int | None = None) -> Any:
+        """One that takes a batch of this size, if any does. It has no working memory yet."""
         context = self.engine.create_execution_context(
             self._config or self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
         )
         if context is None:
-            raise BoxwrightError(
-                f"{tensorrt_api.version()} cannot run this engine on {self._stream.gpu.name}"
-            )
-        context.set_device_memory(self._scratch.pointer, self._scratch.nbytes)
+            raise BoxwrightError(f"{tensorrt_api.version()} cannot run this engine on {stream.gpu.name}")
+        if batch:
+            fits = [smallest <= batch <= largest for smallest, largest in self._batch_ranges()]
+            if any(fits) and (profile := fits.index(True)):
+                context.set_optimization_profile_async(profile, stream.handle)
         return context
 
-    def enqueue(self, context: Any) -> None:
-        if not context.execute_async_v3(self._stream.handle):
+    def enqueue(self, context: Any, stream: Stream) -> None:
+        if not context.execute_async_v3(stream.handle):
             raise BoxwrightError(f"{tensorrt_api.version()} failed to run the engine; see its log")
+
+    def _batch_ranges(self) -> list[tuple[int, int]]:
+        """The smallest and the largest batch of each optimisation profile."""
+        name = self.inputs[0]
+        if (batch := self.shape(name)[0]) != -1:
+            return [(batch, batch)]
+        profiles = range(self.engine.num_optimization_profiles)
+        corners = (self.engine.get_tensor_profile_shape(name, index) for index in profiles)
+        return [(smallest[0], largest[0]) for smallest, _, largest in corners]
 
     def _load_kernels(self) -> bool:
         saved = self._kernel_file

@@ -2,9 +2,8 @@
 
 import sys
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,57 +14,47 @@ from boxwright.cuda.kernels.select import SelectStep
 from boxwright.cuda.memory import DeviceArray
 from boxwright.cuda.stream import Stream
 from boxwright.geometry import Placement
-from boxwright.manifest import WINDOW, Graph, Manifest, Plan, RoiAlign, Select
+from boxwright.manifest import PIXELS, WINDOW, Detector, RoiAlign, Select
+from boxwright.sizing import batch_sizes
 from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
 
-# A batch runs at the next of these sizes. Each one costs start-up time, and each gap idle work.
-_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
+Engines = Mapping[str, Engine]  # by their step's file
 
 
 class CudaNetwork:
-    """Reads PIXELS from `tensors`, and adds to it every tensor that the steps make.
-
-    A batch runs as if it had at least `min_batch` images.
-    """
+    """Reads PIXELS from `tensors`, and adds to it every tensor that the steps make."""
 
     def __init__(
-        self,
-        stream: Stream,
-        manifest: Manifest,
-        folder: Path,
-        tensors: dict[str, DeviceArray],
-        min_batch: int = 1,
+        self, stream: Stream, detector: Detector, engines: Engines, tensors: dict[str, DeviceArray]
     ) -> None:
-        max_batch = manifest.serving.max_batch
+        slots = tensors[PIXELS].shape[0]
         self._stream = stream
-        self._buckets = [size for size in _BUCKETS if min_batch <= size < max_batch] + [max_batch]
-        self._windows = tensors[WINDOW] = stream.zeros((max_batch, 4), np.float32)
+        self._sizes = batch_sizes(slots)
+        self._windows = tensors[WINDOW] = stream.zeros((slots, 4), np.float32)
         self._steps: list[EngineStep | SelectStep | RoiAlignStep] = []
-        for step in manifest.detector.network:
+        for step in detector.network:
             if isinstance(step, Select):
                 self._steps.append(SelectStep(stream, step, tensors))
             elif isinstance(step, RoiAlign):
                 self._steps.append(RoiAlignStep(stream, step, tensors))
             else:
-                self._steps.append(EngineStep(stream, manifest, folder, step, self._buckets, tensors))
-        self._selects = [step for step in self._steps if isinstance(step, SelectStep)]
-        self._reads_windows = any(
-            isinstance(step, EngineStep) and WINDOW in step.inputs for step in self._steps
-        )
-        self._replays = [self._capture(size) for size in self._buckets]
+                self._steps.append(EngineStep(stream, engines[step.file], step.batched, self._sizes, tensors))
+        self.selectors = [step for step in self._steps if isinstance(step, SelectStep)]
+        self._reads_windows = any(WINDOW in engine.inputs for engine in engines.values())
+        self._replays = [self._capture(size) for size in self._sizes]
 
     def run(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
         if self._reads_windows:
             windows = np.array([placement.window for placement in placements], np.float32)
             self._stream.upload(self._windows.pointer, windows)
-        for select in self._selects:
+        for select in self.selectors:
             select.set_thresholds(thresholds)
         self.replay(len(placements))
 
     def replay(self, batch: int) -> None:
         """Run on whatever the tensors hold."""
-        self._replays[bisect_left(self._buckets, batch)]()
+        self._replays[bisect_left(self._sizes, batch)]()
 
     def _capture(self, batch: int) -> Callable[[], None]:
         enqueue = partial(_enqueue, self._steps, batch)
@@ -88,45 +77,52 @@ class EngineStep:
     def __init__(
         self,
         stream: Stream,
-        manifest: Manifest,
-        folder: Path,
-        step: Graph | Plan,
-        buckets: Sequence[int],
+        engine: Engine,
+        batched: bool,
+        sizes: Sequence[int],
         tensors: dict[str, DeviceArray],
     ) -> None:
         self._stream = stream
-        self._engine = Engine(stream, manifest, folder, step)
-        self.inputs = self._engine.inputs
+        self._engine = engine
         self._tensors = tensors
-        self._batched = step.batched
+        self._batched = batched
         # An engine with a batch of one has tensors of its own, and each slot is copied through them.
         self._bound = (
             tensors
-            if step.batched
+            if batched
             else {
-                name: stream.zeros((1, *tensors[name].shape[1:]), tensors[name].dtype) for name in self.inputs
+                name: stream.zeros((1, *tensors[name].shape[1:]), tensors[name].dtype)
+                for name in engine.inputs
             }
         )
-        self._slots = buckets[-1]
+        self._slots = sizes[-1]
         # TensorRT ties a captured graph to its context's shapes, so each size has a context.
-        with self._engine.compiling(eager=True):
-            self._contexts = {size: self._bind(size) for size in (buckets if step.batched else [1])}
+        with engine.compiling(eager=True):
+            self._contexts = {size: self._bind(size) for size in (sizes if batched else [1])}
+            # They run one at a time on one stream, so they can share their working memory.
+            needs = [context.update_device_memory_size_for_shapes() for context in self._contexts.values()]
+            self._scratch = DeviceArray((max(needs),), np.uint8)
+            for context in self._contexts.values():
+                context.set_device_memory(self._scratch.pointer, self._scratch.nbytes)
+                # The first run sets things up in ways that a capture cannot record.
+                engine.enqueue(context, stream)
+                stream.synchronize()
 
     def enqueue(self, batch: int) -> None:
         if self._batched:
-            self._engine.enqueue(self._contexts[batch])
+            self._engine.enqueue(self._contexts[batch], self._stream)
             return
         for slot in range(batch):
             for name in self._engine.inputs:
                 own = self._bound[name]
                 self._stream.copy(own.pointer, self._tensors[name].slot(slot), own.nbytes)
-            self._engine.enqueue(self._contexts[1])
+            self._engine.enqueue(self._contexts[1], self._stream)
             for name in self._engine.outputs:
                 own = self._bound[name]
                 self._stream.copy(self._tensors[name].slot(slot), own.pointer, own.nbytes)
 
     def _bind(self, batch: int) -> Any:
-        context = self._engine.new_context()
+        context = self._engine.new_context(self._stream, batch)
         for name in self._engine.inputs:
             array = self._bound[name]
             shape = (batch, *array.shape[1:])
@@ -136,9 +132,6 @@ class EngineStep:
             self._make_output(name, tuple(context.get_tensor_shape(name)), batch)
         for name in (*self._engine.inputs, *self._engine.outputs):
             context.set_tensor_address(name, self._bound[name].pointer)
-        # The first run sets things up in ways that a capture cannot record.
-        self._engine.enqueue(context)
-        self._stream.synchronize()
         return context
 
     def _make_output(self, name: str, shape: tuple[int, ...], batch: int) -> None:

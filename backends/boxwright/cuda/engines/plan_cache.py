@@ -11,10 +11,13 @@ from filelock import FileLock
 from boxwright.cache import CACHE_VARIABLE, cache_root, digest, write_atomically
 from boxwright_client.errors import BoxwrightError
 
+_RUNTIME_CACHE = "runtime.cache"
+
 
 class CachedEngine(NamedTuple):
     plan: Path
-    runtime_cache: Path  # where TensorRT-RTX's compiled kernels belong; it may not exist yet
+    # Where TensorRT-RTX's compiled kernels belong; it may not exist yet. None for a user's ready engine.
+    runtime_cache: Path | None
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -62,11 +65,11 @@ def origin_of(plan: Path) -> Origin | None:
 
 def _entry(key: str, origin: Origin) -> CachedEngine:
     folder = cache_root() / "engines" / digest(key, origin)
-    return CachedEngine(folder / "engine.plan", folder / "runtime.cache")
+    return CachedEngine(folder / "engine.plan", folder / _RUNTIME_CACHE)
 
 
 def _store(entry: CachedEngine, origin: Origin, plan: bytes) -> None:
-    entry.runtime_cache.unlink(missing_ok=True)
+    entry.plan.with_name(_RUNTIME_CACHE).unlink(missing_ok=True)
     write_atomically(entry.plan, plan)
     write_atomically(_receipt_file(entry.plan), msgspec.json.encode(_receipt_for(plan, origin)))
 

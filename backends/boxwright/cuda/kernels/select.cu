@@ -12,6 +12,10 @@ struct Candidate {
     float x1, y1, x2, y2, score, label;
 };
 
+struct Summary {
+    int kept, met_non_finite;
+};
+
 // Orders by score, then by earlier row. Scores here are positive, so their bits sort as they do. 0 is none.
 typedef unsigned long long Key;
 
@@ -45,7 +49,7 @@ __device__ Key best_in_block(Key key, Key* scratch) {
 // row number and rows past the image's count are left alone; with 6 they are zeroed.
 extern "C" __global__ void select_detections(const Candidate* candidates, int count, const Thresholds* thresholds,
                                              int nms, Key* keys, float* kept, int capacity, int columns,
-                                             int* kept_counts) {
+                                             Summary* summaries) {
     __shared__ Key scratch[2][32];
     const Thresholds limits = thresholds[blockIdx.x];
     candidates += (size_t)blockIdx.x * count;
@@ -55,13 +59,18 @@ extern "C" __global__ void select_detections(const Candidate* candidates, int co
     // Each thread keeps its own live candidates at keys[threadIdx.x], keys[threadIdx.x + blockDim.x], ... < end.
     int end = threadIdx.x;
     Key best = 0;
+    int met_non_finite = 0;
     for (int row = threadIdx.x; row < count; row += blockDim.x) {
-        if (candidates[row].score > limits.score && is_finite(candidates[row])) {
-            keys[end] = key_of(candidates[row].score, row);
-            best = better(best, keys[end]);
-            end += blockDim.x;
+        if (candidates[row].score <= limits.score) continue;
+        if (!is_finite(candidates[row])) {
+            met_non_finite = 1;
+            continue;
         }
+        keys[end] = key_of(candidates[row].score, row);
+        best = better(best, keys[end]);
+        end += blockDim.x;
     }
+    met_non_finite = __syncthreads_or(met_non_finite);
 
     int found = 0;
     for (; found < min(limits.max_detections, capacity); ++found) {
@@ -84,7 +93,7 @@ extern "C" __global__ void select_detections(const Candidate* candidates, int co
         }
     }
 
-    if (threadIdx.x == 0) kept_counts[blockIdx.x] = found;
+    if (threadIdx.x == 0) summaries[blockIdx.x] = {found, met_non_finite};
     if (columns == 6) {
         for (int at = found * 6 + threadIdx.x; at < capacity * 6; at += blockDim.x) kept[at] = 0;
     }

@@ -49,7 +49,9 @@ def command(
     device: Annotated[DeviceName, _serving("auto takes this machine's GPU if it can.")] = DeviceName.auto,
     target: Annotated[TargetName, _serving("jetson means the GPU, and fused.")] = TargetName.server,
     max_batch: Annotated[int | None, _serving("The most images run at once.", min=1, max=1024)] = None,
-    instances: Annotated[list[str] | None, _serving("Processes; repeatable.", metavar="N|STAGE=N")] = None,
+    instances: Annotated[
+        list[str] | None, _serving("Triton's instances; repeatable.", metavar="N|STAGE=N")
+    ] = None,
     queue_delay_us: Annotated[int | None, _serving("How long to wait for a fuller batch.", min=0)] = None,
     max_queue: Annotated[
         int | None, _serving("Refuse requests past this many waiting; 0 never.", min=0)
@@ -86,7 +88,7 @@ def command(
     dla_core: precision_flags.DlaCore = None,
     lanes: Annotated[
         int | None,
-        _serving("Batches that a fused model's hub works on at once; 0 for no hub.", min=0, max=16),
+        _serving("Batches that the runner works on at once; 0 lets it choose.", min=0, max=16),
     ] = None,
 ) -> None:
     """Turn a detector's export into a model in a Triton repository."""

@@ -1,0 +1,22 @@
+"""Opens a model's workspaces on the device that its manifest names. Only that device's code is imported."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from boxwright.manifest import Manifest
+from boxwright.workspace import Workspace
+
+
+def open_lanes(manifest: Manifest, folder: Path, gpu_index: int = 0) -> Iterator[Workspace]:
+    """As many workspaces as suit this machine, each opened when it is asked for. They share the weights."""
+    if manifest.serving.device == "gpu":
+        from boxwright.cuda.workspace import open_cuda_lanes
+
+        return open_cuda_lanes(manifest, folder, gpu_index)
+    from boxwright.cpu.workspace import open_cpu_lanes
+
+    return open_cpu_lanes(manifest, folder)
+
+
+def open_workspace(manifest: Manifest, folder: Path, gpu_index: int = 0) -> Workspace:
+    return next(open_lanes(manifest, folder, gpu_index))

@@ -1,0 +1,74 @@
+"""The runner's process, as `supervisor` starts it."""
+
+import gc
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from boxwright.manifest import read_manifest
+from boxwright.runner.server import Server
+from boxwright_client.errors import BoxwrightError
+
+# nvJPEG has two streams for each JPEG engine. With CUDA's usual 8 queues, they share one with the network,
+# and each then waits for the other.
+_CUDA_QUEUES = "32"
+# How long a lane may wait for Python's lock. The usual 5 ms is several batches.
+_SWITCH_INTERVAL_S = 0.0005
+# Lets requests under way finish, as when SIGTERM has gone to all of Triton's processes.
+_TERMINATION_DELAY_S = 2
+
+
+def main() -> None:
+    model, folder, device, server_pid, listener = sys.argv[1:]
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches Triton too, which ends its fronts in turn
+    signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_TERMINATION_DELAY_S))
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", _CUDA_QUEUES)
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
+    triton = psutil.Process(int(server_pid))
+    server = Server(socket.socket(fileno=int(listener)))
+    threading.Thread(target=_load, args=(server, model, Path(folder), int(device)), daemon=True).start()
+    try:
+        server.run(lambda: _is_alive(triton))
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)  # the lanes may be anywhere, and nothing of theirs needs saving
+
+
+def _load(server: Server, model: str, folder: Path, device: int) -> None:
+    try:
+        # Here, so that fronts get answers during these slow imports.
+        from boxwright.devices import open_lanes
+        from boxwright.runner.lanes import Lanes
+
+        workspaces = open_lanes(read_manifest(folder), folder, device)
+        server.lanes = Lanes(model, next(workspaces))
+        server.phase = "serving"
+        for workspace in workspaces:
+            server.lanes.add(workspace)
+        gc.freeze()  # spares each full collection the walk over everything that start-up made
+        server.phase = "loaded"
+    except Exception as error:
+        if not isinstance(error, BoxwrightError):
+            traceback.print_exc()
+        server.problem, server.phase = str(error) or repr(error), "failed"
+        time.sleep(_TERMINATION_DELAY_S)  # for the fronts to learn why
+        os._exit(1)
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+if __name__ == "__main__":
+    main()

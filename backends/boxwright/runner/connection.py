@@ -1,0 +1,104 @@
+"""A front's end of the socket."""
+
+import socket
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+
+from boxwright.pictures import Picture
+from boxwright.runner import messages, sockets
+from boxwright.runner.messages import AskStatus, Call, Job, Outcome, Status
+from boxwright.runner.picture_memory import PictureWriter
+from boxwright_client.errors import ServerUnavailableError
+
+# A runner that has only just been started answers once Python is up.
+_FIRST_ANSWER_S = 5
+# Past this, a front that does not wait for its results waits before it takes more requests.
+_MOST_QUEUED_BYTES = 64 << 20
+_RESTARTING = "this model's runner is starting again; try again in a few seconds"
+
+
+def open_connection(address: str, files: Sequence[int] = ()) -> Connection | None:
+    """`files` has the picture memory of a front that sends pictures."""
+    link = sockets.connect(address)
+    if link is None:
+        return None
+    with link:
+        try:
+            socket.send_fds(link, [b"\0"], files)
+        except OSError:
+            return None
+        return Connection(link.detach())
+
+
+class RunnerConnection:
+    """Connects when it is used, and again to a runner that has taken another's place. For one thread."""
+
+    def __init__(self, address: str, sends_pictures: bool) -> None:
+        self._address = address
+        self._sends_pictures = sends_pictures
+        self._connection: Connection | None = None
+        self._memory: PictureWriter | None = None
+
+    def call(
+        self,
+        jobs: list[Job],
+        pictures: Sequence[Picture] = (),
+        collect: Sequence[bytes] = (),
+        keep: bool = False,
+    ) -> list[Outcome]:
+        """As `Call`. `pictures` has one for each job, or none."""
+        call = Call(jobs, list(collect), keep)
+        try:
+            try:
+                connection = self._send(call, pictures)
+            except OSError:  # that runner had ended before this call, and there may be a new one
+                self.close()
+                connection = self._send(call, pictures)
+            outcomes: list[Outcome] = messages.decode_outcomes(connection.recv_bytes()) if collect else []
+        except (EOFError, OSError):
+            self.close()
+            raise ServerUnavailableError(_RESTARTING) from None
+        return outcomes
+
+    def wait_for_room(self, most_pictures: int) -> None:
+        """Holds requests in Triton's queue, which can limit and cancel them, rather than in the runner's."""
+        while self._memory and (tokens := self._memory.oldest_beyond(most_pictures, _MOST_QUEUED_BYTES)):
+            self.call([], collect=tokens, keep=True)
+
+    def connect(self) -> Connection:
+        if self._connection:
+            return self._connection
+        # Always new: a runner that is cut off may still be reading the old, or clearing its flags.
+        self._memory = PictureWriter() if self._sends_pictures else None
+        self._connection = open_connection(self._address, [self._memory.file] if self._memory else [])
+        if self._connection and self._is_serving(self._connection):
+            return self._connection
+        self.close()
+        raise ServerUnavailableError(_RESTARTING)
+
+    def release_spare_memory(self) -> None:
+        if self._memory:
+            self._memory.release_spare_memory()
+
+    def close(self) -> None:
+        for resource in (self._connection, self._memory):
+            if resource:
+                resource.close()
+        self._connection = self._memory = None
+
+    def _send(self, call: Call, pictures: Sequence[Picture]) -> Connection:
+        connection = self.connect()
+        if pictures and self._memory:
+            self._memory.write(call.jobs, pictures)
+        connection.send_bytes(messages.encode(call))
+        return connection
+
+    def _is_serving(self, connection: Connection) -> bool:
+        try:
+            connection.send_bytes(messages.encode(AskStatus(take_usage=False)))
+            if not connection.poll(_FIRST_ANSWER_S):
+                return False
+            status: Status = messages.decode_status(connection.recv_bytes())
+        except (EOFError, OSError):
+            return False
+        return status.phase in ("serving", "loaded")

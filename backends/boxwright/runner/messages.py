@@ -1,0 +1,91 @@
+"""What a front and a runner say to each other. Pictures travel in shared memory (`picture_memory`)."""
+
+from typing import Literal
+
+from msgspec import Struct, field, msgpack
+
+from boxwright.geometry import Placement
+from boxwright.jpeg import JpegLayout
+from boxwright.manifest import Stage
+from boxwright.refusal import Cause
+from boxwright.usage import Usage
+from boxwright_client.contract import Thresholds
+
+
+class _Message(Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class SharedPicture(Struct, array_like=True, gc=False):
+    """A `Picture`, with the place of its content. The runner clears the byte at `flag` once it is done."""
+
+    flag: int
+    start: int
+    stop: int
+    frame_shape: tuple[int, ...] | None
+    pixel_count: int
+    is_plain_jpeg: bool
+    orientation: int | None
+    jpeg_layout: JpegLayout | None
+
+
+class Job(Struct, array_like=True, gc=False):
+    """The work on one picture. Stage "fused" is all of it; a later stage alone needs `size` and `tensors`."""
+
+    token: bytes
+    stage: Stage
+    thresholds: Thresholds
+    masks: bool = False
+    size: tuple[int, int] = (0, 0)
+    tensors: dict[str, bytes] = field(default_factory=dict)
+    picture: SharedPicture | None = None
+
+
+class Call(_Message):
+    """Queues `jobs`. If it has tokens to `collect`, it is answered with their outcomes once all are there."""
+
+    jobs: list[Job]
+    collect: list[bytes]
+    # Leaves the results with the runner for a later step, and so does not fetch their masks.
+    keep: bool = False
+
+
+class AskStatus(_Message):
+    take_usage: bool
+
+
+class Result(_Message):
+    placement: Placement
+    kept: bytes = b""
+    masks: list[bytes] | None = None
+    tensors: dict[str, bytes] = field(default_factory=dict)
+
+
+class Refused(_Message):
+    cause: Cause
+    message: str
+
+
+class Lost(_Message):
+    """The job's batch raised an error, which is in the log; or no job has this token."""
+
+    reason: Literal["failed", "unknown"]
+
+
+Outcome = Result | Refused | Lost
+# A runner takes jobs from "serving" on, while it opens its further lanes.
+Phase = Literal["loading", "serving", "loaded", "failed"]
+
+
+class Status(Struct):
+    pid: int
+    phase: Phase
+    problem: str  # why it failed
+    busy_seconds: float  # the age of the oldest batch under way
+    usage: Usage
+
+
+encode = msgpack.encode
+decode_request = msgpack.Decoder(Call | AskStatus).decode
+decode_outcomes = msgpack.Decoder(list[Outcome]).decode
+decode_status = msgpack.Decoder(Status).decode

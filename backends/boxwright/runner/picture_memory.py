@@ -1,0 +1,112 @@
+"""The memory through which one front hands its pictures to a runner."""
+
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from typing import NamedTuple
+
+import numpy as np
+
+from boxwright.pictures import Picture
+from boxwright.runner.messages import Job, SharedPicture
+
+# Address space only: a page takes memory once it is written.
+_MAPPED_BYTES = 1 << 35
+# The runner pins this much, so that the GPU fetches files by itself, in two thirds of the time.
+PINNED_BYTES = 16 << 20
+_IN_USE = b"\1"
+
+
+class _Extent(NamedTuple):
+    """One call's pictures. It starts with a flag for each."""
+
+    start: int
+    stop: int
+    tokens: list[bytes]
+
+
+class PictureWriter:
+    """The front's end."""
+
+    def __init__(self) -> None:
+        self.file = os.memfd_create("boxwright-pictures")
+        os.ftruncate(self.file, _MAPPED_BYTES)
+        self._memory = mmap.mmap(self.file, _MAPPED_BYTES)
+        self._extents: list[_Extent] = []  # oldest first
+        self._has_spilled = False
+
+    def write(self, jobs: Sequence[Job], pictures: Sequence[Picture]) -> None:
+        """Give each job its picture."""
+        contents = [
+            np.ascontiguousarray(each.content).data if isinstance(each.content, np.ndarray) else each.content
+            for each in pictures
+        ]
+        nbytes = sum(1 + memoryview(content).nbytes for content in contents)
+        first = self._find_room(nbytes)
+        self._extents.append(_Extent(first, first + nbytes, [job.token for job in jobs]))
+        self._has_spilled |= first >= PINNED_BYTES
+        memory = self._memory
+        memory.seek(first)
+        memory.write(_IN_USE * len(jobs))
+        for flag, (job, picture, content) in enumerate(zip(jobs, pictures, contents, strict=True), first):
+            start = memory.tell()
+            shape = picture.content.shape if isinstance(picture.content, np.ndarray) else None
+            job.picture = SharedPicture(flag, start, start + memory.write(content), shape, *picture[1:])
+
+    def oldest_beyond(self, pictures: int, nbytes: int) -> list[bytes]:
+        """The tokens of the oldest unfinished call, if the runner has more than this to do. Else none."""
+        extents = self._in_use()
+        is_behind = (
+            sum(len(extent.tokens) for extent in extents) > pictures
+            or sum(extent.stop - extent.start for extent in extents) > nbytes
+        )
+        return extents[0].tokens if is_behind else []
+
+    def release_spare_memory(self) -> None:
+        if self._has_spilled:
+            end = max([PINNED_BYTES, *(extent.stop for extent in self._in_use())])
+            self._memory.madvise(mmap.MADV_REMOVE, -(-end // mmap.PAGESIZE) * mmap.PAGESIZE)
+            self._has_spilled = end > PINNED_BYTES
+
+    def close(self) -> None:
+        self._memory.close()
+        os.close(self.file)
+
+    def _in_use(self) -> list[_Extent]:
+        find = self._memory.find
+        self._extents = [e for e in self._extents if find(_IN_USE, e.start, e.start + len(e.tokens)) >= 0]
+        return self._extents
+
+    def _find_room(self, nbytes: int) -> int:
+        """The lowest place, whose pages are warm. CUDA cannot copy from memory that is partly pinned."""
+        start = 0
+        for taken, stop, _ in sorted([*self._in_use(), _Extent(PINNED_BYTES, PINNED_BYTES, [])]):
+            if start + nbytes <= taken:
+                break
+            start = stop
+        return start
+
+
+class PictureReader:
+    """The runner's end. Jobs refer to it, so it outlasts a front that has gone."""
+
+    def __init__(self, file: int) -> None:
+        self._memory = memoryview(mmap.mmap(file, _MAPPED_BYTES))
+
+    def pin(self, pinned: Callable[[memoryview], AbstractContextManager[None]]) -> None:
+        stack = ExitStack()
+        stack.enter_context(pinned(self._memory[:PINNED_BYTES]))
+        weakref.finalize(self, stack.close)
+
+    def read(self, shared: SharedPicture) -> Picture:
+        """Nothing is copied."""
+        view, shape = self._memory[shared.start : shared.stop], shared.frame_shape
+        content = np.frombuffer(view, np.uint8).reshape(shape) if shape else view
+        return Picture(
+            content, shared.pixel_count, shared.is_plain_jpeg, shared.orientation, shared.jpeg_layout
+        )
+
+    def release(self, shared: SharedPicture) -> None:
+        self._memory[shared.flag] = 0

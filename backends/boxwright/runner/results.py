@@ -1,0 +1,105 @@
+"""Holds each job's outcome from the end of its batch until a front collects it, or its lease ends."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from boxwright.runner.messages import Lost, Outcome, Result
+
+# An ensemble's steps cannot tell whether masks are wanted, so those of requests for boxes alone pile up.
+# Whoever wants them asks straight after the boxes, so dropping the oldest starves nobody.
+MOST_MASK_BYTES = 128 << 20
+_BYTES_A_RESULT = 500
+_UNKNOWN = Lost("unknown")
+
+Reply = Callable[[list[Outcome]], None]
+
+
+@dataclass(slots=True, eq=False)
+class _Collector:
+    tokens: Sequence[bytes]
+    keep: bool
+    reply: Reply
+    missing: int = 0
+
+
+class Results:
+    """Threads may share it. Replies are made outside its lock."""
+
+    def __init__(self, lease_seconds: float) -> None:
+        self._lease_seconds = lease_seconds
+        self._lock = threading.Lock()
+        self._pending: dict[bytes, list[_Collector]] = {}
+        # Each outcome with the end of its lease, soonest first.
+        self._finished: OrderedDict[bytes, tuple[float, Outcome]] = OrderedDict()
+        # The sizes of those whose boxes have been collected.
+        self._left_behind: OrderedDict[bytes, int] = OrderedDict()
+        self._left_bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._pending) + len(self._finished)
+
+    def expect(self, tokens: Iterable[bytes]) -> None:
+        with self._lock:
+            for token in tokens:
+                self._pending[token] = []
+
+    def collect(self, tokens: Sequence[bytes], keep: bool, reply: Reply) -> None:
+        """`reply` is called now, or by the thread that finishes the last of these jobs."""
+        collector = _Collector(tokens, keep, reply)
+        with self._lock:
+            for token in tokens:
+                if token in self._pending:
+                    self._pending[token].append(collector)
+                    collector.missing += 1
+            outcomes = None if collector.missing else self._hand_over(collector)
+        if outcomes is not None:
+            reply(outcomes)
+
+    def finish(self, tokens: Sequence[bytes], outcomes: Sequence[Outcome]) -> None:
+        deadline, served = time.monotonic() + self._lease_seconds, []
+        with self._lock:
+            for token, outcome in zip(tokens, outcomes, strict=True):
+                self._finished[token] = deadline, outcome
+                for collector in self._pending.pop(token):
+                    collector.missing -= 1
+                    if not collector.missing:
+                        served.append((collector.reply, self._hand_over(collector)))
+        for reply, own in served:
+            reply(own)
+
+    def expire(self) -> None:
+        now = time.monotonic()
+        with self._lock:
+            # A request's first pictures may finish long before its last, with their collector waiting.
+            collectors = {collector for each in self._pending.values() for collector in each}
+            awaited = {token for collector in collectors for token in collector.tokens}
+            ended = [token for token, _ in takewhile(lambda item: item[1][0] <= now, self._finished.items())]
+            for token in set(ended) - awaited:
+                self._drop(token)
+
+    def _hand_over(self, collector: _Collector) -> list[Outcome]:
+        if not collector.keep:
+            return [self._drop(token) for token in collector.tokens]
+        outcomes = [self._without_masks(token) for token in collector.tokens]
+        while self._left_bytes > MOST_MASK_BYTES and len(self._left_behind) > len(outcomes):
+            self._drop(next(iter(self._left_behind)))
+        return outcomes
+
+    def _without_masks(self, token: bytes) -> Outcome:
+        _, outcome = self._finished.get(token, (0, _UNKNOWN))
+        if not isinstance(outcome, Result) or outcome.masks is None:
+            return outcome
+        if token not in self._left_behind:
+            self._left_behind[token] = nbytes = (
+                _BYTES_A_RESULT + len(outcome.kept) + sum(map(len, outcome.masks))
+            )
+            self._left_bytes += nbytes
+        return Result(outcome.placement, outcome.kept)
+
+    def _drop(self, token: bytes) -> Outcome:
+        self._left_bytes -= self._left_behind.pop(token, 0)
+        return self._finished.pop(token, (0, _UNKNOWN))[1]

@@ -1,0 +1,104 @@
+"""The runner's end of the socket: one thread that reads every front's calls, and never waits for a batch."""
+
+import os
+import selectors
+import socket
+import struct
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
+
+from boxwright.runner import messages, sockets
+from boxwright.runner.batcher import Task
+from boxwright.runner.messages import AskStatus, Call, Outcome, Phase, Status
+from boxwright.runner.picture_memory import PictureReader
+from boxwright.usage import Usage
+
+if TYPE_CHECKING:
+    from boxwright.runner.lanes import Lanes
+
+_HOUSEKEEPING_INTERVAL_S = 0.25
+# A front that stops in the middle of a message holds up the others for this long, and is then cut off.
+_STALL_LIMIT = struct.pack("ll", 10, 0)
+
+
+class _Front:
+    """Its connection closes with its last reference, so a late reply can never reach a newer front."""
+
+    def __init__(self, link: socket.socket) -> None:
+        for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
+            link.setsockopt(socket.SOL_SOCKET, option, _STALL_LIMIT)
+        _, files, _, _ = socket.recv_fds(link, 1, 1)
+        self.memory = PictureReader(files[0]) if files else None
+        for file in files:
+            os.close(file)
+        self.connection = Connection(link.detach())
+
+    def reply(self, message: list[Outcome] | Status) -> None:
+        try:
+            self.connection.send_bytes(messages.encode(message))
+        except OSError:
+            with suppress(OSError), socket.socket(fileno=os.dup(self.connection.fileno())) as link:
+                link.shutdown(socket.SHUT_RDWR)
+
+
+class Server:
+    def __init__(self, listener: socket.socket) -> None:
+        self.phase: Phase = "loading"
+        self.problem = ""
+        self.lanes: Lanes | None = None
+        self._listener = listener
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(listener, selectors.EVENT_READ)
+
+    def run(self, is_wanted: Callable[[], bool]) -> None:
+        """Until the last front has gone, or `is_wanted` says no. The first has connected already."""
+        checked_at = time.monotonic()
+        while True:
+            for key, _ in self._selector.select(_HOUSEKEEPING_INTERVAL_S):
+                if key.data:
+                    self._read(key.data)
+                else:
+                    self._accept()
+            if time.monotonic() - checked_at > _HOUSEKEEPING_INTERVAL_S:
+                if len(self._selector.get_map()) == 1 or not is_wanted():
+                    return
+                if self.lanes:
+                    self.lanes.results.expire()
+                checked_at = time.monotonic()
+
+    def _accept(self) -> None:
+        link, _ = self._listener.accept()
+        with link, suppress(OSError):
+            if sockets.is_our_user(link):
+                front = _Front(link)
+                self._selector.register(front.connection, selectors.EVENT_READ, front)
+
+    def _read(self, front: _Front) -> None:
+        try:
+            request = messages.decode_request(front.connection.recv_bytes())
+        except (EOFError, OSError):
+            self._selector.unregister(front.connection)
+            return
+        if isinstance(request, AskStatus):
+            front.reply(self._status(front, request))
+        else:
+            self._call(front, request)
+
+    def _status(self, front: _Front, request: AskStatus) -> Status:
+        phase, lanes = self.phase, self.lanes
+        if lanes and front.memory:
+            front.memory.pin(lanes.pinned)
+        usage = lanes.take_usage() if lanes and request.take_usage else Usage()
+        return Status(os.getpid(), phase, self.problem, lanes.busy_seconds() if lanes else 0, usage)
+
+    def _call(self, front: _Front, call: Call) -> None:
+        lanes = self.lanes
+        assert lanes is not None  # a front asks for the status before it calls
+        lanes.results.expect([job.token for job in call.jobs])
+        if call.collect:
+            lanes.results.collect(call.collect, call.keep, front.reply)
+        if call.jobs:
+            lanes.batcher.submit([Task(job, front.memory) for job in call.jobs])

@@ -1,0 +1,88 @@
+"""Runs a batch of jobs: through every stage, or through the one stage that was sent real tensors."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from boxwright.geometry import Placement, place
+from boxwright.manifest import PIXELS, Stage, TensorSpec
+from boxwright.pictures import Picture
+from boxwright.pipeline import Pipeline, Selected
+from boxwright.refusal import RefusalError
+from boxwright.runner.messages import Job, Outcome, Refused, Result
+from boxwright.wiring import KEPT
+from boxwright.workspace import Workspace
+
+
+def run_jobs(pipeline: Pipeline, jobs: Sequence[Job], pictures: Sequence[Picture]) -> Sequence[Outcome]:
+    """The jobs are of one stage. Those of "fused" and "preprocess" have a picture each."""
+    stage, workspace = jobs[0].stage, pipeline.workspace
+    if stage == "fused":
+        return _whole(pipeline, jobs, pictures)
+    if stage == "preprocess":
+        return _preprocess(workspace, pictures)
+    return _LATER_STAGES[stage](
+        workspace, jobs, [place(workspace.detector.recipe, *job.size) for job in jobs]
+    )
+
+
+def _whole(pipeline: Pipeline, jobs: Sequence[Job], pictures: Sequence[Picture]) -> list[Outcome]:
+    outcomes = pipeline.run_batch(pictures, [job.thresholds for job in jobs], [job.masks for job in jobs])
+    pipeline.workspace.usage.batch_sizes.append(len(jobs))
+    return [
+        Result(each.placement, each.kept.tobytes(), each.masks)
+        if isinstance(each, Selected)
+        else _refused(each)
+        for each in outcomes
+    ]
+
+
+def _preprocess(workspace: Workspace, pictures: Sequence[Picture]) -> list[Outcome]:
+    outcomes = workspace.preprocess(pictures)
+    return [
+        Result(each, tensors=tensors) if isinstance(each, Placement) else _refused(each)
+        for each, tensors in zip(outcomes, _read(workspace, [PIXELS], len(pictures)), strict=True)
+    ]
+
+
+def _engine(workspace: Workspace, jobs: Sequence[Job], placements: list[Placement]) -> list[Result]:
+    _write(workspace, [workspace.detector.pixels], jobs)
+    workspace.infer(placements, [job.thresholds for job in jobs])
+    workspace.usage.batch_sizes.append(len(jobs))
+    outputs = _read(workspace, [spec.name for spec in workspace.detector.outputs], len(jobs))
+    return [Result(placement, tensors=own) for placement, own in zip(placements, outputs, strict=True)]
+
+
+def _postprocess(workspace: Workspace, jobs: Sequence[Job], placements: list[Placement]) -> list[Result]:
+    _write(workspace, workspace.detector.outputs[:1], jobs)
+    kept = workspace.select([job.thresholds for job in jobs])
+    return [Result(placement, rows.tobytes()) for placement, rows in zip(placements, kept, strict=True)]
+
+
+def _masks(workspace: Workspace, jobs: Sequence[Job], placements: list[Placement]) -> list[Result]:
+    _write(workspace, workspace.detector.outputs[1:], jobs)
+    kept = [np.frombuffer(job.tensors[KEPT], np.float32).reshape(-1, 7) for job in jobs]
+    masks = workspace.masks(kept, placements)
+    return [Result(placement, masks=own) for placement, own in zip(placements, masks, strict=True)]
+
+
+_LATER_STAGES: dict[Stage, Callable[[Workspace, Sequence[Job], list[Placement]], list[Result]]] = {
+    "engine": _engine,
+    "postprocess": _postprocess,
+    "masks": _masks,
+}
+
+
+def _write(workspace: Workspace, specs: Sequence[TensorSpec], jobs: Sequence[Job]) -> None:
+    for spec in specs:
+        values = [np.frombuffer(job.tensors[spec.name], spec.dtype).reshape(spec.shape) for job in jobs]
+        workspace.write(spec.name, values)
+
+
+def _read(workspace: Workspace, names: Sequence[str], images: int) -> list[dict[str, bytes]]:
+    tensors = {name: workspace.read(name, images) for name in names}
+    return [{name: values[slot].tobytes() for name, values in tensors.items()} for slot in range(images)]
+
+
+def _refused(refusal: RefusalError) -> Refused:
+    return Refused(refusal.cause, str(refusal))

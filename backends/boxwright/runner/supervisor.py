@@ -1,0 +1,163 @@
+"""Each front watches its runner, ends one that is stuck, and starts one that is missing.
+
+The runner cannot be a thread of a front: Triton's stub holds Python's lock while it sends responses.
+"""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import psutil
+
+from boxwright.manifest import MANIFEST_FILE
+from boxwright.runner import messages, sockets
+from boxwright.runner.connection import open_connection
+from boxwright.runner.messages import AskStatus, Status
+from boxwright.usage import Usage
+from boxwright_client.errors import BoxwrightError
+
+# In Triton's stub, `sys.executable` is the first python3 on PATH, which may be of another version.
+_PYTHON = Path(sys.prefix, "bin", f"python{sysconfig.get_python_version()}")
+# As `python -m`, but nothing is imported from the current folder, which relative paths still need.
+_RUN_MODULE = (
+    "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
+    "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+)
+_POLL_S = 0.1
+_STOPPED_LIMIT_S = 1
+# The pause before a start, after so many runners in a row that each ended within `_STEADY_S` of loading.
+BACK_OFF_S = (0, 0, 0, 1, 2, 4, 8, 16, 30)
+_STEADY_S = 30
+
+
+class RunnerSupervisor:
+    def __init__(
+        self,
+        address: str,
+        model: str,
+        folders: Sequence[Path],
+        device: int,
+        server_pid: int,
+        max_batch_seconds: float,
+    ) -> None:
+        """A runner loads the first of `folders` that exists. If none does, another front must start it."""
+        self._address, self._model, self._folders = address, model, folders
+        self._arguments = [str(device), str(server_pid)]
+        self._max_batch_seconds = max_batch_seconds
+        self._connection: Connection | None = None
+        self._child: subprocess.Popen[bytes] | None = None  # if this front started it
+        self._asked_at: float | None = None
+        self._process: psutil.Process | None = None
+        self._loaded_at: float | None = None
+        self._problem = ""
+        self._failures = 0
+        self._next_start = 0.0
+
+    def wait_until_loaded(self) -> None:
+        """Raises if the runner does not load. Returns at once if starting it is left to another front."""
+        while self._loaded_at is None and self._folder():
+            self.check()
+            if self._problem:
+                self.close()
+                raise BoxwrightError(self._problem)
+            time.sleep(_POLL_S)
+
+    def check(self) -> Usage:
+        """To be called several times a second. Gives the work that no other front has been told of."""
+        if self._connection is None:
+            self._connect_or_start()
+        try:
+            status = self._ask(self._connection) if self._connection else None
+        except (EOFError, OSError):
+            self._note_loss()
+            return Usage()
+        if status:
+            self._note(status)
+        self._end_if_stuck(status)
+        return status.usage if status else Usage()
+
+    def close(self) -> None:
+        """The runner ends by itself when its last front has gone."""
+        if self._connection:
+            self._connection.close()
+        self._connection = self._child = self._asked_at = self._process = self._loaded_at = None
+
+    def _folder(self) -> Path | None:
+        return next((folder for folder in self._folders if (folder / MANIFEST_FILE).exists()), None)
+
+    def _connect_or_start(self) -> None:
+        self._connection = open_connection(self._address)
+        if self._connection or time.monotonic() < self._next_start or not (folder := self._folder()):
+            return
+        if (listener := sockets.listen(self._address)) is None:
+            return
+        with listener:
+            self._connection = open_connection(self._address)
+            words = ["boxwright.runner", self._model, str(folder), *self._arguments, str(listener.fileno())]
+            self._child = subprocess.Popen(
+                [_PYTHON, "-c", _RUN_MODULE, *words],
+                # `install-backend` extends the path in the front alone.
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
+                stdin=subprocess.DEVNULL,
+                pass_fds=[listener.fileno()],
+            )
+        with suppress(psutil.NoSuchProcess):
+            self._process = psutil.Process(self._child.pid)
+
+    def _ask(self, connection: Connection) -> Status | None:
+        if self._asked_at is None:
+            connection.send_bytes(messages.encode(AskStatus(take_usage=True)))
+            self._asked_at = time.monotonic()
+        if not connection.poll(_POLL_S):
+            return None
+        self._asked_at = None
+        status: Status = messages.decode_status(connection.recv_bytes())
+        return status
+
+    def _note(self, status: Status) -> None:
+        self._problem = status.problem
+        if self._process is None:
+            with suppress(psutil.NoSuchProcess):
+                self._process = psutil.Process(status.pid)
+        if status.phase == "loaded" and self._loaded_at is None:
+            self._loaded_at = time.monotonic()
+
+    def _end_if_stuck(self, status: Status | None) -> None:
+        if self._process is None:
+            return
+        silent_s = 0.0 if self._asked_at is None else time.monotonic() - self._asked_at
+        busy_s = status.busy_seconds if status else silent_s
+        with suppress(psutil.NoSuchProcess):
+            if silent_s > _STOPPED_LIMIT_S and self._process.status() == psutil.STATUS_STOPPED:
+                self._kill("it has been stopped")
+            elif self._loaded_at is not None and busy_s > self._max_batch_seconds:
+                self._kill(f"a batch has taken over {self._max_batch_seconds} s")
+
+    def _kill(self, reason: str) -> None:
+        assert self._process is not None
+        self._process.kill()
+        self._log(f"ending its runner, because {reason}")
+
+    def _note_loss(self) -> None:
+        if self._process is None:  # it was leaving, as its last fronts had, before we reached it
+            self.close()
+            return
+        was_steady = self._loaded_at is not None and time.monotonic() - self._loaded_at > _STEADY_S
+        self._failures = 1 if was_steady else self._failures + 1
+        pause_s = BACK_OFF_S[min(self._failures, len(BACK_OFF_S) - 1)]
+        self._next_start = time.monotonic() + pause_s
+        ending = "its runner ended"
+        if self._child:
+            ending += f" with status {self._child.wait()}"
+            self._log(f"{ending}{self._problem and f' ({self._problem})'}; the next starts in {pause_s} s")
+        self._problem = self._problem or f"{ending} as it started; see the server's log"
+        self.close()
+
+    def _log(self, text: str) -> None:
+        print(f"boxwright: {self._model}: {text}", file=sys.stderr, flush=True)

@@ -1,0 +1,209 @@
+"""A detector's Triton models: the fused one, and each step of the ensemble.
+
+`preprocess` submits the whole job and returns tokens at once. `engine` passes them on, and the later steps
+collect the results, so Triton's hops overlap the runner's work. A step that is sent real tensors has the
+runner do its own stage alone, and returns real tensors.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from boxwright.found import Found, to_found
+from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Stage, TensorSpec
+from boxwright.refusal import RefusalError
+from boxwright.runner.messages import Job, Result
+from boxwright.serving import intake, replies, tokens
+from boxwright.serving.requests import Arrays, Reply, Request, read_thresholds
+from boxwright.serving.runners import Runners, Work
+from boxwright.usage import Usage
+from boxwright.wiring import KEPT
+from boxwright.workspace import Kept
+from boxwright_client import contract
+from boxwright_client.errors import BoxwrightError, ServerUnavailableError
+
+# For each `preprocess` front: one batch in the lanes, and one waiting for them.
+_BATCHES_AHEAD = 2
+
+
+class Front(ABC):
+    stage: ClassVar[Stage]
+    sends_pictures: ClassVar[bool] = False
+
+    def __init__(self, manifest: Manifest, runners: Runners, flat_outputs: bool) -> None:
+        """Tokens fit only into outputs that the model's config declares as flat."""
+        self.usage = Usage()
+        self._detector, self._serving = manifest.detector, manifest.serving
+        self._runners = runners
+        self._flat_outputs = flat_outputs
+        self._keeps_results = False
+
+    def handle(self, requests: Sequence[Request]) -> list[Reply]:
+        batch = [self._work_or_refusal(request) for request in requests]
+        outcomes = iter(self._runners.run([w for w in batch if isinstance(w, Work)], self._keeps_results))
+        return [
+            self._reply_or_error(request, work, next(outcomes)) if isinstance(work, Work) else work
+            for request, work in zip(requests, batch, strict=True)
+        ]
+
+    def release_spare_memory(self) -> None:
+        self._runners.own.release_spare_memory()
+
+    def is_usable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._runners.close()
+
+    @abstractmethod
+    def _work(self, request: Request) -> Work: ...
+
+    @abstractmethod
+    def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply: ...
+
+    def _work_or_refusal(self, request: Request) -> Work | RefusalError:
+        try:
+            return self._work(request)
+        except RefusalError as refusal:
+            return refusal.detached()
+
+    def _reply_or_error(self, request: Request, work: Work, outcome: list[Result] | BoxwrightError) -> Reply:
+        return outcome if isinstance(outcome, BoxwrightError) else self._reply(request, work, outcome)
+
+    def _picture_work(self, request: Request, stage: Stage, masks: bool) -> Work:
+        thresholds = read_thresholds(request.parameters)
+        pictures = intake.read_pictures(request, self._serving.limits)
+        jobs = [Job(tokens.new_token(self._runners.device), stage, thresholds, masks) for _ in pictures]
+        return Work(jobs, pictures, [job.token for job in jobs])
+
+    def _tensor_work(self, request: Request, specs: Sequence[TensorSpec]) -> Work:
+        thresholds, device = read_thresholds(request.parameters), self._runners.device
+        jobs = [
+            Job(
+                tokens.new_token(device),
+                self.stage,
+                thresholds,
+                False,
+                size,
+                intake.read_tensors(request, specs, slot),
+            )
+            for slot, size in enumerate(intake.read_sizes(request, self._serving.limits))
+        ]
+        return Work(jobs, (), [job.token for job in jobs])
+
+    def _tensor_outputs(self, specs: Sequence[TensorSpec], results: Sequence[Result]) -> Arrays:
+        return {
+            spec.name: np.frombuffer(
+                b"".join([each.tensors[spec.name] for each in results]), spec.dtype
+            ).reshape(len(results), *((-1,) if self._flat_outputs else spec.shape))
+            for spec in specs
+        }
+
+    def _found(self, results: Sequence[Result]) -> list[Found]:
+        found = [to_found(_kept(result), result.placement, result.masks) for result in results]
+        self.usage.count("detections", sum([len(each.scores) for each in found]))
+        return found
+
+
+class Fused(Front):
+    stage = "fused"
+    sends_pictures = True
+
+    def _work(self, request: Request) -> Work:
+        return self._picture_work(request, "fused", contract.DET_MASKS in request.outputs)
+
+    def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
+        return replies.all_outputs(self._found(results))
+
+
+class Preprocess(Front):
+    stage = "preprocess"
+    sends_pictures = True
+
+    def __init__(self, manifest: Manifest, runners: Runners, flat_outputs: bool) -> None:
+        super().__init__(manifest, runners, flat_outputs)
+        self._keeps_results = flat_outputs
+
+    def handle(self, requests: Sequence[Request]) -> list[Reply]:
+        try:
+            self._runners.own.wait_for_room(_BATCHES_AHEAD * self._serving.max_batch)
+        except ServerUnavailableError as error:
+            return [ServerUnavailableError(str(error))] * len(requests)
+        return super().handle(requests)
+
+    def _work(self, request: Request) -> Work:
+        if not self._flat_outputs:
+            return self._picture_work(request, "preprocess", masks=False)
+        # No step can tell whether masks are wanted, and encoded they take far less room than their sources.
+        work = self._picture_work(request, "fused", self._detector.masks is not None)
+        # This step gives the size, so it must wait for a picture whose header does not settle that.
+        return Work(work.jobs, work.pictures) if all(each.size for each in work.pictures) else work
+
+    def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
+        sizes = [each.placement[:2] for each in results] or [each.size or (0, 0) for each in work.pictures]
+        if self._flat_outputs:
+            return {
+                PIXELS: tokens.to_tensor([job.token for job in work.jobs], "uint8")
+            } | replies.size_output(sizes)
+        return self._tensor_outputs([self._detector.pixels], results) | replies.size_output(sizes)
+
+
+class Engine(Front):
+    stage = "engine"
+
+    def _work(self, request: Request) -> Work:
+        is_token = self._flat_outputs and tokens.from_tensor(request.inputs[PIXELS])
+        return Work() if is_token else self._tensor_work(request, [self._detector.pixels])
+
+    def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
+        if results:
+            return self._tensor_outputs(self._detector.outputs, results)
+        return {spec.name: request.inputs[PIXELS].view(spec.dtype) for spec in self._detector.outputs}
+
+
+class Postprocess(Front):
+    stage = "postprocess"
+
+    def __init__(self, manifest: Manifest, runners: Runners, flat_outputs: bool) -> None:
+        super().__init__(manifest, runners, flat_outputs)
+        self._keeps_results = self._detector.masks is not None
+
+    def _work(self, request: Request) -> Work:
+        given = tokens.from_tensor(request.inputs[CANDIDATES])
+        return Work(collect=given) if given else self._tensor_work(request, self._detector.outputs[:1])
+
+    def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
+        # The client is told this size, and the boxes are in pixels of the decoded one.
+        if [[*each.placement[:2]] for each in results] != request.inputs[contract.IMAGE_SIZE].tolist():
+            return RefusalError("corrupt", f"the image does not decode to its {contract.IMAGE_SIZE}")
+        outputs = replies.box_outputs(self._found(results))
+        if self._detector.masks:
+            outputs[KEPT] = replies.pad_rows([_kept(result) for result in results])
+        return outputs
+
+
+class Masks(Front):
+    stage = "masks"
+
+    def _work(self, request: Request) -> Work:
+        candidates, *sources = self._detector.outputs
+        if given := tokens.from_tensor(request.inputs[sources[0].name]):
+            return Work(collect=given)
+        work = self._tensor_work(request, sources)
+        for job, rows in zip(work.jobs, request.inputs[KEPT], strict=True):
+            job.tensors[KEPT] = intake.read_kept(rows, candidates.shape[0])
+        return work
+
+    def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
+        return replies.mask_output([result.masks or [] for result in results])
+
+
+FRONTS: dict[Stage, type[Front]] = {
+    front.stage: front for front in (Fused, Preprocess, Engine, Postprocess, Masks)
+}
+
+
+def _kept(result: Result) -> Kept:
+    return np.frombuffer(result.kept, np.float32).reshape(-1, 7)

@@ -1,0 +1,83 @@
+"""A front's batch, as calls to its own runner and to those that the batch's tokens name."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from boxwright.pictures import Picture
+from boxwright.refusal import RefusalError
+from boxwright.runner.connection import RunnerConnection
+from boxwright.runner.messages import Job, Lost, Outcome, Refused, Result
+from boxwright.serving.tokens import device_of
+from boxwright_client.errors import BoxwrightError, ServerError, ServerUnavailableError
+
+BATCH_FAILED = "the model failed on this batch; see the server's log"
+_UNKNOWN_TOKEN = "no result has this token: its lease has ended, or the runner has started again"
+
+
+class Work(NamedTuple):
+    """What one request needs of the runners: new `jobs`, and then the results of `collect`."""
+
+    jobs: Sequence[Job] = ()
+    pictures: Sequence[Picture] = ()  # one for each job, or none
+    collect: Sequence[bytes] = ()
+
+
+class Runners:
+    def __init__(self, address_of: Callable[[int], str], device: int, sends_pictures: bool) -> None:
+        self.device = device
+        self.own = RunnerConnection(address_of(device), sends_pictures)
+        self._address_of = address_of
+        self._others: dict[int, RunnerConnection] = {}
+
+    def run(self, batch: Sequence[Work], keep: bool) -> list[list[Result] | BoxwrightError]:
+        """Each request's results. It fails as a whole when any of its pictures does."""
+        by_device: dict[int, list[bytes]] = {self.device: []}
+        for work in batch:
+            for token in work.collect:
+                by_device.setdefault(device_of(token), []).append(token)
+        jobs = [job for work in batch for job in work.jobs]
+        pictures = [picture for work in batch for picture in work.pictures]
+        outcomes: dict[bytes, Outcome | BoxwrightError] = {}
+        for device, tokens in by_device.items():
+            own = (jobs, pictures) if device == self.device else ([], [])
+            try:
+                if tokens or own[0]:
+                    outcomes.update(zip(tokens, self._call(device, *own, tokens, keep), strict=True))
+            except ServerUnavailableError as error:
+                gone = ServerUnavailableError(str(error))  # the caught one's frames hold the whole batch
+                outcomes.update(dict.fromkeys([*tokens, *(job.token for job in own[0])], gone))
+        return [_results(work, outcomes) for work in batch]
+
+    def close(self) -> None:
+        for connection in (self.own, *self._others.values()):
+            connection.close()
+
+    def _call(
+        self, device: int, jobs: list[Job], pictures: Sequence[Picture], tokens: list[bytes], keep: bool
+    ) -> list[Outcome]:
+        if device == self.device:
+            return self.own.call(jobs, pictures, tokens, keep)
+        connection = self._others.get(device) or RunnerConnection(self._address_of(device), False)
+        outcomes = connection.call([], collect=tokens, keep=keep)
+        self._others[device] = connection
+        return outcomes
+
+
+def _results(work: Work, outcomes: dict[bytes, Outcome | BoxwrightError]) -> list[Result] | BoxwrightError:
+    if work.jobs and isinstance(unsent := outcomes.get(work.jobs[0].token), BoxwrightError):
+        return unsent
+    results = []
+    for outcome in map(outcomes.__getitem__, work.collect):
+        if isinstance(outcome, Result):
+            results.append(outcome)
+        elif isinstance(outcome, Refused):
+            return RefusalError(outcome.cause, outcome.message)
+        elif isinstance(outcome, Lost):
+            return (
+                ServerError(BATCH_FAILED)
+                if outcome.reason == "failed"
+                else ServerUnavailableError(_UNKNOWN_TOKEN)
+            )
+        else:
+            return outcome
+    return results

@@ -1,0 +1,37 @@
+"""Tokens, which pass between an ensemble's steps in place of tensors while the runner does the work.
+
+A token names one picture's job and its runner. Clients can call a step directly, so it cannot be guessed.
+It is ASCII, and so makes finite numbers in a tensor of any type.
+"""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MARK = b"BWTK"
+_DEVICE = slice(4, 8)
+_TOKEN_BYTES = 32
+
+
+def new_token(device: int) -> bytes:
+    return b"%b%04d%b" % (_MARK, device, secrets.token_hex(12).encode())
+
+
+def device_of(token: bytes) -> int:
+    return int(token[_DEVICE])
+
+
+def to_tensor(tokens: Sequence[bytes], dtype: str) -> NDArray[Any]:
+    return np.frombuffer(b"".join(tokens), dtype).reshape(len(tokens), -1)
+
+
+def from_tensor(values: NDArray[Any]) -> list[bytes] | None:
+    """None for a real tensor."""
+    if values.nbytes != _TOKEN_BYTES * len(values):
+        return None
+    joined = values.tobytes()
+    tokens = [joined[start : start + _TOKEN_BYTES] for start in range(0, len(joined), _TOKEN_BYTES)]
+    return tokens if all(token.startswith(_MARK) and token[_DEVICE].isdigit() for token in tokens) else None

@@ -1,0 +1,81 @@
+"""How many lanes a runner opens, and how large their batches are. docs/speed.md has the measurements."""
+
+import os
+from typing import NamedTuple
+
+from boxwright.manifest import Serving
+from boxwright_client.errors import BoxwrightError
+
+MIB = 1 << 20
+# A GPU runs a batch at the next of these sizes. Each one costs start-up time, and each gap idle work.
+_BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
+# One lane decodes while another is in the network.
+_FEWEST_LANES = 2
+_MOST_LANES = 4
+# Further lanes fill the gaps between a small network's kernels. A large network leaves none.
+_SMALL_NETWORK_LANE_BYTES = 400 * MIB
+# nvJPEG keeps half as much again as the decoded pictures take.
+_DECODER_SHARE = 1.5
+
+
+class Lanes(NamedTuple):
+    lanes: int
+    batch: int
+
+
+class Footprint(NamedTuple):
+    """The GPU memory of a model, without its CUDA context."""
+
+    shared_bytes: int  # weights and kernels
+    slot_bytes: int  # tensors and working memory, for each image of each lane's batch
+
+    def bytes_for(self, choice: Lanes, serving: Serving) -> int:
+        """At its peak, which is while every lane decodes large pictures."""
+        decoding = int(_DECODER_SHARE * serving.limits.decode_budget_bytes)
+        return self.shared_bytes + choice.lanes * (choice.batch * self.slot_bytes + decoding)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def batch_sizes(largest: int) -> list[int]:
+    return [size for size in _BATCH_SIZES if size < largest] + [largest]
+
+
+def cpu_lanes(serving: Serving) -> Lanes:
+    return Lanes(serving.lanes or min(_FEWEST_LANES, cores()), serving.largest_lane_batch)
+
+
+def usual_gpu_lanes(serving: Serving, footprint: Footprint) -> Lanes:
+    """With memory to spare."""
+    batch = serving.largest_lane_batch
+    is_small = batch * footprint.slot_bytes <= _SMALL_NETWORK_LANE_BYTES
+    lanes = max(_FEWEST_LANES, min(_MOST_LANES, cores())) if is_small else _FEWEST_LANES
+    return Lanes(serving.lanes or (1 if serving.target == "jetson" else lanes), batch)
+
+
+def gpu_lanes(serving: Serving, footprint: Footprint, free_bytes: float) -> Lanes:
+    """The usual lanes if they fit; else fewer, and then smaller batches. What the user chose stays."""
+    usual = usual_gpu_lanes(serving, footprint)
+    counts = [usual.lanes] if serving.lanes else range(usual.lanes, 0, -1)
+    batches = [usual.batch] if serving.lane_batch else batch_sizes(usual.batch)[::-1]
+    choices = [Lanes(count, usual.batch) for count in counts] + [Lanes(counts[-1], size) for size in batches]
+    for choice in choices:
+        if footprint.bytes_for(choice, serving) <= free_bytes:
+            return choice
+    remedy = "lower --max-batch, --lanes or" if serving.lanes or serving.lane_batch else "lower"
+    raise BoxwrightError(
+        f"the model needs {footprint.bytes_for(choices[-1], serving) // MIB} MiB of GPU memory and "
+        f"{max(0, int(free_bytes)) // MIB} MiB are free: free some, or {remedy} --decode-budget-bytes"
+    )
+
+
+def describe_shortfall(serving: Serving, footprint: Footprint, choice: Lanes) -> str | None:
+    usual = usual_gpu_lanes(serving, footprint)
+    if choice == usual:
+        return None
+    return (
+        f"gets {choice.lanes} x {choice.batch} images at once for lack of GPU memory; "
+        f"its usual {usual.lanes} x {usual.batch} need {footprint.bytes_for(usual, serving) // MIB} MiB"
+    )

@@ -1,0 +1,35 @@
+"""What a model has done, as its metrics count it."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+Count = Literal["detections", "decoder_fallbacks", "decoder_failures", "non_finite_images"]
+
+
+class Usage(Struct):
+    batch_sizes: list[int] = field(default_factory=list)
+    stage_seconds: dict[str, float] = field(default_factory=dict)
+    counts: dict[Count, int] = field(default_factory=dict)
+    refusals: dict[str, int] = field(default_factory=dict)  # by cause
+
+    def spend(self, stage: str, seconds: float) -> None:
+        self.stage_seconds[stage] = self.stage_seconds.get(stage, 0) + seconds
+
+    def count(self, name: Count, amount: int) -> None:
+        self.counts[name] = self.counts.get(name, 0) + amount
+
+    def refuse(self, cause: str, amount: int = 1) -> None:
+        self.refusals[cause] = self.refusals.get(cause, 0) + amount
+
+    def move_to(self, total: "Usage") -> "Usage":
+        """Add all of this to `total`, which is returned, and start again from nothing."""
+        total.batch_sizes += self.batch_sizes
+        self.batch_sizes.clear()
+        while self.stage_seconds:
+            total.spend(*self.stage_seconds.popitem())
+        while self.counts:
+            total.count(*self.counts.popitem())
+        while self.refusals:
+            total.refuse(*self.refusals.popitem())
+        return total

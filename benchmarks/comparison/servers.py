@@ -1,0 +1,126 @@
+"""`boxwright serve` as users run it, from this checkout or another, and the memory that it holds."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import time
+import venv
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from threading import Event, Thread
+
+import psutil
+
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.server.supervisor import free_ports
+
+_GIB = 1 << 30
+_LOG_LINES = 40  # shown when a server does not start
+_SHARED_MEMORY = ("/dev/", "/memfd:")
+
+
+@dataclass(frozen=True)
+class Launch:
+    repo: Path
+    model: str
+    python: Path = Path(sys.executable)
+    environment: Mapping[str, str] = field(default_factory=dict)
+    triton_args: Sequence[str] = ()
+
+
+class Served:
+    def __init__(self, launch: Launch, ports: Sequence[int]) -> None:
+        self.model = launch.model
+        self.grpc_url, self.metrics_url = (f"127.0.0.1:{port}" for port in ports[1:])
+        self.log: list[str] = []
+        self.ready_seconds: float | None = None
+        command = [str(launch.python), "-m", "boxwright_tools", "serve", f"--repo={launch.repo}"]
+        command += [
+            f"--{kind}-port={port}" for kind, port in zip(("http", "grpc", "metrics"), ports, strict=True)
+        ]
+        command += ["--drain-timeout=0", *(f"--triton-arg={word}" for word in launch.triton_args)]
+        self.process = subprocess.Popen(
+            command, env=os.environ | dict(launch.environment), stderr=subprocess.PIPE, text=True
+        )
+        self._settled = Event()
+        Thread(target=self._read_log, args=(time.monotonic(),), daemon=True).start()
+
+    def wait_until_ready(self) -> None:
+        self._settled.wait()
+        if self.ready_seconds is None:
+            raise BoxwrightError(f"{self.model} did not start:\n{''.join(self.log[-_LOG_LINES:])}")
+
+    def family(self) -> list[psutil.Process]:
+        serve = psutil.Process(self.process.pid)
+        return [serve, *serve.children(recursive=True)]
+
+    def memory(self) -> dict[str, float]:
+        """In GiB. "own" leaves out `tritonserver` itself."""
+        family = self.family()
+        own = [process for process in family if process.name() != "tritonserver"]
+        return {"gpu_gib": _gpu_gib(family), "host_gib": _pss_gib(family), "own_host_gib": _pss_gib(own)}
+
+    def _read_log(self, started: float) -> None:
+        for line in self.process.stderr or ():
+            self.log.append(line)
+            if line.startswith("ready: ") and self.ready_seconds is None:
+                self.ready_seconds = round(time.monotonic() - started, 1)
+                self._settled.set()
+        self._settled.set()
+
+
+@contextmanager
+def serving(launches: Mapping[str, Launch]) -> Iterator[dict[str, Served]]:
+    """All start at once, and all are ready."""
+    ports = iter(free_ports(3 * len(launches)))
+    servers = {name: Served(launch, [next(ports) for _ in range(3)]) for name, launch in launches.items()}
+    try:
+        for server in servers.values():
+            server.wait_until_ready()
+        yield servers
+    finally:
+        for server in servers.values():
+            server.process.terminate()
+        for server in servers.values():
+            server.process.wait()
+
+
+def python_for(checkout: Path, folder: Path) -> Path:
+    """A Python with this one's packages and another checkout's Boxwright. Triton ignores PYTHONPATH."""
+    if not (checkout / "backends" / "boxwright").is_dir():
+        raise BoxwrightError(f"{checkout} is not a checkout of Boxwright")
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
+    own = [str(checkout.resolve() / part) for part in ("backends", "clients", "tools")]
+    (packages / "checkout.pth").write_text(
+        "\n".join([*own, *(path for path in sys.path if "-packages" in path)])
+    )
+    return folder / "bin" / "python"
+
+
+def _gpu_gib(processes: Iterable[psutil.Process]) -> float:
+    """CUDA contexts included. 0 with no GPU, and in a container, where the driver has other process ids."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    try:
+        rows = subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
+    except FileNotFoundError:
+        return 0
+    ours = {str(process.pid) for process in processes}
+    return round(sum(int(mib) for pid, mib in (row.split(", ") for row in rows) if pid in ours) / 1024, 2)
+
+
+def _pss_gib(processes: Iterable[psutil.Process]) -> float:
+    """Their PSS as if nothing else ran: Linux would share a library's pages out among all of the servers."""
+    total, libraries = 0, defaultdict[str, int](int)
+    for process in processes:
+        for region in process.memory_maps():
+            if region.path.startswith("/") and not region.path.startswith(_SHARED_MEMORY):
+                total += region.anonymous
+                libraries[region.path] = max(libraries[region.path], region.rss - region.anonymous)
+            else:
+                total += region.pss
+    return round((total + sum(libraries.values())) / _GIB, 2)
