@@ -47,8 +47,8 @@ class Fronts:
         watcher.wait_until_loaded()
         return watcher
 
-    def connection(self):
-        return self._stack.enter_context(closing(RunnerConnection(self._address, sends_pictures=True)))
+    def connection(self, sends_pictures=True):
+        return self._stack.enter_context(closing(RunnerConnection(self._address, sends_pictures)))
 
 
 @pytest.fixture
@@ -127,6 +127,22 @@ def test_one_front_collects_what_another_submitted_even_after_that_has_gone(fron
     assert (boxes[0].kept, boxes[0].masks) == (expected[0].kept, None)
     assert second.call([], collect=tokens) == expected
     assert second.call([], collect=tokens) == [Lost("unknown")] * len(tokens)
+
+
+def test_a_token_that_overtakes_its_job_is_not_taken_for_unknown(fronts):
+    save_blobs(fronts.folder)
+    fronts.start()
+    first, (runner,) = fronts.connection(), runners_of(os.getpid(), "blobs")
+    second = fronts.connection(sends_pictures=False)
+    expected = submit(first, *mixed_batch(0))
+    second.connect()
+    runner.suspend()
+    tokens = [submit(first, *mixed_batch(0), wait=False) for _ in range(5)][-1]
+    with ThreadPoolExecutor(1) as pool:
+        collecting = pool.submit(second.call, [], collect=tokens)
+        time.sleep(0.2)
+        runner.resume()
+        assert collecting.result(30) == expected
 
 
 def test_a_result_that_nobody_collects_goes_at_the_end_of_its_lease(fronts):

@@ -42,6 +42,10 @@ class Results:
     def __len__(self) -> int:
         return len(self._pending) + len(self._finished)
 
+    def knows(self, tokens: Iterable[bytes]) -> bool:
+        with self._lock:
+            return all(token in self._pending or token in self._finished for token in tokens)
+
     def expect(self, tokens: Iterable[bytes]) -> None:
         with self._lock:
             for token in tokens:

@@ -50,6 +50,7 @@ class Server:
         self.problem = ""
         self.lanes: Lanes | None = None
         self._listener = listener
+        self._early: list[tuple[_Front, Call]] = []  # calls for jobs that have not been read yet
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
 
@@ -62,6 +63,8 @@ class Server:
                     self._read(key.data)
                 else:
                     self._accept()
+            while self._early:
+                self._call_after_its_jobs(*self._early.pop())
             if time.monotonic() - checked_at > _HOUSEKEEPING_INTERVAL_S:
                 if len(self._selector.get_map()) == 1 or not is_wanted():
                     return
@@ -84,8 +87,20 @@ class Server:
             return
         if isinstance(request, AskStatus):
             front.reply(self._status(front, request))
-        else:
+        elif front.memory or request.jobs or (self.lanes and self.lanes.results.knows(request.collect)):
             self._call(front, request)
+        else:
+            self._early.append((front, request))
+
+    def _call_after_its_jobs(self, front: _Front, call: Call) -> None:
+        """A token can come through Triton before its job is read, but not before that is sent."""
+        while self.lanes and not self.lanes.results.knows(call.collect):
+            senders = [key.data for key, _ in self._selector.select(0) if key.data and key.data.memory]
+            if not senders:
+                break
+            for sender in senders:
+                self._read(sender)
+        self._call(front, call)
 
     def _status(self, front: _Front, request: AskStatus) -> Status:
         phase, lanes = self.phase, self.lanes
