@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from boxwright.manifest import Manifest
+from boxwright.sizing import with_one_lane
 from boxwright.workspace import Workspace
 
 
@@ -19,4 +20,4 @@ def open_lanes(manifest: Manifest, folder: Path, gpu_index: int = 0) -> Iterator
 
 
 def open_workspace(manifest: Manifest, folder: Path, gpu_index: int = 0) -> Workspace:
-    return next(open_lanes(manifest, folder, gpu_index))
+    return next(open_lanes(with_one_lane(manifest), folder, gpu_index))

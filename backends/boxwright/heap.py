@@ -2,8 +2,22 @@
 
 import ctypes
 
+import psutil
+
 RELEASE_INTERVAL_S = 15
+# Less is what ordinary requests use, and would only have to be faulted in again.
+_WORTH_RELEASING_BYTES = 32 << 20
 
 
-def release_freed_memory() -> None:
-    ctypes.CDLL(None).malloc_trim(0)
+class Heap:
+    def __init__(self) -> None:
+        self._settled_bytes = _private_bytes()
+
+    def release_if_grown(self) -> None:
+        if _private_bytes() > self._settled_bytes + _WORTH_RELEASING_BYTES:
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def _private_bytes() -> int:
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - memory.shared)

@@ -1,17 +1,17 @@
 """The whole path from pictures to detections in one process, with or without Triton."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from boxwright.devices import open_workspace
-from boxwright.found import Found as Found
-from boxwright.found import to_found
-from boxwright.geometry import Placement, place
+from boxwright.geometry import Placement, place, to_source
 from boxwright.manifest import Device, Limits, read_manifest
 from boxwright.pictures import Picture, Pixels, admit
 from boxwright.refusal import RefusalError
@@ -20,6 +20,21 @@ from boxwright.workspace import Kept, Workspace
 from boxwright_client.contract import Thresholds
 
 _DEFAULT_THRESHOLDS = Thresholds()
+
+
+class Found(NamedTuple):
+    """One picture's detections, best first, in source pixels."""
+
+    boxes: NDArray[np.float32]
+    scores: NDArray[np.float32]
+    class_ids: NDArray[np.int32]
+    image_size: tuple[int, int]
+    masks: list[bytes] | None = None
+
+
+def to_found(kept: Kept, placement: Placement, masks: list[bytes] | None = None) -> Found:
+    boxes = to_source(kept[:, :4], placement)
+    return Found(boxes, kept[:, 4].copy(), kept[:, 5].astype(np.int32), placement[:2], masks)
 
 
 class Selected(NamedTuple):
@@ -35,14 +50,23 @@ class Pipeline:
         self.workspace = workspace
         self._stand_in = place(workspace.detector.recipe, 1, 1)
 
-    def run_batch(
+    def start_batch(
         self, pictures: Sequence[Picture], thresholds: Sequence[Thresholds], want_masks: Sequence[bool]
-    ) -> list[Selected | RefusalError]:
-        """As many pictures as the workspace has slots."""
+    ) -> Callable[[], list[Selected | RefusalError]]:
+        """Queue as many pictures as the workspace has slots. The function given waits for their results."""
         outcomes = self.workspace.preprocess(pictures)
         placements = [outcome if isinstance(outcome, Placement) else self._stand_in for outcome in outcomes]
         self.workspace.infer(placements, thresholds)
-        kept = self.workspace.select(thresholds)
+        self.workspace.select(thresholds)
+        return partial(self._finish_batch, outcomes, placements, want_masks)
+
+    def _finish_batch(
+        self,
+        outcomes: Sequence[Placement | RefusalError],
+        placements: Sequence[Placement],
+        want_masks: Sequence[bool],
+    ) -> list[Selected | RefusalError]:
+        kept = self.workspace.kept()
         masks: Sequence[list[bytes] | None] = [None] * len(kept)
         if self.workspace.detector.masks and any(want_masks):
             wanted = [rows if want else rows[:0] for rows, want in zip(kept, want_masks, strict=True)]
@@ -62,7 +86,7 @@ class Pipeline:
             part = slice(start, start + self.workspace.slots)
             results += [
                 to_found(*outcome) if isinstance(outcome, Selected) else outcome
-                for outcome in self.run_batch(pictures[part], thresholds[part], want_masks[part])
+                for outcome in self.start_batch(pictures[part], thresholds[part], want_masks[part])()
             ]
         return results
 
@@ -70,7 +94,7 @@ class Pipeline:
         """ONNX Runtime and CUDA set things up on first use; that should not fall on a request."""
         recipe = self.workspace.detector.recipe
         grey = admit(np.full((recipe.height, recipe.width, 3), 128, np.uint8), Limits())
-        self.run_batch([grey], [_DEFAULT_THRESHOLDS], [True])
+        self.detect_batch([grey], [_DEFAULT_THRESHOLDS], [True])
         self.workspace.take_usage(Usage())
 
     def detect(

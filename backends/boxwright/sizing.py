@@ -3,13 +3,17 @@
 import os
 from typing import NamedTuple
 
-from boxwright.manifest import Serving
+from msgspec.structs import replace
+
+from boxwright.manifest import Manifest, Serving
 from boxwright_client.errors import BoxwrightError
 
 MIB = 1 << 20
 # A GPU runs a batch at the next of these sizes. Each one costs start-up time, and each gap idle work.
 _BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
-# One lane decodes while another is in the network.
+# A light batch costs the GPU and Python much the same whatever it holds. One decodes while another is in the
+# network, and a third does better to wait until it is half full.
+LIGHT_BATCHES_AT_ONCE = 2
 _FEWEST_LANES = 2
 _MOST_LANES = 4
 # Further lanes fill the gaps between a small network's kernels. A large network leaves none.
@@ -39,8 +43,12 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def batch_sizes(largest: int) -> list[int]:
-    return [size for size in _BATCH_SIZES if size < largest] + [largest]
+def batch_sizes(largest: int, smallest: int = 1) -> list[int]:
+    return [size for size in _BATCH_SIZES if smallest <= size < largest] + [largest]
+
+
+def with_one_lane(manifest: Manifest) -> Manifest:
+    return replace(manifest, serving=replace(manifest.serving, lanes=1))
 
 
 def cpu_lanes(serving: Serving) -> Lanes:

@@ -37,8 +37,12 @@ class Workspace(ABC):
         """Run the network from PIXELS to CANDIDATES and any mask tensors."""
 
     @abstractmethod
-    def select(self, thresholds: Sequence[Thresholds]) -> list[Kept]:
-        """Threshold and suppress CANDIDATES. The arrays are valid until the next batch."""
+    def select(self, thresholds: Sequence[Thresholds]) -> None:
+        """Threshold and suppress CANDIDATES."""
+
+    @abstractmethod
+    def kept(self) -> list[Kept]:
+        """Wait for `select`. The arrays are valid until the next batch."""
 
     @abstractmethod
     def masks(self, kept: Sequence[Kept], placements: Sequence[Placement]) -> list[list[bytes]]:
@@ -51,6 +55,14 @@ class Workspace(ABC):
     @abstractmethod
     def read(self, name: str, images: int) -> Sequence[NDArray[Any]]:
         """A tensor's first slots, in host memory."""
+
+    def only_queues(self, pictures: Sequence[Picture]) -> bool:
+        """Whether `preprocess`, `infer` and `select` would return at once, leaving the work to the device."""
+        return False
+
+    def is_idle(self) -> bool:
+        """Whether the device has done what was queued."""
+        return True
 
     def take_usage(self, total: Usage) -> Usage:
         """Between batches: move what has been counted to `total`."""

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
+from unittest.mock import ANY
 
 import cv2
 import numpy as np
@@ -83,13 +84,12 @@ def expected_of(pipeline, pictures, thresholds, want_masks):
     """Picture by picture, so that no batch can have mixed them up."""
     outcomes = []
     for single in zip(pictures, thresholds, want_masks, strict=True):
-        (own,) = pipeline.run_batch(*([value] for value in single))
-        is_refused = isinstance(own, RefusalError)
-        outcomes.append(
-            Refused(own.cause, str(own))
-            if is_refused
-            else Result(own.placement, own.kept.tobytes(), own.masks)
-        )
+        (own,) = pipeline.detect_batch(*([value] for value in single))
+        if isinstance(own, RefusalError):
+            outcomes.append(Refused(own.cause, str(own)))
+        else:
+            arrays = (array.tobytes() for array in own[:3])
+            outcomes.append(Result(own.image_size, len(own.scores), *arrays, ANY, own.masks))
     return outcomes
 
 
@@ -98,9 +98,13 @@ def test_fronts_at_once_each_get_what_a_pipeline_of_their_own_gives(fronts, devi
     watcher = fronts.start()
     parts = [slice(0, 8), slice(0, 1), slice(1, 3), slice(2, 5), slice(6, 7), slice(6, 8), slice(3, 8)]
     calls = [[column[part] for column in mixed_batch(shift)] for shift, part in enumerate(parts)]
+    # JPEGs with no masks are the batches that a GPU's runner queues itself.
+    calls += [
+        [pictures[6:], thresholds[6:], [False] * 2] for pictures, thresholds, _ in map(mixed_batch, range(3))
+    ]
     with open_pipeline(fronts.folder) as pipeline:
         expected = [expected_of(pipeline, *call) for call in calls]
-    assert [len(result.kept) // 28 for result in expected[0][-3:]] == [0, 2, 1]
+    assert [result.count for result in expected[0][-3:]] == [0, 2, 1]
 
     def work(connection, call):
         return [submit(connection, *call) for _ in range(20)]
@@ -249,7 +253,7 @@ def test_nan_rows_are_counted_and_logged_once(fronts, device, capfd):
     watcher, connection, usage = fronts.start(), fronts.connection(), Usage()
     for sent in (1, 2):
         (result,) = submit(connection, [admit(blob_picture(8, 8), Limits())], [Thresholds()], [False])
-        assert len(result.kept) == 28
+        assert result.count == 1
         wait_until(lambda sent=sent: watcher.check().move_to(usage).counts.get("non_finite_images") == sent)
     assert capfd.readouterr().err.count("NaN") == 1
 

@@ -79,7 +79,7 @@ def test_a_step_takes_a_token_or_a_real_tensor(server):
 def test_a_token_works_once_and_not_after_its_lease(server):
     used, waiting = preprocess(server), preprocess(server)
     finish(server, **used)
-    made_up = [tokens.to_tensor([tokens.new_token(device)], "uint8") for device in (0, 7)]
+    made_up = [tokens.to_tensor([tokens.new_token(device)]) for device in (0, 7)]
     time.sleep(4)
     for pixels in (used["pixels"], waiting["pixels"], *made_up):
         with pytest.raises(InferenceServerException, match="UNAVAILABLE"):

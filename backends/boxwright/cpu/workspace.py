@@ -32,6 +32,7 @@ class CpuWorkspace(Workspace):
         super().__init__(manifest, slots)
         self._network = network
         self._slots: dict[str, list[NDArray[Any]]] = {}
+        self._kept: list[Kept] = []
         self._selects = [step for step in self.detector.network if isinstance(step, Select)]
         self._non_finite: set[int] = set()  # slots
 
@@ -62,8 +63,8 @@ class CpuWorkspace(Workspace):
                 for spec in self.detector.outputs:
                     self._slots[spec.name].append(tensors[spec.name][0])
 
-    def select(self, thresholds: Sequence[Thresholds]) -> list[Kept]:
-        kept = []
+    def select(self, thresholds: Sequence[Thresholds]) -> None:
+        self._kept = kept = []
         with self._timed("select"):
             for slot, (candidates, wanted) in enumerate(
                 zip(self._slots[CANDIDATES], thresholds, strict=True)
@@ -74,7 +75,9 @@ class CpuWorkspace(Workspace):
                     self._non_finite.add(slot)
         self.usage.count("non_finite_images", len(self._non_finite))
         self._non_finite.clear()
-        return kept
+
+    def kept(self) -> list[Kept]:
+        return self._kept
 
     def masks(self, kept: Sequence[Kept], placements: Sequence[Placement]) -> list[list[bytes]]:
         kind, recipe = self.detector.masks, self.detector.recipe

@@ -30,6 +30,10 @@ class Stream:
     def synchronize(self) -> None:
         call(cu.cuStreamSynchronize, self.handle)
 
+    def is_idle(self) -> bool:
+        """True after a fault too, which `synchronize` then raises."""
+        return bool(cu.cuStreamQuery(self.handle)[0] != cu.CUresult.CUDA_ERROR_NOT_READY)
+
     def sleep_until_idle(self) -> None:
         """As `synchronize`, which keeps a core busy."""
         if self._done is None:

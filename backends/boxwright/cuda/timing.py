@@ -12,6 +12,7 @@ from boxwright.cuda.stream import Stream
 from boxwright.cuda.workspace import open_cuda_lanes
 from boxwright.manifest import Limits, Manifest
 from boxwright.pictures import admit
+from boxwright.sizing import with_one_lane
 from boxwright.usage import Usage
 
 _WARM_UP_RUNS = 5
@@ -21,7 +22,7 @@ def time_network(
     manifest: Manifest, folder: Path, batches: Sequence[int], seconds: float = 0.5
 ) -> list[float]:
     """Seconds for a batch of each size, up to the manifest's `largest_lane_batch`."""
-    with closing(next(open_cuda_lanes(manifest, folder, 0))) as workspace:
+    with closing(next(open_cuda_lanes(with_one_lane(manifest), folder, 0))) as workspace:
         return [
             _seconds_per_run(workspace.stream, partial(workspace.network.replay, batch), seconds)
             for batch in batches

@@ -37,24 +37,26 @@ _USUAL_PIXELS = 1_000_000
 
 
 def open_cuda_lanes(manifest: Manifest, folder: Path, gpu_index: int) -> Iterator["CudaWorkspace"]:
-    engines, choice = load_within_memory(manifest, folder, gpu_index)
-    for _ in range(choice.lanes):
-        yield CudaWorkspace(manifest, engines, Stream(gpu_index), choice.batch)
+    """Those that never get a light batch come first, as they have fewer sizes to open."""
+    engines, (lanes, batch) = load_within_memory(manifest, folder, gpu_index)
+    for rank in reversed(range(lanes)):
+        smallest = 1 if rank < sizing.LIGHT_BATCHES_AT_ONCE else batch // 2
+        yield CudaWorkspace(manifest, engines, Stream(gpu_index), sizing.batch_sizes(batch, smallest))
 
 
 class CudaWorkspace(Workspace):
-    def __init__(self, manifest: Manifest, engines: Engines, stream: Stream, slots: int) -> None:
-        super().__init__(manifest, slots)
+    def __init__(self, manifest: Manifest, engines: Engines, stream: Stream, sizes: Sequence[int]) -> None:
+        super().__init__(manifest, sizes[-1])
         detector = self.detector
         self.stream = stream
         self._clock = StageClock(stream, self.usage)
         self._images_worth_a_sleep = _IMAGES_WORTH_A_SLEEP if sizing.cores() >= _CORES_TO_SPARE_ONE else 1
-        self.tensors = {PIXELS: stream.zeros((slots, *detector.pixels.shape), detector.pixels.dtype)}
-        self.network = CudaNetwork(stream, detector, engines, self.tensors)
+        self.tensors = {PIXELS: stream.zeros((self.slots, *detector.pixels.shape), detector.pixels.dtype)}
+        self.network = CudaNetwork(stream, detector, engines, sizes, self.tensors)
         self._check_outputs()
         self._letterbox = Letterbox(stream, detector.recipe, self.tensors[PIXELS])
         self._select = FinalSelect(stream, self.tensors[CANDIDATES], detector.nms)
-        self._most_pixels = self._most_pixels_lately = 0
+        self._images_selected = self._most_pixels = self._most_pixels_lately = 0
         self._decoder, self._masks = self._open_buffers_that_grow()
 
     def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
@@ -83,10 +85,14 @@ class CudaWorkspace(Workspace):
         self._clock.begin("network")
         self.network.run(placements, thresholds)
 
-    def select(self, thresholds: Sequence[Thresholds]) -> list[Kept]:
-        images = len(thresholds)
+    def select(self, thresholds: Sequence[Thresholds]) -> None:
         self._clock.begin("select")
         self._select.run(thresholds)
+        self._clock.begin("")
+        self._images_selected = len(thresholds)
+
+    def kept(self) -> list[Kept]:
+        images = self._images_selected
         self._finish(images)
         flags = [selector.met_non_finite(images) for selector in (self._select, *self.network.selectors)]
         self.usage.count("non_finite_images", sum(map(any, zip(*flags, strict=True))))
@@ -107,6 +113,14 @@ class CudaWorkspace(Workspace):
     def read(self, name: str, images: int) -> Sequence[NDArray[Any]]:
         self._finish(images)
         return list(self.stream.download(self.tensors[name], images))
+
+    def only_queues(self, pictures: Sequence[Picture]) -> bool:
+        one_run = min(_ENOUGH_DECODED_BYTES, self.serving.limits.decode_budget_bytes)
+        is_one_run = 3 * sum([picture.pixel_count for picture in pictures]) <= one_run
+        return is_one_run and self.network.only_queues and self._decoder.only_queues(pictures)
+
+    def is_idle(self) -> bool:
+        return self.stream.is_idle()
 
     def take_usage(self, total: Usage) -> Usage:
         self._clock.add_up()
@@ -145,7 +159,7 @@ class CudaWorkspace(Workspace):
         return decoder, MaskEncoder(self.stream, kind, recipe, self.tensors) if kind else None
 
     def _finish(self, images: int) -> None:
-        self._clock.wait(sleep=images >= self._images_worth_a_sleep)
+        self._clock.wait(sleep=images >= self._images_worth_a_sleep and not self.stream.is_idle())
 
     def _check_outputs(self) -> None:
         """The kernels trust these shapes."""

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from boxwright.heap import Heap
 from boxwright.manifest import read_manifest
 from boxwright.runner.server import Server
 from boxwright_client.errors import BoxwrightError
@@ -47,13 +48,14 @@ def _load(server: Server, model: str, folder: Path, device: int) -> None:
     try:
         # Here, so that fronts get answers during these slow imports.
         from boxwright.devices import open_lanes
-        from boxwright.runner.lanes import Lanes
+        from boxwright.runner.scheduler import Scheduler
 
         workspaces = open_lanes(read_manifest(folder), folder, device)
-        server.lanes = Lanes(model, next(workspaces))
+        server.scheduler = scheduler = Scheduler(model, next(workspaces), server.wake)
         server.phase = "serving"
         for workspace in workspaces:
-            server.lanes.add(workspace)
+            scheduler.add_lane(workspace)
+        scheduler.heap = Heap()  # what loading took is not for giving back
         gc.freeze()  # spares each full collection the walk over everything that start-up made
         server.phase = "loaded"
     except Exception as error:

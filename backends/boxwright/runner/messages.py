@@ -4,7 +4,6 @@ from typing import Literal
 
 from msgspec import Struct, field, msgpack
 
-from boxwright.geometry import Placement
 from boxwright.jpeg import JpegLayout
 from boxwright.manifest import Stage
 from boxwright.refusal import Cause
@@ -55,7 +54,13 @@ class AskStatus(_Message):
 
 
 class Result(_Message):
-    placement: Placement
+    """The arrays are those of `Found` and `Kept`, with `count` rows."""
+
+    size: tuple[int, int]
+    count: int = 0
+    boxes: bytes = b""
+    scores: bytes = b""
+    classes: bytes = b""
     kept: bytes = b""
     masks: list[bytes] | None = None
     tensors: dict[str, bytes] = field(default_factory=dict)

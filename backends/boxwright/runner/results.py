@@ -1,11 +1,12 @@
 """Holds each job's outcome from the end of its batch until a front collects it, or its lease ends."""
 
-import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+
+from msgspec.structs import replace
 
 from boxwright.runner.messages import Lost, Outcome, Result
 
@@ -27,11 +28,8 @@ class _Collector:
 
 
 class Results:
-    """Threads may share it. Replies are made outside its lock."""
-
     def __init__(self, lease_seconds: float) -> None:
         self._lease_seconds = lease_seconds
-        self._lock = threading.Lock()
         self._pending: dict[bytes, list[_Collector]] = {}
         # Each outcome with the end of its lease, soonest first.
         self._finished: OrderedDict[bytes, tuple[float, Outcome]] = OrderedDict()
@@ -43,46 +41,37 @@ class Results:
         return len(self._pending) + len(self._finished)
 
     def knows(self, tokens: Iterable[bytes]) -> bool:
-        with self._lock:
-            return all(token in self._pending or token in self._finished for token in tokens)
+        return all(token in self._pending or token in self._finished for token in tokens)
 
     def expect(self, tokens: Iterable[bytes]) -> None:
-        with self._lock:
-            for token in tokens:
-                self._pending[token] = []
+        for token in tokens:
+            self._pending[token] = []
 
     def collect(self, tokens: Sequence[bytes], keep: bool, reply: Reply) -> None:
-        """`reply` is called now, or by the thread that finishes the last of these jobs."""
+        """`reply` is called now, or when the last of these jobs finishes."""
         collector = _Collector(tokens, keep, reply)
-        with self._lock:
-            for token in tokens:
-                if token in self._pending:
-                    self._pending[token].append(collector)
-                    collector.missing += 1
-            outcomes = None if collector.missing else self._hand_over(collector)
-        if outcomes is not None:
-            reply(outcomes)
+        for token in tokens:
+            if token in self._pending:
+                self._pending[token].append(collector)
+                collector.missing += 1
+        if not collector.missing:
+            reply(self._hand_over(collector))
 
     def finish(self, tokens: Sequence[bytes], outcomes: Sequence[Outcome]) -> None:
-        deadline, served = time.monotonic() + self._lease_seconds, []
-        with self._lock:
-            for token, outcome in zip(tokens, outcomes, strict=True):
-                self._finished[token] = deadline, outcome
-                for collector in self._pending.pop(token):
-                    collector.missing -= 1
-                    if not collector.missing:
-                        served.append((collector.reply, self._hand_over(collector)))
-        for reply, own in served:
-            reply(own)
+        deadline = time.monotonic() + self._lease_seconds
+        for token, outcome in zip(tokens, outcomes, strict=True):
+            self._finished[token] = deadline, outcome
+            for collector in self._pending.pop(token):
+                collector.missing -= 1
+                if not collector.missing:
+                    collector.reply(self._hand_over(collector))
 
     def expire(self) -> None:
         now = time.monotonic()
-        with self._lock:
+        if ended := {token for token, _ in takewhile(lambda item: item[1][0] <= now, self._finished.items())}:
             # A request's first pictures may finish long before its last, with their collector waiting.
             collectors = {collector for each in self._pending.values() for collector in each}
-            awaited = {token for collector in collectors for token in collector.tokens}
-            ended = [token for token, _ in takewhile(lambda item: item[1][0] <= now, self._finished.items())]
-            for token in set(ended) - awaited:
+            for token in ended.difference(*(collector.tokens for collector in collectors)):
                 self._drop(token)
 
     def _hand_over(self, collector: _Collector) -> list[Outcome]:
@@ -99,10 +88,10 @@ class Results:
             return outcome
         if token not in self._left_behind:
             self._left_behind[token] = nbytes = (
-                _BYTES_A_RESULT + len(outcome.kept) + sum(map(len, outcome.masks))
+                _BYTES_A_RESULT + 2 * len(outcome.kept) + sum(map(len, outcome.masks))
             )
             self._left_bytes += nbytes
-        return Result(outcome.placement, outcome.kept)
+        return replace(outcome, masks=None)
 
     def _drop(self, token: bytes) -> Outcome:
         self._left_bytes -= self._left_behind.pop(token, 0)

@@ -1,4 +1,4 @@
-"""The runner's end of the socket: one thread that reads every front's calls, and never waits for a batch."""
+"""The runner's loop: one thread reads every front's calls, starts batches and replies, and waits for none."""
 
 import os
 import selectors
@@ -17,7 +17,7 @@ from boxwright.runner.picture_memory import PictureReader
 from boxwright.usage import Usage
 
 if TYPE_CHECKING:
-    from boxwright.runner.lanes import Lanes
+    from boxwright.runner.scheduler import Scheduler
 
 _HOUSEKEEPING_INTERVAL_S = 0.25
 # A front that stops in the middle of a message holds up the others for this long, and is then cut off.
@@ -48,29 +48,39 @@ class Server:
     def __init__(self, listener: socket.socket) -> None:
         self.phase: Phase = "loading"
         self.problem = ""
-        self.lanes: Lanes | None = None
+        self.scheduler: Scheduler | None = None
         self._listener = listener
         self._early: list[tuple[_Front, Call]] = []  # calls for jobs that have not been read yet
         self._selector = selectors.DefaultSelector()
-        self._selector.register(listener, selectors.EVENT_READ)
+        self._wakings = os.eventfd(0)
+        self._fronts = 0
+        for source in (listener, self._wakings):
+            self._selector.register(source, selectors.EVENT_READ)
+
+    def wake(self) -> None:
+        """From any thread."""
+        os.eventfd_write(self._wakings, 1)
 
     def run(self, is_wanted: Callable[[], bool]) -> None:
         """Until the last front has gone, or `is_wanted` says no. The first has connected already."""
-        checked_at = time.monotonic()
+        checked_at, is_hot = time.monotonic(), False
         while True:
-            for key, _ in self._selector.select(_HOUSEKEEPING_INTERVAL_S):
+            for key, _ in self._selector.select(0 if is_hot else _HOUSEKEEPING_INTERVAL_S):
                 if key.data:
                     self._read(key.data)
+                elif key.fd == self._wakings:
+                    os.eventfd_read(self._wakings)
                 else:
                     self._accept()
             while self._early:
                 self._call_after_its_jobs(*self._early.pop())
             if time.monotonic() - checked_at > _HOUSEKEEPING_INTERVAL_S:
-                if len(self._selector.get_map()) == 1 or not is_wanted():
+                if not (self._fronts and is_wanted()):
                     return
-                if self.lanes:
-                    self.lanes.results.expire()
+                if self.scheduler:
+                    self.scheduler.keep_house()
                 checked_at = time.monotonic()
+            is_hot = self.scheduler is not None and self.scheduler.advance()
 
     def _accept(self) -> None:
         link, _ = self._listener.accept()
@@ -78,23 +88,27 @@ class Server:
             if sockets.is_our_user(link):
                 front = _Front(link)
                 self._selector.register(front.connection, selectors.EVENT_READ, front)
+                self._fronts += 1
 
     def _read(self, front: _Front) -> None:
         try:
             request = messages.decode_request(front.connection.recv_bytes())
         except (EOFError, OSError):
             self._selector.unregister(front.connection)
+            self._fronts -= 1
             return
         if isinstance(request, AskStatus):
             front.reply(self._status(front, request))
-        elif front.memory or request.jobs or (self.lanes and self.lanes.results.knows(request.collect)):
+        elif (
+            front.memory or request.jobs or (self.scheduler and self.scheduler.results.knows(request.collect))
+        ):
             self._call(front, request)
         else:
             self._early.append((front, request))
 
     def _call_after_its_jobs(self, front: _Front, call: Call) -> None:
         """A token can come through Triton before its job is read, but not before that is sent."""
-        while self.lanes and not self.lanes.results.knows(call.collect):
+        while self.scheduler and not self.scheduler.results.knows(call.collect):
             senders = [key.data for key, _ in self._selector.select(0) if key.data and key.data.memory]
             if not senders:
                 break
@@ -103,17 +117,16 @@ class Server:
         self._call(front, call)
 
     def _status(self, front: _Front, request: AskStatus) -> Status:
-        phase, lanes = self.phase, self.lanes
-        if lanes and front.memory:
-            front.memory.pin(lanes.pinned)
-        usage = lanes.take_usage() if lanes and request.take_usage else Usage()
-        return Status(os.getpid(), phase, self.problem, lanes.busy_seconds() if lanes else 0, usage)
+        phase, scheduler = self.phase, self.scheduler
+        if scheduler and front.memory:
+            front.memory.pin(scheduler.pinned)
+        usage = scheduler.take_usage() if scheduler and request.take_usage else Usage()
+        return Status(os.getpid(), phase, self.problem, scheduler.busy_seconds() if scheduler else 0, usage)
 
     def _call(self, front: _Front, call: Call) -> None:
-        lanes = self.lanes
-        assert lanes is not None  # a front asks for the status before it calls
-        lanes.results.expect([job.token for job in call.jobs])
-        if call.collect:
-            lanes.results.collect(call.collect, call.keep, front.reply)
+        scheduler = self.scheduler
+        assert scheduler is not None  # a front asks for the status before it calls
         if call.jobs:
-            lanes.batcher.submit([Task(job, front.memory) for job in call.jobs])
+            scheduler.submit([Task(job, front.memory) for job in call.jobs])
+        if call.collect:
+            scheduler.results.collect(call.collect, call.keep, front.reply)

@@ -7,18 +7,18 @@ import numpy as np
 from boxwright.geometry import Placement, place
 from boxwright.manifest import PIXELS, Stage, TensorSpec
 from boxwright.pictures import Picture
-from boxwright.pipeline import Pipeline, Selected
+from boxwright.pipeline import Pipeline, Selected, to_found
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Outcome, Refused, Result
 from boxwright.wiring import KEPT
-from boxwright.workspace import Workspace
+from boxwright.workspace import Kept, Workspace
 
 
 def run_jobs(pipeline: Pipeline, jobs: Sequence[Job], pictures: Sequence[Picture]) -> Sequence[Outcome]:
     """The jobs are of one stage. Those of "fused" and "preprocess" have a picture each."""
     stage, workspace = jobs[0].stage, pipeline.workspace
     if stage == "fused":
-        return _whole(pipeline, jobs, pictures)
+        return start_whole(pipeline, jobs, pictures)()
     if stage == "preprocess":
         return _preprocess(workspace, pictures)
     return _LATER_STAGES[stage](
@@ -26,21 +26,19 @@ def run_jobs(pipeline: Pipeline, jobs: Sequence[Job], pictures: Sequence[Picture
     )
 
 
-def _whole(pipeline: Pipeline, jobs: Sequence[Job], pictures: Sequence[Picture]) -> list[Outcome]:
-    outcomes = pipeline.run_batch(pictures, [job.thresholds for job in jobs], [job.masks for job in jobs])
+def start_whole(
+    pipeline: Pipeline, jobs: Sequence[Job], pictures: Sequence[Picture]
+) -> Callable[[], list[Outcome]]:
+    """As `Pipeline.start_batch`."""
+    finish = pipeline.start_batch(pictures, [job.thresholds for job in jobs], [job.masks for job in jobs])
     pipeline.workspace.usage.batch_sizes.append(len(jobs))
-    return [
-        Result(each.placement, each.kept.tobytes(), each.masks)
-        if isinstance(each, Selected)
-        else _refused(each)
-        for each in outcomes
-    ]
+    return lambda: [_found(*each) if isinstance(each, Selected) else _refused(each) for each in finish()]
 
 
 def _preprocess(workspace: Workspace, pictures: Sequence[Picture]) -> list[Outcome]:
     outcomes = workspace.preprocess(pictures)
     return [
-        Result(each, tensors=tensors) if isinstance(each, Placement) else _refused(each)
+        Result(each[:2], tensors=tensors) if isinstance(each, Placement) else _refused(each)
         for each, tensors in zip(outcomes, _read(workspace, [PIXELS], len(pictures)), strict=True)
     ]
 
@@ -50,20 +48,20 @@ def _engine(workspace: Workspace, jobs: Sequence[Job], placements: list[Placemen
     workspace.infer(placements, [job.thresholds for job in jobs])
     workspace.usage.batch_sizes.append(len(jobs))
     outputs = _read(workspace, [spec.name for spec in workspace.detector.outputs], len(jobs))
-    return [Result(placement, tensors=own) for placement, own in zip(placements, outputs, strict=True)]
+    return [Result(placement[:2], tensors=own) for placement, own in zip(placements, outputs, strict=True)]
 
 
 def _postprocess(workspace: Workspace, jobs: Sequence[Job], placements: list[Placement]) -> list[Result]:
     _write(workspace, workspace.detector.outputs[:1], jobs)
-    kept = workspace.select([job.thresholds for job in jobs])
-    return [Result(placement, rows.tobytes()) for placement, rows in zip(placements, kept, strict=True)]
+    workspace.select([job.thresholds for job in jobs])
+    return list(map(_found, workspace.kept(), placements))
 
 
 def _masks(workspace: Workspace, jobs: Sequence[Job], placements: list[Placement]) -> list[Result]:
     _write(workspace, workspace.detector.outputs[1:], jobs)
     kept = [np.frombuffer(job.tensors[KEPT], np.float32).reshape(-1, 7) for job in jobs]
     masks = workspace.masks(kept, placements)
-    return [Result(placement, masks=own) for placement, own in zip(placements, masks, strict=True)]
+    return [Result(placement[:2], masks=own) for placement, own in zip(placements, masks, strict=True)]
 
 
 _LATER_STAGES: dict[Stage, Callable[[Workspace, Sequence[Job], list[Placement]], list[Result]]] = {
@@ -82,6 +80,13 @@ def _write(workspace: Workspace, specs: Sequence[TensorSpec], jobs: Sequence[Job
 def _read(workspace: Workspace, names: Sequence[str], images: int) -> list[dict[str, bytes]]:
     tensors = {name: workspace.read(name, images) for name in names}
     return [{name: values[slot].tobytes() for name, values in tensors.items()} for slot in range(images)]
+
+
+def _found(kept: Kept, placement: Placement, masks: list[bytes] | None = None) -> Result:
+    boxes, scores, classes, size, _ = to_found(kept, placement)
+    return Result(
+        size, len(kept), boxes.tobytes(), scores.tobytes(), classes.tobytes(), kept.tobytes(), masks
+    )
 
 
 def _refused(refusal: RefusalError) -> Refused:

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 import triton_python_backend_utils as triton
 
-from boxwright.heap import RELEASE_INTERVAL_S, release_freed_memory
+from boxwright.heap import RELEASE_INTERVAL_S, Heap
 from boxwright.manifest import Tensors
 from boxwright.refusal import RefusalError
 from boxwright.runner.supervisor import RunnerSupervisor
@@ -49,6 +49,7 @@ class TritonPythonModel:
         self._batch_started = self._released = self._handed_over = time.monotonic()
         # What the handler has counted, on its way to the housekeeping thread.
         self._usage, self._usage_lock = Usage(), threading.Lock()
+        self._heap = Heap()
         self._housekeeper = threading.Thread(target=self._keep_house, daemon=True)
         self._housekeeper.start()
         # Spares each full collection the walk over everything that start-up imported.
@@ -139,7 +140,7 @@ class TritonPythonModel:
         if self._released < self._handed_over - RELEASE_INTERVAL_S:
             self._released = self._handed_over
             self._handler.release_spare_memory()
-            release_freed_memory()
+            self._heap.release_if_grown()
 
 
 def _open(instance: Instance) -> tuple[Handler, RunnerSupervisor | None]:

@@ -11,7 +11,6 @@ from typing import ClassVar
 
 import numpy as np
 
-from boxwright.found import Found, to_found
 from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Stage, TensorSpec
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Result
@@ -20,7 +19,6 @@ from boxwright.serving.requests import Arrays, Reply, Request, read_thresholds
 from boxwright.serving.runners import Runners, Work
 from boxwright.usage import Usage
 from boxwright.wiring import KEPT
-from boxwright.workspace import Kept
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError, ServerUnavailableError
 
@@ -101,10 +99,9 @@ class Front(ABC):
             for spec in specs
         }
 
-    def _found(self, results: Sequence[Result]) -> list[Found]:
-        found = [to_found(_kept(result), result.placement, result.masks) for result in results]
-        self.usage.count("detections", sum([len(each.scores) for each in found]))
-        return found
+    def _box_outputs(self, results: Sequence[Result]) -> Arrays:
+        self.usage.count("detections", sum([each.count for each in results]))
+        return replies.box_outputs(results)
 
 
 class Fused(Front):
@@ -115,7 +112,8 @@ class Fused(Front):
         return self._picture_work(request, "fused", contract.DET_MASKS in request.outputs)
 
     def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
-        return replies.all_outputs(self._found(results))
+        outputs = self._box_outputs(results) | replies.size_output([each.size for each in results])
+        return outputs if results[0].masks is None else outputs | replies.mask_output(results)
 
 
 class Preprocess(Front):
@@ -142,11 +140,9 @@ class Preprocess(Front):
         return Work(work.jobs, work.pictures) if all(each.size for each in work.pictures) else work
 
     def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
-        sizes = [each.placement[:2] for each in results] or [each.size or (0, 0) for each in work.pictures]
+        sizes = [each.size for each in results] or [each.size or (0, 0) for each in work.pictures]
         if self._flat_outputs:
-            return {
-                PIXELS: tokens.to_tensor([job.token for job in work.jobs], "uint8")
-            } | replies.size_output(sizes)
+            return {PIXELS: tokens.to_tensor([job.token for job in work.jobs])} | replies.size_output(sizes)
         return self._tensor_outputs([self._detector.pixels], results) | replies.size_output(sizes)
 
 
@@ -176,11 +172,11 @@ class Postprocess(Front):
 
     def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
         # The client is told this size, and the boxes are in pixels of the decoded one.
-        if [[*each.placement[:2]] for each in results] != request.inputs[contract.IMAGE_SIZE].tolist():
+        if [[*each.size] for each in results] != request.inputs[contract.IMAGE_SIZE].tolist():
             return RefusalError("corrupt", f"the image does not decode to its {contract.IMAGE_SIZE}")
-        outputs = replies.box_outputs(self._found(results))
+        outputs = self._box_outputs(results)
         if self._detector.masks:
-            outputs[KEPT] = replies.pad_rows([_kept(result) for result in results])
+            outputs[KEPT] = replies.kept_output(results)
         return outputs
 
 
@@ -197,13 +193,9 @@ class Masks(Front):
         return work
 
     def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
-        return replies.mask_output([result.masks or [] for result in results])
+        return replies.mask_output(results)
 
 
 FRONTS: dict[Stage, type[Front]] = {
     front.stage: front for front in (Fused, Preprocess, Engine, Postprocess, Masks)
 }
-
-
-def _kept(result: Result) -> Kept:
-    return np.frombuffer(result.kept, np.float32).reshape(-1, 7)

@@ -4,7 +4,7 @@ A token names one picture's job and its runner. Clients can call a step directly
 It is ASCII, and so makes finite numbers in a tensor of any type.
 """
 
-import secrets
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,15 +17,15 @@ _TOKEN_BYTES = 32
 
 
 def new_token(device: int) -> bytes:
-    return b"%b%04d%b" % (_MARK, device, secrets.token_hex(12).encode())
+    return b"%b%04d%b" % (_MARK, device, os.urandom(12).hex().encode())
 
 
 def device_of(token: bytes) -> int:
     return int(token[_DEVICE])
 
 
-def to_tensor(tokens: Sequence[bytes], dtype: str) -> NDArray[Any]:
-    return np.frombuffer(b"".join(tokens), dtype).reshape(len(tokens), -1)
+def to_tensor(tokens: Sequence[bytes]) -> NDArray[Any]:
+    return np.ndarray((len(tokens), _TOKEN_BYTES), np.uint8, b"".join(tokens))
 
 
 def from_tensor(values: NDArray[Any]) -> list[bytes] | None:

@@ -49,6 +49,9 @@ class Decoder:
             results.update(zip(rest, decoded, strict=True))
         return [results[index] for index in range(len(pictures))]
 
+    def only_queues(self, pictures: Sequence[Picture]) -> bool:
+        return all(map(self._hardware.has_precedent, pictures))
+
     def close(self) -> None:
         self._threads.shutdown()
         self._hardware.close()

@@ -62,10 +62,10 @@ class HardwareJpeg:
         The results are valid until the next call, and the stream must be idle by then.
         """
         taken = [
-            (slot, layout, address, len(picture.content))
+            (slot, layout, _address(picture), len(picture.content))
             for slot, picture in pictures.items()
             if (layout := picture.jpeg_layout)
-            and self._takes(layout, address := _address(picture), len(picture.content))
+            and (self.has_precedent(picture) or self._takes(layout, _address(picture), len(picture.content)))
         ]
         if not taken:
             return {}
@@ -82,6 +82,18 @@ class HardwareJpeg:
             raise HardwareJpegError(f"nvJPEG failed with status {failed}")
         return dict(zip(slots, decoded, strict=True))
 
+    def has_precedent(self, picture: Picture) -> bool:
+        """Asking nvJPEG takes 30 us, a third of a small network's time, so usual files go by precedent."""
+        layout = picture.jpeg_layout
+        return (
+            layout is not None
+            and layout.coding in self._precedents
+            and picture.is_plain_jpeg
+            and layout.orientation == 1
+            and layout.height in _USUAL_SIDES
+            and layout.width in _USUAL_SIDES
+        )
+
     def count_engines(self) -> int:
         """A call deals its pictures out to them in order, always from the first. 1 where there are none."""
         engines, cores = c_uint(), c_uint()
@@ -94,6 +106,7 @@ class HardwareJpeg:
             return
         self.is_available = False
         self._buffers.clear()
+        self._precedents.clear()
         for settings in self._settings:
             self._slow.nvjpegDecodeParamsDestroy(settings)
         self._slow.nvjpegJpegStreamDestroy(self._header)
@@ -121,12 +134,8 @@ class HardwareJpeg:
         )
 
     def _takes(self, layout: JpegLayout, address: int, nbytes: int) -> bool:
-        """Asking nvJPEG takes 30 us, a third of a small network's time, so usual files go by precedent."""
         if not (self.is_available and layout.orientation):
             return False
-        is_usual = layout.orientation == 1 and layout.height in _USUAL_SIDES and layout.width in _USUAL_SIDES
-        if is_usual and layout.coding in self._precedents:
-            return True
         nvjpeg, library, header = self._quick, self._library, self._header
         unsupported, height, width = c_int(), c_uint(), c_uint()
         if (

@@ -11,11 +11,10 @@ import numpy as np
 from boxwright.cuda.engines.execution import Engine
 from boxwright.cuda.kernels.roi_align import RoiAlignStep
 from boxwright.cuda.kernels.select import SelectStep
-from boxwright.cuda.memory import DeviceArray
+from boxwright.cuda.memory import DeviceArray, PinnedArray
 from boxwright.cuda.stream import Stream
 from boxwright.geometry import Placement
-from boxwright.manifest import PIXELS, WINDOW, Detector, RoiAlign, Select
-from boxwright.sizing import batch_sizes
+from boxwright.manifest import WINDOW, Detector, RoiAlign, Select
 from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
 
@@ -26,12 +25,19 @@ class CudaNetwork:
     """Reads PIXELS from `tensors`, and adds to it every tensor that the steps make."""
 
     def __init__(
-        self, stream: Stream, detector: Detector, engines: Engines, tensors: dict[str, DeviceArray]
+        self,
+        stream: Stream,
+        detector: Detector,
+        engines: Engines,
+        sizes: Sequence[int],
+        tensors: dict[str, DeviceArray],
     ) -> None:
-        slots = tensors[PIXELS].shape[0]
+        """A batch runs at the next of `sizes`."""
+        self.only_queues = True
         self._stream = stream
-        self._sizes = batch_sizes(slots)
-        self._windows = tensors[WINDOW] = stream.zeros((slots, 4), np.float32)
+        self._sizes = sizes
+        self._host_windows = PinnedArray((sizes[-1], 4), np.float32)  # a copy from other memory may wait
+        self._windows = tensors[WINDOW] = stream.zeros((sizes[-1], 4), np.float32)
         self._steps: list[EngineStep | SelectStep | RoiAlignStep] = []
         for step in detector.network:
             if isinstance(step, Select):
@@ -46,7 +52,8 @@ class CudaNetwork:
 
     def run(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
         if self._reads_windows:
-            windows = np.array([placement.window for placement in placements], np.float32)
+            windows = self._host_windows.array[: len(placements)]
+            windows[:] = [placement.window for placement in placements]
             self._stream.upload(self._windows.pointer, windows)
         for select in self.selectors:
             select.set_thresholds(thresholds)
@@ -62,7 +69,7 @@ class CudaNetwork:
             replay = self._stream.capture(enqueue)
         except BoxwrightError as error:  # shapes that depend on the data make TensorRT wait for the GPU
             print(f"boxwright: batches of {batch} run without a CUDA graph: {error}", file=sys.stderr)
-            replay = enqueue
+            replay, self.only_queues = enqueue, False
         replay()
         self._stream.synchronize()
         return replay

@@ -1,0 +1,88 @@
+"""One lane of a runner: a workspace that takes one batch at a time from decoding to its results."""
+
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+from boxwright.heap import RELEASE_INTERVAL_S, Heap
+from boxwright.pipeline import Pipeline
+from boxwright.runner import stages
+from boxwright.runner.batcher import Task
+from boxwright.runner.messages import Outcome
+from boxwright.workspace import Workspace
+
+Finish = Callable[[], Sequence[Outcome]]
+
+
+class Lane:
+    """No call here waits. Work that would, such as decoding on the CPU, goes to the lane's own thread.
+
+    Threads that take turns at Python's lock lose more than they gain on a batch that only queues GPU work.
+    """
+
+    def __init__(self, workspace: Workspace, wake: Callable[[], object]) -> None:
+        """`wake` is called from the lane's thread when that has finished."""
+        self.workspace = workspace
+        self.tasks: Sequence[Task] = ()
+        self.started_at = self._released_at = time.monotonic()
+        self.is_busy = False
+        self.is_polled = False  # the GPU has the batch, and nothing will say when it is done
+        self._pipeline = Pipeline(workspace)
+        self._pipeline.warm_up()
+        self._thread = ThreadPoolExecutor(1)
+        self._wake = wake
+        self._is_done: Callable[[], bool] = bool
+        self._finish: Finish = tuple
+
+    def start(self, tasks: Sequence[Task]) -> None:
+        self._begin(tasks)
+        jobs = [task.job for task in tasks]
+        pictures = [memory.read(job.picture) for job, memory in tasks if memory and job.picture]
+        is_plain = jobs[0].stage == "fused" and not (
+            self.workspace.detector.masks and any(job.masks for job in jobs)
+        )
+        if is_plain and self.workspace.only_queues(pictures):
+            self._on_device(partial(stages.start_whole, self._pipeline, jobs, pictures))
+        else:
+            self._in_thread(partial(stages.run_jobs, self._pipeline, jobs, pictures))
+
+    def is_due_a_release(self) -> bool:
+        return time.monotonic() - self._released_at > RELEASE_INTERVAL_S
+
+    def release_spare_memory(self, heap: Heap) -> None:
+        """Keeps the lane busy, as a batch of no jobs."""
+
+        def release() -> Sequence[Outcome]:
+            self.workspace.release_spare_memory()
+            heap.release_if_grown()
+            return ()
+
+        self._begin(())
+        self._released_at = self.started_at
+        self._in_thread(release)
+
+    def is_done(self) -> bool:
+        return self._is_done()
+
+    def finish(self) -> Sequence[Outcome]:
+        """An outcome for each of `tasks`, or the batch's error. Either way the lane is then free."""
+        finish, self._finish, self._is_done = self._finish, tuple, bool
+        self.is_busy = self.is_polled = False
+        return finish()
+
+    def _begin(self, tasks: Sequence[Task]) -> None:
+        self.tasks, self.started_at, self.is_busy = tasks, time.monotonic(), True
+
+    def _on_device(self, start: Callable[[], Finish]) -> None:
+        try:
+            self._finish, self._is_done, self.is_polled = start(), self.workspace.is_idle, True
+        except Exception as error:
+            failed: Future[Sequence[Outcome]] = Future()
+            failed.set_exception(error)
+            self._is_done, self._finish = failed.done, failed.result
+
+    def _in_thread(self, work: Finish) -> None:
+        future: Future[Sequence[Outcome]] = self._thread.submit(work)
+        future.add_done_callback(lambda _: self._wake())
+        self._is_done, self._finish = future.done, future.result

@@ -1,0 +1,102 @@
+"""Deals batches out to a runner's lanes, and passes on what they finish."""
+
+import sys
+import time
+import traceback
+from collections.abc import Callable, Sequence
+
+from boxwright.heap import Heap
+from boxwright.runner.batcher import Batcher, Task
+from boxwright.runner.lane import Lane
+from boxwright.runner.messages import Lost, Outcome
+from boxwright.runner.results import Results
+from boxwright.usage import Count, Usage
+from boxwright.workspace import Workspace
+
+_WARNINGS: dict[Count, str] = {
+    "decoder_failures": "the GPU's JPEG engines failed on a batch, which was decoded on the CPU instead",
+    "non_finite_images": "the network gave NaN or infinite values, so objects may be missed; try fp32",
+}
+
+
+class Scheduler:
+    """For the server's thread alone, apart from `add_lane`. It raises only if the device is lost."""
+
+    def __init__(self, model: str, first: Workspace, wake: Callable[[], object]) -> None:
+        recipe = first.detector.recipe
+        self.results = Results(first.serving.limits.lease_seconds)
+        self.pinned = first.pinned
+        self.heap = Heap()
+        self._model, self._wake = model, wake
+        self._batcher = Batcher(first.slots, recipe.height * recipe.width)
+        self._lanes: list[Lane] = []
+        self._release_is_due = False
+        self._usage = Usage()
+        self._warnings = dict(_WARNINGS)
+        self.add_lane(first)
+
+    def add_lane(self, workspace: Workspace) -> None:
+        """The last to be added is the first to get work."""
+        self._lanes = [Lane(workspace, self._wake), *self._lanes]
+
+    def submit(self, tasks: Sequence[Task]) -> None:
+        self.results.expect([task.job.token for task in tasks])
+        self._batcher.waiting += tasks
+
+    def advance(self) -> bool:
+        """Finish what is done, and start a batch if one is due. Whether to call again without waiting."""
+        for lane in self._lanes:
+            if lane.is_busy and lane.is_done():
+                self._finish(lane)
+        if self._release_is_due and self._start_a_release():
+            return True
+        # A lane that decodes on the CPU leaves the GPU idle, so it gives no reason to hold a batch back.
+        polled = sum([lane.is_polled for lane in self._lanes])
+        if self._batcher.waiting:
+            free = next((lane for lane in self._lanes if not lane.is_busy), None)
+            if free and (tasks := self._batcher.next_batch(polled)):
+                free.start(tasks)
+                return True
+        return polled > 0
+
+    def keep_house(self) -> None:
+        self.results.expire()
+        # One lane at a time, since each is out of service meanwhile.
+        is_releasing = any(lane.is_busy and not lane.tasks for lane in self._lanes)
+        self._release_is_due = not is_releasing and any(lane.is_due_a_release() for lane in self._lanes)
+
+    def busy_seconds(self) -> float:
+        now = time.monotonic()
+        return now - min([now, *(lane.started_at for lane in self._lanes if lane.is_busy)])
+
+    def take_usage(self) -> Usage:
+        usage = self._usage.move_to(Usage())
+        for name in [name for name in self._warnings if usage.counts.get(name)]:
+            self._log(f"{self._warnings.pop(name)}. From now on only boxwright_{name}_total shows this")
+        return usage
+
+    def _start_a_release(self) -> bool:
+        for lane in self._lanes:
+            if not lane.is_busy and lane.is_due_a_release():
+                lane.release_spare_memory(self.heap)
+                self._release_is_due = False
+                return True
+        return False
+
+    def _finish(self, lane: Lane) -> None:
+        tasks, lane.tasks = lane.tasks, ()
+        try:
+            outcomes: Sequence[Outcome] = lane.finish()
+        except Exception:
+            if not (tasks and lane.workspace.is_usable()):
+                raise
+            self._log(f"a batch failed:\n{traceback.format_exc()}")
+            outcomes = [Lost("failed")] * len(tasks)
+        for job, memory in tasks:
+            if memory and job.picture:
+                memory.release(job.picture)
+        self.results.finish([job.token for job, _ in tasks], outcomes)
+        lane.workspace.take_usage(self._usage)
+
+    def _log(self, text: str) -> None:
+        print(f"boxwright: {self._model}: {text}", file=sys.stderr, flush=True)
