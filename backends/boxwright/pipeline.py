@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from boxwright.devices import open_workspace
-from boxwright.geometry import Placement, place, to_source
+from boxwright.found import Found as Found
+from boxwright.found import to_found
+from boxwright.geometry import Placement, place
 from boxwright.manifest import Device, Limits, read_manifest
 from boxwright.pictures import Picture, Pixels, admit
 from boxwright.refusal import RefusalError
@@ -20,21 +21,6 @@ from boxwright.workspace import Kept, Workspace
 from boxwright_client.contract import Thresholds
 
 _DEFAULT_THRESHOLDS = Thresholds()
-
-
-class Found(NamedTuple):
-    """One picture's detections, best first, in source pixels."""
-
-    boxes: NDArray[np.float32]
-    scores: NDArray[np.float32]
-    class_ids: NDArray[np.int32]
-    image_size: tuple[int, int]
-    masks: list[bytes] | None = None
-
-
-def to_found(kept: Kept, placement: Placement, masks: list[bytes] | None = None) -> Found:
-    boxes = to_source(kept[:, :4], placement)
-    return Found(boxes, kept[:, 4].copy(), kept[:, 5].astype(np.int32), placement[:2], masks)
 
 
 class Selected(NamedTuple):

@@ -28,7 +28,7 @@ _TRITON_ARGS = (
     f"--model-load-thread-count={CORES}",
 )
 # Room for every tensor in flight between the steps.
-_PINNED_POOL_BYTES = {"tuned": 1 << 28, "usual": 1 << 30, "nothing": 1 << 28}
+_PINNED_POOL_BYTES = {"tuned": 3 << 28, "usual": 1 << 30, "nothing": 1 << 28}
 _SEARCH_IN_FLIGHT = 32
 _NOTHING_INSTANCES = 8
 

@@ -1,15 +1,16 @@
 """What a runner holds for the steps that have yet to come."""
 
+from boxwright.geometry import Placement
 from boxwright.runner import results as results_module
 from boxwright.runner.messages import Lost, Result
 from boxwright.runner.results import Results
 
-SIZE = (1, 1)
+PLACEMENT = Placement(1, 1, 1, 1, 0, 0)
 
 
 def finished(results, token, mask=b"mask"):
     results.expect([token])
-    results.finish([token], [Result(SIZE, kept=token, masks=[mask])])
+    results.finish([token], [Result(PLACEMENT, token, [mask])])
 
 
 def collected(results, *tokens, keep=False):
@@ -26,7 +27,7 @@ def test_a_collector_is_answered_once_by_its_last_job_however_long_the_first_has
     replies = collected(results, b"late", b"early")
     results.expire()
     assert (replies, len(results)) == ([], 2)
-    results.finish([b"late"], [Result(SIZE, kept=b"late")])
+    results.finish([b"late"], [Result(PLACEMENT, b"late")])
     assert [[result.kept for result in reply] for reply in replies] == [[b"late", b"early"]]
     assert len(results) == 0
 

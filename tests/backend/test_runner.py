@@ -7,7 +7,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
-from unittest.mock import ANY
 
 import cv2
 import numpy as np
@@ -84,12 +83,13 @@ def expected_of(pipeline, pictures, thresholds, want_masks):
     """Picture by picture, so that no batch can have mixed them up."""
     outcomes = []
     for single in zip(pictures, thresholds, want_masks, strict=True):
-        (own,) = pipeline.detect_batch(*([value] for value in single))
-        if isinstance(own, RefusalError):
-            outcomes.append(Refused(own.cause, str(own)))
-        else:
-            arrays = (array.tobytes() for array in own[:3])
-            outcomes.append(Result(own.image_size, len(own.scores), *arrays, ANY, own.masks))
+        (own,) = pipeline.start_batch(*([value] for value in single))()
+        is_refused = isinstance(own, RefusalError)
+        outcomes.append(
+            Refused(own.cause, str(own))
+            if is_refused
+            else Result(own.placement, own.kept.tobytes(), own.masks)
+        )
     return outcomes
 
 
@@ -104,7 +104,7 @@ def test_fronts_at_once_each_get_what_a_pipeline_of_their_own_gives(fronts, devi
     ]
     with open_pipeline(fronts.folder) as pipeline:
         expected = [expected_of(pipeline, *call) for call in calls]
-    assert [result.count for result in expected[0][-3:]] == [0, 2, 1]
+    assert [len(result.kept) // 28 for result in expected[0][-3:]] == [0, 2, 1]
 
     def work(connection, call):
         return [submit(connection, *call) for _ in range(20)]
@@ -253,7 +253,7 @@ def test_nan_rows_are_counted_and_logged_once(fronts, device, capfd):
     watcher, connection, usage = fronts.start(), fronts.connection(), Usage()
     for sent in (1, 2):
         (result,) = submit(connection, [admit(blob_picture(8, 8), Limits())], [Thresholds()], [False])
-        assert result.count == 1
+        assert len(result.kept) == 28
         wait_until(lambda sent=sent: watcher.check().move_to(usage).counts.get("non_finite_images") == sent)
     assert capfd.readouterr().err.count("NaN") == 1
 

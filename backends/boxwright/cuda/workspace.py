@@ -2,6 +2,7 @@
 
 # Sleeping through a batch frees a core, but waking takes up to 0.4 ms, which a small batch would notice.
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ from boxwright.cuda.decoding.decoder import Decoder, DevicePicture
 from boxwright.cuda.driver import cu
 from boxwright.cuda.engines.network import CudaNetwork, Engines
 from boxwright.cuda.footprint import load_within_memory
+from boxwright.cuda.kernels.compiler import compile_source
 from boxwright.cuda.kernels.letterbox import NO_PICTURE, Letterbox
 from boxwright.cuda.kernels.masks import MaskEncoder
 from boxwright.cuda.kernels.select import FinalSelect
+from boxwright.cuda.probe import find_gpus
 from boxwright.cuda.stage_clock import StageClock
 from boxwright.cuda.stream import Stream
 from boxwright.geometry import Placement, place
@@ -38,7 +41,10 @@ _USUAL_PIXELS = 1_000_000
 
 def open_cuda_lanes(manifest: Manifest, folder: Path, gpu_index: int) -> Iterator["CudaWorkspace"]:
     """Those that never get a light batch come first, as they have fewer sizes to open."""
-    engines, (lanes, batch) = load_within_memory(manifest, folder, gpu_index)
+    with ThreadPoolExecutor(1) as compiler:
+        for kernel in ("letterbox", "select"):  # while the engines load
+            compiler.submit(compile_source, kernel, find_gpus()[gpu_index].capability)
+        engines, (lanes, batch) = load_within_memory(manifest, folder, gpu_index)
     for rank in reversed(range(lanes)):
         smallest = 1 if rank < sizing.LIGHT_BATCHES_AT_ONCE else batch // 2
         yield CudaWorkspace(manifest, engines, Stream(gpu_index), sizing.batch_sizes(batch, smallest))

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field, msgpack
 
+from boxwright.geometry import Placement
 from boxwright.jpeg import JpegLayout
 from boxwright.manifest import Stage
 from boxwright.refusal import Cause
@@ -54,13 +55,9 @@ class AskStatus(_Message):
 
 
 class Result(_Message):
-    """The arrays are those of `Found` and `Kept`, with `count` rows."""
+    """In network pixels. Fronts do the rest, because there are several of them."""
 
-    size: tuple[int, int]
-    count: int = 0
-    boxes: bytes = b""
-    scores: bytes = b""
-    classes: bytes = b""
+    placement: Placement
     kept: bytes = b""
     masks: list[bytes] | None = None
     tensors: dict[str, bytes] = field(default_factory=dict)

@@ -88,7 +88,7 @@ class Results:
             return outcome
         if token not in self._left_behind:
             self._left_behind[token] = nbytes = (
-                _BYTES_A_RESULT + 2 * len(outcome.kept) + sum(map(len, outcome.masks))
+                _BYTES_A_RESULT + len(outcome.kept) + sum(map(len, outcome.masks))
             )
             self._left_bytes += nbytes
         return replace(outcome, masks=None)

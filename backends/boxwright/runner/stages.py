@@ -7,7 +7,7 @@ import numpy as np
 from boxwright.geometry import Placement, place
 from boxwright.manifest import PIXELS, Stage, TensorSpec
 from boxwright.pictures import Picture
-from boxwright.pipeline import Pipeline, Selected, to_found
+from boxwright.pipeline import Pipeline, Selected
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Outcome, Refused, Result
 from boxwright.wiring import KEPT
@@ -32,13 +32,13 @@ def start_whole(
     """As `Pipeline.start_batch`."""
     finish = pipeline.start_batch(pictures, [job.thresholds for job in jobs], [job.masks for job in jobs])
     pipeline.workspace.usage.batch_sizes.append(len(jobs))
-    return lambda: [_found(*each) if isinstance(each, Selected) else _refused(each) for each in finish()]
+    return lambda: [_result(*each) if isinstance(each, Selected) else _refused(each) for each in finish()]
 
 
 def _preprocess(workspace: Workspace, pictures: Sequence[Picture]) -> list[Outcome]:
     outcomes = workspace.preprocess(pictures)
     return [
-        Result(each[:2], tensors=tensors) if isinstance(each, Placement) else _refused(each)
+        Result(each, tensors=tensors) if isinstance(each, Placement) else _refused(each)
         for each, tensors in zip(outcomes, _read(workspace, [PIXELS], len(pictures)), strict=True)
     ]
 
@@ -48,20 +48,20 @@ def _engine(workspace: Workspace, jobs: Sequence[Job], placements: list[Placemen
     workspace.infer(placements, [job.thresholds for job in jobs])
     workspace.usage.batch_sizes.append(len(jobs))
     outputs = _read(workspace, [spec.name for spec in workspace.detector.outputs], len(jobs))
-    return [Result(placement[:2], tensors=own) for placement, own in zip(placements, outputs, strict=True)]
+    return [Result(placement, tensors=own) for placement, own in zip(placements, outputs, strict=True)]
 
 
 def _postprocess(workspace: Workspace, jobs: Sequence[Job], placements: list[Placement]) -> list[Result]:
     _write(workspace, workspace.detector.outputs[:1], jobs)
     workspace.select([job.thresholds for job in jobs])
-    return list(map(_found, workspace.kept(), placements))
+    return list(map(_result, workspace.kept(), placements))
 
 
 def _masks(workspace: Workspace, jobs: Sequence[Job], placements: list[Placement]) -> list[Result]:
     _write(workspace, workspace.detector.outputs[1:], jobs)
     kept = [np.frombuffer(job.tensors[KEPT], np.float32).reshape(-1, 7) for job in jobs]
     masks = workspace.masks(kept, placements)
-    return [Result(placement[:2], masks=own) for placement, own in zip(placements, masks, strict=True)]
+    return [Result(placement, masks=own) for placement, own in zip(placements, masks, strict=True)]
 
 
 _LATER_STAGES: dict[Stage, Callable[[Workspace, Sequence[Job], list[Placement]], list[Result]]] = {
@@ -82,11 +82,8 @@ def _read(workspace: Workspace, names: Sequence[str], images: int) -> list[dict[
     return [{name: values[slot].tobytes() for name, values in tensors.items()} for slot in range(images)]
 
 
-def _found(kept: Kept, placement: Placement, masks: list[bytes] | None = None) -> Result:
-    boxes, scores, classes, size, _ = to_found(kept, placement)
-    return Result(
-        size, len(kept), boxes.tobytes(), scores.tobytes(), classes.tobytes(), kept.tobytes(), masks
-    )
+def _result(kept: Kept, placement: Placement, masks: list[bytes] | None = None) -> Result:
+    return Result(placement, kept.tobytes(), masks)
 
 
 def _refused(refusal: RefusalError) -> Refused:

@@ -11,6 +11,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from boxwright.found import Found, to_found
 from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Stage, TensorSpec
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Result
@@ -19,6 +20,7 @@ from boxwright.serving.requests import Arrays, Reply, Request, read_thresholds
 from boxwright.serving.runners import Runners, Work
 from boxwright.usage import Usage
 from boxwright.wiring import KEPT
+from boxwright.workspace import Kept
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError, ServerUnavailableError
 
@@ -99,9 +101,10 @@ class Front(ABC):
             for spec in specs
         }
 
-    def _box_outputs(self, results: Sequence[Result]) -> Arrays:
-        self.usage.count("detections", sum([each.count for each in results]))
-        return replies.box_outputs(results)
+    def _found(self, results: Sequence[Result]) -> list[Found]:
+        found = [to_found(_kept(result), result.placement, result.masks) for result in results]
+        self.usage.count("detections", sum([len(each.scores) for each in found]))
+        return found
 
 
 class Fused(Front):
@@ -112,8 +115,7 @@ class Fused(Front):
         return self._picture_work(request, "fused", contract.DET_MASKS in request.outputs)
 
     def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
-        outputs = self._box_outputs(results) | replies.size_output([each.size for each in results])
-        return outputs if results[0].masks is None else outputs | replies.mask_output(results)
+        return replies.all_outputs(self._found(results))
 
 
 class Preprocess(Front):
@@ -140,7 +142,7 @@ class Preprocess(Front):
         return Work(work.jobs, work.pictures) if all(each.size for each in work.pictures) else work
 
     def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
-        sizes = [each.size for each in results] or [each.size or (0, 0) for each in work.pictures]
+        sizes = [each.placement[:2] for each in results] or [each.size or (0, 0) for each in work.pictures]
         if self._flat_outputs:
             return {PIXELS: tokens.to_tensor([job.token for job in work.jobs])} | replies.size_output(sizes)
         return self._tensor_outputs([self._detector.pixels], results) | replies.size_output(sizes)
@@ -172,11 +174,11 @@ class Postprocess(Front):
 
     def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
         # The client is told this size, and the boxes are in pixels of the decoded one.
-        if [[*each.size] for each in results] != request.inputs[contract.IMAGE_SIZE].tolist():
+        if [[*each.placement[:2]] for each in results] != request.inputs[contract.IMAGE_SIZE].tolist():
             return RefusalError("corrupt", f"the image does not decode to its {contract.IMAGE_SIZE}")
-        outputs = self._box_outputs(results)
+        outputs = replies.box_outputs(self._found(results))
         if self._detector.masks:
-            outputs[KEPT] = replies.kept_output(results)
+            outputs[KEPT] = replies.pad_rows([_kept(result) for result in results])
         return outputs
 
 
@@ -193,9 +195,13 @@ class Masks(Front):
         return work
 
     def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
-        return replies.mask_output(results)
+        return replies.mask_output([result.masks or [] for result in results])
 
 
 FRONTS: dict[Stage, type[Front]] = {
     front.stage: front for front in (Fused, Preprocess, Engine, Postprocess, Masks)
 }
+
+
+def _kept(result: Result) -> Kept:
+    return np.frombuffer(result.kept, np.float32).reshape(-1, 7)

@@ -1,4 +1,4 @@
-"""Lays out one request's results as output tensors. NumPy does as little as can be: its caches are cold."""
+"""Lays out one request's results as output tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,40 +6,38 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.runner.messages import Result
-from boxwright.serving.requests import Arrays
+from boxwright.found import Found
 from boxwright_client import contract
 
-_FLOAT, _INT = np.dtype(np.float32), np.dtype(np.int32)
+
+def all_outputs(results: Sequence[Found]) -> dict[str, NDArray[Any]]:
+    tensors = box_outputs(results) | size_output([found.image_size for found in results])
+    masks = [found.masks for found in results if found.masks is not None]
+    return tensors | mask_output(masks) if masks else tensors
 
 
-def box_outputs(results: Sequence[Result]) -> Arrays:
-    rows = max([each.count for each in results])
+def pad_rows(parts: Sequence[NDArray[Any]], filler: object = 0) -> NDArray[Any]:
+    """Stack arrays of different lengths, filling up to the longest."""
+    if len(parts) == 1:
+        return parts[0][None]
+    padded = np.full((len(parts), max(map(len, parts)), *parts[0].shape[1:]), filler, parts[0].dtype)
+    for slot, part in enumerate(parts):
+        padded[slot, : len(part)] = part
+    return padded
+
+
+def box_outputs(results: Sequence[Found]) -> dict[str, NDArray[Any]]:
     return {
-        contract.NUM_DETS: np.array([[each.count] for each in results], _INT),
-        contract.DET_BOXES: _padded([each.boxes for each in results], _FLOAT, rows, 4),
-        contract.DET_SCORES: _padded([each.scores for each in results], _FLOAT, rows),
-        contract.DET_CLASSES: _padded([each.classes for each in results], _INT, rows),
+        contract.NUM_DETS: np.array([[len(found.scores)] for found in results], np.int32),
+        contract.DET_BOXES: pad_rows([found.boxes for found in results]),
+        contract.DET_SCORES: pad_rows([found.scores for found in results]),
+        contract.DET_CLASSES: pad_rows([found.class_ids for found in results]),
     }
 
 
-def kept_output(results: Sequence[Result]) -> NDArray[Any]:
-    return _padded([each.kept for each in results], _FLOAT, max([each.count for each in results]), 7)
+def size_output(sizes: Sequence[tuple[int, int]]) -> dict[str, NDArray[Any]]:
+    return {contract.IMAGE_SIZE: np.array(sizes, np.int32)}
 
 
-def size_output(sizes: Sequence[tuple[int, int]]) -> Arrays:
-    return {contract.IMAGE_SIZE: np.array(sizes, _INT)}
-
-
-def mask_output(results: Sequence[Result]) -> Arrays:
-    masks = [each.masks or [] for each in results]
-    rows = max(map(len, masks))
-    return {contract.DET_MASKS: np.array([own + [b""] * (rows - len(own)) for own in masks], object)}
-
-
-def _padded(parts: Sequence[bytes], dtype: np.dtype[Any], rows: int, *columns: int) -> NDArray[Any]:
-    """Each picture's rows, filled up with zeros."""
-    nbytes = max(map(len, parts))
-    return np.ndarray(
-        (len(parts), rows, *columns), dtype, b"".join([part.ljust(nbytes, b"\0") for part in parts])
-    )
+def mask_output(masks: Sequence[list[bytes]]) -> dict[str, NDArray[Any]]:
+    return {contract.DET_MASKS: pad_rows([np.array(counts, object) for counts in masks], b"")}

@@ -18,7 +18,8 @@ ModelConfig: TypeAlias = Any  # the schema's classes are made at run time
 BACKEND = "boxwright"
 METADATA_PARAMETER = "metadata"
 # Of the idle instances, Triton's rate limiter picks the one with the least executions times priority.
-_RESERVE_PRIORITY = 1_000_000
+_RESERVE_PRIORITIES = (1_000_000, 1_000_000_000)
+_FIRST_RESERVES = 6
 
 
 def model_config(name: str, version: int, manifest: Manifest) -> ModelConfig:
@@ -66,10 +67,13 @@ def _python_model(name: str, version: int, manifest: Manifest, stage: Stage) -> 
     kind = "KIND_GPU" if on_gpu else "KIND_CPU"  # with no GPU listed, `count` is for each of them
     # The name shows in a worker's command line, which is how `serve` knows whose it is.
     config.instance_group.add(name=config.name, kind=kind, count=1)
-    if others := serving.instances.get(stage, 1) - 1:
-        # Under a light load one worker answers everything, so its caches stay warm.
-        reserves = config.instance_group.add(name=f"{config.name}_1", kind=kind, count=others)
-        reserves.rate_limiter.priority = _RESERVE_PRIORITY
+    # A light load stays on as few instances as can carry it, whose caches stay warm.
+    others = serving.instances.get(stage, 1) - 1
+    counts = (min(others, _FIRST_RESERVES), others - _FIRST_RESERVES)
+    for number, (count, priority) in enumerate(zip(counts, _RESERVE_PRIORITIES, strict=True), 1):
+        if count > 0:
+            reserves = config.instance_group.add(name=f"{config.name}_{number}", kind=kind, count=count)
+            reserves.rate_limiter.priority = priority
 
     if config.max_batch_size:
         config.dynamic_batching.SetInParent()

@@ -13,7 +13,7 @@ Target = Literal["server", "jetson"]
 
 # Fronts are small and idle ones cost no time, so these do not depend on the machine.
 _GPU_INSTANCES: dict[Stage, int] = {
-    "fused": 12,
+    "fused": 10,
     "tensors": 2,
     "preprocess": 4,
     "engine": 2,

@@ -9,8 +9,8 @@ from boxwright.manifest import Detector, Manifest, Serving
 from boxwright.sizing import MIB, Footprint
 from boxwright_client.errors import BoxwrightError
 
-# Measured on an H100, whose contexts are the largest. Triton makes one of its own.
-_TRITON_CONTEXT_BYTES = 620 * MIB
+# Measured on an H200; a card with fewer cores takes less. Triton makes one of its own.
+_TRITON_CONTEXT_BYTES = 530 * MIB
 _RUNNER_CONTEXT_BYTES = 270 * MIB
 
 Verdict = tuple[Literal["ok", "note", "warning", "error"], str]

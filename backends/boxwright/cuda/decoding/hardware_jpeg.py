@@ -7,6 +7,7 @@ for each picture. Here a batch is one call, into memory that is used again.
 import ctypes
 import math
 import os
+import struct
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from itertools import accumulate
@@ -20,7 +21,7 @@ from boxwright.cuda.driver import CudaError
 from boxwright.cuda.memory import GrowingBuffers
 from boxwright.cuda.stream import Stream
 from boxwright.jpeg import JpegLayout
-from boxwright.pictures import SIDEWAYS, Picture
+from boxwright.pictures import SIDEWAYS, Picture, Pixels
 from boxwright_client.errors import BoxwrightError
 
 # From nvjpeg.h. Every function returns 0 for success.
@@ -61,26 +62,27 @@ class HardwareJpeg:
 
         The results are valid until the next call, and the stream must be idle by then.
         """
-        taken = [
-            (slot, layout, _address(picture), len(picture.content))
+        taken = {
+            slot: (picture.content, picture.jpeg_layout)
             for slot, picture in pictures.items()
-            if (layout := picture.jpeg_layout)
-            and (self.has_precedent(picture) or self._takes(layout, _address(picture), len(picture.content)))
-        ]
+            if picture.jpeg_layout
+            and (self.has_precedent(picture) or self._takes(picture, picture.jpeg_layout))
+        }
         if not taken:
             return {}
-        slots, layouts, addresses, lengths = zip(*taken, strict=True)
+        files, layouts = zip(*taken.values(), strict=True)
         decoded = self._make_room(layouts)
         # For each picture, four planes' addresses and then their pitches.
         targets = [value for at, _, width in decoded for value in (at, 0, 0, 0, 3 * width, 0, 0, 0)]
         settings = [self._fresh_settings(index, layout) for index, layout in enumerate(layouts)]
-        arrays = ((c_size_t * len(values))(*values) for values in (addresses, lengths, targets, settings))
+        columns = ([*map(_address, files)], [*map(len, files)], targets, settings)
+        arrays = [struct.pack(f"{len(values)}N", *values) for values in columns]
         failed = self._slow.nvjpegDecodeBatchedInitialize(
             self._library, self._state, len(taken), 1, _OUTPUT_PACKED_RGB
         ) or self._slow.nvjpegDecodeBatchedEx(self._library, self._state, *arrays, self._stream)
         if failed:
             raise HardwareJpegError(f"nvJPEG failed with status {failed}")
-        return dict(zip(slots, decoded, strict=True))
+        return dict(zip(taken, decoded, strict=True))
 
     def has_precedent(self, picture: Picture) -> bool:
         """Asking nvJPEG takes 30 us, a third of a small network's time, so usual files go by precedent."""
@@ -133,10 +135,11 @@ class HardwareJpeg:
             )
         )
 
-    def _takes(self, layout: JpegLayout, address: int, nbytes: int) -> bool:
+    def _takes(self, picture: Picture, layout: JpegLayout) -> bool:
         if not (self.is_available and layout.orientation):
             return False
         nvjpeg, library, header = self._quick, self._library, self._header
+        address, nbytes = _address(picture.content), len(picture.content)
         unsupported, height, width = c_int(), c_uint(), c_uint()
         if (
             nvjpeg.nvjpegJpegStreamParseHeader(library, c_void_p(address), c_size_t(nbytes), header)
@@ -182,8 +185,10 @@ def _is_switched_on() -> bool:
     return setting == "on"
 
 
-def _address(picture: Picture) -> int:
-    return int(np.frombuffer(picture.content, np.uint8).ctypes.data)
+def _address(file: bytes | memoryview | Pixels) -> int:
+    if isinstance(file, memoryview) and not file.readonly:  # from a front; NumPy takes five times as long
+        return ctypes.addressof(ctypes.c_char.from_buffer(file))
+    return int(np.frombuffer(file, np.uint8).ctypes.data)
 
 
 def _check(status: int) -> None:

@@ -1,0 +1,113 @@
+"""Which jobs a runner puts in one batch, on a device that finishes only when the test says so."""
+
+from contextlib import closing
+
+import pytest
+
+from boxwright.cpu.network import CpuNetwork
+from boxwright.cpu.workspace import CpuWorkspace
+from boxwright.manifest import Limits, Recipe
+from boxwright.pictures import admit
+from boxwright.runner.batcher import Task
+from boxwright.runner.messages import Job, Lost, Result
+from boxwright.runner.picture_memory import PictureReader, PictureWriter
+from boxwright.runner.scheduler import Scheduler
+from boxwright_client.contract import Thresholds
+from tests.support.graphs import blob_detector, blob_picture
+
+SLOTS = 8
+SIDE = 16
+
+
+class HeldWorkspace(CpuWorkspace):
+    """Like a GPU's, it takes a batch at once and is asked whether it has finished."""
+
+    is_held = False
+
+    def only_queues(self, pictures):
+        self.is_held = True
+        return True
+
+    def is_idle(self):
+        return not self.is_held
+
+
+class Runner:
+    def __init__(self, folder, writer):
+        prepared = blob_detector(Recipe(height=SIDE, width=SIDE))
+        prepared.save(folder)
+        network = CpuNetwork(prepared.manifest.detector, folder)
+        self.lanes = [HeldWorkspace(prepared.manifest, network, SLOTS) for _ in range(3)]
+        self.scheduler = Scheduler("blobs", self.lanes[-1], wake=lambda: None)
+        for lane in self.lanes[-2::-1]:
+            self.scheduler.add_lane(lane)
+        self.replies = {}
+        self._writer, self._reader = writer, PictureReader(writer.file)
+
+    def submit(self, name, pictures, enlarged=1):
+        jobs = [Job(f"{name}{number}".encode(), "fused", Thresholds()) for number in range(pictures)]
+        self._writer.write(jobs, [admit(blob_picture(SIDE, enlarged * SIDE), Limits())] * pictures)
+        self.scheduler.submit([Task(job, self._reader) for job in jobs])
+        self.scheduler.results.collect(
+            [job.token for job in jobs], False, lambda own: self.replies.update({name: own})
+        )
+        self._advance()
+
+    def finish(self, lane):
+        self.lanes[lane].is_held = False
+        self._advance()
+
+    def batches(self):
+        """The size of the batch that each lane has."""
+        return [sum(lane.usage.batch_sizes) for lane in self.lanes]
+
+    def _advance(self):
+        for _ in range(5):
+            self.scheduler.advance()
+
+
+@pytest.fixture
+def runner(tmp_path):
+    with closing(PictureWriter()) as writer:
+        yield Runner(tmp_path, writer)
+
+
+def test_light_jobs_behind_two_batches_wait_and_run_as_one(runner):
+    for name in "abcde":
+        runner.submit(name, 1)
+    assert runner.batches() == [1, 1, 0]
+    runner.finish(1)
+    assert (runner.batches(), list(runner.replies)) == ([1, 3, 0], ["b"])
+    runner.finish(1)
+    assert list(runner.replies) == ["b", "c", "d", "e"]
+
+
+@pytest.mark.parametrize(("pictures", "enlarged"), [(3, 1), (1, 3)])
+def test_waiting_jobs_take_a_free_lane_once_they_are_worth_it(runner, pictures, enlarged):
+    for name in "ab":
+        runner.submit(name, 1)
+    runner.submit("c", pictures, enlarged)
+    assert runner.batches() == [1, 1, 0]
+    runner.submit("d", 1)
+    assert runner.batches() == [1, 1, pictures + 1]
+
+
+def test_a_large_request_is_split_and_answered_when_all_of_it_is_done(runner):
+    runner.submit("a", 3 * SLOTS + 2)
+    assert runner.batches() == [SLOTS] * 3
+    for lane in (2, 1, 0):
+        runner.finish(lane)
+    assert (runner.batches(), runner.replies) == ([0, 2, 0], {})
+    runner.finish(1)
+    assert [type(outcome) for outcome in runner.replies["a"]] == [Result] * (3 * SLOTS + 2)
+    assert not runner.scheduler.advance()
+
+
+def test_a_batch_that_fails_as_it_is_queued_frees_its_lane(runner, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(runner.lanes[0], "infer", None)
+        runner.submit("a", 2)
+    runner.submit("b", 1)
+    runner.finish(0)
+    assert runner.replies["a"] == [Lost("failed")] * 2
+    assert isinstance(runner.replies["b"][0], Result)
