@@ -27,6 +27,7 @@ _PARTS = {
     "1080p": ["fused"],
     "low-score": ["fused"],
     "large-pictures": ["ensemble", "fused"],
+    "restart": ["ensemble"],
     "three-models": ["ensemble"],
     "limits": ["batch-32"],
     "jetson": ["jetson", "other-jetson"],
@@ -109,7 +110,10 @@ def _run_parts(study: Study, parts: Collection[str]) -> list[str]:
 
     racing = [name for name in contenders.CONTENDERS if name in parts]
     also_served = [
-        name for part in ("1080p", "low-score", "large-pictures") if part in parts for name in _PARTS[part]
+        name
+        for part in ("1080p", "low-score", "large-pictures", "restart")
+        if part in parts
+        for name in _PARTS[part]
     ]
     with contenders.served(study, dict.fromkeys([*racing, *also_served])) as servers:
         attempt("contenders", partial(contenders.race, study, {name: servers[name] for name in racing}), True)
@@ -122,6 +126,7 @@ def _run_parts(study: Study, parts: Collection[str]) -> list[str]:
         attempt("large-pictures", large.measure)
         attempt("1080p", partial(ours.on_1080p, study, servers))
         attempt("low-score", partial(ours.at_low_score, study, servers))
+        attempt("restart", partial(ours.restart, study, servers))
     attempt("jetson", partial(memory.jetson, study))
     attempt("client-side", partial(rivals.client_side, study))
     attempt("cpu", partial(cpu_line.cpu_line, study))

@@ -1,17 +1,23 @@
-"""Served Mask R-CNN ResNet-50 against torchvision's own FP16 model. docs/masks.md has the method."""
+"""Served Mask R-CNN ResNet-50 against torchvision's own FP16 model. docs/speed.md has the method."""
 
 import json
 import math
+import subprocess
+import sys
 import tempfile
 import time
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import Annotated, Any
 
 import cv2
 import numpy as np
 import torch
 import typer
+from comparison.servers import Launch, python_for, serving
+from comparison.study import REPEATS
 from msgspec import structs
 from torch import nn
 from torchvision.models.detection import MaskRCNN, maskrcnn_resnet50_fpn
@@ -20,13 +26,9 @@ from boxwright.manifest import Layout
 from boxwright_client import BoxwrightError, Client
 from boxwright_client.contract import Thresholds
 from boxwright_tools import repository
-from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.console import log, out
 from boxwright_tools.datasets.image_files import list_images
 from boxwright_tools.measuring.perf_analyzer import Load, find_perf_analyzer, measure, write_input
-from boxwright_tools.prepared import Prepared
-from boxwright_tools.prepared.source_options import SourceOptions
-from boxwright_tools.server import running_server
 
 NAME = "maskrcnn"
 # perf_analyzer cannot send fractions, so both sides use a request's default thresholds.
@@ -106,30 +108,56 @@ def time_torchvision(model: MaskRCNN, batch: list[torch.Tensor], seconds: float)
     return images / (time.perf_counter() - start)
 
 
-def time_served(prepared: Prepared, jpegs: list[bytes], folder: Path, seconds: float) -> dict[str, Any]:
-    serving = prepared.manifest.serving
-    repository.publish(folder, NAME, prepared)
-    inputs = write_input(jpegs, folder.with_suffix(".json"))
-    with running_server(folder) as server, Client(server.grpc_url) as client:
-        answers = list(client.detect_many(NAME, jpegs))
-        require_full_load([len(found.masks or ()) for found in answers], "the server")
-        load = Load(server.grpc_url, NAME, inputs, concurrency=8 * serving.max_batch, seconds=seconds)
-        measured = measure(load)
-    boxes = np.concatenate([found.boxes for found in answers])
-    side = float(np.sqrt(np.prod(boxes[:, 2:] - boxes[:, :2], axis=1)).mean())
-    return {**asdict(measured), "max_batch": serving.max_batch, "mean_box_side": round(side)}
+def build(weights: Path, folder: Path, options: Sequence[str], other: Path | None) -> dict[str, Launch]:
+    """Each layout with its defaults, and another Python's `fused`. All serve the graphs of one build."""
+
+    def boxwright(python: Path, repo: str, *words: str) -> None:
+        command = [str(python), "-m", "boxwright_tools", *words, f"--repo={folder / repo}"]
+        subprocess.run(command, stdout=sys.stderr, check=True)
+
+    ours = Path(sys.executable)
+    boxwright(other or ours, "built", "build", str(weights), f"--name={NAME}", "--layout=fused", *options)
+    built = repository.open_model(folder / "built", NAME)
+    launches = {"other-fused": Launch(folder / "built", NAME, other)} if other else {}
+    layouts: tuple[Layout, ...] = ("ensemble", "fused")
+    for layout in layouts:
+        settings = built.manifest.serving
+        usual = repository.default_serving(
+            layout, settings.device, "server", settings.lane_batch or None, built
+        )
+        repository.publish(
+            folder / layout, NAME, replace(built, manifest=structs.replace(built.manifest, serving=usual))
+        )
+        launches[layout] = Launch(folder / layout, NAME)
+    return launches
 
 
-def in_layout(prepared: Prepared, layout: Layout) -> Prepared:
-    serving = structs.replace(prepared.manifest.serving, layout=layout)
-    return replace(prepared, manifest=structs.replace(prepared.manifest, serving=serving))
+def time_served(
+    launches: dict[str, Launch], jpegs: list[bytes], folder: Path, seconds: float
+) -> dict[str, Any]:
+    """They take turns, and each figure is a median."""
+    inputs = write_input(jpegs, folder / "input.json")
+    with serving(launches) as servers:
+        for server in servers.values():
+            with Client(server.grpc_url) as client:
+                answers = list(client.detect_many(NAME, jpegs))
+            require_full_load([len(found.masks or ()) for found in answers], "the server")
+        loads = [Load(server.grpc_url, NAME, inputs, 2 * len(jpegs), seconds) for server in servers.values()]
+        rounds = [[measure(load).images_per_second for load in loads] for _ in range(REPEATS)]
+        return {
+            name: {"images_per_second": median(rates), "runs": rates, **server.memory()}
+            for (name, server), rates in zip(servers.items(), zip(*rounds, strict=True), strict=True)
+        }
 
 
 def main(
     images: Annotated[Path, typer.Option(help="A folder of photographs.")],
-    seconds: Annotated[float, typer.Option(help="How long each served layout is loaded.")] = 5,
+    seconds: Annotated[float, typer.Option(help="For each run.")] = 5,
     max_batch: int | None = None,
     fused_only: bool = False,
+    against: Annotated[
+        Path | None, typer.Option(help="Another checkout of Boxwright, as a contender.")
+    ] = None,
     rehearse: Annotated[bool, typer.Option(help="Check the script: tiny pictures, FP32, no GPU.")] = False,
 ) -> None:
     find_perf_analyzer()
@@ -141,24 +169,21 @@ def main(
     rival = {size: time_torchvision(model, pictures[:size], seconds / 3) for size in batches}
     log.print(f"torchvision, images/s by batch size: {rival}")
     hardware = "CPU" if rehearse else torch.cuda.get_device_name()
-    report: dict[str, Any] = {"hardware": hardware, "torchvision_by_batch": rival}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         torch.save(model.cpu().state_dict(), folder / "model.pth")
         torch.cuda.empty_cache()
-        source = SourceOptions(labels="coco", size=(height, 32 * math.ceil(width / 32)))
-        options = BuildOptions(source=source, device="cpu" if rehearse else "gpu", max_batch=max_batch)
-        build_model(str(folder / "model.pth"), NAME, folder / "built", options)
-        prepared = repository.open_model(folder / "built", NAME)
-        layouts: tuple[Layout, ...] = ("fused",) if fused_only else ("fused", "ensemble")
-        for layout in layouts:
-            served = time_served(in_layout(prepared, layout), jpegs, folder / layout, seconds)
-            report[layout] = {
-                **served,
-                "times_torchvision": served["images_per_second"] / max(rival.values()),
-            }
-            log.print(f"{layout}: {report[layout]}")
-    out.print(json.dumps(report))
+        options = ["--labels=coco", f"--size={height}x{32 * math.ceil(width / 32)}"]
+        options += [
+            f"--device={'cpu' if rehearse else 'gpu'}",
+            *([f"--max-batch={max_batch}"] if max_batch else []),
+        ]
+        launches = build(
+            folder / "model.pth", folder, options, against and python_for(against, folder / "other")
+        )
+        wanted = {name: launch for name, launch in launches.items() if "fused" in name or not fused_only}
+        served = time_served(wanted, jpegs, folder, seconds)
+    out.print(json.dumps({"hardware": hardware, "torchvision_by_batch": rival, **served}))
 
 
 if __name__ == "__main__":

@@ -11,9 +11,7 @@ from boxwright_client.errors import BoxwrightError
 MIB = 1 << 20
 # A GPU runs a batch at the next of these sizes. Each one costs start-up time, and each gap idle work.
 _BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
-# A light batch costs the GPU and Python much the same whatever it holds. One decodes while another is in the
-# network, and a third does better to wait until it is half full.
-LIGHT_BATCHES_AT_ONCE = 2
+# One lane decodes while another is in the network.
 _FEWEST_LANES = 2
 _MOST_LANES = 4
 # Further lanes fill the gaps between a small network's kernels. A large network leaves none.

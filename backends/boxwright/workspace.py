@@ -22,6 +22,9 @@ Kept = NDArray[np.float32]
 class Workspace(ABC):
     """Holds a batch's tensors by name, one slot an image, until the next batch. For one thread at a time."""
 
+    # Otherwise it pads a batch that is under half full.
+    takes_light_batches = True
+
     def __init__(self, manifest: Manifest, slots: int) -> None:
         self.detector = manifest.detector
         self.serving = manifest.serving

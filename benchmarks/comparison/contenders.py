@@ -8,7 +8,7 @@ from boxwright.cuda.decoding import SWITCH_VARIABLE
 from boxwright_tools.measuring.perf_analyzer import Load, measure
 from comparison import rivals
 from comparison.servers import Launch, Served, serving
-from comparison.study import LOADS, WARM_UP_SHARE, Study, at_load
+from comparison.study import LOADS, Study, at_load
 
 # Each contender, and the models that it needs built.
 CONTENDERS = {
@@ -40,7 +40,7 @@ def race(study: Study, servers: Mapping[str, Served]) -> None:
         if name != "nothing":
             study.record(name, detections=study.count_detections(server))
         # Enough in flight to reach every instance.
-        measure(load(server, LOADS[-2] if study.on_gpu else 2, WARM_UP_SHARE * study.seconds))
+        measure(load(server, LOADS[-2] if study.on_gpu else 2, study.seconds))
     for in_flight in study.loads:
         study.in_turns(
             {

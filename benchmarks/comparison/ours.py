@@ -1,5 +1,6 @@
-"""Boxwright's `fused` layout on large pictures, and both layouts at the threshold that AP is scored at."""
+"""What is measured of Boxwright alone: 1080p, a low threshold, accuracy, and a runner's return."""
 
+import time
 from collections.abc import Mapping
 from functools import partial
 
@@ -29,6 +30,18 @@ def at_low_score(study: Study, servers: Mapping[str, Served]) -> None:
     job = AtThreshold(servers["fused"].grpc_url, "fused", evaluation.SCORE_THRESHOLD, in_flight)
     with client_processes(study.pictures, processes) as run:
         study.record_runs("fused-low-score", [run(job, processes, study.seconds) for _ in range(REPEATS)])
+
+
+def restart(study: Study, servers: Mapping[str, Served]) -> None:
+    """From killing the default layout's runner to the next answer, for a client with default settings."""
+    server = servers["ensemble"]
+    (runner,) = (process for process in server.family() if "boxwright.runner" in process.cmdline())
+    with Client(server.grpc_url) as client:
+        client.detect(server.model, study.pictures[0])
+        started = time.monotonic()
+        runner.kill()
+        client.detect(server.model, study.pictures[0])
+    study.record("ensemble", restart_seconds=round(time.monotonic() - started, 1))
 
 
 def accuracy(study: Study, servers: Mapping[str, Served]) -> None:

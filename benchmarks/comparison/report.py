@@ -63,6 +63,7 @@ def _targets() -> Iterator[_Target]:
                 f"{layout}-large/after/{kind}", f"{layout}-large/before/{kind}", 1.2, at_least=False
             )
     yield from (_Target(f"no-jpeg-engines@{n}/{_RATE}", f"tuned@{n}/{_RATE}", 1) for n in LOADS)
+    yield _Target("ensemble/restart_seconds", None, 10, at_least=False)
     yield _Target("three-models/gpu_gib", None, 6, at_least=False)
     yield _Target(f"three-models/{_RATE}", f"one-of-three/{_RATE}", 0.6)
     yield _Target(f"fused-1080p/{_RATE}", f"decoder-1080p/{_RATE}", 0.7)

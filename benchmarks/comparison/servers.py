@@ -16,6 +16,7 @@ from threading import Event, Thread
 import psutil
 
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.measuring.server_metrics import gpu_memory_mib_of
 from boxwright_tools.server.supervisor import free_ports
 
 _GIB = 1 << 30
@@ -62,7 +63,8 @@ class Served:
         """In GiB. "own" leaves out `tritonserver` itself."""
         family = self.family()
         own = [process for process in family if process.name() != "tritonserver"]
-        return {"gpu_gib": _gpu_gib(family), "host_gib": _pss_gib(family), "own_host_gib": _pss_gib(own)}
+        gpu_gib = round(gpu_memory_mib_of({process.pid for process in family}) / 1024, 2)
+        return {"gpu_gib": gpu_gib, "host_gib": _pss_gib(family), "own_host_gib": _pss_gib(own)}
 
     def _read_log(self, started: float) -> None:
         for line in self.process.stderr or ():
@@ -100,17 +102,6 @@ def python_for(checkout: Path, folder: Path) -> Path:
         "\n".join([*own, *(path for path in sys.path if "-packages" in path)])
     )
     return folder / "bin" / "python"
-
-
-def _gpu_gib(processes: Iterable[psutil.Process]) -> float:
-    """CUDA contexts included. 0 with no GPU, and in a container, where the driver has other process ids."""
-    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
-    try:
-        rows = subprocess.run(query, capture_output=True, text=True, check=False).stdout.splitlines()
-    except FileNotFoundError:
-        return 0
-    ours = {str(process.pid) for process in processes}
-    return round(sum(int(mib) for pid, mib in (row.split(", ") for row in rows) if pid in ours) / 1024, 2)
 
 
 def _pss_gib(processes: Iterable[psutil.Process]) -> float:

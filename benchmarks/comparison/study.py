@@ -27,7 +27,7 @@ REPEATS = 3
 SAMPLE = 16  # the pictures on which the contenders' detections are counted, to show that they do the same job
 LOADS = (1, 8, 32, 128, 512)  # requests in flight
 # Of a final measurement's time.
-WARM_UP_SHARE = 0.4
+_WARM_UP_SHARE = 0.4
 _SEARCH_SHARE = 0.6
 
 Setting = Mapping[str, int]
@@ -101,7 +101,7 @@ class Study:
             key = tuple(setting.values())
             if key not in rates:
                 if all(key[:-1] != earlier[:-1] for earlier in rates):
-                    self._rate_or_zero(trial, setting, WARM_UP_SHARE)
+                    self._rate_or_zero(trial, setting, _WARM_UP_SHARE)
                 rates[key] = self._rate_or_zero(trial, setting, _SEARCH_SHARE)
                 self.say(f"  {name} {setting}: {rates[key]:,.1f} images/s")
             return rates[key]

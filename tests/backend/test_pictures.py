@@ -97,7 +97,7 @@ def test_a_batch_that_the_jpeg_engines_fail_on_is_decoded_anyway_and_counted(mon
 
     stream, usage, data = Stream(), Usage(), saved("JPEG")
     with contextlib.closing(Decoder(stream, 1 << 20)) as decoder:
-        if not decoder._hardware.is_available:
+        if not decoder.has_engines:
             pytest.skip("this GPU has no JPEG engine")
         monkeypatch.setattr(decoder._hardware._slow, "nvjpegDecodeBatchedEx", lambda *_: 6)
         (picture,) = decoder.decode([admit(data, Limits())], usage)

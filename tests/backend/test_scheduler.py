@@ -38,6 +38,7 @@ class Runner:
         prepared.save(folder)
         network = CpuNetwork(prepared.manifest.detector, folder)
         self.lanes = [HeldWorkspace(prepared.manifest, network, SLOTS) for _ in range(3)]
+        self.lanes[-1].takes_light_batches = False
         self.scheduler = Scheduler("blobs", self.lanes[-1], wake=lambda: None)
         for lane in self.lanes[-2::-1]:
             self.scheduler.add_lane(lane)

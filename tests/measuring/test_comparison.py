@@ -1,4 +1,3 @@
-import importlib
 import json
 import subprocess
 import sys
@@ -7,6 +6,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
+from comparison import report, usual_steps
+from comparison.study import Study
 
 from boxwright.cpu.session import open_session
 from boxwright.pipeline import open_pipeline
@@ -21,26 +22,20 @@ BENCHMARKS = Path(__file__).resolve().parents[2] / "benchmarks"
 
 
 @pytest.fixture
-def comparison(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    return lambda module: importlib.import_module(f"comparison.{module}")
-
-
-@pytest.fixture
 def export(tmp_path):
     save_yolov8(tmp_path / "yolov8n.onnx")
     return tmp_path / "yolov8n.onnx"
 
 
-def test_the_rivals_steps_find_what_ours_do(comparison, export, tmp_path):
-    steps, session = comparison("usual_steps"), open_session(export)
+def test_the_rivals_steps_find_what_ours_do(export, tmp_path):
+    session = open_session(export)
     prepare(str(export), SourceOptions()).save(tmp_path)
     blobs = [((100, 100, 150, 150), (255, 0, 0)), ((500, 300, 550, 350), (220, 0, 0))]
     with open_pipeline(tmp_path, "cpu") as pipeline:
         for height, width, shown in [(700, 1000, blobs), (1000, 667, blobs), (64, 64, [])]:
             png = cv2.imencode(".png", blob_picture(height, width, *shown)[..., ::-1])[1].tobytes()
-            tensor, size = steps.preprocess(png, 640)
-            theirs = steps.postprocess(session.run(None, {"images": tensor})[0], size, 640)
+            tensor, size = usual_steps.preprocess(png, 640)
+            theirs = usual_steps.postprocess(session.run(None, {"images": tensor})[0], size, 640)
             (ours,) = pipeline.detect([png])
             assert theirs["num_dets"].item() == len(ours.scores)
             assert bool(len(ours.scores)) == bool(shown)
@@ -48,9 +43,9 @@ def test_the_rivals_steps_find_what_ours_do(comparison, export, tmp_path):
             np.testing.assert_allclose(theirs["det_scores"][0], ours.scores, atol=1e-4)
 
 
-def test_a_contest_finds_the_best_setting_and_saves_fresh_runs_of_it(comparison, tmp_path):
+def test_a_contest_finds_the_best_setting_and_saves_fresh_runs_of_it(tmp_path):
     saved = tmp_path / "results.json"
-    study = comparison("study").Study(tmp_path, tmp_path, [], None, None, "cpu", 1.0, tmp_path, saved, {})
+    study = Study(tmp_path, tmp_path, [], None, None, "cpu", 1.0, tmp_path, saved, {})
     finals = iter([90, 70, 75])
 
     def trial(setting, seconds):
@@ -65,11 +60,10 @@ def test_a_contest_finds_the_best_setting_and_saves_fresh_runs_of_it(comparison,
     assert (entry["images_per_second"], entry["spread"], len(entry["search"])) == (75, [70, 90], 5)
 
 
-def test_the_report_judges_only_what_was_measured(comparison, tmp_path):
+def test_the_report_judges_only_what_was_measured(tmp_path):
     rates = {"tuned@32": 1000, "fused@32": 5100, "ensemble@32": 2399}
     results = {name: {"images_per_second": rate, "p50_ms": 4, "p99_ms": 9} for name, rate in rates.items()}
     results |= {"setup": {"device": "a card"}, "usual": {"setting": {"engine": 3}}}
-    report = comparison("report")
     verdicts = report.markdown(results).split("\n\n")[-1].splitlines()[2:]
     assert [[cell.strip() for cell in line.strip("|").split("|")] for line in verdicts] == [
         ["ensemble@32 over tuned@32", "at least 2.4", "2.399", "NO"],

@@ -14,6 +14,7 @@ from boxwright.serving import tokens
 from boxwright.serving.instance import RUNNERS_VARIABLE
 from boxwright_client import Client
 from boxwright_tools.repository import publish
+from boxwright_tools.server.installation import install_backend
 from tests.server.serve_process import serve
 from tests.server.traffic import Load, jpeg, make_case, send_all
 from tests.support.graphs import blob_detector, blob_picture
@@ -163,3 +164,20 @@ def test_two_runners_stand_in_for_two_gpus_and_leave_with_their_version(tmp_path
                     wait_until(lambda runners=runners: all(map(is_gone, runners)))
                 assert set(load.verdicts) == {"right"}
     assert all(map(is_gone, runners))
+
+
+def test_a_front_goes_on_watching_its_runner_after_an_error_in_publishing(tmp_path):
+    """The backend's model.py is this test's own, and makes every publication fail."""
+    publish(tmp_path / "repo", "blobs", blob_detector(serving=Serving(layout="fused")))
+    backend = install_backend(tmp_path / "backends") / "model.py"
+    fault = "import boxwright.serving.metrics as metrics\nmetrics.Metrics.publish = lambda *_: 1 / 0\n"
+    backend.write_text(backend.read_text() + fault)
+    with (
+        serve(tmp_path / "repo", f"--triton-arg=--backend-directory={tmp_path / 'backends'}") as server,
+        Client(server.grpc_url) as client,
+    ):
+        wait_until(lambda: server.said("ZeroDivisionError"))
+        client.detect("blobs", PICTURE)
+        runners_of(server.triton().pid, "blobs")[0].kill()
+        assert client.detect("blobs", PICTURE).boxes.tolist() == [list(BOX)]
+        assert sum("housekeeping failed" in line for line in server.lines) == 1

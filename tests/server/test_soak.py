@@ -13,7 +13,7 @@ import pytest
 import tritonclient.grpc
 
 from boxwright.manifest import Serving
-from boxwright_tools.measuring.server_metrics import local_gpu_memory_mib
+from boxwright_tools.measuring.server_metrics import gpu_memory_mib_of, local_gpu_memory_mib
 from boxwright_tools.repository import default_serving
 from tests.server.traffic import make_case, run_clients, send_all
 from tests.support.graphs import blob_detector
@@ -45,8 +45,8 @@ def memory_in_use(server, device):
     family = [triton, *triton.children(recursive=True)]
     used = {"host": sum(map(own_kib, family)) >> 10}
     if device == "gpu":
-        # The whole card's, because in a container nvidia-smi cannot tell which processes are ours.
-        used["gpu"] = local_gpu_memory_mib()
+        # In a container nvidia-smi cannot tell which processes are ours, so there it is the whole card's.
+        used["gpu"] = gpu_memory_mib_of({process.pid for process in family}) or local_gpu_memory_mib()
         assert used["gpu"], "nvidia-smi shows no memory in use"
     return used
 

@@ -54,5 +54,5 @@ def _slot_bytes(engines: Iterable[Engine]) -> int:
     for engine in engines:
         for name in (*engine.inputs, *engine.outputs):
             tensors[name] = abs(math.prod(engine.shape(name)[1:])) * engine.dtype(name).itemsize
-        working += engine.engine.device_memory_size_v2 // engine.largest_batch()
+        working += engine.working_bytes_an_image()
     return working + sum(tensors.values())

@@ -1,6 +1,5 @@
 """A batch on the GPU. Work is queued on one stream, and the host waits only for results."""
 
-# Sleeping through a batch frees a core, but waking takes up to 0.4 ms, which a small batch would notice.
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -31,6 +30,10 @@ from boxwright.workspace import Kept, Workspace
 from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
 
+# A batch under half full costs the GPU and Python much the same whatever it holds. One decodes while another
+# is in the network, and a third does better to wait and grow.
+_LIGHT_LANES = 2
+# Sleeping through a batch frees a core, but waking takes up to 0.4 ms, which a small batch would notice.
 _IMAGES_WORTH_A_SLEEP = 8
 _CORES_TO_SPARE_ONE = 8
 # Decoded pictures that keep the JPEG engines busy. More at once would only take memory.
@@ -45,9 +48,12 @@ def open_cuda_lanes(manifest: Manifest, folder: Path, gpu_index: int) -> Iterato
         for kernel in ("letterbox", "select"):  # while the engines load
             compiler.submit(compile_source, kernel, find_gpus()[gpu_index].capability)
         engines, (lanes, batch) = load_within_memory(manifest, folder, gpu_index)
+    light_lanes = _LIGHT_LANES
     for rank in reversed(range(lanes)):
-        smallest = 1 if rank < sizing.LIGHT_BATCHES_AT_ONCE else batch // 2
-        yield CudaWorkspace(manifest, engines, Stream(gpu_index), sizing.batch_sizes(batch, smallest))
+        sizes = sizing.batch_sizes(batch, 1 if rank < light_lanes else batch // 2)
+        yield (workspace := CudaWorkspace(manifest, engines, Stream(gpu_index), sizes))
+        if not workspace.has_jpeg_engines:
+            light_lanes = lanes  # they wait for the CPU, so a further one is worth having
 
 
 class CudaWorkspace(Workspace):
@@ -55,6 +61,7 @@ class CudaWorkspace(Workspace):
         super().__init__(manifest, sizes[-1])
         detector = self.detector
         self.stream = stream
+        self.takes_light_batches = sizes[0] == 1
         self._clock = StageClock(stream, self.usage)
         self._images_worth_a_sleep = _IMAGES_WORTH_A_SLEEP if sizing.cores() >= _CORES_TO_SPARE_ONE else 1
         self.tensors = {PIXELS: stream.zeros((self.slots, *detector.pixels.shape), detector.pixels.dtype)}
@@ -64,6 +71,7 @@ class CudaWorkspace(Workspace):
         self._select = FinalSelect(stream, self.tensors[CANDIDATES], detector.nms)
         self._images_selected = self._most_pixels = self._most_pixels_lately = 0
         self._decoder, self._masks = self._open_buffers_that_grow()
+        self.has_jpeg_engines = self._decoder.has_engines
 
     def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
         self.stream.activate()

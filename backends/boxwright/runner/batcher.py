@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from boxwright.runner.messages import Job
 from boxwright.runner.picture_memory import PictureReader
-from boxwright.sizing import LIGHT_BATCHES_AT_ONCE
 
 
 class Task(NamedTuple):
@@ -14,17 +13,17 @@ class Task(NamedTuple):
 
 
 class Batcher:
-    """Jobs run in the order that they came, and a batch never waits while every lane is idle."""
+    """Jobs run in the order that they came."""
 
     def __init__(self, slots: int, network_pixels: int) -> None:
         self.waiting: deque[Task] = deque()
         self._slots = slots
         self._network_pixels = network_pixels
 
-    def next_batch(self, running: int) -> list[Task]:
-        """Jobs of one stage; or none, if those waiting do better to wait behind the `running` batches."""
+    def next_batch(self, may_be_light: bool) -> list[Task]:
+        """Jobs of one stage; or none, if those that are waiting are too few."""
         waiting = self.waiting
-        if not waiting or (running >= LIGHT_BATCHES_AT_ONCE and self._is_light()):
+        if not waiting or (not may_be_light and self._is_light()):
             return []
         batch = [waiting.popleft()]
         while waiting and len(batch) < self._slots and waiting[0].job.stage == batch[0].job.stage:

@@ -50,14 +50,17 @@ class Scheduler:
                 self._finish(lane)
         if self._release_is_due and self._start_a_release():
             return True
-        # A lane that decodes on the CPU leaves the GPU idle, so it gives no reason to hold a batch back.
-        polled = sum([lane.is_polled for lane in self._lanes])
         if self._batcher.waiting:
             free = next((lane for lane in self._lanes if not lane.is_busy), None)
-            if free and (tasks := self._batcher.next_batch(polled)):
+            # While the other lanes are being opened, the first takes whatever comes.
+            if free and (
+                tasks := self._batcher.next_batch(
+                    free.workspace.takes_light_batches or free is self._lanes[0]
+                )
+            ):
                 free.start(tasks)
                 return True
-        return polled > 0
+        return any(lane.is_polled for lane in self._lanes)
 
     def keep_house(self) -> None:
         self.results.expire()

@@ -31,6 +31,7 @@ _RUN_MODULE = (
 )
 _POLL_S = 0.1
 _STOPPED_LIMIT_S = 1
+_EXIT_S = 2
 # The pause before a start, after so many runners in a row that each ended within `_STEADY_S` of loading.
 BACK_OFF_S = (0, 0, 0, 1, 2, 4, 8, 16, 30)
 _STEADY_S = 30
@@ -154,7 +155,8 @@ class RunnerSupervisor:
         self._next_start = time.monotonic() + pause_s
         ending = "its runner ended"
         if self._child:
-            ending += f" with status {self._child.wait()}"
+            with suppress(subprocess.TimeoutExpired):
+                ending += f" with status {self._child.wait(_EXIT_S)}"
             self._log(f"{ending}{self._problem and f' ({self._problem})'}; the next starts in {pause_s} s")
         self._problem = self._problem or f"{ending} as it started; see the server's log"
         self.close()

@@ -69,10 +69,12 @@ class TritonPythonModel:
     def finalize(self) -> None:
         self._stopping.set()
         self._housekeeper.join()
-        self._tend()
-        self._handler.close()
-        if self._supervisor:
-            self._supervisor.close()
+        try:
+            self._tend()
+        finally:
+            self._handler.close()
+            if self._supervisor:
+                self._supervisor.close()
 
     def _answer(self, received: list[Any]) -> list[Any]:
         ask = self._cancels and (

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import urllib.request
+from collections.abc import Collection
 from http.client import HTTPException
 from typing import NamedTuple
 
@@ -54,9 +55,21 @@ def stage_ms_per_image(before: Reading, after: Reading) -> dict[str, float]:
 
 def local_gpu_memory_mib() -> float | None:
     """Memory in use on this machine's GPUs, or None where it has none."""
-    if shutil.which("nvidia-smi") is None:
-        return None
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    answer = subprocess.run(query, capture_output=True, text=True, check=False).stdout
-    used = [int(line) for line in answer.splitlines() if line.strip().isdigit()]
+    used = [int(mib) for (mib,) in _ask_the_driver("--query-gpu=memory.used")]
     return float(sum(used)) if used else None
+
+
+def gpu_memory_mib_of(pids: Collection[int]) -> int:
+    """CUDA contexts included. 0 with no GPU, and in a container, where the driver has other process ids."""
+    rows = _ask_the_driver("--query-compute-apps=pid,used_memory")
+    return sum(int(mib) for pid, mib in rows if int(pid) in pids)
+
+
+def _ask_the_driver(query: str) -> list[list[str]]:
+    """The rows that hold only numbers."""
+    if shutil.which("nvidia-smi") is None:
+        return []
+    command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
+    answer = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    rows = (line.strip().split(", ") for line in answer.splitlines())
+    return [row for row in rows if all(map(str.isdigit, row))]

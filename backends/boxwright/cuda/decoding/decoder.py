@@ -31,7 +31,8 @@ class Decoder:
         self._stream = stream
         self._hardware = HardwareJpeg(stream, retained_bytes)
         self.engines = self._hardware.count_engines()
-        self._hybrid = None if self._hardware.is_available else HybridJpeg(stream, _THREADS, retained_bytes)
+        self.has_engines = self._hardware.is_available
+        self._hybrid = None if self.has_engines else HybridJpeg(stream, _THREADS, retained_bytes)
         self._threads = ThreadPoolExecutor(_THREADS)
         self._buffers = GrowingBuffers(retained_bytes)
         self._warm_up(max_batch)

@@ -36,8 +36,8 @@ class Engine:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.engine.get_tensor_shape(name))
 
-    def largest_batch(self) -> int:
-        return max(largest for _, largest in self._batch_ranges())
+    def working_bytes_an_image(self) -> int:
+        return int(self.engine.device_memory_size_v2) // max(largest for _, largest in self._batch_ranges())
 
     @contextmanager
     def compiling(self, eager: bool) -> Iterator[None]:

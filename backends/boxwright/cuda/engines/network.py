@@ -47,7 +47,7 @@ class CudaNetwork:
             else:
                 self._steps.append(EngineStep(stream, engines[step.file], step.batched, self._sizes, tensors))
         self.selectors = [step for step in self._steps if isinstance(step, SelectStep)]
-        self._reads_windows = any(WINDOW in engine.inputs for engine in engines.values())
+        self._reads_windows = any(WINDOW in each.inputs for each in engines.values())
         self._replays = [self._capture(size) for size in self._sizes]
 
     def run(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
@@ -99,12 +99,12 @@ class EngineStep:
             if batched
             else {
                 name: stream.zeros((1, *tensors[name].shape[1:]), tensors[name].dtype)
-                for name in engine.inputs
+                for name in self._engine.inputs
             }
         )
         self._slots = sizes[-1]
         # TensorRT ties a captured graph to its context's shapes, so each size has a context.
-        with engine.compiling(eager=True):
+        with self._engine.compiling(eager=True):
             self._contexts = {size: self._bind(size) for size in (sizes if batched else [1])}
             # They run one at a time on one stream, so they can share their working memory.
             needs = [context.update_device_memory_size_for_shapes() for context in self._contexts.values()]
@@ -112,7 +112,7 @@ class EngineStep:
             for context in self._contexts.values():
                 context.set_device_memory(self._scratch.pointer, self._scratch.nbytes)
                 # The first run sets things up in ways that a capture cannot record.
-                engine.enqueue(context, stream)
+                self._engine.enqueue(context, stream)
                 stream.synchronize()
 
     def enqueue(self, batch: int) -> None:
