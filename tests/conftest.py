@@ -46,7 +46,7 @@ def no_gpu():
 
 @pytest.fixture(scope="session")
 def data_dir():
-    """Real models and labelled images, which are not part of the project: see docs/testing.md."""
+    """Real models and labelled images, which are not part of the project: see docs/validation.md."""
     folder = Path(os.environ.get("BOXWRIGHT_TEST_DATA", CHECKOUT.parent / "shared" / "data"))
     if not folder.is_dir():
         pytest.skip("needs real models and images; set BOXWRIGHT_TEST_DATA")

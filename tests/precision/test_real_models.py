@@ -1,4 +1,4 @@
-"""The accuracy figures of docs/precision.md. Run with --slow -s to see them."""
+"""The accuracy figures of docs/validation.md. Run with --slow -s to see them."""
 
 import pytest
 

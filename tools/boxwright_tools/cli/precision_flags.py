@@ -117,7 +117,7 @@ UsualBatch = Annotated[
     typer.Option(
         "--usual-batch",
         min=1,
-        help="The batch size to optimise for. Default: --max-batch.",
+        help="The batch size to optimise for. Default: the runner's batch.",
         rich_help_panel=_BUILDER,
     ),
 ]
@@ -132,7 +132,11 @@ Shapes = Annotated[
 ]
 TimingCache = Annotated[
     bool,
-    typer.Option("--timing-cache", help="Reuse kernel timings between builds.", rich_help_panel=_BUILDER),
+    typer.Option(
+        "--timing-cache",
+        help="Reuse kernel timings between builds. Not in TensorRT-RTX.",
+        rich_help_panel=_BUILDER,
+    ),
 ]
 SparseWeights = Annotated[
     bool,
@@ -145,7 +149,7 @@ Plugins = Annotated[
     typer.Option(
         "--plugin",
         metavar="LIBRARY",
-        help="A plugin library, by its path on the server. May be repeated.",
+        help="A plugin library, by its path on the server, which runs its code. May be repeated.",
         rich_help_panel=_BUILDER,
     ),
 ]

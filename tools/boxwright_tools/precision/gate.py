@@ -10,7 +10,7 @@ from boxwright_tools.precision.checkset import CheckSet
 from boxwright_tools.precision.options import PrecisionOptions
 from boxwright_tools.prepared import Prepared
 
-# For FP16, then for INT8 and FP8. docs/precision.md has the measurements behind them.
+# For FP16, then for INT8 and FP8. docs/validation.md has the measurements behind them.
 _AP_BUDGETS = (0.003, 0.01)
 _AGREEMENT_BUDGETS = (0.03, 0.15)
 

@@ -48,7 +48,9 @@ def command(
     layout: Annotated[LayoutName | None, _serving("Default: ensemble, or fused on Jetson.")] = None,
     device: Annotated[DeviceName, _serving("auto takes this machine's GPU if it can.")] = DeviceName.auto,
     target: Annotated[TargetName, _serving("jetson means the GPU, and fused.")] = TargetName.server,
-    max_batch: Annotated[int | None, _serving("The most images run at once.", min=1, max=1024)] = None,
+    max_batch: Annotated[
+        int | None, _serving("The most images in a request. If given, also a lane's batch.", min=1, max=1024)
+    ] = None,
     instances: Annotated[
         list[str] | None, _serving("Triton's instances; repeatable.", metavar="N|STAGE=N")
     ] = None,
@@ -58,9 +60,7 @@ def command(
     ] = None,
     max_image_bytes: Annotated[int | None, _limit("Refuse larger image files.")] = None,
     max_image_pixels: Annotated[int | None, _limit("Refuse pictures with more pixels.")] = None,
-    decode_budget_bytes: Annotated[
-        int | None, _limit("Decoded pictures that a worker or lane holds.")
-    ] = None,
+    decode_budget_bytes: Annotated[int | None, _limit("Decoded pictures that a lane holds.")] = None,
     max_batch_seconds: Annotated[int | None, _limit("A batch that takes longer counts as hung.")] = None,
     resize: source_flags.Resize = None,
     rounding: source_flags.Rounding = None,

@@ -52,7 +52,14 @@ def command(
     tls_cert: client_flags.TlsCert = None,
     tls_key: client_flags.TlsKey = None,
 ) -> None:
-    """Find objects in pictures, videos or a live source."""
+    """Find objects in pictures, videos or a live source.
+
+    Folders are searched to any depth, through links, in sorted order.
+    In a glob, ** crosses folders.
+    Annotated video has no sound: it is MPEG-4 Part 2, or Motion JPEG in .avi.
+    An output never replaces an input.
+    Without --annotations, COCO results use file names and class ids as ids.
+    """
     # A bad file gets our one line, rather than pages from the decoders.
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")

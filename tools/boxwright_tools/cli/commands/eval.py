@@ -23,7 +23,13 @@ def command(
     tls_cert: client_flags.TlsCert = None,
     tls_key: client_flags.TlsKey = None,
 ) -> None:
-    """Measure a served model's COCO AP, for boxes and any masks."""
+    """Measure a served model's COCO AP, for boxes and any masks.
+
+    Labels match categories whatever their case, spaces, - and _.
+    The usual variants, such as motorbike and sofa, match too.
+    A missing, unreadable or resized image stops the run, as does a bad annotation.
+    Annotations of no listed image are left out, with a warning.
+    """
     from boxwright_tools.evaluation import SCORE_THRESHOLD
     from boxwright_tools.evaluation.served_model import describe, score_served
 
