@@ -53,3 +53,9 @@ def test_links_lead_somewhere(page):
 def test_readme_lists_every_page():
     readme = prose(CHECKOUT / "README.md")
     assert [page for page in PAGES if page.startswith("docs/") and f"]({page}" not in readme] == []
+
+
+def test_the_manual_stays_short():
+    counted = set(PAGES) - {"docs/validation.md", "model_repository/README.md"}
+    words = {page: len((CHECKOUT / page).read_text(encoding="utf-8").split()) for page in counted}
+    assert sum(words.values()) < 9000, words
