@@ -11,7 +11,7 @@ import pytest
 
 from boxwright.refusal import RefusalError
 from boxwright.runner import sockets
-from boxwright.runner.supervisor import RunnerSupervisor
+from boxwright.runner.watchdog import Watchdog
 from boxwright.serving.fronts import Fused
 from boxwright.serving.requests import Request
 from boxwright.serving.runners import Runners
@@ -26,8 +26,8 @@ def front(tmp_path_factory):
     prepared, folder = blob_detector(), tmp_path_factory.mktemp("model")
     prepared.save(folder)
     address_of = partial(sockets.address_of, os.getpid(), str(folder), b"")
-    with closing(RunnerSupervisor(address_of(0), "refusing", [folder], 0, os.getpid(), 120)) as supervisor:
-        supervisor.wait_until_loaded()
+    with closing(Watchdog(address_of(0), "refusing", [folder], 0, os.getpid(), 120)) as watchdog:
+        watchdog.wait_until_loaded()
         with closing(Fused(prepared.manifest, Runners(address_of, 0, True), False)) as front:
             yield front
 

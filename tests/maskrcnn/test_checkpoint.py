@@ -8,7 +8,7 @@ import pytest
 import torch
 from torchvision.models import detection
 
-from boxwright.cpu.session import open_session
+from boxwright.cpu.onnx_session import open_session
 from boxwright.cuda import engines
 from boxwright.cuda.engines.tensorrt_api import load_tensorrt
 from boxwright.manifest import BuilderOptions

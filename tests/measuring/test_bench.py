@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from boxwright_client.errors import BoxwrightError, ModelNotFoundError, ServerUnavailableError
 from boxwright_tools.cli import make_app
-from boxwright_tools.measuring.server_metrics import parse_metrics, stage_ms_per_image
+from boxwright_tools.measuring.server_metrics import mean_batch, parse_metrics, stage_ms_per_image
 from boxwright_tools.measuring.workload import read_pictures
 
 
@@ -92,6 +92,7 @@ def test_stage_times_are_of_one_model_and_one_interval():
             f'boxwright_images_total{{model="yolo2"}} {7 * images}\n'
             f'boxwright_stage_seconds_total{{model="yolo",stage="decode"}} {seconds}\n'
             f'boxwright_stage_seconds_total{{model="yolo2",stage="network"}} {seconds}\n'
+            f'boxwright_batch_size_count{{model="yolo"}} {images / 4}\n'
             'nv_gpu_memory_used_bytes{gpu_uuid="GPU-1"} 1048576\n'
             'nv_gpu_memory_used_bytes{gpu_uuid="GPU-2"} 2.097152e+06\n'
         )
@@ -99,4 +100,5 @@ def test_stage_times_are_of_one_model_and_one_interval():
 
     assert stage_ms_per_image(reading(100, 1), reading(600, 2)) == {"decode": 2}
     assert stage_ms_per_image(reading(100, 1), reading(100, 1)) == {}
+    assert [mean_batch(reading(100, 1), reading(images, 2)) for images in (600, 100)] == [4, None]
     assert reading(0, 0).gpu_memory_mib == 3

@@ -9,7 +9,7 @@ import pytest
 from comparison import report, usual_steps
 from comparison.study import Study
 
-from boxwright.cpu.session import open_session
+from boxwright.cpu.onnx_session import open_session
 from boxwright.pipeline import open_pipeline
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.measuring.perf_analyzer import Measurement

@@ -38,7 +38,7 @@ def test_each_precision_builds(rtx, precision, pictures):
 
 
 def test_the_key_covers_graph_batch_options_and_gpu(rtx, graph_file, monkeypatch):
-    monkeypatch.setattr(engines.building, "build_plan", lambda *_: b"plan")
+    monkeypatch.setattr(engines.plans, "build_plan", lambda *_: b"plan")
     first = engines.ensure_engine(graph_file, 2, PLAIN, ADA)
     assert engines.ensure_engine(graph_file, 2, PLAIN, ADA._replace(index=1)) == first
     others = [

@@ -7,7 +7,7 @@ import pytest
 from msgspec import structs
 from onnx import TensorProto
 
-from boxwright.cpu.session import open_session
+from boxwright.cpu.onnx_session import open_session
 from boxwright.manifest import Graph, Plan, RoiAlign, Select, Tensors, TensorSpec
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.precision import PrecisionOptions, cpu_inference, half_policy, reduce_precision

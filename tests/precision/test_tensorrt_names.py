@@ -45,8 +45,8 @@ CLASSES = {
     "timings": "ITimingCache",
 }
 FILES = (
-    *(f"engines/{name}.py" for name in ("tensorrt_api", "building", "execution", "network")),
-    "tensors.py",
+    *(f"engines/{name}.py" for name in ("tensorrt_api", "plans", "execution", "network")),
+    "tensor_model.py",
 )
 # Used only behind a check of which TensorRT this is.
 ONLY_RTX = re.compile(r"IRuntimeC|create_runtime_config|SpecializationStrategy|(?i:compute_?capabilit)")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from boxwright.cpu.session import open_session
+from boxwright.cpu.onnx_session import open_session
 from boxwright.cuda import engines
 from boxwright.manifest import Graph
 from boxwright.pipeline import open_pipeline

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from boxwright.cpu.onnx_session import open_session
 from boxwright.cpu.roi_align import roi_align
 from boxwright.cpu.select import select
-from boxwright.cpu.session import open_session
 from boxwright.manifest import PIXELS, WINDOW, Detector, Graph, Plan, RoiAlign, Select
 from boxwright.pictures import Pixels
 from boxwright_client.contract import Thresholds

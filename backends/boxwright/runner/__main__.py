@@ -1,4 +1,4 @@
-"""The runner's process, as `supervisor` starts it."""
+"""The runner's process, as `watchdog` starts it."""
 
 import gc
 import os
@@ -15,7 +15,7 @@ import psutil
 
 from boxwright.heap import Heap
 from boxwright.manifest import read_manifest
-from boxwright.runner.server import Server
+from boxwright.runner.event_loop import EventLoop
 from boxwright_client.errors import BoxwrightError
 
 # nvJPEG has two streams for each JPEG engine. With CUDA's usual 8 queues, they share one with the network,
@@ -34,34 +34,34 @@ def main() -> None:
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", _CUDA_QUEUES)
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     triton = psutil.Process(int(server_pid))
-    server = Server(socket.socket(fileno=int(listener)))
-    threading.Thread(target=_load, args=(server, model, Path(folder), int(device)), daemon=True).start()
+    loop = EventLoop(socket.socket(fileno=int(listener)))
+    threading.Thread(target=_load, args=(loop, model, Path(folder), int(device)), daemon=True).start()
     try:
-        server.run(lambda: _is_alive(triton))
+        loop.run(lambda: _is_alive(triton))
     except BaseException:
         traceback.print_exc()
         os._exit(1)
     os._exit(0)  # the lanes may be anywhere, and nothing of theirs needs saving
 
 
-def _load(server: Server, model: str, folder: Path, device: int) -> None:
+def _load(loop: EventLoop, model: str, folder: Path, device: int) -> None:
     try:
         # Here, so that fronts get answers during these slow imports.
         from boxwright.devices import open_lanes
         from boxwright.runner.scheduler import Scheduler
 
         workspaces = open_lanes(read_manifest(folder), folder, device)
-        server.scheduler = scheduler = Scheduler(model, next(workspaces), server.wake)
-        server.phase = "serving"
+        loop.scheduler = scheduler = Scheduler(model, next(workspaces), loop.wake)
+        loop.phase = "serving"
         for workspace in workspaces:
             scheduler.add_lane(workspace)
         scheduler.heap = Heap()  # what loading took is not for giving back
         gc.freeze()  # spares each full collection the walk over everything that start-up made
-        server.phase = "loaded"
+        loop.phase = "loaded"
     except Exception as error:
         if not isinstance(error, BoxwrightError):
             traceback.print_exc()
-        server.problem, server.phase = str(error) or repr(error), "failed"
+        loop.problem, loop.phase = str(error) or repr(error), "failed"
         time.sleep(_TERMINATION_DELAY_S)  # for the fronts to learn why
         os._exit(1)
 

@@ -9,7 +9,7 @@ from boxwright.heap import Heap
 from boxwright.runner.batcher import Batcher, Task
 from boxwright.runner.lane import Lane
 from boxwright.runner.messages import Lost, Outcome
-from boxwright.runner.results import Results
+from boxwright.runner.result_store import Results
 from boxwright.usage import Count, Usage
 from boxwright.workspace import Workspace
 
@@ -20,7 +20,7 @@ _WARNINGS: dict[Count, str] = {
 
 
 class Scheduler:
-    """For the server's thread alone, apart from `add_lane`. It raises only if the device is lost."""
+    """For the event loop's thread alone, apart from `add_lane`. It raises only if the device is lost."""
 
     def __init__(self, model: str, first: Workspace, wake: Callable[[], object]) -> None:
         recipe = first.detector.recipe

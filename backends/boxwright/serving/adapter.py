@@ -16,13 +16,13 @@ import triton_python_backend_utils as triton
 from boxwright.heap import RELEASE_INTERVAL_S, Heap
 from boxwright.manifest import Tensors
 from boxwright.refusal import RefusalError
-from boxwright.runner.supervisor import RunnerSupervisor
+from boxwright.runner.watchdog import Watchdog
 from boxwright.serving.fronts import FRONTS
 from boxwright.serving.instance import Instance
 from boxwright.serving.metrics import Metrics
 from boxwright.serving.requests import Handler, Reply, Request
 from boxwright.serving.runners import BATCH_FAILED, Runners
-from boxwright.serving.tensors import TensorsHandler, open_tensor_model
+from boxwright.serving.tensor_handler import TensorsHandler, open_tensor_model
 from boxwright.usage import Usage
 from boxwright_client.errors import BoxwrightError, ServerUnavailableError
 
@@ -39,7 +39,7 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         _check_numpy_round_trip()
         instance = Instance(args)
-        self._handler, self._supervisor = _open(instance)
+        self._handler, self._watchdog = _open(instance)
         self._metrics = _open_metrics(instance.served_name)
         self._cancels = instance.stage in _STAGES_THAT_CANCEL
         self._seconds_a_request = math.inf
@@ -73,8 +73,8 @@ class TritonPythonModel:
             self._tend()
         finally:
             self._handler.close()
-            if self._supervisor:
-                self._supervisor.close()
+            if self._watchdog:
+                self._watchdog.close()
 
     def _answer(self, received: list[Any]) -> list[Any]:
         ask = self._cancels and (
@@ -127,9 +127,9 @@ class TritonPythonModel:
                 self._between_batches()
             finally:
                 self._busy.release()
-        elif not self._supervisor and time.monotonic() - self._batch_started > self._max_batch_seconds:
+        elif not self._watchdog and time.monotonic() - self._batch_started > self._max_batch_seconds:
             _end_worker(f"a batch has taken over {self._max_batch_seconds} s")
-        usage = self._supervisor.check() if self._supervisor else Usage()
+        usage = self._watchdog.check() if self._watchdog else Usage()
         with self._usage_lock:
             self._usage.move_to(usage)
         if self._metrics:
@@ -145,17 +145,17 @@ class TritonPythonModel:
             self._heap.release_if_grown()
 
 
-def _open(instance: Instance) -> tuple[Handler, RunnerSupervisor | None]:
+def _open(instance: Instance) -> tuple[Handler, Watchdog | None]:
     manifest = instance.manifest
     if isinstance(manifest.model, Tensors):
         gpu_index = instance.device if manifest.serving.device == "gpu" else 0
         return TensorsHandler(manifest.model, open_tensor_model(manifest, instance.folder, gpu_index)), None
-    supervisor, front = instance.runner_supervisor(), FRONTS[instance.stage]
-    supervisor.wait_until_loaded()
+    watchdog, front = instance.watchdog(), FRONTS[instance.stage]
+    watchdog.wait_until_loaded()
     runners = Runners(instance.runner_address, instance.device, front.sends_pictures)
     with suppress(ServerUnavailableError):  # pinning its memory should not fall on a request
         runners.own.connect()
-    return front(manifest, runners, instance.has_flat_outputs), supervisor
+    return front(manifest, runners, instance.has_flat_outputs), watchdog
 
 
 def _open_metrics(model: str) -> Metrics | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from boxwright.manifest import MANIFEST_FILE, Manifest, Stage, read_manifest
 from boxwright.runner import sockets
-from boxwright.runner.supervisor import RunnerSupervisor
+from boxwright.runner.watchdog import Watchdog
 from boxwright.wiring import SERVED_NAME_PARAMETER, STAGE_PARAMETER
 
 # Deals a CPU model's instances out among this many runners, as several GPUs would.
@@ -53,10 +53,10 @@ class Instance:
             self._server_pid, f"{self._model}/{self._version}", self._manifest_bytes, device
         )
 
-    def runner_supervisor(self) -> RunnerSupervisor:
+    def watchdog(self) -> Watchdog:
         # Triton copies each model of a remote repository by itself, so one that has the graphs uses its own.
         own = [self.folder] if self.stage in ("fused", "engine") else []
-        return RunnerSupervisor(
+        return Watchdog(
             self.runner_address(self.device),
             self._model,
             [*own, self.folder.parents[1] / self._model / self._version],

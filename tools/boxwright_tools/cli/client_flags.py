@@ -9,7 +9,7 @@ import typer
 
 from boxwright_client.contract import Thresholds, parse_thresholds
 from boxwright_client.errors import InvalidInputError
-from boxwright_tools.detecting.usage import UsageError
+from boxwright_tools.detecting.usage_error import UsageError
 
 if TYPE_CHECKING:
     from boxwright_client.client import Client

@@ -11,7 +11,7 @@ from boxwright_client.errors import InvalidInputError
 from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, WRITABLE_SUFFIXES
 from boxwright_tools.detecting.inputs import Source
 from boxwright_tools.detecting.results import Result
-from boxwright_tools.detecting.usage import UsageError
+from boxwright_tools.detecting.usage_error import UsageError
 from boxwright_tools.detecting.video import CODEC_BY_SUFFIX, Frame, VideoFile
 
 _JPEG_QUALITY = 92

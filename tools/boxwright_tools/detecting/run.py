@@ -14,7 +14,7 @@ from boxwright_tools.console.progress import progress_bar
 from boxwright_tools.detecting import annotated, records
 from boxwright_tools.detecting.inputs import Source, find_sources
 from boxwright_tools.detecting.results import Detecting, Failure, Result
-from boxwright_tools.detecting.usage import UsageError
+from boxwright_tools.detecting.usage_error import UsageError
 
 _RECORD_SUFFIXES = (".json", ".jsonl")
 

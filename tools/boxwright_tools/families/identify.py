@@ -20,8 +20,8 @@ from boxwright_tools.families.export_metadata import (
     stated_in_metadata,
 )
 from boxwright_tools.families.family import Family, Match
+from boxwright_tools.families.identified import Identified
 from boxwright_tools.families.picture_input import picture_input, take_floats
-from boxwright_tools.families.reading import Identified
 from boxwright_tools.graphs.editing import all_nodes, copy_of
 from boxwright_tools.graphs.loading import metadata_of, normalised
 from boxwright_tools.graphs.nms import cut_nms, nms_nodes

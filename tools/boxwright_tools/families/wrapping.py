@@ -17,7 +17,7 @@ from boxwright.manifest import (
 )
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.families.head import Head, HeadBuilder
-from boxwright_tools.families.reading import Correction, Identified
+from boxwright_tools.families.identified import Correction, Identified
 from boxwright_tools.graphs import editing
 from boxwright_tools.graphs.batching import settle_shapes
 from boxwright_tools.graphs.loading import stored_precision

@@ -93,6 +93,9 @@ def _measure_point(load: Load, metrics_url: str | None) -> Point:
     if metrics_url and before:
         after = server_metrics.read_metrics(metrics_url, load.model)
         stage_ms, memory = server_metrics.stage_ms_per_image(before, after), after.gpu_memory_mib
+        measurement = replace(
+            measurement, mean_batch=server_metrics.mean_batch(before, after) or measurement.mean_batch
+        )
     if memory is None and load.url.rpartition(":")[0] in _THIS_MACHINE:
         memory = server_metrics.local_gpu_memory_mib()
     return Point(measurement, stage_ms, memory, shlex.join(command_line(load)))

@@ -59,7 +59,7 @@ class Measurement:
     images_per_second: float
     p50_ms: float
     p99_ms: float
-    mean_batch: float  # of an ensemble: its engine step's
+    mean_batch: float  # Triton's; of an ensemble, its engine step's
     # What a request spends, on average, queueing and in each step. A fused model's one step is "compute".
     server_ms: dict[str, float] = field(default_factory=dict)
 

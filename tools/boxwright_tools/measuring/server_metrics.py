@@ -19,6 +19,7 @@ class Reading(NamedTuple):
     images: float
     stage_seconds: dict[str, float]
     gpu_memory_mib: float | None
+    batches: float
 
 
 def read_metrics(url: str, model: str) -> Reading:
@@ -33,16 +34,24 @@ def read_metrics(url: str, model: str) -> Reading:
 
 
 def parse_metrics(text: str, model: str) -> Reading:
-    images, stage_seconds, gpu_bytes = 0.0, {}, []
+    images, batches, stage_seconds, gpu_bytes = 0.0, 0.0, {}, []
     for name, label_text, value in re.findall(r"^(\w+)\{(.*)\} (\S+)$", text, re.MULTILINE):
         labels = dict(re.findall(r'(\w+)="([^"]*)"', label_text))
         if name == "nv_gpu_memory_used_bytes":
             gpu_bytes.append(float(value))
         elif labels.get("model") == model and name == "boxwright_images_total":
             images += float(value)
+        elif labels.get("model") == model and name == "boxwright_batch_size_count":
+            batches += float(value)
         elif labels.get("model") == model and name == "boxwright_stage_seconds_total":
             stage_seconds[labels["stage"]] = float(value)
-    return Reading(images, stage_seconds, sum(gpu_bytes) / _MIB if gpu_bytes else None)
+    return Reading(images, stage_seconds, sum(gpu_bytes) / _MIB if gpu_bytes else None, batches)
+
+
+def mean_batch(before: Reading, after: Reading) -> float | None:
+    """Of the runner's batches, which join and split Triton's."""
+    batches = after.batches - before.batches
+    return (after.images - before.images) / batches if batches else None
 
 
 def stage_ms_per_image(before: Reading, after: Reading) -> dict[str, float]:

@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 
 from boxwright.cpu.letterbox import letterbox
 from boxwright.cpu.network import Arrays, CpuNetwork
-from boxwright.cpu.session import open_session
+from boxwright.cpu.onnx_session import open_session
 from boxwright.cuda.engines import batch_limit
 from boxwright.cuda.engines.shapes import shape_range
 from boxwright.geometry import place

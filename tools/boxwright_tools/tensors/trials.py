@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
-from boxwright.cpu.session import open_session
+from boxwright.cpu.onnx_session import open_session
 from boxwright.manifest import TensorSpec
 
 _TRIAL_SIDE = 64  # for a side that varies: a multiple of every usual stride

@@ -8,7 +8,7 @@ import numpy as np
 from filelock import FileLock
 
 from boxwright.cache import write_atomically
-from boxwright.cuda.engines import building, tensorrt_api
+from boxwright.cuda.engines import plans, tensorrt_api
 from boxwright.cuda.engines.plan_cache import CachedEngine
 from boxwright.cuda.stream import Stream
 from boxwright.manifest import BuilderOptions
@@ -21,7 +21,7 @@ class Engine:
     def __init__(self, cached: CachedEngine, options: BuilderOptions) -> None:
         self._trt = tensorrt_api.load_tensorrt()
         self._kernel_file = cached.runtime_cache
-        self.engine = building.load_engine(cached.plan, options)
+        self.engine = plans.load_engine(cached.plan, options)
         names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
         self.inputs = [
             name for name in names if self.engine.get_tensor_mode(name) == self._trt.TensorIOMode.INPUT

@@ -1,6 +1,6 @@
 """What a check reports."""
 
-from boxwright_tools.families.reading import Correction
+from boxwright_tools.families.identified import Correction
 
 
 class ReadingError(Exception):

@@ -8,7 +8,7 @@ import numpy as np
 from boxwright.manifest import Recipe
 from boxwright_tools.families.checks.fault import ReadingError
 from boxwright_tools.families.checks.running import Canvas, Rows
-from boxwright_tools.families.reading import Correction
+from boxwright_tools.families.identified import Correction
 
 _FOLLOWED = 10
 _PARTNERS = 50

@@ -8,7 +8,7 @@ from boxwright.cpu.select import select
 from boxwright_client.contract import Thresholds
 from boxwright_tools.families.checks.fault import ReadingError
 from boxwright_tools.families.checks.running import Rows
-from boxwright_tools.families.reading import Correction
+from boxwright_tools.families.identified import Correction
 
 CONFIDENT = Thresholds().score_threshold
 # Wider than 0-1, for filler of -1 and for scores that are sums. Logits and coordinates go far beyond it.

@@ -16,7 +16,7 @@ from boxwright_tools.families.checks.movement import follows_picture
 from boxwright_tools.families.checks.original import Answer, Original
 from boxwright_tools.families.checks.running import Canvas, GraphRunner, Rows, canvas_of
 from boxwright_tools.families.export import UNDECODED, Export
-from boxwright_tools.families.reading import Correction, Identified
+from boxwright_tools.families.identified import Correction, Identified
 from boxwright_tools.families.wrapping import with_head
 from boxwright_tools.graphs import editing, outputs
 from boxwright_tools.graphs.tracing import GraphRunError

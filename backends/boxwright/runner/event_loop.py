@@ -44,7 +44,7 @@ class _Front:
                 link.shutdown(socket.SHUT_RDWR)
 
 
-class Server:
+class EventLoop:
     def __init__(self, listener: socket.socket) -> None:
         self.phase: Phase = "loading"
         self.problem = ""

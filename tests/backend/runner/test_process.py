@@ -16,10 +16,10 @@ from boxwright.manifest import Limits, Serving
 from boxwright.pictures import admit
 from boxwright.pipeline import open_pipeline
 from boxwright.refusal import RefusalError
-from boxwright.runner import picture_memory, sockets, supervisor
+from boxwright.runner import picture_memory, sockets, watchdog
 from boxwright.runner.connection import RunnerConnection
 from boxwright.runner.messages import Job, Lost, Refused, Result
-from boxwright.runner.supervisor import RunnerSupervisor
+from boxwright.runner.watchdog import Watchdog
 from boxwright.serving.tokens import new_token
 from boxwright.usage import Usage
 from boxwright_client.contract import Thresholds
@@ -38,12 +38,12 @@ class Fronts:
         self.folder = folder
         self._stack, self._address = stack, sockets.address_of(os.getpid(), str(folder.resolve()), b"", 0)
 
-    def supervisor(self, max_batch_seconds=120):
-        watcher = RunnerSupervisor(self._address, "blobs", [self.folder], 0, os.getpid(), max_batch_seconds)
+    def watchdog(self, max_batch_seconds=120):
+        watcher = Watchdog(self._address, "blobs", [self.folder], 0, os.getpid(), max_batch_seconds)
         return self._stack.enter_context(closing(watcher))
 
     def start(self, **options):
-        watcher = self.supervisor(**options)
+        watcher = self.watchdog(**options)
         watcher.wait_until_loaded()
         return watcher
 
@@ -214,7 +214,7 @@ def test_a_lost_runner_is_replaced_by_one_of_its_fronts(fronts, number):
 
 
 def test_a_runner_that_keeps_dying_is_started_less_and_less_often(fronts, monkeypatch, capfd):
-    monkeypatch.setattr(supervisor, "BACK_OFF_S", (0, 0, 1, 600))
+    monkeypatch.setattr(watchdog, "BACK_OFF_S", (0, 0, 1, 600))
     save_blobs(fronts.folder)
     watcher, killed = fronts.start(), set()
 

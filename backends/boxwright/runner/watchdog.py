@@ -37,7 +37,7 @@ BACK_OFF_S = (0, 0, 0, 1, 2, 4, 8, 16, 30)
 _STEADY_S = 30
 
 
-class RunnerSupervisor:
+class Watchdog:
     def __init__(
         self,
         address: str,

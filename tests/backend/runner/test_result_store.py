@@ -1,9 +1,9 @@
 """What a runner holds for the steps that have yet to come."""
 
 from boxwright.geometry import Placement
-from boxwright.runner import results as results_module
+from boxwright.runner import result_store
 from boxwright.runner.messages import Lost, Result
-from boxwright.runner.results import Results
+from boxwright.runner.result_store import Results
 
 PLACEMENT = Placement(1, 1, 1, 1, 0, 0)
 
@@ -33,7 +33,7 @@ def test_a_collector_is_answered_once_by_its_last_job_however_long_the_first_has
 
 
 def test_masks_that_nobody_wants_make_way_for_those_that_are_wanted(monkeypatch):
-    monkeypatch.setattr(results_module, "MOST_MASK_BYTES", 35_000)
+    monkeypatch.setattr(result_store, "MOST_MASK_BYTES", 35_000)
     results = Results(lease_seconds=600)
     finished(results, b"on its way to postprocess")
     for token in (b"%d" % number for number in range(100)):

@@ -25,10 +25,10 @@ class TensorModel(Protocol):
 
 def open_tensor_model(manifest: Manifest, folder: Path, gpu_index: int = 0) -> TensorModel:
     if manifest.serving.device == "gpu":
-        from boxwright.cuda.tensors import CudaTensorModel
+        from boxwright.cuda.tensor_model import CudaTensorModel
 
         return CudaTensorModel(manifest, folder, gpu_index)
-    from boxwright.cpu.tensors import CpuTensorModel
+    from boxwright.cpu.tensor_model import CpuTensorModel
 
     return CpuTensorModel(manifest, folder)
 
