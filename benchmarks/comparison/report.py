@@ -88,12 +88,12 @@ def markdown(results: Results) -> str:
     return "\n\n".join([legend, *(markdown_table(rows) for rows in tables if rows)]) + "\n"
 
 
-def plot(results: Results, path: Path, leave_out: tuple[str, ...] = ()) -> None:
+def plot(results: Results, path: Path) -> None:
     """Throughput against p99, with a point for each load."""
     figure = Figure(figsize=(7.5, 4.2), layout="constrained")
     axes = figure.subplots()
     for name, (title, colour, line) in _CONTENDERS.items():
-        points = {} if name in leave_out else _points(results, name)
+        points = _points(results, name)
         places = {in_flight: (entry["p99_ms"], entry[_RATE]) for in_flight, entry in points.items()}
         if places:
             axes.plot(
