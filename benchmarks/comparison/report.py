@@ -90,7 +90,7 @@ def markdown(results: Results) -> str:
 
 def plot(results: Results, path: Path) -> None:
     """Throughput against p99, with a point for each load."""
-    figure = Figure(figsize=(7.5, 4.2), layout="constrained")
+    figure = Figure(figsize=(7.5, 4.8), layout="constrained")
     axes = figure.subplots()
     for name, (title, colour, line) in _CONTENDERS.items():
         points = _points(results, name)
@@ -109,7 +109,7 @@ def plot(results: Results, path: Path) -> None:
     axes.set_ylabel(f"Images a second on {results['setup']['device']}")
     axes.xaxis.set_major_formatter(ScalarFormatter())
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, fontsize="small")
+    figure.legend(loc="outside upper center", ncols=3, frameon=False, fontsize="small")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": ""}):
         figure.savefig(path, metadata={"Date": None})
 
