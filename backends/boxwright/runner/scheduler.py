@@ -50,16 +50,8 @@ class Scheduler:
                 self._finish(lane)
         if self._release_is_due and self._start_a_release():
             return True
-        if self._batcher.waiting:
-            free = next((lane for lane in self._lanes if not lane.is_busy), None)
-            # While the other lanes are being opened, the first takes whatever comes.
-            if free and (
-                tasks := self._batcher.next_batch(
-                    free.workspace.takes_light_batches or free is self._lanes[0]
-                )
-            ):
-                free.start(tasks)
-                return True
+        if self._batcher.waiting and self._start_a_batch():
+            return True
         return any(lane.is_polled for lane in self._lanes)
 
     def keep_house(self) -> None:
@@ -77,6 +69,16 @@ class Scheduler:
         for name in [name for name in self._warnings if usage.counts.get(name)]:
             self._log(f"{self._warnings.pop(name)}. From now on only boxwright_{name}_total shows this")
         return usage
+
+    def _start_a_batch(self) -> bool:
+        free = next((lane for lane in self._lanes if not lane.is_busy), None)
+        if free is None:
+            return False
+        # While the other lanes are being opened, the first takes whatever comes.
+        may_be_light = free.workspace.takes_light_batches or free is self._lanes[0]
+        if tasks := self._batcher.next_batch(may_be_light):
+            free.start(tasks)
+        return bool(tasks)
 
     def _start_a_release(self) -> bool:
         for lane in self._lanes:
