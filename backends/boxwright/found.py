@@ -1,17 +1,20 @@
 """One picture's detections, as callers get them."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from boxwright.fields import field_values, move_to_source
 from boxwright.geometry import Placement, to_source
+from boxwright.manifest import Field
 from boxwright.workspace import Kept
+from boxwright_client import contract
 
 
-class Found(NamedTuple):
-    """Best first, in source pixels."""
-
+class _Objects(NamedTuple):
     boxes: NDArray[np.float32]
     scores: NDArray[np.float32]
     class_ids: NDArray[np.int32]
@@ -19,6 +22,28 @@ class Found(NamedTuple):
     masks: list[bytes] | None = None
 
 
-def to_found(kept: Kept, placement: Placement, masks: list[bytes] | None = None) -> Found:
+class Found(_Objects):
+    """Best first, in source pixels."""
+
+    # By output name. Outside the tuple, which callers unpack into five.
+    fields: Mapping[str, NDArray[Any]] = MappingProxyType({})
+
+
+def to_found(
+    kept: Kept, placement: Placement, masks: list[bytes] | None = None, fields: Sequence[Field] = ()
+) -> Found:
     boxes = to_source(kept[:, :4], placement)
-    return Found(boxes, kept[:, 4].copy(), kept[:, 5].astype(np.int32), placement[:2], masks)
+    found = Found(boxes, kept[:, 4].copy(), kept[:, 5].astype(np.int32), placement[:2], masks)
+    if fields:
+        found.fields = {
+            field.output: _in_source(values, field, placement) for field, values in field_values(kept, fields)
+        }
+    return found
+
+
+def _in_source(values: NDArray[np.float32], field: Field, placement: Placement) -> NDArray[Any]:
+    own: NDArray[Any] = values.astype(contract.FIELDS[field.output].dtype)
+    move_to_source(own, field, placement, (0, 0))
+    if field.geometry == "points":
+        own[..., :2] = own[..., :2].clip(0, (placement.source_width, placement.source_height))
+    return own

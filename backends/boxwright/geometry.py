@@ -19,7 +19,10 @@ _ROUNDINGS: dict[str, Callable[[float], int]] = {
 
 
 class Placement(NamedTuple):
-    """A source picture's size, then the whole-pixel rectangle that it fills in the network's input."""
+    """A source picture's size, then the whole-pixel rectangle that it fills in the network's input.
+
+    The rectangle of a picture that is cropped reaches past the input's edges.
+    """
 
     source_height: int
     source_width: int
@@ -37,25 +40,30 @@ class Placement(NamedTuple):
 def place(recipe: Recipe, source_height: int, source_width: int) -> Placement:
     if recipe.resize == "stretch":
         return Placement(source_height, source_width, recipe.height, recipe.width, 0, 0)
-    scale = min(recipe.height / source_height, recipe.width / source_width)
+    if recipe.resize == "cover":
+        scale = recipe.short_side / min(source_height, source_width)
+    else:
+        scale = min(recipe.height / source_height, recipe.width / source_width)
     to_whole = _ROUNDINGS[recipe.rounding]
     height = max(1, to_whole(source_height * scale))
     width = max(1, to_whole(source_width * scale))
     if recipe.placement == "top_left":
         return Placement(source_height, source_width, height, width, 0, 0)
-    top, left = (recipe.height - height) // 2, (recipe.width - width) // 2
+    to_offset = round if recipe.placement == "centre_half_even" else math.trunc
+    top, left = to_offset((recipe.height - height) / 2), to_offset((recipe.width - width) / 2)
     return Placement(source_height, source_width, height, width, top, left)
 
 
 def to_source(boxes: NDArray[np.float32], placement: Placement) -> NDArray[np.float32]:
     """Map [N,4] corners from network pixels to source pixels, clipped to the picture."""
-    origin, zoom, source = _way_back(placement)
+    origin, zoom, source = way_back(placement)
     mapped: NDArray[np.float32] = np.minimum(np.maximum((boxes - origin) * zoom, 0), source)
     return mapped
 
 
 @lru_cache(maxsize=4096)
-def _way_back(placement: Placement) -> tuple[NDArray[np.float32], ...]:
+def way_back(placement: Placement) -> tuple[NDArray[np.float32], ...]:
+    """The origin to subtract, the zoom to multiply by, and the source's size: each as x, y, x, y."""
     source = np.array([placement.source_width, placement.source_height] * 2, np.float32)
     placed = np.array([placement.width, placement.height] * 2, np.float32)
     return np.array([placement.left, placement.top] * 2, np.float32), source / placed, source

@@ -3,11 +3,13 @@
 Fields may be added with a default. Any other change needs a new `FORMAT` and a migration in `read_manifest`.
 """
 
+import math
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 
+from boxwright_client import contract
 from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
 
@@ -20,10 +22,15 @@ _USUAL_LANE_BATCH = 16
 PIXELS = "pixels"  # UINT8 [B,H,W,3], RGB, already resized and padded
 WINDOW = "window"  # FP32 [B,4]: x1, y1, x2, y2 of the picture inside `pixels`; a network may ignore it
 # Tensors that it takes back. A is the number of candidates, the same for every image.
-CANDIDATES = "candidates"  # FP32 [B,A,6]: x1, y1, x2, y2 in network pixels, score, class; filler scores 0
+# FP32 [B,A,6+F]: x1, y1, x2, y2 in network pixels, score, class, then the detector's fields; filler scores 0
+CANDIDATES = "candidates"
 COEFFICIENTS = "coefficients"  # FP32 [B,A,M]
 PROTOTYPES = "prototypes"  # FP32 [B,M,h,w], covering all of `pixels`
 MASK_PLANES = "mask_planes"  # FP32 [B,A,h,w], probabilities
+
+CANDIDATE_COLUMNS = 6
+# A kept row has its candidate's row number between those columns and the fields.
+KEPT_COLUMNS = 7
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 Byte = Annotated[int, msgspec.Meta(ge=0, le=255)]
@@ -57,15 +64,28 @@ class Recipe(_Record, frozen=True, kw_only=True):
 
     height: Positive
     width: Positive
-    resize: Literal["fit", "stretch"] = "fit"
+    # cover: resize the short side to `short_side`, then crop the middle.
+    resize: Literal["fit", "stretch", "cover"] = "fit"
+    short_side: int = 0
     rounding: Literal["half_even", "half_up", "down"] = "half_even"
-    interpolation: Literal["bilinear", "bicubic", "antialiased"] = "bilinear"
-    placement: Literal["centre", "top_left"] = "centre"
+    # The first two are OpenCV's. The antialiased ones are Pillow's bilinear and bicubic.
+    interpolation: Literal["bilinear", "bicubic", "antialiased", "antialiased_bicubic"] = "bilinear"
+    # centre rounds the margin or the crop's offset down; centre_half_even is torchvision's crop.
+    placement: Literal["centre", "centre_half_even", "top_left"] = "centre"
     pad: tuple[Byte, Byte, Byte] = (114, 114, 114)
     # The rest is done inside the graph: (value - mean) / std, on 0-255 values in `channel_order`.
     channel_order: Literal["rgb", "bgr"] = "rgb"
     mean: tuple[float, float, float] = (0.0, 0.0, 0.0)
     std: tuple[float, float, float] = (255.0, 255.0, 255.0)
+
+    def __post_init__(self) -> None:
+        is_antialiased = self.interpolation.startswith("antialiased")
+        if self.resize == "cover" and not (
+            is_antialiased and self.short_side >= max(self.height, self.width)
+        ):
+            raise ValueError(
+                "cover needs an antialiased interpolation, and a short_side as large as the input"
+            )
 
 
 class Graph(_Variant, frozen=True, kw_only=True, tag="graph"):
@@ -128,6 +148,25 @@ Step = Graph | Plan | Select | RoiAlign
 MaskKind = Literal["prototypes", "canvas", "box", "padded_box", "whole_box"]
 
 
+class Field(_Record, frozen=True, kw_only=True):
+    """Further values of each object. `output` is one of the contract's FIELDS."""
+
+    output: str
+    shape: tuple[Positive, ...] = ()
+    # points: the last axis starts with x and y. oriented_box: centre, sides and angle, which NMS then uses.
+    geometry: Literal["none", "points", "oriented_box"] = "none"
+
+
+class SecondStage(_Record, frozen=True, kw_only=True):
+    """A classifier for the detector's boxes. Its files are in the same folder."""
+
+    classifier: "Detector"
+    class_ids: tuple[int, ...] | None = None  # the detector's classes that it looks at; None is all
+
+
+_SECOND_STAGE_FIELDS = (Field(output=contract.DET_SECOND_CLASSES), Field(output=contract.DET_SECOND_SCORES))
+
+
 class Detector(_Variant, frozen=True, kw_only=True, tag="detector"):
     """Pictures in, detections out. Every tensor of `network` has a batch axis and fixed other sides."""
 
@@ -137,6 +176,32 @@ class Detector(_Variant, frozen=True, kw_only=True, tag="detector"):
     labels: tuple[str, ...]
     nms: bool = True
     masks: MaskKind | None = None
+    fields: tuple[Field, ...] = ()  # the further columns of CANDIDATES, in order
+    # A classifier has a candidate for each class, whose box reaches past every side of the picture.
+    classifies: bool = False
+    second_stage: SecondStage | None = None
+
+    @property
+    def served_fields(self) -> tuple[Field, ...]:
+        return (*self.fields, *_SECOND_STAGE_FIELDS) if self.second_stage else self.fields
+
+    @property
+    def oriented_column(self) -> int:
+        """Where CANDIDATES has an oriented box, or 0."""
+        column = CANDIDATE_COLUMNS
+        for field in self.fields:
+            if field.geometry == "oriented_box":
+                return column
+            column += math.prod(field.shape)
+        return 0
+
+    @property
+    def task(self) -> contract.Task:
+        if self.classifies or self.masks:
+            return "classify" if self.classifies else "segment"
+        if self.oriented_column:
+            return "oriented"
+        return "pose" if any(field.geometry == "points" for field in self.fields) else "detect"
 
     @property
     def pixels(self) -> TensorSpec:
@@ -229,7 +294,11 @@ class Manifest(_Record, frozen=True, kw_only=True):
 
     @property
     def steps(self) -> tuple[Step, ...]:
-        return self.model.network if isinstance(self.model, Detector) else (self.model.network,)
+        """Those of a second stage too."""
+        if not isinstance(self.model, Detector):
+            return (self.model.network,)
+        second = self.model.second_stage
+        return (*self.model.network, *(second.classifier.network if second else ()))
 
 
 class _FormatOnly(msgspec.Struct):

@@ -16,6 +16,7 @@ from boxwright.geometry import Placement, place
 from boxwright.manifest import Device, Limits, read_manifest
 from boxwright.pictures import Picture, Pixels, admit
 from boxwright.refusal import RefusalError
+from boxwright.selection import Selection
 from boxwright.usage import Usage
 from boxwright.workspace import Kept, Workspace
 from boxwright_client.contract import Thresholds
@@ -37,7 +38,7 @@ class Pipeline:
         self._stand_in = place(workspace.detector.recipe, 1, 1)
 
     def start_batch(
-        self, pictures: Sequence[Picture], thresholds: Sequence[Thresholds], want_masks: Sequence[bool]
+        self, pictures: Sequence[Picture], thresholds: Sequence[Selection], want_masks: Sequence[bool]
     ) -> Callable[[], list[Selected | RefusalError]]:
         """Queue as many pictures as the workspace has slots. The function given waits for their results."""
         outcomes = self.workspace.preprocess(pictures)
@@ -68,10 +69,11 @@ class Pipeline:
     ) -> list[Found | RefusalError]:
         """Pictures that each have their own settings. A bad one fails alone."""
         results: list[Found | RefusalError] = []
+        fields = self.workspace.detector.served_fields
         for start in range(0, len(pictures), self.workspace.slots):
             part = slice(start, start + self.workspace.slots)
             results += [
-                to_found(*outcome) if isinstance(outcome, Selected) else outcome
+                to_found(*outcome, fields) if isinstance(outcome, Selected) else outcome
                 for outcome in self.start_batch(pictures[part], thresholds[part], want_masks[part])()
             ]
         return results

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from boxwright.manifest import Manifest, Stage, Tensors, TensorSpec
+from boxwright.manifest import Field, Manifest, Stage, Tensors, TensorSpec
 from boxwright_client import contract
 
 # Config parameters that the backend reads.
@@ -55,10 +55,15 @@ def ports(manifest: Manifest, stage: Stage) -> Ports:
     pixels, candidates, *mask_sources = (
         TensorSpec(spec.name, spec.dtype, (-1,)) for spec in (model.pixels, *model.outputs)
     )
+    objects = (*_BOXES, *map(_field_output, model.served_fields))
     return {
-        "fused": Ports(_PICTURES, (*_BOXES, _IMAGE_SIZE, *([_MASKS] if model.masks else []))),
+        "fused": Ports(_PICTURES, (*objects, _IMAGE_SIZE, *([_MASKS] if model.masks else []))),
         "preprocess": Ports(_PICTURES, (pixels, _IMAGE_SIZE)),
         "engine": Ports((pixels, _IMAGE_SIZE), (candidates, *mask_sources)),
-        "postprocess": Ports((candidates, _IMAGE_SIZE), (*_BOXES, *([_KEPT] if model.masks else []))),
+        "postprocess": Ports((candidates, _IMAGE_SIZE), (*objects, *([_KEPT] if model.masks else []))),
         "masks": Ports((_KEPT, _IMAGE_SIZE, *mask_sources), (_MASKS,)),
     }[stage]
+
+
+def _field_output(field: Field) -> TensorSpec:
+    return TensorSpec(field.output, contract.FIELDS[field.output].dtype, (-1, *field.shape))

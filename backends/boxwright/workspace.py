@@ -12,10 +12,10 @@ from boxwright.geometry import Placement
 from boxwright.manifest import Manifest
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
+from boxwright.selection import Selection
 from boxwright.usage import Usage
-from boxwright_client.contract import Thresholds
 
-# FP32 [K,7], best first: a row of CANDIDATES, then its row number.
+# FP32 [K,7+F], best first: a row of CANDIDATES, with its row number before the fields.
 Kept = NDArray[np.float32]
 
 
@@ -36,11 +36,11 @@ class Workspace(ABC):
         """Decode and letterbox into PIXELS. A picture that fails keeps its slot, with any content."""
 
     @abstractmethod
-    def infer(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
+    def infer(self, placements: Sequence[Placement], thresholds: Sequence[Selection]) -> None:
         """Run the network from PIXELS to CANDIDATES and any mask tensors."""
 
     @abstractmethod
-    def select(self, thresholds: Sequence[Thresholds]) -> None:
+    def select(self, thresholds: Sequence[Selection]) -> None:
         """Threshold and suppress CANDIDATES."""
 
     @abstractmethod

@@ -18,6 +18,7 @@ from boxwright_client.errors import (
 if TYPE_CHECKING:
     from boxwright_client.async_client import AsyncClient
     from boxwright_client.client import Client
+    from boxwright_client.description import ModelDescription
     from boxwright_client.detections import Detections
     from boxwright_client.drawing import draw
     from boxwright_client.masks import Masks
@@ -30,6 +31,7 @@ __all__ = [
     "Detections",
     "InvalidInputError",
     "Masks",
+    "ModelDescription",
     "ModelInfo",
     "ModelNotFoundError",
     "RequestTimeoutError",
@@ -44,6 +46,7 @@ _MODULE_BY_NAME = {
     "Client": "client",
     "Detections": "detections",
     "Masks": "masks",
+    "ModelDescription": "description",
     "ModelInfo": "transport",
     "Tls": "transport",
     "draw": "drawing",

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing
 from typing import Literal, TypeVar, overload
 
+from boxwright_client.class_filter import Classes
 from boxwright_client.contract import Thresholds
+from boxwright_client.description import ModelDescription
 from boxwright_client.detections import Detections
 from boxwright_client.session import DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
 from boxwright_client.streaming import (
@@ -52,7 +54,13 @@ class AsyncClient:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def model_info(self, model: str) -> ModelInfo:
-        return await self._run(lambda call: self._session.model_info(model, call))
+        return (await self.describe(model)).info
+
+    async def describe(self, model: str) -> ModelDescription:
+        return await self._run(lambda call: self._session.describe(model, call))
+
+    async def models(self) -> list[ModelDescription]:
+        return await self._run(self._session.models)
 
     async def detect(
         self,
@@ -62,10 +70,13 @@ class AsyncClient:
         score_threshold: float = _DEFAULTS.score_threshold,
         iou_threshold: float = _DEFAULTS.iou_threshold,
         max_detections: int = _DEFAULTS.max_detections,
+        classes: Classes | None = None,
+        tile_size: int = 0,
         masks: bool = True,
         channel_order: ChannelOrder = "rgb",
     ) -> Detections:
-        query = make_query(model, Thresholds(score_threshold, iou_threshold, max_detections), masks)
+        thresholds = Thresholds(score_threshold, iou_threshold, max_detections)
+        query = make_query(model, thresholds, classes, tile_size, masks)
         return await self._run(
             lambda call: self._session.detect(query, [load_payload(picture, channel_order)], call)[0]
         )
@@ -79,6 +90,8 @@ class AsyncClient:
         score_threshold: float = ...,
         iou_threshold: float = ...,
         max_detections: int = ...,
+        classes: Classes | None = ...,
+        tile_size: int = ...,
         masks: bool = ...,
         channel_order: ChannelOrder = ...,
         max_in_flight: int = ...,
@@ -94,6 +107,8 @@ class AsyncClient:
         score_threshold: float = ...,
         iou_threshold: float = ...,
         max_detections: int = ...,
+        classes: Classes | None = ...,
+        tile_size: int = ...,
         masks: bool = ...,
         channel_order: ChannelOrder = ...,
         max_in_flight: int = ...,
@@ -108,6 +123,8 @@ class AsyncClient:
         score_threshold: float = _DEFAULTS.score_threshold,
         iou_threshold: float = _DEFAULTS.iou_threshold,
         max_detections: int = _DEFAULTS.max_detections,
+        classes: Classes | None = None,
+        tile_size: int = 0,
         masks: bool = True,
         channel_order: ChannelOrder = "rgb",
         max_in_flight: int = DEFAULT_IN_FLIGHT,
@@ -115,7 +132,8 @@ class AsyncClient:
     ) -> AsyncGenerator[Outcome, None]:
         """As `Client.detect_many`. Answers are given as they come, even while `pictures` is waiting."""
         refuse_single_picture(pictures)
-        query = make_query(model, Thresholds(score_threshold, iou_threshold, max_detections), masks)
+        thresholds = Thresholds(score_threshold, iou_threshold, max_detections)
+        query = make_query(model, thresholds, classes, tile_size, masks)
         max_batch = (await self.model_info(model)).max_batch
         with closing(Stream(self._session, query, max_batch, max_in_flight)) as stream:
             async with aclosing(_outcomes(stream, pictures, channel_order)) as outcomes:

@@ -4,7 +4,9 @@ from collections.abc import Generator, Iterable
 from contextlib import closing
 from typing import Literal, overload
 
+from boxwright_client.class_filter import Classes
 from boxwright_client.contract import Thresholds
+from boxwright_client.description import ModelDescription
 from boxwright_client.detections import Detections
 from boxwright_client.session import DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
 from boxwright_client.streaming import (
@@ -50,7 +52,14 @@ class Client:
         self._session.close()
 
     def model_info(self, model: str) -> ModelInfo:
-        return self._session.model_info(model, self._call())
+        return self.describe(model).info
+
+    def describe(self, model: str) -> ModelDescription:
+        return self._session.describe(model, self._call())
+
+    def models(self) -> list[ModelDescription]:
+        """Those that take pictures, by name."""
+        return self._session.models(self._call())
 
     def detect(
         self,
@@ -60,11 +69,18 @@ class Client:
         score_threshold: float = _DEFAULTS.score_threshold,
         iou_threshold: float = _DEFAULTS.iou_threshold,
         max_detections: int = _DEFAULTS.max_detections,
+        classes: Classes | None = None,
+        tile_size: int = 0,
         masks: bool = True,
         channel_order: ChannelOrder = "rgb",
     ) -> Detections:
-        """`picture` is a path, a file's bytes or a uint8 [H,W,3] array."""
-        query = make_query(model, Thresholds(score_threshold, iou_threshold, max_detections), masks)
+        """`picture` is a path, a file's bytes or a uint8 [H,W,3] array.
+
+        `classes` keeps only some labels: `["person", "car"]`, or `{"person": None, "car": 0.6}` to give one
+        its own score threshold. `tile_size` looks at a large picture in tiles of that many pixels a side.
+        """
+        thresholds = Thresholds(score_threshold, iou_threshold, max_detections)
+        query = make_query(model, thresholds, classes, tile_size, masks)
         payload = load_payload(picture, channel_order)
         return self._session.detect(query, [payload], self._call())[0]
 
@@ -77,6 +93,8 @@ class Client:
         score_threshold: float = ...,
         iou_threshold: float = ...,
         max_detections: int = ...,
+        classes: Classes | None = ...,
+        tile_size: int = ...,
         masks: bool = ...,
         channel_order: ChannelOrder = ...,
         max_in_flight: int = ...,
@@ -92,6 +110,8 @@ class Client:
         score_threshold: float = ...,
         iou_threshold: float = ...,
         max_detections: int = ...,
+        classes: Classes | None = ...,
+        tile_size: int = ...,
         masks: bool = ...,
         channel_order: ChannelOrder = ...,
         max_in_flight: int = ...,
@@ -106,6 +126,8 @@ class Client:
         score_threshold: float = _DEFAULTS.score_threshold,
         iou_threshold: float = _DEFAULTS.iou_threshold,
         max_detections: int = _DEFAULTS.max_detections,
+        classes: Classes | None = None,
+        tile_size: int = 0,
         masks: bool = True,
         channel_order: ChannelOrder = "rgb",
         max_in_flight: int = DEFAULT_IN_FLIGHT,
@@ -116,7 +138,8 @@ class Client:
         A bad picture raises `InvalidInputError` in its turn or, with `return_errors`, yields it.
         """
         refuse_single_picture(pictures)
-        query = make_query(model, Thresholds(score_threshold, iou_threshold, max_detections), masks)
+        thresholds = Thresholds(score_threshold, iou_threshold, max_detections)
+        query = make_query(model, thresholds, classes, tile_size, masks)
         max_batch = self.model_info(model).max_batch
         with closing(Stream(self._session, query, max_batch, max_in_flight)) as stream:
             for outcome in _outcomes(stream, pictures, channel_order):

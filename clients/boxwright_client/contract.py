@@ -1,8 +1,9 @@
 """What a served detector takes and returns. The backend and every client read it from here."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from boxwright_client.class_filter import parse_classes
 from boxwright_client.errors import InvalidInputError
 
 IMAGE = "image"
@@ -18,8 +19,39 @@ IMAGE_SIZE = "image_size"
 DET_MASKS = "det_masks"
 BOX_OUTPUTS = (NUM_DETS, DET_BOXES, DET_SCORES, DET_CLASSES, IMAGE_SIZE)
 
+DET_KEYPOINTS = "det_keypoints"
+DET_ORIENTED = "det_oriented"
+DET_SECOND_CLASSES = "det_second_classes"
+DET_SECOND_SCORES = "det_second_scores"
+
+
+class ObjectField(NamedTuple):
+    """An output that only some models have, with a value for each object."""
+
+    attribute: str  # of `Detections`
+    dtype: str
+    shape: tuple[int, ...]  # of one object's value; -1 is the model's to choose
+    json_key: str | None = None
+
+
+FIELDS = {
+    DET_KEYPOINTS: ObjectField("keypoints", "float32", (-1, 3), "keypoints"),
+    DET_ORIENTED: ObjectField("oriented_boxes", "float32", (5,), "oriented_box"),
+    DET_SECOND_CLASSES: ObjectField("second_class_ids", "int32", ()),
+    DET_SECOND_SCORES: ObjectField("second_scores", "float32", ()),
+}
+
+Task = Literal["detect", "segment", "pose", "oriented", "classify"]
+
+# Parameters of a model's config, each in JSON. Format 1 promises only the first.
 LABELS_PARAMETER = "labels"
+SECOND_LABELS_PARAMETER = "second_labels"
+TASK_PARAMETER = "task"
+INPUT_SIZE_PARAMETER = "input_size"  # the network's height and width
+
 MOST_DETECTIONS = 1000
+MOST_TILED_DETECTIONS = 10_000
+_TILE_SIZES = range(32, 65_537)
 
 # Triton and its tools attach these to requests by themselves.
 _TRITON_PARAMETERS = frozenset(
@@ -29,24 +61,48 @@ _TRITON_PREFIX = "triton_"
 
 
 class Thresholds(NamedTuple):
-    """The request parameters. A detection is kept when its score is above `score_threshold`."""
+    """A detection is kept when its score is above `score_threshold`."""
 
     score_threshold: float = 0.25
     iou_threshold: float = 0.7
     max_detections: int = 100
 
 
-def parse_thresholds(parameters: Mapping[str, object]) -> Thresholds:
-    """Check a request's parameters and fill in the defaults."""
-    defaults = Thresholds()
+_DEFAULTS = Thresholds()
+
+
+class Parameters(NamedTuple):
+    """A request's parameters, by their names on the wire and in the clients."""
+
+    score_threshold: float = _DEFAULTS.score_threshold
+    iou_threshold: float = _DEFAULTS.iou_threshold
+    max_detections: int = _DEFAULTS.max_detections
+    classes: str | None = None  # as `class_filter` reads it
+    tile_size: int = 0
+
+    @property
+    def thresholds(self) -> Thresholds:
+        return Thresholds(*self[:3])
+
+    def to_wire(self) -> dict[str, float | int | str]:
+        """Leaves out the features that are off, since an older server refuses their names."""
+        return {name: value for name, value in self._asdict().items() if value or name in Thresholds._fields}
+
+
+def parse_parameters(parameters: Mapping[str, object]) -> Parameters:
+    """Check a request's parameters and fill in the defaults. Only the server knows the model's labels."""
     for name in parameters:
-        if not (name in Thresholds._fields or name in _TRITON_PARAMETERS or name.startswith(_TRITON_PREFIX)):
-            known = ", ".join(Thresholds._fields)
+        if not (name in Parameters._fields or name in _TRITON_PARAMETERS or name.startswith(_TRITON_PREFIX)):
+            known = ", ".join(Parameters._fields)
             raise InvalidInputError(f"unknown parameter {name!r:.80}; the parameters are {known}")
-    return Thresholds(
-        _fraction("score_threshold", parameters.get("score_threshold", defaults.score_threshold)),
-        _fraction("iou_threshold", parameters.get("iou_threshold", defaults.iou_threshold)),
-        _count("max_detections", parameters.get("max_detections", defaults.max_detections)),
+    given = Parameters()._asdict() | dict(parameters)
+    tile_size = _tile_size(given["tile_size"])
+    return Parameters(
+        _fraction("score_threshold", given["score_threshold"]),
+        _fraction("iou_threshold", given["iou_threshold"]),
+        _max_detections(given["max_detections"], tile_size),
+        _classes(given["classes"]),
+        tile_size,
     )
 
 
@@ -56,8 +112,33 @@ def _fraction(name: str, value: object) -> float:
     return float(value)
 
 
-def _count(name: str, value: object) -> int:
-    in_range = isinstance(value, int | float) and 1 <= value <= MOST_DETECTIONS
-    if isinstance(value, int | float) and in_range and not isinstance(value, bool) and value == int(value):
+def _max_detections(value: object, tile_size: int) -> int:
+    most = MOST_TILED_DETECTIONS if tile_size else MOST_DETECTIONS
+    if (count := _whole(value)) is not None and 1 <= count <= most:
+        return count
+    with_tiles = "" if tile_size else f" (to {MOST_TILED_DETECTIONS} with tile_size)"
+    raise InvalidInputError(
+        f"max_detections must be a whole number from 1 to {most}{with_tiles}, not {value!r:.80}"
+    )
+
+
+def _tile_size(value: object) -> int:
+    if (size := _whole(value)) is not None and (size == 0 or size in _TILE_SIZES):
+        return size
+    sizes = f"{_TILE_SIZES[0]} to {_TILE_SIZES[-1]}"
+    raise InvalidInputError(f"tile_size must be 0, or a whole number from {sizes}, not {value!r:.80}")
+
+
+def _classes(value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise InvalidInputError(f"classes must be a string such as 'person,car=0.6', not {value!r:.80}")
+    parse_classes(value)
+    return value
+
+
+def _whole(value: object) -> int | None:
+    if isinstance(value, float) and value.is_integer():
         return int(value)
-    raise InvalidInputError(f"{name} must be a whole number from 1 to {MOST_DETECTIONS}, not {value!r:.80}")
+    return value if isinstance(value, int) and not isinstance(value, bool) else None

@@ -1,17 +1,23 @@
 """What was found in one picture."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from boxwright_client import oriented
+from boxwright_client.contract import FIELDS
 from boxwright_client.errors import BoxwrightError, InvalidInputError
 from boxwright_client.masks import Masks
 
 if TYPE_CHECKING:
     import supervision
+
+# The arrays that `Detections` may have, with the shape of one object's value.
+_OPTIONAL_SHAPES = {field.attribute: field.shape for field in FIELDS.values()} | {"track_ids": ()}
+_JSON_KEYS = {field.attribute: field.json_key for field in FIELDS.values() if field.json_key}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -25,6 +31,15 @@ class Detections:
     image_size: tuple[int, int]  # height, width
     masks: Masks | None = None
     model_version: str = ""
+    _: KW_ONLY
+    keypoints: NDArray[np.float32] | None = None  # [N,P,3]: x, y, confidence
+    oriented_boxes: NDArray[np.float32] | None = None  # [N,5]: centre x, y, width, height, angle in radians
+    # A second stage's best class: -1, 0 and "" for an object that it skipped.
+    second_class_ids: NDArray[np.int32] | None = None
+    second_scores: NDArray[np.float32] | None = None
+    second_labels: list[str] | None = None
+    track_ids: NDArray[np.int64] | None = None  # from 1, and 0 where there is no track yet
+    from_classifier: bool = False  # each row is then a class of the whole picture
 
     def __post_init__(self) -> None:
         count = len(self.labels)
@@ -33,15 +48,22 @@ class Detections:
             raise InvalidInputError(
                 f"{count} labels need as many boxes [N,4], scores [N] and class_ids [N], not {shapes}"
             )
-        if self.masks is not None and len(self.masks) != count:
-            raise InvalidInputError(f"{count} labels need {count} masks, not {len(self.masks)}")
+        for name, values in (("masks", self.masks), ("second_labels", self.second_labels)):
+            if values is not None and len(values) != count:
+                raise InvalidInputError(f"{count} labels need {count} {name}, not {len(values)}")
+        for name, array in self._optional_arrays().items():
+            wanted = (count, *_OPTIONAL_SHAPES[name])
+            if array.ndim != len(wanted) or any(
+                side not in (-1, found) for side, found in zip(wanted, array.shape, strict=True)
+            ):
+                raise InvalidInputError(f"{count} labels need {name} {list(wanted)}, not {list(array.shape)}")
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int | slice | Sequence[int] | NDArray[Any]) -> "Detections":
         rows = np.atleast_1d(np.arange(len(self))[index])
-        masks = self.masks
+        masks, second_labels = self.masks, self.second_labels
         return replace(
             self,
             boxes=self.boxes[rows],
@@ -49,6 +71,8 @@ class Detections:
             class_ids=self.class_ids[rows],
             labels=[self.labels[row] for row in rows],
             masks=None if masks is None else Masks((masks.counts[row] for row in rows), self.image_size),
+            second_labels=None if second_labels is None else [second_labels[row] for row in rows],
+            **{name: array[rows] for name, array in self._optional_arrays().items()},
         )
 
     def filter(self, *, labels: str | Collection[str] | None = None, min_score: float = 0.0) -> "Detections":
@@ -60,13 +84,22 @@ class Detections:
         return self[keep]
 
     def to_dicts(self) -> list[dict[str, Any]]:
-        """`box`, `score`, `class_id`, `label` and any `mask` of each object, ready for JSON."""
+        """`box`, `score`, `class_id`, `label` and whatever else each object has, ready for JSON."""
         columns = _decimals(self.boxes), _decimals(self.scores), self.class_ids.tolist(), self.labels
         objects = [
             {"box": box, "score": score, "class_id": class_id, "label": label}
             for box, score, class_id, label in zip(*columns, strict=True)
         ]
-        return self._with_masks(objects, "mask")
+        further = {
+            _JSON_KEYS[name]: _decimals(array)
+            for name, array in self._optional_arrays().items()
+            if name in _JSON_KEYS
+        }
+        if self.second_class_ids is not None:
+            further["second"] = self._second_dicts()
+        if self.track_ids is not None:
+            further["track_id"] = self.track_ids.tolist()
+        return _with_columns(objects, further | self._mask_column("mask"))
 
     def to_coco(
         self, image_id: int | str, category_ids: Mapping[int, int] | None = None
@@ -81,7 +114,12 @@ class Detections:
             {"image_id": image_id, "category_id": category, "bbox": box, "score": score}
             for category, box, score in zip(categories, _decimals(boxes), _decimals(self.scores), strict=True)
         ]
-        return [row for row in self._with_masks(results, "segmentation") if row["category_id"] is not None]
+        further = self._mask_column("segmentation")
+        if self.keypoints is not None:
+            further["keypoints"] = _decimals(self.keypoints.reshape(len(self), 3 * self.keypoints.shape[1]))
+        if self.oriented_boxes is not None:
+            further["oriented_box"] = _decimals(self.oriented_boxes)
+        return [row for row in _with_columns(results, further) if row["category_id"] is not None]
 
     def to_supervision(self) -> "supervision.Detections":
         """The same objects for the `supervision` package, which holds every mask at full size."""
@@ -89,19 +127,42 @@ class Detections:
             import supervision
         except ModuleNotFoundError as error:
             raise BoxwrightError("to_supervision needs a package: pip install supervision") from error
+        data: dict[str, Any] = {name: array.copy() for name, array in self._optional_arrays().items()}
+        data["class_name"] = np.array(self.labels, dtype=str)
+        if self.second_labels is not None:
+            data["second_labels"] = np.array(self.second_labels, dtype=str)
+        if self.oriented_boxes is not None:
+            data["xyxyxyxy"] = oriented.corners(self.oriented_boxes)  # where its annotators look
         return supervision.Detections(
             xyxy=self.boxes.copy(),
             mask=None if self.masks is None else np.asarray(self.masks),
             confidence=self.scores.copy(),
             class_id=self.class_ids.astype(int),
-            data={"class_name": np.array(self.labels, dtype=str)},
+            tracker_id=data.pop("track_ids", None),
+            data=data,
         )
 
-    def _with_masks(self, objects: list[dict[str, Any]], key: str) -> list[dict[str, Any]]:
-        if self.masks is not None:
-            for index, fields in enumerate(objects):
-                fields[key] = self.masks.to_coco(index)
-        return objects
+    def _optional_arrays(self) -> dict[str, Any]:
+        return {name: array for name in _OPTIONAL_SHAPES if (array := getattr(self, name)) is not None}
+
+    def _mask_column(self, key: str) -> dict[str, Any]:
+        return {} if self.masks is None else {key: list(map(self.masks.to_coco, range(len(self))))}
+
+    def _second_dicts(self) -> list[dict[str, Any] | None]:
+        if self.second_class_ids is None or self.second_scores is None or self.second_labels is None:
+            raise InvalidInputError("second_class_ids, second_scores and second_labels go together")
+        columns = self.second_class_ids.tolist(), self.second_labels, _decimals(self.second_scores)
+        return [
+            None if class_id < 0 else {"class_id": class_id, "label": label, "score": score}
+            for class_id, label, score in zip(*columns, strict=True)
+        ]
+
+
+def _with_columns(objects: list[dict[str, Any]], columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+    for key, values in columns.items():
+        for fields, value in zip(objects, values, strict=True):
+            fields[key] = value
+    return objects
 
 
 def _decimals(values: NDArray[np.float32]) -> Any:

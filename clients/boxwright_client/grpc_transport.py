@@ -57,8 +57,8 @@ class GrpcTransport:
 
     def infer(self, query: Query, tensor: InputTensor, call: Call) -> Reply:
         reply = _finish(self._infer, lambda: _infer_request(query, tensor), call)
-        names = (output.name for output in reply.outputs)
-        return Reply(reply.model_version, dict(zip(names, reply.raw_output_contents, strict=True)))
+        shapes = {output.name: output.shape for output in reply.outputs}
+        return Reply(reply.model_version, dict(zip(shapes, reply.raw_output_contents, strict=True)), shapes)
 
     def model_config(self, model: str, version: str, call: Call) -> ModelConfig:
         request = service_pb2.ModelConfigRequest(name=model, version=version)
@@ -93,7 +93,9 @@ def _read(path: str | PathLike[str] | None) -> bytes | None:
 def _infer_request(query: Query, tensor: InputTensor) -> bytes:
     request = service_pb2.ModelInferRequest(model_name=query.model)
     for name, value in query.parameters.items():
-        if isinstance(value, int):
+        if isinstance(value, str):
+            request.parameters[name].string_param = value
+        elif isinstance(value, int):
             request.parameters[name].int64_param = value
         else:
             request.parameters[name].double_param = value

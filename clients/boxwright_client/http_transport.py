@@ -47,7 +47,8 @@ class HttpTransport:
         for output in reply["outputs"]:
             end = start + output.get("parameters", {}).get("binary_data_size", 0)
             outputs[output["name"]], start = binary[start:end], end
-        return Reply(reply["model_version"], outputs)
+        shapes = {output["name"]: output["shape"] for output in reply["outputs"]}
+        return Reply(reply["model_version"], outputs, shapes)
 
     def model_config(self, model: str, version: str, call: Call) -> ModelConfig:
         config, _ = self._send(f"{_model_path(model, version)}/config", call)

@@ -1,6 +1,5 @@
 """What both clients do for one request: labels, retries, and errors that say what to do."""
 
-import json
 import math
 import random
 import time
@@ -10,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from boxwright_client import contract, wire
 from boxwright_client.connecting import open_transport
+from boxwright_client.description import ModelDescription, describe
 from boxwright_client.detections import Detections
 from boxwright_client.errors import (
     BoxwrightError,
@@ -20,7 +20,7 @@ from boxwright_client.errors import (
     ServerUnavailableError,
 )
 from boxwright_client.shared_frames import SharedFrames
-from boxwright_client.transport import Call, ModelInfo, Query, Tls
+from boxwright_client.transport import Call, Query, Tls
 
 DEFAULT_URL = "localhost:8001"
 DEFAULT_TIMEOUT_S = 60.0
@@ -36,9 +36,8 @@ _INFO_LIFETIME_S = 5.0
 _Result = TypeVar("_Result")
 
 
-class _Description(NamedTuple):
-    info: ModelInfo
-    versions: list[str]
+class _Remembered(NamedTuple):
+    description: ModelDescription
     expires: float
 
 
@@ -55,13 +54,16 @@ class Session:
         self._retries = retries
         self._transport = open_transport(url, tls)
         self._shared_frames = SharedFrames(self._transport) if shared_memory else None
-        self._descriptions: dict[tuple[str, str], _Description] = {}
+        self._descriptions: dict[tuple[str, str], _Remembered] = {}
         # The name and address of these are right, so their absence is a restart, and worth waiting out.
         self._answered: set[str] = set()
         self._closed = False
 
-    def model_info(self, model: str, call: Call) -> ModelInfo:
-        return self._retrying(lambda: self._describe(model, "", call).info, model, call)
+    def describe(self, model: str, call: Call) -> ModelDescription:
+        return self._retrying(lambda: self._describe(model, "", call), model, call)
+
+    def models(self, call: Call) -> list[ModelDescription]:
+        return self._retrying(lambda: self._served_models(call), "", call)
 
     def detect(self, query: Query, payloads: Sequence[wire.Payload], call: Call) -> list[Detections]:
         tensor = wire.input_tensor(payloads)
@@ -70,10 +72,18 @@ class Session:
         def attempt() -> list[Detections]:
             # Asked first, because a server that is draining answers this request and no later one.
             model = self._describe(query.model, "", call)
-            reply = sender.infer(query, tensor, call)
-            if model.versions != [reply.version]:
+            outputs = () if query.masks else [name for name in model.outputs if name != contract.DET_MASKS]
+            try:
+                reply = sender.infer(query._replace(outputs=outputs), tensor, call)
+            except InvalidInputError:
+                # A rebuild may have taken away an output that the request named.
+                self._descriptions = {} if outputs else self._descriptions
+                if self._describe(query.model, "", call).outputs == model.outputs:
+                    raise
+                return attempt()
+            if model.versions != (reply.version,):
                 model = self._describe(query.model, reply.version, call)
-            return wire.read_detections(reply, model.info.labels)
+            return wire.read_detections(reply, model)
 
         return self._retrying(attempt, query.model, call)
 
@@ -83,27 +93,31 @@ class Session:
             self._shared_frames.close()
         self._transport.close()
 
-    def _describe(self, model: str, version: str, call: Call) -> _Description:
+    def _describe(self, model: str, version: str, call: Call) -> ModelDescription:
         found = self._descriptions.get((model, version))
         now = time.monotonic()
         if found is None or now > found.expires:
-            found = self._fetch_description(model, version, call)
+            found = _Remembered(self._fetch_description(model, version, call), now + _INFO_LIFETIME_S)
             fresh = {key: entry for key, entry in self._descriptions.items() if entry.expires >= now}
             # Replaced whole, so that other threads need no lock.
             self._descriptions = {**fresh, (model, version): found}
             self._answered.add(model)
-        return found
+        return found.description
 
-    def _fetch_description(self, model: str, version: str, call: Call) -> _Description:
+    def _fetch_description(self, model: str, version: str, call: Call) -> ModelDescription:
         try:
             config = self._transport.model_config(model, version, call)
         except InvalidInputError as error:  # how older Tritons say it over HTTP
             raise ModelNotFoundError(str(error)) from error
-        labels = config.parameters.get(contract.LABELS_PARAMETER)
-        if labels is None or not set(contract.BOX_OUTPUTS) <= set(config.outputs):
-            raise ServerError(f"{model!r} takes tensors, not pictures: call it with tritonclient")
-        info = ModelInfo(tuple(json.loads(labels)), config.max_batch, contract.DET_MASKS in config.outputs)
-        return _Description(info, config.versions, time.monotonic() + _INFO_LIFETIME_S)
+        return describe(model, config)
+
+    def _served_models(self, call: Call) -> list[ModelDescription]:
+        """The names come from the statistics, because `serve` closes the repository's index to clients."""
+        served = []
+        for name in sorted(self._transport.model_names(call)):
+            with suppress(ModelNotFoundError, ServerError):  # an ensemble's step, or a `--tensors` model
+                served.append(self._describe(name, "", call))
+        return served
 
     def _retrying(self, attempt: Callable[[], _Result], model: str, call: Call) -> _Result:
         try:
@@ -125,13 +139,9 @@ class Session:
             ) from error
 
     def _name_hint(self, missing: str, call: Call) -> str:
-        """The names come from the statistics, because `serve` closes the repository's index to clients."""
         detectors = []
         with suppress(BoxwrightError):
-            for name in sorted(self._transport.model_names(call)):
-                with suppress(BoxwrightError):
-                    self._describe(name, "", call)
-                    detectors.append(name)
+            detectors = [model.name for model in self._served_models(call)]
         if missing in detectors:
             return " (it has the model now, so a server was starting or draining)"
         return f" (it serves {', '.join(detectors)})" if detectors else ""

@@ -66,13 +66,15 @@ class Query(NamedTuple):
     """What a request says besides its pictures. No `outputs` means all that the model has."""
 
     model: str
-    parameters: Mapping[str, float | int]
-    outputs: Sequence[str]
+    parameters: Mapping[str, float | int | str]
+    masks: bool = True
+    outputs: Sequence[str] = ()
 
 
 class Reply(NamedTuple):
     version: str
     outputs: dict[str, bytes]
+    shapes: dict[str, Sequence[int]]
 
 
 class Call:

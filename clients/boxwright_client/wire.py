@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxwright_client import contract
+from boxwright_client.class_filter import Classes, format_classes
+from boxwright_client.description import ModelDescription
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError, ServerError
 from boxwright_client.masks import Masks
@@ -30,12 +32,15 @@ class Payload(NamedTuple):
     frame_shape: tuple[int, ...] | None = None
 
 
-def make_query(model: str, thresholds: contract.Thresholds, masks: bool) -> Query:
-    given = {
+def make_query(
+    model: str, thresholds: contract.Thresholds, classes: Classes | None, tile_size: int, masks: bool
+) -> Query:
+    given = contract.Parameters(*thresholds, None if classes is None else format_classes(classes), tile_size)
+    plain = {
         name: value.item() if isinstance(value, np.generic) else value
-        for name, value in thresholds._asdict().items()
+        for name, value in given._asdict().items()
     }
-    return Query(model, contract.parse_thresholds(given)._asdict(), () if masks else contract.BOX_OUTPUTS)
+    return Query(model, contract.parse_parameters(plain).to_wire(), masks)
 
 
 def load_payload(picture: Picture, channel_order: ChannelOrder) -> Payload:
@@ -83,7 +88,7 @@ def input_tensor(payloads: Sequence[Payload]) -> InputTensor:
     return InputTensor(contract.IMAGE, "BYTES", (len(payloads), 1), parts)
 
 
-def read_detections(reply: Reply, labels: Sequence[str]) -> list[Detections]:
+def read_detections(reply: Reply, model: ModelDescription) -> list[Detections]:
     """Each result owns its arrays, so keeping one does not keep the reply."""
     outputs = reply.outputs
     counts = np.frombuffer(outputs[contract.NUM_DETS], np.int32).tolist()
@@ -92,26 +97,43 @@ def read_detections(reply: Reply, labels: Sequence[str]) -> list[Detections]:
     scores = np.frombuffer(outputs[contract.DET_SCORES], np.float32)
     class_ids = np.frombuffer(outputs[contract.DET_CLASSES], np.int32)
     masks = _split_strings(outputs[contract.DET_MASKS]) if contract.DET_MASKS in outputs else None
-    if class_ids.size and not 0 <= class_ids.min() <= class_ids.max() < len(labels):
-        raise ServerError(
-            f"the model gave a class that is not among its {len(labels)} labels; build it again"
+    fields = {
+        field.attribute: np.frombuffer(outputs[name], field.dtype).reshape(
+            len(scores), *reply.shapes[name][2:]
         )
+        for name, field in contract.FIELDS.items()
+        if name in outputs
+    }
     rows_each = len(scores) // len(counts)
     found = []
     for index, (count, (height, width)) in enumerate(zip(counts, sizes, strict=True)):
         rows = slice(index * rows_each, index * rows_each + count)
+        own: dict[str, Any] = {name: values[rows].copy() for name, values in fields.items()}
+        if "second_class_ids" in own:
+            own["second_labels"] = _labels_of(own["second_class_ids"], model.second_labels, skipped=-1)
         found.append(
             Detections(
                 boxes[rows].copy(),
                 scores[rows].copy(),
                 class_ids[rows].copy(),
-                [labels[class_id] for class_id in class_ids[rows].tolist()],
+                _labels_of(class_ids[rows], model.labels),
                 (height, width),
                 None if masks is None else Masks(masks[rows], (height, width)),
                 reply.version,
+                from_classifier=model.task == "classify",
+                **own,
             )
         )
     return found
+
+
+def _labels_of(class_ids: NDArray[np.int32], labels: Sequence[str], skipped: int | None = None) -> list[str]:
+    numbers = class_ids.tolist()
+    if not all(0 <= number < len(labels) or number == skipped for number in numbers):
+        raise ServerError(
+            f"the model gave a class that is not among its {len(labels)} labels; build it again"
+        )
+    return ["" if number == skipped else labels[number] for number in numbers]
 
 
 def _split_strings(tensor: bytes) -> list[bytes]:

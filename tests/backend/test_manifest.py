@@ -3,7 +3,7 @@ import json
 import pytest
 
 from boxwright.manifest import MANIFEST_FILE, read_manifest
-from boxwright_client.contract import Thresholds, parse_thresholds
+from boxwright_client.contract import Parameters, parse_parameters
 from boxwright_client.errors import BoxwrightError, InvalidInputError
 from tests.support.graphs import blob_detector
 
@@ -33,7 +33,7 @@ def test_a_bad_manifest_names_the_field(tmp_path, damage, message):
 
 def test_integers_and_tritons_own_parameters_are_accepted():
     parameters = {"score_threshold": 0, "max_detections": 5.0, "triton_enable_empty_final_response": True}
-    assert parse_thresholds(parameters) == Thresholds(0.0, 0.7, 5)
+    assert parse_parameters(parameters) == Parameters(0.0, 0.7, 5)
 
 
 @pytest.mark.parametrize(
@@ -51,4 +51,4 @@ def test_integers_and_tritons_own_parameters_are_accepted():
 )
 def test_a_bad_parameter_is_named(parameters):
     with pytest.raises(InvalidInputError, match=next(iter(parameters))):
-        parse_thresholds(parameters)
+        parse_parameters(parameters)

@@ -1,4 +1,4 @@
-"""Resizing and padding: the reference for `letterbox.cu`."""
+"""Resizing, then padding or cropping: the reference for `letterbox.cu`."""
 
 import cv2
 import numpy as np
@@ -8,15 +8,26 @@ from boxwright.geometry import place
 from boxwright.manifest import Recipe
 from boxwright.pictures import Pixels
 
+_OPENCV = {"bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
+_PILLOW = {"antialiased": Image.Resampling.BILINEAR, "antialiased_bicubic": Image.Resampling.BICUBIC}
+
 
 def letterbox(rgb: Pixels, recipe: Recipe) -> Pixels:
     placement = place(recipe, rgb.shape[0], rgb.shape[1])
-    size = (placement.width, placement.height)
-    if recipe.interpolation == "antialiased":
-        resized = np.asarray(Image.fromarray(rgb).resize(size, Image.Resampling.BILINEAR))
-    else:
-        method = cv2.INTER_CUBIC if recipe.interpolation == "bicubic" else cv2.INTER_LINEAR
-        resized = cv2.resize(rgb, size, interpolation=method)
     left, top, right, bottom = placement.window
+    if recipe.resize == "cover":
+        # Only the part that is kept, since a long thin picture would grow huge.
+        across, down = rgb.shape[1] / placement.width, rgb.shape[0] / placement.height
+        far = (
+            min((recipe.width - left) * across, rgb.shape[1]),
+            min((recipe.height - top) * down, rgb.shape[0]),
+        )
+        size, part = (recipe.width, recipe.height), (-left * across, -top * down, *far)
+        return np.asarray(Image.fromarray(rgb).resize(size, _PILLOW[recipe.interpolation], part))
+    size = (placement.width, placement.height)
+    if recipe.interpolation in _PILLOW:
+        resized = np.asarray(Image.fromarray(rgb).resize(size, _PILLOW[recipe.interpolation]))
+    else:
+        resized = cv2.resize(rgb, size, interpolation=_OPENCV[recipe.interpolation])
     margins = (top, recipe.height - bottom, left, recipe.width - right)
     return np.asarray(cv2.copyMakeBorder(resized, *margins, cv2.BORDER_CONSTANT, value=recipe.pad), np.uint8)

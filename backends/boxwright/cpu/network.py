@@ -12,7 +12,7 @@ from boxwright.cpu.roi_align import roi_align
 from boxwright.cpu.select import select
 from boxwright.manifest import PIXELS, WINDOW, Detector, Graph, Plan, RoiAlign, Select
 from boxwright.pictures import Pixels
-from boxwright_client.contract import Thresholds
+from boxwright.selection import Selection, for_step
 from boxwright_client.errors import BoxwrightError
 
 Arrays = dict[str, NDArray[Any]]
@@ -31,7 +31,7 @@ class CpuNetwork:
             if isinstance(step, Graph)
         }
 
-    def run(self, pixels: Pixels, windows: NDArray[np.float32], thresholds: Sequence[Thresholds]) -> Arrays:
+    def run(self, pixels: Pixels, windows: NDArray[np.float32], thresholds: Sequence[Selection]) -> Arrays:
         """Every tensor that passes between the steps, by name, with a batch axis."""
         # Image by image, because a batch outgrows the caches and runs slower on a CPU.
         singles = [
@@ -40,7 +40,7 @@ class CpuNetwork:
         return {name: np.concatenate([single[name] for single in singles]) for name in singles[0]}
 
     def run_one(
-        self, pixels: Pixels, window: Sequence[float] | NDArray[Any], thresholds: Thresholds
+        self, pixels: Pixels, window: Sequence[float] | NDArray[Any], thresholds: Selection
     ) -> Arrays:
         """The same for one [H,W,3] image. The tensors have a batch axis of one."""
         tensors: Arrays = {PIXELS: pixels[None], WINDOW: np.array([window], np.float32)}
@@ -58,8 +58,8 @@ class CpuNetwork:
         return tensors
 
 
-def _select(step: Select, candidates: NDArray[np.float32], request: Thresholds) -> NDArray[np.float32]:
-    rows = select(candidates, step.thresholds(request))
+def _select(step: Select, candidates: NDArray[np.float32], request: Selection) -> NDArray[np.float32]:
+    rows = select(candidates, for_step(step, request))
     kept = np.zeros((step.count, 6), np.float32)
     kept[: len(rows)] = candidates[rows]
     return kept

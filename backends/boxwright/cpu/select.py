@@ -1,44 +1,76 @@
-"""Thresholding and exact, greedy, per-class NMS: the reference for `select.cu`."""
+"""Thresholding and exact, per-class NMS: the reference for `select.cu`."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright_client.contract import Thresholds
+from boxwright.selection import MOST_ORIENTED_ROUNDS, ByClass, Selection
+from boxwright_client.oriented import prob_iou
+
+_Floats = NDArray[np.float32]
 
 
-def select(candidates: NDArray[np.float32], thresholds: Thresholds, nms: bool = True) -> NDArray[np.intp]:
-    """The row numbers to keep from [A,6] candidates, best first; of equal scores the earlier row wins.
+def select(
+    candidates: _Floats, selection: Selection, nms: bool = True, oriented_column: int = 0
+) -> NDArray[np.intp]:
+    """The row numbers to keep from [A,6+] candidates, best first; of equal scores the earlier row wins.
 
-    A row needs a score above the score threshold and finite values. It is dropped when its IoU with a
-    better kept row of its class is above the IoU threshold.
+    A row needs a score above its score threshold, and finite values. It is dropped when its IoU with a
+    better kept row of its class is above the IoU threshold. Where rows have an oriented box, from
+    `oriented_column` on, it is dropped when its ProbIoU with any better row of its class is, kept or not.
     """
-    rows = np.flatnonzero(candidates[:, 4] > np.float32(thresholds.score_threshold))
+    rows = np.flatnonzero(candidates[:, 4] > np.float32(selection.score_threshold))
     rows = rows[np.isfinite(candidates[rows]).all(axis=1)]
+    if isinstance(selection, ByClass):
+        scores = np.frombuffer(selection.class_scores, np.float32)
+        rows = rows[(candidates[rows, 5] >= 0) & (candidates[rows, 5] < len(scores))]
+        rows = rows[candidates[rows, 4] > scores[candidates[rows, 5].astype(np.intp)]]
     rows = rows[np.argsort(-candidates[rows, 4], kind="stable")]
     if not nms:
-        return np.asarray(rows[: thresholds.max_detections])
-    boxes, classes = candidates[rows, :4], candidates[rows, 5]
-    alive = np.ones(len(rows), bool)
+        return np.asarray(rows[: selection.max_detections])
+    if oriented_column:
+        boxes = candidates[rows, oriented_column : oriented_column + 5]
+        return np.asarray(rows[_fast_nms(boxes, candidates[rows, 5], selection)])
+    return np.asarray(rows[_greedy_nms(candidates[rows, :4], candidates[rows, 5], selection)])
+
+
+def has_non_finite(candidates: _Floats, selection: Selection) -> bool:
+    """Whether `select` leaves out a row that it might have kept, but for a NaN or an infinity."""
+    contenders = ~(candidates[:, 4] <= np.float32(selection.score_threshold))
+    return not np.isfinite(candidates[contenders]).all()
+
+
+def _greedy_nms(boxes: _Floats, classes: _Floats, selection: Selection) -> list[int]:
+    alive = np.ones(len(boxes), bool)
     kept: list[int] = []
-    while len(kept) < thresholds.max_detections and alive.any():
+    while len(kept) < selection.max_detections and alive.any():
         best = int(alive.argmax())
         kept.append(best)
         alive[best] = False
         rivals = np.flatnonzero(alive & (classes == classes[best]))
-        alive[rivals[_iou(boxes[best], boxes[rivals]) > np.float32(thresholds.iou_threshold)]] = False
-    return np.asarray(rows[kept])
+        alive[rivals[_iou(boxes[best], boxes[rivals]) > np.float32(selection.iou_threshold)]] = False
+    return kept
 
 
-def has_non_finite(candidates: NDArray[np.float32], thresholds: Thresholds) -> bool:
-    """Whether `select` leaves out a row that it might have kept, but for a NaN or an infinity."""
-    contenders = ~(candidates[:, 4] <= np.float32(thresholds.score_threshold))
-    return not np.isfinite(candidates[contenders]).all()
+def _fast_nms(boxes: _Floats, classes: _Floats, selection: Selection) -> list[int]:
+    """Ultralytics' rule, and so the one that these models' published scores rest on."""
+    alive = np.ones(len(boxes), bool)
+    kept: list[int] = []
+    for _ in range(MOST_ORIENTED_ROUNDS):
+        if len(kept) == selection.max_detections or not alive.any():
+            break
+        best = int(alive.argmax())
+        rivals = np.flatnonzero(classes == classes[best])
+        overlapping = rivals[prob_iou(boxes[best], boxes[rivals]) > np.float32(selection.iou_threshold)]
+        if not (overlapping < best).any():
+            kept.append(best)
+        alive[overlapping] = alive[best] = False
+    return kept
 
 
-def _iou(box: NDArray[np.float32], others: NDArray[np.float32]) -> NDArray[np.float32]:
+def _iou(box: _Floats, others: _Floats) -> _Floats:
     sides = np.maximum(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0)
     overlap = sides[:, 0] * sides[:, 1]
     areas = (others[:, 2] - others[:, 0]) * (others[:, 3] - others[:, 1])
     with np.errstate(divide="ignore", invalid="ignore"):  # two empty boxes give NaN, which suppresses nothing
-        iou: NDArray[np.float32] = overlap / ((box[2] - box[0]) * (box[3] - box[1]) + areas - overlap)
+        iou: _Floats = overlap / ((box[2] - box[0]) * (box[3] - box[1]) + areas - overlap)
     return iou

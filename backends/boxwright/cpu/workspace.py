@@ -14,12 +14,12 @@ from boxwright.cpu.masks import encode_masks
 from boxwright.cpu.network import CpuNetwork
 from boxwright.cpu.select import has_non_finite, select
 from boxwright.geometry import Placement, place
-from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Select
+from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, PIXELS, Manifest, Select
 from boxwright.pictures import Picture, decode
 from boxwright.refusal import RefusalError
+from boxwright.selection import Selection, for_step
 from boxwright.sizing import cpu_lanes
 from boxwright.workspace import Kept, Workspace
-from boxwright_client.contract import Thresholds
 
 
 def open_cpu_lanes(manifest: Manifest, folder: Path) -> Iterator["CpuWorkspace"]:
@@ -53,24 +53,24 @@ class CpuWorkspace(Workspace):
             del rgb  # so that only one decoded picture is held at a time
         return outcomes
 
-    def infer(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
+    def infer(self, placements: Sequence[Placement], thresholds: Sequence[Selection]) -> None:
         self._slots.update({spec.name: [] for spec in self.detector.outputs})
         with self._timed("network"):
             for slot, (placement, wanted) in enumerate(zip(placements, thresholds, strict=True)):
                 tensors = self._network.run_one(self._slots[PIXELS][slot], placement.window, wanted)
-                if any(has_non_finite(tensors[s.candidates][0], s.thresholds(wanted)) for s in self._selects):
+                if any(has_non_finite(tensors[s.candidates][0], for_step(s, wanted)) for s in self._selects):
                     self._non_finite.add(slot)
                 for spec in self.detector.outputs:
                     self._slots[spec.name].append(tensors[spec.name][0])
 
-    def select(self, thresholds: Sequence[Thresholds]) -> None:
+    def select(self, thresholds: Sequence[Selection]) -> None:
         self._kept = kept = []
         with self._timed("select"):
             for slot, (candidates, wanted) in enumerate(
                 zip(self._slots[CANDIDATES], thresholds, strict=True)
             ):
-                rows = select(candidates, wanted, self.detector.nms)
-                kept.append(np.column_stack([candidates[rows], rows.astype(np.float32)]))
+                rows = select(candidates, wanted, self.detector.nms, self.detector.oriented_column)
+                kept.append(np.insert(candidates[rows], CANDIDATE_COLUMNS, rows, axis=1))
                 if has_non_finite(candidates, wanted):
                     self._non_finite.add(slot)
         self.usage.count("non_finite_images", len(self._non_finite))

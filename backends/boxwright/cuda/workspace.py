@@ -25,9 +25,9 @@ from boxwright.geometry import Placement, place
 from boxwright.manifest import CANDIDATES, PIXELS, Manifest
 from boxwright.pictures import Picture, within_budget
 from boxwright.refusal import RefusalError
+from boxwright.selection import Selection
 from boxwright.usage import Usage
 from boxwright.workspace import Kept, Workspace
-from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
 
 # A batch under half full costs the GPU and Python much the same whatever it holds. One decodes while another
@@ -95,11 +95,11 @@ class CudaWorkspace(Workspace):
             self._letterbox.run(sources, run.start)
         return outcomes
 
-    def infer(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
+    def infer(self, placements: Sequence[Placement], thresholds: Sequence[Selection]) -> None:
         self._clock.begin("network")
         self.network.run(placements, thresholds)
 
-    def select(self, thresholds: Sequence[Thresholds]) -> None:
+    def select(self, thresholds: Sequence[Selection]) -> None:
         self._clock.begin("select")
         self._select.run(thresholds)
         self._clock.begin("")

@@ -30,7 +30,7 @@ def start_whole(
     pipeline: Pipeline, jobs: Sequence[Job], pictures: Sequence[Picture]
 ) -> Callable[[], list[Outcome]]:
     """As `Pipeline.start_batch`."""
-    finish = pipeline.start_batch(pictures, [job.thresholds for job in jobs], [job.masks for job in jobs])
+    finish = pipeline.start_batch(pictures, [job.selection for job in jobs], [job.masks for job in jobs])
     pipeline.workspace.usage.batch_sizes.append(len(jobs))
     return lambda: [_result(*each) if isinstance(each, Selected) else _refused(each) for each in finish()]
 
@@ -45,7 +45,7 @@ def _preprocess(workspace: Workspace, pictures: Sequence[Picture]) -> list[Outco
 
 def _engine(workspace: Workspace, jobs: Sequence[Job], placements: list[Placement]) -> list[Result]:
     _write(workspace, [workspace.detector.pixels], jobs)
-    workspace.infer(placements, [job.thresholds for job in jobs])
+    workspace.infer(placements, [job.selection for job in jobs])
     workspace.usage.batch_sizes.append(len(jobs))
     outputs = _read(workspace, [spec.name for spec in workspace.detector.outputs], len(jobs))
     return [Result(placement, tensors=own) for placement, own in zip(placements, outputs, strict=True)]
@@ -53,7 +53,7 @@ def _engine(workspace: Workspace, jobs: Sequence[Job], placements: list[Placemen
 
 def _postprocess(workspace: Workspace, jobs: Sequence[Job], placements: list[Placement]) -> list[Result]:
     _write(workspace, workspace.detector.outputs[:1], jobs)
-    workspace.select([job.thresholds for job in jobs])
+    workspace.select([job.selection for job in jobs])
     return list(map(_result, workspace.kept(), placements))
 
 

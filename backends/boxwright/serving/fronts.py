@@ -5,6 +5,7 @@ collect the results, so Triton's hops overlap the runner's work. A step that is 
 runner do its own stage alone, and returns real tensors.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
@@ -12,11 +13,11 @@ from typing import ClassVar
 import numpy as np
 
 from boxwright.found import Found, to_found
-from boxwright.manifest import CANDIDATES, PIXELS, Manifest, Stage, TensorSpec
+from boxwright.manifest import CANDIDATES, KEPT_COLUMNS, PIXELS, Manifest, Stage, TensorSpec
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Result
 from boxwright.serving import intake, replies, tokens
-from boxwright.serving.requests import Arrays, Reply, Request, read_thresholds
+from boxwright.serving.requests import Arrays, Options, Reply, Request, options_reader
 from boxwright.serving.runners import Runners, Work
 from boxwright.usage import Usage
 from boxwright.wiring import KEPT
@@ -39,6 +40,9 @@ class Front(ABC):
         self._runners = runners
         self._flat_outputs = flat_outputs
         self._keeps_results = False
+        self._read_options = options_reader(self._detector)
+        self._fields = self._detector.served_fields
+        self._kept_columns = KEPT_COLUMNS + sum(math.prod(field.shape) for field in self._fields)
 
     def handle(self, requests: Sequence[Request]) -> list[Reply]:
         batch = [self._work_or_refusal(request) for request in requests]
@@ -73,25 +77,22 @@ class Front(ABC):
         return outcome if isinstance(outcome, BoxwrightError) else self._reply(request, work, outcome)
 
     def _picture_work(self, request: Request, stage: Stage, masks: bool) -> Work:
-        thresholds = read_thresholds(request.parameters)
+        options = self._read_options(request.parameters)
         pictures = intake.read_pictures(request, self._serving.limits)
-        jobs = [Job(tokens.new_token(self._runners.device), stage, thresholds, masks) for _ in pictures]
+        jobs = [self._new_job(stage, options, masks) for _ in pictures]
         return Work(jobs, pictures, [job.token for job in jobs])
 
     def _tensor_work(self, request: Request, specs: Sequence[TensorSpec]) -> Work:
-        thresholds, device = read_thresholds(request.parameters), self._runners.device
-        jobs = [
-            Job(
-                tokens.new_token(device),
-                self.stage,
-                thresholds,
-                False,
-                size,
-                intake.read_tensors(request, specs, slot),
-            )
-            for slot, size in enumerate(intake.read_sizes(request, self._serving.limits))
-        ]
+        options = self._read_options(request.parameters)
+        jobs = []
+        for slot, size in enumerate(intake.read_sizes(request, self._serving.limits)):
+            jobs.append(job := self._new_job(self.stage, options, masks=False))
+            job.size, job.tensors = size, intake.read_tensors(request, specs, slot)
         return Work(jobs, (), [job.token for job in jobs])
+
+    def _new_job(self, stage: Stage, options: Options, masks: bool) -> Job:
+        token, (thresholds, class_scores, tile_size) = tokens.new_token(self._runners.device), options
+        return Job(token, stage, thresholds, masks, class_scores=class_scores, tile_size=tile_size)
 
     def _tensor_outputs(self, specs: Sequence[TensorSpec], results: Sequence[Result]) -> Arrays:
         return {
@@ -102,9 +103,12 @@ class Front(ABC):
         }
 
     def _found(self, results: Sequence[Result]) -> list[Found]:
-        found = [to_found(_kept(result), result.placement, result.masks) for result in results]
+        found = [to_found(self._kept(each), each.placement, each.masks, self._fields) for each in results]
         self.usage.count("detections", sum([len(each.scores) for each in found]))
         return found
+
+    def _kept(self, result: Result) -> Kept:
+        return np.frombuffer(result.kept, np.float32).reshape(-1, self._kept_columns)
 
 
 class Fused(Front):
@@ -178,7 +182,7 @@ class Postprocess(Front):
             return RefusalError("corrupt", f"the image does not decode to its {contract.IMAGE_SIZE}")
         outputs = replies.box_outputs(self._found(results))
         if self._detector.masks:
-            outputs[KEPT] = replies.pad_rows([_kept(result) for result in results])
+            outputs[KEPT] = replies.pad_rows([self._kept(result)[:, :KEPT_COLUMNS] for result in results])
         return outputs
 
 
@@ -201,7 +205,3 @@ class Masks(Front):
 FRONTS: dict[Stage, type[Front]] = {
     front.stage: front for front in (Fused, Preprocess, Engine, Postprocess, Masks)
 }
-
-
-def _kept(result: Result) -> Kept:
-    return np.frombuffer(result.kept, np.float32).reshape(-1, 7)

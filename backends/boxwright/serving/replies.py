@@ -32,6 +32,7 @@ def box_outputs(results: Sequence[Found]) -> dict[str, NDArray[Any]]:
         contract.DET_BOXES: pad_rows([found.boxes for found in results]),
         contract.DET_SCORES: pad_rows([found.scores for found in results]),
         contract.DET_CLASSES: pad_rows([found.class_ids for found in results]),
+        **{name: pad_rows([found.fields[name] for found in results]) for name in results[0].fields},
     }
 
 

@@ -1,15 +1,17 @@
 """A Triton request as the fronts see it, and what they give back."""
 
 import json
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, Protocol
 
 from numpy.typing import NDArray
 
+from boxwright.manifest import Detector
 from boxwright.refusal import RefusalError
+from boxwright.selection import class_scores_for
 from boxwright.usage import Usage
-from boxwright_client.contract import Thresholds, parse_thresholds
+from boxwright_client.contract import Thresholds, parse_parameters
 from boxwright_client.errors import BoxwrightError, InvalidInputError
 
 Arrays = dict[str, NDArray[Any]]
@@ -41,10 +43,26 @@ class Handler(Protocol):
     def close(self) -> None: ...
 
 
-@lru_cache(maxsize=256)
-def read_thresholds(parameters: str) -> Thresholds:
+class Options(NamedTuple):
+    """A request's parameters, as a `Job` takes them."""
+
+    thresholds: Thresholds
+    class_scores: bytes
+    tile_size: int
+
+
+def options_reader(detector: Detector) -> Callable[[str], Options]:
+    """For a request's `parameters`. Most clients send the same again and again."""
+    return lru_cache(maxsize=256)(partial(_read_options, detector))
+
+
+def _read_options(detector: Detector, text: str) -> Options:
     try:
-        return parse_thresholds(json.loads(parameters))
+        given = parse_parameters(json.loads(text))
+        scores = (
+            class_scores_for(given.classes, given.score_threshold, detector.labels) if given.classes else b""
+        )
+        return Options(given.thresholds, scores, given.tile_size)
     except InvalidInputError as error:
         raise RefusalError("parameter", str(error)) from None
     except ValueError:

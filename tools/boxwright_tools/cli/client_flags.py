@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from boxwright_client.contract import Thresholds, parse_thresholds
+from boxwright_client.contract import Parameters, parse_parameters
 from boxwright_client.errors import InvalidInputError
 from boxwright_tools.detecting.usage_error import UsageError
 
@@ -18,6 +18,20 @@ _PANEL = "Connection"
 
 Model = Annotated[str, typer.Argument(metavar="NAME", help="The served model.", show_default=False)]
 Iou = Annotated[float, typer.Option(min=0, max=1, help="NMS drops a box that overlaps a better one by more.")]
+MaxDetections = Annotated[
+    int, typer.Option(min=1, help="The most objects in a picture: up to 1,000, or 10,000 with --tile.")
+]
+Classes = Annotated[
+    str | None,
+    typer.Option(
+        metavar="LABEL[=SCORE],...",
+        help='Keep only these labels, each above its own score if it has one. Quote "a label, like this".',
+    ),
+]
+Tile = Annotated[
+    int,
+    typer.Option(metavar="PIXELS", min=0, help="Look at a large picture in tiles of this side. 0 is off."),
+]
 Url = Annotated[
     str,
     typer.Option(help="HOST:PORT for gRPC, or a grpcs://, http:// or https:// URL.", rich_help_panel=_PANEL),
@@ -42,10 +56,10 @@ def as_bad_parameter(kind: type[Exception] = UsageError) -> Iterator[None]:
         raise typer.BadParameter(str(error), param_hint=flag) from error
 
 
-def checked_thresholds(thresholds: Thresholds) -> Thresholds:
+def checked_parameters(parameters: Parameters) -> Parameters:
     """Typer's ranges let NaN through."""
     with as_bad_parameter(InvalidInputError):
-        return parse_thresholds(thresholds._asdict())
+        return parse_parameters(parameters._asdict())
 
 
 def connect(

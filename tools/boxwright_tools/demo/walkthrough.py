@@ -8,7 +8,7 @@ from typing import Literal
 
 from boxwright.manifest import Device
 from boxwright_client import Client
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.console import log
 from boxwright_tools.detecting.annotated import plan_targets
@@ -19,7 +19,7 @@ from boxwright_tools.server import running_server
 MODEL = "facebook/detr-resnet-50"
 _NAME = "detr"
 # DETR has no NMS, and its weaker queries repeat the stronger ones.
-_THRESHOLDS = Thresholds(score_threshold=0.7)
+_PARAMETERS = Parameters(score_threshold=0.7)
 
 
 def run_demo(images: Sequence[Path], output: Path, device: Device | Literal["auto"]) -> bool:
@@ -37,7 +37,7 @@ def run_demo(images: Sequence[Path], output: Path, device: Device | Literal["aut
         build_model(MODEL, _NAME, repo, BuildOptions(device=device, max_batch=1, instances={"": 1}))
         log.print("Starting Triton")
         with running_server(repo) as server, Client(server.grpc_url) as client:
-            succeeded = run(client, _NAME, inputs, _THRESHOLDS, Output(False, output, None, None))
+            succeeded = run(client, _NAME, inputs, _PARAMETERS, Output(False, output, None, None))
     if succeeded:
         log.print(f"Wrote {targets[0] if len(targets) == 1 else output}. To keep this model and serve it:")
         log.print(f"boxwright build {MODEL} --name {_NAME} && boxwright serve")

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rich.progress import Progress
 
 from boxwright_client import Client, Detections, InvalidInputError
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_tools.detecting.inputs import Source
 from boxwright_tools.detecting.video import Frame, Video
 
@@ -32,7 +32,7 @@ class Failure(NamedTuple):
 class Detecting:
     client: Client
     model: str
-    thresholds: Thresholds
+    parameters: Parameters
     masks: bool
     progress: Progress
 
@@ -49,7 +49,7 @@ class Detecting:
 
     @property
     def _options(self) -> dict[str, Any]:
-        return {**self.thresholds._asdict(), "masks": self.masks, "channel_order": "bgr"}
+        return {**self.parameters._asdict(), "masks": self.masks, "channel_order": "bgr"}
 
     def _pictures(self, sources: list[Source]) -> Iterator[Result | Failure]:
         paths = (source.path for source in sources)

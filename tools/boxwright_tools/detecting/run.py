@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from boxwright_client import Client, InvalidInputError
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_client.drawing import missing_characters
 from boxwright_tools.console import log
 from boxwright_tools.console.progress import progress_bar
@@ -30,7 +30,7 @@ class Output(NamedTuple):
         return "" if self.path is None else self.path.suffix.lower()
 
 
-def run(client: Client, model: str, words: Sequence[str], thresholds: Thresholds, output: Output) -> bool:
+def run(client: Client, model: str, words: Sequence[str], parameters: Parameters, output: Output) -> bool:
     """Whether every input gave its results."""
     sources, problems = find_sources(words)
     for problem in problems:
@@ -46,7 +46,7 @@ def run(client: Client, model: str, words: Sequence[str], thresholds: Thresholds
     with (
         _writer(output, targets, labels) as write,
         progress_bar() as progress,
-        closing(Detecting(client, model, thresholds, masks, progress).results(sources)) as results,
+        closing(Detecting(client, model, parameters, masks, progress).results(sources)) as results,
     ):
         failures = _report(results, write, output.as_json, live=sources[-1].kind == "live")
     return not problems and not failures

@@ -32,7 +32,8 @@ def model_config(name: str, version: int, manifest: Manifest) -> ModelConfig:
     config.name = name
     config.version_policy.specific.versions.append(version)
     if isinstance(manifest.model, Detector):
-        config.parameters[contract.LABELS_PARAMETER].string_value = json.dumps(manifest.model.labels)
+        for parameter, value in _description(manifest.model).items():
+            config.parameters[parameter].string_value = json.dumps(value)
     elif manifest.model.metadata:
         # Ultralytics' client reads this as a Python literal.
         config.parameters[METADATA_PARAMETER].string_value = repr(manifest.model.metadata)
@@ -52,6 +53,16 @@ def is_ensemble(manifest: Manifest) -> bool:
 def render(config: ModelConfig) -> bytes:
     text: str = text_format.MessageToString(config, use_short_repeated_primitives=True)
     return text.encode()
+
+
+def _description(detector: Detector) -> dict[str, object]:
+    second = detector.second_stage
+    return {
+        contract.LABELS_PARAMETER: detector.labels,
+        contract.TASK_PARAMETER: detector.task,
+        contract.INPUT_SIZE_PARAMETER: (detector.recipe.height, detector.recipe.width),
+        **({contract.SECOND_LABELS_PARAMETER: second.classifier.labels} if second else {}),
+    }
 
 
 def _python_model(name: str, version: int, manifest: Manifest, stage: Stage) -> ModelConfig:

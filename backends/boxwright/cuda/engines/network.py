@@ -15,7 +15,7 @@ from boxwright.cuda.memory import DeviceArray, PinnedArray
 from boxwright.cuda.stream import Stream
 from boxwright.geometry import Placement
 from boxwright.manifest import WINDOW, Detector, RoiAlign, Select
-from boxwright_client.contract import Thresholds
+from boxwright.selection import Selection
 from boxwright_client.errors import BoxwrightError
 
 Engines = Mapping[str, Engine]  # by their step's file
@@ -50,7 +50,7 @@ class CudaNetwork:
         self._reads_windows = any(WINDOW in each.inputs for each in engines.values())
         self._replays = [self._capture(size) for size in self._sizes]
 
-    def run(self, placements: Sequence[Placement], thresholds: Sequence[Thresholds]) -> None:
+    def run(self, placements: Sequence[Placement], thresholds: Sequence[Selection]) -> None:
         if self._reads_windows:
             windows = self._host_windows.array[: len(placements)]
             windows[:] = [placement.window for placement in placements]

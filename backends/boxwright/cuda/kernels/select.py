@@ -8,8 +8,9 @@ from boxwright.cuda.kernels.compiler import Kernel
 from boxwright.cuda.memory import DeviceArray, PinnedArray
 from boxwright.cuda.stream import Stream
 from boxwright.manifest import Select
+from boxwright.selection import Selection, for_step
 from boxwright.workspace import Kept
-from boxwright_client.contract import MOST_DETECTIONS, Thresholds
+from boxwright_client.contract import MOST_DETECTIONS
 
 _THRESHOLDS = np.dtype([("score", np.float32), ("iou", np.float32), ("max_detections", np.int32)])
 
@@ -30,7 +31,7 @@ class _Selector:
         flags: list[int] = self._summaries.array[:images, 1].tolist()
         return flags
 
-    def _set(self, thresholds: Sequence[Thresholds]) -> None:
+    def _set(self, thresholds: Sequence[Selection]) -> None:
         self._thresholds.array[: len(thresholds)] = list(thresholds)
 
 
@@ -41,7 +42,7 @@ class FinalSelect(_Selector):
         super().__init__(stream, candidates, nms)
         self._kept = PinnedArray((candidates.shape[0], MOST_DETECTIONS, 7), np.float32)
 
-    def run(self, thresholds: Sequence[Thresholds]) -> None:
+    def run(self, thresholds: Sequence[Selection]) -> None:
         self._set(thresholds)
         self._kernel.launch(
             (len(thresholds),), *self._inputs, self._kept, MOST_DETECTIONS, 7, self._summaries
@@ -62,8 +63,8 @@ class SelectStep(_Selector):
         self._step = step
         self._kept = tensors[step.output] = stream.zeros((candidates.shape[0], step.count, 6), np.float32)
 
-    def set_thresholds(self, requests: Sequence[Thresholds]) -> None:
-        self._set([self._step.thresholds(request) for request in requests])
+    def set_thresholds(self, requests: Sequence[Selection]) -> None:
+        self._set([for_step(self._step, request) for request in requests])
 
     def enqueue(self, batch: int) -> None:
         self._kernel.launch((batch,), *self._inputs, self._kept, self._step.count, 6, self._summaries)

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from boxwright_client.contract import MOST_DETECTIONS, Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_tools.cli import client_flags
 
-_DEFAULTS = Thresholds()
+_DEFAULTS = Parameters()
 
 
 def command(
@@ -24,9 +24,9 @@ def command(
         float, typer.Option(min=0, max=1, help="Keep what scores above this.")
     ] = _DEFAULTS.score_threshold,
     iou: client_flags.Iou = _DEFAULTS.iou_threshold,
-    max_detections: Annotated[
-        int, typer.Option(min=1, max=MOST_DETECTIONS, help="The most objects in a picture.")
-    ] = _DEFAULTS.max_detections,
+    max_detections: client_flags.MaxDetections = _DEFAULTS.max_detections,
+    classes: client_flags.Classes = None,
+    tile: client_flags.Tile = 0,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print a line of JSON for each picture or frame.")
     ] = False,
@@ -65,10 +65,10 @@ def command(
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     from boxwright_tools.detecting.run import Output, run
 
-    thresholds = client_flags.checked_thresholds(Thresholds(score, iou, max_detections))
+    parameters = client_flags.checked_parameters(Parameters(score, iou, max_detections, classes, tile))
     with (
         client_flags.connect(url, timeout, (tls_ca, tls_cert, tls_key), shared_memory) as client,
         client_flags.as_bad_parameter(),
     ):
-        if not run(client, name, inputs, thresholds, Output(as_json, output, font, annotations)):
+        if not run(client, name, inputs, parameters, Output(as_json, output, font, annotations)):
             raise typer.Exit(1)

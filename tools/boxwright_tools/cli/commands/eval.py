@@ -4,11 +4,11 @@ from typing import Annotated
 
 import typer
 
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_tools.cli import client_flags
 from boxwright_tools.console import out
 
-_DEFAULTS = Thresholds()
+_DEFAULTS = Parameters()
 
 
 def command(
@@ -33,7 +33,7 @@ def command(
     from boxwright_tools.evaluation import SCORE_THRESHOLD
     from boxwright_tools.evaluation.served_model import describe, score_served
 
-    thresholds = client_flags.checked_thresholds(Thresholds(SCORE_THRESHOLD, iou))
+    thresholds = client_flags.checked_parameters(Parameters(SCORE_THRESHOLD, iou)).thresholds
     with client_flags.connect(url, timeout, (tls_ca, tls_cert, tls_key)) as client:
         report = score_served(client, name, images, annotations, thresholds)
     out.print(json.dumps(report) if as_json else describe(report))
