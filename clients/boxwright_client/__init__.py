@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from boxwright_client.detections import Detections
     from boxwright_client.drawing import draw
     from boxwright_client.masks import Masks
+    from boxwright_client.tracking import Tracker
     from boxwright_client.transport import ModelInfo, Tls
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "ServerError",
     "ServerUnavailableError",
     "Tls",
+    "Tracker",
     "draw",
 ]
 
@@ -49,6 +51,7 @@ _MODULE_BY_NAME = {
     "ModelDescription": "description",
     "ModelInfo": "transport",
     "Tls": "transport",
+    "Tracker": "tracking",
     "draw": "drawing",
 }
 
