@@ -35,9 +35,8 @@ class Tracker:
         if confident is None:
             confident = detections.scores > 0.25
         alive = self._time - self._seen < 1
-        self._boxes, self._seen, self._classes, self._ids = (
-            values[alive] for values in (self._boxes, self._seen, self._classes, self._ids)
-        )
+        self._boxes, self._seen = self._boxes[alive], self._seen[alive]
+        self._classes, self._ids = self._classes[alive], self._ids[alive]
         ids = np.zeros(len(detections), np.int64)
         if len(self._ids) and len(ids):
             ours, theirs = self._boxes[:, None], detections.boxes[None]
