@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
 from boxwright_tools.console import printable
 from boxwright_tools.detecting.results import Result
@@ -23,11 +24,15 @@ def summary_line(result: Result) -> str:
 
 
 def json_line(result: Result) -> str:
-    height, width = result.found.image_size
     frame = {} if result.frame is None else {"frame": result.frame.number}
-    detections = result.found.to_dicts()
+    return json_record(result.source.name, result.found, **frame)
+
+
+def json_record(source: str, found: Detections, **place: float) -> str:
+    """One picture's object, which `boxwright web` answers with too. `place` says where a frame is."""
+    height, width = found.image_size
     return json.dumps(
-        {"source": result.source.name, **frame, "width": width, "height": height, "detections": detections}
+        {"source": source, **place, "width": width, "height": height, "detections": found.to_dicts()}
     )
 
 
