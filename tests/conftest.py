@@ -24,24 +24,45 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("a long check; run it with --slow")
-    if item.get_closest_marker("gpu"):
-        from boxwright.cuda.probe import find_gpus
-
-        try:
-            find_gpus()
-        except BoxwrightError as error:
-            pytest.skip(f"needs a GPU: {error}")
+    if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
+        pytest.skip(f"needs a GPU: {reason}")
 
 
-@pytest.fixture
-def no_gpu():
+def why_no_gpu():
     from boxwright.cuda.probe import find_gpus
 
     try:
         find_gpus()
-    except BoxwrightError:
+    except BoxwrightError as error:
+        return str(error)
+    return None
+
+
+@pytest.fixture
+def no_gpu():
+    if not why_no_gpu():
+        pytest.skip("is about machines with no GPU")
+
+
+@pytest.fixture
+def gpu():
+    """The machine's GPU, or else the emulator, which other processes do not see."""
+    if not why_no_gpu():
+        yield
         return
-    pytest.skip("is about machines with no GPU")
+    pytest.importorskip("cuda.bindings")
+    from tests.support.emulator import emulated_gpu
+
+    with emulated_gpu():
+        yield
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    """For models that run in this process."""
+    if request.param == "gpu":
+        request.getfixturevalue("gpu")
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -7,11 +7,6 @@ from boxwright.pipeline import open_pipeline
 from boxwright_tools.prepared import Prepared
 
 
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 @pytest.fixture
 def pipeline_of(device, tmp_path_factory):
     """Opens a prepared model in this process. Batches are small: each size takes a GPU seconds to load."""

@@ -22,8 +22,8 @@ from boxwright.cuda.memory import DeviceArray
 from boxwright.cuda.stream import Stream
 
 
-@pytest.fixture(scope="module")
-def stream():
+@pytest.fixture
+def stream(gpu):
     return Stream()
 
 
@@ -39,7 +39,6 @@ def test_every_kernel_compiles(source, capability):
     assert compiler.compile_source(source, capability).startswith(b"\x7fELF")
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "antialiased"])
 @pytest.mark.parametrize(
     "settings", [{}, {"resize": "stretch"}, {"placement": "top_left", "rounding": "down"}]
@@ -60,7 +59,6 @@ def test_letterbox_is_within_one_level_of_the_reference(stream, interpolation, s
         assert np.abs(canvas - letterbox(picture, recipe)).max() <= 1
 
 
-@pytest.mark.gpu
 def test_letterbox_takes_more_pictures_than_one_launch_holds(stream):
     recipe = Recipe(height=4, width=4)
     pictures = np.random.default_rng(0).integers(0, 256, (130, 4, 4, 3), np.uint8)
@@ -71,7 +69,6 @@ def test_letterbox_takes_more_pictures_than_one_launch_holds(stream):
     assert np.array_equal(stream.download(canvases), pictures)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("nms", [True, False])
 @pytest.mark.parametrize("count", [1, 37, 513, 8400])
 def test_select_keeps_the_same_rows_as_the_reference(stream, count, nms):
@@ -90,7 +87,6 @@ def test_select_keeps_the_same_rows_as_the_reference(stream, count, nms):
     assert selector.met_non_finite(len(settings)) == list(map(has_non_finite, candidates, thresholds))
 
 
-@pytest.mark.gpu
 def test_a_select_step_clears_the_rows_of_the_batch_before(stream):
     candidates = random_candidates(0, 90)[None]
     tensors = {"in": on_gpu(stream, candidates)}
@@ -106,7 +102,6 @@ def test_a_select_step_clears_the_rows_of_the_batch_before(stream):
     )
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float16, 4e-3)])
 def test_roi_align_agrees_with_the_reference(stream, dtype, tolerance):
     random = np.random.default_rng(0)
@@ -135,7 +130,6 @@ def check_masks(stream, kind, cases):
     assert found == [encode_masks(kind, MASK_RECIPE, *case) for case in cases]
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("kind", MASK_KINDS)
 def test_masks_are_the_same_text_as_the_references(stream, kind):
     cases = [
@@ -147,7 +141,6 @@ def test_masks_are_the_same_text_as_the_references(stream, kind):
     check_masks(stream, kind, [nothing_found])
 
 
-@pytest.mark.gpu
 def test_masks_that_outgrow_the_buffers_are_still_right(stream, monkeypatch):
     monkeypatch.setattr(masks, "_WORDS_AT_ONCE", 3000)
     monkeypatch.setattr(masks, "_FIRST_RUN_CAPACITY", 10)

@@ -1,0 +1,63 @@
+"""A GPU for machines that have none: the real kernels and the real `boxwright.cuda`, run on the CPU."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from boxwright.cuda.decoding import SWITCH_VARIABLE, decoder
+from boxwright.cuda.driver import cu
+from boxwright.cuda.engines import plans, tensorrt_api
+from boxwright.cuda.engines.plan_cache import CachedEngine
+from boxwright.cuda.kernels import compiler
+from tests.support.emulator.driver import Driver
+from tests.support.emulator.engines import TENSORRT, OnnxEngine
+from tests.support.emulator.kernels import compile_for_cpu
+from tests.support.programs import require
+
+
+@contextmanager
+def emulated_gpu():
+    """In this process only. A fault that nothing waited for fails on leaving."""
+    require("g++")
+    driver = Driver()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in dir(driver):
+            if name.startswith("cu"):
+                patch.setattr(cu, name, getattr(driver, name))
+        _replace_nvrtc(patch, driver)
+        _replace_tensorrt(patch, driver)
+        _replace_nvjpeg(patch)
+        yield driver
+        reported = driver.fault
+        driver.finish()
+        assert driver.fault == reported, driver.fault
+
+
+def _replace_nvrtc(patch, driver):
+    class Parameters(compiler._Parameters):
+        def __init__(self, arguments):
+            super().__init__(arguments)
+            driver.layouts[self.address] = self.fill.func.__self__.format
+
+    patch.setattr(compiler, "_Parameters", Parameters)
+    patch.setattr(compiler, "_load", lambda name, *_: compile_for_cpu(compiler.SOURCES / f"{name}.cu"))
+
+
+def _replace_tensorrt(patch, driver):
+    max_batches = {}
+
+    def ensure_engine(graph_file, max_batch, *_):
+        max_batches[graph_file] = max_batch
+        return CachedEngine(graph_file, None)
+
+    patch.setattr(tensorrt_api, "load_tensorrt", lambda: TENSORRT)
+    patch.setattr(plans, "ensure_engine", ensure_engine)
+    patch.setattr(plans, "load_engine", lambda file, _: OnnxEngine(driver, file, max_batches[file]))
+
+
+def _replace_nvjpeg(patch):
+    """Neither decoder takes any file, so all go through the host, and there is nothing to warm up."""
+    patch.setenv(SWITCH_VARIABLE, "off")
+    patch.setattr(decoder, "HybridJpeg", lambda *_: SimpleNamespace(decode=lambda _: {}, close=lambda: None))
+    patch.setattr(decoder.Decoder, "_warm_up", lambda *_: None)
