@@ -99,10 +99,12 @@ def test_the_wrong_family_is_refused_and_the_right_one_named(prepare):
         prepare(exports.yolov8(), family="yolov5")
 
 
-@pytest.mark.parametrize("task", ["pose", "obb"])
+@pytest.mark.parametrize("task", ["pose", "obb", "classify"])
 def test_other_tasks_are_not_mistaken_for_boxes(task, prepare):
-    with pytest.raises(BoxwrightError, match=f"task is {task}.*--tensors"):
-        prepare(exports.yolov8(exports.ULTRALYTICS | {"task": task}), family="yolov8")
+    metadata = exports.ULTRALYTICS | {"task": task, "kpt_shape": "[17, 3]"}
+
+    with pytest.raises(BoxwrightError, match=f"task.* {task}.*--tensors"):
+        prepare(exports.yolov8(metadata), family="yolov8")
 
 
 def test_yolov7_without_its_grid_is_told_how_to_export(prepare):

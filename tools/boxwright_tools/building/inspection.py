@@ -12,6 +12,7 @@ from boxwright_tools import families, tensors
 from boxwright_tools.building.from_source import tensorrt_problems
 from boxwright_tools.building.summary import (
     describe_batching,
+    describe_findings,
     describe_labels,
     describe_model,
     describe_recipe,
@@ -65,6 +66,7 @@ def _describe_family(found: families.Identified, options: SourceOptions) -> Iter
         yield line("labels", describe_labels(choose_labels(options.labels, found.labels, head.class_count)))
     else:
         yield line("labels", "none: build needs --labels")
+    yield describe_findings(head.fields, bool(head.prototypes), head.nms)
     yield describe_batching(batched)
     yield from _describe_tensorrt("as a detector", [model])
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from boxwright.manifest import Detector, Graph, Manifest, Plan, Recipe
+from boxwright.manifest import Detector, Field, Graph, Manifest, Plan, Recipe
+from boxwright_client import contract
 
 _LABELS_SHOWN = 4
 
@@ -17,9 +18,17 @@ def describe_model(manifest: Manifest) -> list[str]:
         line("family", manifest.provenance.family),
         *describe_recipe(model.recipe),
         line("labels", describe_labels(model.labels)),
-        line("finds", ("boxes and masks" if model.masks else "boxes") + (", with NMS" if model.nms else "")),
+        describe_findings(model.fields, bool(model.masks), model.nms),
         describe_batching(batched),
     ]
+
+
+def describe_findings(fields: Sequence[Field], masks: bool, nms: bool) -> str:
+    kinds = ["boxes", *["masks"] * masks]
+    for field in fields:
+        count = f"{field.shape[0]} " if field.geometry == "points" else ""
+        kinds.append(count + contract.FIELDS[field.output].attribute.replace("_", " "))
+    return line("finds", " and ".join(kinds) + ", with NMS" * nms)
 
 
 def describe_batching(batched: bool) -> str:

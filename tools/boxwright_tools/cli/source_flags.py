@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from boxwright_tools.prepared.source_options import SourceOptions
 
 _LARGEST_SIDE = 8192
+_TIMES = "[xX*,\N{MULTIPLICATION SIGN}]"
 
 
 class FamilyName(str, Enum):
@@ -82,6 +83,10 @@ Labels = Annotated[
 SkipChecks = Annotated[
     bool, typer.Option("--skip-checks", help="Trust the export's shapes, without trying it on photos.")
 ]
+Keypoints = Annotated[
+    str | None,
+    typer.Option(metavar="PxC", help="For a pose export that does not say: its points and their columns."),
+]
 Resize = Annotated[ResizeName | None, _recipe_option("Keep the picture's shape and pad it, or stretch it.")]
 Rounding = Annotated[RoundingName | None, _recipe_option("How the resized sides become whole pixels.")]
 Interpolation = Annotated[InterpolationName | None, _recipe_option("antialiased is Pillow's bilinear.")]
@@ -100,6 +105,8 @@ def source_options(
     tensors: bool = False,
     mask_rule: MaskRuleName | None = None,
     skip_checks: bool = False,
+    *,
+    keypoints: str | None = None,
     **recipe: Enum | str | None,
 ) -> "SourceOptions":
     from boxwright_tools.prepared.source_options import SourceOptions
@@ -117,11 +124,20 @@ def source_options(
         tensors=tensors,
         mask_rule=mask_rule.value if mask_rule else None,
         skip_checks=skip_checks,
+        keypoints=None if keypoints is None else _keypoints(keypoints),
     )
 
 
+def _keypoints(text: str) -> tuple[int, int]:
+    sides = re.fullmatch(rf"[\s\[]*([1-9][0-9]{{0,5}})\s*{_TIMES}\s*([23])[\s\]]*", text)
+    if sides is None:
+        message = "give the points, then 3 columns, or 2 if they have no confidence, as in 17x3"
+        raise typer.BadParameter(message, param_hint="--keypoints")
+    return int(sides[1]), int(sides[2])
+
+
 def _size(text: str) -> tuple[int, int]:
-    sides = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:[xX*,\N{MULTIPLICATION SIGN}]\s*([0-9]{1,9})\s*)?", text)
+    sides = re.fullmatch(rf"\s*([0-9]{{1,9}})\s*(?:{_TIMES}\s*([0-9]{{1,9}})\s*)?", text)
     height, width = (int(sides[1]), int(sides[2] or sides[1])) if sides else (0, 0)
     if not (0 < height <= _LARGEST_SIDE and 0 < width <= _LARGEST_SIDE):
         message = f"give height and width, each from 1 to {_LARGEST_SIDE}, as in 384x640"

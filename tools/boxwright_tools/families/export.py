@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from boxwright.manifest import Recipe
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.families.picture_input import SIDE_INPUTS, PictureInput
+from boxwright_tools.families.task import Task
 from boxwright_tools.graphs import editing, front
 from boxwright_tools.graphs.builder import PICK, GraphBuilder
 from boxwright_tools.graphs.nms import Cut
@@ -35,6 +36,7 @@ class Export:
     cut: Cut | None = None
     input_names: frozenset[str] = field(default_factory=frozenset)  # before the cut, which may drop some
     uncut: onnx.ModelProto | None = None  # only where there was a cut
+    task: Task = field(default_factory=Task)
 
     @property
     def outputs(self) -> list[str]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
+from boxwright.manifest import Field
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.families.export import Export
 from boxwright_tools.graphs.builder import HEAD, PICK, GraphBuilder
@@ -19,6 +20,8 @@ class Head(NamedTuple):
     nms: bool = True
     coefficients: str | None = None
     prototypes: str | None = None
+    fields: tuple[Field, ...] = ()
+    field_values: str | None = None  # [B,A,F]; `wrapping` joins it on to the candidates
 
 
 class HeadBuilder:

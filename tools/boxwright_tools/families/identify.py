@@ -22,6 +22,7 @@ from boxwright_tools.families.export_metadata import (
 from boxwright_tools.families.family import Family, Match
 from boxwright_tools.families.identified import Identified
 from boxwright_tools.families.picture_input import picture_input, take_floats
+from boxwright_tools.families.task import FLAGS_HINT, contradiction, stated_task
 from boxwright_tools.graphs.editing import all_nodes, copy_of
 from boxwright_tools.graphs.loading import metadata_of, normalised
 from boxwright_tools.graphs.nms import cut_nms, nms_nodes
@@ -55,6 +56,8 @@ def identify(model: onnx.ModelProto, options: SourceOptions, folder: Path | None
     asked = options.family or stated.family
     if asked:
         _named(asked)
+    if export.task.name != "detect":
+        _refuse_contradiction(export)
     matches = _matches(export, asked)
     trial = Trial(trial_photos(options.trial_images))
 
@@ -70,14 +73,20 @@ def identify(model: onnx.ModelProto, options: SourceOptions, folder: Path | None
     certain = [name for name, (_, match) in matches.items() if match.certain]
     chosen = asked or (certain[0] if len(certain) == 1 else None)
     if chosen not in matches:
+        if not matches and not is_undecoded(export.model):
+            _refuse_contradiction(export)
         raise _no_choice(export, asked, [attempt(reading(name)) for name in matches])
     found = reading(chosen, "--family" if options.family else stated.origin if asked else "")
     if found.family.caution and "std" not in {*stated.recipe, *options.recipe}:
         log.print(found.family.caution)
     outcome = attempt(found)
     if outcome.fault:
+        if not options.labels and FAMILIES[chosen] in yolo.WITH_FIELDS and not export.cut:
+            _refuse_contradiction(export)
         others = _passing([attempt(reading(name)) for name in matches if name != chosen])
         remedy = f"--family {others} passes the check" if others else "--skip-checks builds it all the same"
+        if not others and _leaves_task_open(export) and FAMILIES[chosen] in yolo.WITH_FIELDS:
+            remedy = f"{FLAGS_HINT}; {remedy}"
         raise BoxwrightError(f"as {chosen}, the model fails its check: {outcome.fault}; {remedy}")
     return outcome.reading
 
@@ -99,8 +108,26 @@ def _open_export(
     config = folder / INFER_CONFIG if folder and "image" in input_names else None
     stated = stated_in_infer_config(config) if config and config.is_file() else stated_in_metadata(metadata)
     size = stated_size(picture, metadata, options.size) or stated.size
-    export = Export(model, metadata, size or Family.size, picture, cut, input_names, uncut)
+    task = stated_task(metadata, options)
+    export = Export(model, metadata, size or Family.size, picture, cut, input_names, uncut, task)
     return export, stated, size is None
+
+
+def _refuse_contradiction(export: Export) -> None:
+    if export.task.width and yolo.has_own_nms(export):
+        raise BoxwrightError("the graph's NMS takes only boxes and scores; export the model without NMS")
+    if claim := contradiction(export.task, export.metadata, export.shapes):
+        raise BoxwrightError(f"{claim}, but the graph gives {_outputs(export)}; {_AS_IT_IS}")
+
+
+def _leaves_task_open(export: Export) -> bool:
+    is_lone_head = not export.cut and [len(shape) for shape in export.shapes] == [3]
+    return is_lone_head and not export.task.flag and "task" not in export.metadata
+
+
+def _outputs(export: Export) -> str:
+    pairs = zip(export.outputs, export.shapes, strict=True)
+    return ", ".join(f"{name} {list(shape)}" for name, shape in pairs)[:300]
 
 
 def _reading(
@@ -139,12 +166,13 @@ def _refuse_plugins(model: onnx.ModelProto) -> None:
 
 def _matches(export: Export, asked: str | None) -> _Matches:
     """A head may be transposed, but that is tried only if the export's own layout does not settle it."""
-    matches = {name: (export, match) for name, family in FAMILIES.items() if (match := family.match(export))}
+    able = {name: f for name, f in FAMILIES.items() if f in yolo.WITH_FIELDS or not export.task.width}
+    matches = {name: (export, match) for name, family in able.items() if (match := family.match(export))}
     settled = asked in matches or any(match.certain for _, match in matches.values())
     if settled or export.cut or len(export.shapes[0]) != 3 or not export.is_dense:
         return matches
     turned = export.transposed()
-    for name, family in FAMILIES.items():
+    for name, family in able.items():
         if name not in matches and (match := family.match(turned)):
             certain = match.certain and "names" in export.metadata
             matches[name] = turned, Match(f"{match.evidence}, once transposed", certain)
@@ -162,8 +190,7 @@ def _passing(outcomes: Sequence[Outcome]) -> str:
 
 
 def _no_choice(export: Export, asked: str | None, outcomes: Sequence[Outcome]) -> BoxwrightError:
-    pairs = zip(export.outputs, export.shapes, strict=True)
-    outputs = ", ".join(f"{name} {list(shape)}" for name, shape in pairs)[:300]
+    outputs = _outputs(export)
     if export.cut and export.cut.inputs:
         outputs = f"boxes and scores through {export.cut.operator}"
     start = f"the outputs ({outputs}) are not those of {asked}; " if asked else ""
@@ -176,4 +203,4 @@ def _no_choice(export: Export, asked: str | None, outcomes: Sequence[Outcome]) -
         return BoxwrightError(f"{lead} {outcomes[0].fault}; {_AS_IT_IS}")
     if is_undecoded(export.model) and (len(export.shapes) > 1 or len(export.shapes[0]) > 2):
         return BoxwrightError(f"{start}if this is a detector, {UNDECODED}; {_AS_IT_IS}")
-    return BoxwrightError(start + _AS_IT_IS)
+    return BoxwrightError(start + f"{FLAGS_HINT}; " * _leaves_task_open(export) + _AS_IT_IS)

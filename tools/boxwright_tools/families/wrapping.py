@@ -4,12 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from boxwright.manifest import (
     CANDIDATES,
     COEFFICIENTS,
     PROTOTYPES,
     Detector,
+    Field,
     Graph,
     Manifest,
     Provenance,
@@ -50,6 +52,7 @@ def wrap(found: Identified, labels_option: str | None, provenance: Provenance) -
         labels=labels,
         nms=head.nms,
         masks="prototypes" if head.prototypes else None,
+        fields=head.fields,
     )
     manifest = Manifest(model=detector, precision=stored_precision(model), provenance=provenance)
     return Prepared(manifest, {GRAPH_FILE: model}, checked=bool(found.notes))
@@ -66,7 +69,8 @@ def with_head(found: Identified) -> tuple[onnx.ModelProto, Head]:
     model = found.export.with_front(found.recipe)
     builder = HeadBuilder(found.export, model)
     head = _corrected(builder, found.family.head(builder), found.corrections)
-    results = {CANDIDATES: head.candidates, COEFFICIENTS: head.coefficients, PROTOTYPES: head.prototypes}
+    candidates = builder.exact.concat([head.candidates, *filter(None, [head.field_values])], 2)
+    results = {CANDIDATES: candidates, COEFFICIENTS: head.coefficients, PROTOTYPES: head.prototypes}
     names = {builder.exact.op("Identity", tensor): name for name, tensor in results.items() if tensor}
     editing.rename(model, names | {name: f"export/{name}" for name in names.values()})
     editing.keep_outputs(model, names.values())
@@ -90,4 +94,15 @@ def _corrected(builder: HeadBuilder, head: Head, corrections: frozenset[Correcti
         boxes = exact.op("Gather", boxes, exact.integers(1, 0, 3, 2), axis=2)
     if Correction.FRACTIONS in corrections:
         boxes = exact.op("Mul", boxes, np.array(builder.export.size[::-1] * 2, np.float32))
+        if head.field_values:
+            scales = np.concatenate([_pixels_in(field, builder.export.size) for field in head.fields])
+            head = head._replace(field_values=exact.op("Mul", head.field_values, scales))
     return head._replace(candidates=exact.concat([boxes, exact.slice(head.candidates, 2, 4, 6)], 2))
+
+
+def _pixels_in(field: Field, size: tuple[int, int]) -> NDArray[np.float32]:
+    """What takes each of a field's columns from fractions of the input to pixels."""
+    scales = np.ones(field.shape, np.float32)
+    if pairs := {"none": 0, "points": 1, "oriented_box": 2}[field.geometry]:
+        scales[..., : 2 * pairs] = size[::-1] * pairs
+    return scales.ravel()

@@ -2,21 +2,17 @@
 
 import numpy as np
 
-from boxwright_client.errors import BoxwrightError
 from boxwright_tools.families.export import Export
 from boxwright_tools.families.family import Family, Match
+from boxwright_tools.families.field_heads import FIELD_HEADS
 from boxwright_tools.families.head import Head, HeadBuilder
+from boxwright_tools.families.task import RANKED_WIDTH
 from boxwright_tools.prepared.labels import embedded_labels
-
-_RANKED_WIDTH = 6
 
 
 def from_ultralytics(export: Export) -> bool:
-    """Whether the Ultralytics package wrote this. Its tasks other than boxes and masks are refused."""
-    task = export.metadata.get("task")
-    if task in ("pose", "obb", "classify"):
-        raise BoxwrightError(f"this model's task is {task}, not boxes or masks; --tensors serves it as it is")
-    return task in ("detect", "segment")
+    """Whether the Ultralytics package wrote this."""
+    return export.metadata.get("task") in ("detect", "segment", "pose", "obb", "classify")
 
 
 def is_ultralytics_rtdetr(export: Export) -> bool:
@@ -43,6 +39,18 @@ def mask_channels(export: Export) -> int:
     return shapes[1][1] if len(shapes) == 2 and len(shapes[1]) == 4 else 0
 
 
+def _further_width(export: Export) -> int:
+    """How many values follow a candidate's classes: its fields, or its mask's coefficients."""
+    return export.task.width or mask_channels(export)
+
+
+def _with_further(head: HeadBuilder, boxes_alone: Head, values: str) -> Head:
+    """`values` are those further ones, [B,A,width]."""
+    if with_fields := FIELD_HEADS.get(head.export.task.name):
+        return with_fields(head, boxes_alone, values)
+    return boxes_alone._replace(coefficients=values, prototypes=head.export.outputs[1])
+
+
 def _columns(export: Export) -> str:
     """YOLOv9's dual head predicts from its second branch; the first only helps training."""
     twins = len(export.outputs) > 1 and export.shapes[0] == export.shapes[1]
@@ -59,14 +67,14 @@ def _match_columns(export: Export) -> Match | None:
         return match_own_nms(export)
     shape = export.shapes[0]
     stock = from_ultralytics(export)
-    if len(shape) != 3 or shape[1] <= 4 + mask_channels(export) or is_ultralytics_rtdetr(export):
+    if len(shape) != 3 or shape[1] <= 4 + _further_width(export) or is_ultralytics_rtdetr(export):
         return None
     if _has_a_row_for_each_cell(export):
         return None
     if (
         stock
         and export.metadata.get("end2end") != "True"
-        and shape[2] > _RANKED_WIDTH + mask_channels(export)
+        and shape[2] > RANKED_WIDTH + _further_width(export)
     ):
         return Match(f"Ultralytics' metadata, and a raw head {list(shape)}", certain=True)
     if not stock and export.strides_for(shape[2]):
@@ -79,7 +87,7 @@ def _columns_head(head: HeadBuilder) -> Head:
     if has_own_nms(export):
         return head.before_nms()
     columns, height = _columns(export), export.shapes[0][1]
-    classes_end = height - mask_channels(export)
+    classes_end = height - _further_width(export)
     boxes = head.part(columns, 1, 0, 4)
     corners = boxes if _gives_corners(export) else head.corners(boxes, 1)
     candidates = head.candidates(
@@ -87,8 +95,8 @@ def _columns_head(head: HeadBuilder) -> Head:
     )
     if classes_end == height:
         return Head(candidates, classes_end - 4)
-    coefficients = head.pick.transpose(head.part(columns, 1, classes_end, height), 0, 2, 1)
-    return Head(candidates, classes_end - 4, True, coefficients, export.outputs[1])
+    further = head.pick.transpose(head.part(columns, 1, classes_end, height), 0, 2, 1)
+    return _with_further(head, Head(candidates, classes_end - 4), further)
 
 
 def _gives_corners(export: Export) -> bool:
@@ -104,19 +112,20 @@ def _gives_corners(export: Export) -> bool:
 
 def _match_ranked(export: Export) -> Match | None:
     shape = export.shapes[0]
-    if export.cut or shape[2:] != (_RANKED_WIDTH + mask_channels(export),) or is_ultralytics_rtdetr(export):
+    if export.cut or shape[2:] != (RANKED_WIDTH + _further_width(export),) or is_ultralytics_rtdetr(export):
         return None
     if from_ultralytics(export):
         # A transposed raw head of two classes has six columns too, but its last is a score.
         if _has_a_row_for_each_cell(export) and export.is_dense and not _holds_class_ids(export):
             return None
         return Match(f"Ultralytics' metadata, and an end-to-end head {list(shape)}", certain=True)
-    return Match(f"{list(shape)} has a box, a score and a class in each row")
+    flagged = bool(export.task.flag) and not export.is_dense
+    return Match(f"{list(shape)} has a box, a score and a class in each row", certain=flagged)
 
 
 def _holds_class_ids(export: Export) -> bool:
     """Whole numbers; but scores that are all 0 are whole too, and then two names mean two scores."""
-    last = export.sample(export.outputs[0])[:, _RANKED_WIDTH - 1]
+    last = export.sample(export.outputs[0])[:, RANKED_WIDTH - 1]
     two_names = len(embedded_labels(export.metadata) or ()) == 2
     return not (last % 1).any() and bool(last.any() or not two_names)
 
@@ -126,12 +135,13 @@ def _ranked_head(head: HeadBuilder) -> Head:
     rows, width = export.outputs[0], export.shapes[0][2]
     # A row for each cell, as DeepStream-Yolo gives, has been through no selection yet.
     nms = export.is_dense
-    if width == _RANKED_WIDTH:
+    if width == RANKED_WIDTH:
         return Head(rows, head.ranked_class_count(), nms)
     candidates = head.candidates(head.part(rows, 2, 0, 4), head.part(rows, 2, 4, 5), head.part(rows, 2, 5, 6))
-    coefficients = head.part(rows, 2, _RANKED_WIDTH, width)
-    return Head(candidates, head.ranked_class_count(), nms, coefficients, export.outputs[1])
+    further = head.part(rows, 2, RANKED_WIDTH, width)
+    return _with_further(head, Head(candidates, head.ranked_class_count(), nms), further)
 
 
 YOLOV8 = Family("yolov8", _match_columns, _columns_head, recipe={})
 YOLO_E2E = Family("yolo-e2e", _match_ranked, _ranked_head, recipe={})
+WITH_FIELDS = (YOLOV8, YOLO_E2E)

@@ -74,16 +74,18 @@ def _made_by(producers: _Producers, tensor: str, op_type: str) -> onnx.NodeProto
 def _end_at_raw_head(model: onnx.ModelProto, nms: onnx.NodeProto, producers: _Producers) -> None:
     """Ultralytics filters each image by score before its NMS, so the cut must come earlier."""
     filtered = _after(model, "NonZero")
-    heads = [
-        node.output[0]
+    joins = [
+        node
         for node in model.graph.node
         if node.op_type == "Concat"
         and node.output[0] not in filtered
         and any(_made_by(producers, name, "Sigmoid") for name in node.input)
     ]
-    if not heads:
+    if not joins:
         raise _cannot_cut(nms, "its boxes are filtered first")
-    # Mask coefficients may be joined on in a second step.
+    # Keypoints are joined with their confidences too, but along another axis.
+    heads = [node.output[0] for node in sorted(joins, key=lambda node: attribute(node, "axis") == 1)]
+    # Mask coefficients and keypoints may be joined on in a second step.
     heads += [n.output[0] for n in model.graph.node if n.op_type == "Concat" and n.input[0] == heads[-1]]
     others = [output.name for output in model.graph.output if output.name not in filtered]
     editing.keep_outputs(model, [heads[-1], *others])

@@ -5,6 +5,7 @@ from typing import Literal
 
 import onnx
 
+from boxwright.manifest import Detector
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import families, maskrcnn, paddle, tensors
 from boxwright_tools.console import log
@@ -22,6 +23,9 @@ _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt")
 def prepare(source: str, options: SourceOptions) -> Prepared:
     """A detector's graphs come back in FP32, unless the export was already quantised."""
     prepared = _prepare_by_kind(source, options)
+    model = prepared.manifest.model
+    if options.keypoints and not (isinstance(model, Detector) and model.fields):
+        raise BoxwrightError("--keypoints is for a YOLO head in an ONNX file, built without --tensors")
     return maskrcnn.with_mask_rule(prepared, options.mask_rule) if options.mask_rule else prepared
 
 

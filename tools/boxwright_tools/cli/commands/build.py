@@ -38,6 +38,7 @@ def command(
     family: source_flags.Family = None,
     size: source_flags.Size = None,
     labels: source_flags.Labels = None,
+    keypoints: source_flags.Keypoints = None,
     skip_checks: source_flags.SkipChecks = False,
     tensors: Annotated[
         bool, typer.Option("--tensors", help="Serve it unchanged: tensors in and out.")
@@ -105,6 +106,7 @@ def command(
             tensors,
             mask_rule,
             skip_checks,
+            keypoints=keypoints,
             resize=resize,
             rounding=rounding,
             interpolation=interpolation,

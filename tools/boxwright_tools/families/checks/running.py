@@ -13,7 +13,7 @@ from boxwright.manifest import PIXELS, WINDOW, Recipe
 from boxwright.pictures import Pixels
 from boxwright_tools.graphs.tracing import open_quietly, run_error
 
-Rows = NDArray[np.float32]  # [A,6], as the manifest's CANDIDATES
+Rows = NDArray[np.float32]  # [A,6+F], as the manifest's CANDIDATES
 
 
 class Canvas(NamedTuple):

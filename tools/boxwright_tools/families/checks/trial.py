@@ -12,6 +12,7 @@ from boxwright.pictures import Pixels
 from boxwright_client.contract import Thresholds
 from boxwright_tools.families.checks import comparison, plausibility
 from boxwright_tools.families.checks.fault import ReadingError
+from boxwright_tools.families.checks.field_values import check_fields
 from boxwright_tools.families.checks.movement import follows_picture
 from boxwright_tools.families.checks.original import Answer, Original
 from boxwright_tools.families.checks.running import Canvas, GraphRunner, Rows, canvas_of
@@ -73,6 +74,7 @@ class Trial:
         axes_known = stock or follows_picture(candidates, clearest, reading.recipe, dense)
         compared = [_compare_with_original(reading, canvases, runs, axes_known)] if export.cut else []
         plausibility.check_spread(rows, export.size, dense)
+        check_fields(rows, head.fields)
         if not head.nms and not export.states_family:
             plausibility.check_duplicates(runs)
 

@@ -1,0 +1,70 @@
+"""What an export gives beside boxes, as its metadata or the user states it. Shapes alone never tell."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from boxwright_client import contract
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.prepared.labels import embedded_labels
+from boxwright_tools.prepared.source_options import SourceOptions
+
+FLAGS_HINT = "a model with keypoints needs --keypoints"
+RANKED_WIDTH = 6  # a box, a score and a class
+_KEYPOINT_SHAPE = re.compile(r"\s*[\[(]\s*([1-9][0-9]{0,5})\s*,\s*([23])\s*[\])]\s*")
+
+
+class Task(NamedTuple):
+    name: contract.Task = "detect"
+    shape: tuple[int, ...] = ()  # of the values that follow each candidate's classes
+    flag: str = ""  # as the user gave it, where it is not from the metadata
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape) if self.shape else 0
+
+
+def stated_task(metadata: Mapping[str, str], options: SourceOptions) -> Task:
+    """The flags win, so that wrong metadata can be put right."""
+    if options.keypoints:
+        return Task("pose", options.keypoints, "--keypoints {}x{}".format(*options.keypoints))
+    task = metadata.get("task")
+    if task == "pose":
+        return Task("pose", _keypoint_shape(metadata.get("kpt_shape")))
+    if task in ("obb", "classify"):
+        raise BoxwrightError(f"this model's task is {task}, not boxes or masks; --tensors serves it as it is")
+    return Task()
+
+
+def contradiction(task: Task, metadata: Mapping[str, str], shapes: Sequence[tuple[int, ...]]) -> str | None:
+    """What was stated and the head that this means, if no output is such a head."""
+    if not task.flag and metadata.get("task") not in ("detect", "segment", "pose"):
+        return None
+    metadata = {} if task.flag else metadata
+    masks = next((shape[1] for shape in shapes[1:] if len(shape) == 4), 0)
+    if metadata.get("task") == "segment" and not masks:
+        return "its metadata says task segment, which needs an output of prototypes"
+    further = task.width or masks
+    classes = len(embedded_labels(metadata) or ())
+    sides = shapes[0][1:] if len(shapes[0]) == 3 else ()
+    is_ranked = sides[1:] == (RANKED_WIDTH + further,)
+    is_raw = 4 + classes + further in sides if classes else bool(sides) and min(sides) > 4 + further
+    ranked = f"[B,K,{RANKED_WIDTH + further}]"
+    if metadata.get("end2end") == "True":
+        expected = "" if is_ranked else ranked
+    else:
+        raw = f"[B,{4 + classes + further if classes else f'{4 + further}+classes'},A]"
+        expected = "" if is_raw or is_ranked else f"{raw} or {ranked}"
+    said = [f"{key} {metadata[key]:.40}" for key in ("task", "kpt_shape", "end2end") if key in metadata]
+    said += [f"{classes} class {'name' if classes == 1 else 'names'}"] * bool(classes)
+    statement = task.flag or f"its metadata ({', '.join(said)})"
+    return f"{statement} means an output {expected}" if expected else None
+
+
+def _keypoint_shape(text: str | None) -> tuple[int, int]:
+    sides = _KEYPOINT_SHAPE.fullmatch(text or "")
+    if sides is None:
+        found = "no kpt_shape" if text is None else f"a kpt_shape of {text!r:.40}, not [points, 2 or 3]"
+        raise BoxwrightError(f"the metadata says task pose, with {found}; give --keypoints, as in 17x3")
+    return int(sides[1]), int(sides[2])
