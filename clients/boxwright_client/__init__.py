@@ -24,11 +24,14 @@ if TYPE_CHECKING:
     from boxwright_client.masks import Masks
     from boxwright_client.tracking import Tracker
     from boxwright_client.transport import ModelInfo, Tls
+    from boxwright_client.video.frames import DamagedVideoError, SourceStatistics, VideoFrame
+    from boxwright_client.video.run import VideoRun
 
 __all__ = [
     "AsyncClient",
     "BoxwrightError",
     "Client",
+    "DamagedVideoError",
     "Detections",
     "InvalidInputError",
     "Masks",
@@ -38,20 +41,27 @@ __all__ = [
     "RequestTimeoutError",
     "ServerError",
     "ServerUnavailableError",
+    "SourceStatistics",
     "Tls",
     "Tracker",
+    "VideoFrame",
+    "VideoRun",
     "draw",
 ]
 
 _MODULE_BY_NAME = {
     "AsyncClient": "async_client",
     "Client": "client",
+    "DamagedVideoError": "video.frames",
     "Detections": "detections",
     "Masks": "masks",
     "ModelDescription": "description",
     "ModelInfo": "transport",
+    "SourceStatistics": "video.frames",
     "Tls": "transport",
     "Tracker": "tracking",
+    "VideoFrame": "video.frames",
+    "VideoRun": "video.run",
     "draw": "drawing",
 }
 

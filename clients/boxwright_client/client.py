@@ -1,13 +1,15 @@
 """The synchronous client."""
 
+import math
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from typing import Literal, overload
+from typing import TYPE_CHECKING, Literal, overload
 
 from boxwright_client.class_filter import Classes
 from boxwright_client.contract import Thresholds
 from boxwright_client.description import ModelDescription
 from boxwright_client.detections import Detections
+from boxwright_client.errors import InvalidInputError
 from boxwright_client.session import DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
 from boxwright_client.streaming import (
     DEFAULT_IN_FLIGHT,
@@ -18,7 +20,11 @@ from boxwright_client.streaming import (
     refuse_single_picture,
 )
 from boxwright_client.transport import Call, ModelInfo, Tls
+from boxwright_client.video.sources import Locations, name_sources
 from boxwright_client.wire import ChannelOrder, Picture, load_payload, make_query
+
+if TYPE_CHECKING:
+    from boxwright_client.video.run import OnProblem, VideoRun
 
 _DEFAULTS = Thresholds()
 
@@ -144,6 +150,46 @@ class Client:
         with closing(Stream(self._session, query, max_batch, max_in_flight)) as stream:
             for outcome in _outcomes(stream, pictures, channel_order):
                 yield checked(outcome, return_errors)
+
+    def detect_video(
+        self,
+        model: str,
+        sources: Locations,
+        *,
+        track: bool = False,
+        max_fps: float | None = None,
+        pixels: bool = False,
+        on_problem: "OnProblem | None" = None,
+        score_threshold: float = _DEFAULTS.score_threshold,
+        iou_threshold: float = _DEFAULTS.iou_threshold,
+        max_detections: int = _DEFAULTS.max_detections,
+        classes: Classes | None = None,
+        tile_size: int = 0,
+        masks: bool = True,
+    ) -> "VideoRun":
+        """The frames of a file, URL or webcam number, of a list of them, or of a mapping from names to them.
+
+        A file gives every frame. A live source drops frames to stay current, and is opened again when it
+        fails. `on_problem(name, error)` hears of that, of damage, and of a source that ends in failure.
+        Without it, such an end raises in its turn, and so does a camera that cannot be opened at first.
+        """
+        # Here, so that those who send only pictures do not wait for FFmpeg to load.
+        from boxwright_client.tracking import TrackingThresholds
+        from boxwright_client.video.feed import Settings
+        from boxwright_client.video.run import VideoRun
+
+        if max_fps is not None and not 0 < max_fps < math.inf:
+            raise InvalidInputError(f"max_fps must be above 0, not {max_fps}")
+        thresholds = Thresholds(score_threshold, iou_threshold, max_detections)
+        query = make_query(model, thresholds, classes, tile_size, masks)
+        named = name_sources(sources)
+        labels = self.describe(model).labels  # a wrong name or address raises now, and once
+        tracking = TrackingThresholds(score_threshold, classes, labels) if track else None
+        if tracking:
+            thresholds = thresholds._replace(score_threshold=tracking.score_threshold)
+            query = make_query(model, thresholds, tracking.classes, tile_size, masks)
+        settings = Settings(self._session, query, tracking, max_fps, pixels, on_problem is not None)
+        return VideoRun(named, settings, on_problem)
 
     def _call(self) -> Call:
         return Call(self._session.timeout_s, cancellable=False)

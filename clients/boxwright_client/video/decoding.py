@@ -1,0 +1,111 @@
+"""Packets to frames, with an account of those that damage has cost. Client and server decode alike."""
+
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import av
+import cv2
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
+
+Packet: TypeAlias = "av.Packet[Any]"
+
+# No decoder holds more frames than this, so an older packet will give none.
+_MOST_HELD = 64
+_TURNS = {90: cv2.ROTATE_90_COUNTERCLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_CLOCKWISE}
+
+
+class Fate(IntEnum):
+    """What became of a frame. The numbers are the protocol's."""
+
+    DETECTED = 0
+    THINNED = 1  # by `max_fps`
+    DROPPED = 2  # to keep up with a live source
+    DAMAGED = 3
+
+
+class Decoded(NamedTuple):
+    timestamp: int
+    fate: Fate
+    frame: Any = None  # only if it is to be detected
+
+
+class Codec(Protocol):
+    def decode(self, packet: "Packet | None", /) -> Sequence[Any]:
+        """Frames in display order, each with `pts` and `is_corrupt`. None asks for those that it holds."""
+
+
+class _Place(NamedTuple):
+    group: int  # of pictures
+    number: int
+
+
+class PacketDecoder:
+    """A damaged packet costs its frame, and those that are decoded after it, up to the next key frame."""
+
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
+        self._place = _Place(0, 0)
+        self._held: dict[int, _Place] = {}  # by timestamp
+        self._first_damaged = {0: 0}  # by group; what comes before any key frame cannot be decoded
+
+    def decode(self, packet: Packet) -> Iterator[Decoded]:
+        """An empty packet stands for one that is known to be damaged."""
+        self._place = place = _Place(self._place.group + packet.is_keyframe, self._place.number + 1)
+        self._held[packet.pts or 0] = place
+        frames = self._frames(packet) if packet.size and place.group else None
+        if frames is None:
+            self._note_damage(place)
+        yield from self._account_for(frames or ())
+        if len(self._held) > _MOST_HELD or not place.group:
+            yield from self._give_up([min(self._held)])
+
+    def finish(self) -> Iterator[Decoded]:
+        yield from self._account_for((self._frames(None) or ()) if self._place.group else ())
+        yield from self._give_up(sorted(self._held))
+
+    def _frames(self, packet: "Packet | None") -> Sequence[Any] | None:
+        try:
+            return self._codec.decode(packet)
+        except av.FFmpegError:
+            return None
+
+    def _account_for(self, frames: Sequence[Any]) -> Iterator[Decoded]:
+        for frame in frames:
+            timestamp = min(self._held, default=0) if frame.pts is None else frame.pts
+            place = self._held.pop(timestamp, self._place)
+            if frame.is_corrupt:
+                self._note_damage(place)
+            yield from self._give_up(sorted(held for held in self._held if held < timestamp))
+            is_damaged = self._is_damaged(place)
+            yield Decoded(timestamp, Fate.DAMAGED) if is_damaged else Decoded(timestamp, Fate.DETECTED, frame)
+
+    def _give_up(self, timestamps: list[int]) -> Iterator[Decoded]:
+        """A sound packet may give no frame too: a second field, or a reference that is never shown."""
+        for timestamp in timestamps:
+            if self._is_damaged(self._held.pop(timestamp)):
+                yield Decoded(timestamp, Fate.DAMAGED)
+
+    def _note_damage(self, place: _Place) -> None:
+        recent = {
+            group: first for group, first in self._first_damaged.items() if group > place.group - _MOST_HELD
+        }
+        self._first_damaged = recent | {place.group: min(place.number, recent.get(place.group, place.number))}
+
+    def _is_damaged(self, place: _Place) -> bool:
+        return place.number >= self._first_damaged.get(place.group, place.number + 1)
+
+
+class RgbConverter:
+    """For one thread at a time. It follows each frame's colour matrix and range."""
+
+    def __init__(self) -> None:
+        self._reformatter = VideoReformatter()  # setting one up takes longer than converting a small frame
+
+    def upright(self, frame: av.VideoFrame, rotation: int) -> NDArray[np.uint8]:
+        """`rotation` is in degrees, anticlockwise."""
+        pixels = self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
+        turn = _TURNS.get(rotation % 360)
+        return np.ascontiguousarray(pixels if turn is None else cv2.rotate(pixels, turn), np.uint8)

@@ -1,0 +1,43 @@
+"""Gives a source's packets timestamps that keep rising, across jumps of its clock and reconnections."""
+
+import time
+
+MICROSECONDS = 1_000_000
+# A live source's clock has jumped if it gains this much on ours between two packets.
+_JUMP = 10 * MICROSECONDS
+# RTSP has no decoding times, and FFmpeg's guesses at them go back a little around B-frames.
+_STEP_BACK = MICROSECONDS // 2
+
+
+class Timeline:
+    """In microseconds, from 0 at the source's first packet."""
+
+    def __init__(self) -> None:
+        self._shift: int | None = None
+        self._latest: int | None = None
+        self._decoded_at: int | None = None
+        self._arrived = 0.0
+
+    def reconnect(self) -> None:
+        self._shift = self._decoded_at = None
+
+    def place(self, shown_at: int | None, decoded_at: int | None, interval: int, is_live: bool) -> int:
+        """From a packet's own times, if it has them. `interval` is the usual time between frames."""
+        now = time.monotonic()
+        waited = round((now - self._arrived) * MICROSECONDS) if is_live else interval
+        if shown_at is None:
+            placed = 0 if self._latest is None else self._latest + waited
+        else:
+            if self._shift is None or self._has_jumped(decoded_at, waited, is_live):
+                self._shift = (0 if self._latest is None else self._latest + max(waited, interval)) - shown_at
+            placed = shown_at + self._shift
+        if placed == self._latest:  # a frame is known by its timestamp
+            placed += 1
+        self._latest, self._decoded_at, self._arrived = max(placed, self._latest or 0), decoded_at, now
+        return placed
+
+    def _has_jumped(self, decoded_at: int | None, waited: int, is_live: bool) -> bool:
+        if decoded_at is None or self._decoded_at is None:
+            return False
+        step = decoded_at - self._decoded_at
+        return step < -_STEP_BACK or (is_live and step > waited + _JUMP)

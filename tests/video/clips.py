@@ -1,0 +1,90 @@
+"""Small videos whose frames say which one they are, in the forms that cameras and phones write."""
+
+from fractions import Fraction
+
+import av
+import numpy as np
+
+from tests.support.graphs import blob_picture
+
+RATE = 25
+ORANGE = (220, 110, 30)  # off the axes, so that a wrong colour matrix or range changes its score
+_ENCODER_OPTIONS = {
+    "libx264": {"crf": "12", "x264-params": "scenecut=0:b-adapt=0"},
+    "libx265": {"crf": "12", "x265-params": "log-level=none:scenecut=0:pools=none"},
+    "libvpx-vp9": {"crf": "12", "deadline": "realtime"},
+    "libvpx": {"crf": "6", "b": "2M"},
+    "libsvtav1": {"crf": "12", "preset": "12"},
+}
+_AV_MATRICES = {"ITU601": 6, "ITU709": 1}
+
+
+def box_of(number):
+    left, top = 4 * (number % 25), 4 * (number // 25 % 16)
+    return [left, top, left + 24, top + 16]
+
+
+def number_in(detections):
+    """Of an upright frame, modulo 400."""
+    ((left, top, _, _),) = detections.boxes.tolist()
+    return round(left / 4) + 25 * round(top / 4)
+
+
+def numbered(count, size=(96, 128)):
+    return (blob_picture(*size, (box_of(number), ORANGE)) for number in range(count))
+
+
+def add_encoder(container, size, codec="libx264", pixel_format="yuv420p", group=10, b_frames=0, options=None):
+    stream = container.add_stream(codec, RATE, _ENCODER_OPTIONS.get(codec, {}) | (options or {}))
+    stream.height, stream.width = size
+    stream.pix_fmt = pixel_format
+    context = stream.codec_context
+    context.gop_size, context.max_b_frames, context.thread_count = group, b_frames, 1
+    return stream
+
+
+def write_clip(
+    path, pictures, *, matrix="ITU601", full_range=False, rotation=0, times=None, muxer=None, **encoder
+):
+    """`pictures` is a count of numbered frames, or RGB arrays. `times` are in milliseconds."""
+    pictures = numbered(pictures) if isinstance(pictures, int) else pictures
+    with av.open(str(path), "w", options=muxer) as container:
+        stream = None
+        for number, pixels in enumerate(pictures):
+            if stream is None:
+                stream = add_encoder(container, pixels.shape[:2], **encoder)
+                stream.codec_context.colorspace = _AV_MATRICES[matrix]
+                stream.codec_context.color_range = 2 if full_range else 1
+                if times:
+                    stream.codec_context.time_base = Fraction(1, 1000)
+                if rotation:
+                    stream.set_display_rotation(rotation)
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24").reformat(
+                format=stream.pix_fmt,
+                dst_colorspace=matrix,
+                dst_color_range="JPEG" if full_range else "MPEG",
+                threads=1,
+            )
+            frame.pts, frame.time_base = (
+                (times[number], Fraction(1, 1000)) if times else (number, Fraction(1, RATE))
+            )
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
+
+
+def frames_of(path):
+    """Upright RGB, as plain PyAV gives them."""
+    with av.open(str(path)) as container:
+        for frame in container.decode(video=0):
+            yield np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90))
+
+
+def damage_packet(path, number):
+    """Overwrites most of that packet of an MP4 file."""
+    with av.open(str(path)) as container:
+        packet = list(container.demux(video=0))[number]
+    content = bytearray(path.read_bytes())
+    content[packet.pos + 5 : packet.pos + packet.size] = b"\xff" * (packet.size - 5)
+    path.write_bytes(content)
+    return path
