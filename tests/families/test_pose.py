@@ -1,37 +1,16 @@
 import numpy as np
-import onnx
 import pytest
 
 from boxwright_client.contract import DET_KEYPOINTS
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.graphs import editing
-from boxwright_tools.graphs.builder import GraphBuilder
 from tests.families import exports
+from tests.families.altering import restated, rewritten, scaled
 from tests.support.graphs import blob_picture
 from tests.support.task_exports import SIDE, keypoints_of, pose_export
 
 BOX = np.array([120, 40, 200, 100])
 # Twice the network's size, and padded above and below.
 PICTURE = blob_picture(SIDE, 2 * SIDE, (BOX, (0, 204, 0)))
-
-
-def restated(export, **changes):
-    """None removes a key, and with no changes all of them go."""
-    metadata = {entry.key: entry.value for entry in export.metadata_props} | changes if changes else {}
-    onnx.helper.set_model_props(export, {key: value for key, value in metadata.items() if value is not None})
-    return export
-
-
-def rewritten(export, change):
-    builder = GraphBuilder(export, "/changed/")
-    editing.keep_outputs(export, [change(builder, "output0")])
-    return export
-
-
-def scaled(export, factors):
-    """A raw head with each of its rows multiplied."""
-    factors = np.array(factors, np.float32)[:, None]
-    return rewritten(export, lambda builder, head: builder.op("Mul", head, factors))
 
 
 def assert_finds_the_box(found, points, columns=3):

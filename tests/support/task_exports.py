@@ -17,6 +17,7 @@ from boxwright_tools.graphs.builder import GraphBuilder
 from tests.support.graphs import COLOURS, blob_detector
 
 SIDE = 128
+ANGLES = (0.5, 0.0, -2.0)  # of each colour's oriented box
 _CELLS = sum((SIDE // stride) ** 2 for stride in (8, 16, 32))
 
 
@@ -41,6 +42,14 @@ def pose_export(points=17, columns=3, end_to_end=False):
     keypoints = net.op("Add", net.op("MatMul", net.corners, weights), offsets.ravel())
     head = net.ranked(net.corners, keypoints) if end_to_end else net.raw(keypoints)
     return _finished(net, head, task="pose", kpt_shape=[points, columns], end2end=end_to_end)
+
+
+def oriented_export(end_to_end=False):
+    """Each colour's box, turned about its centre by that colour's angle."""
+    net = _Blobs()
+    angles = net.op("Add", "nothing", np.array(ANGLES, np.float32)[:, None])
+    head = net.ranked(net.centred, angles) if end_to_end else net.raw(angles)
+    return _finished(net, head, task="obb", end2end=end_to_end)
 
 
 class _Blobs(GraphBuilder):

@@ -87,6 +87,9 @@ Keypoints = Annotated[
     str | None,
     typer.Option(metavar="PxC", help="For a pose export that does not say: its points and their columns."),
 ]
+Oriented = Annotated[
+    bool, typer.Option("--oriented", help="For an export of oriented boxes that does not say.")
+]
 Resize = Annotated[ResizeName | None, _recipe_option("Keep the picture's shape and pad it, or stretch it.")]
 Rounding = Annotated[RoundingName | None, _recipe_option("How the resized sides become whole pixels.")]
 Interpolation = Annotated[InterpolationName | None, _recipe_option("antialiased is Pillow's bilinear.")]
@@ -107,6 +110,7 @@ def source_options(
     skip_checks: bool = False,
     *,
     keypoints: str | None = None,
+    oriented: bool = False,
     **recipe: Enum | str | None,
 ) -> "SourceOptions":
     from boxwright_tools.prepared.source_options import SourceOptions
@@ -125,6 +129,7 @@ def source_options(
         mask_rule=mask_rule.value if mask_rule else None,
         skip_checks=skip_checks,
         keypoints=None if keypoints is None else _keypoints(keypoints),
+        oriented=oriented,
     )
 
 

@@ -135,6 +135,8 @@ def _reading(
 ) -> Identified:
     changes = {**family.recipe_changes(export), **stated.recipe, **export.picture.recipe_changes}
     recipe = options.override(change_recipe(recipe_for(family.name, export.size, SourceOptions()), changes))
+    if export.task.name == "oriented" and recipe.resize == "stretch":
+        raise BoxwrightError("an oriented box found in a stretched picture is no rectangle: use --resize fit")
     origin = stated.origin if stated.recipe else f"{family.name}'s usual recipe"
     origin += ", the integer input" * export.picture.integers + " and flags" * bool(options.recipe)
     return Identified(export, family, evidence, recipe, origin, stated.labels)

@@ -10,7 +10,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.prepared.labels import embedded_labels
 from boxwright_tools.prepared.source_options import SourceOptions
 
-FLAGS_HINT = "a model with keypoints needs --keypoints"
+FLAGS_HINT = "a model with keypoints needs --keypoints, and one with oriented boxes --oriented"
 RANKED_WIDTH = 6  # a box, a score and a class
 _KEYPOINT_SHAPE = re.compile(r"\s*[\[(]\s*([1-9][0-9]{0,5})\s*,\s*([23])\s*[\])]\s*")
 
@@ -25,21 +25,30 @@ class Task(NamedTuple):
         return math.prod(self.shape) if self.shape else 0
 
 
+_ORIENTED = Task("oriented", (1,))  # the angle
+
+
 def stated_task(metadata: Mapping[str, str], options: SourceOptions) -> Task:
     """The flags win, so that wrong metadata can be put right."""
+    if options.keypoints and options.oriented:
+        raise BoxwrightError("a head has keypoints or oriented boxes: give one of --keypoints and --oriented")
+    if options.oriented:
+        return _ORIENTED._replace(flag="--oriented")
     if options.keypoints:
         return Task("pose", options.keypoints, "--keypoints {}x{}".format(*options.keypoints))
     task = metadata.get("task")
     if task == "pose":
         return Task("pose", _keypoint_shape(metadata.get("kpt_shape")))
-    if task in ("obb", "classify"):
+    if task == "obb":
+        return _ORIENTED
+    if task == "classify":
         raise BoxwrightError(f"this model's task is {task}, not boxes or masks; --tensors serves it as it is")
     return Task()
 
 
 def contradiction(task: Task, metadata: Mapping[str, str], shapes: Sequence[tuple[int, ...]]) -> str | None:
     """What was stated and the head that this means, if no output is such a head."""
-    if not task.flag and metadata.get("task") not in ("detect", "segment", "pose"):
+    if not task.flag and metadata.get("task") not in ("detect", "segment", "pose", "obb"):
         return None
     metadata = {} if task.flag else metadata
     masks = next((shape[1] for shape in shapes[1:] if len(shape) == 4), 0)

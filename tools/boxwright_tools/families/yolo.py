@@ -89,7 +89,8 @@ def _columns_head(head: HeadBuilder) -> Head:
     columns, height = _columns(export), export.shapes[0][1]
     classes_end = height - _further_width(export)
     boxes = head.part(columns, 1, 0, 4)
-    corners = boxes if _gives_corners(export) else head.corners(boxes, 1)
+    as_given = export.task.name == "oriented" or _gives_corners(export)
+    corners = boxes if as_given else head.corners(boxes, 1)
     candidates = head.candidates(
         corners, *head.best_class(head.part(columns, 1, 4, classes_end), 1, classes_end - 4), axis=1
     )

@@ -24,6 +24,7 @@ class SourceOptions:
     trial_images: Path | None = None  # a folder of pictures to check the model on, beside our own photos
     skip_checks: bool = False
     keypoints: tuple[int, int] | None = None  # the points of each object, and the columns of each point
+    oriented: bool = False
 
     def override(self, recipe: Recipe) -> Recipe:
         """`recipe` with the user's changes. Its size is left alone, since a graph may fix it."""

@@ -24,8 +24,10 @@ def prepare(source: str, options: SourceOptions) -> Prepared:
     """A detector's graphs come back in FP32, unless the export was already quantised."""
     prepared = _prepare_by_kind(source, options)
     model = prepared.manifest.model
-    if options.keypoints and not (isinstance(model, Detector) and model.fields):
-        raise BoxwrightError("--keypoints is for a YOLO head in an ONNX file, built without --tensors")
+    if (options.keypoints or options.oriented) and not (isinstance(model, Detector) and model.fields):
+        raise BoxwrightError(
+            "--keypoints and --oriented are for a YOLO head in an ONNX file, without --tensors"
+        )
     return maskrcnn.with_mask_rule(prepared, options.mask_rule) if options.mask_rule else prepared
 
 

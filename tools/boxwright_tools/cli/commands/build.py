@@ -39,6 +39,7 @@ def command(
     size: source_flags.Size = None,
     labels: source_flags.Labels = None,
     keypoints: source_flags.Keypoints = None,
+    oriented: source_flags.Oriented = False,
     skip_checks: source_flags.SkipChecks = False,
     tensors: Annotated[
         bool, typer.Option("--tensors", help="Serve it unchanged: tensors in and out.")
@@ -107,6 +108,7 @@ def command(
             mask_rule,
             skip_checks,
             keypoints=keypoints,
+            oriented=oriented,
             resize=resize,
             rounding=rounding,
             interpolation=interpolation,

@@ -8,11 +8,14 @@ def command(
     size: source_flags.Size = None,
     labels: source_flags.Labels = None,
     keypoints: source_flags.Keypoints = None,
+    oriented: source_flags.Oriented = False,
     skip_checks: source_flags.SkipChecks = False,
 ) -> None:
     """Show a model's tensors, its family and recipe, and anything that TensorRT cannot build."""
     from boxwright_tools.building.inspection import inspect_source
 
-    options = source_flags.source_options(family, size, labels, skip_checks=skip_checks, keypoints=keypoints)
+    options = source_flags.source_options(
+        family, size, labels, skip_checks=skip_checks, keypoints=keypoints, oriented=oriented
+    )
     for line in inspect_source(source, options):
         out.print(line)

@@ -28,6 +28,7 @@ def command(
     size: source_flags.Size = None,
     labels: source_flags.Labels = None,
     keypoints: source_flags.Keypoints = None,
+    oriented: source_flags.Oriented = False,
     skip_checks: source_flags.SkipChecks = False,
     calibration: precision_flags.Calibration = None,
     calibration_method: precision_flags.CalibrationMethod = precision_flags.DEFAULT_METHOD,
@@ -42,7 +43,9 @@ def command(
         raise typer.BadParameter("int8 and fp8 need --calibration DIR", param_hint="--precision")
     rows = compare_precisions(
         source,
-        source_flags.source_options(family, size, labels, skip_checks=skip_checks, keypoints=keypoints),
+        source_flags.source_options(
+            family, size, labels, skip_checks=skip_checks, keypoints=keypoints, oriented=oriented
+        ),
         [name.value for name in precision or ()],
         PrecisionOptions(calibration=calibration, method=calibration_method.value, max_loss=max_loss),
         images=images,

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxwright.manifest import CANDIDATE_COLUMNS, Field
+from boxwright_client import oriented
 from boxwright_tools.families.checks.fault import ReadingError
 from boxwright_tools.families.checks.running import Rows
 
@@ -44,4 +45,14 @@ def _check_points(boxes: Rows, points: NDArray[np.float32]) -> None:
         )
 
 
-_CHECKS = {"points": _check_points}
+def _check_oriented(boxes: Rows, turned: NDArray[np.float32]) -> None:
+    if (angle := np.abs(turned[:, 4]).max()) > 2 * math.tau:
+        raise ReadingError(f"an angle is {angle:.3g}, so that column is in degrees, or holds something else")
+    if (turned[:, 2:4] < 0).any(axis=1).mean() > 0.5:
+        raise ReadingError("most oriented boxes have a negative side, so they are not a centre and a size")
+    corners = oriented.corners(turned)
+    if np.abs(np.hstack([corners.min(axis=1), corners.max(axis=1)]) - boxes).max() > 1:
+        raise ReadingError("the oriented boxes are not cx, cy, w, h, which is the only form that is served")
+
+
+_CHECKS = {"points": _check_points, "oriented_box": _check_oriented}

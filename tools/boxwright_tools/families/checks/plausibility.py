@@ -94,10 +94,12 @@ def check_spread(rows: Rows, size: tuple[int, int], dense: bool) -> None:
         )
 
 
-def check_duplicates(runs: Sequence[Rows]) -> None:
+def check_duplicates(runs: Sequence[Rows], oriented_column: int) -> None:
     """For a head that is said to need no NMS. A healthy one repeats a box now and then."""
     everything = Thresholds(CONFIDENT, max_detections=len(runs[0]))
-    before, after = (sum(len(select(rows, everything, nms)) for rows in runs) for nms in (False, True))
+    before, after = (
+        sum(len(select(rows, everything, nms, oriented_column)) for rows in runs) for nms in (False, True)
+    )
     if before > 2 * after:
         raise ReadingError(f"{before - after} of {before} detections repeat another", Correction.NMS)
 

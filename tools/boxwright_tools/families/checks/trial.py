@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from boxwright.cpu.select import select
-from boxwright.manifest import CANDIDATES
+from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES
 from boxwright.pictures import Pixels
 from boxwright_client.contract import Thresholds
 from boxwright_tools.families.checks import comparison, plausibility
@@ -75,10 +75,11 @@ class Trial:
         compared = [_compare_with_original(reading, canvases, runs, axes_known)] if export.cut else []
         plausibility.check_spread(rows, export.size, dense)
         check_fields(rows, head.fields)
+        oriented_column = CANDIDATE_COLUMNS if export.task.name == "oriented" else 0
         if not head.nms and not export.states_family:
-            plausibility.check_duplicates(runs)
+            plausibility.check_duplicates(runs, oriented_column)
 
-        found = sum(len(select(run, Thresholds(), head.nms)) for run in runs)
+        found = sum(len(select(run, Thresholds(), head.nms, oriented_column)) for run in runs)
         crowded = plausibility.is_crowded(runs)
         notes = (*reading.notes, *compared, *_coarse_outputs(export), _findings(found, len(runs), crowded))
         checked = replace(reading, notes=notes, highest_class=int(rows[:, 5].max(initial=0)))
