@@ -17,6 +17,10 @@ class ServerUnavailableError(BoxwrightError):
     """The server cannot be reached, is overloaded or is stopping. It may work later."""
 
 
+class WrongPortError(ServerUnavailableError):
+    """A gRPC client has reached an HTTP port, or the reverse."""
+
+
 class RequestTimeoutError(BoxwrightError):
     """No answer came in time."""
 

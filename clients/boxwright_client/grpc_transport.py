@@ -15,6 +15,7 @@ from boxwright_client.errors import (
     RequestTimeoutError,
     ServerError,
     ServerUnavailableError,
+    WrongPortError,
 )
 from boxwright_client.transport import WORKER_DIED, Call, InputTensor, ModelConfig, Query, Reply, Tls
 
@@ -62,11 +63,7 @@ class GrpcTransport:
 
     def model_config(self, model: str, version: str, call: Call) -> ModelConfig:
         request = service_pb2.ModelConfigRequest(name=model, version=version)
-        config = _send(self._stub.ModelConfig, request, call).config
-        parameters = {name: value.string_value for name, value in config.parameters.items()}
-        outputs = [output.name for output in config.output]
-        versions = list(map(str, config.version_policy.specific.versions))
-        return ModelConfig(config.max_batch_size, outputs, parameters, versions)
+        return read_model_config(_send(self._stub.ModelConfig, request, call).config)
 
     def model_names(self, call: Call) -> set[str]:
         reply = _send(self._stub.ModelStatistics, service_pb2.ModelStatisticsRequest(), call)
@@ -84,6 +81,14 @@ class GrpcTransport:
 
     def close(self) -> None:
         self._channel.close()
+
+
+def read_model_config(config: Any) -> ModelConfig:
+    """From Triton's protobuf message."""
+    parameters = {name: value.string_value for name, value in config.parameters.items()}
+    outputs = [output.name for output in config.output]
+    versions = list(map(str, config.version_policy.specific.versions))
+    return ModelConfig(config.max_batch_size, outputs, parameters, versions)
 
 
 def _read(path: str | PathLike[str] | None) -> bytes | None:
@@ -135,6 +140,12 @@ def _finish(method: Any, make_request: Callable[[], Any], call: Call) -> Any:
 def _error(code: grpc.StatusCode, details: str) -> BoxwrightError:
     if "protocol is restricted" in details:  # Triton calls this UNAVAILABLE, but waiting will not help
         return ServerError("the server keeps this route closed")
+    if "http1.x server" in details:
+        return WrongPortError(
+            "it speaks HTTP, not gRPC: use the gRPC port (usually 8001), or put http:// before the address"
+        )
+    if "last error" in details and details.endswith("Socket closed"):  # without `serve`, there is no reply
+        return ServerUnavailableError(f"it hung up, as Triton's HTTP port does on a gRPC client: {details}")
     if "RST_STREAM" in details:  # from a proxy whose server went away in the middle of a reply
         return ServerUnavailableError(details)
     if WORKER_DIED.search(details):

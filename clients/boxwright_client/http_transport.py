@@ -5,6 +5,7 @@
 
 import json
 import ssl
+from http.client import BadStatusLine
 from typing import Any
 from urllib.parse import quote
 
@@ -17,6 +18,7 @@ from boxwright_client.errors import (
     RequestTimeoutError,
     ServerError,
     ServerUnavailableError,
+    WrongPortError,
 )
 from boxwright_client.transport import WORKER_DIED, Call, InputTensor, ModelConfig, Query, Reply
 
@@ -83,14 +85,29 @@ class HttpTransport:
         except urllib3.exceptions.ReadTimeoutError as error:
             raise RequestTimeoutError(str(error)) from error
         except urllib3.exceptions.HTTPError as error:
+            if any(map(_is_http2, error.args)):
+                raise WrongPortError(
+                    "it speaks gRPC, not HTTP: use the HTTP port (usually 8000), or write grpc:// for http://"
+                ) from error
             raise ServerUnavailableError(str(error.__cause__ or error)) from error
         if reply.status != 200:
             raise _error(reply, self._url)
+        if body is None and not reply.data.startswith(b"{"):  # the metrics port takes any route
+            raise _not_triton(self._url)
         length = int(reply.headers.get(_HEADER_LENGTH, len(reply.data)))
         try:
             return json.loads(reply.data[:length] or b"{}"), reply.data[length:]
         except ValueError as error:
-            raise ServerError(f"{self._url} does not answer as Triton does; check the address") from error
+            raise _not_triton(self._url) from error
+
+
+def _is_http2(cause: object) -> bool:
+    """An HTTP/2 server opens with a SETTINGS frame: three bytes of length, then the type, 4."""
+    return isinstance(cause, BadStatusLine) and cause.args[0][3:4] == "\x04"
+
+
+def _not_triton(url: str) -> ServerError:
+    return ServerError(f"{url} does not answer as Triton does; check the address")
 
 
 def _model_path(model: str, version: str = "") -> str:

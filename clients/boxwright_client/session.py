@@ -18,6 +18,7 @@ from boxwright_client.errors import (
     RequestTimeoutError,
     ServerError,
     ServerUnavailableError,
+    WrongPortError,
 )
 from boxwright_client.shared_frames import SharedFrames
 from boxwright_client.transport import Call, Query, Tls
@@ -127,6 +128,8 @@ class Session:
                 f"the server at {self._url} has no model {model!r}{self._name_hint(model, call)}: "
                 "check the name, or make one with `boxwright build SOURCE --name NAME`"
             ) from error
+        except WrongPortError as error:
+            raise WrongPortError(f"{self._url} is the wrong port, since {error}") from error
         except ServerUnavailableError as error:
             raise ServerUnavailableError(
                 f"the server at {self._url} is unavailable: start it with `boxwright serve`, "
@@ -153,8 +156,9 @@ class Session:
         while True:
             try:
                 return attempt()
-            except (ServerUnavailableError, ModelNotFoundError):
-                if self._closed or retried >= self._retry_limit(model):
+            except (ServerUnavailableError, ModelNotFoundError) as error:
+                is_misdirected = isinstance(error, WrongPortError) and model not in self._answered
+                if self._closed or is_misdirected or retried >= self._retry_limit(model):
                     raise
                 jittered_s = pause_s * random.uniform(0.5, 1.5)
                 # Stop with the real cause, rather than make a last attempt that could only time out.

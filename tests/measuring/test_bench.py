@@ -40,12 +40,13 @@ def test_json_has_every_figure_and_a_command_that_runs_unedited(bench, server, t
     assert "p99 latency" in again.stdout
 
 
-def test_the_table_needs_no_metrics(bench):
-    heading, _, row, *rest = bench("fused", "--concurrency", "2").stdout.splitlines()
+def test_the_table_needs_no_metrics_and_http_can_be_measured(bench, server):
+    options = ["--concurrency", "2", "--url", f"http://{server.http_url}"]
+    heading, _, row, *rest = bench("fused", *options).stdout.splitlines()
     cells = dict(zip(heading.replace(" ", "").split("|"), row.replace(" ", "").split("|"), strict=True))
     assert cells["Concurrency"] == "2"
     assert float(cells["Images/s"].replace(",", "")) > 0
-    assert "perf_analyzer -m fused" in rest[-1]
+    assert f"perf_analyzer -m fused -i http -u {server.http_url} " in rest[-1]
 
 
 @pytest.mark.parametrize("concurrency", ["", "0", "1:8", "2.5", "1000000"])

@@ -1,3 +1,5 @@
+import socket
+
 import pytest
 from msgspec.structs import replace
 from typer.testing import CliRunner
@@ -48,6 +50,14 @@ def test_nothing_is_written_when_the_time_is_up_and_no_setting_keeps_to_the_limi
     with pytest.raises(BoxwrightError, match=r"no setting kept p99 within 100 ms \(the lowest was \d"):
         tune("--max-p99-ms", 100, "--budget-seconds", 0.01)
     assert current_version(repo, "blobs") == 1
+
+
+@pytest.mark.parametrize("flag", ["--http-port", "--grpc-port", "--metrics-port"])
+def test_the_trials_servers_take_the_ports_given(tune, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        with pytest.raises(BoxwrightError, match=f":{port}: Address already in use.* change {flag}$"):
+            tune(flag, port)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def triton_on_path(tmp_path, monkeypatch):
 
 
 def test_probe_runs_every_public_model(run, shared_server, shared_repo):
-    for options in ([], ["--repo", shared_repo]):
+    for options in ([], ["--repo", shared_repo], ["--url", shared_server.grpc_url]):
         result = run("probe", "--url", shared_server.http_url, *options)
         assert result.status == 0
         names = ["blobs_ensemble", "blobs_fused", "known_ensemble", "known_fused", "short_queue"]

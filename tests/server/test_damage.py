@@ -1,10 +1,11 @@
 """One damaged, stray or deleted folder keeps no other model down."""
 
 import os
+import queue
 import shutil
 
 import pytest
-from tritonclient.grpc import service_pb2
+from tritonclient.grpc import InferenceServerClient, service_pb2
 
 from boxwright_client import Client
 from boxwright_tools.repository import list_models, publish
@@ -13,7 +14,8 @@ from tests.clients.scenes import numbered_file
 from tests.server.serve_process import serve
 from tests.server.traffic import Case, connection
 from tests.support.graphs import blob_detector
-from tests.support.server import with_serving
+from tests.support.server import picture_input, with_serving
+from tests.support.stand_in import save_yolov8
 from tests.support.waiting import wait_until
 
 FUSED = with_serving(blob_detector(), layout="fused")
@@ -107,6 +109,30 @@ def test_a_deleted_model_is_unloaded_and_may_be_built_again(repo, server):
     publish(repo, "brief", FUSED)
     assert answers(server, "brief")
     assert answers(server, "sound")
+
+
+def test_remove_returns_once_the_model_has_finished_its_requests_and_is_unloaded(repo, server, boxwright):
+    patient = with_serving(blob_detector(), queue_delay_us=3_000_000)  # longer than `serve` takes to notice
+    publish(repo, "patient", patient)
+    wait_until(lambda: server.is_ready("patient"))
+    with InferenceServerClient(server.grpc_url) as client:
+        replies = queue.Queue()
+        client.async_infer("patient", [picture_input([numbered_file(1)])], lambda **reply: replies.put(reply))
+        assert boxwright("remove", "patient", "--repo", repo).status == 0
+        assert not [child for child in server.triton().children() if "patient" in " ".join(child.cmdline())]
+        assert replies.get(timeout=30)["result"].as_numpy("num_dets").tolist() == [[1]]
+    assert not server.is_ready("patient") and answers(server, "sound")
+
+
+def test_build_does_not_tell_of_serve_where_one_follows_the_repository(repo, server, boxwright, tmp_path):
+    save_yolov8(tmp_path / "yolo.onnx")
+    followed, idle = (
+        boxwright("build", "yolo.onnx", "--layout=fused", "--device=cpu", "--repo", each)
+        for each in (repo, "idle")
+    )
+    assert followed.out.endswith("The running server is loading it.\n") and "Next" not in followed.out
+    assert idle.out.endswith("Next:\nboxwright serve --repo idle\n")
+    wait_until(lambda: server.is_ready("yolo"))
 
 
 @pytest.mark.slow

@@ -6,18 +6,35 @@ Those modules import heavy packages inside `command`, so that `--help` is quick 
 import importlib
 import pkgutil
 import sys
+from typing import Annotated
 
 import typer
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.cli import commands
-from boxwright_tools.console import log
+from boxwright_tools.console import log, out
 
 _EXTRA_BY_MODULE = {
     "server": ("filelock", "matplotlib", "msgspec", "onnx", "onnxruntime", "psutil", "pycocotools", "yaml"),
     "export": ("onnxscript", "skimage", "timm", "torch", "torchvision", "transformers"),
     "gpu": ("cuda", "nvidia"),
 }
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        out.print(f"boxwright {version('boxwright')}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def make_app() -> typer.Typer:
@@ -27,6 +44,7 @@ def make_app() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
+    app.callback()(_options)
     for found in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{found.name}")
         app.command(found.name.replace("_", "-"))(module.command)

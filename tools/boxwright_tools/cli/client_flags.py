@@ -1,4 +1,4 @@
-"""The options with which `detect` and `eval` reach a server. Light enough for `--help`."""
+"""The options with which commands reach a server. Light enough for `--help`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +9,18 @@ import typer
 
 from boxwright_client.contract import Parameters, parse_parameters
 from boxwright_client.errors import InvalidInputError
+from boxwright_client.transport import Tls
 from boxwright_tools.detecting.usage_error import UsageError
 
 if TYPE_CHECKING:
     from boxwright_client.client import Client
 
 _PANEL = "Connection"
+
+
+def url_option(help: str) -> object:
+    return typer.Option(help=help, envvar="BOXWRIGHT_URL", rich_help_panel=_PANEL)
+
 
 Model = Annotated[str, typer.Argument(metavar="NAME", help="The served model.", show_default=False)]
 Iou = Annotated[float, typer.Option(min=0, max=1, help="NMS drops a box that overlaps a better one by more.")]
@@ -32,10 +38,7 @@ Tile = Annotated[
     int,
     typer.Option(metavar="PIXELS", min=0, help="Look at a large picture in tiles of this side. 0 is off."),
 ]
-Url = Annotated[
-    str,
-    typer.Option(help="HOST:PORT for gRPC, or a grpcs://, http:// or https:// URL.", rich_help_panel=_PANEL),
-]
+Url = Annotated[str, url_option("HOST:PORT for gRPC, or a grpcs://, http:// or https:// URL.")]
 Timeout = Annotated[float, typer.Option(help="Seconds to wait for each answer.", rich_help_panel=_PANEL)]
 TlsCa = Annotated[
     Path | None, typer.Option(help="Use TLS, trusting this PEM certificate.", rich_help_panel=_PANEL)
@@ -44,6 +47,7 @@ TlsCert = Annotated[
     Path | None, typer.Option(help="This client's PEM certificate, for mutual TLS.", rich_help_panel=_PANEL)
 ]
 TlsKey = Annotated[Path | None, typer.Option(help="The key of --tls-cert.", rich_help_panel=_PANEL)]
+TlsFiles = tuple[Path | None, Path | None, Path | None]  # those three, in order
 
 
 @contextmanager
@@ -62,14 +66,13 @@ def checked_parameters(parameters: Parameters) -> Parameters:
         return parse_parameters(parameters._asdict())
 
 
-def connect(
-    url: str,
-    timeout_s: float,
-    tls_files: tuple[Path | None, Path | None, Path | None],
-    shared_memory: bool = False,
-) -> "Client":
-    from boxwright_client import Client, Tls
+def tls_of(files: TlsFiles) -> Tls | None:
+    with as_bad_parameter(InvalidInputError):
+        return Tls(*files) if any(files) else None
+
+
+def connect(url: str, timeout_s: float, tls_files: TlsFiles, shared_memory: bool = False) -> "Client":
+    from boxwright_client import Client
 
     with as_bad_parameter(InvalidInputError):
-        tls = Tls(*tls_files) if any(tls_files) else None
-        return Client(url, timeout_s=timeout_s, tls=tls, shared_memory=shared_memory)
+        return Client(url, timeout_s=timeout_s, tls=tls_of(tls_files), shared_memory=shared_memory)

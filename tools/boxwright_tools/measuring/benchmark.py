@@ -10,10 +10,18 @@ from boxwright.cache import cache_root, digest
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.measuring import server_metrics, sweep
-from boxwright_tools.measuring.perf_analyzer import Load, Measurement, command_line, measure, write_input
+from boxwright_tools.measuring.perf_analyzer import (
+    Load,
+    Measurement,
+    command_line,
+    measure,
+    split_url,
+    write_input,
+)
 from boxwright_tools.measuring.workload import read_pictures
 
 _THIS_MACHINE = ("localhost", "127.0.0.1", "[::1]")
+_USUAL_PORTS = {"http": "8000", "grpc": "8001"}
 
 
 @dataclass(frozen=True)
@@ -44,10 +52,12 @@ def run_benchmark(
     model: str, images: Path, url: str, metrics_url: str | None, concurrencies: Sequence[int], seconds: float
 ) -> Benchmark:
     """With no `concurrencies`, go up until throughput levels off."""
+    protocol, address = split_url(url)
+    host, _, port = address.rpartition(":")
     pictures = read_pictures(images)
     rate = sweep.probe_rate(url, model, pictures[0])
     load = Load(url, model, write_input(pictures, _input_file(images)), seconds=seconds)
-    metrics_url = _usable_metrics_url(load, metrics_url)
+    metrics_url = _usable_metrics_url(model, metrics_url, host if port == _USUAL_PORTS[protocol] else None)
     points: list[Point] = []
     chosen = iter(concurrencies)
     while concurrency := (
@@ -68,21 +78,20 @@ def _input_file(images: Path) -> Path:
     return folder / f"{digest(bytes(images.resolve()))}.json"
 
 
-def _usable_metrics_url(load: Load, given: str | None) -> str | None:
+def _usable_metrics_url(model: str, given: str | None, usual_host: str | None) -> str | None:
     """An address that the user gave must work. Otherwise Triton's usual ports are taken to go together."""
     if given:
-        server_metrics.read_metrics(given, load.model)
+        server_metrics.read_metrics(given, model)
         return given
-    host, _, port = load.url.rpartition(":")
-    if port != "8001":
+    if usual_host is None:
         log.print("give --metrics-url to see the time of each stage")
         return None
     try:
-        server_metrics.read_metrics(f"{host}:8002", load.model)
+        server_metrics.read_metrics(f"{usual_host}:8002", model)
     except BoxwrightError as error:
         log.print(f"{error}; give --metrics-url to see the time of each stage")
         return None
-    return f"{host}:8002"
+    return f"{usual_host}:8002"
 
 
 def _measure_point(load: Load, metrics_url: str | None) -> Point:
@@ -96,6 +105,6 @@ def _measure_point(load: Load, metrics_url: str | None) -> Point:
         measurement = replace(
             measurement, mean_batch=server_metrics.mean_batch(before, after) or measurement.mean_batch
         )
-    if memory is None and load.url.rpartition(":")[0] in _THIS_MACHINE:
+    if memory is None and split_url(load.url)[1].rpartition(":")[0] in _THIS_MACHINE:
         memory = server_metrics.local_gpu_memory_mib()
     return Point(measurement, stage_ms, memory, shlex.join(command_line(load)))

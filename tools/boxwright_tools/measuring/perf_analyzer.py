@@ -42,7 +42,7 @@ _MODEL_STATISTICS = re.compile(
 
 @dataclass(frozen=True)
 class Load:
-    """`concurrency` requests of one picture each, kept in flight over gRPC for about `seconds`."""
+    """`concurrency` requests of one picture each, kept in flight for about `seconds`."""
 
     url: str
     model: str
@@ -87,10 +87,19 @@ def scripts_folder() -> str:
     return sysconfig.get_path("scripts")
 
 
+def split_url(url: str) -> tuple[str, str]:
+    """perf_analyzer takes the protocol and HOST:PORT apart."""
+    scheme, _, address = url.strip().rpartition("://")
+    if scheme not in ("", "grpc", "http"):
+        raise BoxwrightError(f"cannot measure {url}: give an address without TLS, as HOST:PORT or http://")
+    return scheme or "grpc", address.rstrip("/")
+
+
 def command_line(load: Load) -> list[str]:
     interval_ms = max(1, round(1000 * load.seconds / _WINDOWS / _WINDOW_STRETCH))
+    protocol, address = split_url(load.url)
     words = ["env", _KEEP_FREED_MEMORY, find_perf_analyzer()]
-    words += ["-m", load.model, "-i", "grpc", "-u", load.url, "-v"]
+    words += ["-m", load.model, "-i", protocol, "-u", address, "-v"]
     words += ["--input-data", str(load.input_file.resolve()), "--concurrency-range", str(load.concurrency)]
     words += ["-p", str(interval_ms), "-r", str(_WINDOWS), "-s", str(_ANY_SPREAD_PERCENT)]
     if load.concurrency > _MOST_THREADS:

@@ -19,6 +19,7 @@ from boxwright_tools.measuring.search import Space, Trial
 from boxwright_tools.prepared import Prepared
 from boxwright_tools.repository import current_version, default_serving, publish
 from boxwright_tools.server import running_server
+from boxwright_tools.server.settings import ANY_PORTS, Ports
 
 _TRIAL_NAME = "trial"
 _MOST_BATCH = 128
@@ -29,6 +30,7 @@ class Goal:
     max_p99_ms: float | None
     budget_seconds: float
     seconds: float  # of each measurement
+    ports: Ports = ANY_PORTS  # of the trials' servers
 
 
 def run_trials(prepared: Prepared, pictures: Sequence[bytes], goal: Goal) -> list[Trial]:
@@ -97,7 +99,7 @@ def _try(
     points = []
     with tempfile.TemporaryDirectory(dir=input_file.parent) as folder:
         publish(Path(folder), _TRIAL_NAME, prepared)
-        with running_server(Path(folder)) as server:
+        with running_server(Path(folder), ports=goal.ports) as server:
             rate = sweep.probe_rate(server.grpc_url, _TRIAL_NAME, picture)
             load = Load(server.grpc_url, _TRIAL_NAME, input_file, seconds=goal.seconds)
             for point in _climb(load, rate, goal.max_p99_ms):

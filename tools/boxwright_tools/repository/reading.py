@@ -56,6 +56,14 @@ def read_config(folder: Path) -> ModelConfig:
         raise BoxwrightError(f"cannot read {path}: {error}") from error
 
 
+def is_native(folder: Path) -> bool:
+    """Whether it is for Triton's own TensorRT backend. A config that cannot be read is not."""
+    with suppress(BoxwrightError):
+        config = read_config(folder)
+        return bool(config.platform == "tensorrt_plan" or config.backend == "tensorrt")
+    return False
+
+
 def current_version(repo: Path, name: str) -> int:
     require_model(repo, name)
     named: list[int] = read_config(repo / name).version_policy.specific.versions

@@ -10,12 +10,15 @@ from filelock import FileLock
 
 from boxwright.manifest import MANIFEST_FILE, Manifest, read_manifest
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import log
 from boxwright_tools.prepared import Prepared
 from boxwright_tools.repository import configs, reading
+from boxwright_tools.repository.claims import wait_until_unclaimed
 from boxwright_tools.repository.names import CONFIG_FILE, STEP_VERSION, check_name, step_owner
 
 _LOCK_FILE = ".lock"
 _STAGING = ".staging"
+_UNLOAD_TIMEOUT_S = 60
 
 
 def publish(repo: Path, name: str, prepared: Prepared) -> int:
@@ -53,9 +56,33 @@ def remove_version(repo: Path, name: str, version: int) -> None:
             path.rename(staging / path.name)
 
 
+def remove_model(repo: Path, name: str) -> None:
+    """Returns once a running `serve` has unloaded it. Steps that a deleted folder left behind go too."""
+    check_name(name)
+    folder = repo / name
+    if not (reading.is_native(folder) or _parts(repo, name)):
+        reading.require_model(repo, name)
+    with _changing(repo, name, stays=False) as staging:
+        # Of a linked folder only the link goes.
+        moved = folder.resolve() if folder.is_symlink() else staging / name
+        # The model goes first, since Triton would not start with an ensemble that lacks a step.
+        if reading.list_versions(repo, name) or reading.is_native(folder):
+            folder.rename(staging / name)
+        for path in _parts(repo, name):
+            path.rename(staging / path.name)
+        _flush(repo)
+        if not wait_until_unclaimed(moved, _UNLOAD_TIMEOUT_S):
+            log.print(f"warning: a server still has {name} loaded after {_UNLOAD_TIMEOUT_S} s; see its log")
+
+
+def _parts(repo: Path, name: str) -> list[Path]:
+    """The other Triton models that were written for this one."""
+    return [path for path in repo.glob("*") if step_owner(path.name) == name]
+
+
 @contextmanager
-def _changing(repo: Path, name: str) -> Iterator[Path]:
-    """Take the repository's lock, and give an empty folder on its file system."""
+def _changing(repo: Path, name: str, *, stays: bool = True) -> Iterator[Path]:
+    """Take the repository's lock, and give an empty folder on its file system: in the model, if it stays."""
     try:
         with FileLock(repo / _LOCK_FILE):
             # Triton takes every top-level folder for a model, hidden or not, and will not start beside one
@@ -64,7 +91,7 @@ def _changing(repo: Path, name: str) -> Iterator[Path]:
             homes = [repo / model for model in sorted(models, key=lambda model: model != name)] + [repo]
             for home in homes:
                 shutil.rmtree(home / _STAGING, ignore_errors=True)
-            staging = homes[0] / _STAGING
+            staging = next(home for home in homes if stays or home != repo / name) / _STAGING
             staging.mkdir()
             try:
                 yield staging
@@ -118,8 +145,8 @@ def _switch(repo: Path, name: str, staging: Path, steps: list[str]) -> None:
     else:
         (staging / name).rename(repo / name)
     _flush(repo / name)
-    for path in list(repo.iterdir()):
-        if step_owner(path.name) == name and path.name not in steps:
+    for path in _parts(repo, name):
+        if path.name not in steps:
             path.rename(staging / path.name)
     _flush(repo)
 

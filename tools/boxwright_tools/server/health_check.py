@@ -1,68 +1,62 @@
 """A health check that runs a real inference. It imports little, because a container runs it often."""
 
-import json
-from contextlib import closing
-from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException
-from typing import Any
-from urllib.parse import quote
+import struct
+from collections.abc import Callable
+from typing import TypeVar
 
 from boxwright_client import contract
-from boxwright_client.errors import BoxwrightError
+from boxwright_client.connecting import open_transport
+from boxwright_client.errors import BoxwrightError, WrongPortError
+from boxwright_client.transport import Call, InputTensor, Query, Transport
+from boxwright_tools.server.served_models import loaded_configs, served_name
 
 _SIDE = 8
-_GREY_FRAME = {
-    "name": contract.FRAME,
-    "datatype": "UINT8",
-    "shape": [1, _SIDE, _SIDE, 3],
-    "data": [114] * (_SIDE * _SIDE * 3),
-}
+_GREY_FRAME = InputTensor(contract.FRAME, "UINT8", (1, _SIDE, _SIDE, 3), [bytes([114]) * (_SIDE * _SIDE * 3)])
+
+_Result = TypeVar("_Result")
 
 
 class Probe:
+    """A plain HOST:PORT may be either port. HTTP is tried first, since its client is quicker to import."""
+
     def __init__(self, url: str, timeout_s: float) -> None:
-        self._url = url.removeprefix("http://").rstrip("/")
+        self._url = url.strip()
         self._timeout_s = timeout_s
+        self._may_be_grpc = "://" not in url
+        self._transport = open_transport(f"http://{self._url}" if self._may_be_grpc else url, None)
+
+    def close(self) -> None:
+        self._transport.close()
 
     def loaded_models(self) -> list[str]:
         """The models that clients call, taking an ensemble's step for its ensemble."""
-        names = set()
-        for model in self._call("models/stats")["model_stats"]:
-            parameters = self._call(f"models/{quote(model['name'])}/config")["parameters"]
-            names.add(parameters.get("served_name", {}).get("string_value", model["name"]))
-        if not names:
+        configs = self._ask(lambda transport, _: loaded_configs(transport, self._timeout_s))
+        if not configs:
             raise BoxwrightError(f"the server at {self._url} has no model loaded")
-        return sorted(names)
+        return sorted({served_name(name, config) for name, config in configs.items()})
 
     def check(self, name: str) -> str:
         """Says what was proved, or raises."""
-        route = f"models/{quote(name, safe='')}"
-        outputs = {output["name"] for output in self._call(route)["outputs"]}
-        if not outputs.issuperset(contract.BOX_OUTPUTS):
+        config = self._ask(lambda transport, call: transport.model_config(name, "", call))
+        if not set(config.outputs).issuperset(contract.BOX_OUTPUTS):
             return "is loaded"  # made-up values could be invalid for an arbitrary graph
         try:
-            reply = self._call(f"{route}/infer", {"inputs": [_GREY_FRAME]})
+            reply = self._ask(lambda transport, call: transport.infer(Query(name, {}), _GREY_FRAME, call))
         except BoxwrightError as error:
             if "Exceeds maximum queue size" in str(error):
                 return "is busy"  # restarting an overloaded server only makes matters worse
             raise BoxwrightError(f"{name}: {error}") from error
-        size = next(output["data"] for output in reply["outputs"] if output["name"] == contract.IMAGE_SIZE)
+        size = list(struct.unpack("<2i", reply.outputs[contract.IMAGE_SIZE]))
         if size != [_SIDE, _SIDE]:
             raise BoxwrightError(f"{name} took a picture of {_SIDE}x{_SIDE} for one of {size}")
         return "answers"
 
-    def _call(self, route: str, body: object = None) -> Any:
+    def _ask(self, question: Callable[[Transport, Call], _Result]) -> _Result:
         try:
-            with closing(HTTPConnection(self._url, timeout=self._timeout_s)) as connection:
-                connection.request(
-                    "POST" if body else "GET", f"/v2/{route}", json.dumps(body) if body else None
-                )
-                response = connection.getresponse()
-                reply = json.loads(response.read())
-        except (OSError, HTTPException, ValueError) as error:
-            raise BoxwrightError(
-                f"no answer from Triton's HTTP port at {self._url}: {error!s:.100}"
-            ) from error
-        if response.status != HTTPStatus.OK:
-            raise BoxwrightError(reply.get("error", response.reason))
-        return reply
+            return question(self._transport, Call(self._timeout_s, cancellable=False))
+        except BoxwrightError as error:
+            if not (self._may_be_grpc and isinstance(error, WrongPortError)):
+                raise BoxwrightError(f"the server at {self._url} failed: {error}") from error
+        self._transport.close()
+        self._transport, self._may_be_grpc = open_transport(self._url, None), False
+        return self._ask(question)

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import get_args
@@ -15,6 +15,7 @@ import psutil
 
 from boxwright.manifest import Stage
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.repository.claims import Claim
 from boxwright_tools.repository.names import CONFIG_FILE, step_owner
 from boxwright_tools.repository.reading import list_versions, read_config
 from boxwright_tools.server.control import ModelState
@@ -70,6 +71,7 @@ class ModelSupervisor(threading.Thread):
         self._workers = WorkerWatch()
         self._device = _device_of(settings.repo)
         self._seen_at = time.monotonic()
+        self._claim = Claim(settings.repo / model)
 
     def run(self) -> None:
         try:
@@ -79,7 +81,7 @@ class ModelSupervisor(threading.Thread):
                 self._say(f"{self._model}: {error}")
         finally:
             self._leave.set()
-        with suppress(BoxwrightError):
+        with suppress(BoxwrightError), closing(self._claim):
             self._drain()
             self.drained = True
 
@@ -108,11 +110,17 @@ class ModelSupervisor(threading.Thread):
     def _withdraw(self) -> None:
         if self._version is not None:
             self._drain()
+            # Triton's index has no row for a model whose folder has gone, even while it finishes requests.
+            deadline = time.monotonic() + self._settings.drain_timeout_s
+            while self._find_workers() and time.monotonic() < deadline:
+                time.sleep(CHECK_INTERVAL_S / 4)
             self._say(f"{self._model}: unloaded, since its folder is gone")
         self._stamp, self._version, self._retry_at, self._workers = None, None, math.inf, WorkerWatch()
+        self._claim.close()
 
     def _switch(self) -> None:
         self._say(f"{self._model}: loading")
+        self._claim.renew()
         failure = self._load()
         if self._leave.is_set():
             return

@@ -5,10 +5,22 @@ import socket
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from boxwright_client.errors import BoxwrightError
 
 LOOPBACK = "127.0.0.1"
+
+
+class Ports(NamedTuple):
+    """None stands for any free port."""
+
+    http: int | None = None
+    grpc: int | None = None
+    metrics: int | None = None
+
+
+ANY_PORTS = Ports()
 
 
 @dataclass(frozen=True)
@@ -100,6 +112,7 @@ def check_port(settings: Settings, endpoint: str) -> None:
         socket.create_server((host, port)).close()
     except OSError as error:
         reason = (error.strerror or str(error)).partition(" (while")[0]
+        flags = f"--{endpoint}-port" + ("" if host == LOOPBACK else " or --host")
         raise BoxwrightError(
-            f"cannot listen on {host}:{port}: {reason}; free it, or change --{endpoint}-port or --host"
+            f"cannot listen on {host}:{port}: {reason}; free it, or change {flags}"
         ) from error

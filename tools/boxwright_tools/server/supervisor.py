@@ -11,23 +11,24 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.repository.claims import Claim
 from boxwright_tools.repository.reading import (
+    is_native,
     list_servable,
     list_strays,
     list_versions,
-    read_config,
     readable_manifests,
 )
 from boxwright_tools.server.installation import assemble_backends, find_triton
 from boxwright_tools.server.model_supervisor import CHECK_INTERVAL_S, ModelSupervisor, Stamp, config_stamp
 from boxwright_tools.server.proxy.process import Proxy
 from boxwright_tools.server.request_size import max_http_bytes
-from boxwright_tools.server.settings import LOOPBACK, Settings, Tls, check_ports
+from boxwright_tools.server.settings import ANY_PORTS, LOOPBACK, Ports, Settings, Tls, check_ports
 from boxwright_tools.server.triton_process import TritonProcess
 from boxwright_tools.server.worker_health import HangWatch
 
@@ -73,6 +74,7 @@ class Server:
         with (
             tempfile.TemporaryDirectory(prefix="boxwright-") as folder,
             Proxy(settings, limit, self._say) as proxy,
+            closing(Claim(settings.repo)),
         ):
             backends = Path(folder)
             assemble_backends(found, backends)
@@ -108,7 +110,7 @@ class Server:
         models = {}
         for name in list_servable(repo):
             stamp = config_stamp(repo, name)
-            if _needs_tensorrt(repo / name) and not (backends / "tensorrt").exists():
+            if is_native(repo / name) and not (backends / "tensorrt").exists():
                 self._say(
                     f"{name}: left out, since this Triton has no TensorRT backend; NVIDIA's container has"
                 )
@@ -189,14 +191,6 @@ class Server:
         return set()
 
 
-def _needs_tensorrt(folder: Path) -> bool:
-    """A config that cannot be read is left for Triton to refuse."""
-    with suppress(BoxwrightError):
-        config = read_config(folder)
-        return bool(config.platform == "tensorrt_plan" or config.backend == "tensorrt")
-    return False
-
-
 @contextmanager
 def running_server(
     repo: Path,
@@ -205,14 +199,16 @@ def running_server(
     allow_shared_memory: bool = False,
     triton_args: Sequence[str] = (),
     drain: bool = True,
+    ports: Ports = ANY_PORTS,
     say: Callable[[str], None] = lambda line: None,
 ) -> Iterator[Server]:
-    """What `boxwright serve` runs, on free loopback ports, for as long as the block lasts.
+    """What `boxwright serve` runs, on loopback, for as long as the block lasts.
 
     `say` gets every line of the log, from other threads. Without `drain`, requests under way at the end may
     fail; that saves the second that Triton takes to dismiss each worker.
     """
-    http, grpc, metrics = free_ports(3)
+    spare = (port for port in free_ports(2 * len(ports)) if port not in ports)
+    http, grpc, metrics = (port or next(spare) for port in ports)
     settings = Settings(
         repo, LOOPBACK, http, grpc, metrics, tls, allow_shared_memory, triton_args=tuple(triton_args)
     )

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from boxwright_tools.cli.client_flags import url_option
 from boxwright_tools.console import log, out
 
 _MOST_CONCURRENCY = 4096
@@ -12,9 +13,10 @@ _MOST_CONCURRENCY = 4096
 def command(
     name: Annotated[str, typer.Argument(help="A served detector.")],
     images: Annotated[Path, typer.Option(help="A folder of images like those that it will be sent.")],
-    url: Annotated[str, typer.Option(help="The server's gRPC address.")] = "localhost:8001",
+    url: Annotated[str, url_option("HOST:PORT for gRPC, or an http:// URL.")] = "localhost:8001",
     metrics_url: Annotated[
-        str | None, typer.Option(help="Its metrics address. Default: port 8002, where --url has port 8001.")
+        str | None,
+        typer.Option(help="Its metrics address. Default: port 8002, if --url has the usual port."),
     ] = None,
     concurrency: Annotated[
         str | None,

@@ -97,6 +97,7 @@ def command(
     from boxwright_tools import building
     from boxwright_tools.building import summary
     from boxwright_tools.precision import PrecisionOptions
+    from boxwright_tools.repository.claims import is_claimed
     from boxwright_tools.tensors import publish_native
 
     options = building.BuildOptions(
@@ -160,7 +161,9 @@ def command(
         version, manifest = building.build_model(source, name, repo, options)
         out.print("\n".join([*summary.describe_model(manifest), summary.describe_serving(manifest)]))
         next_command = ["boxwright", "serve", *([] if repo == DEFAULT_REPO else ["--repo", str(repo)])]
-    out.print(f"Built {name}, version {version}, in {repo}. Next:\n{shlex.join(next_command)}")
+    is_followed = not native and is_claimed(repo)
+    sequel = "The running server is loading it." if is_followed else f"Next:\n{shlex.join(next_command)}"
+    out.print(f"Built {name}, version {version}, in {repo}. {sequel}")
 
 
 def _given(**values: int | None) -> dict[str, int]:

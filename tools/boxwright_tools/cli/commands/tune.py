@@ -7,6 +7,10 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.cli.server_flags import DEFAULT_REPO, Repo
 from boxwright_tools.console import out
 
+_TrialPort = Annotated[
+    int | None, typer.Option(min=1, max=65535, help="For the trials' servers. Default: any free port.")
+]
+
 
 def _above_zero(value: float | None) -> float | None:
     if value is not None and not value > 0:
@@ -29,10 +33,14 @@ def command(
     ] = 1.5,
     plot: Annotated[Path | None, typer.Option(help="Write a plot to this PNG, SVG or PDF file.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the winner, but do not write it.")] = False,
+    http_port: _TrialPort = None,
+    grpc_port: _TrialPort = None,
+    metrics_port: _TrialPort = None,
 ) -> None:
     """Find the fastest layout, instance counts, batch size and queue delay for this machine."""
     from boxwright_tools import repository
     from boxwright_tools.measuring import perf_analyzer, plots, reports, search, tuner, workload
+    from boxwright_tools.server.settings import Ports
 
     if plot:
         plots.check_plot_path(plot)
@@ -40,7 +48,7 @@ def command(
     version = repository.current_version(repo, name)
     prepared = repository.open_model(repo, name)
     _ = prepared.manifest.detector  # refuses a --tensors model, which takes no images
-    goal = tuner.Goal(max_p99_ms, budget_seconds, seconds)
+    goal = tuner.Goal(max_p99_ms, budget_seconds, seconds, Ports(http_port, grpc_port, metrics_port))
     trials = tuner.run_trials(prepared, workload.read_pictures(images), goal)
 
     won = search.winner(trials, max_p99_ms)
