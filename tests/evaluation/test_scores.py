@@ -62,7 +62,10 @@ def test_boxes_and_masks_are_scored_apart(evaluate):
     for instance in content["annotations"]:
         instance["bbox"][2] = 27.5  # an IoU of 0.727 passes five of the ten thresholds
     rows = [line.split() for line in evaluate("seg", content).stdout.splitlines()]
-    assert [row[:4] for row in rows[2:]] == [["box", "0.5000", "1.0000", "0.0000"], ["mask", *["1.0000"] * 3]]
+    assert [row[:4] for row in rows[2:4]] == [
+        ["box", "0.5000", "1.0000", "0.0000"],
+        ["mask", *["1.0000"] * 3],
+    ]
 
 
 def test_a_category_that_the_model_lacks_is_named_and_scores_zero(evaluate):

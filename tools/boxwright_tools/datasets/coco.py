@@ -38,6 +38,7 @@ class Instance(msgspec.Struct):
     iscrowd: int | bool | None = 0
     segmentation: list[list[float]] | dict[str, Any] | None = None
     id: Any = None  # only to name it in messages
+    keypoints: Any = None  # checked only where a model gives keypoints
 
 
 class Annotations(msgspec.Struct):
@@ -46,6 +47,7 @@ class Annotations(msgspec.Struct):
     images: list[Image]
     categories: list[Category]
     annotations: list[Instance] = []  # a test set has none
+    kpt_oks_sigmas: list[float] | None = None  # Ultralytics' name for each keypoint's tolerance
 
     @property
     def has_masks(self) -> bool:
@@ -99,7 +101,7 @@ def _faults(annotations: Annotations) -> Iterator[str]:
             fault = "NaN or infinity in its segmentation"
         else:
             continue
-        yield f"{_name(index, instance)} has {fault}"
+        yield f"{name_instance(index, instance)} has {fault}"
 
 
 def _doubts(annotations: Annotations) -> Iterator[str]:
@@ -111,7 +113,7 @@ def _doubts(annotations: Annotations) -> Iterator[str]:
     if instances and all(max(instance.bbox) <= 1 for instance in instances):
         yield "every bbox is within 0-1, but COCO's are in pixels"
     beyond = [
-        _name(index, instance)
+        name_instance(index, instance)
         for index, instance in enumerate(instances)
         if instance.image_id in images and _is_beyond(instance, images[instance.image_id])
     ]
@@ -127,6 +129,6 @@ def _is_beyond(instance: Instance, image: Image) -> bool:
     return x + width > 1.1 * (image.width or math.inf) or y + height > 1.1 * (image.height or math.inf)
 
 
-def _name(index: int, instance: Instance) -> str:
+def name_instance(index: int, instance: Instance) -> str:
     place = f"annotations[{index}]"
     return place if instance.id is None else f"annotation {instance.id} ({place})"

@@ -1,72 +1,46 @@
-"""A served model's AP on a COCO dataset: the work of `boxwright eval`."""
+"""The work of `boxwright eval`: reads the dataset that suits a served model, and judges the model on it."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from boxwright_client import BoxwrightError, Client, Detections
+from boxwright_client import BoxwrightError, Client
 from boxwright_client.contract import Thresholds
-from boxwright_tools.console.progress import progress_bar
-from boxwright_tools.datasets.coco import Annotations, read_annotations
-from boxwright_tools.evaluation.average_precision import score
-from boxwright_tools.evaluation.categories import match_and_report
+from boxwright_tools.datasets.annotated_images import open_coco
+from boxwright_tools.datasets.class_folders import split_folder
+from boxwright_tools.evaluation.asking import Options
+from boxwright_tools.evaluation.classifier import ClassifierOutcome, judge_classifier
+from boxwright_tools.evaluation.detector import DetectorOutcome, judge_detector
 
-_HEADINGS = ("AP", "AP50", "AP75", "small", "medium", "large")
+
+class DatasetFiles(NamedTuple):
+    """Either `data`, or `images` and for a detector `annotations`."""
+
+    images: Path | None = None
+    annotations: Path | None = None
+    data: Path | None = None
+    split: str | None = None
+
+
+def judge(
+    client: Client, name: str, files: DatasetFiles, options: Options
+) -> DetectorOutcome | ClassifierOutcome:
+    model = client.describe(name)
+    if model.task == "classify":
+        folder = split_folder(files.data, files.split) if files.data else files.images
+        if folder is None or files.annotations:
+            raise BoxwrightError(
+                f"{name!r} is a classifier: give --images or --data alone, with a folder for each class"
+            )
+        return judge_classifier(client, model, folder, options)
+    if files.images and files.annotations:
+        dataset = open_coco(files.images, files.annotations)
+    else:
+        raise BoxwrightError(f"{name!r} finds objects, so --images needs --annotations; or give --data alone")
+    return judge_detector(client, model, dataset, options)
 
 
 def score_served(
     client: Client, model: str, folder: Path, annotations_file: Path, thresholds: Thresholds
 ) -> dict[str, Any]:
-    annotations = read_annotations(annotations_file)
-    paths = _image_paths(folder, annotations)
-    labels = client.model_info(model).labels
-    matching = match_and_report(labels, annotations)
-    outcomes = client.detect_many(
-        model,
-        paths,
-        score_threshold=thresholds.score_threshold,
-        iou_threshold=thresholds.iou_threshold,
-        masks=annotations.has_masks,
-        return_errors=True,
-    )
-    found = {}
-    with progress_bar() as progress:
-        for image, outcome in zip(annotations.images, progress.track(outcomes, len(paths)), strict=True):
-            if not isinstance(outcome, Detections):
-                raise BoxwrightError(f"{folder / image.path}: {outcome}")
-            found[image.id] = outcome
-    versions = {detections.model_version for detections in found.values()}
-    if len(versions) > 1:
-        raise BoxwrightError(f"{model!r} changed version while it was being scored; run this again")
-    scores = score(annotations, found, labels)
-    return {
-        "model": model,
-        "version": versions.pop(),
-        "images": len(found),
-        "box": scores.box._asdict(),
-        "mask": None if scores.mask is None else scores.mask._asdict(),
-        "unmatched_labels": matching.unmatched_labels,
-        "unmatched_categories": matching.unmatched_categories,
-    }
-
-
-def describe(report: dict[str, Any]) -> str:
-    lines = [
-        f"{report['model']} version {report['version']}, {report['images']} images",
-        " " * 4 + "".join(f"{heading:>8}" for heading in _HEADINGS),
-    ]
-    for kind in ("box", "mask"):
-        if report[kind] is not None:
-            cells = ("-" if value is None else f"{value:.4f}" for value in report[kind].values())
-            lines.append(f"{kind:<4}" + "".join(f"{cell:>8}" for cell in cells))
-    return "\n".join(lines)
-
-
-def _image_paths(folder: Path, annotations: Annotations) -> list[Path]:
-    """All must be there: AP over some of them would pass for the whole dataset's."""
-    paths = [folder / image.path for image in annotations.images]
-    if missing := [path for path in paths if not path.is_file()]:
-        raise BoxwrightError(
-            f"{len(missing)} of the {len(paths)} annotated images are missing, "
-            f"such as {missing[0]}; check --images"
-        )
-    return paths
+    """The object that `eval --json` prints for a COCO dataset."""
+    return judge(client, model, DatasetFiles(folder, annotations_file), Options(*thresholds)).report()

@@ -9,13 +9,54 @@ from boxwright_tools.cli import client_flags
 from boxwright_tools.console import out
 
 _DEFAULTS = Parameters()
+_DATASET = "Dataset"
 
 
 def command(
     name: client_flags.Model,
-    images: Annotated[Path, typer.Option(help="The folder that the annotations' file names start from.")],
-    annotations: Annotated[Path, typer.Option(help="A COCO instances file.")],
+    data: Annotated[
+        Path | None,
+        typer.Option(
+            help="A YOLO dataset's data.yaml or, for a classifier, a folder of splits.",
+            rich_help_panel=_DATASET,
+        ),
+    ] = None,
+    split: Annotated[
+        str | None,
+        typer.Option(help="The part of --data to use.", show_default="val", rich_help_panel=_DATASET),
+    ] = None,
+    images: Annotated[
+        Path | None,
+        typer.Option(
+            help="The folder that the annotations' file names start from or, for a classifier, "
+            "that holds a folder for each class.",
+            rich_help_panel=_DATASET,
+        ),
+    ] = None,
+    annotations: Annotated[
+        Path | None, typer.Option(help="A COCO instances or keypoints file.", rich_help_panel=_DATASET)
+    ] = None,
+    score: Annotated[
+        float | None,
+        typer.Option(
+            min=0, max=1, help="Keep what scores above this.", show_default="0.001; 0 for a classifier"
+        ),
+    ] = None,
     iou: client_flags.Iou = _DEFAULTS.iou_threshold,
+    max_detections: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="How many detections to ask for in an image, and to count in AP.",
+            show_default="100; 300 oriented boxes; 1,000 with --tile",
+        ),
+    ] = None,
+    max_per_class: Annotated[
+        int | None,
+        typer.Option(min=1, help="Count only this many detections of a class in an image. COCO counts 100."),
+    ] = None,
+    classes: client_flags.Classes = None,
+    tile: client_flags.Tile = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     url: client_flags.Url = "localhost:8001",
     timeout: client_flags.Timeout = 60,
@@ -23,17 +64,26 @@ def command(
     tls_cert: client_flags.TlsCert = None,
     tls_key: client_flags.TlsKey = None,
 ) -> None:
-    """Measure a served model's COCO AP, for boxes and any masks.
+    """Measure a served model's accuracy, overall and by class, and find its best thresholds.
 
-    Labels match categories whatever their case, spaces, - and _.
+    A detector gets the AP of its boxes, and of any masks, keypoints or oriented boxes.
+    A classifier gets top-1 and top-5.
+    Labels match the dataset's names whatever their case, spaces, - and _.
     The usual variants, such as motorbike and sofa, match too.
     A missing, unreadable or resized image stops the run, as does a bad annotation.
     Annotations of no listed image are left out, with a warning.
     """
-    from boxwright_tools.evaluation import SCORE_THRESHOLD
-    from boxwright_tools.evaluation.served_model import describe, score_served
+    from boxwright_tools.evaluation.asking import Options
+    from boxwright_tools.evaluation.report_text import describe
+    from boxwright_tools.evaluation.served_model import DatasetFiles, judge
 
-    thresholds = client_flags.checked_parameters(Parameters(SCORE_THRESHOLD, iou)).thresholds
+    if (data is None) == (images is None) or (data and annotations):
+        raise typer.BadParameter("give either --data, or --images and (for a detector) --annotations")
+    if split is not None and data is None:
+        raise typer.BadParameter("--split chooses a part of --data")
+    options = Options(score, iou, max_detections, classes, tile, max_per_class)
+    client_flags.checked_parameters(options.parameters(_DEFAULTS.score_threshold, _DEFAULTS.max_detections))
     with client_flags.connect(url, timeout, (tls_ca, tls_cert, tls_key)) as client:
-        report = score_served(client, name, images, annotations, thresholds)
+        outcome = judge(client, name, DatasetFiles(images, annotations, data, split), options)
+    report = outcome.report()
     out.print(json.dumps(report) if as_json else describe(report))
