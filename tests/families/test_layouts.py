@@ -28,7 +28,7 @@ def prepare_layout(prepare):
 
 def test_every_family_is_covered_and_is_a_choice_of_the_flag():
     assert {family for _, family, _ in LAYOUTS.values()} == set(families.FAMILIES)
-    assert {name.value for name in FamilyName} == {*families.FAMILIES, "maskrcnn"}
+    assert {name.value for name in FamilyName} == {*families.FAMILIES, "maskrcnn", "classifier"}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

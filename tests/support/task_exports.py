@@ -1,6 +1,6 @@
 """Tiny files with the layouts and metadata of Ultralytics' exports for its other tasks.
 
-They find what `blob_detector` finds: a box around the pixels of each of red, green and blue.
+The detectors find what `blob_detector` finds: a box around the pixels of each of red, green and blue.
 """
 
 import tempfile
@@ -14,7 +14,7 @@ from boxwright.manifest import Recipe
 from boxwright_tools import sources
 from boxwright_tools.graphs import editing
 from boxwright_tools.graphs.builder import GraphBuilder
-from tests.support.graphs import COLOURS, blob_detector
+from tests.support.graphs import COLOURS, blob_detector, parse_graph
 
 SIDE = 128
 ANGLES = (0.5, 0.0, -2.0)  # of each colour's oriented box
@@ -52,6 +52,17 @@ def oriented_export(end_to_end=False):
     return _finished(net, head, task="obb", end2end=end_to_end)
 
 
+def classifier_export(side=32, softmax=True):
+    """The classes are the three colours. Each one's logit is 8 times its channel's mean, from 0 to 1."""
+    model = parse_graph(f"classifier (float[batch,3,{side},{side}] images) => (float[batch,3] output0) {{}}")
+    net = GraphBuilder(model, "/model/")
+    planes = net.op("Conv", "images", 8 * np.eye(3, dtype=np.float32)[..., None, None])
+    logits = net.op("Flatten", net.op("GlobalAveragePool", planes))
+    return _finished(
+        net, net.op("Softmax", logits) if softmax else logits, task="classify", imgsz=[side, side]
+    )
+
+
 class _Blobs(GraphBuilder):
     """`corners`, `centred` and `scores` have a row for each colour."""
 
@@ -83,6 +94,6 @@ class _Blobs(GraphBuilder):
 def _finished(net, head, **metadata):
     net.op("Identity", head, output="output0")
     editing.keep_outputs(net.model, ["output0"])
-    metadata |= {"author": "Ultralytics", "imgsz": [SIDE, SIDE], "names": dict(enumerate(COLOURS))}
+    metadata = {"author": "Ultralytics", "imgsz": [SIDE, SIDE], "names": dict(enumerate(COLOURS))} | metadata
     helper.set_model_props(net.model, {key: str(value) for key, value in metadata.items()})
     return net.model

@@ -66,7 +66,7 @@ def _describe_family(found: families.Identified, options: SourceOptions) -> Iter
         yield line("labels", describe_labels(choose_labels(options.labels, found.labels, head.class_count)))
     else:
         yield line("labels", "none: build needs --labels")
-    yield describe_findings(head.fields, bool(head.prototypes), head.nms)
+    yield describe_findings("segment" if head.prototypes else found.export.task.name, head.fields, head.nms)
     yield describe_batching(batched)
     yield from _describe_tensorrt("as a detector", [model])
 

@@ -18,13 +18,13 @@ def describe_model(manifest: Manifest) -> list[str]:
         line("family", manifest.provenance.family),
         *describe_recipe(model.recipe),
         line("labels", describe_labels(model.labels)),
-        describe_findings(model.fields, bool(model.masks), model.nms),
+        describe_findings(model.task, model.fields, model.nms),
         describe_batching(batched),
     ]
 
 
-def describe_findings(fields: Sequence[Field], masks: bool, nms: bool) -> str:
-    kinds = ["boxes", *["masks"] * masks]
+def describe_findings(task: contract.Task, fields: Sequence[Field], nms: bool) -> str:
+    kinds = {"classify": ["the whole picture's classes"], "segment": ["boxes", "masks"]}.get(task, ["boxes"])
     for field in fields:
         count = f"{field.shape[0]} " if field.geometry == "points" else ""
         kinds.append(count + contract.FIELDS[field.output].attribute.replace("_", " "))
@@ -46,8 +46,9 @@ def describe_serving(manifest: Manifest) -> str:
 
 def describe_recipe(recipe: Recipe) -> list[str]:
     resize = f"{recipe.resize}, {recipe.interpolation}"
-    if recipe.resize == "fit":
-        resize += f", rounding {recipe.rounding}, placement {recipe.placement}, pad {_numbers(recipe.pad)}"
+    if recipe.resize != "stretch":
+        last = f"pad {_numbers(recipe.pad)}" if recipe.resize == "fit" else f"short side {recipe.short_side}"
+        resize += f", rounding {recipe.rounding}, placement {recipe.placement}, {last}"
     return [
         line("size", f"{recipe.height}x{recipe.width}"),
         line("resize", resize),

@@ -24,11 +24,13 @@ class FamilyName(str, Enum):
     rtdetr = "rtdetr"
     paddle = "paddle"
     maskrcnn = "maskrcnn"
+    classifier = "classifier"
 
 
 class ResizeName(str, Enum):
     fit = "fit"
     stretch = "stretch"
+    cover = "cover"
 
 
 class RoundingName(str, Enum):
@@ -41,10 +43,12 @@ class InterpolationName(str, Enum):
     bilinear = "bilinear"
     bicubic = "bicubic"
     antialiased = "antialiased"
+    antialiased_bicubic = "antialiased_bicubic"
 
 
 class PlacementName(str, Enum):
     centre = "centre"
+    centre_half_even = "centre_half_even"
     top_left = "top_left"
 
 
@@ -59,14 +63,16 @@ class MaskRuleName(str, Enum):
     zoo = "zoo"
 
 
-def _recipe_option(text: str, metavar: str | None = None) -> Any:
-    return typer.Option(help=text, metavar=metavar, rich_help_panel="Recipe (default: the family's)")
+def _recipe_option(text: str, metavar: str | None = None, **settings: Any) -> Any:
+    return typer.Option(
+        help=text, metavar=metavar, rich_help_panel="Recipe (default: the family's)", **settings
+    )
 
 
 Source = Annotated[
     str,
     typer.Argument(
-        help="An ONNX file, a Hugging Face model name, a Paddle inference folder, "
+        help="An ONNX file, a Hugging Face or timm model name, a Paddle inference folder, "
         "a torchvision checkpoint or a TensorRT engine."
     ),
 ]
@@ -90,10 +96,13 @@ Keypoints = Annotated[
 Oriented = Annotated[
     bool, typer.Option("--oriented", help="For an export of oriented boxes that does not say.")
 ]
-Resize = Annotated[ResizeName | None, _recipe_option("Keep the picture's shape and pad it, or stretch it.")]
+Resize = Annotated[ResizeName | None, _recipe_option("Pad the picture, stretch it, or crop a classifier's.")]
+ShortSide = Annotated[
+    int | None, _recipe_option("With cover, the short side before the crop.", min=1, max=_LARGEST_SIDE)
+]
 Rounding = Annotated[RoundingName | None, _recipe_option("How the resized sides become whole pixels.")]
-Interpolation = Annotated[InterpolationName | None, _recipe_option("antialiased is Pillow's bilinear.")]
-Placement = Annotated[PlacementName | None, _recipe_option("Where the picture sits in the padding.")]
+Interpolation = Annotated[InterpolationName | None, _recipe_option("The antialiased ones are Pillow's.")]
+Placement = Annotated[PlacementName | None, _recipe_option("Where the picture sits in the padding or crop.")]
 Pad = Annotated[str | None, _recipe_option("The padding's colour, 0-255.", "R,G,B")]
 ChannelOrder = Annotated[OrderName | None, _recipe_option("The order that the network takes.")]
 Mean = Annotated[str | None, _recipe_option("Subtracted from 0-255 values, in the network's order.", "A,B,C")]
@@ -111,6 +120,7 @@ def source_options(
     *,
     keypoints: str | None = None,
     oriented: bool = False,
+    short_side: int | None = None,
     **recipe: Enum | str | None,
 ) -> "SourceOptions":
     from boxwright_tools.prepared.source_options import SourceOptions
@@ -124,7 +134,7 @@ def source_options(
         family=family.value if family else None,
         size=_size(size) if size else None,
         labels=labels,
-        recipe=changes,
+        recipe={**changes, **({"short_side": short_side} if short_side else {})},
         tensors=tensors,
         mask_rule=mask_rule.value if mask_rule else None,
         skip_checks=skip_checks,

@@ -1,6 +1,6 @@
 """Works out an export's family, size and recipe."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from boxwright_tools.console import log
 from boxwright_tools.datasets.trial_photos import trial_photos
 from boxwright_tools.families import detr, paddledetection, yolo, yolo_rows
 from boxwright_tools.families.checks import Outcome, Trial
+from boxwright_tools.families.classifier import CLASSIFIER
 from boxwright_tools.families.export import UNDECODED, Export, stated_size
 from boxwright_tools.families.export_metadata import (
     INFER_CONFIG,
@@ -22,7 +23,7 @@ from boxwright_tools.families.export_metadata import (
 from boxwright_tools.families.family import Family, Match
 from boxwright_tools.families.identified import Identified
 from boxwright_tools.families.picture_input import picture_input, take_floats
-from boxwright_tools.families.task import FLAGS_HINT, contradiction, stated_task
+from boxwright_tools.families.task import FLAGS_HINT, are_class_scores, contradiction, stated_task
 from boxwright_tools.graphs.editing import all_nodes, copy_of
 from boxwright_tools.graphs.loading import metadata_of, normalised
 from boxwright_tools.graphs.nms import cut_nms, nms_nodes
@@ -54,15 +55,15 @@ def identify(model: onnx.ModelProto, options: SourceOptions, folder: Path | None
     """The reading that passes the checks. `folder` is where the export's companion files are."""
     export, stated, size_is_open = _open_export(model, options, folder)
     asked = options.family or stated.family
-    if asked:
-        _named(asked)
     if export.task.name != "detect":
         _refuse_contradiction(export)
+    if asked and asked != CLASSIFIER.name:
+        _named(asked)
     matches = _matches(export, asked)
     trial = Trial(trial_photos(options.trial_images))
 
     def reading(name: str, evidence: str = "") -> Identified:
-        family, (fitting, match) = FAMILIES[name], matches[name]
+        family, (fitting, match) = _able(export)[name], matches[name]
         if size_is_open and family.size != fitting.size:
             fitting = replace(fitting, size=family.size)
         return _reading(fitting, family, evidence or match.evidence, stated, options)
@@ -77,15 +78,19 @@ def identify(model: onnx.ModelProto, options: SourceOptions, folder: Path | None
             _refuse_contradiction(export)
         raise _no_choice(export, asked, [attempt(reading(name)) for name in matches])
     found = reading(chosen, "--family" if options.family else stated.origin if asked else "")
-    if found.family.caution and "std" not in {*stated.recipe, *options.recipe}:
+    if (
+        found.family.caution
+        and "std" not in {*stated.recipe, *options.recipe}
+        and "task" not in export.metadata
+    ):
         log.print(found.family.caution)
     outcome = attempt(found)
     if outcome.fault:
-        if not options.labels and FAMILIES[chosen] in yolo.WITH_FIELDS and not export.cut:
+        if not options.labels and found.family in yolo.WITH_FIELDS and not export.cut:
             _refuse_contradiction(export)
         others = _passing([attempt(reading(name)) for name in matches if name != chosen])
         remedy = f"--family {others} passes the check" if others else "--skip-checks builds it all the same"
-        if not others and _leaves_task_open(export) and FAMILIES[chosen] in yolo.WITH_FIELDS:
+        if not others and _leaves_task_open(export) and found.family in yolo.WITH_FIELDS:
             remedy = f"{FLAGS_HINT}; {remedy}"
         raise BoxwrightError(f"as {chosen}, the model fails its check: {outcome.fault}; {remedy}")
     return outcome.reading
@@ -109,7 +114,8 @@ def _open_export(
     stated = stated_in_infer_config(config) if config and config.is_file() else stated_in_metadata(metadata)
     size = stated_size(picture, metadata, options.size) or stated.size
     task = stated_task(metadata, options)
-    export = Export(model, metadata, size or Family.size, picture, cut, input_names, uncut, task)
+    usual_size = CLASSIFIER.size if task.name == "classify" else Family.size
+    export = Export(model, metadata, size or usual_size, picture, cut, input_names, uncut, task)
     return export, stated, size is None
 
 
@@ -134,7 +140,7 @@ def _reading(
     export: Export, family: Family, evidence: str, stated: Stated, options: SourceOptions
 ) -> Identified:
     changes = {**family.recipe_changes(export), **stated.recipe, **export.picture.recipe_changes}
-    recipe = options.override(change_recipe(recipe_for(family.name, export.size, SourceOptions()), changes))
+    recipe = _recipe(family, export.size, changes, options)
     if export.task.name == "oriented" and recipe.resize == "stretch":
         raise BoxwrightError("an oriented box found in a stretched picture is no rectangle: use --resize fit")
     origin = stated.origin if stated.recipe else f"{family.name}'s usual recipe"
@@ -144,7 +150,18 @@ def _reading(
 
 def recipe_for(family: str, size: tuple[int, int], options: SourceOptions) -> Recipe:
     """A family's usual recipe, with the user's changes."""
-    return options.override(change_recipe(Recipe(height=size[0], width=size[1]), _named(family).recipe))
+    return _recipe(_named(family), size, {}, options)
+
+
+def _recipe(
+    family: Family, size: tuple[int, int], changes: Mapping[str, object], options: SourceOptions
+) -> Recipe:
+    fields = {**family.recipe, **changes, **options.recipe}
+    if fields.get("resize") != "cover":
+        if "short_side" in options.recipe:
+            raise BoxwrightError("--short-side is for --resize cover")
+        fields["short_side"] = 0
+    return change_recipe(Recipe(height=size[0], width=size[1]), fields, may_crop=family is CLASSIFIER)
 
 
 def _named(name: str) -> Family:
@@ -166,9 +183,16 @@ def _refuse_plugins(model: onnx.ModelProto) -> None:
         )
 
 
+def _able(export: Export) -> dict[str, Family]:
+    """The families that can do the export's task."""
+    if export.task.name == "detect":
+        return FAMILIES
+    return {each.name: each for each in (yolo.WITH_FIELDS if export.task.width else [CLASSIFIER])}
+
+
 def _matches(export: Export, asked: str | None) -> _Matches:
     """A head may be transposed, but that is tried only if the export's own layout does not settle it."""
-    able = {name: f for name, f in FAMILIES.items() if f in yolo.WITH_FIELDS or not export.task.width}
+    able = _able(export)
     matches = {name: (export, match) for name, family in able.items() if (match := family.match(export))}
     settled = asked in matches or any(match.certain for _, match in matches.values())
     if settled or export.cut or len(export.shapes[0]) != 3 or not export.is_dense:
@@ -203,6 +227,8 @@ def _no_choice(export: Export, asked: str | None, outcomes: Sequence[Outcome]) -
     if outcomes:
         lead = f"{start}read by their shapes," if asked else f"the outputs ({outputs}) fail the check:"
         return BoxwrightError(f"{lead} {outcomes[0].fault}; {_AS_IT_IS}")
+    if are_class_scores(export.shapes):
+        return BoxwrightError(f"{start}{_AS_IT_IS}, and --family {CLASSIFIER.name} serves a classifier")
     if is_undecoded(export.model) and (len(export.shapes) > 1 or len(export.shapes[0]) > 2):
         return BoxwrightError(f"{start}if this is a detector, {UNDECODED}; {_AS_IT_IS}")
     return BoxwrightError(start + f"{FLAGS_HINT}; " * _leaves_task_open(export) + _AS_IT_IS)

@@ -53,6 +53,7 @@ def wrap(found: Identified, labels_option: str | None, provenance: Provenance) -
         nms=head.nms,
         masks="prototypes" if head.prototypes else None,
         fields=head.fields,
+        classifies=found.export.task.name == "classify",
     )
     manifest = Manifest(model=detector, precision=stored_precision(model), provenance=provenance)
     return Prepared(manifest, {GRAPH_FILE: model}, checked=bool(found.notes))

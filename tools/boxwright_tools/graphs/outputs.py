@@ -13,9 +13,14 @@ _LAYER_ENDS = {"Conv", "Sigmoid", "Softmax"}
 
 def is_undecoded(model: onnx.ModelProto) -> bool:
     """Whether no arithmetic follows the last layers, so that nothing has added a grid or anchors."""
-    outputs = [output.name for output in model.graph.output]
-    origins = {node.op_type for node in _origins(model, outputs, editing.MOVERS | _QUANTISERS)}
+    origins = last_operators(model)
     return bool(origins) and origins <= _LAYER_ENDS
+
+
+def last_operators(model: onnx.ModelProto) -> set[str]:
+    """Those that compute the outputs' values, leaving aside what only moves or quantises them."""
+    outputs = [output.name for output in model.graph.output]
+    return {node.op_type for node in _origins(model, outputs, editing.MOVERS | _QUANTISERS)}
 
 
 def quantisation_step(model: onnx.ModelProto, output: str) -> float:

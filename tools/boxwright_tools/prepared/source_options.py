@@ -31,7 +31,9 @@ class SourceOptions:
         return change_recipe(recipe, self.recipe)
 
 
-def change_recipe(recipe: Recipe, changes: Mapping[str, object]) -> Recipe:
+def change_recipe(recipe: Recipe, changes: Mapping[str, object], may_crop: bool = False) -> Recipe:
+    if changes.get("resize") == "cover" and not may_crop:
+        raise BoxwrightError("--resize cover crops objects away, so it is only for a classifier")
     try:
         changed = msgspec.convert({**msgspec.structs.asdict(recipe), **changes}, Recipe)
     except msgspec.ValidationError as error:

@@ -65,6 +65,7 @@ def command(
     decode_budget_bytes: Annotated[int | None, _limit("Decoded pictures that a lane holds.")] = None,
     max_batch_seconds: Annotated[int | None, _limit("A batch that takes longer counts as hung.")] = None,
     resize: source_flags.Resize = None,
+    short_side: source_flags.ShortSide = None,
     rounding: source_flags.Rounding = None,
     interpolation: source_flags.Interpolation = None,
     placement: source_flags.Placement = None,
@@ -93,7 +94,7 @@ def command(
         _serving("Batches that the runner works on at once; 0 lets it choose.", min=0, max=16),
     ] = None,
 ) -> None:
-    """Turn a detector's export into a model in a Triton repository."""
+    """Turn a detector's or classifier's export into a model in a Triton repository."""
     from boxwright_tools import building
     from boxwright_tools.building import summary
     from boxwright_tools.precision import PrecisionOptions
@@ -111,6 +112,7 @@ def command(
             keypoints=keypoints,
             oriented=oriented,
             resize=resize,
+            short_side=short_side,
             rounding=rounding,
             interpolation=interpolation,
             placement=placement,

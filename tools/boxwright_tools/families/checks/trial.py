@@ -11,6 +11,7 @@ from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES
 from boxwright.pictures import Pixels
 from boxwright_client.contract import Thresholds
 from boxwright_tools.families.checks import comparison, plausibility
+from boxwright_tools.families.checks.class_scores import check_class_scores
 from boxwright_tools.families.checks.fault import ReadingError
 from boxwright_tools.families.checks.field_values import check_fields
 from boxwright_tools.families.checks.movement import follows_picture
@@ -52,7 +53,8 @@ class Trial:
                 )
 
     def _check(self, reading: Identified) -> Outcome:
-        export, dense = reading.export, reading.export.is_dense
+        export, classifies = reading.export, reading.export.task.name == "classify"
+        dense = not classifies and export.is_dense
         if dense and not export.cut and not reading.family.decodes and outputs.is_undecoded(export.model):
             raise ReadingError(UNDECODED)
         model, head = with_head(reading)
@@ -65,6 +67,8 @@ class Trial:
 
         canvases = [canvas_of(picture, reading.recipe) for picture in self._pictures]
         runs = [candidates(canvas) for canvas in canvases]
+        if classifies:
+            return Outcome(replace(reading, notes=(check_class_scores(runs),)))
         rows = plausibility.scored(runs)
         plausibility.check_scores_and_classes(runs, head.class_count)
         plausibility.check_form(rows, dense)
