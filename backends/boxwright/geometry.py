@@ -18,6 +18,13 @@ _ROUNDINGS: dict[str, Callable[[float], int]] = {
 }
 
 
+class Rectangle(NamedTuple):
+    left: int
+    top: int
+    width: int
+    height: int
+
+
 class Placement(NamedTuple):
     """A source picture's size, then the whole-pixel rectangle that it fills in the network's input.
 
@@ -34,6 +41,11 @@ class Placement(NamedTuple):
     @property
     def window(self) -> tuple[int, int, int, int]:
         return self.left, self.top, self.left + self.width, self.top + self.height
+
+
+def unmoved(height: int, width: int) -> Placement:
+    """For rows that are in source pixels already."""
+    return Placement(height, width, height, width, 0, 0)
 
 
 @lru_cache(maxsize=4096)

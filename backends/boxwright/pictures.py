@@ -70,10 +70,7 @@ def admit(content: bytes | Pixels, limits: Limits) -> Picture:
 
 def _admit_other_format(data: bytes, limits: Limits) -> Picture:
     try:
-        opened = (
-            heif.open_heif(data) if heif.is_heif(data) else Image.open(io.BytesIO(data), "r", _OTHER_FORMATS)
-        )
-        with opened as image:
+        with _open_other_format(data) as image:
             picture = Picture(data, _count_pixels(image.height, image.width, limits))
             if image.format == "WEBP":
                 return picture._replace(orientation=image.getexif().get(ExifTags.Base.Orientation, 1))
@@ -87,6 +84,20 @@ def _admit_other_format(data: bytes, limits: Limits) -> Picture:
     except Exception as error:  # Pillow's parsers raise many types on damaged files.
         message = f"the image is not a JPEG, PNG, WebP, AVIF, HEIC, BMP or TIFF file, or {_DAMAGED}"
         raise RefusalError("format", message) from error
+
+
+def _open_other_format(data: bytes) -> Image.Image:
+    return heif.open_heif(data) if heif.is_heif(data) else Image.open(io.BytesIO(data), "r", _OTHER_FORMATS)
+
+
+def stored_size(picture: Picture) -> tuple[int, int]:
+    """The height and width in its header, which its orientation may yet swap."""
+    if isinstance(picture.content, np.ndarray):
+        return picture.content.shape[0], picture.content.shape[1]
+    if picture.jpeg_layout:
+        return picture.jpeg_layout[:2]
+    with _open_other_format(bytes(picture.content)) as image:
+        return image.height, image.width
 
 
 def _count_pixels(height: int, width: int, limits: Limits) -> int:
@@ -119,6 +130,13 @@ def decode(picture: Picture) -> Pixels:
     if picture.orientation in _FLIP_CODES:
         rgb = cv2.flip(rgb, _FLIP_CODES[picture.orientation])
     return np.asarray(rgb, np.uint8)
+
+
+def decode_or_refuse(picture: Picture) -> Pixels | RefusalError:
+    try:
+        return decode(picture)
+    except RefusalError as refusal:
+        return refusal.detached()
 
 
 def decode_picture(data: bytes, limits: Limits = _DEFAULT_LIMITS) -> Pixels:

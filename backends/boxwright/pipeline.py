@@ -1,5 +1,6 @@
 """The whole path from pictures to detections in one process, with or without Triton."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -9,16 +10,19 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from boxwright import tiling
 from boxwright.devices import open_workspace
 from boxwright.found import Found as Found
 from boxwright.found import to_found
-from boxwright.geometry import Placement, place
+from boxwright.geometry import Placement, place, unmoved
 from boxwright.manifest import Device, Limits, read_manifest
-from boxwright.pictures import Picture, Pixels, admit
+from boxwright.pictures import Picture, Pixels, admit, within_budget
 from boxwright.refusal import RefusalError
-from boxwright.selection import Selection
+from boxwright.second_stage import with_second_classes
+from boxwright.selection import Selection, class_scores_for, selection_of
+from boxwright.tile_merging import TileMerger
 from boxwright.usage import Usage
-from boxwright.workspace import Kept, Workspace
+from boxwright.workspace import Decoded, Kept, Region, Workspace, whole
 from boxwright_client.contract import Thresholds
 
 _DEFAULT_THRESHOLDS = Thresholds()
@@ -35,47 +39,52 @@ class Selected(NamedTuple):
 class Pipeline:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
+        # A tiled picture takes many passes of the network, which are no sign of a hang.
+        self.last_pass_at = 0.0
         self._stand_in = place(workspace.detector.recipe, 1, 1)
 
     def start_batch(
-        self, pictures: Sequence[Picture], thresholds: Sequence[Selection], want_masks: Sequence[bool]
+        self, pictures: Sequence[Picture], selections: Sequence[Selection], want_masks: Sequence[bool]
     ) -> Callable[[], list[Selected | RefusalError]]:
         """Queue as many pictures as the workspace has slots. The function given waits for their results."""
+        if self.workspace.detector.second_stage:
+            return partial(self._two_stages, pictures, selections, want_masks)
         outcomes = self.workspace.preprocess(pictures)
         placements = [outcome if isinstance(outcome, Placement) else self._stand_in for outcome in outcomes]
-        self.workspace.infer(placements, thresholds)
-        self.workspace.select(thresholds)
-        return partial(self._finish_batch, outcomes, placements, want_masks)
-
-    def _finish_batch(
-        self,
-        outcomes: Sequence[Placement | RefusalError],
-        placements: Sequence[Placement],
-        want_masks: Sequence[bool],
-    ) -> list[Selected | RefusalError]:
-        kept = self.workspace.kept()
-        masks: Sequence[list[bytes] | None] = [None] * len(kept)
-        if self.workspace.detector.masks and any(want_masks):
-            wanted = [rows if want else rows[:0] for rows, want in zip(kept, want_masks, strict=True)]
-            made = self.workspace.masks(wanted, placements)
-            masks = [counts if want else None for counts, want in zip(made, want_masks, strict=True)]
-        return [
-            Selected(rows, outcome, counts) if isinstance(outcome, Placement) else outcome
-            for outcome, rows, counts in zip(outcomes, kept, masks, strict=True)
+        self._queue_network(placements, selections)
+        return lambda: [
+            selected if isinstance(outcome, Placement) else outcome
+            for outcome, selected in zip(outcomes, self._selected(placements, want_masks), strict=True)
         ]
 
+    def run_tiled(
+        self, picture: Picture, selection: Selection, want_masks: bool, tile_size: int
+    ) -> Selected | RefusalError:
+        workspace = self.workspace
+        (decoded,) = workspace.decode([picture])
+        if isinstance(decoded, RefusalError):
+            return decoded
+        height, width = decoded.shape[:2]
+        tiles = list(tiling.tiles_of(height, width, tile_size))
+        merger = TileMerger(workspace, selection, want_masks and bool(workspace.detector.masks))
+        for start in range(0, len(tiles), workspace.slots):
+            some = tiles[start : start + workspace.slots]
+            placements = workspace.resample([Region(decoded, tile.area) for tile in some])
+            self._queue_network(placements, [merger.tile_selection] * len(some))
+            merger.add(some, placements, workspace.kept())
+        kept, masks = merger.merge(height, width)
+        return self._classified([decoded], [Selected(kept, unmoved(height, width), masks)])[0]
+
     def detect_batch(
-        self, pictures: Sequence[Picture], thresholds: Sequence[Thresholds], want_masks: Sequence[bool]
+        self, pictures: Sequence[Picture], thresholds: Sequence[Selection], want_masks: Sequence[bool]
     ) -> list[Found | RefusalError]:
         """Pictures that each have their own settings. A bad one fails alone."""
         results: list[Found | RefusalError] = []
-        fields = self.workspace.detector.served_fields
         for start in range(0, len(pictures), self.workspace.slots):
             part = slice(start, start + self.workspace.slots)
-            results += [
-                to_found(*outcome, fields) if isinstance(outcome, Selected) else outcome
-                for outcome in self.start_batch(pictures[part], thresholds[part], want_masks[part])()
-            ]
+            results += map(
+                self._found, self.start_batch(pictures[part], thresholds[part], want_masks[part])()
+            )
         return results
 
     def warm_up(self) -> None:
@@ -90,15 +99,72 @@ class Pipeline:
         pictures: Sequence[bytes | Pixels],
         thresholds: Thresholds = _DEFAULT_THRESHOLDS,
         masks: bool = False,
+        *,
+        classes: str | None = None,
+        tile_size: int = 0,
     ) -> list[Found]:
         """Any number of encoded files or RGB arrays. A bad one raises InvalidInputError."""
-        admitted = [admit(content, self.workspace.serving.limits) for content in pictures]
+        detector, limits = self.workspace.detector, self.workspace.serving.limits
+        admitted = [admit(content, limits) for content in pictures]
+        scores = class_scores_for(classes, thresholds.score_threshold, detector.labels) if classes else b""
+        selection = selection_of(thresholds, scores)
+        if tile_size:
+            tiling.check_tiles(detector, admitted, tile_size)
+            outcomes = [self._found(self.run_tiled(each, selection, masks, tile_size)) for each in admitted]
+        else:
+            outcomes = self.detect_batch(admitted, [selection] * len(admitted), [masks] * len(admitted))
         results = []
-        for outcome in self.detect_batch(admitted, [thresholds] * len(admitted), [masks] * len(admitted)):
+        for outcome in outcomes:
             if isinstance(outcome, RefusalError):
                 raise outcome
             results.append(outcome)
         return results
+
+    def _queue_network(self, placements: Sequence[Placement], selections: Sequence[Selection]) -> None:
+        self.last_pass_at = time.monotonic()
+        self.workspace.infer(placements, selections)
+        self.workspace.select(selections)
+
+    def _selected(self, placements: Sequence[Placement], want_masks: Sequence[bool]) -> list[Selected]:
+        kept = self.workspace.kept()
+        masks: Sequence[list[bytes] | None] = [None] * len(kept)
+        if self.workspace.detector.masks and any(want_masks):
+            wanted = [rows if want else rows[:0] for rows, want in zip(kept, want_masks, strict=True)]
+            made = self.workspace.masks(wanted, placements)
+            masks = [counts if want else None for counts, want in zip(made, want_masks, strict=True)]
+        return list(map(Selected, kept, placements, masks))
+
+    def _two_stages(
+        self, pictures: Sequence[Picture], selections: Sequence[Selection], want_masks: Sequence[bool]
+    ) -> list[Selected | RefusalError]:
+        """The decoded pictures must outlast the detector, so it takes only as many as fit the budget."""
+        outcomes: list[Selected | RefusalError] = []
+        for run in within_budget(pictures, self.workspace.serving.limits.decode_budget_bytes):
+            outcomes += self._both_networks(pictures[run], selections[run], want_masks[run])
+        return outcomes
+
+    def _both_networks(
+        self, pictures: Sequence[Picture], selections: Sequence[Selection], want_masks: Sequence[bool]
+    ) -> list[Selected | RefusalError]:
+        decoded = self.workspace.decode(pictures)
+        good = {at: each for at, each in enumerate(decoded) if not isinstance(each, RefusalError)}
+        results: list[Selected] = []
+        if good:
+            placements = self.workspace.resample(list(map(whole, good.values())))
+            self._queue_network(placements, [selections[at] for at in good])
+            selected = self._selected(placements, [want_masks[at] for at in good])
+            results = self._classified(list(good.values()), selected)
+        return [each if isinstance(each, RefusalError) else results.pop(0) for each in decoded]
+
+    def _classified(self, pictures: Sequence[Decoded], selected: Sequence[Selected]) -> list[Selected]:
+        kept, placements, masks = zip(*selected, strict=True)
+        return list(
+            map(Selected, with_second_classes(self.workspace, pictures, kept, placements), placements, masks)
+        )
+
+    def _found(self, outcome: Selected | RefusalError) -> Found | RefusalError:
+        fields = self.workspace.detector.served_fields
+        return to_found(*outcome, fields) if isinstance(outcome, Selected) else outcome
 
 
 @contextmanager

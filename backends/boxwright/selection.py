@@ -9,8 +9,8 @@ from boxwright.manifest import Select
 from boxwright_client.class_filter import class_ids, parse_classes
 from boxwright_client.contract import Thresholds
 
-# NMS of oriented boxes weighs at most this many for keeping, which bounds a request's work.
-MOST_ORIENTED_ROUNDS = 16_384
+# NMS weighs at most this many boxes for keeping. Only with oriented boxes is that more than it keeps.
+MOST_ROUNDS = 16_384
 
 
 class ByClass(NamedTuple):

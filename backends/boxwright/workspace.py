@@ -3,20 +3,40 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.geometry import Placement
+from boxwright.geometry import Placement, Rectangle
 from boxwright.manifest import Manifest
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
 from boxwright.selection import Selection
 from boxwright.usage import Usage
+from boxwright_client.contract import Thresholds
 
 # FP32 [K,7+F], best first: a row of CANDIDATES, with its row number before the fields.
 Kept = NDArray[np.float32]
+
+
+class Decoded(Protocol):
+    """An upright picture in its device's memory."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Starts with its height and width."""
+
+
+class Region(NamedTuple):
+    """What fills one slot: a whole picture, a tile, or a box for a second stage."""
+
+    picture: Decoded
+    area: Rectangle
+
+
+def whole(picture: Decoded) -> Region:
+    return Region(picture, Rectangle(0, 0, picture.shape[1], picture.shape[0]))
 
 
 class Workspace(ABC):
@@ -36,6 +56,14 @@ class Workspace(ABC):
         """Decode and letterbox into PIXELS. A picture that fails keeps its slot, with any content."""
 
     @abstractmethod
+    def decode(self, pictures: Sequence[Picture]) -> Sequence[Decoded | RefusalError]:
+        """For pictures that are needed more than once. They are valid until the next are decoded."""
+
+    @abstractmethod
+    def resample(self, regions: Sequence[Region]) -> list[Placement]:
+        """Letterbox into PIXELS, each region as if it were a picture."""
+
+    @abstractmethod
     def infer(self, placements: Sequence[Placement], thresholds: Sequence[Selection]) -> None:
         """Run the network from PIXELS to CANDIDATES and any mask tensors."""
 
@@ -50,6 +78,14 @@ class Workspace(ABC):
     @abstractmethod
     def masks(self, kept: Sequence[Kept], placements: Sequence[Placement]) -> list[list[bytes]]:
         """COCO RLE counts at source size, one for each kept row."""
+
+    @abstractmethod
+    def suppress(self, candidates: NDArray[np.float32], thresholds: Thresholds) -> NDArray[np.intp]:
+        """NMS of [N,6] candidates, or [N,11] with oriented boxes: the row numbers to keep, best first."""
+
+    @abstractmethod
+    def classify(self, regions: Sequence[Region]) -> NDArray[np.float32]:
+        """[N,2]: the second stage's best class and its score, for any number of regions. 0 scores none."""
 
     @abstractmethod
     def write(self, name: str, values: Sequence[NDArray[Any]]) -> None:

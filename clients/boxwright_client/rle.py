@@ -30,6 +30,15 @@ def encode(mask: ArrayLike) -> bytes:
     return counts_to_string(np.diff(changes, prepend=0, append=flat.size))
 
 
+def encode_cropped(crop: NDArray[np.bool_], left: int, top: int, height: int, width: int) -> bytes:
+    """The `counts` of a mask that is empty outside `crop`. Costs the crop's area alone."""
+    columns, rows = np.nonzero(np.diff(crop.T, axis=1, prepend=False, append=False))
+    flips, repeats = np.unique((columns + left) * height + rows + top, return_counts=True)
+    # A run that goes on into the next column flips twice at the same place, which is no flip.
+    flips = flips[(repeats == 1) & (flips < height * width)]
+    return counts_to_string(np.diff(flips, prepend=0, append=height * width))
+
+
 def decode(counts: bytes | str, height: int, width: int) -> NDArray[np.bool_]:
     """The [H,W] mask that `counts` describes."""
     runs = _mask_runs(counts, height, width)

@@ -7,18 +7,20 @@ from boxwright.cpu.letterbox import letterbox
 from boxwright.cpu.masks import encode_masks
 from boxwright.cpu.roi_align import roi_align
 from boxwright.cpu.select import has_non_finite, select
-from boxwright.geometry import place
+from boxwright.geometry import Rectangle, place
 from boxwright.manifest import Recipe, RoiAlign, Select
+from boxwright.selection import selection_of
+from boxwright.workspace import Region
 from boxwright_client.contract import Thresholds
 from tests.backend.cases import MASK_KINDS, MASK_RECIPE, mask_case, random_candidates
 
 pytest.importorskip("cuda.bindings")
 
 from boxwright.cuda.kernels import compiler, masks
-from boxwright.cuda.kernels.letterbox import NO_PICTURE, Letterbox
+from boxwright.cuda.kernels.letterbox import NO_PICTURE, Letterbox, Source, source_of
 from boxwright.cuda.kernels.roi_align import RoiAlignStep
 from boxwright.cuda.kernels.select import FinalSelect, SelectStep
-from boxwright.cuda.memory import DeviceArray
+from boxwright.cuda.memory import DeviceArray, DevicePicture
 from boxwright.cuda.stream import Stream
 
 
@@ -49,7 +51,7 @@ def test_letterbox_is_within_one_level_of_the_reference(stream, interpolation, s
     pictures = [np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8) for size in sizes]
     sources = [on_gpu(stream, picture) for picture in pictures]
     canvases = stream.zeros((len(sizes) + 2, 61, 96, 3), np.uint8)
-    placed = [(source.pointer, place(recipe, *source.shape[:2])) for source in sources]
+    placed = [Source(source.pointer, source.shape[1], place(recipe, *source.shape[:2])) for source in sources]
     Letterbox(stream, recipe, canvases).run([*placed, NO_PICTURE], first_slot=1)
     untouched, *found, blank = stream.download(canvases).astype(int)
     assert not untouched.any()
@@ -59,12 +61,37 @@ def test_letterbox_is_within_one_level_of_the_reference(stream, interpolation, s
         assert np.abs(canvas - letterbox(picture, recipe)).max() <= 1
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"interpolation": "antialiased_bicubic"},
+        {"resize": "cover", "short_side": 35, "interpolation": "antialiased_bicubic", "rounding": "down"},
+        {
+            "resize": "cover",
+            "short_side": 32,
+            "interpolation": "antialiased",
+            "placement": "centre_half_even",
+        },
+    ],
+)
+def test_a_region_is_resampled_as_if_it_were_cut_out_first(stream, settings):
+    recipe = Recipe(height=32, width=32, **settings)
+    picture = np.random.default_rng(0).integers(0, 256, (200, 301, 3), np.uint8)
+    areas = [(7, 9, 32, 32), (300, 199, 1, 1), (0, 5, 301, 2), (40, 3, 91, 197), (1, 1, 9, 14)]
+    source, canvases = on_gpu(stream, picture), stream.zeros((len(areas), 32, 32, 3), np.uint8)
+    regions = [Region(DevicePicture(source.pointer, 200, 301), Rectangle(*area)) for area in areas]
+    Letterbox(stream, recipe, canvases).run([source_of(region, recipe) for region in regions])
+    for canvas, (left, top, width, height) in zip(stream.download(canvases).astype(int), areas, strict=True):
+        assert np.abs(canvas - letterbox(picture[top : top + height, left : left + width], recipe)).max() <= 1
+
+
 def test_letterbox_takes_more_pictures_than_one_launch_holds(stream):
     recipe = Recipe(height=4, width=4)
     pictures = np.random.default_rng(0).integers(0, 256, (130, 4, 4, 3), np.uint8)
     sources, canvases = on_gpu(stream, pictures), stream.zeros(pictures.shape, np.uint8)
     Letterbox(stream, recipe, canvases).run(
-        [(sources.slot(slot), place(recipe, 4, 4)) for slot in range(130)]
+        [Source(sources.slot(slot), 4, place(recipe, 4, 4)) for slot in range(130)]
     )
     assert np.array_equal(stream.download(canvases), pictures)
 
@@ -85,6 +112,32 @@ def test_select_keeps_the_same_rows_as_the_reference(stream, count, nms):
         assert kept[:, 6].tolist() == rows.tolist()
         assert np.array_equal(kept[:, :6], own[rows])
     assert selector.met_non_finite(len(settings)) == list(map(has_non_finite, candidates, thresholds))
+
+
+@pytest.mark.parametrize("oriented_column", [0, 8])
+def test_select_gathers_fields_and_weighs_oriented_boxes_as_the_reference_does(stream, oriented_column):
+    selections = [Thresholds(0.2, 0.5, 60), Thresholds(0, 0.1, 1000), Thresholds(0.9, 1, 30)]
+    random = np.random.default_rng(0)
+    fields = random.uniform((0, 0, 0, 0, 0, 0, -4), (1, 1, 99, 99, 60, 30, 4), (3, 700, 7))
+    candidates = np.dstack([[random_candidates(seed, 700) for seed in range(3)], fields]).astype(np.float32)
+    candidates[0, ::7, 6], candidates[1, ::9, 10] = np.nan, 0
+    selector = FinalSelect(stream, on_gpu(stream, candidates), True, oriented_column)
+    selector.run(selections)
+    stream.synchronize()
+    for kept, own, wanted in zip(selector.results(3), candidates, selections, strict=True):
+        rows = select(own, wanted, True, oriented_column)
+        assert np.array_equal(kept, np.insert(own[rows], 6, rows, axis=1))
+    assert selector.met_non_finite(3) == [True, False, False]
+
+
+def test_a_select_step_filters_by_class(stream):
+    candidates = random_candidates(0, 90)[None]
+    tensors = {"in": on_gpu(stream, candidates)}
+    step = SelectStep(stream, Select(candidates="in", output="out", count=5), tensors, classes=3)
+    selection = selection_of(Thresholds(max_detections=5), np.float32([np.inf, 0.1, np.inf]).tobytes())
+    step.set_thresholds([selection])
+    step.enqueue(1)
+    assert np.array_equal(stream.download(tensors["out"])[0], candidates[0, select(candidates[0], selection)])
 
 
 def test_a_select_step_clears_the_rows_of_the_batch_before(stream):

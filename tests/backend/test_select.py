@@ -3,6 +3,7 @@ import pytest
 
 from boxwright.cpu.select import select
 from boxwright_client.contract import Thresholds
+from boxwright_client.oriented import prob_iou
 from tests.backend.cases import random_candidates
 
 
@@ -39,3 +40,17 @@ def test_without_nms_overlapping_boxes_stay():
 def test_rows_that_are_not_finite_are_never_kept():
     candidates = np.float32([[0, 0, 9, np.inf, 0.9, 0], [0, 0, 9, 9, np.nan, 0], [0, 0, 9, 9, 0.5, 0]])
     assert select(candidates, Thresholds()).tolist() == [2]
+
+
+def test_an_oriented_box_that_is_dropped_still_suppresses():
+    chain = np.float32([[0, 0, 0, 0, 0.9 - x / 100, 0, x, 0, 40, 10, 0] for x in (0, 6, 12)])
+    overlaps = prob_iou(chain[0, 6:], chain[1:, 6:])
+    assert overlaps[0] > 0.7 > overlaps[1]
+    assert select(chain, Thresholds(), oriented_column=6).tolist() == [0]
+
+
+def test_oriented_boxes_that_cross_are_both_kept():
+    crossing = np.float32(
+        [[-20, -20, 20, 20, 0.9, 0, 0, 0, 50, 5, turns * np.pi] for turns in (0.25, 0.75, 1.25)]
+    )
+    assert select(crossing, Thresholds(), oriented_column=6).tolist() == [0, 1]

@@ -10,7 +10,7 @@ from boxwright.geometry import Placement
 from boxwright.manifest import COEFFICIENTS, MASK_PLANES, PROTOTYPES, MaskKind, Recipe
 from boxwright.mask_geometry import MaskGeometry, locate_masks
 from boxwright.workspace import Kept
-from boxwright_client.rle import counts_to_string
+from boxwright_client.rle import encode_cropped
 
 
 def encode_masks(
@@ -23,8 +23,7 @@ def encode_masks(
     for index, row in enumerate(kept[:, 6].astype(int)):
         plane = np.tensordot(tensors[COEFFICIENTS][row], planes, 1) if kind == "prototypes" else planes[row]
         left, top = geometry.start[index]
-        runs = _runs(_paint(plane, geometry, index), left, top, placement)
-        encoded.append(counts_to_string(runs))
+        encoded.append(encode_cropped(_paint(plane, geometry, index).T, left, top, *placement[:2]))
     return encoded
 
 
@@ -40,13 +39,3 @@ def _paint(plane: NDArray[np.float32], geometry: MaskGeometry, index: int) -> ND
         low, high = values.take(cell, axis, mode="clip"), values.take(cell + 1, axis, mode="clip")
         values = low + (high - low) * weight
     return values > geometry.threshold
-
-
-def _runs(window: NDArray[np.bool_], left: int, top: int, placement: Placement) -> NDArray[np.int64]:
-    """Lengths of alternating 0 and 1 runs down the columns of the whole picture."""
-    columns, rows = np.nonzero(np.diff(window, axis=1, prepend=False, append=False))
-    flips, repeats = np.unique((columns + left) * placement.source_height + rows + top, return_counts=True)
-    total = placement.source_height * placement.source_width
-    # A run that goes on into the next column flips twice at the same place, which is no flip.
-    flips = flips[(repeats == 1) & (flips < total)]
-    return np.diff(flips, prepend=0, append=total).astype(np.int64)

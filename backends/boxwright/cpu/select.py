@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.selection import MOST_ORIENTED_ROUNDS, ByClass, Selection
+from boxwright.selection import MOST_ROUNDS, ByClass, Selection
 from boxwright_client.oriented import prob_iou
 
 _Floats = NDArray[np.float32]
@@ -55,7 +55,7 @@ def _fast_nms(boxes: _Floats, classes: _Floats, selection: Selection) -> list[in
     """Ultralytics' rule, and so the one that these models' published scores rest on."""
     alive = np.ones(len(boxes), bool)
     kept: list[int] = []
-    for _ in range(MOST_ORIENTED_ROUNDS):
+    for _ in range(MOST_ROUNDS):
         if len(kept) == selection.max_detections or not alive.any():
             break
         best = int(alive.argmax())

@@ -15,22 +15,30 @@ from boxwright.cpu.network import CpuNetwork
 from boxwright.cpu.select import has_non_finite, select
 from boxwright.geometry import Placement, place
 from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, PIXELS, Manifest, Select
-from boxwright.pictures import Picture, decode
+from boxwright.pictures import Picture, Pixels, decode_or_refuse
 from boxwright.refusal import RefusalError
 from boxwright.selection import Selection, for_step
 from boxwright.sizing import cpu_lanes
-from boxwright.workspace import Kept, Workspace
+from boxwright.workspace import Kept, Region, Workspace
+from boxwright_client.contract import Thresholds
+
+_BEST = Thresholds(0, 0, 1)
+_BLANK = np.zeros((1, 1, 3), np.uint8)
 
 
 def open_cpu_lanes(manifest: Manifest, folder: Path) -> Iterator["CpuWorkspace"]:
     network, choice = CpuNetwork(manifest.detector, folder), cpu_lanes(manifest.serving)
-    return (CpuWorkspace(manifest, network, choice.batch) for _ in range(choice.lanes))
+    stage = manifest.detector.second_stage
+    classifier = CpuNetwork(stage.classifier, folder) if stage else None
+    return (CpuWorkspace(manifest, network, choice.batch, classifier) for _ in range(choice.lanes))
 
 
 class CpuWorkspace(Workspace):
-    def __init__(self, manifest: Manifest, network: CpuNetwork, slots: int) -> None:
+    def __init__(
+        self, manifest: Manifest, network: CpuNetwork, slots: int, classifier: CpuNetwork | None = None
+    ) -> None:
         super().__init__(manifest, slots)
-        self._network = network
+        self._network, self._classifier = network, classifier
         self._slots: dict[str, list[NDArray[Any]]] = {}
         self._kept: list[Kept] = []
         self._selects = [step for step in self.detector.network if isinstance(step, Select)]
@@ -41,17 +49,22 @@ class CpuWorkspace(Workspace):
         outcomes: list[Placement | RefusalError] = []
         self._slots[PIXELS] = canvases = []
         for picture in pictures:
-            try:
-                with self._timed("decode"):
-                    rgb = decode(picture)
-                outcomes.append(place(recipe, rgb.shape[0], rgb.shape[1]))
-            except RefusalError as refusal:
-                rgb = np.zeros((1, 1, 3), np.uint8)
-                outcomes.append(refusal.detached())
+            (rgb,) = self.decode([picture])
+            outcomes.append(rgb if isinstance(rgb, RefusalError) else place(recipe, *rgb.shape[:2]))
             with self._timed("letterbox"):
-                canvases.append(letterbox(rgb, recipe))
+                canvases.append(letterbox(_BLANK if isinstance(rgb, RefusalError) else rgb, recipe))
             del rgb  # so that only one decoded picture is held at a time
         return outcomes
+
+    def decode(self, pictures: Sequence[Picture]) -> list[Pixels | RefusalError]:
+        with self._timed("decode"):
+            return list(map(decode_or_refuse, pictures))
+
+    def resample(self, regions: Sequence[Region]) -> list[Placement]:
+        recipe = self.detector.recipe
+        with self._timed("letterbox"):
+            self._slots[PIXELS] = [letterbox(_cut(region), recipe) for region in regions]
+        return [place(recipe, area.height, area.width) for _, area in regions]
 
     def infer(self, placements: Sequence[Placement], thresholds: Sequence[Selection]) -> None:
         self._slots.update({spec.name: [] for spec in self.detector.outputs})
@@ -89,6 +102,24 @@ class CpuWorkspace(Workspace):
                 for slot, (rows, placement) in enumerate(zip(kept, placements, strict=True))
             ]
 
+    def suppress(self, candidates: NDArray[np.float32], thresholds: Thresholds) -> NDArray[np.intp]:
+        with self._timed("select"):
+            return select(
+                candidates, thresholds, True, CANDIDATE_COLUMNS if self.detector.oriented_column else 0
+            )
+
+    def classify(self, regions: Sequence[Region]) -> NDArray[np.float32]:
+        assert self._classifier and self.detector.second_stage
+        recipe = self.detector.second_stage.classifier.recipe
+        best = np.zeros((len(regions), 2), np.float32)
+        with self._timed("second_stage"):
+            for answer, region in zip(best, regions, strict=True):
+                pixels, window = letterbox(_cut(region), recipe), (0, 0, recipe.width, recipe.height)
+                (candidates,) = self._classifier.run_one(pixels, window, _BEST)[CANDIDATES]
+                for row in select(candidates, _BEST, nms=False):
+                    answer[:] = candidates[row, [5, 4]]
+        return best
+
     def write(self, name: str, values: Sequence[NDArray[Any]]) -> None:
         self._slots[name] = list(values)
 
@@ -109,3 +140,9 @@ class CpuWorkspace(Workspace):
         start = time.perf_counter()
         yield
         self.usage.spend(stage, time.perf_counter() - start)
+
+
+def _cut(region: Region) -> Pixels:
+    rgb, (left, top, width, height) = region
+    assert isinstance(rgb, np.ndarray)
+    return rgb[top : top + height, left : left + width]

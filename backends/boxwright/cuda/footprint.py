@@ -49,10 +49,11 @@ def load_within_memory(manifest: Manifest, folder: Path, gpu_index: int) -> tupl
 
 
 def _slot_bytes(engines: Iterable[Engine]) -> int:
-    tensors: dict[str, int] = {}
+    # A step's output is the next one's input. A second stage has the same names in other sizes.
+    tensors: set[tuple[str, int]] = set()
     working = 0
     for engine in engines:
         for name in (*engine.inputs, *engine.outputs):
-            tensors[name] = abs(math.prod(engine.shape(name)[1:])) * engine.dtype(name).itemsize
+            tensors.add((name, abs(math.prod(engine.shape(name)[1:])) * engine.dtype(name).itemsize))
         working += engine.working_bytes_an_image()
-    return working + sum(tensors.values())
+    return working + sum(nbytes for _, nbytes in tensors)

@@ -3,12 +3,30 @@
 import ctypes
 import math
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from boxwright.cuda.driver import call, cu
+
+
+class Address(NamedTuple):
+    """A place inside an array, as a kernel's argument."""
+
+    pointer: int
+
+
+class DevicePicture(NamedTuple):
+    """Upright, packed RGB."""
+
+    pointer: int
+    height: int
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.height, self.width
 
 
 class DeviceArray:

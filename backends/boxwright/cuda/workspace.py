@@ -10,14 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxwright import sizing
-from boxwright.cuda.decoding.decoder import Decoder, DevicePicture
+from boxwright.cuda.classifier import CudaClassifier
+from boxwright.cuda.decoding.decoder import Decoder
 from boxwright.cuda.driver import cu
 from boxwright.cuda.engines.network import CudaNetwork, Engines
 from boxwright.cuda.footprint import load_within_memory
 from boxwright.cuda.kernels.compiler import compile_source
-from boxwright.cuda.kernels.letterbox import NO_PICTURE, Letterbox
+from boxwright.cuda.kernels.letterbox import NO_PICTURE, Letterbox, Source, source_of
 from boxwright.cuda.kernels.masks import MaskEncoder
-from boxwright.cuda.kernels.select import FinalSelect
+from boxwright.cuda.kernels.select import FinalSelect, Suppressor
+from boxwright.cuda.memory import DevicePicture
 from boxwright.cuda.probe import find_gpus
 from boxwright.cuda.stage_clock import StageClock
 from boxwright.cuda.stream import Stream
@@ -27,7 +29,8 @@ from boxwright.pictures import Picture, within_budget
 from boxwright.refusal import RefusalError
 from boxwright.selection import Selection
 from boxwright.usage import Usage
-from boxwright.workspace import Kept, Workspace
+from boxwright.workspace import Kept, Region, Workspace
+from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
 
 # A batch under half full costs the GPU and Python much the same whatever it holds. One decodes while another
@@ -68,25 +71,27 @@ class CudaWorkspace(Workspace):
         self.network = CudaNetwork(stream, detector, engines, sizes, self.tensors)
         self._check_outputs()
         self._letterbox = Letterbox(stream, detector.recipe, self.tensors[PIXELS])
-        self._select = FinalSelect(stream, self.tensors[CANDIDATES], detector.nms)
+        self._select = FinalSelect(
+            stream, self.tensors[CANDIDATES], detector.nms, detector.oriented_column, len(detector.labels)
+        )
+        self._suppressor = Suppressor(stream, bool(detector.oriented_column))
+        stage = detector.second_stage
+        self._classifier = CudaClassifier(stream, stage.classifier, engines, sizes) if stage else None
         self._images_selected = self._most_pixels = self._most_pixels_lately = 0
         self._decoder, self._masks = self._open_buffers_that_grow()
         self.has_jpeg_engines = self._decoder.has_engines
 
     def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
-        self.stream.activate()
-        self._most_pixels_lately = max(self._most_pixels_lately, *[each.pixel_count for each in pictures])
         outcomes: list[Placement | RefusalError] = []
         budget = self.serving.limits.decode_budget_bytes
         for run in within_budget(pictures, budget, _ENOUGH_DECODED_BYTES, self._decoder.engines):
             if run.start:
                 self._finish(len(pictures))  # the last run's pictures are about to be overwritten
-            self._clock.begin("decode")
             sources = []
-            for decoded in self._decoder.decode(pictures[run], self.usage):
+            for decoded in self.decode(pictures[run]):
                 if isinstance(decoded, DevicePicture):
                     placement = place(self.detector.recipe, decoded.height, decoded.width)
-                    sources.append((decoded.pointer, placement))
+                    sources.append(Source(decoded.pointer, decoded.width, placement))
                     outcomes.append(placement)
                 else:
                     sources.append(NO_PICTURE)
@@ -94,6 +99,18 @@ class CudaWorkspace(Workspace):
             self._clock.begin("letterbox")
             self._letterbox.run(sources, run.start)
         return outcomes
+
+    def decode(self, pictures: Sequence[Picture]) -> list[DevicePicture | RefusalError]:
+        self.stream.activate()
+        self._most_pixels_lately = max(self._most_pixels_lately, *[each.pixel_count for each in pictures])
+        self._clock.begin("decode")
+        return self._decoder.decode(pictures, self.usage)
+
+    def resample(self, regions: Sequence[Region]) -> list[Placement]:
+        sources = [source_of(region, self.detector.recipe) for region in regions]
+        self._clock.begin("letterbox")
+        self._letterbox.run(sources)
+        return [source.placement for source in sources]
 
     def infer(self, placements: Sequence[Placement], thresholds: Sequence[Selection]) -> None:
         self._clock.begin("network")
@@ -118,6 +135,16 @@ class CudaWorkspace(Workspace):
         encoded = self._masks.encode(kept, placements)
         self._finish(1)
         return encoded
+
+    def suppress(self, candidates: NDArray[np.float32], thresholds: Thresholds) -> NDArray[np.intp]:
+        return self._suppressor.rows_to_keep(candidates, thresholds)
+
+    def classify(self, regions: Sequence[Region]) -> NDArray[np.float32]:
+        assert self._classifier is not None
+        self._clock.begin("second_stage")
+        best = self._classifier.queue(regions)
+        self._finish(len(regions))
+        return best[:, [5, 4]]
 
     def write(self, name: str, values: Sequence[NDArray[Any]]) -> None:
         self.stream.activate()

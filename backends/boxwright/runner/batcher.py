@@ -1,6 +1,7 @@
 """Forms batches from the jobs of all fronts."""
 
 from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from boxwright.runner.messages import Job
@@ -13,12 +14,17 @@ class Task(NamedTuple):
 
 
 class Batcher:
-    """Jobs run in the order that they came."""
+    """Jobs run in the order that they came. Tiled ones have a queue of their own, and go one at a time."""
 
     def __init__(self, slots: int, network_pixels: int) -> None:
         self.waiting: deque[Task] = deque()
+        self.tiled: deque[Task] = deque()
         self._slots = slots
         self._network_pixels = network_pixels
+
+    def add(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            (self.tiled if task.job.tile_size else self.waiting).append(task)
 
     def next_batch(self, may_be_light: bool) -> list[Task]:
         """Jobs of one stage; or none, if those that are waiting are too few."""

@@ -39,13 +39,22 @@ class Lane:
         self._begin(tasks)
         jobs = [task.job for task in tasks]
         pictures = [memory.read(job.picture) for job, memory in tasks if memory and job.picture]
+        detector = self.workspace.detector
         is_plain = jobs[0].stage == "fused" and not (
-            self.workspace.detector.masks and any(job.masks for job in jobs)
+            jobs[0].tile_size or detector.second_stage or (detector.masks and any(job.masks for job in jobs))
         )
         if is_plain and self.workspace.only_queues(pictures):
             self._on_device(partial(stages.start_whole, self._pipeline, jobs, pictures))
         else:
             self._in_thread(partial(stages.run_jobs, self._pipeline, jobs, pictures))
+
+    @property
+    def is_tiling(self) -> bool:
+        return bool(self.tasks and self.tasks[0].job.tile_size)
+
+    @property
+    def progressed_at(self) -> float:
+        return max(self.started_at, self._pipeline.last_pass_at)
 
     def is_due_a_release(self) -> bool:
         return time.monotonic() - self._released_at > RELEASE_INTERVAL_S

@@ -30,7 +30,7 @@ class Scheduler:
         self._model, self._wake = model, wake
         self._batcher = Batcher(first.slots, recipe.height * recipe.width)
         self._lanes: list[Lane] = []
-        self._release_is_due = False
+        self._release_is_due = self._tiled_went_last = False
         self._usage = Usage()
         self._warnings = dict(_WARNINGS)
         self.add_lane(first)
@@ -41,7 +41,7 @@ class Scheduler:
 
     def submit(self, tasks: Sequence[Task]) -> None:
         self.results.expect([task.job.token for task in tasks])
-        self._batcher.waiting += tasks
+        self._batcher.add(tasks)
 
     def advance(self) -> bool:
         """Finish what is done, and start a batch if one is due. Whether to call again without waiting."""
@@ -49,6 +49,8 @@ class Scheduler:
             if lane.is_busy and lane.is_done():
                 self._finish(lane)
         if self._release_is_due and self._start_a_release():
+            return True
+        if self._batcher.tiled and self._start_a_tiled_job():
             return True
         if self._batcher.waiting and self._start_a_batch():
             return True
@@ -62,7 +64,7 @@ class Scheduler:
 
     def busy_seconds(self) -> float:
         now = time.monotonic()
-        return now - min([now, *(lane.started_at for lane in self._lanes if lane.is_busy)])
+        return now - min([now, *(lane.progressed_at for lane in self._lanes if lane.is_busy)])
 
     def take_usage(self) -> Usage:
         usage = self._usage.move_to(Usage())
@@ -78,7 +80,18 @@ class Scheduler:
         may_be_light = free.workspace.takes_light_batches or free is self._lanes[0]
         if tasks := self._batcher.next_batch(may_be_light):
             free.start(tasks)
+            self._tiled_went_last = False
         return bool(tasks)
+
+    def _start_a_tiled_job(self) -> bool:
+        """The half of the lanes that come first stay for other jobs. A lone lane takes turns."""
+        free = [lane for lane in self._lanes if not lane.is_busy]
+        has_its_share = sum([lane.is_tiling for lane in self._lanes]) >= max(1, len(self._lanes) // 2)
+        if not free or has_its_share or (len(free) == 1 and self._tiled_went_last and self._batcher.waiting):
+            return False
+        free[-1].start([self._batcher.tiled.popleft()])
+        self._tiled_went_last = True
+        return True
 
     def _start_a_release(self) -> bool:
         for lane in self._lanes:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from boxwright.geometry import Placement, place
-from boxwright.manifest import PIXELS, Stage, TensorSpec
+from boxwright.manifest import KEPT_COLUMNS, PIXELS, Stage, TensorSpec
 from boxwright.pictures import Picture
 from boxwright.pipeline import Pipeline, Selected
 from boxwright.refusal import RefusalError
@@ -17,6 +17,12 @@ from boxwright.workspace import Kept, Workspace
 def run_jobs(pipeline: Pipeline, jobs: Sequence[Job], pictures: Sequence[Picture]) -> Sequence[Outcome]:
     """The jobs are of one stage. Those of "fused" and "preprocess" have a picture each."""
     stage, workspace = jobs[0].stage, pipeline.workspace
+    if jobs[0].tile_size:
+        workspace.usage.batch_sizes.append(len(jobs))
+        return [
+            _outcome(pipeline.run_tiled(picture, job.selection, job.masks, job.tile_size))
+            for job, picture in zip(jobs, pictures, strict=True)
+        ]
     if stage == "fused":
         return start_whole(pipeline, jobs, pictures)()
     if stage == "preprocess":
@@ -32,7 +38,7 @@ def start_whole(
     """As `Pipeline.start_batch`."""
     finish = pipeline.start_batch(pictures, [job.selection for job in jobs], [job.masks for job in jobs])
     pipeline.workspace.usage.batch_sizes.append(len(jobs))
-    return lambda: [_result(*each) if isinstance(each, Selected) else _refused(each) for each in finish()]
+    return lambda: list(map(_outcome, finish()))
 
 
 def _preprocess(workspace: Workspace, pictures: Sequence[Picture]) -> list[Outcome]:
@@ -59,7 +65,7 @@ def _postprocess(workspace: Workspace, jobs: Sequence[Job], placements: list[Pla
 
 def _masks(workspace: Workspace, jobs: Sequence[Job], placements: list[Placement]) -> list[Result]:
     _write(workspace, workspace.detector.outputs[1:], jobs)
-    kept = [np.frombuffer(job.tensors[KEPT], np.float32).reshape(-1, 7) for job in jobs]
+    kept = [np.frombuffer(job.tensors[KEPT], np.float32).reshape(-1, KEPT_COLUMNS) for job in jobs]
     masks = workspace.masks(kept, placements)
     return [Result(placement, masks=own) for placement, own in zip(placements, masks, strict=True)]
 
@@ -80,6 +86,10 @@ def _write(workspace: Workspace, specs: Sequence[TensorSpec], jobs: Sequence[Job
 def _read(workspace: Workspace, names: Sequence[str], images: int) -> list[dict[str, bytes]]:
     tensors = {name: workspace.read(name, images) for name in names}
     return [{name: values[slot].tobytes() for name, values in tensors.items()} for slot in range(images)]
+
+
+def _outcome(each: Selected | RefusalError) -> Outcome:
+    return _result(*each) if isinstance(each, Selected) else _refused(each)
 
 
 def _result(kept: Kept, placement: Placement, masks: list[bytes] | None = None) -> Result:

@@ -19,6 +19,7 @@ from boxwright.runner.messages import Job, Result
 from boxwright.serving import intake, replies, tokens
 from boxwright.serving.requests import Arrays, Options, Reply, Request, options_reader
 from boxwright.serving.runners import Runners, Work
+from boxwright.tiling import check_tiles
 from boxwright.usage import Usage
 from boxwright.wiring import KEPT
 from boxwright.workspace import Kept
@@ -27,6 +28,9 @@ from boxwright_client.errors import BoxwrightError, ServerUnavailableError
 
 # For each `preprocess` front: one batch in the lanes, and one waiting for them.
 _BATCHES_AHEAD = 2
+_NO_TILES_WITH_TENSORS = (
+    "tile_size needs an ensemble whose steps pass tokens, and this one's pass tensors: build the model again"
+)
 
 
 class Front(ABC):
@@ -79,11 +83,19 @@ class Front(ABC):
     def _picture_work(self, request: Request, stage: Stage, masks: bool) -> Work:
         options = self._read_options(request.parameters)
         pictures = intake.read_pictures(request, self._serving.limits)
+        if options.tile_size:
+            if stage != "fused":
+                raise RefusalError("parameter", _NO_TILES_WITH_TENSORS)
+            check_tiles(self._detector, pictures, options.tile_size)
         jobs = [self._new_job(stage, options, masks) for _ in pictures]
         return Work(jobs, pictures, [job.token for job in jobs])
 
     def _tensor_work(self, request: Request, specs: Sequence[TensorSpec]) -> Work:
         options = self._read_options(request.parameters)
+        if options.tile_size:
+            raise RefusalError("parameter", _NO_TILES_WITH_TENSORS)
+        if self._detector.second_stage and self.stage == "postprocess":
+            raise RefusalError("tensor", "a second stage needs the picture, so this step takes only tokens")
         jobs = []
         for slot, size in enumerate(intake.read_sizes(request, self._serving.limits)):
             jobs.append(job := self._new_job(self.stage, options, masks=False))

@@ -1,5 +1,6 @@
 """Which jobs a runner puts in one batch, on a device that finishes only when the test says so."""
 
+import threading
 from contextlib import closing
 
 import pytest
@@ -14,6 +15,7 @@ from boxwright.runner.picture_memory import PictureReader, PictureWriter
 from boxwright.runner.scheduler import Scheduler
 from boxwright_client.contract import Thresholds
 from tests.support.graphs import blob_detector, blob_picture
+from tests.support.waiting import wait_until
 
 SLOTS = 8
 SIDE = 16
@@ -45,8 +47,11 @@ class Runner:
         self.replies = {}
         self._writer, self._reader = writer, PictureReader(writer.file)
 
-    def submit(self, name, pictures, enlarged=1):
-        jobs = [Job(f"{name}{number}".encode(), "fused", Thresholds()) for number in range(pictures)]
+    def submit(self, name, pictures, enlarged=1, tile_size=0):
+        jobs = [
+            Job(f"{name}{number}".encode(), "fused", Thresholds(), tile_size=tile_size)
+            for number in range(pictures)
+        ]
         self._writer.write(jobs, [admit(blob_picture(SIDE, enlarged * SIDE), Limits())] * pictures)
         self.scheduler.submit([Task(job, self._reader) for job in jobs])
         self.scheduler.results.collect(
@@ -112,3 +117,15 @@ def test_a_batch_that_fails_as_it_is_queued_frees_its_lane(runner, monkeypatch):
     runner.finish(0)
     assert runner.replies["a"] == [Lost("failed")] * 2
     assert isinstance(runner.replies["b"][0], Result)
+
+
+def test_tiled_jobs_leave_lanes_for_the_others(runner, monkeypatch):
+    may_go_on, resample = threading.Event(), runner.lanes[2].resample
+    monkeypatch.setattr(runner.lanes[2], "resample", lambda regions: may_go_on.wait() and resample(regions))
+    runner.submit("tiled", 3, enlarged=5, tile_size=32)
+    runner.submit("small", 1)
+    runner.finish(0)
+    assert (list(runner.replies), runner.batches()[:2]) == (["small"], [0, 0])
+    may_go_on.set()
+    wait_until(lambda: not runner.scheduler.advance() and "tiled" in runner.replies)
+    assert [type(outcome) for outcome in runner.replies["tiled"]] == [Result] * 3

@@ -56,6 +56,8 @@ T max(A a, B b) {
     return (T)a > (T)b ? a : b;
 }
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
+inline float sinpif(float half_turns) { return sin(half_turns * M_PI); }
+inline float cospif(float half_turns) { return cos(half_turns * M_PI); }
 inline unsigned __float_as_uint(float value) { return emulator::same_bits<unsigned>(value); }
 inline int __float_as_int(float value) { return emulator::same_bits<int>(value); }
 inline float __uint_as_float(unsigned bits) { return emulator::same_bits<float>(bits); }

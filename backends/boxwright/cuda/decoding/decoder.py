@@ -11,13 +11,12 @@ from concurrent.futures import ThreadPoolExecutor
 import cv2
 import numpy as np
 
-from boxwright.cuda.decoding.hardware_jpeg import DevicePicture as DevicePicture
 from boxwright.cuda.decoding.hardware_jpeg import HardwareJpeg, HardwareJpegError
 from boxwright.cuda.decoding.hybrid_jpeg import HybridJpeg
-from boxwright.cuda.memory import GrowingBuffers
+from boxwright.cuda.memory import DevicePicture, GrowingBuffers
 from boxwright.cuda.stream import Stream
 from boxwright.manifest import Limits
-from boxwright.pictures import Picture, Pixels, admit, decode
+from boxwright.pictures import Picture, admit, decode_or_refuse
 from boxwright.refusal import RefusalError
 from boxwright.sizing import cores
 from boxwright.usage import Usage
@@ -74,7 +73,7 @@ class Decoder:
     def _through_host(self, pictures: Sequence[Picture], usage: Usage) -> list[DevicePicture | RefusalError]:
         files = sum(not isinstance(picture.content, np.ndarray) for picture in pictures)
         usage.count("decoder_fallbacks", files)
-        decoded = list((self._threads.map if files > 1 else map)(_decode_or_refuse, pictures))
+        decoded = list((self._threads.map if files > 1 else map)(decode_or_refuse, pictures))
         nbytes = sum(pixels.nbytes for pixels in decoded if isinstance(pixels, np.ndarray))
         staging, target = self._buffers.pinned("pixels", nbytes), self._buffers.device("pixels", nbytes)
         results: list[DevicePicture | RefusalError] = []
@@ -88,10 +87,3 @@ class Decoder:
             offset += pixels.nbytes
         self._stream.upload(target.pointer, staging.array[:nbytes])
         return results
-
-
-def _decode_or_refuse(picture: Picture) -> Pixels | RefusalError:
-    try:
-        return decode(picture)
-    except RefusalError as refusal:
-        return refusal.detached()

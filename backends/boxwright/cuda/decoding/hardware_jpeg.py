@@ -11,14 +11,13 @@ import struct
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from boxwright.cuda.decoding import SWITCH_VARIABLE
 from boxwright.cuda.driver import CudaError
-from boxwright.cuda.memory import GrowingBuffers
+from boxwright.cuda.memory import DevicePicture, GrowingBuffers
 from boxwright.cuda.stream import Stream
 from boxwright.jpeg import JpegLayout
 from boxwright.pictures import SIDEWAYS, Picture, Pixels
@@ -34,14 +33,6 @@ _WHOLE_PICTURE = (0, 0, -1, -1)
 _ALIGNMENT = 256
 _USUAL_SIDES = range(32, 8193)
 _MOST_PRECEDENTS = 256
-
-
-class DevicePicture(NamedTuple):
-    """Upright, packed RGB."""
-
-    pointer: int
-    height: int
-    width: int
 
 
 class HardwareJpegError(CudaError):

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from boxwright.cuda.decoding.hardware_jpeg import DevicePicture
 from boxwright.cuda.driver import call, cu
+from boxwright.cuda.memory import DevicePicture
 from boxwright.cuda.stream import Stream
 from boxwright.pictures import Picture
 from boxwright_client.errors import BoxwrightError

@@ -14,7 +14,7 @@ from boxwright.cuda.kernels.select import SelectStep
 from boxwright.cuda.memory import DeviceArray, PinnedArray
 from boxwright.cuda.stream import Stream
 from boxwright.geometry import Placement
-from boxwright.manifest import WINDOW, Detector, RoiAlign, Select
+from boxwright.manifest import WINDOW, Detector, Graph, Plan, RoiAlign, Select
 from boxwright.selection import Selection
 from boxwright_client.errors import BoxwrightError
 
@@ -41,13 +41,14 @@ class CudaNetwork:
         self._steps: list[EngineStep | SelectStep | RoiAlignStep] = []
         for step in detector.network:
             if isinstance(step, Select):
-                self._steps.append(SelectStep(stream, step, tensors))
+                self._steps.append(SelectStep(stream, step, tensors, len(detector.labels)))
             elif isinstance(step, RoiAlign):
                 self._steps.append(RoiAlignStep(stream, step, tensors))
             else:
                 self._steps.append(EngineStep(stream, engines[step.file], step.batched, self._sizes, tensors))
         self.selectors = [step for step in self._steps if isinstance(step, SelectStep)]
-        self._reads_windows = any(WINDOW in each.inputs for each in engines.values())
+        files = [step.file for step in detector.network if isinstance(step, Graph | Plan)]
+        self._reads_windows = any(WINDOW in engines[file].inputs for file in files)
         self._replays = [self._capture(size) for size in self._sizes]
 
     def run(self, placements: Sequence[Placement], thresholds: Sequence[Selection]) -> None:

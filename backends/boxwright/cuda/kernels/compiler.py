@@ -11,12 +11,12 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from boxwright.cuda.driver import CudaError, call, cu
-from boxwright.cuda.memory import DeviceArray, PinnedArray
+from boxwright.cuda.memory import Address, DeviceArray, PinnedArray
 from boxwright.cuda.stream import Stream
 
 SOURCES = Path(__file__).parent
 
-Argument = DeviceArray | PinnedArray | int | float | bytes
+Argument = DeviceArray | PinnedArray | Address | int | float | bytes
 _CODES: dict[type, str] = {int: "i", float: "f"}
 
 

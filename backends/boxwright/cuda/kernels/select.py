@@ -3,50 +3,79 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from boxwright.cuda.kernels.compiler import Kernel
-from boxwright.cuda.memory import DeviceArray, PinnedArray
+from boxwright.cuda.memory import Address, DeviceArray, GrowingBuffers, PinnedArray
 from boxwright.cuda.stream import Stream
-from boxwright.manifest import Select
-from boxwright.selection import Selection, for_step
+from boxwright.manifest import CANDIDATE_COLUMNS, Select
+from boxwright.selection import MOST_ROUNDS, ByClass, Selection, for_step
 from boxwright.workspace import Kept
-from boxwright_client.contract import MOST_DETECTIONS
+from boxwright_client.contract import MOST_DETECTIONS, Thresholds
 
-_THRESHOLDS = np.dtype([("score", np.float32), ("iou", np.float32), ("max_detections", np.int32)])
+_THRESHOLDS = np.dtype(
+    [("score", np.float32), ("iou", np.float32), ("max_detections", np.int32), ("by_class", np.int32)]
+)
+_KEY_BYTES = 8
+
+_Memory = DeviceArray | PinnedArray | Address
 
 
-class _Selector:
+class _Launcher:
     """The kernel reads its thresholds from host memory, so set them only once its last launch is over."""
 
-    def __init__(self, stream: Stream, candidates: DeviceArray, nms: bool) -> None:
-        slots, count, _ = candidates.shape
+    def __init__(self, stream: Stream, slots: int, nms: bool, oriented_column: int, classes: int) -> None:
         self._kernel = Kernel(stream, "select", "select_detections", threads=512)
         self._thresholds = PinnedArray((slots,), _THRESHOLDS)
+        self._class_scores = PinnedArray((slots, classes), np.float32)
         self._summaries = PinnedArray((slots, 2), np.int32)
         self._thresholds.array[:] = self._summaries.array[:] = 0
-        self._inputs = (candidates, count, self._thresholds, int(nms), DeviceArray((slots, count), np.uint64))
+        self._rules = (self._thresholds, self._class_scores, classes, int(nms), oriented_column, MOST_ROUNDS)
 
     def met_non_finite(self, images: int) -> list[int]:
         """Once the stream is idle: for each image, whether a row was left out for a NaN or an infinity."""
         flags: list[int] = self._summaries.array[:images, 1].tolist()
         return flags
 
-    def _set(self, thresholds: Sequence[Selection]) -> None:
-        self._thresholds.array[: len(thresholds)] = list(thresholds)
+    def _set(self, selections: Sequence[Selection]) -> None:
+        self._thresholds.array[: len(selections)] = [(*each[:3], len(each) > 3) for each in selections]
+        for slot, selection in enumerate(selections):
+            if isinstance(selection, ByClass):
+                self._class_scores.array[slot] = np.frombuffer(selection.class_scores, np.float32)
+
+    def _launch(
+        self, images: int, rows: tuple[_Memory, int, int], keys: _Memory, kept: tuple[_Memory, int, int]
+    ) -> None:
+        """`rows` and `kept` are each an array, with its rows an image and its columns."""
+        self._kernel.launch((images,), *rows, *self._rules, keys, *kept, self._summaries)
+
+
+class _Selector(_Launcher):
+    """For one of a network's tensors."""
+
+    def __init__(
+        self, stream: Stream, candidates: DeviceArray, nms: bool, oriented_column: int = 0, classes: int = 0
+    ) -> None:
+        slots, count, width = candidates.shape
+        super().__init__(stream, slots, nms, oriented_column, classes)
+        self._rows = (candidates, count, width)
+        self._keys = DeviceArray((slots, count), np.uint64)
 
 
 class FinalSelect(_Selector):
     """Writes straight to host memory, so that only the rows kept cross the bus."""
 
-    def __init__(self, stream: Stream, candidates: DeviceArray, nms: bool) -> None:
-        super().__init__(stream, candidates, nms)
-        self._kept = PinnedArray((candidates.shape[0], MOST_DETECTIONS, 7), np.float32)
+    def __init__(
+        self, stream: Stream, candidates: DeviceArray, nms: bool, oriented_column: int = 0, classes: int = 0
+    ) -> None:
+        super().__init__(stream, candidates, nms, oriented_column, classes)
+        slots, _, width = candidates.shape
+        self._kept = PinnedArray((slots, MOST_DETECTIONS, width + 1), np.float32)
+        self._target = (self._kept, MOST_DETECTIONS, width + 1)
 
-    def run(self, thresholds: Sequence[Selection]) -> None:
-        self._set(thresholds)
-        self._kernel.launch(
-            (len(thresholds),), *self._inputs, self._kept, MOST_DETECTIONS, 7, self._summaries
-        )
+    def run(self, selections: Sequence[Selection]) -> None:
+        self._set(selections)
+        self._launch(len(selections), self._rows, self._keys, self._target)
 
     def results(self, images: int) -> list[Kept]:
         """Once the stream is idle. The arrays are valid until the next run."""
@@ -57,14 +86,50 @@ class FinalSelect(_Selector):
 
 
 class SelectStep(_Selector):
-    def __init__(self, stream: Stream, step: Select, tensors: dict[str, DeviceArray]) -> None:
+    def __init__(
+        self, stream: Stream, step: Select, tensors: dict[str, DeviceArray], classes: int = 0
+    ) -> None:
         candidates = tensors[step.candidates]
-        super().__init__(stream, candidates, nms=True)
+        super().__init__(stream, candidates, nms=True, classes=classes)
         self._step = step
-        self._kept = tensors[step.output] = stream.zeros((candidates.shape[0], step.count, 6), np.float32)
+        self._kept = stream.zeros((candidates.shape[0], step.count, CANDIDATE_COLUMNS), np.float32)
+        tensors[step.output] = self._kept
 
     def set_thresholds(self, requests: Sequence[Selection]) -> None:
         self._set([for_step(self._step, request) for request in requests])
 
     def enqueue(self, batch: int) -> None:
-        self._kernel.launch((batch,), *self._inputs, self._kept, self._step.count, 6, self._summaries)
+        self._launch(batch, self._rows, self._keys, (self._kept, self._step.count, CANDIDATE_COLUMNS))
+
+
+class BestRow(_Selector):
+    """Its thresholds never change, so batches may be queued one behind another."""
+
+    def __init__(self, stream: Stream, candidates: DeviceArray) -> None:
+        super().__init__(stream, candidates, nms=False)
+        self._set([Thresholds(0, 0, 1)] * candidates.shape[0])
+
+    def run(self, images: int, target: Address) -> None:
+        """`target` gets [images,6]: zeros for an image that has no row."""
+        self._launch(images, self._rows, self._keys, (target, 1, CANDIDATE_COLUMNS))
+
+
+class Suppressor(_Launcher):
+    """NMS of any number of rows from the host."""
+
+    def __init__(self, stream: Stream, is_oriented: bool) -> None:
+        super().__init__(stream, 1, True, CANDIDATE_COLUMNS if is_oriented else 0, classes=0)
+        self._stream = stream
+        self._buffers = GrowingBuffers()
+
+    def rows_to_keep(self, candidates: NDArray[np.float32], thresholds: Thresholds) -> NDArray[np.intp]:
+        (count, width), most = candidates.shape, thresholds.max_detections
+        rows = self._buffers.device("rows", candidates.nbytes)
+        kept = self._buffers.pinned("kept", nbytes := most * (width + 1) * candidates.itemsize)
+        keys = self._buffers.device("keys", _KEY_BYTES * count)
+        self._stream.upload(rows.pointer, candidates)
+        self._set([thresholds])
+        self._launch(1, (rows, count, width), keys, (kept, most, width + 1))
+        self._stream.synchronize()
+        found = kept.array[:nbytes].view(np.float32).reshape(most, width + 1)
+        return np.array(found[: self._summaries.array[0, 0], CANDIDATE_COLUMNS], np.intp)

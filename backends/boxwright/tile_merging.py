@@ -1,0 +1,69 @@
+"""Gathers what each tile of a picture holds, in source pixels, and keeps one box for each object."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from boxwright.fields import field_values, move_to_source
+from boxwright.geometry import Placement, Rectangle, to_source
+from boxwright.manifest import CANDIDATE_COLUMNS, KEPT_COLUMNS
+from boxwright.selection import Selection
+from boxwright.tiling import Tile, believed
+from boxwright.workspace import Kept, Workspace
+from boxwright_client import rle
+from boxwright_client.contract import MOST_DETECTIONS, Thresholds
+
+# Two tiles' boxes for one object differ more than two of one tile do.
+_MOST_IOU = 0.6
+# An object lies in up to four tiles of a level, and in a few levels. Weighing no more bounds the merge.
+_CANDIDATES_A_DETECTION = 16
+# A tile's best boxes may be ones that it cuts through, so it gives more than a small request asks for.
+_FEWEST_A_TILE = 100
+
+
+class TileMerger:
+    def __init__(self, workspace: Workspace, selection: Selection, want_masks: bool) -> None:
+        most = min(max(selection.max_detections, _FEWEST_A_TILE), MOST_DETECTIONS)
+        self.tile_selection = selection._replace(max_detections=most)
+        self._workspace = workspace
+        self._selection = selection
+        self._want_masks = want_masks
+        self._rows: list[Kept] = []
+        self._masks: list[tuple[bytes, Rectangle]] = []  # each at the size of its tile
+
+    def add(self, tiles: Sequence[Tile], placements: Sequence[Placement], kept: Sequence[Kept]) -> None:
+        """The workspace's present batch."""
+        chosen = []
+        for tile, placement, rows in zip(tiles, placements, kept, strict=True):
+            boxes = to_source(rows[:, :4], placement)
+            is_believed = believed(boxes, tile)
+            chosen.append(rows[is_believed])
+            moved, corner = chosen[-1].copy(), tile.area[:2]
+            moved[:, :4] = boxes[is_believed] + corner * 2
+            for field, values in field_values(moved, self._workspace.detector.fields):
+                move_to_source(values, field, placement, corner)
+            self._rows.append(moved)
+        if self._want_masks:  # now, since the next batch overwrites what they are made from
+            for tile, masks in zip(tiles, self._workspace.masks(chosen, placements), strict=True):
+                self._masks += [(counts, tile.area) for counts in masks]
+
+    def merge(self, height: int, width: int) -> tuple[Kept, list[bytes] | None]:
+        rows, (_, iou_threshold, most) = np.concatenate(self._rows), self._selection[:3]
+        best = np.argsort(-rows[:, 4], kind="stable")[: _CANDIDATES_A_DETECTION * max(most, _FEWEST_A_TILE)]
+        candidates = rows[best, :CANDIDATE_COLUMNS]
+        if column := self._workspace.detector.oriented_column:
+            start = column - CANDIDATE_COLUMNS + KEPT_COLUMNS
+            candidates = np.hstack([candidates, rows[best, start : start + 5]])
+        best = best[self._workspace.suppress(candidates, Thresholds(0, min(iou_threshold, _MOST_IOU), most))]
+        masks = (
+            [_in_picture(self._masks[row], height, width) for row in best.tolist()]
+            if self._want_masks
+            else None
+        )
+        return rows[best], masks
+
+
+def _in_picture(mask: tuple[bytes, Rectangle], height: int, width: int) -> bytes:
+    counts, tile = mask
+    crop, left, top = rle.decode_cropped(counts, tile.height, tile.width)
+    return rle.encode_cropped(crop, tile.left + left, tile.top + top, height, width)
