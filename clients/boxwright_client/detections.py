@@ -83,6 +83,15 @@ class Detections:
             keep &= np.array([label in wanted for label in self.labels], dtype=bool)
         return self[keep]
 
+    def with_track_ids(self, track_ids: NDArray[np.int64]) -> "Detections":
+        """As `dataclasses.replace` would give, whose checks would take a tenth of a tracker's time."""
+        if track_ids.shape != self.scores.shape:
+            raise InvalidInputError(f"{len(self)} labels need {len(self)} track_ids, not {track_ids.shape}")
+        tracked = object.__new__(Detections)
+        for name in self.__dataclass_fields__:
+            object.__setattr__(tracked, name, track_ids if name == "track_ids" else getattr(self, name))
+        return tracked
+
     def to_dicts(self) -> list[dict[str, Any]]:
         """`box`, `score`, `class_id`, `label` and whatever else each object has, ready for JSON."""
         columns = _decimals(self.boxes), _decimals(self.scores), self.class_ids.tolist(), self.labels

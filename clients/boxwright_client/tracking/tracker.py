@@ -1,59 +1,171 @@
 """Gives each object an id that lasts from frame to frame."""
 
-import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import replace
 
 import lap
 import numpy as np
 from numpy.typing import NDArray
 
+from boxwright_client.contract import Thresholds
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
+from boxwright_client.tracking.motion import Motion, Table, measure
+
+# No track outlasts this long in frames that lack its object.
+LONGEST_UNSEEN_S = 5.0
+# With no frames at all, as while a camera reconnects, what stood still is waited for this long.
+_LONGEST_OUTAGE_S = 30.0
+_STILL_SPEED = 0.1  # sizes a second
+
+# Log-odds that a box is a track's rather than a new object's: at best, and what counts against it.
+_BEST_ODDS = 13.0
+_MISSED = 2.0
+_UNSEEN_SECOND = 1.0
+_UNCONFIRMED = 2.0
+_SECOND_STAGE = 3.0
+_HOPELESS = 1.0
+
+_FIRST_STAGE_SCORE = 0.5
+_STARTING_SCORE = Thresholds().score_threshold
+# A track gets its id once the chance that all its boxes were false, by their scores, is below this.
+_CONFIRMING_DOUBT = 0.11
+_UNCONFIRMED_UNSEEN_S = 0.1
+# With fewer matches, their shared error says nothing about the camera.
+_FEWEST_PEERS = 3
+
+_ID, _CLASS, _SEEN, _DOUBT, _ODDS = range(5)
+_Indices = NDArray[np.intp]
+_NONE: _Indices = np.empty(0, np.intp)
 
 
 class Tracker:
-    """One camera's tracks. `ids` gives the ids of new tracks; by default they count from 1."""
+    """Follows one camera's objects by their motion, each within its class. No id is given twice.
 
-    def __init__(self, frame_rate: float = 30.0, *, ids: Iterator[int] | None = None) -> None:
+    `frame_rate` spaces the frames that come without a time.
+    """
+
+    def __init__(self, frame_rate: float = 30.0) -> None:
+        if not 0 < frame_rate < math.inf:
+            raise InvalidInputError(f"frame_rate must be a number above 0, not {frame_rate}")
         self._frame_seconds = 1 / frame_rate
-        self._next_ids = itertools.count(1) if ids is None else ids
-        self._time = -self._frame_seconds
-        self._boxes = np.empty((0, 4))
-        self._seen = np.empty(0)
-        self._classes = np.empty(0, np.int32)
-        self._ids = np.empty(0, np.int64)
+        self._time: float | None = None
+        self._last_id = 0
+        self._classes: set[int] = set()  # all that it has met
+        self._motion = Motion()
+        self._tracks = np.empty((_ODDS + 1, 0))
+
+    @property
+    def live_ids(self) -> set[int]:
+        """The ids that a later frame may still have."""
+        return set(map(int, self._tracks[_ID].tolist())) - {0}
 
     def update(
         self, detections: Detections, time: float | None = None, *, confident: NDArray[np.bool_] | None = None
     ) -> Detections:
-        """The same objects in the same order, with `track_ids`. Only `confident` ones start a track."""
-        self._time = self._time + self._frame_seconds if time is None else time
-        if not math.isfinite(self._time):
+        """The same objects in the same order, with `track_ids`: from 1, and 0 where there is no track yet.
+
+        Call it for frames with no objects too. `time` is in seconds. Only `confident` objects start a track,
+        by default those that score above 0.25; the others can continue one.
+        """
+        boxes, scores = measure(detections.boxes), detections.scores
+        if not math.isfinite(boxes.sum()):
+            raise InvalidInputError("a box that is not finite cannot be tracked")
+        self._classes.update(detections.class_ids.tolist())
+        seconds, now = self._advance_clock(time)
+        odds = self._predict(seconds)
+        tracks, rows = self._match(odds, boxes, detections)
+        has_peers = len(tracks) >= _FEWEST_PEERS
+        has_shaken = has_peers and self._motion.follow_camera(tracks, boxes.take(rows, axis=1), seconds)
+        if has_shaken and len(rows) < len(scores):
+            tracks, rows = self._match(odds, boxes, detections)
+        if len(tracks):
+            self._motion.correct(tracks, boxes.take(rows, axis=1))
+        if len(rows) < len(scores):
+            starts = scores > _STARTING_SCORE if confident is None else confident.copy()
+            starts[rows] = False
+            if len(new := starts.nonzero()[0]):
+                self._motion.add(boxes.take(new, axis=1), tracks if has_peers else None, self._frame_seconds)
+                tracks = np.concatenate([tracks, self._add(detections.class_ids.take(new))])
+                rows = np.concatenate([rows, new])
+        track_ids = np.zeros(len(scores), np.int64)
+        track_ids[rows] = self._note_seen(tracks, rows, scores, now)
+        if len(tracks) < self._tracks.shape[1]:
+            self._note_missed(odds, now)
+        return detections.with_track_ids(track_ids)
+
+    def _advance_clock(self, time: float | None) -> tuple[float, float]:
+        earlier = self._time
+        if time is None:
+            time = 0.0 if earlier is None else earlier + self._frame_seconds
+        if not math.isfinite(time):
             raise InvalidInputError(f"time must be a number of seconds, not {time}")
-        if confident is None:
-            confident = detections.scores > 0.25
-        alive = self._time - self._seen < 1
-        self._boxes, self._seen = self._boxes[alive], self._seen[alive]
-        self._classes, self._ids = self._classes[alive], self._ids[alive]
-        ids = np.zeros(len(detections), np.int64)
-        if len(self._ids) and len(ids):
-            ours, theirs = self._boxes[:, None], detections.boxes[None]
-            sides = np.minimum(ours, theirs)[..., 2:] - np.maximum(ours, theirs)[..., :2]
-            shared = sides.clip(0).prod(axis=2)
-            areas = (ours[..., 2:] - ours[..., :2]).prod(2) + (theirs[..., 2:] - theirs[..., :2]).prod(2)
-            gain = (shared / (areas - shared + 1e-9) - 0.2).clip(0)
-            gain *= self._classes[:, None] == detections.class_ids
-            for stage in (confident, ~confident):
-                rows = lap.lapjv(-gain * stage, extend_cost=True)[1]
-                tracks = np.flatnonzero((rows >= 0) & stage[rows] & (gain[np.arange(len(rows)), rows] > 0))
-                ids[rows[tracks]], gain[tracks] = self._ids[tracks], 0
-                self._boxes[tracks], self._seen[tracks] = detections.boxes[rows[tracks]], self._time
-        new = np.flatnonzero((ids == 0) & confident)
-        ids[new] = [next(self._next_ids) for _ in new]
-        self._boxes = np.concatenate([self._boxes, detections.boxes[new]])
-        self._seen = np.concatenate([self._seen, np.full(len(new), self._time)])
-        self._classes = np.concatenate([self._classes, detections.class_ids[new]])
-        self._ids = np.concatenate([self._ids, ids[new]])
-        return replace(detections, track_ids=ids)
+        if earlier is not None and time < earlier:
+            raise InvalidInputError(
+                f"time went back from {earlier} to {time}: give each video its own Tracker"
+            )
+        self._time = time
+        return 0.0 if earlier is None else float(time - earlier), time
+
+    def _predict(self, seconds: float) -> Table:
+        """The log-odds that each track would give to a box just where it expects one."""
+        if seconds > LONGEST_UNSEEN_S:
+            self._keep((self._motion.speeds() < _STILL_SPEED) & (seconds <= _LONGEST_OUTAGE_S))
+            self._tracks[_SEEN] += seconds
+            seconds = self._frame_seconds
+        odds: Table = self._tracks[_ODDS] - self._motion.predict(seconds)
+        return odds
+
+    def _match(self, odds: Table, boxes: Table, detections: Detections) -> tuple[_Indices, _Indices]:
+        """The likeliest pairs of tracks and boxes, in the order of the boxes."""
+        if not len(odds) or not len(detections):
+            return _NONE, _NONE
+        costs = self._motion.surprises(boxes)
+        costs -= odds[:, None]
+        is_second = detections.scores < _FIRST_STAGE_SCORE
+        if np.count_nonzero(is_second):
+            # One assignment does both stages: a weak box is worth too little to take a strong one's track.
+            costs += is_second * _SECOND_STAGE
+            costs *= np.where(is_second, 1e-3, 1.0)
+        # A pair that costs nothing is no pair.
+        np.minimum(costs, 0.0, out=costs)
+        if len(self._classes) > 1:
+            costs *= self._tracks[_CLASS, :, None] == detections.class_ids.astype(np.float64)
+        tracks = lap.lapjv(costs, extend_cost=True, return_cost=False)[1].astype(np.intp)
+        rows = np.logical_and(tracks >= 0, costs[tracks, np.arange(len(tracks))]).nonzero()[0]
+        return tracks.take(rows), rows
+
+    def _add(self, class_ids: NDArray[np.int32]) -> _Indices:
+        new, first = np.zeros((_ODDS + 1, len(class_ids))), self._tracks.shape[1]
+        new[_CLASS], new[_DOUBT] = class_ids, 1
+        self._tracks = np.concatenate([self._tracks, new], axis=1)
+        return np.arange(first, first + len(class_ids))
+
+    def _note_seen(self, tracks: _Indices, rows: _Indices, scores: NDArray[np.float32], now: float) -> Table:
+        """Gives their ids."""
+        table = self._tracks
+        table[_SEEN][tracks], table[_ODDS][tracks] = now, _BEST_ODDS
+        ids: Table = table[_ID].take(tracks)
+        for place in (ids == 0).nonzero()[0].tolist():
+            track = table[:, tracks[place]]
+            track[_DOUBT] *= 1 - scores[rows[place]]
+            if track[_DOUBT] < _CONFIRMING_DOUBT:
+                self._last_id += 1
+                track[_ID] = ids[place] = self._last_id
+            else:
+                track[_ODDS] -= _UNCONFIRMED
+        return ids
+
+    def _note_missed(self, odds: Table, now: float) -> None:
+        """`odds` lacks the tracks that this frame has started."""
+        table = self._tracks[:, : len(odds)]
+        unseen = now - table[_SEEN]
+        is_missed = unseen > 0
+        np.copyto(table[_ODDS], _BEST_ODDS - _MISSED - _UNSEEN_SECOND * unseen, where=is_missed)
+        patience = np.where(table[_ID], LONGEST_UNSEEN_S, _UNCONFIRMED_UNSEEN_S)
+        ended = (unseen > patience) | (is_missed & (odds < _HOPELESS))
+        if np.count_nonzero(ended):
+            self._keep(np.concatenate([~ended, np.ones(self._tracks.shape[1] - len(odds), bool)]))
+
+    def _keep(self, tracks: NDArray[np.bool_]) -> None:
+        self._tracks = self._tracks.compress(tracks, axis=1)
+        self._motion.keep(tracks)
