@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from boxwright_client.errors import BoxwrightError
@@ -36,8 +36,11 @@ class LeftOut:
             log.print(f"{place}: left out {len(paths)} ({shown}): {reason}")
 
 
-def list_images(folder: Path) -> list[Path]:
-    """The pictures in `folder` and below it, sorted: at least one. The rest are counted on stderr."""
+def list_images(folder: Path, expected: Collection[str] = ()) -> list[Path]:
+    """The pictures in `folder` and below it, sorted: at least one.
+
+    The rest are counted on stderr, unless they have an `expected` suffix.
+    """
     if not folder.is_dir():
         raise BoxwrightError(f"{folder} is not a folder")
     images, left_out = [], LeftOut()
@@ -46,7 +49,7 @@ def list_images(folder: Path) -> list[Path]:
             images.append(path)
         elif path.suffix.lower() in VIDEO_SUFFIXES:
             left_out.add(path, "a folder's videos are read only by name, or with a glob")
-        else:
+        elif path.suffix.lower() not in expected:
             left_out.add(path)
     left_out.report(folder)
     if not images:

@@ -14,6 +14,7 @@ from boxwright_client.description import ModelDescription
 from boxwright_tools.console import log
 from boxwright_tools.datasets.annotated_images import AnnotatedImages
 from boxwright_tools.datasets.coco import Annotations, id_key
+from boxwright_tools.datasets.yolo import in_pixels
 from boxwright_tools.evaluation import average_precision, keypoints
 from boxwright_tools.evaluation.asking import Options, answers
 from boxwright_tools.evaluation.categories import (
@@ -123,6 +124,8 @@ def judge_detector(
             # A wrong number of points should not show only after the whole run.
             keypoints.annotated_points(annotations, detections.keypoints.shape[1])
         found[image.id] = detections
+    if dataset.in_fractions:
+        annotations = in_pixels(annotations, {id_: each.image_size for id_, each in found.items()})
     # COCO's own limits hold until more detections are asked for.
     is_usual = options.max_detections is None and not options.tile_size
     most = options.max_per_class or (None if is_usual else parameters.max_detections)

@@ -7,6 +7,7 @@ from boxwright_client import BoxwrightError, Client
 from boxwright_client.contract import Thresholds
 from boxwright_tools.datasets.annotated_images import open_coco
 from boxwright_tools.datasets.class_folders import split_folder
+from boxwright_tools.datasets.yolo import open_yolo
 from boxwright_tools.evaluation.asking import Options
 from boxwright_tools.evaluation.classifier import ClassifierOutcome, judge_classifier
 from boxwright_tools.evaluation.detector import DetectorOutcome, judge_detector
@@ -32,7 +33,9 @@ def judge(
                 f"{name!r} is a classifier: give --images or --data alone, with a folder for each class"
             )
         return judge_classifier(client, model, folder, options)
-    if files.images and files.annotations:
+    if files.data:
+        dataset = open_yolo(files.data, files.split, for_pose=model.task == "pose")
+    elif files.images and files.annotations:
         dataset = open_coco(files.images, files.annotations)
     else:
         raise BoxwrightError(f"{name!r} finds objects, so --images needs --annotations; or give --data alone")

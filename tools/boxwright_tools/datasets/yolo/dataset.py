@@ -1,0 +1,118 @@
+"""A split of a YOLO dataset as COCO annotations, read so that no flaw in it changes a score unnoticed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import ArrayLike
+
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import log
+from boxwright_tools.datasets.annotated_images import AnnotatedImages
+from boxwright_tools.datasets.coco import Annotations, Category, Image, Instance
+from boxwright_tools.datasets.splits import DEFAULT_SPLIT, choose_split
+from boxwright_tools.datasets.yolo import locations
+from boxwright_tools.datasets.yolo.data_yaml import DataYaml, read_data_yaml
+from boxwright_tools.datasets.yolo.label_lines import Label, could_be_keypoints, read_label_file
+
+
+def open_yolo(path: Path, split: str | None = None, for_pose: bool = False) -> AnnotatedImages:
+    """In fractions of each upright picture, until `in_pixels`. One with no label file has no objects."""
+    data = read_data_yaml(path)
+    split = choose_split(split or DEFAULT_SPLIT, data.splits, data.file)
+    sources = locations.find_sources(data, split)
+    pictures = locations.find_pictures(sources, data)
+    if not pictures:
+        raise BoxwrightError(f"{data.file}: {split} lists no images")
+    files = [locations.find_label_file(picture) for picture in pictures]
+    if not any(files):
+        expected = locations.label_folder(pictures[0].parent) / f"{pictures[0].stem}.txt"
+        raise BoxwrightError(
+            f"none of the {len(pictures)} images of {split} has a label file, such as {expected}"
+        )
+    contents = [read_label_file(file, data) if file else ([], 0) for file in files]
+    labels = [label for own, _ in contents for label in own]
+    _refuse_undeclared_keypoints(labels, data, for_pose)
+    bare = f"; {files.count(None)} have no label file, so no objects" if None in files else ""
+    others = f" and {len(sources) - 1} more" if len(sources) > 1 else ""
+    log.print(f"{split}: {len(pictures)} images and {len(labels)} objects, from {sources[0]}{others}{bare}")
+    for doubt in _doubts(labels, sum(repeats for _, repeats in contents), _unused_files(sources, files)):
+        log.print(f"warning: {doubt}")
+    annotations = Annotations(
+        [Image(number, str(picture)) for number, picture in enumerate(pictures)],
+        [Category(class_id, name) for class_id, name in enumerate(data.names)],
+        [_instance(number, label) for number, (own, _) in enumerate(contents) for label in own],
+        data.sigmas,
+    )
+    return AnnotatedImages(pictures, annotations, in_fractions=True)
+
+
+def in_pixels(annotations: Annotations, sizes: Mapping[int | str, tuple[int, int]]) -> Annotations:
+    """`sizes` has each image's height and width after its EXIF rotation, as labelling tools show it."""
+    return replace(
+        annotations, annotations=[_scaled(each, *sizes[each.image_id]) for each in annotations.annotations]
+    )
+
+
+def _instance(image: int, label: Label) -> Instance:
+    return Instance(
+        image,
+        label.class_id,
+        label.box,
+        segmentation=None if label.polygon is None else [label.polygon.ravel().tolist()],
+        keypoints=None if label.keypoints is None else label.keypoints.ravel().tolist(),
+    )
+
+
+def _scaled(instance: Instance, height: int, width: int) -> Instance:
+    def times(values: ArrayLike, *factors: int) -> list[float]:
+        scaled: list[float] = (np.reshape(values, (-1, len(factors))) * factors).ravel().tolist()
+        return scaled
+
+    scaled = replace(instance, bbox=tuple(times(instance.bbox, width, height)))
+    if isinstance(instance.segmentation, list):
+        scaled.segmentation = [times(instance.segmentation[0], width, height)]
+        x, y = np.reshape(scaled.segmentation, (-1, 2)).T
+        scaled.area = float(abs(x @ np.roll(y, 1) - y @ np.roll(x, 1)) / 2)
+    if instance.keypoints:
+        scaled.keypoints = times(instance.keypoints, width, height, 1)
+    return scaled
+
+
+def _refuse_undeclared_keypoints(labels: Sequence[Label], data: DataYaml, for_pose: bool) -> None:
+    """Without `kpt_shape`, a box and its keypoints can have as many numbers as a polygon."""
+    outlined = [(label.place, label.polygon) for label in labels if label.polygon is not None]
+    if data.task in ("segment", "obb") or len({len(polygon) for _, polygon in outlined}) != 1:
+        return
+    if for_pose or np.mean([could_be_keypoints(polygon) for _, polygon in outlined]) > 0.5:
+        raise BoxwrightError(
+            f"{outlined[0][0]}: this could be a polygon, or a box and its keypoints. "
+            f"In {data.file}, give either 'kpt_shape: [POINTS, 2 or 3]' or 'task: segment'"
+        )
+
+
+def _unused_files(sources: Sequence[Path], used: Sequence[Path | None]) -> list[Path]:
+    """A list picks some pictures on purpose, so only folders are looked through."""
+    folders = [locations.label_folder(source) for source in sources if source.is_dir()]
+    files = {file for folder in folders for file in folder.rglob("*.txt")}.difference(used)
+    # LabelImg writes its names among the labels.
+    return sorted(file for file in files if file.name != "classes.txt" and not file.name.startswith("."))
+
+
+def _doubts(labels: Sequence[Label], repeats: int, unused: Sequence[Path]) -> Iterator[str]:
+    if unused:
+        yield f"{len(unused)} label files are left out, because no image has their name, such as {unused[0]}"
+    if repeats:
+        yield f"{repeats} lines repeat another in their file, and count once"
+    if tracked := [label.place for label in labels if label.track_id is not None]:
+        yield f"{len(tracked)} boxes end in a whole number, taken for CVAT's track id, first {tracked[0]}"
+    if beyond := [label.place for label in labels if _is_beyond(*label.box)]:
+        yield (
+            f"{len(beyond)} boxes reach far outside their image, first {beyond[0]}; "
+            "a box is its centre, width and height, not two corners"
+        )
+
+
+def _is_beyond(left: float, top: float, width: float, height: float) -> bool:
+    return min(left, top) < -0.1 or max(left + width, top + height) > 1.1
