@@ -61,11 +61,15 @@ def load_payload(picture: Picture, channel_order: ChannelOrder) -> Payload:
         raise InvalidInputError(f"cannot read {path}: {error.strerror}") from error
 
 
-def rgb_pixels(array: NDArray[Any], channel_order: ChannelOrder) -> NDArray[np.uint8]:
+def check_pixels(array: NDArray[Any], channel_order: ChannelOrder) -> None:
     if channel_order not in ("rgb", "bgr"):
         raise InvalidInputError(f"channel_order must be 'rgb' or 'bgr', not {channel_order!r}")
     if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
         raise InvalidInputError(f"an array must be uint8 [H,W,3], not {array.dtype} {list(array.shape)}")
+
+
+def rgb_pixels(array: NDArray[Any], channel_order: ChannelOrder) -> NDArray[np.uint8]:
+    check_pixels(array, channel_order)
     if channel_order == "rgb":
         return array
     import cv2

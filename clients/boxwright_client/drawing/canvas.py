@@ -1,0 +1,213 @@
+"""One picture being drawn on, which remembers where its labels are."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from boxwright_client import oriented
+from boxwright_client.detections import Detections
+from boxwright_client.drawing import shapes
+from boxwright_client.drawing.colours import WHITE, Colour, ink_for, object_colours
+from boxwright_client.drawing.placing import Box, LabelPlaces
+from boxwright_client.drawing.shapes import Pixels
+from boxwright_client.drawing.text import Coverage, FontFile, font_path, write_row
+from boxwright_client.errors import InvalidInputError
+from boxwright_client.wire import ChannelOrder, check_pixels
+
+Rows = Sequence[Sequence[str]]  # of phrases
+
+_DARK = (32, 32, 32)
+_BAR = (30, 105, 200)
+_TOP_CLASSES = 5
+_SMALLEST_TEXT = 12
+# Lines and text grow with the picture. Past these sizes, which are 1080p's, only large objects' do.
+_ORDINARY_LINE, _ORDINARY_TEXT = 3, 20
+# More than this many objects are a crowd, where seeing them matters more than labelling each.
+_FEW_OBJECTS = 30
+# In text sizes: a crowd's objects under the first share a label with their like within about the second.
+_SMALL_SIDE, _SHARING_DISTANCE = 3, 10
+
+
+class Canvas:
+    """Draws on `pixels`, uint8 [H,W,3], in place. Colours are red, green, blue in either channel order."""
+
+    def __init__(self, pixels: Pixels, *, font: FontFile = None, channel_order: ChannelOrder = "rgb") -> None:
+        check_pixels(pixels, channel_order)
+        if not (pixels.flags.writeable and pixels[0].flags.c_contiguous and pixels.strides[0] >= 0):
+            raise InvalidInputError("cannot draw in place on a read-only or strided array: pass a copy")
+        self._pixels, self._font, self._is_bgr = pixels, font_path(font), channel_order == "bgr"
+        self._height, self._width = pixels.shape[:2]
+        self._places = LabelPlaces(self._height, self._width)
+        self._panels_bottom = 0
+        self.line_width = max(2, round((self._height + self._width) / 1000))
+        self._text_size = max(_SMALLEST_TEXT, round(5 + (self._height + self._width) / 200))
+
+    def detections(self, found: Detections, colours: Sequence[Colour] | None = None) -> None:
+        """Whatever the objects have. `colours` has one for each, as `TrackColours` gives."""
+        if (self._height, self._width) != found.image_size:
+            raise InvalidInputError(
+                f"the detections are of a picture of size {found.image_size}, not {self._pixels.shape[:2]}"
+            )
+        if found.from_classifier:
+            self._top_classes(found[:_TOP_CLASSES])
+            return
+        colours = object_colours(found) if colours is None else colours
+        if len(colours) != len(found):
+            raise InvalidInputError(f"{len(found)} objects need as many colours, not {len(colours)}")
+        boxes = self._inside(found.boxes)
+        extents = boxes[:, 2:] - boxes[:, :2]
+        if found.oriented_boxes is not None:
+            extents = np.fmin(extents.max(axis=1, keepdims=True), np.abs(found.oriented_boxes[:, 2:4]))
+        sides = np.sqrt(np.abs(extents.prod(axis=1))).tolist()
+        self._shapes(found, boxes.tolist(), sides, [self._ordered(colour) for colour in colours])
+        self._labels(found, boxes, sides, colours)
+
+    def line(self, points: ArrayLike, colour: Colour, *, closed: bool = False, width: int = 0) -> None:
+        """Through `points`, [K,2] of x and y. It is `line_width` wide, unless told."""
+        path = np.reshape(points, (1, -1, 2))
+        shapes.trace(self._pixels, path, self._ordered(colour), width or self.line_width, closed)
+
+    def label(self, text: str, at: tuple[float, float], colour: Colour = WHITE) -> None:
+        """At the point x, y, on whichever side no other label is. If there is none, it is left out."""
+        (point,) = self._inside(np.array([[*at, *at]])).tolist()
+        self._place_label([[text]], point, colour, self._text_size)
+
+    def panel(self, lines: Sequence[str]) -> None:
+        """In the top left corner, under any earlier panel. Later labels keep clear of it."""
+        self._panel([[line] for line in lines], [0.0] * len(lines))
+
+    def _shapes(
+        self, found: Detections, boxes: list[Box], sides: list[float], colours: Sequence[Colour]
+    ) -> None:
+        if found.masks is not None:
+            shapes.tint_masks(self._pixels, found.masks, colours)
+        corners = None if found.oriented_boxes is None else oriented.corners(found.oriented_boxes)
+        for row in reversed(range(len(found))):  # the best last, so that it lies on top
+            ordinary = min(_ORDINARY_LINE, 1 + int(sides[row] / 12))
+            width = min(self.line_width, max(ordinary, int(sides[row] / 50)))
+            smooth_width = width - (width > 2)  # OpenCV's smooth lines come out wider than asked
+            if corners is None:
+                shapes.outline_box(self._pixels, boxes[row], colours[row], width)
+            else:
+                shapes.trace(self._pixels, corners[row, None], colours[row], smooth_width, closed=True)
+            if found.keypoints is not None:
+                shapes.mark_keypoints(self._pixels, found.keypoints[row], colours[row], smooth_width)
+
+    def _labels(
+        self, found: Detections, boxes: NDArray[Any], sides: list[float], colours: Sequence[Colour]
+    ) -> None:
+        objects, anchors = np.ascontiguousarray(boxes.T), boxes.tolist()
+        if found.oriented_boxes is not None:
+            anchors = self._inside(_upright_spans(found.oriented_boxes)).tolist()
+        is_crowd, shared = len(found) > _FEW_OBJECTS, set()
+        for row in _by_precedence(found):
+            size = min(self._text_size, max(_ORDINARY_TEXT, 4 * int(sides[row] / 32)))
+            whole, brief = _wordings(found, row)
+            box, distance = anchors[row], _SHARING_DISTANCE * size
+            kin = (brief, box[0] // distance, box[1] // distance)
+            attempts: list[tuple[Rows, NDArray[Any] | None]]
+            if not is_crowd:
+                attempts = [(whole, objects), (whole, None), (brief, None)]
+            elif sides[row] >= _SMALL_SIDE * size:
+                attempts = [(whole, objects), (brief, objects)]
+            else:
+                attempts = [] if kin in shared else [(brief, objects)]
+            if any(self._place_label(rows, box, colours[row], size, spared) for rows, spared in attempts):
+                shared.add(kin)
+
+    def _place_label(
+        self, rows: Rows, box: Box, colour: Colour, size: int, spared: NDArray[Any] | None = None
+    ) -> bool:
+        """Where it hides none of the boxes `spared`, if it can. Rows after the first are dark."""
+        written = self._write(rows, size)
+        place = self._places.find(box, len(written) * written[0].shape[0], written[0].shape[1], spared)
+        if place:
+            first, *rest = written
+            patches = [
+                self._inked(first, ink_for(colour), colour),
+                *(self._inked(each, WHITE, _DARK) for each in rest),
+            ]
+            self._paste(np.vstack(patches), place[0], place[1])
+        return place is not None
+
+    def _top_classes(self, found: Detections) -> None:
+        scores = found.scores.tolist()
+        self._panel(
+            [[label, f"{score:.2f}"] for label, score in zip(found.labels, scores, strict=True)], scores
+        )
+
+    def _panel(self, rows: Rows, shares: Sequence[float]) -> None:
+        """Behind each row is a bar, for its share of the panel's width."""
+        if not rows:
+            return
+        margin, patches = self._text_size // 3, []
+        for row, share in zip(self._write(rows, round(1.2 * self._text_size), margin), shares, strict=True):
+            padded = np.pad(row, margin // 2)
+            filled = round(padded.shape[1] * min(1.0, max(0.0, share)))
+            patch = self._inked(padded, WHITE, _DARK)
+            patch[:, :filled] = self._inked(padded, WHITE, _BAR)[:, :filled]
+            patches.append(patch)
+        panel = np.vstack(patches)
+        self._paste(panel, margin, self._panels_bottom + margin)
+        self._panels_bottom += margin + len(panel)
+
+    def _write(self, rows: Rows, size: int, margin: int = 0) -> list[Coverage]:
+        """Rows of one width."""
+        written = [write_row(phrases, self._font, size, self._width - 3 * margin) for phrases in rows]
+        width = max(row.shape[1] for row in written)
+        return [np.hstack([row, np.zeros((len(row), width - row.shape[1]), np.uint8)]) for row in written]
+
+    def _inked(self, coverage: Coverage, ink: Colour, background: Colour) -> Pixels:
+        return _ramp(self._ordered(background), self._ordered(ink)).take(coverage, axis=0)
+
+    def _paste(self, patch: Pixels, left: int, top: int) -> None:
+        window = self._pixels[top : top + patch.shape[0], left : left + patch.shape[1]]
+        window[...] = patch[: window.shape[0], : window.shape[1]]
+        self._places.take((left, top, left + patch.shape[1], top + patch.shape[0]))
+
+    def _inside(self, boxes: NDArray[Any]) -> NDArray[np.int64]:
+        """In whole pixels. `fmax` also takes care of NaN."""
+        return np.asarray(np.fmin(np.fmax(boxes, 0), (self._width, self._height) * 2).round(), np.int64)
+
+    def _ordered(self, colour: Colour) -> Colour:
+        red, green, blue = map(int, colour)
+        return (blue, green, red) if self._is_bgr else (red, green, blue)
+
+
+def _by_precedence(found: Detections) -> Sequence[int]:
+    """The best first, or the oldest tracks: scores change places between frames, and so would labels."""
+    if found.track_ids is None:
+        return range(len(found))
+    tracks = found.track_ids.tolist()
+    return sorted(range(len(found)), key=lambda row: tracks[row] or math.inf)
+
+
+def _wordings(found: Detections, row: int) -> tuple[Rows, Rows]:
+    """An object's whole label, and what is left of it where there is little room."""
+    names: tuple[str, ...] = (found.labels[row],)
+    if found.track_ids is not None and found.track_ids[row]:
+        names += (f"#{found.track_ids[row]}",)
+    whole, brief = (*names, f"{found.scores[row]:.2f}"), names[-1:]
+    if found.second_scores is not None and found.second_labels and (second := found.second_labels[row]):
+        return (whole, (second, f"{found.second_scores[row]:.2f}")), (brief, (second,))
+    return (whole,), (brief,)
+
+
+def _upright_spans(oriented_boxes: NDArray[np.float32]) -> NDArray[np.float32]:
+    """From each box's highest corner to its lowest: the corners of its enclosing box may be far from it."""
+    corners = oriented.corners(oriented_boxes)
+    rows = np.arange(len(corners))
+    highest, lowest = (
+        corners[rows, corners[..., 1].argmin(axis=1)],
+        corners[rows, corners[..., 1].argmax(axis=1)],
+    )
+    return np.hstack([np.minimum(highest, lowest), np.maximum(highest, lowest)])
+
+
+@lru_cache(1024)
+def _ramp(background: Colour, ink: Colour) -> Pixels:
+    return np.asarray(np.linspace(background, ink, 256).round(), np.uint8)
