@@ -45,7 +45,7 @@ class Stream:
             raise InvalidInputError(f"max_in_flight must be at least 1, not {max_in_flight}")
         self._session = session
         self._query = query
-        self._max_batch = max_batch
+        self._max_batch = 1 if "tile_size" in query.parameters else max_batch  # its tiles fill batches
         self._max_in_flight = max_in_flight
         self._window = min(_FEWEST_IN_FLIGHT, max_in_flight)
         self._threads = ThreadPoolExecutor(_MOST_REQUESTS, thread_name_prefix="boxwright")

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from tritonclient.utils import InferenceServerException
 
 from boxwright_client import Client
 from boxwright_tools.repository import open_model, publish
@@ -63,6 +64,11 @@ def test_a_format_1_repository_serves_in_both_layouts_and_is_never_written(tmp_p
             found = infer(server, name, [PICTURE])
             assert found["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
             assert found["det_masks"].shape == (1, 1)
+            assert infer(server, name, [PICTURE], classes="blue")["num_dets"].item() == 0
+        assert infer(server, "fused", [PICTURE], tile_size=64)["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
+        if frozen == FORMAT_1:
+            with pytest.raises(InferenceServerException, match="build the model again"):
+                infer(server, "ensemble", [PICTURE], tile_size=64)
     assert snapshot(repo) == before
 
 
@@ -74,8 +80,11 @@ def test_a_format_1_gpu_repositorys_configs_suit_todays_fronts(tmp_path):
         path.write_text(re.sub(r"count: \d+", "count: 1", text))
     with running_server(repo, drain=False) as server:
         for name in ("ensemble", "fused"):
-            found = infer(server, name, [PICTURE])
-            assert (found["det_boxes"].tolist(), found["det_masks"].shape) == ([[[16, 8, 48, 40]]], (1, 1))
+            for found in (infer(server, name, [PICTURE], tile_size=size) for size in (0, 64)):
+                assert (found["det_boxes"].tolist(), found["det_masks"].shape) == (
+                    [[[16, 8, 48, 40]]],
+                    (1, 1),
+                )
 
 
 def test_a_format_1_repository_takes_new_versions(tmp_path):

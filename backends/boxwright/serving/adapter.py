@@ -6,8 +6,9 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,7 +21,7 @@ from boxwright.runner.watchdog import Watchdog
 from boxwright.serving.fronts import FRONTS
 from boxwright.serving.instance import Instance
 from boxwright.serving.metrics import Metrics
-from boxwright.serving.requests import Handler, Reply, Request
+from boxwright.serving.requests import Handler, Later, Reply, Request
 from boxwright.serving.runners import BATCH_FAILED, Runners
 from boxwright.serving.tensor_handler import TensorsHandler, open_tensor_model
 from boxwright.usage import Usage
@@ -55,7 +56,7 @@ class TritonPythonModel:
         # Spares each full collection the walk over everything that start-up imported.
         gc.freeze()
 
-    def execute(self, requests: list[Any]) -> list[Any]:
+    def execute(self, requests: list[Any]) -> list[Any] | None:
         self._batch_started = time.monotonic()
         with self._busy:
             try:
@@ -76,7 +77,7 @@ class TritonPythonModel:
             if self._watchdog:
                 self._watchdog.close()
 
-    def _answer(self, received: list[Any]) -> list[Any]:
+    def _answer(self, received: list[Any]) -> list[Any] | None:
         ask = self._cancels and (
             self._seconds_a_request > _WORTH_CANCELLING_S
             or (len(received) >= _BACKLOG and received[0].is_cancelled())
@@ -86,16 +87,40 @@ class TritonPythonModel:
         replies = iter(self._handler.handle(live) if live else ())
         if live:
             self._seconds_a_request = (time.monotonic() - self._batch_started) / len(live)
-        return [
-            self._respond(request, next(replies))
+        responses = [
+            self._respond(request.outputs, next(replies))
             if request
             else _error("the request was cancelled", "CANCELLED")
             for request in requests
         ]
+        if Later not in map(type, responses):
+            return responses
+        # Triton takes either a response to every request, or to none.
+        for request, response in zip(received, responses, strict=True):
+            send = partial(
+                request.get_response_sender().send, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
+            )
+            if isinstance(response, Later):
+                arguments = (send, request.requested_output_names(), response)
+                threading.Thread(target=self._respond_later, args=arguments, daemon=True).start()
+            else:
+                send(response)
+        return None
 
-    def _respond(self, request: Request, reply: Reply) -> Any:
+    def _respond_later(self, send: Callable[[Any], object], outputs: Container[str], later: Later) -> None:
+        try:
+            reply = later.wait()
+            with self._busy:
+                response = self._respond(outputs, reply())
+        except Exception:
+            (response,) = self._fail([later])
+        send(response)
+
+    def _respond(self, outputs: Container[str], reply: Reply | Later) -> Any:
+        if isinstance(reply, Later):
+            return reply
         if isinstance(reply, dict):
-            return _response(reply, request.outputs)
+            return _response(reply, outputs)
         if isinstance(reply, RefusalError):
             self._handler.usage.refuse(reply.cause)
             return _error(str(reply), "INVALID_ARG")

@@ -8,6 +8,7 @@ runner do its own stage alone, and returns real tensors.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -17,7 +18,7 @@ from boxwright.manifest import CANDIDATES, KEPT_COLUMNS, PIXELS, Manifest, Stage
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Result
 from boxwright.serving import intake, replies, tokens
-from boxwright.serving.requests import Arrays, Options, Reply, Request, options_reader
+from boxwright.serving.requests import Arrays, Later, Options, Reply, Request, options_reader
 from boxwright.serving.runners import Runners, Work
 from boxwright.tiling import check_tiles
 from boxwright.usage import Usage
@@ -26,7 +27,7 @@ from boxwright.workspace import Kept
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError, ServerUnavailableError
 
-# For each `preprocess` front: one batch in the lanes, and one waiting for them.
+# For a front that does not wait for its results: one batch in the lanes, and one waiting for them.
 _BATCHES_AHEAD = 2
 _NO_TILES_WITH_TENSORS = (
     "tile_size needs an ensemble whose steps pass tokens, and this one's pass tensors: build the model again"
@@ -48,11 +49,18 @@ class Front(ABC):
         self._fields = self._detector.served_fields
         self._kept_columns = KEPT_COLUMNS + sum(math.prod(field.shape) for field in self._fields)
 
-    def handle(self, requests: Sequence[Request]) -> list[Reply]:
+    def handle(self, requests: Sequence[Request]) -> Sequence[Reply | Later]:
         batch = [self._work_or_refusal(request) for request in requests]
-        outcomes = iter(self._runners.run([w for w in batch if isinstance(w, Work)], self._keeps_results))
+        works = [work for work in batch if isinstance(work, Work)]
+        try:
+            if self._keeps_results or any(work.is_slow for work in works):
+                self._runners.own.wait_for_room(_BATCHES_AHEAD * self._serving.max_batch)
+        except ServerUnavailableError as error:
+            return [ServerUnavailableError(str(error))] * len(requests)
+        now = [work._replace(collect=()) if work.is_slow else work for work in works]
+        outcomes = iter(self._runners.run(now, self._keeps_results))
         return [
-            self._reply_or_error(request, work, next(outcomes)) if isinstance(work, Work) else work
+            self._reply_when_due(request, work, next(outcomes)) if isinstance(work, Work) else work
             for request, work in zip(requests, batch, strict=True)
         ]
 
@@ -73,9 +81,24 @@ class Front(ABC):
 
     def _work_or_refusal(self, request: Request) -> Work | RefusalError:
         try:
-            return self._work(request)
+            work = self._work(request)
+            is_tiled = work.collect and self._read_options(request.parameters).tile_size
         except RefusalError as refusal:
             return refusal.detached()
+        return work._replace(is_slow=True) if is_tiled else work
+
+    def _reply_when_due(
+        self, request: Request, work: Work, outcome: list[Result] | BoxwrightError
+    ) -> Reply | Later:
+        if not work.is_slow or isinstance(outcome, BoxwrightError):
+            return self._reply_or_error(request, work, outcome)
+        # Triton takes back a request's inputs when its batch ends.
+        sizes = {
+            name: values.copy() for name, values in request.inputs.items() if name == contract.IMAGE_SIZE
+        }
+        reply = partial(self._reply_or_error, request._replace(inputs=sizes), work._replace(pictures=()))
+        collect = partial(self._runners.collect_apart, work.collect, self._keeps_results)
+        return Later(lambda: partial(reply, collect()))
 
     def _reply_or_error(self, request: Request, work: Work, outcome: list[Result] | BoxwrightError) -> Reply:
         return outcome if isinstance(outcome, BoxwrightError) else self._reply(request, work, outcome)
@@ -141,13 +164,6 @@ class Preprocess(Front):
     def __init__(self, manifest: Manifest, runners: Runners, flat_outputs: bool) -> None:
         super().__init__(manifest, runners, flat_outputs)
         self._keeps_results = flat_outputs
-
-    def handle(self, requests: Sequence[Request]) -> list[Reply]:
-        try:
-            self._runners.own.wait_for_room(_BATCHES_AHEAD * self._serving.max_batch)
-        except ServerUnavailableError as error:
-            return [ServerUnavailableError(str(error))] * len(requests)
-        return super().handle(requests)
 
     def _work(self, request: Request) -> Work:
         if not self._flat_outputs:

@@ -27,12 +27,19 @@ class Request(NamedTuple):
 Reply = Arrays | BoxwrightError
 
 
+class Later(NamedTuple):
+    """A reply that takes so long that the rest of its batch, and the next batches, should not wait for it."""
+
+    # For another thread. It gives a function for the handler's own turn, which makes the reply at once.
+    wait: Callable[[], Callable[[], Reply]]
+
+
 class Handler(Protocol):
     """The work of one Triton model."""
 
     usage: Usage
 
-    def handle(self, requests: Sequence[Request]) -> list[Reply]:
+    def handle(self, requests: Sequence[Request]) -> Sequence[Reply | Later]:
         """Answer every request of a batch, in order. The arrays stay valid until the next batch."""
 
     def release_spare_memory(self) -> None: ...

@@ -1,6 +1,7 @@
 """A front's batch, as calls to its own runner and to those that the batch's tokens name."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from typing import NamedTuple
 
 from boxwright.pictures import Picture
@@ -20,6 +21,7 @@ class Work(NamedTuple):
     jobs: Sequence[Job] = ()
     pictures: Sequence[Picture] = ()  # one for each job, or none
     collect: Sequence[bytes] = ()
+    is_slow: bool = False
 
 
 class Runners:
@@ -47,6 +49,11 @@ class Runners:
                 gone = ServerUnavailableError(str(error))  # the caught one's frames hold the whole batch
                 outcomes.update(dict.fromkeys([*tokens, *(job.token for job in own[0])], gone))
         return [_results(work, outcomes) for work in batch]
+
+    def collect_apart(self, tokens: Sequence[bytes], keep: bool) -> list[Result] | BoxwrightError:
+        """Over connections of its own, and so from any thread."""
+        with closing(Runners(self._address_of, self.device, sends_pictures=False)) as apart:
+            return apart.run([Work(collect=tokens)], keep)[0]
 
     def close(self) -> None:
         for connection in (self.own, *self._others.values()):
