@@ -82,11 +82,11 @@ def torchvision_answer(model, picture=PICTURE):
     return {**found, "masks": found["masks"][:, 0] > 0.5}
 
 
-def detect(prepared, folder, pictures=(PICTURE,), thresholds=TORCHVISION_THRESHOLDS):
+def detect(prepared, folder, pictures=(PICTURE,), thresholds=TORCHVISION_THRESHOLDS, **options):
     folder.mkdir(exist_ok=True)
     prepared.save(folder)
     with open_pipeline(folder, "cpu") as pipeline:
-        return pipeline.detect(list(pictures), thresholds, masks=True)
+        return pipeline.detect(list(pictures), thresholds, masks=True, **options)
 
 
 def assert_same(found, expected, least_mask_iou=0.99):

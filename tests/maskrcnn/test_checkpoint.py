@@ -67,6 +67,17 @@ def test_request_thresholds_reach_the_second_stage(model, prepare, tmp_path):
     assert (len(none.scores), none.masks) == (0, [])
 
 
+def test_a_class_filter_acts_before_the_networks_own_limit(model, prepare, tmp_path):
+    prepared, loose = prepare(model.state_dict()), Thresholds(0.1, 0.9)
+    (every,) = detect(prepared, tmp_path, thresholds=loose)
+    rarest = min(set(every.class_ids.tolist()), key=every.class_ids.tolist().count)
+    (found,) = detect(prepared, tmp_path, thresholds=loose, classes=prepared.manifest.detector.labels[rarest])
+    among_all = every.boxes[every.class_ids == rarest]
+    assert set(found.class_ids.tolist()) == {rarest}
+    assert len(found.masks) > len(among_all)
+    assert np.array_equal(found.boxes[: len(among_all)], among_all)
+
+
 def test_each_graph_treats_a_batch_as_it_treats_single_pictures(model, prepare):
     rng = np.random.default_rng(0)
     for graph in prepare(model.state_dict()).graphs.values():
