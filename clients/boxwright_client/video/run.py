@@ -4,7 +4,8 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 
 from boxwright_client.errors import BoxwrightError, InvalidInputError
 from boxwright_client.video.feed import Feed, Settings
@@ -75,14 +76,22 @@ class VideoRun(Iterator[VideoFrame]):
             with self._lock:
                 if not self._feeds:
                     raise StopIteration
-            if self._events:
-                feed, event = self._events.popleft()
-                if self._feeds.get(feed.name) is feed and (frame := self._apply(feed, event)):
-                    return frame
-            elif delivery := self._deliveries.get():
-                feed, events = delivery
-                feed.note_read()
-                self._events.extend((feed, event) for event in events)
+            if frame := self.poll(None):
+                return frame
+
+    def poll(self, timeout_s: float | None) -> VideoFrame | None:
+        """The next frame, for a caller with other work. None after `timeout_s`, or after any other news."""
+        if not self._events:
+            with suppress(Empty):
+                if delivery := self._deliveries.get(timeout=timeout_s):
+                    feed, events = delivery
+                    feed.note_read()
+                    self._events.extend((feed, event) for event in events)
+        while self._events:
+            feed, event = self._events.popleft()
+            if self._feeds.get(feed.name) is feed and (frame := self._apply(feed, event)):
+                return frame
+        return None
 
     def _add(self, name: str, source: Source) -> None:
         deliveries = self._deliveries

@@ -15,7 +15,7 @@ from boxwright_tools.cli import commands
 from boxwright_tools.console import log, out
 
 _EXTRA_BY_MODULE = {
-    "server": ("filelock", "matplotlib", "msgspec", "onnx", "onnxruntime", "psutil", "pycocotools", "yaml"),
+    "server": ("filelock", "matplotlib", "msgspec", "onnx", "onnxruntime", "psutil", "pycocotools"),
     "export": ("onnxscript", "skimage", "timm", "torch", "torchvision", "transformers"),
     "gpu": ("cuda", "nvidia"),
 }
