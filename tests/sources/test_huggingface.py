@@ -20,13 +20,6 @@ from boxwright_tools.sources import huggingface
 LABELS = ["cup", "猫", 'a "quoted", odd name']
 
 
-@pytest.fixture(scope="module", autouse=True)
-def cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("BOXWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        yield
-
-
 def small_backbone(*stages):
     return transformers.ResNetConfig(
         embedding_size=8, hidden_sizes=[8] * 4, depths=[1] * 4, layer_type="basic", out_indices=list(stages)

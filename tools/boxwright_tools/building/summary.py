@@ -58,7 +58,8 @@ def describe_recipe(recipe: Recipe) -> list[str]:
 
 def describe_labels(labels: Sequence[str]) -> str:
     more = ", ..." if len(labels) > _LABELS_SHOWN else ""
-    return f"{len(labels)} ({', '.join(labels[:_LABELS_SHOWN])}{more})"
+    shown = (f'"{label}"' if "," in label else label for label in labels[:_LABELS_SHOWN])
+    return f"{len(labels)} ({', '.join(shown)}{more})"
 
 
 def line(heading: str, text: str) -> str:

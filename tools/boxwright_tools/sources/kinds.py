@@ -9,10 +9,11 @@ from boxwright.manifest import Detector
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import families, maskrcnn, paddle, tensors
 from boxwright_tools.console import log
+from boxwright_tools.families.task import CLASSIFIER_FAMILY
 from boxwright_tools.graphs.loading import load_onnx, stored_precision
 from boxwright_tools.prepared import Prepared
 from boxwright_tools.prepared.source_options import SourceOptions, provenance_of
-from boxwright_tools.sources import huggingface
+from boxwright_tools.sources import hub_classifier, huggingface
 from boxwright_tools.sources.yolo_checkpoint import refuse_yolo_checkpoint
 
 Kind = Literal["onnx", "engine", "checkpoint", "paddle", "huggingface"]
@@ -63,7 +64,11 @@ def model_file(source: str, options: SourceOptions) -> Path:
     kind = kind_of(source)
     if kind == "paddle":
         return paddle.convert_folder(Path(source))
-    return huggingface.export_model(source, options.size) if kind == "huggingface" else Path(source)
+    if kind != "huggingface":
+        return Path(source)
+    if options.family == CLASSIFIER_FAMILY or hub_classifier.is_classifier(source):
+        return hub_classifier.export_classifier(source, options.size)
+    return huggingface.export_model(source, options.size)
 
 
 def companion_folder(source: str) -> Path:
