@@ -24,9 +24,9 @@ def test_the_encoding_is_the_canonical_one(kind, size):
         assert rle.encode(rle.decode(counts, *size)) == counts
 
 
-def test_prototype_masks_are_one_resize_then_a_crop():
+def test_prototype_masks_are_one_resize_then_ultralytics_crop():
     tensors, kept, placement = mask_case("prototypes", 1, (320, 480))
-    xs, ys = np.meshgrid(np.arange(480) + 0.5, np.arange(320) + 0.5)
+    xs, ys = np.meshgrid(np.arange(480), np.arange(320))
     masks = dense_masks("prototypes", tensors, kept, placement)
     for mask, row, (x1, y1, x2, y2) in zip(masks, kept[:, 6], to_source(kept[:, :4], placement), strict=True):
         logits = cv2.resize(np.tensordot(tensors[COEFFICIENTS][int(row)], tensors[PROTOTYPES], 1), (480, 320))
