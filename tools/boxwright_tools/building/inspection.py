@@ -67,6 +67,8 @@ def _describe_family(found: families.Identified, options: SourceOptions) -> Iter
     else:
         yield line("labels", "none: build needs --labels")
     yield describe_findings("segment" if head.prototypes else found.export.task.name, head.fields, head.nms)
+    if head.multi_label:
+        yield line("a box", "can have several labels")
     yield describe_batching(batched)
     yield from _describe_tensorrt("as a detector", [model])
 

@@ -89,6 +89,14 @@ Labels = Annotated[
 SkipChecks = Annotated[
     bool, typer.Option("--skip-checks", help="Trust the export's shapes, without trying it on photos.")
 ]
+MultiLabel = Annotated[
+    bool | None,
+    typer.Option(
+        "--multi-label/--one-label",
+        help="Whether a box can have several labels. Default: as in the model's own post-processing.",
+        show_default=False,
+    ),
+]
 Keypoints = Annotated[
     str | None,
     typer.Option(metavar="PxC", help="For a pose export that does not say: its points and their columns."),
@@ -121,6 +129,7 @@ def source_options(
     keypoints: str | None = None,
     oriented: bool = False,
     short_side: int | None = None,
+    multi_label: bool | None = None,
     **recipe: Enum | str | None,
 ) -> "SourceOptions":
     from boxwright_tools.prepared.source_options import SourceOptions
@@ -140,6 +149,7 @@ def source_options(
         skip_checks=skip_checks,
         keypoints=None if keypoints is None else _keypoints(keypoints),
         oriented=oriented,
+        multi_label=multi_label,
     )
 
 

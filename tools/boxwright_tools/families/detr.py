@@ -6,7 +6,7 @@ from boxwright.manifest import WINDOW
 from boxwright_tools.families import yolo
 from boxwright_tools.families.export import Export
 from boxwright_tools.families.family import IMAGENET, Family, Match
-from boxwright_tools.families.head import Head, HeadBuilder
+from boxwright_tools.families.head import ClassScores, Head, HeadBuilder
 from boxwright_tools.families.picture_input import PIXEL_MASK
 
 _BOXES = "pred_boxes"
@@ -53,7 +53,7 @@ def _query_corners(head: HeadBuilder) -> str:
 
 
 def _sigmoid_head(head: HeadBuilder, logits: str) -> Head:
-    return head.separate(_query_corners(head), logits, 2, logits=True)._replace(nms=False)
+    return head.separate(_query_corners(head), logits, 2, logits=True)._replace(nms=False, multi_label=True)
 
 
 def _detr_head(head: HeadBuilder) -> Head:
@@ -61,10 +61,10 @@ def _detr_head(head: HeadBuilder) -> Head:
     assert logits
     if _uses_sigmoids(head.export, logits):
         return _sigmoid_head(head, logits)
-    class_count = head.export.trace.shapes[logits][2] - 1  # The last column means "no object".
+    _, queries, columns = head.export.trace.shapes[logits]
+    class_count = columns - 1  # The last column means "no object".
     scores = head.exact.slice(head.exact.op("Softmax", logits, axis=2), 2, 0, class_count)
-    candidates = head.candidates(_query_corners(head), *head.best_class(scores, 2, class_count))
-    return Head(candidates, class_count, nms=False)
+    return head.scored(_query_corners(head), ClassScores(scores, 2, queries), class_count)._replace(nms=False)
 
 
 def _masked_recipe_changes(export: Export) -> Mapping[str, object]:
@@ -97,18 +97,13 @@ def _rtdetr_head(head: HeadBuilder) -> Head:
         scores, classes = (
             head.exact.reshape(name, 0, -1, 1) for name in ("scores", head.exact.cast("labels"))
         )
-        return Head(head.candidates("boxes", scores, classes), head.ranked_class_count(), nms=False)
+        return head.ranked(head.candidates("boxes", scores, classes))
     rows, width = export.outputs[0], export.shapes[0][2]
     corners = head.from_fractions(head.part(rows, 2, 0, 4))
     # Older exports give every class's score, which for two classes is also six columns.
     if width == 6 and not (export.sample(rows)[:, 5] % 1).any():
-        candidates = head.candidates(corners, head.part(rows, 2, 4, 5), head.part(rows, 2, 5, 6))
-        return Head(candidates, head.ranked_class_count(), nms=False)
-    return Head(
-        head.candidates(corners, *head.best_class(head.part(rows, 2, 4, width), 2, width - 4)),
-        width - 4,
-        False,
-    )
+        return head.ranked(head.candidates(corners, head.part(rows, 2, 4, 5), head.part(rows, 2, 5, 6)))
+    return head.scored_rows(corners, rows)._replace(nms=False)
 
 
 def _rtdetr_recipe_changes(export: Export) -> Mapping[str, object]:

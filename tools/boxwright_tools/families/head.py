@@ -12,6 +12,16 @@ from boxwright_tools.graphs.builder import HEAD, PICK, GraphBuilder
 from boxwright_tools.graphs.editing import attribute
 
 
+class ClassScores(NamedTuple):
+    """Every class's score for each of a head's candidates."""
+
+    tensor: str  # [B,A,C] or [B,C,A]
+    axis: int  # the classes'
+    box_count: int
+    logits: bool = False
+    objectness: str | None = None  # [B,A,1], to multiply by
+
+
 class Head(NamedTuple):
     """Names of tensors, shaped as the manifest's CANDIDATES, COEFFICIENTS and PROTOTYPES."""
 
@@ -22,6 +32,8 @@ class Head(NamedTuple):
     prototypes: str | None = None
     fields: tuple[Field, ...] = ()
     field_values: str | None = None  # [B,A,F]; `wrapping` joins it on to the candidates
+    scores: ClassScores | None = None  # None if the export has chosen its classes already
+    multi_label: bool = False  # whether the model's own post-processing gives a box several labels
 
 
 class HeadBuilder:
@@ -48,11 +60,14 @@ class HeadBuilder:
             tensor = self.pick.op("Sum", tensor)
         return self.pick.slice(tensor, axis, start, stop)
 
+    def before_sigmoid(self, scores: str) -> str | None:
+        node = self.export.producers.get(scores)
+        return node.input[0] if node is not None and node.op_type == "Sigmoid" else None
+
     def best_class(self, scores: str, axis: int, count: int) -> tuple[str, str]:
         """Each candidate's best of `count` scores, and its class. A final sigmoid goes on the best alone."""
-        node = self.export.producers.get(scores)
-        if node is not None and node.op_type == "Sigmoid":
-            return self.best_logit(node.input[0], axis, count)
+        if logits := self.before_sigmoid(scores):
+            return self.best_logit(logits, axis, count)
         best = self.pick.reduce_max(scores, axis)
         # The same as ArgMax, which in TensorRT costs YOLOv8n 5% more time.
         numbers = np.arange(count, dtype=np.int32).reshape([-1 if side == axis else 1 for side in range(3)])
@@ -88,10 +103,28 @@ class HeadBuilder:
 
     def separate(self, corners: str, scores: str, class_axis: int, logits: bool = False) -> Head:
         """From corners [B,A,4] and a tensor of class scores."""
-        count = self.export.trace.shapes[scores][class_axis]
-        best = (self.best_logit if logits else self.best_class)(scores, class_axis, count)
+        shape = self.export.trace.shapes[scores]
+        table = ClassScores(scores, class_axis, shape[3 - class_axis], logits)
+        return self.scored(corners, table, shape[class_axis])
+
+    def scored(self, corners: str, scores: ClassScores, class_count: int) -> Head:
+        """From corners [B,A,4], with each box's best class."""
+        best = (self.best_logit if scores.logits else self.best_class)(
+            scores.tensor, scores.axis, class_count
+        )
         score, classes = (self.exact.reshape(tensor, 0, -1, 1) for tensor in best)
-        return Head(self.candidates(corners, score, classes), count)
+        if scores.objectness:
+            score = self.exact.op("Mul", scores.objectness, score)
+        return Head(self.candidates(corners, score, classes), class_count, scores=scores)
+
+    def scored_rows(self, corners: str, rows: str) -> Head:
+        """From an output [B,A,4+C], of whose first four columns the caller has made `corners`."""
+        _, box_count, width = self.export.trace.shapes[rows]
+        return self.scored(corners, ClassScores(self.part(rows, 2, 4, width), 2, box_count), width - 4)
+
+    def ranked(self, candidates: str) -> Head:
+        """From the export's own choice of the best pairs of a box and a class."""
+        return Head(candidates, self.ranked_class_count(), nms=False, multi_label=True)
 
     def before_nms(self) -> Head:
         """From what the export fed to its own NMS."""

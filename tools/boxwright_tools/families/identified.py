@@ -1,11 +1,12 @@
 """One way to read an export: its family, its recipe, and how its boxes differ from the family's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 from boxwright.manifest import Recipe
 from boxwright_tools.families.export import Export
 from boxwright_tools.families.family import Family
+from boxwright_tools.prepared.source_options import SourceOptions
 
 
 class Correction(Enum):
@@ -29,3 +30,4 @@ class Identified:
     corrections: frozenset[Correction] = frozenset()
     notes: tuple[str, ...] = ()  # what the check saw, for the user
     highest_class: int = 0  # of those that the check saw
+    options: SourceOptions = field(default_factory=SourceOptions)

@@ -145,7 +145,7 @@ def _reading(
         raise BoxwrightError("an oriented box found in a stretched picture is no rectangle: use --resize fit")
     origin = stated.origin if stated.recipe else f"{family.name}'s usual recipe"
     origin += ", the integer input" * export.picture.integers + " and flags" * bool(options.recipe)
-    return Identified(export, family, evidence, recipe, origin, stated.labels)
+    return Identified(export, family, evidence, recipe, origin, stated.labels, options=options)
 
 
 def recipe_for(family: str, size: tuple[int, int], options: SourceOptions) -> Recipe:

@@ -38,12 +38,12 @@ def _match(export: Export) -> Match | None:
 def _head(head: HeadBuilder) -> Head:
     export = head.export
     if yolo.has_own_nms(export):
-        return head.before_nms()
-    if pair := _boxes_and_scores(export):
-        return head.separate(*pair, class_axis=1)
-    rows, width = export.outputs[0], export.shapes[0][2]
-    best = head.best_class(head.part(rows, 2, 4, width), 2, width - 4)
-    return Head(head.candidates(head.part(rows, 2, 0, 4), *best), width - 4)
+        best = head.before_nms()
+    elif pair := _boxes_and_scores(export):
+        best = head.separate(*pair, class_axis=1)
+    else:
+        best = head.scored_rows(head.part(export.outputs[0], 2, 0, 4), export.outputs[0])
+    return best._replace(multi_label=True)
 
 
 PADDLE = Family(

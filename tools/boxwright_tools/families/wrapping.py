@@ -18,8 +18,10 @@ from boxwright.manifest import (
     TensorSpec,
 )
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import log
 from boxwright_tools.families.head import Head, HeadBuilder
 from boxwright_tools.families.identified import Correction, Identified
+from boxwright_tools.families.multi_label import with_labels
 from boxwright_tools.graphs import editing
 from boxwright_tools.graphs.batching import settle_shapes
 from boxwright_tools.graphs.loading import stored_precision
@@ -37,6 +39,8 @@ class Wrapped(NamedTuple):
 
 def wrap(found: Identified, labels_option: str | None, provenance: Provenance) -> Prepared:
     model, head, batched = wrap_graph(found)
+    if head.multi_label:
+        log.print("A box can have several labels; --one-label keeps only its best.")
     class_count = head.class_count or (len(found.labels) if found.labels else None)
     shapes = {output.name: editing.declared_shape(output)[1:] for output in model.graph.output}
     labels = choose_labels(labels_option, found.labels, class_count)
@@ -70,6 +74,7 @@ def with_head(found: Identified) -> tuple[onnx.ModelProto, Head]:
     model = found.export.with_front(found.recipe)
     builder = HeadBuilder(found.export, model)
     head = _corrected(builder, found.family.head(builder), found.corrections)
+    head = with_labels(builder, head, found.options.multi_label)
     candidates = builder.exact.concat([head.candidates, *filter(None, [head.field_values])], 2)
     results = {CANDIDATES: candidates, COEFFICIENTS: head.coefficients, PROTOTYPES: head.prototypes}
     names = {builder.exact.op("Identity", tensor): name for name, tensor in results.items() if tensor}

@@ -5,7 +5,7 @@ import numpy as np
 from boxwright_tools.families.export import Export
 from boxwright_tools.families.family import Family, Match
 from boxwright_tools.families.field_heads import FIELD_HEADS
-from boxwright_tools.families.head import Head, HeadBuilder
+from boxwright_tools.families.head import ClassScores, Head, HeadBuilder
 from boxwright_tools.families.task import RANKED_WIDTH
 from boxwright_tools.prepared.labels import embedded_labels
 
@@ -91,13 +91,12 @@ def _columns_head(head: HeadBuilder) -> Head:
     boxes = head.part(columns, 1, 0, 4)
     as_given = export.task.name == "oriented" or _gives_corners(export)
     corners = boxes if as_given else head.corners(boxes, 1)
-    candidates = head.candidates(
-        corners, *head.best_class(head.part(columns, 1, 4, classes_end), 1, classes_end - 4), axis=1
-    )
+    scores = ClassScores(head.part(columns, 1, 4, classes_end), 1, export.shapes[0][2])
+    candidates = head.candidates(corners, *head.best_class(scores.tensor, 1, classes_end - 4), axis=1)
     if classes_end == height:
-        return Head(candidates, classes_end - 4)
+        return Head(candidates, classes_end - 4, scores=scores)
     further = head.pick.transpose(head.part(columns, 1, classes_end, height), 0, 2, 1)
-    return _with_further(head, Head(candidates, classes_end - 4), further)
+    return _with_further(head, Head(candidates, classes_end - 4, scores=scores), further)
 
 
 def _gives_corners(export: Export) -> bool:
@@ -137,10 +136,10 @@ def _ranked_head(head: HeadBuilder) -> Head:
     # A row for each cell, as DeepStream-Yolo gives, has been through no selection yet.
     nms = export.is_dense
     if width == RANKED_WIDTH:
-        return Head(rows, head.ranked_class_count(), nms)
+        return Head(rows, head.ranked_class_count(), nms, multi_label=not nms)
     candidates = head.candidates(head.part(rows, 2, 0, 4), head.part(rows, 2, 4, 5), head.part(rows, 2, 5, 6))
     further = head.part(rows, 2, RANKED_WIDTH, width)
-    return _with_further(head, Head(candidates, head.ranked_class_count(), nms), further)
+    return _with_further(head, Head(candidates, head.ranked_class_count(), nms, multi_label=not nms), further)
 
 
 YOLOV8 = Family("yolov8", _match_columns, _columns_head, recipe={})

@@ -8,7 +8,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.families import yolo
 from boxwright_tools.families.export import MOST_ANCHORS, Export
 from boxwright_tools.families.family import Family, Match
-from boxwright_tools.families.head import Head, HeadBuilder
+from boxwright_tools.families.head import ClassScores, Head, HeadBuilder
 from boxwright_tools.graphs.editing import constant_value
 
 _FIRST_CLASS = 5
@@ -52,17 +52,20 @@ def _rows_head(head: HeadBuilder, corners: str | None = None, lone_class_counts:
     export = head.export
     if yolo.has_own_nms(export):
         return head.before_nms()
-    rows, width = export.outputs[0], export.shapes[0][2]
+    rows, (_, box_count, width) = export.outputs[0], export.shapes[0]
     classes_end = width - yolo.mask_channels(export)
     class_count = classes_end - _FIRST_CLASS
-    best, classes = head.best_class(head.part(rows, 2, _FIRST_CLASS, classes_end), 2, class_count)
-    score = head.part(rows, 2, 4, _FIRST_CLASS)
+    objectness = head.part(rows, 2, 4, _FIRST_CLASS)
     if class_count > 1 or lone_class_counts:
-        score = head.exact.op("Mul", score, best)
-    candidates = head.candidates(corners or head.corners(head.part(rows, 2, 0, 4), 2), score, classes)
+        scores = ClassScores(
+            head.part(rows, 2, _FIRST_CLASS, classes_end), 2, box_count, objectness=objectness
+        )
+    else:
+        scores = ClassScores(objectness, 2, box_count)
+    boxes = head.scored(corners or head.corners(head.part(rows, 2, 0, 4), 2), scores, class_count)
     if classes_end == width:
-        return Head(candidates, class_count)
-    return Head(candidates, class_count, True, head.part(rows, 2, classes_end, width), export.outputs[1])
+        return boxes
+    return boxes._replace(coefficients=head.part(rows, 2, classes_end, width), prototypes=export.outputs[1])
 
 
 def _v7_head(head: HeadBuilder) -> Head:

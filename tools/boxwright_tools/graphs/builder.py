@@ -61,6 +61,12 @@ class GraphBuilder:
     def transpose(self, tensor: str, *order: int) -> str:
         return self.op("Transpose", tensor, perm=order)
 
+    def top_k(self, tensor: str, count: int, axis: int) -> tuple[str, str]:
+        """The largest values, largest first, and their places."""
+        values = self.op("TopK", tensor, self.integers(count), axis=axis)
+        self.model.graph.node[-1].output.append(f"{values}/places")
+        return values, f"{values}/places"
+
     def reduce_max(self, tensor: str, axis: int) -> str:
         return self.reduce("ReduceMax", tensor, axis)
 

@@ -25,6 +25,7 @@ class SourceOptions:
     skip_checks: bool = False
     keypoints: tuple[int, int] | None = None  # the points of each object, and the columns of each point
     oriented: bool = False
+    multi_label: bool | None = None  # whether a box can have several labels; None is the model's own way
 
     def override(self, recipe: Recipe) -> Recipe:
         """`recipe` with the user's changes. Its size is left alone, since a graph may fix it."""

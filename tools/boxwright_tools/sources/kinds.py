@@ -34,6 +34,8 @@ def prepare(source: str, options: SourceOptions) -> Prepared:
 
 def _prepare_by_kind(source: str, options: SourceOptions) -> Prepared:
     kind = kind_of(source)
+    if options.tensors or kind in ("checkpoint", "engine"):
+        _refuse_label_flags(options)
     if kind == "checkpoint":
         return _prepare_checkpoint(Path(source), options)
     if kind == "engine" and not options.tensors:
@@ -80,6 +82,12 @@ def is_maskrcnn(model: onnx.ModelProto, options: SourceOptions) -> bool:
     return options.family == MASKRCNN or (options.family is None and maskrcnn.recognises(model))
 
 
+def _refuse_label_flags(options: SourceOptions) -> None:
+    if options.multi_label is not None:
+        flag = "--multi-label" if options.multi_label else "--one-label"
+        raise BoxwrightError(f"{flag} cannot change a Mask R-CNN, a ready engine or a --tensors model")
+
+
 def _prepare_checkpoint(path: Path, options: SourceOptions) -> Prepared:
     refuse_yolo_checkpoint(path)
     if options.tensors or options.family not in (None, MASKRCNN):
@@ -90,6 +98,7 @@ def _prepare_checkpoint(path: Path, options: SourceOptions) -> Prepared:
 def _prepare_onnx(path: Path, options: SourceOptions, folder: Path) -> Prepared:
     model = load_onnx(path)
     if is_maskrcnn(model, options):
+        _refuse_label_flags(options)
         return maskrcnn.prepare_onnx(model, options, provenance_of(path, MASKRCNN))
     found = families.identify(model, options, folder)
     log.print(f"Recognised {found.family.name} from {found.evidence}.")

@@ -93,6 +93,7 @@ def command(
         int | None,
         _serving("Batches that the runner works on at once; 0 lets it choose.", min=0, max=16),
     ] = None,
+    multi_label: source_flags.MultiLabel = None,
 ) -> None:
     """Turn a detector's or classifier's export into a model in a Triton repository."""
     from boxwright_tools import building
@@ -111,6 +112,7 @@ def command(
             skip_checks,
             keypoints=keypoints,
             oriented=oriented,
+            multi_label=multi_label,
             resize=resize,
             short_side=short_side,
             rounding=rounding,

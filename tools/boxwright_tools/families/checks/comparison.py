@@ -24,7 +24,7 @@ _COLUMNS = 7
 # Some graphs round their boxes, or add a pixel.
 _PIXELS_APART = 1.5
 _SCORES_APART = 0.01
-# Where a box has several labels, each can suppress other boxes, so a few detections may differ.
+# A label that we leave out, or a near tie, changes which boxes are suppressed, so a few may differ.
 _LEAST_SHARED = 0.8
 # To corners, from corners, a centre and a size, or a corner and a size.
 _FORMS: tuple[Callable[[Table, Table], list[Table]], ...] = (
@@ -53,8 +53,11 @@ def gives_boxes(answer: Answer) -> bool:
     return any(_tables(answer))
 
 
-def compare(ours: Rows, answer: Answer, size: tuple[int, int]) -> Agreement:
-    """Raises unless `ours`, at the original's thresholds, holds its detections and no others."""
+def compare(ours: Rows, answer: Answer, size: tuple[int, int], labels_a_box: int) -> Agreement:
+    """Raises unless `ours`, at the original's thresholds, holds its detections and no others.
+
+    `ours` has each box's best `labels_a_box` labels.
+    """
     ours = ours[np.isfinite(ours).all(axis=1) & (ours[:, 4] > answer.thresholds.score_threshold * 0.99)]
     counted = ((_same(layout, ours, size), layout) for layout in _layouts(answer, size))
     same, theirs = max(counted, key=lambda pair: len(set(pair[0][0])), default=(None, None))
@@ -64,7 +67,7 @@ def compare(ours: Rows, answer: Answer, size: tuple[int, int]) -> Agreement:
             "so it changes them afterwards"
         )
     _check_classes(theirs.others[same[0]], ours[same[1], 5], same[0])
-    _check_none_missing(theirs, ours, size)
+    _check_none_missing(theirs, ours, size, set(same[0]), labels_a_box)
     _check_none_added(theirs, ours, answer, size)
     return Agreement(len(set(same[0])), theirs.swapped)
 
@@ -118,12 +121,15 @@ def _check_classes(others: Table, classes: NDArray[np.float32], rows: NDArray[np
         )
 
 
-def _check_none_missing(theirs: _Layout, ours: Rows, size: tuple[int, int]) -> None:
-    """Each of theirs is one of our boxes, with its best label or a weaker one."""
+def _check_none_missing(
+    theirs: _Layout, ours: Rows, size: tuple[int, int], shared: set[int], labels_a_box: int
+) -> None:
+    """Each of theirs is one of ours, or a weaker label of one of our boxes than any that we keep."""
     boxes, scores = theirs.boxes[:_COMPARED], theirs.scores[:_COMPARED]
     missing = sum(
-        not _are_near(box, ours[ours[:, 4] >= score * (1 - _SCORES_APART), :4], size).any()
-        for box, score in zip(boxes, scores, strict=True)
+        _are_near(box, ours[ours[:, 4] >= score * (1 - _SCORES_APART), :4], size).sum() < labels_a_box
+        for row, (box, score) in enumerate(zip(boxes, scores, strict=True))
+        if row not in shared
     )
     if missing > (1 - _LEAST_SHARED) * len(boxes):
         raise ReadingError(

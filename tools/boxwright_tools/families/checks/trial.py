@@ -19,6 +19,7 @@ from boxwright_tools.families.checks.original import Answer, Original
 from boxwright_tools.families.checks.running import Canvas, GraphRunner, Rows, canvas_of
 from boxwright_tools.families.export import UNDECODED, Export
 from boxwright_tools.families.identified import Correction, Identified
+from boxwright_tools.families.multi_label import LABELS_A_BOX
 from boxwright_tools.families.wrapping import with_head
 from boxwright_tools.graphs import editing, outputs
 from boxwright_tools.graphs.tracing import GraphRunError
@@ -76,7 +77,8 @@ class Trial:
         # The exporters that record class names all put x first, so their plain heads are spared two runs.
         stock = "names" in export.metadata and not export.cut and not reading.corrections
         axes_known = stock or follows_picture(candidates, clearest, reading.recipe, dense)
-        compared = [_compare_with_original(reading, canvases, runs, axes_known)] if export.cut else []
+        labels = LABELS_A_BOX if head.multi_label else 1
+        compared = [_compare_with_original(reading, canvases, runs, axes_known, labels)] if export.cut else []
         plausibility.check_spread(rows, export.size, dense)
         check_fields(rows, head.fields)
         oriented_column = CANDIDATE_COLUMNS if export.task.name == "oriented" else 0
@@ -91,7 +93,7 @@ class Trial:
 
 
 def _compare_with_original(
-    reading: Identified, canvases: list[Canvas], runs: list[Rows], axes_known: bool
+    reading: Identified, canvases: list[Canvas], runs: list[Rows], axes_known: bool, labels_a_box: int
 ) -> str:
     try:
         answers, threshold = _answers(reading, canvases, runs)
@@ -101,7 +103,9 @@ def _compare_with_original(
         return "Not compared with the graph's own detections, because it gave none."
     if not all(comparison.gives_boxes(answer) for _, answer in answers):
         return "Not compared with the graph's own detections, because its NMS gives no boxes."
-    agreements = [comparison.compare(rows, answer, reading.export.size) for rows, answer in answers]
+    agreements = [
+        comparison.compare(rows, answer, reading.export.size, labels_a_box) for rows, answer in answers
+    ]
     total, swapped = sum(each.shared for each in agreements), sum(e.shared for e in agreements if e.swapped)
     # Where nothing else tells, what a graph gives has x first unless its name says otherwise.
     y_first = any(mark in name.lower() for name in answers[0][1].outputs for mark in _Y_FIRST_NAMES)
