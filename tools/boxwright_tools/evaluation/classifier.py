@@ -33,6 +33,14 @@ class ClassifierOutcome:
     version: str
     verdicts: list[Verdict]
 
+    @property
+    def paths(self) -> list[Path]:
+        return [verdict.path for verdict in self.verdicts]
+
+    @property
+    def names(self) -> dict[int, str]:
+        return dict(enumerate(self.model.labels))
+
     def report(self) -> dict[str, Any]:
         by_class = defaultdict(list)
         for verdict in self.verdicts:

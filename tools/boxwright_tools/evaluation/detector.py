@@ -42,12 +42,19 @@ class DetectorOutcome:
         """The one that precision, recall and the thresholds come from."""
         return self.comparisons.get("oriented") or self.comparisons["box"]
 
+    @property
+    def least_score(self) -> float:
+        """Every class's detections are known down to this."""
+        return max(self._floors.values())
+
+    @cached_property
+    def ranking(self) -> Ranking:
+        return Ranking(self.main.finds, len(self.main.objects))
+
     @cached_property
     def best(self) -> OperatingPoint:
         """With one threshold for all classes, every object weighing the same."""
-        ranking = Ranking(self.main.finds, len(self.main.objects))
-        floor = max(self._floors.values())
-        return ranking.best(floor) or ranking.at(floor)
+        return self.ranking.best(self.least_score) or self.ranking.at(self.least_score)
 
     @cached_property
     def rankings(self) -> dict[int, Ranking]:

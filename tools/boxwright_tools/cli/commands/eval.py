@@ -58,6 +58,16 @@ def command(
     classes: client_flags.Classes = None,
     tile: client_flags.Tile = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    plots: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Write precision-recall curves, a confusion matrix and the worst pictures here.",
+        ),
+    ] = None,
+    font: Annotated[
+        Path | None, typer.Option(help="A font file for labels that no installed font has.")
+    ] = None,
     url: client_flags.Url = "localhost:8001",
     timeout: client_flags.Timeout = 60,
     tls_ca: client_flags.TlsCa = None,
@@ -83,7 +93,13 @@ def command(
         raise typer.BadParameter("--split chooses a part of --data")
     options = Options(score, iou, max_detections, classes, tile, max_per_class)
     client_flags.checked_parameters(options.parameters(_DEFAULTS.score_threshold, _DEFAULTS.max_detections))
+    if plots is not None:
+        from boxwright_tools.evaluation.plots import prepare_plots, write_plots
+
+        prepare_plots(plots, font)
     with client_flags.connect(url, timeout, (tls_ca, tls_cert, tls_key)) as client:
         outcome = judge(client, name, DatasetFiles(images, annotations, data, split), options)
     report = outcome.report()
     out.print(json.dumps(report) if as_json else describe(report))
+    if plots is not None:
+        write_plots(outcome, plots, font)

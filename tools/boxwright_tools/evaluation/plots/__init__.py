@@ -1,0 +1,5 @@
+"""The pictures of `eval --plots`."""
+
+from boxwright_tools.evaluation.plots.writing import prepare_plots, write_plots
+
+__all__ = ["prepare_plots", "write_plots"]

@@ -1,0 +1,76 @@
+"""Which plots an outcome has, and their files."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import log
+from boxwright_tools.evaluation.classifier import ClassifierOutcome
+from boxwright_tools.evaluation.confusion import Confusion, confusion_of, tally_images
+from boxwright_tools.evaluation.detector import DetectorOutcome
+from boxwright_tools.evaluation.plots import curves, mistakes
+from boxwright_tools.evaluation.plots.lettering import lettering, open_font
+from boxwright_tools.evaluation.plots.matrix import confusion_matrix
+
+_CURVES, _CLASS_CURVES, _MATRIX = (
+    "precision-recall.png",
+    "precision-recall-by-class.png",
+    "confusion-matrix.png",
+)
+_WORST = tuple(f"worst-{rank:02}.jpg" for rank in range(1, 11))
+_Plots = Iterator[tuple[str, Figure]]
+
+
+def prepare_plots(folder: Path, font: Path | None) -> None:
+    """Call this first, so that a slip does not show only after the whole run."""
+    if font is not None:
+        open_font(font)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BoxwrightError(f"cannot make the folder {folder} for the plots: {error.strerror}") from error
+
+
+def write_plots(outcome: DetectorOutcome | ClassifierOutcome, folder: Path, font: Path | None = None) -> None:
+    # An earlier run's would pass for this one's.
+    for file in (_CURVES, _CLASS_CURVES, _MATRIX, *_WORST):
+        (folder / file).unlink(missing_ok=True)
+    folders_and_files = (part for path in outcome.paths for part in path.parts[-2:])
+    with lettering([*outcome.names.values(), *folders_and_files], font) as missing:
+        names = {
+            id_: f"#{id_} {name}" if missing & set(name) else name for id_, name in outcome.names.items()
+        }
+        plots = (
+            _of_detector(outcome, names)
+            if isinstance(outcome, DetectorOutcome)
+            else _of_classifier(outcome, names)
+        )
+        for file, figure in plots:
+            figure.savefig(folder / file, dpi=100, pil_kwargs={"quality": 90})
+    log.print(f"plots are in {folder}")
+
+
+def _of_detector(outcome: DetectorOutcome, names: Mapping[int, str]) -> _Plots:
+    yield _CURVES, curves.overall_curves(outcome)
+    yield _CLASS_CURVES, curves.class_curves(outcome, names)
+    score = outcome.best.score
+    tallies = tally_images(outcome.main, score)
+    yield _MATRIX, confusion_matrix(confusion_of(tallies), names, f"Objects, at a score above {score}")
+    faults = Counter(
+        {image: len(tally.missed) + len(tally.false) for image, tally in sorted(tallies.items())}
+    )
+    for file, (image, _) in zip(_WORST, (+faults).most_common(), strict=False):
+        yield file, mistakes.marked_picture(outcome.paths[image], tallies[image], names, score)
+
+
+def _of_classifier(outcome: ClassifierOutcome, names: Mapping[int, str]) -> _Plots:
+    confusion: Confusion = Counter((each.truth, next(iter(each.ranked), None)) for each in outcome.verdicts)
+    yield _MATRIX, confusion_matrix(confusion, names, "Images, by their top class")
+    surest_first = sorted(
+        (each for each in outcome.verdicts if not each.is_right), key=lambda each: -each.score
+    )
+    for file, verdict in zip(_WORST, surest_first, strict=False):
+        yield file, mistakes.misclassified_picture(verdict, names)
