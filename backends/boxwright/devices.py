@@ -5,7 +5,9 @@ from pathlib import Path
 
 from boxwright.manifest import Manifest
 from boxwright.sizing import with_one_lane
+from boxwright.video_codec import VideoCodec
 from boxwright.workspace import Workspace
+from boxwright_client.video.protocol import VideoParameters
 
 
 def open_lanes(manifest: Manifest, folder: Path, gpu_index: int = 0) -> Iterator[Workspace]:
@@ -21,3 +23,10 @@ def open_lanes(manifest: Manifest, folder: Path, gpu_index: int = 0) -> Iterator
 
 def open_workspace(manifest: Manifest, folder: Path, gpu_index: int = 0) -> Workspace:
     return next(open_lanes(with_one_lane(manifest), folder, gpu_index))
+
+
+def open_video_codec(manifest: Manifest, gpu_index: int, parameters: VideoParameters) -> VideoCodec:
+    from boxwright.cpu.video import SoftwareCodec, say_why_in_software
+
+    say_why_in_software("the model is served on the CPU")
+    return SoftwareCodec(parameters, manifest.serving.limits)

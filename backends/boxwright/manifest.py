@@ -40,7 +40,7 @@ FileName = Annotated[str, msgspec.Meta(pattern=r"\A\w[\w.-]*\Z")]
 Device = Literal["cpu", "gpu"]
 Layout = Literal["ensemble", "fused"]
 Precision = Literal["fp32", "fp16", "int8", "fp8"]
-Stage = Literal["fused", "preprocess", "engine", "postprocess", "masks", "tensors"]
+Stage = Literal["fused", "preprocess", "engine", "postprocess", "masks", "tensors", "video"]
 
 
 class _Record(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -249,6 +249,9 @@ class Limits(_Record, frozen=True, kw_only=True):
     max_batch_seconds: Positive = 120
     # How long a result waits for an ensemble's next step, which never comes for a cancelled request.
     lease_seconds: Positive = 30
+    # Video streams on each device, and how long one keeps its decoder with no request.
+    max_streams: Positive = 256
+    stream_idle_seconds: Positive = 10
 
 
 class Serving(_Record, frozen=True, kw_only=True):

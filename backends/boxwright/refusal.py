@@ -4,7 +4,7 @@ from typing import Literal
 
 from boxwright_client.errors import InvalidInputError
 
-Cause = Literal["empty", "format", "truncated", "corrupt", "too_large", "tensor", "parameter"]
+Cause = Literal["empty", "format", "truncated", "corrupt", "too_large", "tensor", "parameter", "streams"]
 
 
 class RefusalError(InvalidInputError):

@@ -4,7 +4,18 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-Count = Literal["detections", "decoder_fallbacks", "decoder_failures", "non_finite_images"]
+Count = Literal[
+    "detections",
+    "decoder_fallbacks",
+    "decoder_failures",
+    "non_finite_images",
+    "video_frames",
+    "video_frames_thinned",
+    "video_frames_dropped",
+    "video_frames_damaged",
+    "video_streams_expired",
+    "video_decoder_fallbacks",
+]
 
 
 class Usage(Struct):

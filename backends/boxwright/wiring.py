@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from boxwright.manifest import Field, Manifest, Stage, Tensors, TensorSpec
 from boxwright_client import contract
+from boxwright_client.video import protocol
 
 # Config parameters that the backend reads.
 STAGE_PARAMETER = "stage"
@@ -27,6 +28,12 @@ _BOXES = (
 _IMAGE_SIZE = TensorSpec(contract.IMAGE_SIZE, "int32", (2,))
 _MASKS = TensorSpec(contract.DET_MASKS, "bytes", (-1,))
 _KEPT = TensorSpec(KEPT, "float32", (-1, 7))
+_PACKETS = (
+    TensorSpec(protocol.PACKETS, "bytes", (-1,)),
+    TensorSpec(protocol.PACKET_TIMES, "int64", (-1,)),
+    TensorSpec(protocol.KEY_FRAMES, "bool", (-1,)),
+)
+_FRAMES = (TensorSpec(protocol.FRAME_TIMES, "int64", (-1,)), TensorSpec(protocol.FRAME_FATES, "uint8", (-1,)))
 
 
 class Ports(NamedTuple):
@@ -51,6 +58,11 @@ def ports(manifest: Manifest, stage: Stage) -> Ports:
     model = manifest.model
     if isinstance(model, Tensors):
         return Ports(model.inputs, model.outputs)
+    if stage == "video":
+        each_frame = (
+            TensorSpec(each.name, each.dtype, (-1, *each.shape)) for each in ports(manifest, "fused").outputs
+        )
+        return Ports(_PACKETS, (*_FRAMES, *each_frame))
     # Between steps these are flat, and hold either the tensor or a token (serving/tokens.py).
     pixels, candidates, *mask_sources = (
         TensorSpec(spec.name, spec.dtype, (-1,)) for spec in (model.pixels, *model.outputs)

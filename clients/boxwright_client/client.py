@@ -188,7 +188,9 @@ class Client:
         if tracking:
             thresholds = thresholds._replace(score_threshold=tracking.score_threshold)
             query = make_query(model, thresholds, tracking.classes, tile_size, masks)
-        settings = Settings(self._session, query, tracking, max_fps, pixels, on_problem is not None)
+        settings = Settings(
+            self._session, query, tracking, max_fps and float(max_fps), pixels, on_problem is not None
+        )
         return VideoRun(named, settings, on_problem)
 
     def _call(self) -> Call:

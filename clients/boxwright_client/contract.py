@@ -47,6 +47,7 @@ Task = Literal["detect", "segment", "pose", "oriented", "classify"]
 LABELS_PARAMETER = "labels"
 SECOND_LABELS_PARAMETER = "second_labels"
 TASK_PARAMETER = "task"
+VIDEO_MODEL_PARAMETER = "video_model"  # the name of the model that takes its compressed video
 INPUT_SIZE_PARAMETER = "input_size"  # the network's height and width
 
 MOST_DETECTIONS = 1000

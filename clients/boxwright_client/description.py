@@ -20,6 +20,7 @@ class ModelDescription:
     max_batch: int
     outputs: tuple[str, ...]
     input_size: tuple[int, int] | None  # the network's height and width; older repositories do not say
+    video_model: str | None = None  # and they have none
 
     @property
     def info(self) -> ModelInfo:
@@ -41,4 +42,5 @@ def describe(name: str, config: ModelConfig) -> ModelDescription:
         config.max_batch,
         tuple(config.outputs),
         size and (size[0], size[1]),
+        json.loads(parameters.get(contract.VIDEO_MODEL_PARAMETER, "null")),
     )

@@ -1,6 +1,6 @@
 """KServe v2 over gRPC, on Triton's own message types."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,13 @@ class GrpcTransport:
         shapes = {output.name: output.shape for output in reply.outputs}
         return Reply(reply.model_version, dict(zip(shapes, reply.raw_output_contents, strict=True)), shapes)
 
+    def open_stream(self, requests: Iterator[Any]) -> Any:
+        """gRPC's own call, which iterates over the responses."""
+        try:
+            return self._stub.ModelStreamInfer(requests)
+        except ValueError as error:
+            raise BoxwrightError("the client is closed") from error
+
     def model_config(self, model: str, version: str, call: Call) -> ModelConfig:
         request = service_pb2.ModelConfigRequest(name=model, version=version)
         return read_model_config(_send(self._stub.ModelConfig, request, call).config)
@@ -95,15 +102,21 @@ def _read(path: str | PathLike[str] | None) -> bytes | None:
     return None if path is None else Path(path).read_bytes()
 
 
-def _infer_request(query: Query, tensor: InputTensor) -> bytes:
-    request = service_pb2.ModelInferRequest(model_name=query.model)
-    for name, value in query.parameters.items():
+def set_parameters(request: Any, parameters: Mapping[str, float | int | str]) -> None:
+    for name, value in parameters.items():
         if isinstance(value, str):
             request.parameters[name].string_param = value
+        elif isinstance(value, bool):
+            request.parameters[name].bool_param = value
         elif isinstance(value, int):
             request.parameters[name].int64_param = value
         else:
             request.parameters[name].double_param = value
+
+
+def _infer_request(query: Query, tensor: InputTensor) -> bytes:
+    request = service_pb2.ModelInferRequest(model_name=query.model)
+    set_parameters(request, query.parameters)
     for name in query.outputs:
         request.outputs.add(name=name)
     described = request.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)

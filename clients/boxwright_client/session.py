@@ -21,7 +21,7 @@ from boxwright_client.errors import (
     WrongPortError,
 )
 from boxwright_client.shared_frames import SharedFrames
-from boxwright_client.transport import Call, Query, Tls
+from boxwright_client.transport import Call, Query, Tls, Transport
 
 DEFAULT_URL = "localhost:8001"
 DEFAULT_TIMEOUT_S = 60.0
@@ -62,6 +62,15 @@ class Session:
 
     def describe(self, model: str, call: Call) -> ModelDescription:
         return self._retrying(lambda: self._describe(model, "", call), model, call)
+
+    def describe_again(self, model: str, call: Call) -> ModelDescription:
+        """As it is now, since a rebuild may have replaced it."""
+        self._descriptions = {key: entry for key, entry in self._descriptions.items() if key[0] != model}
+        return self.describe(model, call)
+
+    @property
+    def transport(self) -> Transport:
+        return self._transport
 
     def models(self, call: Call) -> list[ModelDescription]:
         return self._retrying(lambda: self._served_models(call), "", call)

@@ -46,7 +46,7 @@ def in_child(action):
 def test_building_again_adds_a_version_and_keeps_only_its_steps(tmp_path):
     assert [publish(tmp_path, "m", model) for model in (ENSEMBLE, FUSED, ENSEMBLE)] == [1, 2, 3]
     steps = {"m_v3_preprocess", "m_v3_engine", "m_v3_postprocess"}
-    assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == {"m", *steps}
+    assert {path.name for path in tmp_path.iterdir() if path.is_dir()} == {"m", "_m_v3_video", *steps}
     assert list_models(tmp_path) == ["m"]
     assert open_model(tmp_path, "m") == ENSEMBLE
     assert_loadable(tmp_path)

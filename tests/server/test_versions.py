@@ -37,6 +37,7 @@ def server(repo):
 
 
 def worker_count(server):
+    """A version has one for each step, and one for video."""
     return len(server.triton().children())
 
 
@@ -53,13 +54,13 @@ def test_switches_under_load_lose_and_mix_nothing(repo, server):
         load.wait_for_right_answers(version=str(publish(repo, "blobs", STRETCHED)))
         load.wait_for_right_answers(version=str(publish(repo, "blobs", FUSED_WITH_MASKS)))
         assert "det_masks" in infer(server, "blobs", [blob_picture(32, 32)])
-        wait_until(lambda: worker_count(server) == 1)
+        wait_until(lambda: worker_count(server) == 2)
         use_version(repo, "blobs", 1)
         load.wait_for_right_answers(version="1")
     print(f"\n{dict(load.verdicts)}")
     assert set(load.verdicts) == {"right"}
     assert {answer.version for answer in load.answers} == {"1", "2", "3"}
-    wait_until(lambda: worker_count(server) == 3)
+    wait_until(lambda: worker_count(server) == 4)
     # The workers that left shared their metrics with those that stay.
     infer(server, "blobs", [blob_picture(32, 32)])
     wait_until(lambda: images_counted(server) == len(load.answers) + 2, timeout_s=10)
@@ -71,12 +72,12 @@ def test_a_version_that_cannot_load_leaves_the_old_one_serving(repo, server):
         publish(repo, "blobs", dataclasses.replace(CENTRED, graphs={"model.onnx": nonsense}))
         wait_until(lambda: server.said("did not load, and version 1 serves on"))
         load.wait_for_right_answers(version="1")
-        wait_until(lambda: worker_count(server) == 3)
+        wait_until(lambda: worker_count(server) == 4)
         server.lines.clear()
         use_version(repo, "blobs", 1)
         wait_until(lambda: server.said("serving version 1"))
         load.wait_for_right_answers(version="1")
-        wait_until(lambda: worker_count(server) == 3)
+        wait_until(lambda: worker_count(server) == 4)
     assert set(load.verdicts) == {"right"}
 
 

@@ -88,3 +88,18 @@ def damage_packet(path, number):
     content[packet.pos + 5 : packet.pos + packet.size] = b"\xff" * (packet.size - 5)
     path.write_bytes(content)
     return path
+
+
+def loop_clip(short, path, times):
+    """The same packets again and again, with rising timestamps."""
+    with av.open(str(short)) as source, av.open(str(path), "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        packets = [packet for packet in source.demux(video=0) if packet.size]
+        length = sum(packet.duration for packet in packets)
+        for turn in range(times):
+            for packet in packets:
+                copy = av.Packet(bytes(packet))
+                copy.pts, copy.dts = packet.pts + turn * length, packet.dts + turn * length
+                copy.time_base, copy.is_keyframe, copy.stream = packet.time_base, packet.is_keyframe, stream
+                target.mux(copy)
+    return path

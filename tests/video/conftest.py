@@ -1,23 +1,33 @@
 import pytest
 
-from boxwright.manifest import Serving
+from boxwright.manifest import Limits, Serving
 from boxwright_client import Client
 from tests.support.graphs import blob_detector
 from tests.support.server import serving
+
+STRICT = Limits(max_image_pixels=128 * 128, max_image_bytes=100_000, max_streams=2, stream_idle_seconds=2)
 
 
 @pytest.fixture(scope="session")
 def video_server(tmp_path_factory):
     models = {
         "blobs": blob_detector(serving=Serving(layout="fused", max_batch=8)),
+        "seg": blob_detector(masks=True, serving=Serving(layout="ensemble", max_batch=8)),
+        "strict": blob_detector(serving=Serving(layout="fused", limits=STRICT)),
     }
-    with serving(tmp_path_factory.mktemp("video_repo"), models) as running:
+    with serving(tmp_path_factory.mktemp("video_repo"), models, drain=False) as running:
         yield running
 
 
-@pytest.fixture(params=["client decodes"])
+@pytest.fixture(params=["server decodes", "client decodes"])
 def client(request, video_server):
     """Compressed video goes over gRPC only."""
     url = video_server.grpc_url if request.param == "server decodes" else f"http://{video_server.http_url}"
     with Client(url) as connected:
+        yield connected
+
+
+@pytest.fixture
+def grpc_client(video_server):
+    with Client(video_server.grpc_url) as connected:
         yield connected

@@ -49,9 +49,12 @@ def _load(loop: EventLoop, model: str, folder: Path, device: int) -> None:
         # Here, so that fronts get answers during these slow imports.
         from boxwright.devices import open_lanes
         from boxwright.runner.scheduler import Scheduler
+        from boxwright.runner.video.streams import VideoStreams
 
-        workspaces = open_lanes(read_manifest(folder), folder, device)
+        manifest = read_manifest(folder)
+        workspaces = open_lanes(manifest, folder, device)
         loop.scheduler = scheduler = Scheduler(model, next(workspaces), loop.wake)
+        loop.video = VideoStreams(manifest, device, scheduler, loop.wake)
         loop.phase = "serving"
         for workspace in workspaces:
             scheduler.add_lane(workspace)

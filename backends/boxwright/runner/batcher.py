@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from boxwright.pictures import Picture
 from boxwright.runner.messages import Job
 from boxwright.runner.picture_memory import PictureReader
 
@@ -11,6 +12,10 @@ from boxwright.runner.picture_memory import PictureReader
 class Task(NamedTuple):
     job: Job
     memory: PictureReader | None  # of the front that sent the job's picture
+    frame: Picture | None = None  # of a video, in place of that picture
+
+    def picture(self) -> Picture | None:
+        return self.memory.read(self.job.picture) if self.memory and self.job.picture else self.frame
 
 
 class Batcher:

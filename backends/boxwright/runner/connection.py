@@ -1,12 +1,14 @@
 """A front's end of the socket."""
 
 import socket
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from boxwright.pictures import Picture
 from boxwright.runner import messages, sockets
-from boxwright.runner.messages import AskStatus, Call, Job, Outcome, Status
+from boxwright.runner.messages import AskStatus, Call, Job, Lost, Outcome, Status, VideoAnswer, VideoCall
 from boxwright.runner.picture_memory import PictureWriter
 from boxwright_client.errors import ServerUnavailableError
 
@@ -71,7 +73,7 @@ class RunnerConnection:
         # Always new: a runner that is cut off may still be reading the old, or clearing its flags.
         self._memory = PictureWriter() if self._sends_pictures else None
         self._connection = open_connection(self._address, [self._memory.file] if self._memory else [])
-        if self._connection and self._is_serving(self._connection):
+        if self._connection and _is_serving(self._connection):
             return self._connection
         self.close()
         raise ServerUnavailableError(_RESTARTING)
@@ -93,12 +95,64 @@ class RunnerConnection:
         connection.send_bytes(messages.encode(call))
         return connection
 
-    def _is_serving(self, connection: Connection) -> bool:
+
+class VideoConnection:
+    """One thread sends, and a thread of its own passes on the answers. Every run gets exactly one."""
+
+    def __init__(self, address: str, on_answer: Callable[[VideoAnswer], None]) -> None:
+        self._address, self._on_answer = address, on_answer
+        self._lock = threading.Lock()
+        self._connection: Connection | None = None
+        self._unanswered: set[int] = set()
+        self._reader: threading.Thread | None = None
+
+    def send(self, call: VideoCall) -> None:
+        with self._lock:
+            self._unanswered.update(run.number for run in call.runs)
+            connection = self._connection or self._connect()
+        if connection is None:
+            self._give_up()
+        else:
+            with suppress(OSError):  # then the reader finds it closed too
+                connection.send_bytes(messages.encode(call))
+
+    def close(self) -> None:
+        if connection := self._connection:
+            sockets.shut_down(connection.fileno())
+        if self._reader:
+            self._reader.join()
+
+    def _connect(self) -> Connection | None:
+        if (connection := open_connection(self._address)) and _is_serving(connection):
+            self._connection = connection
+            self._reader = threading.Thread(target=self._read, args=(connection,), daemon=True)
+            self._reader.start()
+        return self._connection
+
+    def _read(self, connection: Connection) -> None:
+        """The connection closes with its last reference, since the other thread may be sending."""
         try:
-            connection.send_bytes(messages.encode(AskStatus(take_usage=False)))
-            if not connection.poll(_FIRST_ANSWER_S):
-                return False
-            status: Status = messages.decode_status(connection.recv_bytes())
-        except (EOFError, OSError):
+            with suppress(EOFError, OSError):
+                while True:
+                    for answer in messages.decode_video_answers(connection.recv_bytes()):
+                        self._on_answer(answer)
+                        self._unanswered.discard(answer.number)
+        finally:
+            self._give_up()
+
+    def _give_up(self) -> None:
+        with self._lock:
+            lost, self._unanswered, self._connection = self._unanswered, set(), None
+        for number in sorted(lost):
+            self._on_answer(VideoAnswer(number, failure=Lost("unknown")))
+
+
+def _is_serving(connection: Connection) -> bool:
+    try:
+        connection.send_bytes(messages.encode(AskStatus(take_usage=False)))
+        if not connection.poll(_FIRST_ANSWER_S):
             return False
-        return status.phase in ("serving", "loaded")
+        status: Status = messages.decode_status(connection.recv_bytes())
+    except (EOFError, OSError):
+        return False
+    return status.phase in ("serving", "loaded")

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 
 from boxwright.runner import messages, sockets
 from boxwright.runner.batcher import Task
-from boxwright.runner.messages import AskStatus, Call, Outcome, Phase, Status
+from boxwright.runner.messages import AskStatus, Call, Outcome, Phase, Status, VideoAnswer, VideoCall
 from boxwright.runner.picture_memory import PictureReader
 from boxwright.usage import Usage
 
 if TYPE_CHECKING:
     from boxwright.runner.scheduler import Scheduler
+    from boxwright.runner.video.streams import VideoStreams
 
 _HOUSEKEEPING_INTERVAL_S = 0.25
 # A front that stops in the middle of a message holds up the others for this long, and is then cut off.
@@ -36,12 +37,11 @@ class _Front:
             os.close(file)
         self.connection = Connection(link.detach())
 
-    def reply(self, message: list[Outcome] | Status) -> None:
+    def reply(self, message: list[Outcome] | list[VideoAnswer] | Status) -> None:
         try:
             self.connection.send_bytes(messages.encode(message))
         except OSError:
-            with suppress(OSError), socket.socket(fileno=os.dup(self.connection.fileno())) as link:
-                link.shutdown(socket.SHUT_RDWR)
+            sockets.shut_down(self.connection.fileno())
 
 
 class EventLoop:
@@ -49,6 +49,7 @@ class EventLoop:
         self.phase: Phase = "loading"
         self.problem = ""
         self.scheduler: Scheduler | None = None
+        self.video: VideoStreams | None = None
         self._listener = listener
         self._early: list[tuple[_Front, Call]] = []  # calls for jobs that have not been read yet
         self._selector = selectors.DefaultSelector()
@@ -79,8 +80,14 @@ class EventLoop:
                     return
                 if self.scheduler:
                     self.scheduler.keep_house()
+                if self.video:
+                    self.video.keep_house()
                 checked_at = time.monotonic()
+            if self.video:
+                self.video.take_frames()
             is_hot = self.scheduler is not None and self.scheduler.advance()
+            if self.video:
+                self.video.send_answers()
 
     def _accept(self) -> None:
         link, _ = self._listener.accept()
@@ -96,9 +103,14 @@ class EventLoop:
         except (EOFError, OSError):
             self._selector.unregister(front.connection)
             self._fronts -= 1
+            if self.video:
+                self.video.drop_front(front)
             return
         if isinstance(request, AskStatus):
             front.reply(self._status(front, request))
+        elif isinstance(request, VideoCall):
+            assert self.video is not None  # as for `_call`
+            self.video.submit(front, request)
         elif (
             front.memory or request.jobs or (self.scheduler and self.scheduler.results.knows(request.collect))
         ):
@@ -121,7 +133,12 @@ class EventLoop:
         if scheduler and front.memory:
             front.memory.pin(scheduler.pinned)
         usage = scheduler.take_usage() if scheduler and request.take_usage else Usage()
-        return Status(os.getpid(), phase, self.problem, scheduler.busy_seconds() if scheduler else 0, usage)
+        if self.video and request.take_usage:
+            self.video.usage.move_to(usage)
+        busy_seconds = scheduler.busy_seconds() if scheduler else 0
+        return Status(
+            os.getpid(), phase, self.problem, busy_seconds, usage, self.video.count if self.video else 0
+        )
 
     def _call(self, front: _Front, call: Call) -> None:
         scheduler = self.scheduler

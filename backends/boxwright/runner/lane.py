@@ -38,7 +38,7 @@ class Lane:
     def start(self, tasks: Sequence[Task]) -> None:
         self._begin(tasks)
         jobs = [task.job for task in tasks]
-        pictures = [memory.read(job.picture) for job, memory in tasks if memory and job.picture]
+        pictures = [picture for task in tasks if (picture := task.picture())]
         detector = self.workspace.detector
         is_plain = jobs[0].stage == "fused" and not (
             jobs[0].tile_size or detector.second_stage or (detector.masks and any(job.masks for job in jobs))

@@ -11,6 +11,7 @@ from boxwright.refusal import Cause
 from boxwright.selection import Selection, selection_of
 from boxwright.usage import Usage
 from boxwright_client.contract import Thresholds
+from boxwright_client.video.protocol import VideoParameters
 
 
 class _Message(Struct, array_like=True, tag=True, gc=False):
@@ -57,6 +58,27 @@ class Call(_Message):
     keep: bool = False
 
 
+class VideoRun(Struct, array_like=True, gc=False):
+    """One request's packets. Each of their frames gets a copy of `job`."""
+
+    number: int  # which its answer repeats
+    sequence: int | str
+    starts: bool
+    ends: bool
+    parameters: VideoParameters
+    job: Job
+    packets: list[bytes]
+    times: list[int]
+    keys: list[bool]
+
+
+class VideoCall(_Message):
+    """Each run is answered by itself, when it is done."""
+
+    runs: list[VideoRun]
+    broken: list[int | str]  # sequences that end because the front has refused a request
+
+
 class AskStatus(_Message):
     take_usage: bool
 
@@ -82,6 +104,16 @@ class Lost(_Message):
 
 
 Outcome = Result | Refused | Lost
+
+
+class VideoAnswer(Struct, array_like=True, gc=False):
+    number: int
+    times: list[int] = field(default_factory=list)
+    fates: bytes = b""
+    results: list[Result] = field(default_factory=list)  # of the frames that were detected
+    failure: Refused | Lost | None = None
+
+
 # A runner takes jobs from "serving" on, while it opens its further lanes.
 Phase = Literal["loading", "serving", "loaded", "failed"]
 
@@ -92,9 +124,11 @@ class Status(Struct):
     problem: str  # why it failed
     busy_seconds: float  # the age of the oldest batch under way
     usage: Usage
+    video_streams: int
 
 
 encode = msgpack.encode
-decode_request = msgpack.Decoder(Call | AskStatus).decode
+decode_request = msgpack.Decoder(Call | VideoCall | AskStatus).decode
 decode_outcomes = msgpack.Decoder(list[Outcome]).decode
+decode_video_answers = msgpack.Decoder(list[VideoAnswer]).decode
 decode_status = msgpack.Decoder(Status).decode

@@ -110,10 +110,10 @@ class Scheduler:
                 raise
             self._log(f"a batch failed:\n{traceback.format_exc()}")
             outcomes = [Lost("failed")] * len(tasks)
-        for job, memory in tasks:
+        for job, memory, _ in tasks:
             if memory and job.picture:
                 memory.release(job.picture)
-        self.results.finish([job.token for job, _ in tasks], outcomes)
+        self.results.finish([task.job.token for task in tasks], outcomes)
         lane.workspace.take_usage(self._usage)
 
     def _log(self, text: str) -> None:

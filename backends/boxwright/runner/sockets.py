@@ -3,6 +3,7 @@
 import os
 import socket
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 from boxwright.cache import digest
@@ -38,3 +39,9 @@ def is_our_user(link: socket.socket) -> bool:
         link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     )
     return bool(user == os.geteuid())
+
+
+def shut_down(file: int) -> None:
+    """Both ends then find it closed, though its descriptor stays open."""
+    with suppress(OSError), socket.socket(fileno=os.dup(file)) as link:
+        link.shutdown(socket.SHUT_RDWR)

@@ -48,6 +48,7 @@ class Watchdog:
         max_batch_seconds: float,
     ) -> None:
         """A runner loads the first of `folders` that exists. If none does, another front must start it."""
+        self.video_streams = 0
         self._address, self._model, self._folders = address, model, folders
         self._arguments = [str(device), str(server_pid)]
         self._max_batch_seconds = max_batch_seconds
@@ -88,6 +89,7 @@ class Watchdog:
         if self._connection:
             self._connection.close()
         self._connection = self._child = self._asked_at = self._process = self._loaded_at = None
+        self.video_streams = 0
 
     def _folder(self) -> Path | None:
         return next((folder for folder in self._folders if (folder / MANIFEST_FILE).exists()), None)
@@ -122,7 +124,7 @@ class Watchdog:
         return status
 
     def _note(self, status: Status) -> None:
-        self._problem = status.problem
+        self._problem, self.video_streams = status.problem, status.video_streams
         if self._process is None:
             with suppress(psutil.NoSuchProcess):
                 self._process = psutil.Process(status.pid)

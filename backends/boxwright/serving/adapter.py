@@ -24,6 +24,8 @@ from boxwright.serving.metrics import Metrics
 from boxwright.serving.requests import Handler, Later, Reply, Request
 from boxwright.serving.runners import BATCH_FAILED, Runners
 from boxwright.serving.tensor_handler import TensorsHandler, open_tensor_model
+from boxwright.serving.video_front import VideoFront, VideoRequest
+from boxwright.serving.video_intake import Place
 from boxwright.usage import Usage
 from boxwright_client.errors import BoxwrightError, ServerUnavailableError
 
@@ -40,7 +42,10 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         _check_numpy_round_trip()
         instance = Instance(args)
-        self._handler, self._watchdog = _open(instance)
+        # What the handler has counted, on its way to the housekeeping thread.
+        self._usage, self._usage_lock = Usage(), threading.Lock()
+        self._handler, self._watchdog = _open(instance, self._usage_lock)
+        self._shows_streams = instance.stage == "video" and instance.is_first_of_its_device
         self._metrics = _open_metrics(instance.served_name)
         self._cancels = instance.stage in _STAGES_THAT_CANCEL
         self._seconds_a_request = math.inf
@@ -48,8 +53,6 @@ class TritonPythonModel:
         self._stopping = threading.Event()
         self._max_batch_seconds = instance.manifest.serving.limits.max_batch_seconds
         self._batch_started = self._released = self._handed_over = time.monotonic()
-        # What the handler has counted, on its way to the housekeeping thread.
-        self._usage, self._usage_lock = Usage(), threading.Lock()
         self._heap = Heap()
         self._housekeeper = threading.Thread(target=self._keep_house, daemon=True)
         self._housekeeper.start()
@@ -57,10 +60,13 @@ class TritonPythonModel:
         gc.freeze()
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
+        if isinstance(self._handler, VideoFront):
+            self._handler.submit(list(map(self._video_request, requests)))
+            return None
         self._batch_started = time.monotonic()
         with self._busy:
             try:
-                responses = self._answer(requests)
+                responses = self._answer(self._handler, requests)
             except Exception:
                 responses = self._fail(requests)
             if self._batch_started - self._handed_over > 2 * _HOUSEKEEPING_INTERVAL_S:
@@ -72,19 +78,21 @@ class TritonPythonModel:
         self._housekeeper.join()
         try:
             self._tend()
+            if self._metrics and self._shows_streams:
+                self._metrics.show_streams(0)
         finally:
             self._handler.close()
             if self._watchdog:
                 self._watchdog.close()
 
-    def _answer(self, received: list[Any]) -> list[Any] | None:
+    def _answer(self, handler: Handler, received: list[Any]) -> list[Any] | None:
         ask = self._cancels and (
             self._seconds_a_request > _WORTH_CANCELLING_S
             or (len(received) >= _BACKLOG and received[0].is_cancelled())
         )
         requests = [None if ask and request.is_cancelled() else _read(request) for request in received]
         live = [request for request in requests if request]
-        replies = iter(self._handler.handle(live) if live else ())
+        replies = iter(handler.handle(live) if live else ())
         if live:
             self._seconds_a_request = (time.monotonic() - self._batch_started) / len(live)
         responses = [
@@ -97,15 +105,21 @@ class TritonPythonModel:
             return responses
         # Triton takes either a response to every request, or to none.
         for request, response in zip(received, responses, strict=True):
-            send = partial(
-                request.get_response_sender().send, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL
-            )
+            send = _sender(request)
             if isinstance(response, Later):
                 arguments = (send, request.requested_output_names(), response)
                 threading.Thread(target=self._respond_later, args=arguments, daemon=True).start()
             else:
                 send(response)
         return None
+
+    def _video_request(self, received: Any) -> VideoRequest:
+        request, send, flags = _read(received), _sender(received), received.flags()
+        outputs = request.outputs  # so that the packets are not kept
+        starts = bool(flags & triton.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START)
+        ends = bool(flags & triton.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END)
+        place = Place(received.correlation_id(), starts, ends)
+        return VideoRequest(request, place, lambda reply: send(self._respond(outputs, reply)))
 
     def _respond_later(self, send: Callable[[Any], object], outputs: Container[str], later: Later) -> None:
         try:
@@ -159,6 +173,8 @@ class TritonPythonModel:
             self._usage.move_to(usage)
         if self._metrics:
             self._metrics.publish(usage)
+            if self._shows_streams and self._watchdog:
+                self._metrics.show_streams(self._watchdog.video_streams)
 
     def _between_batches(self) -> None:
         self._handed_over = time.monotonic()
@@ -170,13 +186,16 @@ class TritonPythonModel:
             self._heap.release_if_grown()
 
 
-def _open(instance: Instance) -> tuple[Handler, Watchdog | None]:
+def _open(instance: Instance, usage_lock: threading.Lock) -> tuple[Handler | VideoFront, Watchdog | None]:
     manifest = instance.manifest
     if isinstance(manifest.model, Tensors):
         gpu_index = instance.device if manifest.serving.device == "gpu" else 0
         return TensorsHandler(manifest.model, open_tensor_model(manifest, instance.folder, gpu_index)), None
-    watchdog, front = instance.watchdog(), FRONTS[instance.stage]
+    watchdog = instance.watchdog()
     watchdog.wait_until_loaded()
+    if instance.stage == "video":
+        return VideoFront(manifest, instance.runner_address(instance.device), usage_lock), watchdog
+    front = FRONTS[instance.stage]
     runners = Runners(instance.runner_address, instance.device, front.sends_pictures)
     with suppress(ServerUnavailableError):  # pinning its memory should not fall on a request
         runners.own.connect()
@@ -205,6 +224,10 @@ def _check_numpy_round_trip() -> None:
 def _read(request: Any) -> Request:
     inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
     return Request(inputs, request.parameters(), request.requested_output_names())
+
+
+def _sender(request: Any) -> Callable[[Any], None]:
+    return partial(request.get_response_sender().send, flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
 
 def _response(arrays: Mapping[str, Any], wanted: Container[str]) -> Any:

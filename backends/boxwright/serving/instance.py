@@ -27,8 +27,8 @@ class Instance:
         # A step's folder goes when a newer version is built, so this is read now.
         self._manifest_bytes = (self.folder / MANIFEST_FILE).read_bytes()
         self._server_pid = os.getppid()
-        step = re.fullmatch(rf"(.+)_v(\d+)_{self.stage}", args["model_name"])
-        is_step = step and self.manifest.serving.layout == "ensemble"
+        step = re.fullmatch(rf"_?(.+)_v(\d+)_{self.stage}", args["model_name"])
+        is_step = step and (self.manifest.serving.layout == "ensemble" or self.stage == "video")
         self._model, self._version = (
             step.groups() if step and is_step else (args["model_name"], args["model_version"])
         )
@@ -39,9 +39,17 @@ class Instance:
             return int(self._args["model_instance_device_id"])
         if self.manifest.serving.device == "gpu":
             return 0
-        # Triton names an instance after its group, followed by its number there if the group has several.
+        return self._number % int(os.environ.get(RUNNERS_VARIABLE, 1))
+
+    @property
+    def is_first_of_its_device(self) -> bool:
+        return self._number == 0
+
+    @property
+    def _number(self) -> int:
+        """Triton names an instance after its group, followed by its number there if the group has several."""
         numbers = self._args["model_instance_name"].removeprefix(self._config["instance_group"][0]["name"])
-        return sum(map(int, re.findall(r"\d+", numbers))) % int(os.environ.get(RUNNERS_VARIABLE, 1))
+        return sum(map(int, re.findall(r"\d+", numbers)))
 
     @property
     def has_flat_outputs(self) -> bool:

@@ -14,6 +14,12 @@ _COUNTERS = {
     "decoder_fallbacks": "Images that a GPU model decoded on the CPU",
     "decoder_failures": "Batches that the JPEG engines failed on",
     "non_finite_images": "Images for which the network gave NaN or infinite values",
+    "video_frames": "Video frames that went through the network",
+    "video_frames_thinned": "Video frames passed over for max_fps",
+    "video_frames_dropped": "Video frames decoded and passed over, to keep up",
+    "video_frames_damaged": "Video frames lost to damaged packets",
+    "video_streams_expired": "Video streams whose client went silent",
+    "video_decoder_fallbacks": "Video streams that a GPU model decoded on the CPU",
     "refusals": "Requests refused, by cause",
 }
 _BATCH_BUCKETS = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0]
@@ -37,6 +43,11 @@ class Metrics:
         self._batch_size = self._families["batch_size"].Metric(
             labels={"model": model}, buckets=_BATCH_BUCKETS
         )
+        self._families["video_streams"] = family(
+            name="boxwright_video_streams", description="Video streams that have a decoder", kind=family.GAUGE
+        )
+        self._streams: Any = None
+        self._streams_shown = 0
         self._counters: dict[tuple[str, ...], Any] = {}
         # A series that starts at zero lets a monitor see its first increase.
         for name in ("images", *get_args(Count)):
@@ -55,6 +66,14 @@ class Metrics:
         for size in usage.batch_sizes:
             self._batch_size.observe(size)
             time.sleep(0)  # Triton holds Python's lock during each, and a batch may be waiting for it
+
+    def show_streams(self, count: int) -> None:
+        """For one front of each runner. It adds its share, since runners and versions share the series."""
+        if self._streams is None:
+            self._streams = self._families["video_streams"].Metric(labels={"model": self._model})
+        if count != self._streams_shown:
+            self._streams.increment(count - self._streams_shown)
+            self._streams_shown = count
 
     def _add(self, name: str, amount: float, **labels: str) -> None:
         key = (name, *labels.values())

@@ -7,15 +7,14 @@ from typing import NamedTuple
 
 from boxwright_client.video.decoding import Packet
 from boxwright_client.video.demuxing import Demuxer
-from boxwright_client.video.link import Run
-from boxwright_client.video.timeline import MICROSECONDS
+from boxwright_client.video.link import MOST_RUN_BYTES, Run
+from boxwright_client.video.protocol import MICROSECONDS
 
 # A frame that has waited this long is dropped, though it must still be decoded.
 _STALE_S = 0.25
 # After this long even decoding is behind, so everything before the newest key frame goes.
 _HOPELESS_S = 2.0
 _MOST_BYTES = 64 << 20
-_MOST_RUN_BYTES = 4 << 20
 _MOST_RUN_PACKETS = 256
 # A burst, such as an HLS segment, is due a little faster than it plays, so that a head start wears off.
 _PACE = 0.9
@@ -50,7 +49,7 @@ class Backlog:
             while (
                 self._waiting
                 and fresh < frames
-                and nbytes < _MOST_RUN_BYTES
+                and nbytes < MOST_RUN_BYTES
                 and len(packets) < _MOST_RUN_PACKETS
             ):
                 packet, due = self._waiting.popleft()

@@ -4,8 +4,8 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from boxwright_client.video.decoding import Decoded, Fate
-from boxwright_client.video.timeline import MICROSECONDS
+from boxwright_client.video.decoding import Decoded
+from boxwright_client.video.protocol import MICROSECONDS, Fate
 
 # Matroska rounds its times to milliseconds.
 _ROUNDING = 1000

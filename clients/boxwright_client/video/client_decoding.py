@@ -11,10 +11,10 @@ from boxwright_client.detections import Detections
 from boxwright_client.session import Session
 from boxwright_client.transport import Call, Query
 from boxwright_client.video.choosing import FrameChooser
-from boxwright_client.video.decoding import Decoded, PacketDecoder, RgbConverter
+from boxwright_client.video.decoding import Decoded, PacketDecoder, RgbConverter, upright_turn
 from boxwright_client.video.demuxing import Demuxer
 from boxwright_client.video.link import Run, Seen
-from boxwright_client.video.timeline import MICROSECONDS
+from boxwright_client.video.protocol import MICROSECONDS
 from boxwright_client.wire import load_payload
 
 _REQUEST_BYTES = 16_000_000
@@ -42,7 +42,7 @@ class ClientDecoding:
         decoded = (each for packet in run.packets for each in self._decoder.decode(packet))
         frames = map(self._timed, chain(decoded, self._decoder.finish() if run.is_last else ()))
         seen = [
-            Seen(timestamp, fate, None, frame and self._converter.upright(frame, frame.rotation))
+            Seen(timestamp, fate, None, frame and self._converter.upright(frame, upright_turn(frame)))
             for timestamp, fate, frame in self._chooser.choose(frames, run.newest)
         ]
         call = Call(self._session.timeout_s)

@@ -1,29 +1,42 @@
 """Packets to frames, with an account of those that damage has cost. Client and server decode alike."""
 
 from collections.abc import Iterator, Sequence
-from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import av
 import cv2
 import numpy as np
-from av.video.reformatter import VideoReformatter
+from av.video.codeccontext import VideoCodecContext
+from av.video.reformatter import ColorRange, VideoReformatter
 from numpy.typing import NDArray
+
+from boxwright_client.video.protocol import Fate, VideoParameters
 
 Packet: TypeAlias = "av.Packet[Any]"
 
 # No decoder holds more frames than this, so an older packet will give none.
 _MOST_HELD = 64
+_DECODERS = {"av1": "libdav1d"}  # FFmpeg's own needs a GPU
 _TURNS = {90: cv2.ROTATE_90_COUNTERCLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_CLOCKWISE}
 
 
-class Fate(IntEnum):
-    """What became of a frame. The numbers are the protocol's."""
+class UndecodableError(Exception):
+    """How a codec that is not FFmpeg's says that a packet is damaged."""
 
-    DETECTED = 0
-    THINNED = 1  # by `max_fps`
-    DROPPED = 2  # to keep up with a live source
-    DAMAGED = 3
+
+class RawPacket(NamedTuple):
+    """As the protocol carries it. No data stands for a packet that is known to be damaged."""
+
+    data: bytes
+    timestamp: int
+    is_key: bool
+
+    def to_av(self) -> Packet:
+        # Copied into FFmpeg's own buffer, which has the padding that its decoders read into.
+        packet: Packet = av.Packet(len(self.data))
+        packet.update(self.data)
+        packet.pts, packet.is_keyframe = self.timestamp, self.is_key
+        return packet
 
 
 class Decoded(NamedTuple):
@@ -48,13 +61,19 @@ class PacketDecoder:
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
         self._place = _Place(0, 0)
+        self._key_timestamp = 0
         self._held: dict[int, _Place] = {}  # by timestamp
         self._first_damaged = {0: 0}  # by group; what comes before any key frame cannot be decoded
 
     def decode(self, packet: Packet) -> Iterator[Decoded]:
-        """An empty packet stands for one that is known to be damaged."""
+        timestamp = packet.pts or 0
         self._place = place = _Place(self._place.group + packet.is_keyframe, self._place.number + 1)
-        self._held[packet.pts or 0] = place
+        if packet.is_keyframe:
+            self._key_timestamp = timestamp
+        elif place.group and timestamp < self._key_timestamp:
+            # It leads an open group, so it may lack its references, and no later frame needs it.
+            place = _Place(-place.group, place.number)
+        self._held[timestamp] = place
         frames = self._frames(packet) if packet.size and place.group else None
         if frames is None:
             self._note_damage(place)
@@ -69,7 +88,7 @@ class PacketDecoder:
     def _frames(self, packet: "Packet | None") -> Sequence[Any] | None:
         try:
             return self._codec.decode(packet)
-        except av.FFmpegError:
+        except (av.FFmpegError, UndecodableError):
             return None
 
     def _account_for(self, frames: Sequence[Any]) -> Iterator[Decoded]:
@@ -89,13 +108,29 @@ class PacketDecoder:
                 yield Decoded(timestamp, Fate.DAMAGED)
 
     def _note_damage(self, place: _Place) -> None:
-        recent = {
-            group: first for group, first in self._first_damaged.items() if group > place.group - _MOST_HELD
-        }
+        oldest = self._place.group - _MOST_HELD
+        recent = {group: first for group, first in self._first_damaged.items() if abs(group) > oldest}
         self._first_damaged = recent | {place.group: min(place.number, recent.get(place.group, place.number))}
 
     def _is_damaged(self, place: _Place) -> bool:
         return place.number >= self._first_damaged.get(place.group, place.number + 1)
+
+
+def open_software_codec(parameters: VideoParameters, most_pixels: int | None = None) -> VideoCodecContext:
+    context = av.CodecContext.create(_DECODERS.get(parameters.codec, parameters.codec), "r")
+    assert isinstance(context, VideoCodecContext)
+    context.colorspace = parameters.matrix
+    context.color_range = ColorRange.JPEG if parameters.full_range else ColorRange.UNSPECIFIED
+    # Threads that work on several frames would report damage late, and hold each frame longer.
+    context.thread_count = 1
+    if most_pixels:
+        context.options = {"max_pixels": str(most_pixels)}
+    return context
+
+
+def upright_turn(frame: av.VideoFrame) -> int:
+    """In degrees, anticlockwise, to the nearest quarter turn."""
+    return round(frame.rotation / 90) % 4 * 90
 
 
 class RgbConverter:
@@ -105,7 +140,6 @@ class RgbConverter:
         self._reformatter = VideoReformatter()  # setting one up takes longer than converting a small frame
 
     def upright(self, frame: av.VideoFrame, rotation: int) -> NDArray[np.uint8]:
-        """`rotation` is in degrees, anticlockwise."""
         pixels = self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-        turn = _TURNS.get(rotation % 360)
+        turn = _TURNS.get(rotation)
         return np.ascontiguousarray(pixels if turn is None else cv2.rotate(pixels, turn), np.uint8)

@@ -11,9 +11,11 @@ from av.container import InputContainer
 from av.stream import Disposition
 
 from boxwright_client.errors import InvalidInputError
+from boxwright_client.video.bitstream import Bitstream
 from boxwright_client.video.decoding import Packet
+from boxwright_client.video.protocol import MICROSECONDS
 from boxwright_client.video.sources import Source
-from boxwright_client.video.timeline import MICROSECONDS, Timeline
+from boxwright_client.video.timeline import Timeline
 from boxwright_client.video.truncation import missing_bytes
 
 _OPEN_TIMEOUT_S = 6.0
@@ -50,6 +52,7 @@ class Demuxer:
             raise InvalidInputError("its codec has no decoder here" if streams else "it holds no video")
         self._stream = stream = streams[0]
         self.context = stream.codec_context
+        self.bitstream = Bitstream(stream)
         # Over HTTP, what has a length is a recording.
         is_recording = source.address.startswith("http") and bool(container.duration)
         self.is_live = source.kind != "file" and not is_recording

@@ -13,6 +13,7 @@ from boxwright_client.errors import (
     InvalidInputError,
     ModelNotFoundError,
     RequestTimeoutError,
+    ServerError,
     ServerUnavailableError,
 )
 from boxwright_client.session import Session
@@ -23,8 +24,9 @@ from boxwright_client.video.client_decoding import ClientDecoding
 from boxwright_client.video.decoding import Packet
 from boxwright_client.video.demuxing import Demuxer
 from boxwright_client.video.frames import Ended, Event, Opened, Setback
-from boxwright_client.video.link import Link, Run, Seen
+from boxwright_client.video.link import MOST_RUN_BYTES, Link, Run, Seen
 from boxwright_client.video.numbering import Numbering
+from boxwright_client.video.server_decoding import ServerDecoding, server_decodes
 from boxwright_client.video.sources import Source
 from boxwright_client.video.timeline import Timeline
 
@@ -32,7 +34,6 @@ _FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 3.0
 # Of a file: one being decoded, one in the network and one on its way.
 _RUNS_IN_FLIGHT = 3
-_MOST_RUN_BYTES = 4 << 20
 # Runs grow while their answers come quicker than this, so a GPU's batches fill and a CPU's queue stays short.
 _FILE_ANSWER_S = 1.0
 _LIVE_ANSWER_S = 0.2
@@ -126,7 +127,7 @@ class Feed:
         self._backlog = backlog = Backlog(demuxer)
         try:
             return self._read_live(demuxer, backlog)
-        except (ModelNotFoundError, RequestTimeoutError, ServerUnavailableError) as error:
+        except (ModelNotFoundError, RequestTimeoutError, ServerError, ServerUnavailableError) as error:
             return error
         finally:
             backlog.stop()
@@ -136,7 +137,8 @@ class Feed:
         self._emit([Opened(demuxer.frame_rate, demuxer.stated_frames, demuxer.is_live, self._has_opened)])
         self._has_opened = True
         self._numbering.note_rate(min(demuxer.frame_rate, max_fps or demuxer.frame_rate))
-        self._link = ClientDecoding(session, query, demuxer, max_fps, pixels)
+        kind = ServerDecoding if server_decodes(session, query.model, demuxer) else ClientDecoding
+        self._link = kind(session, query, demuxer, max_fps, pixels)
         return self._link
 
     def _read_recording(self, demuxer: Demuxer) -> None:
@@ -197,7 +199,7 @@ def _next_run(packets: Iterator[Packet], count: int) -> tuple[Run, InvalidInputE
         for packet in packets:
             taken.append(packet)
             nbytes += packet.size
-            if len(taken) >= count or nbytes >= _MOST_RUN_BYTES:
+            if len(taken) >= count or nbytes >= MOST_RUN_BYTES:
                 return Run(taken), None
     except InvalidInputError as error:
         return Run(taken, is_last=True), error

@@ -7,7 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxwright_client.detections import Detections
-from boxwright_client.video.decoding import Fate, Packet
+from boxwright_client.video.decoding import Packet
+from boxwright_client.video.protocol import Fate
+
+MOST_RUN_BYTES = 4 << 20
 
 
 class Run(NamedTuple):

@@ -5,10 +5,9 @@ import time as clock
 from collections.abc import Iterable, Iterator
 
 from boxwright_client.tracking import Tracker, TrackingThresholds
-from boxwright_client.video.decoding import Fate
 from boxwright_client.video.frames import DamagedVideoError, Event, Gap, Setback, VideoFrame
 from boxwright_client.video.link import Seen
-from boxwright_client.video.timeline import MICROSECONDS
+from boxwright_client.video.protocol import MICROSECONDS, Fate
 
 _GAPS = {Fate.DROPPED: Gap(dropped=1), Fate.THINNED: Gap(thinned=1), Fate.DAMAGED: Gap(damaged=1)}
 

@@ -2,11 +2,13 @@
 
 import time
 
-MICROSECONDS = 1_000_000
+from boxwright_client.video.protocol import MICROSECONDS
+
 # A live source's clock has jumped if it gains this much on ours between two packets.
 _JUMP = 10 * MICROSECONDS
 # RTSP has no decoding times, and FFmpeg's guesses at them go back a little around B-frames.
 _STEP_BACK = MICROSECONDS // 2
+_LATENESS_S = 0.1
 
 
 class Timeline:
@@ -33,7 +35,10 @@ class Timeline:
             placed = shown_at + self._shift
         if placed == self._latest:  # a frame is known by its timestamp
             placed += 1
-        self._latest, self._decoded_at, self._arrived = max(placed, self._latest or 0), decoded_at, now
+        # FFmpeg gives up a frozen camera's last packet only at its timeout, which must not shorten the gap.
+        expected = self._arrived + (placed - self._latest) / MICROSECONDS if self._latest is not None else now
+        self._arrived = min(now, max(expected, self._arrived) + _LATENESS_S)
+        self._latest, self._decoded_at = max(placed, self._latest or 0), decoded_at
         return placed
 
     def _has_jumped(self, decoded_at: int | None, waited: int, is_live: bool) -> bool:

@@ -11,7 +11,8 @@ from tritonclient.utils import np_to_triton_dtype
 from boxwright import wiring
 from boxwright.manifest import Detector, Manifest, Stage, Tensors, TensorSpec
 from boxwright_client import contract
-from boxwright_tools.repository.names import STEP_VERSION, step_name
+from boxwright_client.video import protocol
+from boxwright_tools.repository.names import STEP_VERSION, step_name, video_name
 
 ModelConfig: TypeAlias = Any  # the schema's classes are made at run time
 
@@ -20,6 +21,12 @@ METADATA_PARAMETER = "metadata"
 # Of the idle instances, Triton's rate limiter picks the one with the least executions times priority.
 _RESERVE_PRIORITIES = (1_000_000, 1_000_000_000)
 _FIRST_RESERVES = 6
+# A front spends about half a millisecond on a request, and a hundred cameras send up to 3,000 a second.
+_GPU_VIDEO_INSTANCES = 3
+# Past its own limits Triton makes a stream wait in silence, so they are well beyond the runner's.
+_SPARE_SEQUENCES = 1024
+_SEQUENCE_IDLE_FACTOR = 3
+_VIDEO_BATCH = 64
 
 
 def model_config(name: str, version: int, manifest: Manifest) -> ModelConfig:
@@ -34,6 +41,7 @@ def model_config(name: str, version: int, manifest: Manifest) -> ModelConfig:
     if isinstance(manifest.model, Detector):
         for parameter, value in _description(manifest.model).items():
             config.parameters[parameter].string_value = json.dumps(value)
+        config.parameters[contract.VIDEO_MODEL_PARAMETER].string_value = json.dumps(video_name(name, version))
     elif manifest.model.metadata:
         # Ultralytics' client reads this as a Python literal.
         config.parameters[METADATA_PARAMETER].string_value = repr(manifest.model.metadata)
@@ -44,6 +52,24 @@ def step_configs(name: str, version: int, manifest: Manifest) -> dict[Stage, Mod
     """The models behind an ensemble; none for other layouts."""
     stages = wiring.stages(manifest) if is_ensemble(manifest) else ()
     return {stage: _python_model(name, version, manifest, stage) for stage in stages}
+
+
+def video_configs(name: str, version: int, manifest: Manifest) -> dict[Stage, ModelConfig]:
+    """The model that takes a detector's compressed video, in either layout; none for other models."""
+    if not isinstance(manifest.model, Detector):
+        return {}
+    limits, kind = manifest.serving.limits, _instance_kind(manifest)
+    config = _front(name, manifest, "video")
+    config.name, config.max_batch_size = video_name(name, version), _VIDEO_BATCH
+    config.parameters[protocol.CODECS_PARAMETER].string_value = json.dumps(protocol.CODECS)
+    count = _GPU_VIDEO_INSTANCES if kind == "KIND_GPU" else 1
+    config.instance_group.add(name=step_name(name, version, "video"), kind=kind, count=count)
+    batching = config.sequence_batching
+    batching.oldest.max_candidate_sequences = limits.max_streams + _SPARE_SEQUENCES
+    batching.max_sequence_idle_microseconds = (
+        _SEQUENCE_IDLE_FACTOR * limits.stream_idle_seconds * protocol.MICROSECONDS
+    )
+    return {"video": config}
 
 
 def is_ensemble(manifest: Manifest) -> bool:
@@ -67,15 +93,8 @@ def _description(detector: Detector) -> dict[str, object]:
 
 def _python_model(name: str, version: int, manifest: Manifest, stage: Stage) -> ModelConfig:
     serving = manifest.serving
-    config = _with_ports(manifest, stage)
+    config, kind = _front(name, manifest, stage), _instance_kind(manifest)
     config.name = step_name(name, version, stage)
-    config.backend = BACKEND
-    config.parameters[wiring.STAGE_PARAMETER].string_value = stage
-    config.parameters[wiring.SERVED_NAME_PARAMETER].string_value = name
-
-    # Jetson's Python backend has no GPU tensors, so there the instances use the GPU unknown to Triton.
-    on_gpu = serving.device == "gpu" and serving.target != "jetson"
-    kind = "KIND_GPU" if on_gpu else "KIND_CPU"  # with no GPU listed, `count` is for each of them
     # The name shows in a worker's command line, which is how `serve` knows whose it is.
     config.instance_group.add(name=config.name, kind=kind, count=1)
     # A light load stays on as few instances as can carry it, whose caches stay warm.
@@ -91,10 +110,24 @@ def _python_model(name: str, version: int, manifest: Manifest, stage: Stage) -> 
         config.dynamic_batching.max_queue_delay_microseconds = serving.queue_delay_us
         if serving.max_queue:
             config.dynamic_batching.default_queue_policy.max_queue_size = serving.max_queue
+    return config
+
+
+def _front(name: str, manifest: Manifest, stage: Stage) -> ModelConfig:
+    config = _with_ports(manifest, stage)
+    config.backend = BACKEND
+    config.parameters[wiring.STAGE_PARAMETER].string_value = stage
+    config.parameters[wiring.SERVED_NAME_PARAMETER].string_value = name
     if stage != "tensors":
         for tensor in config.input:
             tensor.allow_ragged_batch = -1 in tensor.dims
     return config
+
+
+def _instance_kind(manifest: Manifest) -> str:
+    # Jetson's Python backend has no GPU tensors, so there the instances use the GPU unknown to Triton.
+    on_gpu = manifest.serving.device == "gpu" and manifest.serving.target != "jetson"
+    return "KIND_GPU" if on_gpu else "KIND_CPU"  # with no GPU listed, `count` is for each of them
 
 
 def _ensemble(name: str, version: int, manifest: Manifest) -> ModelConfig:

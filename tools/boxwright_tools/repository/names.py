@@ -11,6 +11,7 @@ STEP_VERSION = 1
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 _STEP = re.compile(r"(?P<owner>.+)_v[1-9][0-9]*_(preprocess|engine|postprocess|masks)")
+_VIDEO = re.compile(r"_(?P<owner>.+)_v[1-9][0-9]*_video")
 
 
 def check_name(name: str) -> None:
@@ -27,7 +28,12 @@ def step_name(name: str, version: int, stage: Stage) -> str:
     return f"{name}_v{version}_{stage}"
 
 
+def video_name(name: str, version: int) -> str:
+    """No model's name could ever start with an underscore."""
+    return f"_{step_name(name, version, 'video')}"
+
+
 def step_owner(folder_name: str) -> str | None:
-    """The model that a step of this name belongs to, or None if this is not a step's name."""
-    match = _STEP.fullmatch(folder_name)
+    """The model that a step or video model of this name belongs to. None for any other name."""
+    match = _STEP.fullmatch(folder_name) or _VIDEO.fullmatch(folder_name)
     return match["owner"] if match else None

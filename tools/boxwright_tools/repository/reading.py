@@ -3,6 +3,7 @@
 NAME/config.pbtxt    names the current version
 NAME/N/              every version: its manifest and graphs
 NAME_vN_STAGE/       the ensemble steps of the current version alone, since plain Triton loads all it finds
+_NAME_vN_video/      the current version's video model
 """
 
 from contextlib import suppress
@@ -14,10 +15,11 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
 from boxwright.manifest import MANIFEST_FILE, Graph, Manifest, Plan, read_manifest
+from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.prepared import Prepared
 from boxwright_tools.repository.configs import ModelConfig
-from boxwright_tools.repository.names import CONFIG_FILE, check_name, step_owner
+from boxwright_tools.repository.names import CONFIG_FILE, check_name, step_owner, video_name
 
 
 def list_servable(repo: Path) -> list[str]:
@@ -54,6 +56,16 @@ def read_config(folder: Path) -> ModelConfig:
         return text_format.Parse(path.read_text("utf-8"), schema.ModelConfig(), allow_unknown_field=True)
     except (OSError, UnicodeDecodeError, text_format.ParseError) as error:
         raise BoxwrightError(f"cannot read {path}: {error}") from error
+
+
+def video_models(repo: Path, name: str) -> list[str]:
+    """The one that its config names, which nothing else makes Triton load. Older versions have none."""
+    with suppress(BoxwrightError):
+        config = read_config(repo / name)
+        if contract.VIDEO_MODEL_PARAMETER in config.parameters:
+            names = (video_name(name, version) for version in config.version_policy.specific.versions)
+            return [each for each in names if (repo / each / CONFIG_FILE).exists()]
+    return []
 
 
 def is_native(folder: Path) -> bool:

@@ -122,7 +122,7 @@ def _stage_configs(staging: Path, name: str, version: int, source: Path) -> list
     manifest = read_manifest(source)
     (staging / name).mkdir(exist_ok=True)
     (staging / name / CONFIG_FILE).write_bytes(configs.render(configs.model_config(name, version, manifest)))
-    steps = configs.step_configs(name, version, manifest)
+    steps = configs.step_configs(name, version, manifest) | configs.video_configs(name, version, manifest)
     for stage, config in steps.items():
         folder = staging / config.name / str(STEP_VERSION)
         folder.mkdir(parents=True)

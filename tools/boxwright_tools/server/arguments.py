@@ -10,7 +10,7 @@ from boxwright.cache import CACHE_VARIABLE, digest
 from boxwright.cuda.probe import Gpu, find_gpus
 from boxwright.manifest import Manifest
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.repository.reading import list_servable, readable_manifests
+from boxwright_tools.repository.reading import list_servable, readable_manifests, video_models
 from boxwright_tools.server.control import KEY_HEADER
 from boxwright_tools.server.installation import find_triton
 from boxwright_tools.server.memory_needs import pool_options
@@ -57,7 +57,7 @@ def plain_arguments(
 
 def supervised_arguments(settings: Settings, models: Collection[str], shm_prefix: str) -> list[str]:
     return [
-        *load_only(models),
+        *load_only(settings.repo, models),
         f"--backend-config=python,shm-region-prefix-name={shm_prefix}",
         f"--exit-on-error={str(settings.must_load_all).lower()}",
         # The models have drained by then, so this is only how long idle HTTP connections hold up the exit.
@@ -66,8 +66,9 @@ def supervised_arguments(settings: Settings, models: Collection[str], shm_prefix
     ]
 
 
-def load_only(models: Collection[str]) -> list[str]:
-    return ["--model-control-mode=explicit", *(f"--load-model={name}" for name in models)]
+def load_only(repo: Path, models: Collection[str]) -> list[str]:
+    names = (each for name in models for each in (name, *video_models(repo, name)))
+    return ["--model-control-mode=explicit", *(f"--load-model={name}" for name in names)]
 
 
 def usable_gpus(manifests: Collection[Manifest]) -> list[Gpu]:

@@ -17,7 +17,7 @@ from boxwright.manifest import Stage
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.claims import Claim
 from boxwright_tools.repository.names import CONFIG_FILE, step_owner
-from boxwright_tools.repository.reading import list_versions, read_config
+from boxwright_tools.repository.reading import list_versions, read_config, video_models
 from boxwright_tools.server.control import ModelState
 from boxwright_tools.server.settings import Settings
 from boxwright_tools.server.triton_process import TritonProcess
@@ -156,8 +156,9 @@ class ModelSupervisor(threading.Thread):
     def _load_steps_then_model(self) -> None:
         """Triton withdraws a serving ensemble when asked to load a new one whose step fails."""
         config = read_config(self._settings.repo / self._model)
+        steps = {step.model_name for step in config.ensemble_scheduling.step}
         with ThreadPoolExecutor() as pool:
-            list(pool.map(self._control.load, {step.model_name for step in config.ensemble_scheduling.step}))
+            list(pool.map(self._control.load, [*steps, *video_models(self._settings.repo, self._model)]))
         if config_stamp(self._settings.repo, self._model) != self._stamp:
             raise BoxwrightError("another has taken its place")
         self._control.load(self._model)
@@ -196,7 +197,7 @@ class ModelSupervisor(threading.Thread):
             deadline = time.monotonic() + self._settings.drain_timeout_s
             self._wait_until_gone(lambda row: row.name == self._model and row.state == "UNLOADING", deadline)
         for row in self._resident():
-            if row.name != self._model and not row.name.startswith(kept):
+            if row.name != self._model and not row.name.removeprefix("_").startswith(kept):
                 self._control.unload(row.name)
 
     def _wait_until_gone(self, matches: Callable[[ModelState], bool], deadline: float) -> None:

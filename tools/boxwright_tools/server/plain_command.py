@@ -22,5 +22,5 @@ def plain_command(settings: Settings) -> str:
     local_ports = {name: settings.endpoints[name][1] for name in ENDPOINTS if not triton.is_mended}
     arguments = plain_arguments(settings, backends, secrets.token_hex(16), local_ports)
     if list_strays(settings.repo):
-        arguments += load_only(list_servable(settings.repo))
+        arguments += load_only(settings.repo, list_servable(settings.repo))
     return shlex.join(["env", *variables, str(triton.executable), *arguments, *settings.triton_args])

@@ -62,6 +62,7 @@ def command(
     ] = None,
     max_image_bytes: Annotated[int | None, _limit("Refuse larger image files.")] = None,
     max_image_pixels: Annotated[int | None, _limit("Refuse pictures with more pixels.")] = None,
+    max_streams: Annotated[int | None, _limit("Refuse more video streams on a device.")] = None,
     decode_budget_bytes: Annotated[int | None, _limit("Decoded pictures that a lane holds.")] = None,
     max_batch_seconds: Annotated[int | None, _limit("A batch that takes longer counts as hung.")] = None,
     resize: source_flags.Resize = None,
@@ -132,6 +133,7 @@ def command(
         limits=_given(
             max_image_bytes=max_image_bytes,
             max_image_pixels=max_image_pixels,
+            max_streams=max_streams,
             decode_budget_bytes=decode_budget_bytes,
             max_batch_seconds=max_batch_seconds,
         ),

@@ -1,0 +1,62 @@
+"""Decodes video in software, with FFmpeg."""
+
+import errno
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import av
+
+from boxwright.manifest import Limits
+from boxwright.pictures import Picture
+from boxwright.refusal import RefusalError
+from boxwright.video_codec import VideoCodec
+from boxwright_client.video.decoding import Packet, RgbConverter, open_software_codec
+from boxwright_client.video.protocol import VideoParameters
+
+# 8K. A decoder holds up to 16 frames, so the limit for pictures is too generous.
+_MOST_PIXELS = 8192 * 4320
+# FFmpeg counts the margins of its buffers too, so its own guard is looser than the limit.
+_GUARD_FACTOR, _GUARD_MARGIN = 2, 1 << 16
+_GUARD_ERRORS = (errno.EINVAL, errno.ERANGE)
+
+
+class SoftwareCodec(VideoCodec):
+    def __init__(self, parameters: VideoParameters, limits: Limits) -> None:
+        self._most_pixels = min(limits.max_image_pixels, _MOST_PIXELS)
+        self.context = open_software_codec(parameters, _GUARD_FACTOR * self._most_pixels + _GUARD_MARGIN)
+        self._converter = RgbConverter()
+        self._has_decoded = False
+
+    def decode(self, packet: "Packet | None", /) -> Sequence[av.VideoFrame]:
+        try:
+            frames = self.context.decode(packet)
+        except av.FFmpegError as error:
+            self._check_size(self.context.width, self.context.height)
+            # So the guard shows itself in the decoders that keep no size when it stops them.
+            if error.errno in _GUARD_ERRORS and not (self._has_decoded or self.context.width):
+                raise self._refusal("too large, or their header is damaged") from None
+            raise
+        self._check_size(self.context.width, self.context.height)
+        for frame in frames:
+            self._check_size(frame.width, frame.height)
+        self._has_decoded = True
+        return frames
+
+    def picture(self, frame: Any, rotation: int) -> Picture:
+        return Picture(self._converter.upright(frame, rotation), frame.width * frame.height)
+
+    def _check_size(self, width: int, height: int) -> None:
+        if width * height > self._most_pixels:
+            raise self._refusal(f"{width}x{height} pixels")
+
+    def _refusal(self, size: str) -> RefusalError:
+        limit = f"{self._most_pixels / 1e6:g} megapixels"
+        return RefusalError("too_large", f"its frames are {size}, and the limit is {limit}")
+
+
+@cache
+def say_why_in_software(reason: str) -> None:
+    """Once for each reason."""
+    print(f"boxwright: video is decoded in software, since {reason}", file=sys.stderr, flush=True)

@@ -1,0 +1,81 @@
+"""What a detector's video model takes and returns. The backend and the client read it from here."""
+
+import math
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from boxwright_client.errors import InvalidInputError
+
+MICROSECONDS = 1_000_000
+
+# Inputs, each [1,P].
+PACKETS = "packets"
+PACKET_TIMES = "packet_times"
+KEY_FRAMES = "key_frames"
+# Outputs, each [1,F]. The detector's own outputs have a row for each frame that was detected.
+FRAME_TIMES = "frame_times"
+FRAME_FATES = "frame_fates"
+
+CODECS = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mjpeg")
+CODECS_PARAMETER = "codecs"  # of the video model's config, in JSON
+
+MOST_PACKETS = 1024  # in a request
+MOST_NEWEST = 32
+MOST_UNANSWERED = 8  # requests of a stream
+
+# A gRPC stream's errors have no status code, so these start the messages that a client should not retry.
+REFUSED = "refused: "
+FULL = "full: "
+FAILED = "failed: "
+
+_UNSPECIFIED_MATRIX = 2
+
+
+class Fate(IntEnum):
+    """What became of a frame."""
+
+    DETECTED = 0
+    THINNED = 1  # by `max_fps`
+    DROPPED = 2  # by `newest`, to keep up with a live source
+    DAMAGED = 3
+
+
+class VideoParameters(NamedTuple):
+    """A request's parameters besides the detector's own. The first five are read as a stream starts."""
+
+    codec: str = ""
+    # For a bitstream that does not say. The matrix has its number in ITU-T H.273.
+    matrix: int = _UNSPECIFIED_MATRIX
+    full_range: bool = False
+    low_latency: bool = False
+    max_fps: float | None = None
+    rotation: int = 0  # degrees, anticlockwise
+    newest: int | None = None
+
+    def to_wire(self) -> dict[str, float | int | str]:
+        return {name: value for name, value in self._asdict().items() if value != self._field_defaults[name]}
+
+
+_RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "codec": (f"one of {', '.join(CODECS)}", lambda value: value in CODECS),
+    "matrix": ("a whole number from 0 to 17", lambda value: type(value) is int and 0 <= value <= 17),
+    "full_range": ("true or false", lambda value: type(value) is bool),
+    "low_latency": ("true or false", lambda value: type(value) is bool),
+    "max_fps": ("a number above 0", lambda value: type(value) in (int, float) and 0 < value < math.inf),
+    "rotation": ("0, 90, 180 or 270", lambda value: type(value) is int and value in (0, 90, 180, 270)),
+    "newest": (
+        f"a whole number from 0 to {MOST_NEWEST}",
+        lambda value: type(value) is int and 0 <= value <= MOST_NEWEST,
+    ),
+}
+
+
+def parse_video_parameters(parameters: Mapping[str, Any]) -> VideoParameters:
+    """It passes over the parameters that are not its own."""
+    own = {name: value for name, value in parameters.items() if name in _RULES}
+    for name, value in own.items():
+        expected, is_valid = _RULES[name]
+        if not is_valid(value):
+            raise InvalidInputError(f"{name} must be {expected}, not {value!r:.80}")
+    return VideoParameters(**own)
