@@ -2,6 +2,9 @@
 # Triton comes from NVIDIA's wheel, which needs NumPy 1 and so Python 3.12 at most.
 FROM python:3.12-slim-bookworm
 
+# `serve` compiles a small guard for this Triton's gRPC port.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists/*
+
 RUN --mount=target=/source \
     python3 -m pip install --no-cache-dir --constraint /source/requirements/dev.txt '/source[server]'
 

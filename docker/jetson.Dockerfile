@@ -6,6 +6,9 @@ FROM nvcr.io/nvidia/tritonserver:24.08-py3-igpu
 # The base has TensorRT's libraries but not its Python API, and pip has none for JetPack 6.
 COPY --from=jetpack /usr/lib/python3.10/dist-packages/tensorrt /usr/lib/python3.10/dist-packages/tensorrt
 
+# `serve` compiles a small guard for this Triton's gRPC port.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists/*
+
 # The lock gives the tested versions, except of CUDA's packages: there it has CUDA 13.
 RUN --mount=target=/source --mount=type=tmpfs,target=/scratch \
     grep -vE '^(cuda|nvidia)-' /source/requirements/dev.txt > /scratch/versions.txt \

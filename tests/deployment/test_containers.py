@@ -57,6 +57,11 @@ def test_gpu_image_has_a_mended_triton_and_a_tensorrt_that_our_calls_are_checked
     assert f":= {bindings}\n" in (CHECKOUT / "Makefile").read_text()
 
 
+@pytest.mark.parametrize("image", ["cpu", "jetson"])
+def test_an_image_with_an_old_triton_can_compile_the_grpc_guard(image):
+    assert {"gcc", "libc6-dev"} <= set(Dockerfile(image).all("RUN")[0].split())
+
+
 def test_gpu_image_installs_into_a_virtual_environment():
     dockerfile = Dockerfile("gpu")
     folder = dockerfile.all("RUN")[0].removeprefix("python3 -m virtualenv ")

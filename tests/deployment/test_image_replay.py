@@ -45,9 +45,9 @@ def moved(text, root):
 
 
 def install_steps(dockerfile, root):
-    """Creating users and giving them folders would change this machine, so those steps are left out."""
+    """Adding packages, users and their folders would change this machine, so those steps are left out."""
     steps = [re.sub(r"--mount=\S+", "", step) for step in dockerfile.all("RUN")]
-    kept = [step for step in steps if not step.startswith(("useradd", "groupadd", "install -d"))]
+    kept = [step for step in steps if not step.startswith(("apt-get", "useradd", "groupadd", "install -d"))]
     return [moved(step, root) for step in kept]
 
 

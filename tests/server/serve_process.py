@@ -1,5 +1,6 @@
 """`boxwright serve` as a process of its own, as users run it."""
 
+import os
 import subprocess
 import sys
 import threading
@@ -28,13 +29,15 @@ def http_status(url, route, method="GET", body=None):
 
 
 class Serve:
-    def __init__(self, repo, options):
+    def __init__(self, repo, options, variables):
         ports = free_ports(3)
         self.http_url, self.grpc_url, self.metrics_url = (f"127.0.0.1:{port}" for port in ports)
         command = [*BOXWRIGHT, "serve", f"--repo={repo}", *port_flags(*ports), *options]
         # Wrapped, so that it ends if pytest is killed.
         wrapped = [sys.executable, "-S", exit_with_parent.__file__, *command]
-        self.process = subprocess.Popen(wrapped, stderr=subprocess.PIPE, text=True, start_new_session=True)
+        self.process = subprocess.Popen(
+            wrapped, stderr=subprocess.PIPE, text=True, env=os.environ | variables, start_new_session=True
+        )
         self.lines = []
         self._reader = threading.Thread(
             target=lambda: [self.lines.append(line) for line in self.process.stderr]
@@ -67,8 +70,8 @@ class Serve:
 
 
 @contextmanager
-def serve(repo, *options, wait=True):
-    server = Serve(repo, options)
+def serve(repo, *options, wait=True, **variables):
+    server = Serve(repo, options, variables)
     try:
         if wait:
             wait_until(lambda: server.said("ready: ") or server.process.poll() is not None, 280)

@@ -39,6 +39,7 @@ def triton_on_path(tmp_path, monkeypatch):
     for folder in ("bin", "backends/python", "backends/tensorrt"):
         (root / folder).mkdir(parents=True)
     (root / "bin/tritonserver").touch(0o755)
+    (root / "TRITON_VERSION").write_text("2.71.0\n")
     (root / "backends/python" / STUB).touch()
     monkeypatch.setenv("PATH", f"{root / 'bin'}{os.pathsep}{os.environ['PATH']}")
     return root

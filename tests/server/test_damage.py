@@ -52,7 +52,7 @@ def repo(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(repo):
-    with serve(repo) as server:
+    with serve(repo, CC="false") as server:  # with no compiler, there is no gRPC guard
         yield server
 
 
@@ -89,7 +89,7 @@ def test_after_a_kill_the_log_names_the_signal_and_damaged_models_keep_no_other_
     assert answers(server, "cut_config")
 
 
-def test_a_grpc_request_that_ends_an_old_tritons_worker_costs_only_a_restart(server):
+def test_without_the_guard_a_grpc_request_that_ends_an_old_tritons_worker_costs_only_a_restart(server):
     request = service_pb2.ModelInferRequest(model_name="sound", raw_input_contents=[b""])
     request.inputs.add(name="frame", datatype="UINT8", shape=[1, 2**32, 2**32, 3])
     with Client(server.grpc_url, timeout_s=200) as client, connection(server.grpc_url) as send:

@@ -17,10 +17,10 @@ from boxwright_tools.server.memory_needs import pool_options
 from boxwright_tools.server.request_size import max_http_bytes
 from boxwright_tools.server.settings import LOOPBACK, Settings, Tls
 
-# Options that are there for speed alone. The user's own come after them, and win.
+# Options that are there for speed and memory alone. The user's own come after them, and win.
 SPEED_OPTIONS = (
-    # Triton frees and makes again the gRPC request objects beyond this many in flight; its default is 8.
-    "--grpc-infer-allocation-pool-size=512",
+    # A pooled gRPC request keeps the memory of the largest that it ever held, and saves no CPU time.
+    "--grpc-infer-allocation-pool-size=0",
     # Makes Triton heed the instances' priorities, where it would take them in turn.
     "--rate-limit=execution_count",
 )

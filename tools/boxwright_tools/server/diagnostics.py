@@ -22,6 +22,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.reading import current_folder, current_manifests, list_strays
 from boxwright_tools.server import gpu_memory, memory_needs
 from boxwright_tools.server.arguments import usable_gpus
+from boxwright_tools.server.guard.library import compile_guard
 from boxwright_tools.server.installation import FIRST_MENDED_VERSION, STUB, assemble_backends, find_triton
 from boxwright_tools.server.settings import Settings, check_ports
 from boxwright_tools.server.triton_process import MISSING_LIBRARY, SHARED_MEMORY
@@ -49,6 +50,8 @@ def examine(settings: Settings) -> Iterator[Finding]:
     yield _attempt("Triton", _triton)
     with suppress(BoxwrightError):
         yield _exposure(settings)
+        if not find_triton().is_mended:
+            yield _guard()
     yield _attempt("NumPy", _numpy)
     yield _attempt("ports", lambda: _ports(settings))
 
@@ -75,7 +78,7 @@ def serving_warnings(settings: Settings, *, supervised: bool = True) -> list[str
     gpus = usable_gpus(manifests)
     findings = [shared_memory(manifests, len(gpus), shutil.disk_usage(SHARED_MEMORY).free)]
     if not settings.is_local:
-        findings.append(_exposure(settings))
+        findings += [_exposure(settings), *([] if find_triton().is_mended else [_guard()])]
     warnings = [f"{finding.subject}: {finding.text}" for finding in findings if finding.level != "ok"]
     if settings.is_exposed:
         warnings.append(
@@ -148,9 +151,19 @@ def _exposure(settings: Settings) -> Finding:
         "Triton's version",
         f"{triton.version or 'unknown'}. Those before {FIRST_MENDED_VERSION} (container 25.07) are unsafe to "
         "expose: one HTTP request can overflow their stack (CVE-2025-23310, CVE-2025-23311), so `serve` "
-        "keeps their HTTP and metrics ports on loopback, behind its own proxy. A crafted gRPC request can "
-        "still force a restart: open that port only to clients that you trust (--tls-client-ca)",
+        "keeps their HTTP and metrics ports on loopback, behind its own proxy. Their gRPC port has only a "
+        "guard against known faults: open it only to clients that you trust (--tls-client-ca)",
     )
+
+
+def _guard() -> Finding:
+    harm = "an impossible shape or a BYTES output as a classification"
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            compile_guard(Path(folder))
+    except BoxwrightError as error:
+        return Finding("warning", "gRPC guard", f"{error}. Without it, {harm} makes `serve` restart Triton")
+    return Finding("ok", "gRPC guard", f"refuses {harm}, which would end this Triton")
 
 
 def _numpy() -> str:

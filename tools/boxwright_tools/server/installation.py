@@ -18,6 +18,7 @@ from pathlib import Path
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.configs import BACKEND
 from boxwright_tools.server import allocator
+from boxwright_tools.server.guard.library import compile_guard
 
 STUB = "triton_python_backend_stub"
 _OUR_PYTHON = sysconfig.get_python_version()
@@ -109,6 +110,9 @@ def assemble_backends(triton: Triton, backends: Path) -> None:
             if backend.name != BACKEND and not (backends / backend.name).is_symlink():
                 (backends / backend.name).symlink_to(backend)
     install_backend(backends)
+    if not triton.is_mended:
+        with suppress(BoxwrightError):  # `doctor` tells of it, as does a `serve` that others can reach
+            compile_guard(backends)
 
 
 def _numbers(version: str) -> list[int]:

@@ -129,6 +129,7 @@ class ModelSupervisor(threading.Thread):
         if failure is None or version is None:
             self._adopt_workers()
         if failure is None:
+            self._triton.follow_limits()
             self._say(f"{self._model}: serving version {version}")
         else:
             outcome = f"version {version} serves on" if version else "none is served"

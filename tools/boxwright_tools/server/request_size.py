@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from boxwright.manifest import Manifest, Tensors
+from boxwright.manifest import Limits, Manifest, Tensors
 
 # Five raw 4K frames.
 _SMALLEST_LIMIT = 128 << 20
@@ -19,11 +19,15 @@ def max_http_bytes(manifests: Iterable[Manifest]) -> int:
     return min(max(wanted, _SMALLEST_LIMIT), _LARGEST_LIMIT)
 
 
+def largest_file(limits: Limits) -> int:
+    """Base64 adds a third, and its line breaks a little more."""
+    return limits.max_image_bytes * 3 // 2
+
+
 def _largest_request(manifest: Manifest) -> int:
     model = manifest.model
     if not isinstance(model, Tensors):
-        # Base64 adds a third, and its line breaks a little more.
-        return manifest.serving.limits.max_image_bytes * 3 // 2
+        return largest_file(manifest.serving.limits)
     if any(-1 in spec.shape or spec.dtype == "bytes" for spec in model.inputs):
         return _LARGEST_LIMIT
     one = sum(math.prod(spec.shape) * np.dtype(spec.dtype).itemsize for spec in model.inputs)

@@ -14,9 +14,11 @@ from pathlib import Path
 
 import psutil
 
+from boxwright_client.errors import BoxwrightError
 from boxwright_tools.server import arguments, exit_with_parent
 from boxwright_tools.server.control import Control
 from boxwright_tools.server.exit_status import describe_exit
+from boxwright_tools.server.guard.library import guard_environment, write_limits
 from boxwright_tools.server.installation import STUB, Triton
 from boxwright_tools.server.settings import Settings
 from boxwright_tools.server.worker_health import brief, with_descendants
@@ -48,6 +50,8 @@ class TritonProcess:
         key = secrets.token_hex(16)
         self._shm_prefix = f"{_RESERVED_SHM_PREFIX}boxwright_{secrets.token_hex(6)}_"
         self.control = Control(settings, key, local_ports["http"])
+        self._backends, self._repo = backends, settings.repo
+        self.follow_limits()
         self._log: deque[str] = deque(maxlen=_LOG_LINES_KEPT)
         self._child = subprocess.Popen(
             [
@@ -56,7 +60,7 @@ class TritonProcess:
                 *arguments.supervised_arguments(settings, models, self._shm_prefix),
                 *settings.triton_args,
             ],
-            env=os.environ | triton.environment(),
+            env=os.environ | triton.environment() | guard_environment(backends),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -75,6 +79,11 @@ class TritonProcess:
     def ending(self) -> str:
         """How it ended. Only for one that is not `running`."""
         return describe_exit(self._child.wait())
+
+    def follow_limits(self) -> None:
+        """Tells the guard what the repository's models now accept."""
+        with suppress(BoxwrightError, OSError):
+            write_limits(self._backends, self._repo)
 
     def family(self) -> list[psutil.Process]:
         """Triton, its workers and the processes that they have started."""

@@ -1,0 +1,57 @@
+"""Compiles `checks.c`, and tells it the models' limits."""
+
+import os
+import shlex
+import subprocess
+import tempfile
+from importlib import resources
+from pathlib import Path
+
+from boxwright.cache import write_atomically
+from boxwright.manifest import Detector
+from boxwright_client import contract
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.repository.reading import readable_manifests
+from boxwright_tools.server.request_size import largest_file
+
+_LIBRARY = "guard.so"
+_LIMITS = "guard-limits"
+_FLAGS = ("-O2", "-shared", "-fPIC", "-pthread", "-xc", "-", "-ldl")
+_COMPILE_TIMEOUT_S = 60
+
+
+def compile_guard(folder: Path) -> None:
+    """On this machine, which keeps the wheel free of binaries."""
+    compiler = os.environ.get("CC") or "cc"
+    source = resources.files(__package__).joinpath("checks.c").read_bytes()
+    # By a rename, since a running server may be using the file.
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        draft = Path(scratch, _LIBRARY)
+        try:
+            command = [*shlex.split(compiler), *_FLAGS, "-o", str(draft)]
+            subprocess.run(command, input=source, capture_output=True, check=True, timeout=_COMPILE_TIMEOUT_S)
+            draft.replace(folder / _LIBRARY)
+        except (OSError, ValueError, subprocess.SubprocessError) as error:
+            raise BoxwrightError(
+                f"{compiler!r} cannot compile it: install a C compiler (Debian: gcc libc6-dev), or set CC"
+            ) from error
+
+
+def guard_environment(folder: Path) -> dict[str, str]:
+    """Nothing, if the folder has no guard."""
+    if not (folder / _LIBRARY).exists():
+        return {}
+    preloaded = filter(None, [os.environ.get("LD_PRELOAD"), str(folder / _LIBRARY)])
+    return {"LD_PRELOAD": ":".join(preloaded), "BOXWRIGHT_GUARD_LIMITS": str(folder / _LIMITS)}
+
+
+def write_limits(folder: Path, repo: Path) -> None:
+    """The most bytes that one picture can take in each detector's inputs. A running guard follows."""
+    lines = []
+    for name, manifest in readable_manifests(repo).items():
+        if isinstance(manifest.model, Detector):
+            limits = manifest.serving.limits
+            for port in contract.INPUTS:
+                most = 3 * limits.max_image_pixels if port == contract.FRAME else largest_file(limits)
+                lines.append(f"{name} {port} {most}\n")
+    write_atomically(folder / _LIMITS, os.fsencode("".join(lines)))
