@@ -11,25 +11,42 @@ from pycocotools import mask as coco_mask
 
 from boxwright.pipeline import Found
 from boxwright_client.contract import Thresholds
+from boxwright_tools.precision.field_agreement import field_overlap
 
 CONFIDENT = Thresholds().score_threshold
 # Detections down to here can be partners, so that a score that just crosses CONFIDENT costs little.
 FAINTEST = 0.05
 _LEAST_OVERLAP = 0.5
+# A class whose score is this near the best one's may win by rounding alone.
+_TIE = 0.9
 
 
-def confident_count(found: Found) -> int:
-    return int((found.scores > CONFIDENT).sum())
+def thresholds(classifies: bool) -> Thresholds:
+    """Those of the results to compare. A classifier has a top class however low it scores."""
+    return Thresholds(0 if classifies else FAINTEST)
 
 
-def disagreement(pairs: Iterable[tuple[Found, Found]]) -> float:
+def confident_count(found: Found, classifies: bool = False) -> int:
+    return len(found.scores[:1]) if classifies else int((found.scores > CONFIDENT).sum())
+
+
+def disagreement(pairs: Iterable[tuple[Found, Found]], classifies: bool = False) -> float:
     """From 0, where each picture's two results are the same, to 1, where they share nothing.
 
     Detections of one class are paired by overlap. A pair shares its lower score times its IoU, out of its
     higher score; a detection left alone shares none of its score. Only those with a confident score count.
+    Masks and fields take the IoU's place where they differ more. A classifier loses at least the share of
+    pictures whose top class changes.
     """
+    pairs = list(pairs)
     shared, total = np.sum([_shared_and_total(*pair) for pair in pairs], axis=0)
-    return float(1 - shared / total) if total else 0.0
+    loss = float(1 - shared / total) if total else 0.0
+    return max(loss, float(np.mean([_top_class_differs(*pair) for pair in pairs]))) if classifies else loss
+
+
+def _top_class_differs(reference: Found, other: Found) -> bool:
+    tied = reference.class_ids[reference.scores >= _TIE * reference.scores.max(initial=0)]
+    return len(tied) > 0 and not np.isin(other.class_ids[:1], tied).any()
 
 
 def _shared_and_total(first: Found, second: Found) -> tuple[float, float]:
@@ -46,7 +63,9 @@ def _shared_and_total(first: Found, second: Found) -> tuple[float, float]:
             if higher > CONFIDENT:
                 total += higher
                 shared += lower[row, column] * min(
-                    overlaps[row, column], _mask_overlap(first, row, second, column)
+                    overlaps[row, column],
+                    _mask_overlap(first, row, second, column),
+                    field_overlap(first, row, second, column),
                 )
     alone = np.concatenate([alone_first, alone_second])
     return shared, total + float(alone[alone > CONFIDENT].sum())

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from boxwright.manifest import Device, Limits
 from boxwright.pipeline import Found, open_pipeline
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import FIELDS, Thresholds
 from boxwright_client.detections import Detections
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.masks import Masks
@@ -29,7 +30,12 @@ class CheckSet:
 
     def detect(self, prepared: Prepared, doing: str | None = None, device: Device = "cpu") -> list[Found]:
         """One result for each image. `doing` labels a progress bar."""
-        thresholds = Thresholds(evaluation.SCORE_THRESHOLD if self.annotations else agreement.FAINTEST)
+        classifies = prepared.manifest.detector.classifies
+        if self.annotations and classifies:
+            raise BoxwrightError("a classifier is compared with FP32, not scored: leave out --annotations")
+        thresholds = (
+            Thresholds(evaluation.SCORE_THRESHOLD) if self.annotations else agreement.thresholds(classifies)
+        )
         paths = samples.progress(self.images, doing) if doing else self.images
         with cpu_inference.saved(prepared) as folder, open_pipeline(folder, device) as pipeline:
             return [pipeline.detect([path.read_bytes()], thresholds, masks=True)[0] for path in paths]
@@ -37,7 +43,7 @@ class CheckSet:
     def score(self, results: Sequence[Found], labels: Sequence[str]) -> evaluation.Scores:
         assert self.annotations is not None
         pairs = zip(self.images, results, strict=True)
-        detections = {self.ids[path]: _detections(found, labels) for path, found in pairs}
+        detections = {self.ids[path]: as_detections(found, labels) for path, found in pairs}
         return evaluation.score(self.annotations, detections, labels)
 
 
@@ -64,7 +70,8 @@ def open_checkset(
     return checkset
 
 
-def _detections(found: Found, labels: Sequence[str]) -> Detections:
+def as_detections(found: Found, labels: Sequence[str]) -> Detections:
     masks = None if found.masks is None else Masks(found.masks, found.image_size)
     names = [labels[class_id] for class_id in found.class_ids]
-    return Detections(found.boxes, found.scores, found.class_ids, names, found.image_size, masks)
+    fields: dict[str, Any] = {FIELDS[name].attribute: values for name, values in found.fields.items()}
+    return Detections(found.boxes, found.scores, found.class_ids, names, found.image_size, masks, **fields)

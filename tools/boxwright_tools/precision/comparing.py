@@ -56,8 +56,9 @@ def compare(
             continue
         results = _detect(prepared, checkset, row, _measure_engines(prepared, row))
         reference = reference or results
-        if any(map(agreement.confident_count, reference)):
-            row.agreement = 1 - agreement.disagreement(zip(reference, results, strict=True))
+        classifies = fp32.manifest.detector.classifies
+        if any(agreement.confident_count(found, classifies) for found in reference):
+            row.agreement = 1 - agreement.disagreement(zip(reference, results, strict=True), classifies)
         if checkset.annotations:
             row.ap, row.ap50 = checkset.score(results, fp32.manifest.detector.labels).box[:2]
     return rows

@@ -6,12 +6,12 @@ import numpy as np
 
 from boxwright.cpu.network import Arrays
 from boxwright.cpu.select import select
-from boxwright.manifest import CANDIDATES, Detector, Manifest
+from boxwright.fields import field_values
+from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, Detector, Manifest
 from boxwright.pictures import Pixels
 from boxwright.pipeline import Found
-from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.datasets.trial_photos import collage
+from boxwright_tools.datasets.trial_photos import PHOTO_FILES, collage, trial_photos
 from boxwright_tools.precision import agreement, cpu_inference, samples
 from boxwright_tools.precision.conversion import for_cpu
 from boxwright_tools.prepared import Prepared
@@ -24,28 +24,32 @@ _ADVICE = "--check-images DIR compares its detections with FP32's on your own pi
 
 
 def survey_pictures(manifest: Manifest) -> list[Pixels]:
-    """Our photos in one picture, then made-up ones that reach larger values."""
+    """Our photos, for a detector in one picture, then made-up ones that reach larger values."""
     model = manifest.model
     if not isinstance(model, Detector):
         return []
-    return [collage(), *samples.made_up_pictures(model.recipe.height, model.recipe.width)]
+    photos = trial_photos() if model.classifies else [collage()]
+    return [*photos, *samples.made_up_pictures(model.recipe.height, model.recipe.width)]
 
 
 def check_half(fp32: Prepared, half: Prepared, pictures: Sequence[Pixels], compare: bool) -> str:
     """Raises if FP16 overflows, or finds other objects in the photos. Returns what the check is worth."""
-    (reference,), (run,) = (cpu_inference.run_all(model, pictures[:1]) for model in (fp32, for_cpu(half)))
-    if names := _not_finite(run) - _not_finite(reference):
+    model = fp32.manifest.model
+    classifies = isinstance(model, Detector) and model.classifies
+    photos = pictures[: len(PHOTO_FILES) if classifies else 1]
+    references, runs = (list(cpu_inference.run_all(each, photos)) for each in (fp32, for_cpu(half)))
+    if names := _not_finite(runs) - _not_finite(references):
         raise BoxwrightError(
             f"in FP16, {min(names)!r} holds infinities or NaNs: use --precision fp32, or --keep-fp32 PATTERN"
         )
     little = "FP16 was only checked for overflow, which says little about accuracy"
     if not pictures:
         return little
-    before, after = (_found(each, fp32.manifest.detector) for each in (reference, run))
-    count = agreement.confident_count(before)
+    before, after = ([_found(run, fp32.manifest.detector) for run in each] for each in (references, runs))
+    count = sum(agreement.confident_count(found, classifies) for found in before)
     if not compare or count < _FEWEST_OBJECTS:
         return f"{little}; {_ADVICE}"
-    if (loss := agreement.disagreement([(before, after)])) > _BUDGET:
+    if (loss := agreement.disagreement(zip(before, after, strict=True), classifies)) > _BUDGET:
         raise BoxwrightError(
             f"in FP16 the model loses {loss:.2f} of agreement with FP32 on the trial photos, and the budget "
             f"is {_BUDGET}: use --precision fp32, or give --check-images DIR so that the sensitive layers "
@@ -57,15 +61,21 @@ def check_half(fp32: Prepared, half: Prepared, pictures: Sequence[Pixels], compa
     )
 
 
-def _not_finite(run: Arrays) -> set[str]:
+def _not_finite(runs: Sequence[Arrays]) -> set[str]:
     return {
-        name for name, values in run.items() if values.dtype.kind == "f" and not np.isfinite(values).all()
+        name
+        for run in runs
+        for name, values in run.items()
+        if values.dtype.kind == "f" and not np.isfinite(values).all()
     }
 
 
 def _found(run: Arrays, detector: Detector) -> Found:
     """In network pixels."""
     rows = run[CANDIDATES][0]
-    rows = rows[select(rows, Thresholds(agreement.FAINTEST), detector.nms)]
+    chosen = select(rows, agreement.thresholds(detector.classifies), detector.nms, detector.oriented_column)
+    kept = np.insert(rows[chosen], CANDIDATE_COLUMNS, chosen, axis=1)
     size = (detector.recipe.height, detector.recipe.width)
-    return Found(rows[:, :4], rows[:, 4], rows[:, 5].astype(np.int32), size)
+    found = Found(kept[:, :4], kept[:, 4], kept[:, 5].astype(np.int32), size)
+    found.fields = {field.output: values for field, values in field_values(kept, detector.fields)}
+    return found

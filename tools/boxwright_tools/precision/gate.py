@@ -14,7 +14,7 @@ from boxwright_tools.prepared import Prepared
 _AP_BUDGETS = (0.003, 0.01)
 _AGREEMENT_BUDGETS = (0.03, 0.15)
 
-_FEWEST_DETECTIONS = 10
+FEWEST_DETECTIONS = 10
 _LEAST_AP = 0.02
 _TRIAL_IMAGES = 8
 
@@ -24,7 +24,8 @@ class Gate:
 
     def __init__(self, fp32: Prepared, checkset: CheckSet, options: PrecisionOptions) -> None:
         self._checkset = checkset
-        self._labels = fp32.manifest.detector.labels
+        detector = fp32.manifest.detector
+        self._labels, self._task, self._classifies = detector.labels, detector.task, detector.classifies
         self.measure = "AP" if checkset.annotations else "agreement with FP32"
         default = (_AP_BUDGETS if checkset.annotations else _AGREEMENT_BUDGETS)[options.quantises]
         self.budget = default if options.max_loss is None else options.max_loss
@@ -33,10 +34,10 @@ class Gate:
         self._require_findings()
 
     def loss(self, candidate: Prepared, doing: str) -> float:
-        """With masks, the worse of the boxes' loss and the masks'."""
+        """The worst of the losses of boxes, masks, keypoints and oriented boxes."""
         results = self._checkset.detect(candidate, doing)
         if not self._checkset.annotations:
-            return agreement.disagreement(zip(self._reference, results, strict=True))
+            return agreement.disagreement(zip(self._reference, results, strict=True), self._classifies)
         return max(
             before - after for before, after in zip(self._reference_aps, self._aps(results), strict=True)
         )
@@ -44,23 +45,34 @@ class Gate:
     def quick_loss(self, candidate: Prepared) -> float:
         """Disagreement on a few images that have something in them: enough to rank layers."""
         pairs = zip(self._checkset.images, self._reference, strict=True)
-        busy = sampling.spread([pair for pair in pairs if agreement.confident_count(pair[1])], _TRIAL_IMAGES)
+        busy = sampling.spread([pair for pair in pairs if self._count(pair[1])], _TRIAL_IMAGES)
         results = CheckSet([path for path, _ in busy]).detect(candidate)
-        return agreement.disagreement(zip((found for _, found in busy), results, strict=True))
+        return agreement.disagreement(
+            zip((found for _, found in busy), results, strict=True), self._classifies
+        )
 
     def describe(self, loss: float) -> str:
         images = len(self._checkset.images)
         return f"loses {loss:.4f} of {self.measure} on {images} images, and the budget is {self.budget:g}"
 
     def _aps(self, results: Sequence[Found]) -> list[float]:
-        return [kind.ap for kind in self._checkset.score(results, self._labels) if kind]
+        scores = self._checkset.score(results, self._labels)
+        if not {"pose": scores.keypoints, "oriented": scores.oriented}.get(self._task, scores.box):
+            raise BoxwrightError(
+                f"these annotations have only boxes, which is too little for the task {self._task}: "
+                "leave out --annotations to compare it with FP32"
+            )
+        return [kind.ap for kind in scores if kind]
+
+    def _count(self, found: Found) -> int:
+        return agreement.confident_count(found, self._classifies)
 
     def _require_findings(self) -> None:
-        count = sum(map(agreement.confident_count, self._reference))
-        if count < _FEWEST_DETECTIONS:
+        count = sum(map(self._count, self._reference))
+        if count < FEWEST_DETECTIONS:
             raise BoxwrightError(
                 f"in FP32 the model finds only {count} objects in these {len(self._reference)} images, "
-                f"so a check on them proves nothing: give images with at least {_FEWEST_DETECTIONS}"
+                f"so a check on them proves nothing: give images with at least {FEWEST_DETECTIONS}"
             )
         if self._reference_aps and self._reference_aps[0] < _LEAST_AP:
             raise BoxwrightError(

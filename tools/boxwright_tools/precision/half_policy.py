@@ -2,7 +2,7 @@
 
 FP16 starts at the uint8 pixels and at every layer, and spreads to whatever reads it. It stops at nodes that
 could overflow, and behind the last layers, where boxes are decoded: FP16 counts a coordinate past 1024 in
-whole pixels. There, only scores and nodes that lose nothing go on in FP16.
+whole pixels. There, only scores and nodes that lose nothing go on in FP16. An angle's sigmoid is no score.
 """
 
 import math
@@ -74,6 +74,7 @@ def choose_half(
     layers = {layer.name for layer in layers_of(model)}
     feeding_layers = _feeding_layers(model, types, layers, half_ports)
     half_tensors = {value.name for value in model.graph.input if value.name in half_ports}
+    angles = _feeding_angles(model)
     chosen = set()
     for node in model.graph.node:
         if node.name in keep_fp32 or varying.isdisjoint(node.input) or not _convertible(node, types, opset):
@@ -88,7 +89,7 @@ def choose_half(
             guarded = node.op_type == "Div" and node.input[1] in varying and node.input[1] not in half_tensors
             half = not guarded and not half_tensors.isdisjoint(floats)
         else:
-            half = bool(floats) and half_tensors.issuperset(floats) and _spares_boxes(node, survey)
+            half = bool(floats) and half_tensors.issuperset(floats) and _spares_boxes(node, survey, angles)
         if half:
             chosen.add(node.name)
             half_tensors.update(node.output)
@@ -124,9 +125,19 @@ def _convertible(node: onnx.NodeProto, types: Mapping[str, int], opset: int) -> 
     return node.op_type == "Cast" or (bool(operands) and operands[0] and not editing.attribute(node, "dtype"))
 
 
-def _spares_boxes(node: onnx.NodeProto, survey: Survey) -> bool:
+def _feeding_angles(model: onnx.ModelProto) -> set[str]:
+    """The tensors behind the last layers from which a sine or a cosine is computed."""
+    needed: set[str] = set()
+    for node in reversed(model.graph.node):
+        feeds = node.op_type not in (*LAYER_OPERATORS, "Shape") and not needed.isdisjoint(node.output)
+        if feeds or node.op_type in ("Sin", "Cos"):
+            needed.update(node.input)
+    return needed
+
+
+def _spares_boxes(node: onnx.NodeProto, survey: Survey, angles: Collection[str]) -> bool:
     if node.op_type in ("Sigmoid", "Mul"):  # the product is that of objectness and class scores
-        seen = survey.get(node.output[0])
+        seen = None if node.output[0] in angles else survey.get(node.output[0])
         return seen is not None and seen.peak <= 1 and math.prod(seen.shape) >= _MANY_SCORES
     return node.op_type in _LOSSLESS
 
