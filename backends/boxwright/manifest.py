@@ -162,6 +162,9 @@ class SecondStage(_Record, frozen=True, kw_only=True):
 
     classifier: "Detector"
     class_ids: tuple[int, ...] | None = None  # the detector's classes that it looks at; None is all
+    # The classifier's own, for people and for `build`.
+    precision: Precision = "fp32"
+    provenance: "Provenance | None" = None
 
 
 _SECOND_STAGE_FIELDS = (Field(output=contract.DET_SECOND_CLASSES), Field(output=contract.DET_SECOND_SCORES))

@@ -12,11 +12,14 @@ from boxwright.cpu.onnx_session import open_session
 from boxwright.cuda import engines
 from boxwright.cuda.engines.tensorrt_api import load_tensorrt
 from boxwright.manifest import BuilderOptions
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import DET_SECOND_SCORES, Thresholds
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.building.from_source import prepare_stages
+from boxwright_tools.building.second_stage import SecondStageOptions
 from boxwright_tools.maskrcnn import prepare_checkpoint
 from boxwright_tools.maskrcnn.weights import read_weights
 from tests.maskrcnn.models import PICTURE, assert_same, detect, enlivened, small_v2, torchvision_answer
+from tests.support.task_exports import classifier_export
 
 
 @pytest.fixture
@@ -32,6 +35,19 @@ def test_v1_gives_torchvisions_detections(model, prepare, tmp_path):
     prepared = prepare(model.state_dict())
     assert prepared.manifest.detector.labels == ("background", "ellipse", "rectangle", "triangle")
     assert_same(*detect(prepared, tmp_path), torchvision_answer(model))
+
+
+def test_a_second_stage_leaves_its_boxes_and_masks_alone(model, options, tmp_path):
+    torch.save(model.state_dict(), tmp_path / "model.pth")
+    onnx.save(classifier_export(), tmp_path / "colours.onnx")
+    second = SecondStageOptions(str(tmp_path / "colours.onnx"))
+
+    (found,) = detect(prepare_stages(str(tmp_path / "model.pth"), options, second), tmp_path)
+
+    assert_same(found, torchvision_answer(model))
+    has_pixels = (found.boxes[:, 2:] - found.boxes[:, :2] >= 1).all(axis=1)
+    assert has_pixels.any()
+    assert (found.fields[DET_SECOND_SCORES] >= 1 / 3).tolist() == has_pixels.tolist()
 
 
 def test_v2_with_91_classes_gives_torchvisions_detections(prepare, tmp_path):

@@ -15,6 +15,7 @@ from boxwright.cuda.engines import tensorrt_api
 from boxwright.manifest import BuilderOptions, Device, Layout, Manifest, Serving, Stage
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import repository, sources, tensors
+from boxwright_tools.building.second_stage import SecondStageOptions, with_second_stage
 from boxwright_tools.console import log
 from boxwright_tools.precision import PrecisionOptions, apply_options
 from boxwright_tools.prepared import Prepared
@@ -26,6 +27,7 @@ class BuildOptions:
     """Whatever is None or empty takes its default."""
 
     source: SourceOptions = field(default_factory=SourceOptions)
+    second_stage: SecondStageOptions | None = None
     layout: Layout | None = None
     device: Device | Literal["auto"] = "auto"
     target: Literal["server", "jetson"] = "server"
@@ -58,12 +60,20 @@ def build_model(source: str, name: str, repo: Path, options: BuildOptions) -> Bu
     if options.builder.plugin_libraries:
         # A ready engine cannot be read without its plugins.
         tensorrt_api.load_plugins(options.builder.plugin_libraries)
-    prepared = sources.prepare(source, replace(options.source, trial_images=options.precision.calibration))
+    source_options = replace(options.source, trial_images=options.precision.calibration)
+    prepared = prepare_stages(source, source_options, options.second_stage)
     serving = _serving(prepared, _choose_device(prepared, options), options)
     prepared = replace(prepared, manifest=structs.replace(prepared.manifest, serving=serving))
     precision = replace(options.precision, skip_photos=options.source.skip_checks)
     prepared = apply_options(tensors.with_shape_ranges(prepared), precision, options.builder)
     return Built(repository.publish(repo, name, prepared), prepared.manifest)
+
+
+def prepare_stages(source: str, options: SourceOptions, second: SecondStageOptions | None) -> Prepared:
+    if second is None:
+        return sources.prepare(source, options)
+    second.check(options)
+    return with_second_stage(sources.prepare(source, options), second, options)
 
 
 def default_name(source: str) -> str:

@@ -9,7 +9,8 @@ from boxwright.cuda.engines import tensorrt_api
 from boxwright.manifest import BuilderOptions
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import families, tensors
-from boxwright_tools.building.from_source import tensorrt_problems
+from boxwright_tools.building.from_source import prepare_stages, tensorrt_problems
+from boxwright_tools.building.second_stage import SecondStageOptions
 from boxwright_tools.building.summary import (
     describe_batching,
     describe_findings,
@@ -25,21 +26,23 @@ from boxwright_tools.prepared.source_options import SourceOptions
 from boxwright_tools.sources import kinds
 
 
-def inspect_source(source: str, options: SourceOptions) -> Iterator[str]:
+def inspect_source(
+    source: str, options: SourceOptions, second: SecondStageOptions | None = None
+) -> Iterator[str]:
     """Lines to print. Where `build` would stop, its error is raised after the lines that could be had."""
     kind = kinds.kind_of(source)
-    if kind == "engine":
+    if kind == "engine" and not second:
         yield from tensors.describe_engine(Path(source))
         return
-    if kind != "checkpoint":
+    if kind not in ("checkpoint", "engine"):
         model = load_onnx(kinds.model_file(source, options))
         yield from _describe_graph(model)
-        if not kinds.is_maskrcnn(model, options):
+        if not second and not kinds.is_maskrcnn(model, options):
             yield from _describe_family(
                 families.identify(model, options, kinds.companion_folder(source)), options
             )
             return
-    prepared = kinds.prepare(source, options)
+    prepared = prepare_stages(source, options, second)
     yield from describe_model(prepared.manifest)
     yield from _describe_tensorrt("as a detector", list(prepared.graphs.values()))
 
@@ -70,7 +73,8 @@ def _describe_family(found: families.Identified, options: SourceOptions) -> Iter
     if head.multi_label:
         yield line("a box", "can have several labels")
     yield describe_batching(batched)
-    yield from _describe_tensorrt("as a detector", [model])
+    role = "classifier" if found.export.task.name == "classify" else "detector"
+    yield from _describe_tensorrt(f"as a {role}", [model])
 
 
 def _tensor(value: onnx.ValueInfoProto) -> str:

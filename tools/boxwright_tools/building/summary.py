@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from boxwright.manifest import Detector, Field, Graph, Manifest, Plan, Recipe
+from boxwright.manifest import Detector, Field, Graph, Manifest, Plan, Precision, Recipe
 from boxwright_client import contract
 
 _LABELS_SHOWN = 4
@@ -13,14 +13,34 @@ def describe_model(manifest: Manifest) -> list[str]:
     if not isinstance(model, Detector):
         sides = (("input", model.inputs), ("output", model.outputs))
         return [line(side, f"{s.name} {s.dtype} {list(s.shape)}") for side, specs in sides for s in specs]
-    batched = all(step.batched for step in model.network if isinstance(step, Graph | Plan))
     return [
         line("family", manifest.provenance.family),
         *describe_recipe(model.recipe),
         line("labels", describe_labels(model.labels)),
         describe_findings(model.task, model.fields, model.nms),
-        describe_batching(batched),
+        describe_batching(_is_batched(model)),
+        *_describe_second_stage(model, manifest.precision),
     ]
+
+
+def _describe_second_stage(detector: Detector, precision: Precision) -> list[str]:
+    if (stage := detector.second_stage) is None:
+        return []
+    classifier = stage.classifier
+    wanted = [detector.labels[class_id] for class_id in stage.class_ids or ()]
+    source = stage.provenance.source if stage.provenance else "a classifier"
+    source += f" in {stage.precision}" * (stage.precision != precision)
+    details = [
+        *describe_recipe(classifier.recipe),
+        line("labels", describe_labels(classifier.labels)),
+        describe_batching(_is_batched(classifier)),
+    ]
+    boxes = f"the boxes of these labels: {describe_labels(wanted)}" if wanted else "every box"
+    return [line("then", f"{source}, on {boxes}"), *(line("", detail) for detail in details)]
+
+
+def _is_batched(model: Detector) -> bool:
+    return all(step.batched for step in model.network if isinstance(step, Graph | Plan))
 
 
 def describe_findings(task: contract.Task, fields: Sequence[Field], nms: bool) -> str:

@@ -72,12 +72,20 @@ def multiplications(layer: onnx.NodeProto, survey: Survey) -> int:
     return math.prod(result) * source[0 if editing.attribute(layer, "transA") else -1]
 
 
+def _fits(node: onnx.NodeProto, pattern: str) -> bool:
+    return node.name == pattern or fnmatchcase(node.name, pattern)
+
+
+def matches_any(pattern: str, graphs: Iterable[onnx.ModelProto]) -> bool:
+    return any(_fits(node, pattern) for graph in graphs for node in graph.graph.node)
+
+
 def matching(patterns: Iterable[str], graphs: Iterable[onnx.ModelProto], flag: str) -> frozenset[str]:
     """The names of the nodes that match. A pattern that matches none is a mistake."""
     nodes = [node for graph in graphs for node in graph.graph.node]
     found: set[str] = set()
     for pattern in patterns:
-        names = {node.name for node in nodes if node.name == pattern or fnmatchcase(node.name, pattern)}
+        names = {node.name for node in nodes if _fits(node, pattern)}
         if not names:
             example = next((node.name for node in nodes if node.op_type in LAYER_OPERATORS), nodes[0].name)
             raise BoxwrightError(f"{flag} {pattern!r} matches no layer; their names are like {example!r}")

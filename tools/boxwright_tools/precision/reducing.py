@@ -5,19 +5,21 @@ from pathlib import Path
 
 import msgspec
 
-from boxwright.manifest import BuilderOptions, Detector, Limits, Precision
+from boxwright.manifest import BuilderOptions, Detector, Limits, Precision, SecondStage
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.datasets import sampling
 from boxwright_tools.datasets.image_files import list_images
 from boxwright_tools.precision.checkset import open_checkset
 from boxwright_tools.precision.conversion import Conversion
+from boxwright_tools.precision.crops import on_crops
 from boxwright_tools.precision.default_check import check_half, survey_pictures
 from boxwright_tools.precision.gate import Gate
+from boxwright_tools.precision.layers import matches_any
 from boxwright_tools.precision.mixed_precision import within_budget
 from boxwright_tools.precision.options import PrecisionOptions
 from boxwright_tools.precision.readiness import check_ready, check_request
-from boxwright_tools.prepared import Prepared
+from boxwright_tools.prepared import Prepared, stages
 
 _FEWEST_CALIBRATION_IMAGES = 8
 _SURVEY_IMAGES = 4
@@ -38,12 +40,13 @@ def apply_options(prepared: Prepared, options: PrecisionOptions, builder: Builde
 def reduce_precision(prepared: Prepared, options: PrecisionOptions) -> Prepared:
     """The model in the precision asked for, or an error if that is not accurate enough. Reports on stderr."""
     manifest = prepared.manifest
+    if isinstance(manifest.model, Detector) and manifest.model.second_stage:
+        return _reduce_both(prepared, manifest.model.second_stage, options)
     options = replace(options, precision=options.precision or _default_precision(prepared))
     assert options.precision is not None
     if options.precision == manifest.precision:
         unused = replace(options, calibration=None) if prepared.checked else options
-        if flags := unused.given_flags():
-            raise BoxwrightError(f"{flags[0]} has no effect, as this model stays in {manifest.precision}")
+        _refuse_unused(unused, manifest.precision)
         return prepared
     _require_reducible(prepared, options)
     options.check()
@@ -51,6 +54,43 @@ def reduce_precision(prepared: Prepared, options: PrecisionOptions) -> Prepared:
         _gated(prepared, options, options.images) if options.images else _without_images(prepared, options)
     )
     return replace(reduced, manifest=msgspec.structs.replace(manifest, precision=options.precision))
+
+
+def _reduce_both(both: Prepared, stage: SecondStage, options: PrecisionOptions) -> Prepared:
+    """Each network by itself, so that each is held to its own budget."""
+    detector, classifier = stages.apart(both)
+    reduced = reduce_precision(detector, _with_own_patterns(options, detector, classifier))
+    precision = options.precision or _default_precision(classifier)
+    options = _with_own_patterns(replace(options, precision=precision), classifier, detector)
+    try:
+        if precision == classifier.manifest.precision:
+            # The images were of use to the detector, but a pattern for these layers is of none.
+            _refuse_unused(
+                PrecisionOptions(keep_fp32=options.keep_fp32, keep_fp16=options.keep_fp16), precision
+            )
+        else:
+            _require_reducible(classifier, options)
+            log.print("the second stage:")
+            with on_crops(options, detector, stage.class_ids) as with_crops:
+                classifier = reduce_precision(classifier, with_crops)
+    except BoxwrightError as error:
+        raise BoxwrightError(f"the second stage: {error}") from error
+    return stages.joined(reduced, classifier, stage.class_ids)
+
+
+def _with_own_patterns(options: PrecisionOptions, own: Prepared, other: Prepared) -> PrecisionOptions:
+    """Without those that are for the other network. One that is for neither stays, to be refused."""
+
+    def kept(patterns: tuple[str, ...]) -> tuple[str, ...]:
+        ours, theirs = own.graphs.values(), other.graphs.values()
+        return tuple(each for each in patterns if matches_any(each, ours) or not matches_any(each, theirs))
+
+    return replace(options, keep_fp32=kept(options.keep_fp32), keep_fp16=kept(options.keep_fp16))
+
+
+def _refuse_unused(options: PrecisionOptions, precision: Precision) -> None:
+    if flags := options.given_flags():
+        raise BoxwrightError(f"{flags[0]} has no effect, as this model stays in {precision}")
 
 
 def _default_precision(prepared: Prepared) -> Precision:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from boxwright_tools.cli import precision_flags, source_flags
+from boxwright_tools.cli import precision_flags, second_stage_flags, source_flags
 from boxwright_tools.cli.server_flags import DEFAULT_REPO, DeviceName
 from boxwright_tools.console import out
 
@@ -75,6 +75,9 @@ def command(
     mean: source_flags.Mean = None,
     std: source_flags.Std = None,
     mask_rule: source_flags.MaskRule = None,
+    then: second_stage_flags.Then = None,
+    then_for: second_stage_flags.ThenFor = None,
+    then_labels: second_stage_flags.ThenLabels = None,
     precision: precision_flags.PrecisionFlag = None,
     calibration: precision_flags.Calibration = None,
     calibration_method: precision_flags.CalibrationMethod = precision_flags.DEFAULT_METHOD,
@@ -124,6 +127,7 @@ def command(
             mean=mean,
             std=std,
         ),
+        second_stage=second_stage_flags.second_stage_options(then, then_for, then_labels),
         layout=layout.value if layout else None,
         device=device.value,
         target=target.value,

@@ -1,4 +1,4 @@
-from boxwright_tools.cli import source_flags
+from boxwright_tools.cli import second_stage_flags, source_flags
 from boxwright_tools.console import out
 
 
@@ -10,6 +10,9 @@ def command(
     keypoints: source_flags.Keypoints = None,
     oriented: source_flags.Oriented = False,
     skip_checks: source_flags.SkipChecks = False,
+    then: second_stage_flags.Then = None,
+    then_for: second_stage_flags.ThenFor = None,
+    then_labels: second_stage_flags.ThenLabels = None,
 ) -> None:
     """Show a model's tensors, its family and recipe, and anything that TensorRT cannot build."""
     from boxwright_tools.building.inspection import inspect_source
@@ -17,5 +20,6 @@ def command(
     options = source_flags.source_options(
         family, size, labels, skip_checks=skip_checks, keypoints=keypoints, oriented=oriented
     )
-    for line in inspect_source(source, options):
+    second = second_stage_flags.second_stage_options(then, then_for, then_labels)
+    for line in inspect_source(source, options, second):
         out.print(line)
