@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from boxwright.manifest import Manifest
 from boxwright.sizing import with_one_lane
-from boxwright.video_codec import VideoCodec
 from boxwright.workspace import Workspace
 from boxwright_client.video.protocol import VideoParameters
+
+if TYPE_CHECKING:
+    from boxwright.video_codec import VideoCodec
 
 
 def open_lanes(manifest: Manifest, folder: Path, gpu_index: int = 0) -> Iterator[Workspace]:
@@ -25,8 +28,12 @@ def open_workspace(manifest: Manifest, folder: Path, gpu_index: int = 0) -> Work
     return next(open_lanes(with_one_lane(manifest), folder, gpu_index))
 
 
-def open_video_codec(manifest: Manifest, gpu_index: int, parameters: VideoParameters) -> VideoCodec:
-    from boxwright.cpu.video import SoftwareCodec, say_why_in_software
+def open_video_codec(manifest: Manifest, gpu_index: int, parameters: VideoParameters) -> "VideoCodec":
+    if manifest.serving.device == "gpu":
+        from boxwright.cuda.decoding.nvdec import GpuCodec
+
+        return GpuCodec(parameters, manifest.serving.limits, gpu_index)
+    from boxwright.video_codec import SoftwareCodec, say_why_in_software
 
     say_why_in_software("the model is served on the CPU")
     return SoftwareCodec(parameters, manifest.serving.limits)

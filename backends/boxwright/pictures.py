@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -27,20 +28,50 @@ _DAMAGED = "it is truncated, corrupt or a rare variant of its format"
 _DEFAULT_LIMITS = Limits()
 
 
-class Picture(NamedTuple):
-    """An encoded file or an RGB frame that is within the limits."""
+@dataclass(eq=False)
+class DeviceFrame:
+    """A video's frame in a GPU's memory, as NV12 or P010 with no padding. That memory is freed with it."""
 
-    content: bytes | memoryview | Pixels
-    pixel_count: int
+    pointer: int
+    stored_height: int
+    stored_width: int
+    sample_bytes: int
+    matrix: int  # its number in ITU-T H.273
+    full_range: bool
+    rotation: int = 0  # that makes it upright, in degrees anticlockwise
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        sides = self.stored_height, self.stored_width
+        return sides[::-1] if self.rotation % 180 else sides
+
+    @property
+    def nbytes(self) -> int:
+        return self.stored_height * self.stored_width * 3 // 2 * self.sample_bytes
+
+
+_FRAMES = (np.ndarray, DeviceFrame)
+
+
+class Picture(NamedTuple):
+    """An encoded file or a frame that is within the limits."""
+
+    content: bytes | memoryview | Pixels | DeviceFrame
+    pixel_count: int  # 0 for a `DeviceFrame`, which takes no memory to decode
     is_plain_jpeg: bool = False
     # Set for JPEG and WebP, whose EXIF orientation OpenCV finds in some versions and files only.
     orientation: int | None = None
     jpeg_layout: jpeg.JpegLayout | None = None
 
     @property
+    def host_content(self) -> bytes | memoryview | Pixels:
+        assert not isinstance(self.content, DeviceFrame)
+        return self.content
+
+    @property
     def size(self) -> tuple[int, int] | None:
         """The upright height and width, where they are known without decoding."""
-        if isinstance(self.content, np.ndarray):
+        if isinstance(self.content, _FRAMES):
             return self.content.shape[0], self.content.shape[1]
         if self.jpeg_layout is None or self.orientation is None:
             return None
@@ -92,7 +123,7 @@ def _open_other_format(data: bytes) -> Image.Image:
 
 def stored_size(picture: Picture) -> tuple[int, int]:
     """The height and width in its header, which its orientation may yet swap."""
-    if isinstance(picture.content, np.ndarray):
+    if isinstance(picture.content, _FRAMES):
         return picture.content.shape[0], picture.content.shape[1]
     if picture.jpeg_layout:
         return picture.jpeg_layout[:2]
@@ -111,6 +142,7 @@ def decode(picture: Picture) -> Pixels:
     """Upright RGB [H,W,3]. Alpha is dropped, and an animation gives its first frame."""
     if isinstance(picture.content, np.ndarray):
         return picture.content
+    assert not isinstance(picture.content, DeviceFrame)
     if heif.is_heif(picture.content):
         if (pixels := heif.decode_heif(picture.content)) is None:
             raise RefusalError("corrupt", f"the image cannot be decoded: {_DAMAGED}")

@@ -1,13 +1,25 @@
-"""What a device does to decode one video stream."""
+"""What decodes one video stream, and the decoder that every device has: FFmpeg's."""
 
+import errno
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import Any
 
+import av
+
+from boxwright.manifest import Limits
 from boxwright.pictures import Picture
+from boxwright.refusal import RefusalError
+from boxwright_client.video.decoding import Packet, RgbConverter, open_software_codec
+from boxwright_client.video.protocol import VideoParameters
 
-if TYPE_CHECKING:
-    from boxwright_client.video.decoding import Packet
+# 8K. A decoder holds up to 16 frames, so the limit for pictures is too generous.
+_MOST_PIXELS = 8192 * 4320
+# FFmpeg counts the margins of its buffers too, so its own guard is looser than the limit.
+_GUARD_FACTOR, _GUARD_MARGIN = 2, 1 << 16
+_GUARD_ERRORS = (errno.EINVAL, errno.ERANGE)
 
 
 class VideoCodec(ABC):
@@ -22,3 +34,43 @@ class VideoCodec(ABC):
     @abstractmethod
     def picture(self, frame: Any, rotation: int) -> Picture:
         """One of its frames, turned upright. The picture lasts as long as it is kept."""
+
+
+class SoftwareCodec(VideoCodec):
+    def __init__(self, parameters: VideoParameters, limits: Limits) -> None:
+        self._most_pixels = min(limits.max_image_pixels, _MOST_PIXELS)
+        self.context = open_software_codec(parameters, _GUARD_FACTOR * self._most_pixels + _GUARD_MARGIN)
+        self._converter = RgbConverter()
+        self._has_decoded = False
+
+    def decode(self, packet: "Packet | None", /) -> Sequence[av.VideoFrame]:
+        try:
+            frames = self.context.decode(packet)
+        except av.FFmpegError as error:
+            self._check_size(self.context.width, self.context.height)
+            # So the guard shows itself in the decoders that keep no size when it stops them.
+            if error.errno in _GUARD_ERRORS and not (self._has_decoded or self.context.width):
+                raise self._refusal("too large, or their header is damaged") from None
+            raise
+        self._check_size(self.context.width, self.context.height)
+        for frame in frames:
+            self._check_size(frame.width, frame.height)
+        self._has_decoded = True
+        return frames
+
+    def picture(self, frame: Any, rotation: int) -> Picture:
+        return Picture(self._converter.upright(frame, rotation), frame.width * frame.height)
+
+    def _check_size(self, width: int, height: int) -> None:
+        if width * height > self._most_pixels:
+            raise self._refusal(f"{width}x{height} pixels")
+
+    def _refusal(self, size: str) -> RefusalError:
+        limit = f"{self._most_pixels / 1e6:g} megapixels"
+        return RefusalError("too_large", f"its frames are {size}, and the limit is {limit}")
+
+
+@cache
+def say_why_in_software(reason: str) -> None:
+    """Once for each reason."""
+    print(f"boxwright: video is decoded in software, since {reason}", file=sys.stderr, flush=True)

@@ -80,6 +80,11 @@ def frames_of(path):
             yield np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), frame.rotation // 90))
 
 
+def packets_of(path):
+    with av.open(str(path)) as container:
+        return [(bytes(each), each.pts, each.is_keyframe) for each in container.demux(video=0) if each.size]
+
+
 def damage_packet(path, number):
     """Overwrites most of that packet of an MP4 file."""
     with av.open(str(path)) as container:

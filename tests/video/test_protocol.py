@@ -4,7 +4,6 @@ import itertools
 import sys
 from contextlib import contextmanager
 
-import av
 import numpy as np
 import pytest
 import tritonclient.grpc
@@ -15,16 +14,11 @@ from boxwright_client import InvalidInputError, ServerUnavailableError
 from tests.support.programs import CHECKOUT, run
 from tests.support.server import arrays
 from tests.support.waiting import wait_until
-from tests.video.clips import box_of, numbered, write_clip
+from tests.video.clips import box_of, numbered, packets_of, write_clip
 from tests.video.test_files import assert_as_pictures
 from tests.video.watching import metric
 
 _SEQUENCES = itertools.count(1)
-
-
-def packets_of(path):
-    with av.open(str(path)) as container:
-        return [(bytes(each), each.pts, each.is_keyframe) for each in container.demux(video=0) if each.size]
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,10 @@ class Stream:
         self.handle = int(call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
         self._done: Any = None
 
+    @property
+    def context(self) -> int:
+        return int(self._context)
+
     def activate(self) -> None:
         """Make this GPU the calling thread's."""
         call(cu.cuCtxSetCurrent, self._context)

@@ -16,7 +16,7 @@ from boxwright.cuda.driver import cu
 from boxwright.cuda.engines.network import CudaNetwork, Engines
 from boxwright.cuda.footprint import load_within_memory
 from boxwright.cuda.kernels.compiler import compile_source
-from boxwright.cuda.kernels.letterbox import NO_PICTURE, Letterbox, Source, source_of
+from boxwright.cuda.kernels.letterbox import NO_PICTURE, FrameSource, Letterbox, Source, source_of
 from boxwright.cuda.kernels.masks import MaskEncoder
 from boxwright.cuda.kernels.select import FinalSelect, Suppressor
 from boxwright.cuda.memory import DevicePicture
@@ -25,11 +25,11 @@ from boxwright.cuda.stage_clock import StageClock
 from boxwright.cuda.stream import Stream
 from boxwright.geometry import Placement, place
 from boxwright.manifest import CANDIDATES, PIXELS, Manifest
-from boxwright.pictures import Picture, within_budget
+from boxwright.pictures import DeviceFrame, Picture, within_budget
 from boxwright.refusal import RefusalError
 from boxwright.selection import Selection
 from boxwright.usage import Usage
-from boxwright.workspace import Kept, Region, Workspace
+from boxwright.workspace import Kept, Region, Workspace, whole
 from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
 
@@ -87,12 +87,15 @@ class CudaWorkspace(Workspace):
         for run in within_budget(pictures, budget, _ENOUGH_DECODED_BYTES, self._decoder.engines):
             if run.start:
                 self._finish(len(pictures))  # the last run's pictures are about to be overwritten
-            sources = []
+            sources: list[Source | FrameSource] = []
             for decoded in self.decode(pictures[run]):
                 if isinstance(decoded, DevicePicture):
                     placement = place(self.detector.recipe, decoded.height, decoded.width)
                     sources.append(Source(decoded.pointer, decoded.width, placement))
                     outcomes.append(placement)
+                elif isinstance(decoded, DeviceFrame):
+                    sources.append(source_of(whole(decoded), self.detector.recipe))
+                    outcomes.append(sources[-1].placement)
                 else:
                     sources.append(NO_PICTURE)
                     outcomes.append(decoded)
@@ -100,7 +103,7 @@ class CudaWorkspace(Workspace):
             self._letterbox.run(sources, run.start)
         return outcomes
 
-    def decode(self, pictures: Sequence[Picture]) -> list[DevicePicture | RefusalError]:
+    def decode(self, pictures: Sequence[Picture]) -> list[DevicePicture | DeviceFrame | RefusalError]:
         self.stream.activate()
         self._most_pixels_lately = max(self._most_pixels_lately, *[each.pixel_count for each in pictures])
         self._clock.begin("decode")

@@ -40,8 +40,8 @@ class PictureWriter:
     def write(self, jobs: Sequence[Job], pictures: Sequence[Picture]) -> None:
         """Give each job its picture."""
         contents = [
-            np.ascontiguousarray(each.content).data if isinstance(each.content, np.ndarray) else each.content
-            for each in pictures
+            np.ascontiguousarray(each).data if isinstance(each, np.ndarray) else each
+            for each in [picture.host_content for picture in pictures]
         ]
         nbytes = sum(1 + memoryview(content).nbytes for content in contents)
         first = self._find_room(nbytes)

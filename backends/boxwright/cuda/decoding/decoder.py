@@ -16,7 +16,7 @@ from boxwright.cuda.decoding.hybrid_jpeg import HybridJpeg
 from boxwright.cuda.memory import DevicePicture, GrowingBuffers
 from boxwright.cuda.stream import Stream
 from boxwright.manifest import Limits
-from boxwright.pictures import Picture, admit, decode_or_refuse
+from boxwright.pictures import DeviceFrame, Picture, admit, decode_or_refuse
 from boxwright.refusal import RefusalError
 from boxwright.sizing import cores
 from boxwright.usage import Usage
@@ -36,10 +36,16 @@ class Decoder:
         self._buffers = GrowingBuffers(retained_bytes)
         self._warm_up(max_batch)
 
-    def decode(self, pictures: Sequence[Picture], usage: Usage) -> list[DevicePicture | RefusalError]:
+    def decode(
+        self, pictures: Sequence[Picture], usage: Usage
+    ) -> list[DevicePicture | DeviceFrame | RefusalError]:
         """The pictures are valid until the next call, and the stream must be idle by then."""
         plain = {index: picture for index, picture in enumerate(pictures) if picture.is_plain_jpeg}
-        results: dict[int, DevicePicture | RefusalError] = {}
+        results: dict[int, DevicePicture | DeviceFrame | RefusalError] = {
+            index: picture.content
+            for index, picture in enumerate(pictures)
+            if isinstance(picture.content, DeviceFrame)
+        }
         try:
             results.update((self._hybrid or self._hardware).decode(plain))
         except HardwareJpegError:
@@ -50,7 +56,9 @@ class Decoder:
         return [results[index] for index in range(len(pictures))]
 
     def only_queues(self, pictures: Sequence[Picture]) -> bool:
-        return all(map(self._hardware.has_precedent, pictures))
+        return all(
+            isinstance(each.content, DeviceFrame) or self._hardware.has_precedent(each) for each in pictures
+        )
 
     def close(self) -> None:
         self._threads.shutdown()

@@ -130,7 +130,7 @@ class HardwareJpeg:
         if not (self.is_available and layout.orientation):
             return False
         nvjpeg, library, header = self._quick, self._library, self._header
-        address, nbytes = _address(picture.content), len(picture.content)
+        address, nbytes = _address(content := picture.host_content), len(content)
         unsupported, height, width = c_int(), c_uint(), c_uint()
         if (
             nvjpeg.nvjpegJpegStreamParseHeader(library, c_void_p(address), c_size_t(nbytes), header)

@@ -39,7 +39,7 @@ class HybridJpeg:
         """Those that it can. They are valid until the next call, and the stream must be idle by then."""
         self._images = []
         if pictures:
-            files = [np.frombuffer(picture.content, np.uint8) for picture in pictures.values()]
+            files = [np.frombuffer(picture.host_content, np.uint8) for picture in pictures.values()]
             self._images = self._decoder.decode(files, cuda_stream=self._stream.handle)
         decoded = {}
         for (slot, picture), image in zip(pictures.items(), self._images, strict=True):

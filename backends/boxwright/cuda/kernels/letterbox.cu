@@ -1,4 +1,5 @@
-// Resizes, then pads or crops, a batch of RGB pictures or regions of them. Reference: cpu/letterbox.py.
+// Resizes, then pads or crops, a batch of pictures or regions of them. Reference: cpu/letterbox.py.
+// A video's frames are read as they were decoded. Their reference is FFmpeg's conversion to RGB, and then that.
 
 struct Picture {
     const unsigned char* pixels;
@@ -8,6 +9,29 @@ struct Picture {
 
 struct Pictures {
     Picture at[64];
+};
+
+// On the scale of 8 bits.
+struct Conversion {
+    float black, luma_gain, red_by_v, green_by_u, green_by_v, blue_by_u;
+};
+
+// NV12 or P010: a plane of luma, then one with a pair of U and V for every four pixels.
+struct Frame {
+    const unsigned char* samples;
+    int slot, stored_height, stored_width, sample_bytes, rotation;
+    int region_top, region_left;  // in the upright picture
+    int source_height, source_width, height, width, top, left;
+    Conversion conversion;
+};
+
+struct Frames {
+    Frame at[32];
+};
+
+struct Rgb {
+    unsigned char at[3];
+    __device__ unsigned char operator[](int channel) const { return at[channel]; }
 };
 
 enum Interpolation { BILINEAR, BICUBIC, ANTIALIASED, ANTIALIASED_BICUBIC };
@@ -43,16 +67,38 @@ __device__ int position_of(const Taps& taps, int tap) { return min(max(taps.firs
 
 __device__ unsigned char to_byte(float value) { return (unsigned char)fminf(fmaxf(value + 0.5f, 0.0f), 255.0f); }
 
-template <int METHOD>
-__device__ void resample(const Picture& picture, int y, int x, unsigned char* out) {
+__device__ const unsigned char* pixel_at(const Picture& picture, int y, int x) {
+    return picture.pixels + (size_t)y * picture.row_pixels * 3 + (size_t)x * 3;
+}
+
+// P010 has its ten bits at the top of sixteen.
+__device__ float sample_at(const Frame& frame, size_t index) {
+    return frame.sample_bytes == 1 ? frame.samples[index] : ((const unsigned short*)frame.samples)[index] / 256.0f;
+}
+
+__device__ Rgb pixel_at(const Frame& frame, int y, int x) {
+    y += frame.region_top, x += frame.region_left;
+    const int last_row = frame.stored_height - 1, last_column = frame.stored_width - 1, turn = frame.rotation;
+    const int row = turn == 0 ? y : turn == 90 ? x : turn == 180 ? last_row - y : last_row - x;
+    const int column = turn == 0 ? x : turn == 90 ? last_column - y : turn == 180 ? last_column - x : y;
+    const size_t pair = (size_t)(frame.stored_height + row / 2) * frame.stored_width + column / 2 * 2;
+    const Conversion& by = frame.conversion;
+    const float luma = (sample_at(frame, (size_t)row * frame.stored_width + column) - by.black) * by.luma_gain;
+    const float u = sample_at(frame, pair) - 128, v = sample_at(frame, pair + 1) - 128;
+    return {{to_byte(luma + by.red_by_v * v), to_byte(luma + by.green_by_u * u + by.green_by_v * v),
+             to_byte(luma + by.blue_by_u * u)}};
+}
+
+template <int METHOD, class Source>
+__device__ void resample(const Source& picture, int y, int x, unsigned char* out) {
     const Taps rows = taps_for<METHOD>(y, picture.height, picture.source_height);
     const Taps columns = taps_for<METHOD>(x, picture.width, picture.source_width);
     float sums[3] = {0, 0, 0}, total = 0;
     for (int i = 0; i < rows.count; ++i) {
-        const unsigned char* row = picture.pixels + (size_t)position_of(rows, i) * picture.row_pixels * 3;
+        const int row = position_of(rows, i);
         const float row_weight = weight_of<METHOD>(rows, i);
         for (int j = 0; j < columns.count; ++j) {
-            const unsigned char* pixel = row + (size_t)position_of(columns, j) * 3;
+            const auto pixel = pixel_at(picture, row, position_of(columns, j));
             const float weight = row_weight * weight_of<METHOD>(columns, j);
             for (int c = 0; c < 3; ++c) sums[c] += weight * pixel[c];
             total += weight;
@@ -63,14 +109,15 @@ __device__ void resample(const Picture& picture, int y, int x, unsigned char* ou
 }
 
 // Pillow resizes the rows first, unless it stretches far, and stores bytes. That clips a cubic's overshoot at sharp edges.
-__device__ void resample_in_two_passes(const Picture& picture, int y, int x, unsigned char* out) {
+template <class Source>
+__device__ void resample_in_two_passes(const Source& picture, int y, int x, unsigned char* out) {
     const Taps rows = taps_for<ANTIALIASED_BICUBIC>(y, picture.height, picture.source_height);
     const Taps columns = taps_for<ANTIALIASED_BICUBIC>(x, picture.width, picture.source_width);
     float sums[3] = {0, 0, 0}, total = 0;
     for (int i = 0; i < rows.count; ++i) {
-        const unsigned char* pixel = picture.pixels + ((size_t)(rows.first + i) * picture.row_pixels + columns.first) * 3;
         float row_sums[3] = {0, 0, 0}, row_total = 0;
-        for (int j = 0; j < columns.count; ++j, pixel += 3) {
+        for (int j = 0; j < columns.count; ++j) {
+            const auto pixel = pixel_at(picture, rows.first + i, columns.first + j);
             const float weight = weight_of<ANTIALIASED_BICUBIC>(columns, j);
             for (int c = 0; c < 3; ++c) row_sums[c] += weight * pixel[c];
             row_total += weight;
@@ -82,18 +129,18 @@ __device__ void resample_in_two_passes(const Picture& picture, int y, int x, uns
     for (int c = 0; c < 3; ++c) out[c] = to_byte(sums[c] / total);
 }
 
-// Grid: (output pixels, pictures). `pad` is 0x00BBGGRR.
-extern "C" __global__ void letterbox(const Pictures pictures, unsigned char* canvases, int first_slot, int height,
-                                     int width, int method, int pad) {
+// `pad` is 0x00BBGGRR.
+template <class Source>
+__device__ void fill(const Source picture, unsigned char* canvases, int slot, int height, int width, int method,
+                     int pad) {
     const int index = blockIdx.x * blockDim.x + threadIdx.x;
     if (index >= height * width) return;
-    const Picture picture = pictures.at[blockIdx.y];
-    unsigned char* out = canvases + ((size_t)(first_slot + blockIdx.y) * height * width + index) * 3;
+    unsigned char* out = canvases + ((size_t)slot * height * width + index) * 3;
     const int y = index / width - picture.top, x = index % width - picture.left;
     if (y < 0 || y >= picture.height || x < 0 || x >= picture.width) {
         for (int c = 0; c < 3; ++c) out[c] = (unsigned char)(pad >> 8 * c);
     } else if (picture.height == picture.source_height && picture.width == picture.source_width) {
-        const unsigned char* pixel = picture.pixels + ((size_t)y * picture.row_pixels + x) * 3;
+        const auto pixel = pixel_at(picture, y, x);
         for (int c = 0; c < 3; ++c) out[c] = pixel[c];
     } else if (method == BILINEAR) {
         resample<BILINEAR>(picture, y, x, out);
@@ -104,4 +151,15 @@ extern "C" __global__ void letterbox(const Pictures pictures, unsigned char* can
     } else {
         resample_in_two_passes(picture, y, x, out);
     }
+}
+
+// Grid, for both: (output pixels, pictures).
+extern "C" __global__ void letterbox(const Pictures pictures, unsigned char* canvases, int first_slot, int height,
+                                     int width, int method, int pad) {
+    fill(pictures.at[blockIdx.y], canvases, first_slot + blockIdx.y, height, width, method, pad);
+}
+
+extern "C" __global__ void letterbox_frames(const Frames frames, unsigned char* canvases, int height, int width,
+                                            int method, int pad) {
+    fill(frames.at[blockIdx.y], canvases, frames.at[blockIdx.y].slot, height, width, method, pad);
 }

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from boxwright.cuda.kernels.compiler import Kernel
@@ -10,11 +11,23 @@ from boxwright.cuda.memory import DeviceArray, DevicePicture
 from boxwright.cuda.stream import Stream
 from boxwright.geometry import Placement, place
 from boxwright.manifest import Recipe
+from boxwright.pictures import DeviceFrame
 from boxwright.workspace import Region
 
 _PICTURE = struct.Struct("Q7i4x")
 # Their table is an argument of the launch, which saves a copy, and CUDA takes 4 kB of arguments.
 _PICTURES_A_LAUNCH = 64
+_FRAME = struct.Struct("Q13i6f4x")
+_FRAMES_A_LAUNCH = 32
+# The shares of red and blue in luma, by the matrix's number. Like FFmpeg, it takes any other for BT.601.
+_BT601 = (0.299, 0.114)
+_LUMA_SHARES = {
+    1: (0.2126, 0.0722),
+    4: (0.3, 0.11),
+    7: (0.212, 0.087),
+    9: (0.2627, 0.0593),
+    10: (0.2627, 0.0593),
+}
 _METHODS = ("bilinear", "bicubic", "antialiased", "antialiased_bicubic")
 
 
@@ -26,12 +39,23 @@ class Source(NamedTuple):
     placement: Placement
 
 
+class FrameSource(NamedTuple):
+    """A region of a video's frame, by its corner in the upright picture, and where it goes."""
+
+    frame: DeviceFrame
+    top: int
+    left: int
+    placement: Placement
+
+
 # Fills its whole slot with padding.
 NO_PICTURE = Source(0, 0, Placement(0, 0, 0, 0, 0, 0))
 
 
-def source_of(region: Region, recipe: Recipe) -> Source:
+def source_of(region: Region, recipe: Recipe) -> Source | FrameSource:
     picture, (left, top, width, height) = region
+    if isinstance(picture, DeviceFrame):
+        return FrameSource(picture, top, left, place(recipe, height, width))
     assert isinstance(picture, DevicePicture)
     return Source(
         picture.pointer + 3 * (top * picture.width + left), picture.width, place(recipe, height, width)
@@ -42,11 +66,27 @@ class Letterbox:
     def __init__(self, stream: Stream, recipe: Recipe, canvases: DeviceArray) -> None:
         self._canvases = canvases
         self._kernel = Kernel(stream, "letterbox", "letterbox", threads=256)
+        self._frames_kernel = Kernel(stream, "letterbox", "letterbox_frames", threads=256)
         self._blocks = math.ceil(recipe.height * recipe.width / self._kernel.threads)
         pad = int.from_bytes(bytes(recipe.pad), "little")
         self._settings = (recipe.height, recipe.width, _METHODS.index(recipe.interpolation), pad)
 
-    def run(self, pictures: Sequence[Source], first_slot: int = 0) -> None:
+    def run(self, sources: Sequence[Source | FrameSource], first_slot: int = 0) -> None:
+        frames = [
+            _pack(each, slot)
+            for slot, each in enumerate(sources, first_slot)
+            if isinstance(each, FrameSource)
+        ]
+        if len(frames) < len(sources):
+            self._run_pictures(
+                [each if isinstance(each, Source) else NO_PICTURE for each in sources], first_slot
+            )
+        for start in range(0, len(frames), _FRAMES_A_LAUNCH):
+            some = frames[start : start + _FRAMES_A_LAUNCH]
+            table = b"".join(some).ljust(_FRAMES_A_LAUNCH * _FRAME.size, b"\0")
+            self._frames_kernel.launch((self._blocks, len(some)), table, self._canvases, *self._settings)
+
+    def _run_pictures(self, pictures: Sequence[Source], first_slot: int) -> None:
         for start in range(0, len(pictures), _PICTURES_A_LAUNCH):
             some = pictures[start : start + _PICTURES_A_LAUNCH]
             table = b"".join([_PICTURE.pack(pointer, row, *placement) for pointer, row, placement in some])
@@ -54,3 +94,18 @@ class Letterbox:
             self._kernel.launch(
                 (self._blocks, len(some)), table, self._canvases, first_slot + start, *self._settings
             )
+
+
+def _pack(source: FrameSource, slot: int) -> bytes:
+    frame, top, left, placement = source
+    layout = frame.stored_height, frame.stored_width, frame.sample_bytes, frame.rotation, top, left
+    return _FRAME.pack(frame.pointer, slot, *layout, *placement, *_conversion(frame.matrix, frame.full_range))
+
+
+@cache
+def _conversion(matrix: int, full_range: bool) -> tuple[float, ...]:
+    """As the kernel's `Conversion`."""
+    red, blue = _LUMA_SHARES.get(matrix, _BT601)
+    black, luma_gain, chroma_gain = (0, 1.0, 1.0) if full_range else (16, 255 / 219, 255 / 224)
+    to_red, to_blue, green = 2 * (1 - red) * chroma_gain, 2 * (1 - blue) * chroma_gain, 1 - red - blue
+    return black, luma_gain, to_red, -to_blue * blue / green, -to_red * red / green, to_blue

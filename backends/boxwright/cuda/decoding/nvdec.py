@@ -1,0 +1,194 @@
+"""Decodes a video stream with NVDEC, through PyNvVideoCodec. What NVDEC cannot take goes to software."""
+
+import re
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import av
+from av.video.reformatter import ColorRange
+
+from boxwright.cuda.decoding.frame_pool import FramePool
+from boxwright.manifest import Limits
+from boxwright.pictures import DeviceFrame, Picture
+from boxwright.video_codec import SoftwareCodec, VideoCodec, say_why_in_software
+from boxwright_client.video.decoding import Packet, UndecodableError
+from boxwright_client.video.protocol import VideoParameters
+
+# VP9 and AV1 may change size at any frame, which NVDEC would hide by scaling. These say so in such a unit.
+_SEQUENCE_PARAMETERS = {
+    "h264": re.compile(rb"\0\0\x01([\x27\x47\x67].*?)\0\0[\0\x01]", re.DOTALL),
+    "hevc": re.compile(rb"\0\0\x01(\x42.*?)\0\0[\0\x01]", re.DOTALL),
+}
+_SAMPLE_BYTES = {"yuv420p": 1, "yuvj420p": 1, "yuv420p10le": 2}
+# PyNvVideoCodec cuts a timestamp to 32 bits, and NVDEC sorts them. So each decoder counts its own ticks.
+_MICROSECONDS_A_TICK = 100
+_FIRST_TICK = 1 << 20
+_TICKS_BEFORE_REOPENING = 1 << 30
+_MOST_HELD = 64
+
+
+class _Format(NamedTuple):
+    height: int
+    width: int
+    sample_bytes: int
+    matrix: int
+    full_range: bool
+
+
+class _Frame(NamedTuple):
+    pts: int | None
+    pixels: DeviceFrame
+    is_corrupt: bool = False  # PyNvVideoCodec only prints that NVDEC has concealed damage
+
+
+_pool_of = cache(FramePool)
+
+
+@cache
+def load_library() -> Any:
+    """None where it cannot be used."""
+    try:
+        import PyNvVideoCodec
+    except Exception as error:  # it raises RuntimeError without the driver's video libraries
+        say_why_in_software(f"PyNvVideoCodec does not load ({str(error).strip().splitlines()[0]})")
+        return None
+    return PyNvVideoCodec
+
+
+class GpuCodec(VideoCodec):
+    """Software decodes the first key frame of each format too. That checks its size and finds its colours."""
+
+    def __init__(self, parameters: VideoParameters, limits: Limits, gpu_index: int) -> None:
+        self._parameters, self._limits, self._gpu_index = parameters, limits, gpu_index
+        self._software = SoftwareCodec(parameters, limits)
+        self._hardware: _Nvdec | None = None
+        self._sequence_parameters = b""
+        self._is_in_software = False
+        if parameters.codec not in _SEQUENCE_PARAMETERS:
+            self._fall_back(f"NVDEC is used only for H.264 and HEVC, and a stream is {parameters.codec}")
+        elif load_library() is None:
+            self._fall_back(None)
+
+    def decode(self, packet: "Packet | None", /) -> Sequence[Any]:
+        if self._is_in_software:
+            return self._software.decode(packet)
+        if packet is not None and packet.is_keyframe and self._needs_new_decoder(packet):
+            return self._start_again(packet)
+        if self._hardware is None:
+            raise UndecodableError
+        return self._hardware.decode(packet)
+
+    def picture(self, frame: Any, rotation: int) -> Picture:
+        if not isinstance(frame, _Frame):
+            return self._software.picture(frame, rotation)
+        frame.pixels.rotation = rotation
+        return Picture(frame.pixels, 0)
+
+    def _needs_new_decoder(self, packet: Packet) -> bool:
+        if not (units := _SEQUENCE_PARAMETERS[self._parameters.codec].findall(bytes(packet))):
+            return False
+        earlier, self._sequence_parameters = self._sequence_parameters, units[-1]
+        return self._hardware is None or earlier != units[-1] or self._hardware.is_worn(packet)
+
+    def _start_again(self, packet: Packet) -> Sequence[Any]:
+        probe = SoftwareCodec(self._parameters, self._limits)
+        try:
+            (sample, *_) = [*probe.decode(packet), *probe.decode(None)]
+        except (av.FFmpegError, ValueError):
+            self._sequence_parameters = b""
+            raise UndecodableError from None
+        held = self._hardware.drain() if self._hardware else []
+        self._hardware = None
+        if sample.format.name not in _SAMPLE_BYTES or sample.interlaced_frame:
+            self._fall_back("NVDEC is used only for progressive 4:2:0 of 8 or 10 bits")
+        else:
+            full_range = sample.color_range == ColorRange.JPEG
+            shown = _Format(
+                sample.height, sample.width, _SAMPLE_BYTES[sample.format.name], sample.colorspace, full_range
+            )
+            at_once = self._parameters.low_latency and not probe.context.has_b_frames
+            try:
+                self._hardware = _Nvdec(
+                    self._parameters.codec, shown, at_once, self._gpu_index, packet.pts or 0
+                )
+                return [*held, *self._hardware.decode(packet)]
+            except Exception as error:
+                self._hardware = None
+                self._fall_back(f"NVDEC cannot open a {sample.width}x{sample.height} stream ({error})")
+        return [*held, *self._software.decode(packet)]
+
+    def _fall_back(self, reason: str | None) -> None:
+        self._is_in_software = True
+        self.fallbacks += 1
+        if reason:
+            say_why_in_software(reason)
+
+
+class _Nvdec:
+    """A decoder for frames of one format."""
+
+    def __init__(
+        self, codec: str, shown: _Format, at_once: bool, gpu_index: int, first_timestamp: int
+    ) -> None:
+        self._library = library = load_library()
+        self._format, self._first_timestamp = shown, first_timestamp
+        self._timestamps: dict[int, int] = {}  # by tick
+        self._pool = _pool_of(gpu_index)
+        self._stream = self._pool.lend_stream(self)
+        self._stream.activate()
+        latencies = library.DisplayDecodeLatencyType
+        self._flag = library.VideoPacketFlag.ENDOFPICTURE if at_once else None
+        self._decoder = library.CreateDecoder(
+            gpuid=gpu_index,
+            codec=getattr(library.cudaVideoCodec, codec.upper()),
+            cudacontext=self._stream.context,
+            cudastream=self._stream.handle,
+            usedevicememory=True,
+            latency=latencies.LOW if at_once else latencies.NATIVE,
+        )
+
+    def is_worn(self, packet: Packet) -> bool:
+        return not 0 <= self._tick(packet) < _TICKS_BEFORE_REOPENING
+
+    def decode(self, packet: "Packet | None") -> list[_Frame]:
+        data = self._library.PacketData()
+        data.bsl_data = data.bsl = 0
+        if packet is not None:
+            tick = self._tick(packet) % (2 * _TICKS_BEFORE_REOPENING - _MOST_HELD)
+            while tick in self._timestamps:
+                tick += 1
+            self._timestamps[tick] = packet.pts or 0
+            if len(self._timestamps) > _MOST_HELD:
+                del self._timestamps[next(iter(self._timestamps))]
+            data.bsl_data, data.bsl, data.pts = packet.buffer_ptr, packet.size, tick
+            if self._flag is not None:
+                data.decode_flag = self._flag
+        try:
+            decoded = self._decoder.Decode(data)
+        except Exception as error:
+            raise UndecodableError(str(error)) from None
+        frames = list(map(self._keep, decoded))
+        if frames:
+            self._stream.sleep_until_idle()  # a lane reads them on another stream
+        return frames
+
+    def drain(self) -> list[_Frame]:
+        try:
+            return self.decode(None)
+        except UndecodableError:
+            return []
+
+    def _tick(self, packet: Packet) -> int:
+        return _FIRST_TICK + ((packet.pts or 0) - self._first_timestamp) // _MICROSECONDS_A_TICK
+
+    def _keep(self, decoded: Any) -> _Frame:
+        """The decoder writes its next frames over these."""
+        height, width, sample_bytes, matrix, full_range = self._format
+        nbytes = height * width * 3 // 2 * sample_bytes
+        if decoded.framesize() != nbytes:
+            raise UndecodableError(f"a frame has {decoded.framesize():,} bytes, not {nbytes:,}")
+        pixels = DeviceFrame(0, height, width, sample_bytes, matrix, full_range)
+        pixels.pointer = self._pool.lend_memory(pixels, nbytes)
+        self._stream.copy(pixels.pointer, decoded.GetPtrToPlane(0), nbytes)
+        return _Frame(self._timestamps.pop(decoded.getPTS(), None), pixels)

@@ -1,0 +1,63 @@
+"""PyNvVideoCodec for the emulated GPU. It checks our use of memory and time, and proves nothing of NVDEC.
+
+As in that library's source, frames come late, keep the first frame's size, have 32-bit timestamps, and are
+overwritten by the next call.
+"""
+
+import ctypes
+from collections import deque
+from types import SimpleNamespace
+
+import av
+import numpy as np
+
+from boxwright.cuda.driver import call, cu
+from boxwright.cuda.memory import DeviceArray
+
+_DELAY = 4
+
+
+def semi_planar(frame):
+    """NV12, or P010 for a frame of ten bits."""
+    is_deep = frame.format.name.endswith("10le")
+    luma, *chroma = (
+        np.frombuffer(plane, np.uint16 if is_deep else np.uint8).reshape(plane.height, -1)[:, : plane.width]
+        for plane in frame.planes
+    )
+    samples = np.concatenate([luma.ravel(), np.stack(chroma, axis=2).ravel()])
+    return samples << 6 if is_deep else samples
+
+
+class _Decoder:
+    def __init__(self, *, gpuid, codec, cudacontext, cudastream, usedevicememory, latency):
+        self._context = av.CodecContext.create(codec, "r")
+        self._stream, self._delay = cudastream, latency
+        self._held, self._surfaces, self._size = deque(), [], None
+
+    def Decode(self, data):
+        packet = av.Packet(ctypes.string_at(data.bsl_data, data.bsl)) if data.bsl else None
+        if packet:
+            packet.pts = ctypes.c_int32(data.pts).value
+        self._held += self._context.decode(packet)
+        ready = len(self._held) - (self._delay if packet else 0)
+        return [self._show(self._held.popleft(), place) for place in range(ready)]
+
+    def _show(self, frame, place):
+        self._size = self._size or (frame.width, frame.height)
+        samples = semi_planar(frame.reformat(*self._size))
+        if place == len(self._surfaces):
+            self._surfaces.append(DeviceArray(samples.shape, samples.dtype))
+        pointer = self._surfaces[place].pointer
+        call(cu.cuMemcpyAsync, pointer, samples.ctypes.data, samples.nbytes, self._stream)
+        return SimpleNamespace(
+            framesize=lambda: samples.nbytes, GetPtrToPlane=lambda plane: pointer, getPTS=lambda: frame.pts
+        )
+
+
+LIBRARY = SimpleNamespace(
+    CreateDecoder=_Decoder,
+    PacketData=SimpleNamespace,
+    DisplayDecodeLatencyType=SimpleNamespace(NATIVE=_DELAY, LOW=0),
+    VideoPacketFlag=SimpleNamespace(ENDOFPICTURE=8),
+    cudaVideoCodec=SimpleNamespace(H264="h264", HEVC="hevc"),
+)

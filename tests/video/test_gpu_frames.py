@@ -1,0 +1,172 @@
+"""A stream's frames on the GPU. Without one, the kernels run in the emulator and NVDEC has a stand-in."""
+
+from types import SimpleNamespace
+
+import av
+import cv2
+import numpy as np
+import pytest
+from av.video.reformatter import Interpolation
+from msgspec.structs import replace
+
+from boxwright.cpu.letterbox import letterbox
+from boxwright.geometry import Rectangle, place
+from boxwright.manifest import Recipe
+from boxwright.pictures import DeviceFrame, admit
+from boxwright.pipeline import open_pipeline
+from boxwright.runner.messages import Job, VideoRun
+from boxwright.runner.video.decoder import StreamDecoder
+from boxwright.video_codec import say_why_in_software
+from boxwright.workspace import Region
+from boxwright_client.contract import Thresholds
+from boxwright_client.video.decoding import RgbConverter
+from boxwright_client.video.protocol import MICROSECONDS, VideoParameters
+from tests.support.graphs import blob_detector
+from tests.video.clips import frames_of, numbered, packets_of, write_clip
+
+pytest.importorskip("cuda.bindings")
+
+from boxwright.cuda.decoding import nvdec
+from boxwright.cuda.kernels.letterbox import Letterbox, Source, source_of
+from boxwright.cuda.memory import DeviceArray
+from boxwright.cuda.stream import Stream
+from tests.video.nvdec_stand_in import LIBRARY, semi_planar
+
+MATRICES = {"ITU601": 6, "ITU709": 1, "BT2020": 9}
+GPU_MANIFEST = replace(
+    blob_detector().manifest, serving=replace(blob_detector().manifest.serving, device="gpu")
+)
+
+
+def uploaded(stream, values):
+    array = DeviceArray(values.shape, values.dtype)
+    stream.upload(array.pointer, values)
+    return array
+
+
+def colourful_frame(pixel_format, matrix, full_range):
+    corners = np.array([[[250, 20, 20], [20, 240, 30]], [[10, 30, 245], [200, 200, 200]]], np.uint8)
+    frame = av.VideoFrame.from_ndarray(cv2.resize(corners, (400, 300)), format="rgb24")
+    return frame.reformat(
+        format=pixel_format, dst_colorspace=matrix, dst_color_range="JPEG" if full_range else "MPEG"
+    )
+
+
+@pytest.mark.parametrize(
+    ("pixel_format", "matrix", "full_range", "rotation", "interpolation"),
+    [
+        ("yuv420p", "ITU601", False, 0, "bilinear"),
+        ("yuv420p", "ITU709", False, 90, "bicubic"),
+        ("yuv420p", "ITU709", True, 180, "antialiased"),
+        ("yuv420p", "ITU601", True, 270, "antialiased_bicubic"),
+        ("yuv420p10le", "ITU709", False, 270, "bilinear"),
+        ("yuv420p10le", "BT2020", False, 0, "bilinear"),
+    ],
+)
+def test_the_kernel_agrees_with_ffmpeg(gpu, pixel_format, matrix, full_range, rotation, interpolation):
+    stream, recipe = Stream(), Recipe(height=48, width=64, interpolation=interpolation)
+    decoded = colourful_frame(pixel_format, matrix, full_range)
+    samples = uploaded(stream, semi_planar(decoded))
+    frame = DeviceFrame(
+        samples.pointer, 300, 400, samples.dtype.itemsize, MATRICES[matrix], full_range, rotation
+    )
+    # By default FFmpeg's arithmetic is up to three levels low.
+    exactly = Interpolation.POINT | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+    upright = RgbConverter().upright(decoded.reformat(format="rgb24", interpolation=exactly), rotation)
+    assert frame.shape == upright.shape[:2]
+    areas = [Rectangle(0, 0, *frame.shape[::-1]), Rectangle(101, 77, 64, 48), Rectangle(93, 121, 151, 90)]
+    picture = uploaded(stream, upright)
+    sources = [source_of(Region(frame, area), recipe) for area in areas]
+    canvases = stream.zeros((5, 48, 64, 3), np.uint8)
+    as_picture = Source(picture.pointer, upright.shape[1], place(recipe, *frame.shape))
+    Letterbox(stream, recipe, canvases).run([sources[0], as_picture, *sources[1:]], first_slot=1)
+    untouched, *found = stream.download(canvases).astype(int)
+    assert not untouched.any()
+    for canvas, (left, top, width, height) in zip(found, [areas[0], *areas], strict=True):
+        error = np.abs(canvas - letterbox(upright[top : top + height, left : left + width], recipe))
+        assert error.max() <= 2 and error.mean() < 0.5
+
+
+@pytest.fixture
+def hardware(gpu, monkeypatch):
+    if "Emulated" in Stream().gpu.name:
+        monkeypatch.setattr(nvdec, "load_library", lambda: LIBRARY)
+    nvdec._pool_of.cache_clear()
+    say_why_in_software.cache_clear()
+
+
+def decode(packets, **parameters):
+    """Each frame's time and picture, and the number of fallbacks."""
+    decoder = StreamDecoder(GPU_MANIFEST, 0)
+    job = Job(b"", "fused", Thresholds())
+    run = VideoRun(
+        0, 1, True, True, VideoParameters(**parameters), job, *map(list, zip(*packets, strict=True))
+    )
+    return [(time, picture) for time, _, picture in decoder.frames(run)], decoder.take_fallbacks()
+
+
+@pytest.mark.parametrize(
+    ("codec", "form"),
+    [
+        ("h264", {"b_frames": 3, "matrix": "ITU709"}),
+        ("hevc", {"codec": "libx265", "pixel_format": "yuv420p10le", "b_frames": 2}),
+    ],
+)
+def test_frames_share_a_batch_with_pictures_across_a_change_of_size(hardware, tmp_path, codec, form):
+    parts = [
+        write_clip(tmp_path / f"{width}.ts", numbered(12, (height, width)), **form)
+        for height, width in [(160, 192), (192, 256)]
+    ]
+    # Days into a stream, with a long pause: far past 32 bits of microseconds.
+    packets = [
+        (data, (day * 86_400 * 3) * MICROSECONDS + ticks * 100 // 9, is_key)
+        for day, path in enumerate(parts, 1)
+        for data, ticks, is_key in packets_of(path)
+    ]
+    frames, fallbacks = decode(packets, codec=codec, rotation=90)
+    assert [time for time, _ in frames] == sorted(time for _, time, _ in packets)
+    assert not fallbacks and all(isinstance(picture.content, DeviceFrame) for _, picture in frames)
+    pictures = [np.ascontiguousarray(np.rot90(pixels)) for path in parts for pixels in frames_of(path)]
+    blob_detector().save(tmp_path)
+    with open_pipeline(tmp_path, "gpu") as pipeline:
+        for (_, frame), pixels in list(zip(frames, pictures, strict=True))[::5]:
+            both = [frame, admit(pixels, GPU_MANIFEST.serving.limits)]
+            found, expected = pipeline.detect_batch(both, [Thresholds()] * 2, [False] * 2)
+            assert found.image_size == expected.image_size
+            assert found.boxes == pytest.approx(expected.boxes, abs=2.1)
+        tiled = [pipeline.run_tiled(each, Thresholds(), False, 128).kept.copy() for each in both]
+    assert len(tiled[0]) and tiled[0][:, :4] == pytest.approx(tiled[1][:, :4], abs=2.1)
+
+
+def refuse(**_):
+    raise RuntimeError("no decoder is free")
+
+
+@pytest.mark.parametrize(
+    ("codec", "form", "reason"),
+    [
+        ("h264", {}, "NVDEC cannot open a 128x96 stream (no decoder is free)"),
+        ("h264", {"pixel_format": "yuv444p"}, "progressive 4:2:0"),
+        ("vp9", {"codec": "libvpx-vp9"}, "only for H.264 and HEVC"),
+    ],
+)
+def test_what_nvdec_cannot_take_is_decoded_in_software(
+    hardware, monkeypatch, capsys, tmp_path, codec, form, reason
+):
+    monkeypatch.setattr(
+        nvdec, "load_library", lambda: SimpleNamespace(**vars(LIBRARY) | {"CreateDecoder": refuse})
+    )
+    path = write_clip(tmp_path / ("clip.ts" if codec == "h264" else "clip.webm"), 5, **form)
+    frames, fallbacks = decode(packets_of(path), codec=codec)
+    assert np.array_equal([picture.content for _, picture in frames], list(frames_of(path)))
+    assert fallbacks == 1 and reason in capsys.readouterr().err
+
+
+def test_without_the_drivers_libraries_it_says_so_once(no_gpu, capsys, tmp_path):
+    nvdec.load_library.cache_clear()
+    say_why_in_software.cache_clear()
+    packets = packets_of(write_clip(tmp_path / "clip.ts", 12))
+    for _ in range(2):
+        frames, fallbacks = decode(packets, codec="h264")
+        assert (len(frames), fallbacks) == (12, 1)
+    assert capsys.readouterr().err.count("decoded in software, since PyNvVideoCodec does not load") == 1
