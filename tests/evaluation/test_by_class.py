@@ -64,6 +64,7 @@ def test_too_few_detections_for_the_objects_get_a_warning(evaluate):
     [
         (["--classes", "blue"], 1, "no object of any label in --classes"),
         (["--classes", "rde"], 1, "the nearest are red"),
+        (["--data", "instances.json"], 1, "a COCO file goes with --images"),
         (["--images", "."], 2, "give either --data"),
         (["--max-detections", "1001"], 2, "max_detections"),
         (["--plots", "data.yaml"], 1, "cannot make the folder"),

@@ -52,6 +52,8 @@ class _Loader(yaml.BaseLoader):
 def read_data_yaml(path: Path) -> DataYaml:
     """`path` is the file or its folder. Its `download` script is never run."""
     file = path / "data.yaml" if path.is_dir() else path
+    if file.suffix.lower() == ".json":
+        raise BoxwrightError(f"{file} is not a data.yaml; a COCO file goes with --images and --annotations")
     try:
         document = yaml.load(_without_tabs(read_text(file)), _Loader)
         if not isinstance(document, dict):
