@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -56,7 +58,7 @@ def test_a_hidden_object_gets_its_id_back_but_not_for_ever():
         assert ids(tracker, objects([] if 30 < number < 70 else [2 * number, 0])) in ([], [1])
     for _ in range(160):
         tracker.update(objects([]))
-    assert (tracker.live_ids, ids(tracker, objects([200, 0]))) == (set(), [2])
+    assert ids(tracker, objects([200, 0])) == [2]
 
 
 @pytest.mark.parametrize(("outage_s", "after"), [(15, [1, 3]), (100, [3, 4])])
@@ -88,7 +90,7 @@ def test_weak_boxes_continue_tracks_but_start_none_and_take_none_from_strong_one
     assert ids(tracker, objects([[0, 0], [6, 0]], [0.15, 0.8])) == [0, 1]
 
 
-@pytest.mark.parametrize(("score", "frames"), [(0.9, 1), (0.7, 2), (0.3, 7)])
+@pytest.mark.parametrize(("score", "frames"), [(0.9, 1), (0.7, 2), (0.3, 3)])
 def test_a_less_sure_object_waits_longer_for_its_id(score, frames):
     tracker = Tracker()
     assert [ids(tracker, objects([0, 0], score))[0] for _ in range(frames)] == [0] * (frames - 1) + [1]
@@ -115,14 +117,15 @@ def test_bad_input_is_refused_and_costs_no_track():
 
 
 def test_no_id_is_given_twice_and_old_tracks_are_forgotten():
-    tracker, random, ended = Tracker(10), np.random.default_rng(0), set()
-    for _ in range(500):
-        before, count = tracker.live_ids, random.integers(8)
+    tracker, random, last_seen = Tracker(10), np.random.default_rng(0), {}
+    for number in range(500):
+        count = random.integers(8)
         given = ids(tracker, objects(random.uniform(0, 2000, (count, 2)), random.uniform(0.1, 1, count)))
-        given = [each for each in given if each]
-        assert len(set(given)) == len(given) and not ended & set(given)
-        ended |= before - tracker.live_ids
-    assert len(ended) > 100 and len(tracker.live_ids) < 50
+        for each in filter(None, given):
+            assert given.count(each) == 1
+            assert number - last_seen.get(each, number) <= 51
+            last_seen[each] = number
+    assert len(last_seen) > 100 and len(pickle.dumps(tracker)) < 10_000
 
 
 def test_the_server_is_asked_for_weak_objects_and_the_caller_sees_its_own():

@@ -29,6 +29,7 @@ _FIRST_STAGE_SCORE = 0.5
 _STARTING_SCORE = Thresholds().score_threshold
 # A track gets its id once the chance that all its boxes were false, by their scores, is below this.
 _CONFIRMING_DOUBT = 0.11
+_MOST_DOUBT = 0.47  # so three confident boxes always do
 _UNCONFIRMED_UNSEEN_S = 0.1
 # With fewer matches, their shared error says nothing about the camera.
 _FEWEST_PEERS = 3
@@ -53,11 +54,6 @@ class Tracker:
         self._classes: set[int] = set()  # all that it has met
         self._motion = Motion()
         self._tracks = np.empty((_ODDS + 1, 0))
-
-    @property
-    def live_ids(self) -> set[int]:
-        """The ids that a later frame may still have."""
-        return set(map(int, self._tracks[_ID].tolist())) - {0}
 
     def update(
         self, detections: Detections, time: float | None = None, *, confident: NDArray[np.bool_] | None = None
@@ -88,7 +84,12 @@ class Tracker:
                 tracks = np.concatenate([tracks, self._add(detections.class_ids.take(new))])
                 rows = np.concatenate([rows, new])
         track_ids = np.zeros(len(scores), np.int64)
-        track_ids[rows] = self._note_seen(tracks, rows, scores, now)
+        ids = self._note_seen(tracks, now)
+        for place in (ids == 0).nonzero()[0].tolist():
+            score = float(scores[rows[place]])
+            is_confident = score > _STARTING_SCORE if confident is None else confident[rows[place]]
+            ids[place] = self._confirm(tracks[place], min(1 - score, _MOST_DOUBT) if is_confident else 1)
+        track_ids[rows] = ids
         if len(tracks) < self._tracks.shape[1]:
             self._note_missed(odds, now)
         return detections.with_track_ids(track_ids)
@@ -140,20 +141,22 @@ class Tracker:
         self._tracks = np.concatenate([self._tracks, new], axis=1)
         return np.arange(first, first + len(class_ids))
 
-    def _note_seen(self, tracks: _Indices, rows: _Indices, scores: NDArray[np.float32], now: float) -> Table:
+    def _note_seen(self, tracks: _Indices, now: float) -> Table:
         """Gives their ids."""
         table = self._tracks
         table[_SEEN][tracks], table[_ODDS][tracks] = now, _BEST_ODDS
         ids: Table = table[_ID].take(tracks)
-        for place in (ids == 0).nonzero()[0].tolist():
-            track = table[:, tracks[place]]
-            track[_DOUBT] *= 1 - scores[rows[place]]
-            if track[_DOUBT] < _CONFIRMING_DOUBT:
-                self._last_id += 1
-                track[_ID] = ids[place] = self._last_id
-            else:
-                track[_ODDS] -= _UNCONFIRMED
         return ids
+
+    def _confirm(self, column: int, doubt: float) -> int:
+        """The id of a track that had none, or 0 if one more box is not enough."""
+        track = self._tracks[:, column]
+        track[_DOUBT] *= doubt
+        if track[_DOUBT] >= _CONFIRMING_DOUBT:
+            track[_ODDS] -= _UNCONFIRMED
+            return 0
+        track[_ID] = self._last_id = self._last_id + 1
+        return self._last_id
 
     def _note_missed(self, odds: Table, now: float) -> None:
         """`odds` lacks the tracks that this frame has started."""
