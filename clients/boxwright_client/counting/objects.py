@@ -1,0 +1,127 @@
+"""The objects behind the tracks.
+
+Tracks are by class, and a detector may call one car a truck for a while, or both at once. That would count it
+twice, or not at all. So boxes in the same place are one object, whatever their labels.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from boxwright_client.counting.shapes import Point
+from boxwright_client.counting.sides import Side
+
+Box = Sequence[float]
+
+# Overlaps of one object's boxes: in one frame, from one frame to the next, and the least before they part.
+_SAME_BOX, _NEXT_BOX, _PARTED = 0.8, 0.6, 0.5
+_FRAMES_LOOKED_BACK = 10
+_MOST_TRACKS = 8  # of one object, which may stay for days
+
+
+@dataclass(slots=True, eq=False)
+class Sighting:
+    track_id: int
+    label: str
+    score: float
+    box: Box
+
+
+@dataclass(slots=True, eq=False)
+class Object:
+    box: Box
+    earlier_box: Box = ()
+    time: float = 0.0
+    watched_s: float = 0.0
+    # The sum of each of its tracks' scores, by id and label.
+    votes: defaultdict[tuple[int, str], float] = field(default_factory=lambda: defaultdict(float))
+    lines: dict[str, Side] = field(default_factory=dict)
+    # For each line: whether it last went over between the ends.
+    went_through: dict[str, bool] = field(default_factory=dict)
+    zones: dict[str, Side] = field(default_factory=dict)
+    visits: dict[str, tuple[float, int, str]] = field(default_factory=dict)  # since when, and as which track
+
+    @property
+    def track(self) -> tuple[int, str]:
+        return max(self.votes, key=self.votes.__getitem__)
+
+
+class Objects:
+    def __init__(self) -> None:
+        self._by_track: dict[int, Object] = {}
+        self._in_last_frame: list[Object] = []
+        # Of recent frames: the boxes with no track, and those of the objects.
+        self._history: deque[tuple[list[Box], list[Box]]] = deque(maxlen=_FRAMES_LOOKED_BACK)
+
+    def all(self) -> list[Object]:
+        return list(dict.fromkeys(self._by_track.values()))
+
+    def see(self, sightings: Sequence[Sighting]) -> list[Object]:
+        """Those of one frame, which have moved to their new boxes."""
+        boxes: dict[Object, Box] = {}
+        strangers = []
+        for each in sightings:
+            known = self._by_track.get(each.track_id)
+            if known and (known not in boxes or _overlap(boxes[known], each.box) > _PARTED):
+                boxes.setdefault(known, each.box)
+                known.votes[each.track_id, each.label] += each.score
+                continue
+            if known:
+                known.votes.pop((each.track_id, each.label), None)
+            strangers.append(each)
+        missing = [each for each in self._in_last_frame if each not in boxes]
+        for each in strangers:
+            if owner := self._owner(each, boxes, missing):
+                boxes.setdefault(owner, each.box)
+                if each.track_id:
+                    self._join(owner, each)
+        for seen, box in boxes.items():
+            seen.earlier_box, seen.box = seen.box, box
+        self._history.appendleft(([each.box for each in strangers if not each.track_id], [*boxes.values()]))
+        self._in_last_frame = list(boxes)
+        return self._in_last_frame
+
+    def forget(self, watched_before: float) -> list[Object]:
+        gone = {key: each for key, each in self._by_track.items() if each.watched_s < watched_before}
+        for key in gone:
+            del self._by_track[key]
+        return list(dict.fromkeys(gone.values()))
+
+    def _owner(self, stranger: Sighting, boxes: dict[Object, Box], missing: list[Object]) -> Object | None:
+        """Two boxes of one label in one frame are two objects, however close."""
+        places = [(each, each.box, _NEXT_BOX) for each in missing if each not in boxes]
+        if stranger.track_id:
+            places += [(each, box, _SAME_BOX) for each, box in boxes.items()]
+        for each, box, least in places:
+            if _overlap(box, stranger.box) > least and (each not in boxes or each.track[1] != stranger.label):
+                return each
+        return Object(self._origin(stranger.box)) if stranger.track_id else None
+
+    def _join(self, owner: Object, stranger: Sighting) -> None:
+        if len(owner.votes) >= _MOST_TRACKS:
+            del owner.votes[weakest := min(owner.votes, key=owner.votes.__getitem__)]
+            self._by_track.pop(weakest[0], None)
+        self._by_track[stranger.track_id] = owner
+        owner.votes[stranger.track_id, stranger.label] += stranger.score
+
+    def _origin(self, box: Box) -> Box:
+        """Where it was first seen, since it may have crossed a line while it waited for its id."""
+        for untracked, owned in self._history:
+            earlier = next((each for each in untracked if _overlap(each, box) > _NEXT_BOX), None)
+            if earlier is None or any(_overlap(earlier, each) > _NEXT_BOX for each in owned):
+                break
+            box = earlier
+        return box
+
+
+def foot(box: Box) -> Point:
+    return (box[0] + box[2]) / 2, box[3]
+
+
+def _overlap(one: Box, other: Box) -> float:
+    if (across := min(one[2], other[2]) - max(one[0], other[0])) <= 0:
+        return 0.0
+    if (down := min(one[3], other[3]) - max(one[1], other[1])) <= 0:
+        return 0.0
+    areas = (one[2] - one[0]) * (one[3] - one[1]) + (other[2] - other[0]) * (other[3] - other[1])
+    return across * down / (areas - across * down)
