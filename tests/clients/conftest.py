@@ -25,7 +25,7 @@ def server(clients_repo):
         "seg": blob_detector(masks=True, serving=Serving(layout="ensemble", max_batch=8)),
         "known": known_detector([[8, 24, 56, 56, 0.9, 0]], labels=("行人",), serving=fused),
     }
-    with serving(clients_repo, models, allow_shared_memory=True) as running:
+    with serving(clients_repo, models, allow_shared_memory=True, drain=False) as running:
         yield running
 
 

@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +8,6 @@ import pytest
 from PIL import Image
 
 from tests.clients.scenes import free_port, numbered_box, numbered_file, numbered_frame
-from tests.detecting.videos import read_video, write_video
 
 EXAMPLES = Path(__file__).parents[2] / "clients" / "examples"
 
@@ -75,6 +73,7 @@ def test_annotated_pictures_of_equal_names_do_not_collide(boxwright, tmp_path):
         (["a.png", "-o", "out.mp4"], "cannot be saved"),
         (["a.png", "-o", "out.txt"], "is not a picture"),
         (["a.png", "--score", "nan"], "score"),
+        (["a.png", "--track"], "for video"),
         (["a.png", "--tls-cert", "a.png"], "its key"),
     ],
 )
@@ -123,39 +122,6 @@ def test_a_font_that_lacks_the_labels_is_reported(boxwright, tmp_path, chinese_f
     assert (tmp_path / "boxes.png").read_bytes() != (tmp_path / "words.png").read_bytes()
 
 
-def test_a_video_gives_every_frame_in_order_and_an_annotated_video(boxwright, tmp_path):
-    write_video(tmp_path / "12:30 街.MP4", 35)
-    result = boxwright("detect", "blobs", "12:30 街.MP4", "--json", "-o", "out.mp4")
-    assert result.returncode == 0
-    frames, fps = read_video(tmp_path / "out.mp4")
-    assert (len(frames), fps) == (35, 25)
-    assert [line["frame"] for line in lines(result.stdout)] == list(range(35))
-    for number, (line, frame) in enumerate(zip(lines(result.stdout), frames, strict=True)):
-        assert line["detections"][0]["box"] == pytest.approx(numbered_box(2 * number), abs=1)
-        drawn_green = np.flatnonzero(frame[15, :, 1] > 145)
-        assert drawn_green[0] == pytest.approx(2 * number, abs=2)
-
-
-def test_a_video_cut_short_gives_its_frames_and_says_so(boxwright, tmp_path):
-    path = tmp_path / "cut.avi"
-    write_video(path, 50, "MJPG")
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    result = boxwright("detect", "blobs", "cut.avi")
-    count = len(result.stdout.splitlines())
-    assert result.returncode == 1 and count > 10
-    assert f"only {count} of its 50 frames" in result.stderr
-
-
-def test_a_name_in_another_encoding_works_for_a_picture_and_is_refused_for_a_video(boxwright, tmp_path):
-    name = os.fsdecode("街".encode("gbk"))
-    write_pictures(tmp_path, f"{name}.png")
-    write_video(tmp_path / "clip.mp4", 2)
-    (tmp_path / "clip.mp4").rename(tmp_path / f"{name}.mp4")
-    result = boxwright("detect", "blobs", f"{name}.mp4", f"{name}.png", "-o", "out")
-    assert result.returncode == 1 and "must be UTF-8" in result.stderr
-    assert (tmp_path / "out" / f"{name}.png").is_file()
-
-
 def test_the_examples_run(server, tmp_path):
     write_pictures(tmp_path, "a.jpg")
 
@@ -191,3 +157,11 @@ def test_what_a_folder_or_a_glob_leaves_out_is_counted(boxwright, tmp_path):
         "in/*: left out 1 (b.gif): not a picture or video format that is read",
         "in/*: left out 1 (sub): a glob enters folders only with **",
     ]
+
+
+def test_a_picture_far_larger_than_the_network_gets_one_hint(boxwright, tmp_path):
+    for name, width in (("fits.png", 512), ("wide.png", 513)):
+        Image.new("RGB", (width, 64)).save(tmp_path / name)
+    (hint,) = boxwright("detect", "blobs", "fits.png", "wide.png", "wide.png").stderr.splitlines()
+    assert hint.startswith("note: wide.png is 513x64") and hint.endswith("--tile 128")
+    assert boxwright("detect", "blobs", "wide.png", "--tile", "128").stderr == ""

@@ -1,65 +1,155 @@
 import json
+import os
 import signal
 import subprocess
 import sys
-import time
-from contextlib import closing
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
-from boxwright_client import InvalidInputError
 from boxwright_tools.detecting.inputs import find_sources
-from boxwright_tools.detecting.video import Video
 from tests.clients.scenes import free_port
-from tests.detecting.videos import read_video, rtsp_camera, write_video
+from tests.detecting.test_command import lines
+from tests.detecting.test_video_files import times_of
+from tests.support.waiting import wait_until
+from tests.video.cameras import PASSWORD, mjpeg_camera, relay
+from tests.video.clips import write_clip
 
 
-@pytest.fixture(scope="module")
-def stream(tmp_path_factory):
-    path = tmp_path_factory.mktemp("camera") / "stream.ts"
-    write_video(path, 400, "mpg2")
-    return path.read_bytes()
+@contextmanager
+def detecting(server, folder, *words):
+    """The command in the background, with its output in files."""
+    detect = [sys.executable, "-m", "boxwright_tools", "detect", "--url", server.grpc_url, "blobs", "--json"]
+    out, err = folder / "stdout", folder / "stderr"
+    # A suite run as a shell's background job would pass on its ignoring of SIGINT.
+    command = ["env", "--default-signal=INT", f"PASSWORD={PASSWORD}", *detect, *words]
+    with out.open("w") as stdout, err.open("w") as stderr:
+        process = subprocess.Popen(command, cwd=folder, stdout=stdout, stderr=stderr, start_new_session=True)
 
+    def frames(name=None):
+        return [each for each in lines(out.read_text().rpartition("\n")[0]) if name in (None, each["source"])]
 
-def test_a_slow_reader_gets_the_newest_frame_and_drops_the_rest(stream):
-    numbers = []
-    with rtsp_camera(stream, seconds=2) as address:
-        (source,), _ = find_sources([f"rtsp://{address}/live"])
-        with closing(Video(source)) as video, pytest.raises(InvalidInputError, match="stopped sending"):
-            for frame in video.newest_frames():
-                numbers.append(frame.number)
-                time.sleep(0.1)
-    assert numbers == sorted(set(numbers))
-    assert len(numbers) < 200 and numbers[-1] > 350
+    def until(condition):
+        wait_until(lambda: condition() or process.poll() is not None)
+        assert process.poll() is None, err.read_text()
+
+    def more(name=None):
+        count = len(frames(name))
+        until(lambda: len(frames(name)) > count + 8)
+
+    def end(ending=signal.SIGINT):
+        os.killpg(process.pid, ending)
+        return process.wait(60)
+
+    try:
+        yield SimpleNamespace(
+            process=process, frames=frames, until=until, more=more, end=end, said=err.read_text
+        )
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
-def test_ending_a_stream_leaves_a_playable_video_and_shows_no_password(server, stream, tmp_path, ending):
-    with rtsp_camera(stream, seconds=16) as address:
-        words = ["blobs", f"rtsp://admin:secret@{address}/live", "--json", "-o", tmp_path / "out.mp4"]
-        detect = [sys.executable, "-m", "boxwright_tools", "detect", "--url", server.grpc_url, *words]
-        # A suite run as a shell's background job would pass on its ignoring of SIGINT.
-        command = ["env", "--default-signal=INT", *detect]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-            results = [json.loads(process.stdout.readline()) for _ in range(5)]
-            process.send_signal(ending)
-            try:
-                assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
-            finally:
-                process.kill()
-    assert {result["source"] for result in results} == {f"rtsp://{address}/live"}
-    assert all(result["detections"][0]["label"] == "red" for result in results)
-    assert len(read_video(tmp_path / "out.mp4")[0]) > results[-2]["frame"]
+def test_ending_a_stream_leaves_a_playable_video_and_shows_no_password(server, tmp_path, ending):
+    with relay(tmp_path) as camera_of, camera_of("rtsp") as camera:
+        wait_until(lambda: camera.number > 25)
+        with detecting(server, tmp_path, camera.url, "-o", "out.mp4") as run:
+            run.more()
+            assert run.end(ending) == 0
+    name, frames = f"rtsp://{camera.url.partition('@')[2]}", run.frames()
+    assert {each["source"] for each in frames} == {name}
+    assert all(each["detections"][0]["label"] == "red" for each in frames)
+    assert run.said().startswith(f"{name}: {len(frames)} frames") and run.said().count("\n") == 2
+    times = [each["time"] - frames[0]["time"] for each in frames]
+    assert times_of(tmp_path / "out.mp4") == pytest.approx(times, abs=0.01)
 
 
-def test_a_stream_that_is_off_gets_one_line(server):
+@pytest.mark.parametrize("processes", ["1", "2"])
+def test_cameras_come_and_go_while_counts_carry_on(server, tmp_path, processes):
+    file, summary = tmp_path / "cameras.yaml", tmp_path / "summary.json"
+    words = ["--sources", file, "--line", "gate=62,0,62,99", "--summary", summary, "--events", "events.jsonl"]
+    with mjpeg_camera() as door, mjpeg_camera() as yard:
+        door_text = f"door:\n  url: {door.url.replace(PASSWORD, '${PASSWORD}')}\n"
+        off_text = f"off: rtsp://me:{PASSWORD}@127.0.0.1:{free_port()}\n"
+        file.write_text(door_text + off_text)
+        with detecting(server, tmp_path, *words, "-o", "videos", "--processes", processes) as run:
+            run.until(lambda: summary.exists() and '"red"' in summary.read_text())
+
+            file.write_text(f"{door_text}../yard: '{yard.url}")
+            run.until(lambda: "nothing is changed" in run.said())
+            file.write_text(f"{door_text}../yard: '{yard.url}'")
+            run.more("../yard")
+
+            door.is_off = True
+            run.until(lambda: "warning: door" in run.said())
+            run.more("../yard")
+            door.is_off = False
+            run.more("door")
+
+            file.write_text(f"../yard: {yard.url}")
+            run.until(lambda: "door: removed" in run.said())
+            file.write_text(f"{door_text}../yard: {yard.url}")
+            run.until(lambda: "door: added" in run.said())
+            run.more("door")
+            assert run.end() == 0
+    counts, events = json.loads(summary.read_text()), lines((tmp_path / "events.jsonl").read_text())
+    assert (counts["off"]["frames"], counts["../yard"]["reconnects"]) == (0, 0) and counts["door"][
+        "reconnects"
+    ]
+    for name in ("door", "../yard"):
+        frames = run.frames(name)
+        assert [each["frame"] for each in frames] == sorted({each["frame"] for each in frames})
+        ids = {each["track_id"] for frame in frames for each in frame["detections"]} - {0}
+        assert (counts[name]["frames"], counts[name]["tracks"]) == (len(frames), {"red": len(ids)})
+        forward = sum(each["source"] == name and each["direction"] == "forward" for each in events)
+        assert counts[name]["lines"]["gate"]["forward"] == {"red": forward}
+    videos = {path.name: len(times_of(path)) for path in (tmp_path / "videos").iterdir()}
+    assert videos.pop("yard.mp4") == counts["../yard"]["frames"]
+    assert videos.pop("door.mp4") + videos.pop("door-2.mp4") == counts["door"]["frames"] and not videos
+    assert PASSWORD not in "".join(map(str, (run.said(), run.frames(), counts, events)))
+
+
+@pytest.mark.parametrize("victim", ["command", "worker"])
+def test_no_process_outlives_a_killed_one(server, tmp_path, victim):
+    with (
+        mjpeg_camera() as camera,
+        detecting(server, tmp_path, camera.url, camera.url, "--processes", "2") as run,
+    ):
+        run.more()
+        command = psutil.Process(run.process.pid)
+        (worker,) = [each for each in command.children() if "--multiprocessing-fork" in each.cmdline()]
+        (command if victim == "command" else worker).kill()
+        assert run.process.wait(60) == (-9 if victim == "command" else 1)
+        wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    assert victim == "command" or run.said().endswith("error: a worker process ended with status -9\n")
+
+
+def test_a_sources_file_of_recordings_ends_with_them(boxwright, tmp_path):
+    write_clip(tmp_path / "a.mp4", 20)
+    (tmp_path / "s.yaml").write_text("街: {url: a.mp4, lines: {own: [30, 0, 30, 99]}}", encoding="utf-8")
+    result = boxwright("detect", "blobs", "--sources", "s.yaml", "--line", "all=50,99,50,0")
+    assert result.returncode == 0 and result.stdout.startswith("街 frame 0: 1 red\n")
+    assert "  all: forward 0; backward 1 red\n  own: forward 1 red; backward 0\n" in result.stderr
+
+
+def test_a_stream_that_is_off_gets_one_line(boxwright):
     address = f"127.0.0.1:{free_port()}"
-    words = ["detect", "--url", server.grpc_url, "blobs", f"rtsp://admin:secret@{address}"]
-    result = subprocess.run([sys.executable, "-m", "boxwright_tools", *words], capture_output=True, text=True)
-    assert result.returncode == 1
-    assert (
-        result.stderr == f"error: rtsp://{address}: cannot open it: check that it is on, and any password\n"
-    )
+    result = boxwright("detect", "blobs", f"rtsp://admin:secret@{address}")
+    advice = "cannot open it: check that it is on, and any password (Connection refused)"
+    assert (result.returncode, result.stderr) == (1, f"error: rtsp://{address}: {advice}\n")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [["rtsp:/me:secret@camera"], ["ftp://me:secret@camera"], ["--sources", "rtsp://me:secret@camera"]],
+)
+def test_a_mistyped_address_shows_no_password(boxwright, words):
+    result = boxwright("detect", "blobs", *words)
+    assert result.returncode == 1 and "camera" in result.stderr and "secret" not in result.stderr
 
 
 def test_a_number_or_device_names_a_camera():

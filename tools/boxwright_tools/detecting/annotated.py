@@ -1,7 +1,9 @@
 """Annotated pictures and videos, and where each goes."""
 
+import itertools
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from PIL import Image
@@ -12,21 +14,36 @@ from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES,
 from boxwright_tools.detecting.inputs import Source
 from boxwright_tools.detecting.results import Result
 from boxwright_tools.detecting.usage_error import UsageError
-from boxwright_tools.detecting.video import CODEC_BY_SUFFIX, Frame, VideoFile
 
+WRITABLE_VIDEO_SUFFIXES = (".mp4", ".webm", ".mkv", ".mov", ".avi")
 _JPEG_QUALITY = 92
 
 
 def plan_targets(output: Path, sources: Sequence[Source]) -> dict[Source, Path]:
     """`output` is one picture, one video or a folder. No target is an input, or another's target."""
     distinct = list(dict.fromkeys(sources))
-    if output.is_dir() or not output.suffix:
+    if is_folder(output):
         targets = _in_folder(output, distinct)
     else:
         _check_single_file(output, distinct)
         targets = {distinct[0]: output}
     _refuse_overwriting(list(targets.values()), distinct)
     return targets
+
+
+def is_folder(output: Path) -> bool:
+    return output.is_dir() or not output.suffix
+
+
+def named_target(folder: Path, name: str, taken: Container[Path]) -> Path:
+    """For a camera's video. Its name is anyone's text, and must not lead out of the folder."""
+    stem = re.sub(r"[^\w-]+", "_", name).strip("_")[:60] or "camera"
+    return _untaken(folder / f"{stem}.mp4", taken)
+
+
+def _untaken(target: Path, taken: Container[Path]) -> Path:
+    numbered = (target.with_stem(f"{target.stem}-{copy}") for copy in itertools.count(2))
+    return next(each for each in itertools.chain([target], numbered) if each not in taken)
 
 
 def _refuse_overwriting(targets: Sequence[Path], sources: Sequence[Source]) -> None:
@@ -44,23 +61,29 @@ def _check_single_file(output: Path, sources: Sequence[Source]) -> None:
         raise _wrong(f"{len(sources)} inputs do not fit in {output}; name a folder")
     if sources[0].kind == "picture" and suffix not in WRITABLE_SUFFIXES:
         raise _wrong(f"a picture cannot be saved as {suffix}; use .jpg or .png")
-    if sources[0].kind != "picture" and suffix not in CODEC_BY_SUFFIX:
-        raise _wrong(f"a video cannot be saved as {suffix}; use {', '.join(CODEC_BY_SUFFIX)}")
+    if sources[0].kind != "picture" and suffix not in WRITABLE_VIDEO_SUFFIXES:
+        raise _wrong(f"a video cannot be saved as {suffix}; use {', '.join(WRITABLE_VIDEO_SUFFIXES)}")
 
 
 def _in_folder(folder: Path, sources: Sequence[Source]) -> dict[Source, Path]:
     """Files keep their paths below the folder that they share, so that equal names do not collide."""
     paths = {source: Path(os.path.abspath(source.path)) for source in sources if source.kind != "live"}  # noqa: PTH100
     shared = os.path.commonpath([path.parent for path in paths.values()]) if paths else ""
-    targets = {source: folder / "live.mp4" for source in sources if source.kind == "live"}
+    targets: dict[Source, Path] = {}
+    taken: set[Path] = set()
     for source, path in paths.items():
         target = folder / path.relative_to(shared)
         writable, usual = (
-            (WRITABLE_SUFFIXES, ".jpg") if source.kind == "picture" else (CODEC_BY_SUFFIX, ".mp4")
+            (WRITABLE_SUFFIXES, ".jpg") if source.kind == "picture" else (WRITABLE_VIDEO_SUFFIXES, ".mp4")
         )
-        targets[source] = (
-            target if target.suffix.lower() in writable else target.with_name(target.name + usual)
-        )
+        if target.suffix.lower() not in writable:
+            target = target.with_name(target.name + usual)
+        targets[source] = target if source.kind == "picture" else _untaken(target, taken)
+        taken.add(targets[source])
+    live = [source for source in sources if source.kind == "live"]
+    for source in live:
+        targets[source] = named_target(folder, source.name if len(live) > 1 else "live", taken)
+        taken.add(targets[source])
     return targets
 
 
@@ -68,37 +91,10 @@ def _wrong(message: str) -> UsageError:
     return UsageError(message, flag="--output")
 
 
-class AnnotatedFiles:
-    def __init__(self, targets: dict[Source, Path], font: Path | None) -> None:
-        self._targets = targets
-        self._font = font
-        self._video: tuple[Source, VideoFile] | None = None
-
-    def write(self, result: Result) -> None:
-        if result.frame is None:
-            pixels = draw(result.source.path, result.found, font=self._font)
-            try:
-                Image.fromarray(pixels).save(self._place(result.source), quality=_JPEG_QUALITY)
-            except ValueError as error:  # too large for the format
-                raise InvalidInputError(f"cannot save it: {error}") from error
-        else:
-            pixels = draw(result.frame.pixels, result.found, font=self._font, channel_order="bgr")
-            self._video_file(result).write(Frame(result.frame.number, pixels))
-
-    def close(self) -> None:
-        if self._video is not None:
-            self._video[1].close()
-
-    def _video_file(self, result: Result) -> VideoFile:
-        if self._video is None or self._video[0] != result.source:
-            self.close()
-            self._video = (
-                result.source,
-                VideoFile(self._place(result.source), result.fps, *result.found.image_size),
-            )
-        return self._video[1]
-
-    def _place(self, source: Source) -> Path:
-        target = self._targets[source]
-        target.parent.mkdir(parents=True, exist_ok=True)
-        return target
+def save_picture(result: Result, target: Path, font: Path | None) -> None:
+    pixels = draw(result.source.path, result.found, font=font)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        Image.fromarray(pixels).save(target, quality=_JPEG_QUALITY)
+    except ValueError as error:  # too large for the format
+        raise InvalidInputError(f"cannot save it: {error}") from error

@@ -1,16 +1,19 @@
 """What the words on `detect`'s command line stand for."""
 
 import glob
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.video.sources import parse_source
 from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, LeftOut, list_images
 
 _CAMERA = re.compile(r"(?:/dev/video)?([0-9]{1,3})")
-_URL = re.compile(r"([a-z][a-z0-9+]*)://(?:.*@)?(.*)", re.IGNORECASE | re.DOTALL)
+_URL = re.compile(r"\s*[a-z][a-z0-9+]*://", re.IGNORECASE)
+_CREDENTIALS = re.compile(r".*:.*@", re.DOTALL)
 
 
 class Source(NamedTuple):
@@ -26,27 +29,45 @@ class Source(NamedTuple):
 def find_sources(words: Iterable[str]) -> tuple[list[Source], list[BoxwrightError]]:
     """The sources in order, and what is wrong with the words that give none."""
     sources: list[Source] = []
+    video_names: set[str] = set()
     problems = []
     for word in words:
         try:
-            sources += _sources_of(word)
+            for source in _sources_of(word):
+                if source.kind != "picture":
+                    source = source._replace(name=_unused(source.name, video_names))
+                    video_names.add(source.name)
+                sources.append(source)
         except BoxwrightError as error:
             problems.append(error)
     return sources, problems
 
 
+def live_source(word: str) -> Source | None:
+    """If the word is a URL, or names a webcam."""
+    if not (camera := _CAMERA.fullmatch(word)) and not _URL.match(word):
+        return None
+    location = int(camera[1]) if camera else word
+    return Source("live", location, parse_source(location).name)
+
+
+def without_password(word: str) -> str:
+    """Of what may be a mistyped URL."""
+    return _CREDENTIALS.sub("...@", word)
+
+
+def _unused(name: str, taken: Container[str]) -> str:
+    """Each video has its own counts, and two channels of a recorder may differ only in their query."""
+    numbered = (f"{name} ({copy})" for copy in itertools.count(2))
+    return next(each for each in itertools.chain([name], numbered) if each not in taken)
+
+
 def _sources_of(word: str) -> list[Source]:
-    if url := _URL.fullmatch(word):
-        scheme = url[1].lower()
-        name = f"{scheme}://{url[2].partition('?')[0]}"
-        if scheme not in ("rtsp", "rtsps"):
-            raise BoxwrightError(f"{name}: only rtsp:// and rtsps:// addresses are read; download it first")
-        return [Source("live", scheme + word[len(scheme) :], name)]
     path = Path(word)
+    if (live := live_source(word)) and not (word.isdecimal() and path.exists()):
+        return [live]
     if word and path.is_dir():
         return [_file(image) for image in list_images(path)]
-    if (camera := _CAMERA.fullmatch(word)) and not path.is_file():
-        return [Source("live", int(camera[1]), f"camera {camera[1]}")]
     if word and path.exists():
         return [_file(path)]
     return _matching(word)
@@ -64,7 +85,9 @@ def _matching(word: str) -> list[Source]:
             left_out.add(match, "not a picture or video format that is read")
     left_out.report(word)
     if not files:
-        raise BoxwrightError(f"{word}: no such file or folder, and no picture or video matches it")
+        raise BoxwrightError(
+            f"{without_password(word)}: no such file or folder, and no picture or video matches it"
+        )
     return [_file(file) for file in files]
 
 

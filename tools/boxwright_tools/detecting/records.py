@@ -2,29 +2,42 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-from boxwright_client.detections import Detections
+from boxwright_client import Detections
 from boxwright_client.errors import InvalidInputError
 from boxwright_tools.console import printable
 from boxwright_tools.detecting.results import Result
 
-Writer = Callable[[Result], None]
+_TOP_CLASSES = 5
 
 
 def summary_line(result: Result) -> str:
-    where = (
-        result.source.name if result.frame is None else f"{result.source.name} frame {result.frame.number}"
-    )
-    counts = Counter(result.found.labels).most_common()
-    line = f"{where}: {', '.join(f'{count} {label}' for label, count in counts) or 'nothing found'}"
-    return printable(line).replace("\n", "\\n")
+    where = result.source.name if result.frame is None else f"{result.source.name} frame {result.frame}"
+    return printable(f"{where}: {_in_words(result.found) or 'nothing found'}").replace("\n", "\\n")
+
+
+def counted(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {label}" for label, count in Counter(counts).most_common())
+
+
+def _in_words(found: Detections) -> str:
+    if found.from_classifier:
+        best = list(zip(found.labels, found.scores.tolist(), strict=True))[:_TOP_CLASSES]
+        return ", ".join(f"{label} {score:.2f}" for label, score in best)
+    pairs = list(zip(found.labels, found.second_labels or (), strict=False))
+    phrases = []
+    for label, count in Counter(found.labels).most_common():
+        kinds = Counter(second for first, second in pairs if first == label and second)
+        phrases.append(f"{count} {label} ({counted(kinds)})" if kinds else f"{count} {label}")
+    return ", ".join(phrases)
 
 
 def json_line(result: Result) -> str:
-    frame = {} if result.frame is None else {"frame": result.frame.number}
+    frame = {} if result.frame is None else {"frame": result.frame, "time": result.time}
     return json_record(result.source.name, result.found, **frame)
 
 
@@ -34,12 +47,6 @@ def json_record(source: str, found: Detections, **place: float) -> str:
     return json.dumps(
         {"source": source, **place, "width": width, "height": height, "detections": found.to_dicts()}
     )
-
-
-@contextmanager
-def json_lines_file(path: Path) -> Iterator[Writer]:
-    with path.open("w", encoding="utf-8", buffering=1) as file:
-        yield lambda result: print(json_line(result), file=file)
 
 
 class CocoIds:
@@ -58,9 +65,7 @@ class CocoIds:
 
     def image(self, result: Result) -> int | str:
         if self._annotations_file is None:
-            return (
-                result.source.name if result.frame is None else f"{result.source.name}#{result.frame.number}"
-            )
+            return result.source.name if result.frame is None else f"{result.source.name}#{result.frame}"
         parts = result.source.path.absolute().parts
         for start in range(len(parts)):
             if (tail := Path(*parts[start:]).as_posix()) in self._images:
@@ -68,20 +73,42 @@ class CocoIds:
         raise InvalidInputError(f"it is not among the images of {self._annotations_file}")
 
 
+class Wording(NamedTuple):
+    """How a run's results become text. It is apart from the writing, so that other processes can do it."""
+
+    prints_json: bool
+    records_lines: bool = False
+    coco_ids: CocoIds | None = None
+
+    def texts(self, result: Result) -> tuple[str, str]:
+        """For stdout, and for `records_file`."""
+        line = json_line(result) + "\n" if self.prints_json or self.records_lines else ""
+        printed = line if self.prints_json else summary_line(result) + "\n"
+        if self.coco_ids is None:
+            return printed, line if self.records_lines else ""
+        rows = result.found.to_coco(self.coco_ids.image(result), self.coco_ids.categories)
+        return printed, "".join(f",\n{json.dumps(row)}" for row in rows)
+
+
 @contextmanager
-def coco_file(path: Path, ids: CocoIds) -> Iterator[Writer]:
-    """Written as results come, so that memory stays flat, and closed into valid JSON however the run ends."""
-    separator = "\n"
+def records_file(path: Path | None, is_list: bool = False) -> Iterator[Callable[[str], None]]:
+    """Written as results come, so that memory stays flat. A list is closed however the run ends."""
+    if path is None:
+        yield lambda text: None
+        return
+    is_first = True
 
-    def write(result: Result) -> None:
-        nonlocal separator
-        for row in result.found.to_coco(ids.image(result), ids.categories):
-            file.write(separator + json.dumps(row))
-            separator = ",\n"
+    def write(text: str) -> None:
+        nonlocal is_first
+        if text:
+            file.write(text.removeprefix(",") if is_first else text)
+            file.flush()
+            is_first = False
 
+    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", encoding="utf-8") as file:
-        file.write("[")
+        file.write("[" * is_list)
         try:
             yield write
         finally:
-            file.write("\n]\n")
+            file.write("\n]\n" * is_list)

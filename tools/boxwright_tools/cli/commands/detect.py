@@ -1,3 +1,5 @@
+import functools
+import math
 import os
 from pathlib import Path
 from typing import Annotated
@@ -8,18 +10,19 @@ from boxwright_client.contract import Parameters
 from boxwright_tools.cli import client_flags
 
 _DEFAULTS = Parameters()
+_VIDEO = "Video"
 
 
 def command(
     name: client_flags.Model,
     inputs: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
             metavar="INPUT...",
-            help="Pictures, folders, globs, videos, a camera's number or an rtsp:// address.",
+            help="Pictures, folders, globs, videos, a webcam's number, or rtsp, rtmp and http addresses.",
             show_default=False,
         ),
-    ],
+    ] = None,
     score: Annotated[
         float, typer.Option(min=0, max=1, help="Keep what scores above this.")
     ] = _DEFAULTS.score_threshold,
@@ -42,6 +45,55 @@ def command(
     annotations: Annotated[
         Path | None, typer.Option(help="A COCO file whose image and category ids the COCO results use.")
     ] = None,
+    track: Annotated[
+        bool, typer.Option("--track", help="Give each object an id that lasts.", rich_help_panel=_VIDEO)
+    ] = False,
+    line: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=X1,Y1,X2,Y2",
+            help="Count what crosses this line. If it points down, left to right is forward.",
+            rich_help_panel=_VIDEO,
+        ),
+    ] = None,
+    zone: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=X1,Y1,X2,Y2,X3,Y3,...",
+            help="Count what enters this polygon, and time its stay.",
+            rich_help_panel=_VIDEO,
+        ),
+    ] = None,
+    sources: Annotated[
+        Path | None,
+        typer.Option(
+            help="A YAML file of cameras, with their lines and zones. Saved changes take effect.",
+            rich_help_panel=_VIDEO,
+        ),
+    ] = None,
+    summary: Annotated[
+        Path | None, typer.Option(help="A JSON file of counts, kept up to date.", rich_help_panel=_VIDEO)
+    ] = None,
+    events: Annotated[
+        Path | None,
+        typer.Option(
+            help="A file with a line of JSON for each crossing, entry and exit.", rich_help_panel=_VIDEO
+        ),
+    ] = None,
+    max_fps: Annotated[
+        float | None,
+        typer.Option(
+            help="Look at no more frames than this in each second of video.", rich_help_panel=_VIDEO
+        ),
+    ] = None,
+    processes: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            help="The most processes that share the sources. By default, half the cores.",
+            rich_help_panel=_VIDEO,
+        ),
+    ] = None,
     shared_memory: Annotated[
         bool,
         typer.Option("--shared-memory", help="Hand video frames to a server on this host through /dev/shm."),
@@ -52,23 +104,30 @@ def command(
     tls_cert: client_flags.TlsCert = None,
     tls_key: client_flags.TlsKey = None,
 ) -> None:
-    """Find objects in pictures, videos or a live source.
+    """Find objects in pictures, videos or live sources, and track and count them.
 
     Folders are searched to any depth, through links, in sorted order.
     In a glob, ** crosses folders.
-    Annotated video has no sound: it is MPEG-4 Part 2, or Motion JPEG in .avi.
+    Annotated video has no sound: it is H.264, VP9 in .webm, or Motion JPEG in .avi.
     An output never replaces an input.
     Without --annotations, COCO results use file names and class ids as ids.
     """
     # A bad file gets our one line, rather than pages from the decoders.
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+    from boxwright_client.counting import Line, Zone
     from boxwright_tools.detecting.run import Output, run
+    from boxwright_tools.detecting.video.cameras import VideoOptions, parse_shapes
 
+    if not inputs and not sources:
+        raise typer.BadParameter("name at least one input, or pass --sources", param_hint="INPUT...")
+    if max_fps is not None and not 0 < max_fps < math.inf:
+        raise typer.BadParameter("it must be a number above 0", param_hint="--max-fps")
     parameters = client_flags.checked_parameters(Parameters(score, iou, max_detections, classes, tile))
-    with (
-        client_flags.connect(url, timeout, (tls_ca, tls_cert, tls_key), shared_memory) as client,
-        client_flags.as_bad_parameter(),
-    ):
-        if not run(client, name, inputs, parameters, Output(as_json, output, font, annotations)):
+    connect = functools.partial(
+        client_flags.connect, url, timeout, (tls_ca, tls_cert, tls_key), shared_memory
+    )
+    with connect() as client, client_flags.as_bad_parameter():
+        lines, zones = parse_shapes(line or (), Line, "--line"), parse_shapes(zone or (), Zone, "--zone")
+        video = VideoOptions(track, lines, zones, sources, summary, events, max_fps, processes, connect)
+        if not run(client, name, inputs or (), parameters, Output(as_json, output, font, annotations), video):
             raise typer.Exit(1)

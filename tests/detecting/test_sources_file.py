@@ -1,0 +1,92 @@
+import pytest
+
+from boxwright_client import InvalidInputError
+from boxwright_client.counting import Line, Zone
+from boxwright_tools.detecting.video.sources_file import SourcesFile
+
+CLEAN = """\
+door:
+  url: rtsp://viewer:${DOOR_PASSWORD}@camera-1/live   # from the environment
+  lines: {entrance: [640, 0, 640, 720]}
+no:
+  url: clip.mp4
+  zones: {01: [0, 400, 600, 400, 600, 720]}
+"""
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("DOOR_PASSWORD", "p@ss/w#rd: [")
+    (tmp_path / "clip.mp4").touch()
+    (tmp_path / "cameras.yaml").write_text(CLEAN)
+    return tmp_path / "cameras.yaml"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("[640, 0, 640, 720]", "[[640, 0], [640.0, 720]]").encode(),
+        CLEAN.replace("[640, 0, 640, 720]", "'640,0,640,720'").encode(),
+        (CLEAN + "  lines:\n").encode(),
+    ],
+)
+def test_a_file_as_people_save_it(path, content):
+    path.write_bytes(content)
+    assert SourcesFile(path).cameras == {
+        "door": (
+            ("live", "rtsp://viewer:p%40ss%2Fw%23rd:%20%5B@camera-1/live", "door"),
+            {"entrance": Line([640, 0, 640, 720])},
+            {},
+        ),
+        "no": (
+            ("video", str(path.with_name("clip.mp4")), "no"),
+            {},
+            {"01": Zone([0, 400, 600, 400, 600, 720])},
+        ),
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "it is empty"),
+        ("- URL", "line 1: the file must give each camera a name"),
+        ("a: URL\na: URL", "line 2: a is there twice"),
+        ("a:\n\turl: URL", "line 2: .* not tabs"),
+        ("a:\n  url: 'URL", "not YAML"),
+        ("a:\n  url:URL", "line 2: a's url is not"),
+        ("a: {url:URL}", "space after its colon"),
+        ("URL: {}", "a name is missing"),
+        ("a: {uri: URL}", "but not 'uri'"),
+        ("a: {lines: {}}", "a needs a url"),
+        ("a: {url: xURL}", "a's url is not"),
+        ("a: URL/${UNSET}", "no variable UNSET"),
+        ("a: rtsp://me:${hunter2@camera", r"as \$\{NAME\}"),
+        ("a: {url: URL, lines: [1, 2, 3, 4]}", "needs a name"),
+        ("a: {url: URL, lines: {b: [1, 2, 3, URL]}}", "b: its value number 4"),
+        ("a: {url: URL, zones: {b: &loop [*loop]}}", "b: its value number 1"),
+        pytest.param("[" * 600, "not YAML", id="deep"),
+        pytest.param("#" * 1_000_001, "larger than", id="large"),
+    ],
+)
+def test_a_slip_is_named_without_the_password(path, text, cause):
+    path.write_text(text.replace("URL", "rtsp://me:hunter2@camera/live"))
+    with pytest.raises(InvalidInputError, match=f"cameras.yaml: .*{cause}") as refusal:
+        SourcesFile(path)
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_change_counts_once_it_has_settled_and_a_bad_one_is_told_once(path):
+    file = SourcesFile(path)
+    for text in ("", "a: rtsp://cam", "a: rtsp://camera"):
+        path.write_text(text)
+        assert file.saved_change() is None
+    assert file.saved_change()["a"].source.location == "rtsp://camera"
+    path.unlink()
+    assert file.saved_change() is None
+    with pytest.raises(InvalidInputError, match="No such file"):
+        file.saved_change()
+    assert file.saved_change() is None

@@ -1,0 +1,122 @@
+"""Writes frames to a video file that browsers play, each at its own time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import cv2
+import numpy as np
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+from av.video.stream import VideoStream
+from numpy.typing import NDArray
+
+from boxwright_client import BoxwrightError
+
+
+class _Encoder(NamedTuple):
+    codec: str
+    options: dict[str, str]
+    colours: tuple[Colorspace, ColorRange] = (Colorspace.ITU709, ColorRange.MPEG)
+    has_fixed_rate: bool = False
+
+
+_H264 = _Encoder("libx264", {"preset": "superfast", "crf": "23"})
+_OTHERS_BY_SUFFIX = {
+    ".webm": _Encoder(
+        "libvpx-vp9",
+        {"deadline": "realtime", "cpu-used": "8", "row-mt": "1", "lag-in-frames": "0", "crf": "32", "b": "0"},
+    ),
+    ".avi": _Encoder("mjpeg", {"qmin": "4", "qmax": "4"}, (Colorspace.ITU601, ColorRange.JPEG), True),
+}
+_TICK = Fraction(1, 90_000)
+_MILLISECOND = 90  # ticks; Matroska can tell no closer times apart
+_KEY_FRAME_S = 2
+_BT709 = 1
+
+
+class VideoFile:
+    """Its size is the first frame's. A live source's MP4 is in fragments, so it plays even after a crash."""
+
+    def __init__(self, path: Path, frame_rate: float, is_live: bool) -> None:
+        self._path, self._encoder = path, _OTHERS_BY_SUFFIX.get(path.suffix.lower(), _H264)
+        self._rate = Fraction(frame_rate).limit_denominator(1001)
+        self._tick = 1 / self._rate if self._encoder.has_fixed_rate else _TICK
+        self._stream: VideoStream | None = None
+        self._reformatter = VideoReformatter()
+        self._start, self._latest = 0.0, -_MILLISECOND
+        flags = "frag_keyframe+delay_moov+default_base_moof" if is_live else "faststart"
+        options = {"movflags": flags} if path.suffix.lower() in (".mp4", ".mov") else {}
+        with self._explained():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # Absolute, or FFmpeg would take the start of a name such as 12:30.mp4 for a protocol.
+            self._container = av.open(str(path.absolute()), "w", container_options=options)
+
+    def write(self, pixels: NDArray[np.uint8], time: float) -> None:
+        """`pixels` are RGB."""
+        with self._explained():
+            if self._stream is None:
+                self._stream, self._start = self._add_stream(*pixels.shape[:2]), time
+            fitted = _fitted(pixels, self._stream.height, self._stream.width)
+            matrix, value_range = self._encoder.colours
+            frame = self._reformatter.reformat(
+                av.VideoFrame.from_numpy_buffer(fitted, "rgb24"),
+                format="yuv420p",
+                dst_colorspace=matrix,
+                dst_color_range=value_range,
+            )
+            closest = 1 if self._encoder.has_fixed_rate else _MILLISECOND
+            self._latest = max(round((time - self._start) / self._tick), self._latest + closest)
+            frame.pts, frame.time_base = self._latest, self._tick
+            self._mux(self._stream.encode(frame))
+
+    def close(self) -> None:
+        with self._explained(), self._container:
+            if self._stream is not None:
+                self._mux(self._stream.encode(None))
+
+    def _add_stream(self, height: int, width: int) -> VideoStream:
+        stream = self._container.add_stream(self._encoder.codec, self._rate, dict(self._encoder.options))
+        assert isinstance(stream, VideoStream)
+        context = stream.codec_context
+        # Half-size colour planes need even sides.
+        context.height, context.width, context.pix_fmt = height + height % 2, width + width % 2, "yuv420p"
+        context.time_base = stream.time_base = self._tick
+        context.gop_size, context.max_b_frames = max(1, round(_KEY_FRAME_S * self._rate)), 0
+        context.thread_type, context.color_range = "AUTO", self._encoder.colours[1]
+        if self._encoder.colours[0] == Colorspace.ITU709:
+            context.colorspace = context.color_primaries = context.color_trc = _BT709
+        return stream
+
+    def _mux(self, packets: list["av.Packet[Any]"]) -> None:
+        for packet in packets:
+            # Only the last frame's counts: the others last until the next.
+            packet.duration = max(1, round(1 / (self._rate * self._tick)))
+            self._container.mux(packet)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (av.FFmpegError, OSError) as error:
+            self._stream = None  # flushing it into a muxer that has failed would crash
+            raise BoxwrightError(f"cannot write {self._path}: {error.strerror}") from error
+
+
+def _fitted(pixels: NDArray[Any], height: int, width: int) -> NDArray[Any]:
+    """A camera may come back with another size."""
+    down, across = height - pixels.shape[0], width - pixels.shape[1]
+    if not (down or across):
+        return pixels
+    if down in (0, 1) and across in (0, 1):
+        return cv2.copyMakeBorder(pixels, 0, down, 0, across, cv2.BORDER_REPLICATE)
+    scale = min(height / pixels.shape[0], width / pixels.shape[1])
+    size = max(1, round(pixels.shape[1] * scale)), max(1, round(pixels.shape[0] * scale))
+    left, top = (width - size[0]) // 2, (height - size[1]) // 2
+    fitted = np.zeros((height, width, 3), np.uint8)
+    fitted[top : top + size[1], left : left + size[0]] = cv2.resize(
+        pixels, size, interpolation=cv2.INTER_AREA
+    )
+    return fitted

@@ -1,0 +1,87 @@
+"""One source's frames, from their detections on: tracks, counts, text and the annotated video."""
+
+import json
+from collections.abc import Iterable
+from datetime import datetime, timezone
+from pathlib import Path
+
+from boxwright_client.counting import Event, TrackCounter
+from boxwright_client.tracking import Tracker, TrackingThresholds
+from boxwright_client.video.frames import SourceStatistics, VideoFrame
+from boxwright_tools.detecting.job import Job
+from boxwright_tools.detecting.results import Result
+from boxwright_tools.detecting.video.cameras import Camera
+from boxwright_tools.detecting.video.encoding import VideoFile
+from boxwright_tools.detecting.video.messages import Text
+from boxwright_tools.detecting.video.overlay import Overlay
+from boxwright_tools.detecting.video.summary import FRAME_COUNTS, Entry
+
+
+class Following:
+    """It lasts as long as the command, so counts carry on and ids stay unique whatever befalls the source."""
+
+    def __init__(
+        self, camera: Camera, job: Job, thresholds: TrackingThresholds | None, statistics: SourceStatistics
+    ) -> None:
+        self.source = camera.source
+        self.target: Path | None = None
+        self._job, self._thresholds, self._statistics = job, thresholds, statistics
+        self._tracker: Tracker | None = None
+        self._counter = TrackCounter(camera.lines, camera.zones)
+        self._overlay = Overlay(job.font)
+        self._video: VideoFile | None = None
+        self._index = 0
+        self._printed: list[str] = []
+        self._recorded: list[str] = []
+        self._events: list[str] = []
+
+    def change(self, camera: Camera) -> None:
+        self.source = camera.source
+        self._note(self._counter.reshape(camera.lines, camera.zones))
+
+    def take(self, frame: VideoFrame) -> None:
+        found, self._index = frame.detections, frame.index
+        if self._thresholds:
+            self._tracker = self._tracker or Tracker(self._frame_rate)
+            wanted = self._thresholds.wanted(found)
+            found = self._tracker.update(found, frame.time, confident=wanted)
+            # Weak sightings count too: someone who is half hidden has not left a zone.
+            self._note(self._counter.update(found, frame.time))
+            found = found if wanted.all() else found[wanted]
+        printed, recorded = self._job.wording.texts(Result(self.source, found, frame.index, frame.time))
+        self._printed.append(printed)
+        self._recorded.append(recorded)
+        if self.target and frame.pixels is not None:
+            self._video = self._video or VideoFile(self.target, self._frame_rate, self._statistics.is_live)
+            self._overlay.draw(frame.pixels, found, frame.time, self._counter)
+            self._video.write(frame.pixels, frame.time)
+
+    def finish(self) -> None:
+        self._note(self._counter.finish())
+        video, self._video = self._video, None
+        if video:
+            video.close()
+
+    def new_text(self) -> Text:
+        parts = self._printed, self._recorded, self._events
+        self._printed, self._recorded, self._events = [], [], []
+        return Text(self.source.name, len(parts[0]), *map("".join, parts))
+
+    def entry(self) -> Entry:
+        return {key: getattr(self._statistics, key) for key in FRAME_COUNTS} | self._counter.summary()
+
+    @property
+    def _frame_rate(self) -> float:
+        return min(self._statistics.frame_rate, self._job.max_fps or self._statistics.frame_rate)
+
+    def _note(self, events: Iterable[Event]) -> None:
+        for kind, place, track_id, label, time, seconds in events:
+            record = {"source": self.source.name, "frame": self._index, "time": time}
+            if kind in ("forward", "backward"):
+                record |= {"event": "cross", "line": place, "direction": kind}
+            else:
+                record |= {"event": kind, "zone": place} | ({} if seconds is None else {"seconds": seconds})
+            record |= {"track_id": track_id, "label": label}
+            if self._statistics.is_live:
+                record["clock"] = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+            self._events.append(json.dumps(record) + "\n")

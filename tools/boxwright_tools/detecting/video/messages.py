@@ -1,0 +1,65 @@
+"""What the command and its workers tell each other."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from boxwright_tools.detecting.inputs import Source
+from boxwright_tools.detecting.video.cameras import Camera
+from boxwright_tools.detecting.video.summary import Entry
+
+
+class Watch(NamedTuple):
+    """Start on a source, or take its new address, lines and zones. `target` is for its annotated video."""
+
+    camera: Camera
+    target: Path | None
+
+
+class Drop(NamedTuple):
+    name: str
+
+
+class Stop(NamedTuple):
+    pass
+
+
+Command = Watch | Drop | Stop
+
+
+class Started(NamedTuple):
+    """A source's first frame has come."""
+
+    name: str
+    image_size: tuple[int, int]
+    stated_frames: int
+
+
+class Text(NamedTuple):
+    """Of some frames of one source: for stdout, for the file of `-o`, and for that of `--events`."""
+
+    name: str
+    frames: int
+    printed: str
+    recorded: str
+    events: str
+
+
+class Problem(NamedTuple):
+    name: str
+    message: str
+    is_final: bool
+    has_opened: bool
+
+
+class Tally(NamedTuple):
+    name: str
+    entry: Entry
+
+
+class Ended(NamedTuple):
+    """By itself, and not by a command."""
+
+    source: Source
+
+
+Report = Started | Text | Problem | Tally | Ended

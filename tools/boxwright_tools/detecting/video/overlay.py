@@ -1,0 +1,78 @@
+"""What is drawn on one source's frames: objects, their trails, lines, zones and running counts."""
+
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxwright_client import Detections
+from boxwright_client.counting import Line, TrackCounter, foot
+from boxwright_client.drawing import Canvas, Colour, TrackColours
+from boxwright_tools.detecting.video.summary import place_lines
+
+_TRAIL_S = 2.0
+# Points closer in time than this add only a box's trembling.
+_TRAIL_STEP_S = 0.1
+_LINE: Colour = (255, 220, 0)
+_ZONE: Colour = (0, 220, 255)
+_ARROW = np.array([[0, 0], [1, 0], [0.7, 0.25], [1, 0], [0.7, -0.25]])  # along the line's normal, and across
+_ARROW_WIDTHS = 12
+
+
+class Overlay:
+    def __init__(self, font: Path | None) -> None:
+        self._font = font
+        self._colours = TrackColours()
+        self._trails: dict[int, deque[tuple[float, float, float]]] = {}  # time, x, y
+
+    def draw(
+        self, pixels: NDArray[np.uint8], found: Detections, time: float, counter: TrackCounter | None
+    ) -> None:
+        """In place, on RGB."""
+        canvas, colours = Canvas(pixels, font=self._font), self._colours.of(found)
+        self._draw_trails(canvas, found, time, colours)
+        if counter and (counter.lines or counter.zones):
+            _draw_places(canvas, counter)
+        canvas.detections(found, colours)
+
+    def _draw_trails(self, canvas: Canvas, found: Detections, time: float, colours: Sequence[Colour]) -> None:
+        if found.track_ids is None:
+            return
+        self._trails = {key: trail for key, trail in self._trails.items() if trail[-1][0] > time - _TRAIL_S}
+        for track_id, box, colour in zip(
+            found.track_ids.tolist(), found.boxes.tolist(), colours, strict=True
+        ):
+            if not track_id:
+                continue
+            now = (time, *foot(box))
+            trail = self._trails.setdefault(track_id, deque([now]))
+            while trail[0][0] <= time - _TRAIL_S:
+                trail.popleft()
+            canvas.line([point[1:] for point in (*trail, now)], colour, width=max(1, canvas.line_width - 1))
+            if time - trail[-1][0] >= _TRAIL_STEP_S:
+                trail.append(now)
+
+
+def _draw_places(canvas: Canvas, counter: TrackCounter) -> None:
+    for zone in counter.zones.values():
+        canvas.line(zone.coordinates, _ZONE, closed=True)
+    for line in counter.lines.values():
+        canvas.line(line.coordinates, _LINE)
+        canvas.line(_forward_arrow(line, _ARROW_WIDTHS * canvas.line_width), _LINE)
+    counts = counter.summary()
+    current = {
+        "lines": {name: counts["lines"][name] for name in counter.lines},
+        "zones": {name: counts["zones"][name] for name in counter.zones},
+    }
+    canvas.panel(place_lines(current, by_label=False))
+    for shapes, colour in ((counter.lines, _LINE), (counter.zones, _ZONE)):
+        for name, shape in shapes.items():
+            canvas.label(name, (shape.coordinates[0], shape.coordinates[1]), colour)
+
+
+def _forward_arrow(line: Line, length: float) -> NDArray[np.float64]:
+    x, y = line.forward
+    middle = np.reshape(line.coordinates, (2, 2)).mean(axis=0)
+    return np.asarray(middle + length * _ARROW @ np.array([[x, y], [-y, x]]))
