@@ -66,6 +66,13 @@ def test_uneven_frames_keep_their_times(client, tmp_path):
     assert [frame.time for frame in frames] == pytest.approx([0, 0.02, 0.4, 14.5, 14.54])
 
 
+def test_frames_that_a_trim_hides_stay_hidden(client, tmp_path):
+    path = write_clip(tmp_path / "trimmed.mp4", 20, times=range(-160, 640, 40))
+    frames = list(client.detect_video("blobs", path))
+    assert [number_in(frame.detections) for frame in frames] == list(range(4, 20))
+    assert (frames[0].index, frames[0].time) == (0, 0)
+
+
 def test_pixels_are_upright_and_belong_to_their_frames(client, tmp_path):
     path = write_clip(tmp_path / "clip.mp4", 24, rotation=90, b_frames=3, matrix="ITU709")
     pictures = list(frames_of(path))

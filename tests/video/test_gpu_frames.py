@@ -97,7 +97,7 @@ def hardware(gpu, monkeypatch):
 
 def decode(packets, **parameters):
     """Each frame's time and picture, and the number of fallbacks."""
-    decoder = StreamDecoder(GPU_MANIFEST, 0)
+    decoder = StreamDecoder(GPU_MANIFEST, 0, VideoParameters(**parameters))
     job = Job(b"", "fused", Thresholds())
     run = VideoRun(
         0, 1, True, True, VideoParameters(**parameters), job, *map(list, zip(*packets, strict=True))

@@ -2,7 +2,7 @@
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import chain, groupby
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,8 +39,7 @@ class ClientDecoding:
         self._sent: deque[tuple[list[Seen], Future[list[Detections]], Call]] = deque()
 
     def send(self, run: Run) -> None:
-        decoded = (each for packet in run.packets for each in self._decoder.decode(packet))
-        frames = map(self._timed, chain(decoded, self._decoder.finish() if run.is_last else ()))
+        frames = map(self._timed, self._decoder.decode_all(run.packets, run.is_last))
         seen = [
             Seen(timestamp, fate, None, frame and self._converter.upright(frame, upright_turn(frame)))
             for timestamp, fate, frame in self._chooser.choose(frames, run.newest)

@@ -1,6 +1,6 @@
 """Packets to frames, with an account of those that damage has cost. Client and server decode alike."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import av
@@ -80,6 +80,12 @@ class PacketDecoder:
         yield from self._account_for(frames or ())
         if len(self._held) > _MOST_HELD or not place.group:
             yield from self._give_up([min(self._held)])
+
+    def decode_all(self, packets: Iterable[Packet], are_last: bool) -> Iterator[Decoded]:
+        for packet in packets:
+            yield from self.decode(packet)
+        if are_last:
+            yield from self.finish()
 
     def finish(self) -> Iterator[Decoded]:
         yield from self._account_for((self._frames(None) or ()) if self._place.group else ())

@@ -90,6 +90,8 @@ class PacketSequence:
             ) from error
         finally:
             self._used_at, self._is_waiting = time.monotonic(), False
+        if self._closed.is_set():  # this may answer the request that closed it
+            raise SequenceLostError("it was idle for too long")
         if response.error_message:
             raise _error(response.error_message)
         answer = response.infer_response
@@ -98,10 +100,10 @@ class PacketSequence:
 
     def close(self) -> None:
         """From any thread. It frees the decoder now, where the server would wait for it to be idle."""
+        self._closed.set()
         if self._has_started:
             self.send([], {"newest": 0}, is_last=True)
         self._requests.put(None)
-        self._closed.set()
 
     def _watch(self) -> None:
         """gRPC has a deadline only for a whole stream."""

@@ -13,8 +13,10 @@ Location = str | os.PathLike[str] | int
 Locations = Location | Iterable[Location] | Mapping[str, Location]
 
 SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https")
-# Up to the last @, since people type passwords that hold @, / or ? without escaping them.
-_URL = re.compile(r"([a-z][a-z0-9+]*)://(?:.*@)?(.*)", re.IGNORECASE | re.DOTALL)
+_URL = re.compile(r"([a-z][a-z0-9+]*)://(.*)", re.IGNORECASE | re.DOTALL)
+_WITH_QUERY = re.compile(r"(?:[^/]*@)?((?:[\w.-]+|\[[^]]*\])(?::\d+)?/[^?@]*)\?[^@]*=")
+# Some cameras take it in the path.
+_PASSWORD = re.compile(r"(password|passwd|pass|pwd)=[^&/]*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ def parse_source(location: Location) -> Source:
         )
     if isinstance(location, str) and (url := _URL.fullmatch(location.strip())):
         scheme = url[1].lower()
-        name = f"{scheme}://{url[2].partition('?')[0]}"
+        name = f"{scheme}://{_without_secrets(url[2])}"
         if scheme not in SCHEMES:
             raise InvalidInputError(f"{name}: a video's URL starts with one of {', '.join(SCHEMES)}")
         return Source("url", scheme + url[0][len(scheme) :], name)
@@ -41,6 +43,12 @@ def parse_source(location: Location) -> Source:
     name = os.fsencode(location).decode(errors="replace")
     # Absolute, or FFmpeg would take the start of a name such as 12:30.mp4 for a protocol.
     return Source("file", str(Path(location).absolute()), name)
+
+
+def _without_secrets(address: str) -> str:
+    """People type passwords that hold @, / or ? without escaping them, before the host or in the query."""
+    usual = _WITH_QUERY.match(address)
+    return _PASSWORD.sub(r"\1=***", usual[1] if usual else address.rpartition("@")[2].partition("?")[0])
 
 
 def name_sources(locations: Locations) -> dict[str, Source]:

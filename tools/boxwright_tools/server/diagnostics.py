@@ -67,6 +67,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
     yield _attempt("TensorRT", tensorrt_api.version, level)
     if gpus:
         yield _attempt("CUDA packages", _gpu_packages, level)
+        yield _attempt("video", _video_decoder, "note")
         yield _attempt("engine cache", _engine_cache, "warning")
         yield from _gpu_memory(settings.repo, models, gpus)
     yield shared_memory(manifests, len(gpus), shutil.disk_usage(SHARED_MEMORY).free)
@@ -112,6 +113,12 @@ def _attempt(subject: str, check: Callable[[], str], level: Level = "error") -> 
         return Finding("ok", subject, check())
     except BoxwrightError as error:
         return Finding(level, subject, str(error))
+
+
+def _video_decoder() -> str:
+    from boxwright.cuda.decoding.nvdec import import_library
+
+    return f"NVDEC, through PyNvVideoCodec {import_library().__version__}"
 
 
 def _repository(models: dict[str, Manifest]) -> Finding:

@@ -12,6 +12,7 @@ from boxwright.cuda.decoding.frame_pool import FramePool
 from boxwright.manifest import Limits
 from boxwright.pictures import DeviceFrame, Picture
 from boxwright.video_codec import SoftwareCodec, VideoCodec, say_why_in_software
+from boxwright_client.errors import BoxwrightError
 from boxwright_client.video.decoding import Packet, UndecodableError
 from boxwright_client.video.protocol import VideoParameters
 
@@ -45,15 +46,26 @@ class _Frame(NamedTuple):
 _pool_of = cache(FramePool)
 
 
+def import_library() -> Any:
+    try:
+        import PyNvVideoCodec
+    except Exception as error:  # it raises RuntimeError without the driver's video libraries
+        cause = str(error).strip().partition("\n")[0]
+        raise BoxwrightError(
+            f"PyNvVideoCodec does not load ({cause}); "
+            "a container needs NVIDIA_DRIVER_CAPABILITIES=compute,utility,video"
+        ) from None
+    return PyNvVideoCodec
+
+
 @cache
 def load_library() -> Any:
     """None where it cannot be used."""
     try:
-        import PyNvVideoCodec
-    except Exception as error:  # it raises RuntimeError without the driver's video libraries
-        say_why_in_software(f"PyNvVideoCodec does not load ({str(error).strip().splitlines()[0]})")
+        return import_library()
+    except BoxwrightError as error:
+        say_why_in_software(str(error))
         return None
-    return PyNvVideoCodec
 
 
 class GpuCodec(VideoCodec):

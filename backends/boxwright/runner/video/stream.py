@@ -48,14 +48,15 @@ class Stream:
         self._queue.put(None)
 
     def _run(self) -> None:
-        # Here, so that the event loop never waits for FFmpeg to load, and only video loads it.
-        from boxwright.runner.video.decoder import StreamDecoder
-
-        decoder = StreamDecoder(self._manifest, self._device)
+        decoder = None
         failure: Refused | Lost | None = None
         for work in iter(self._queue.get, None):
             try:
                 if not failure:
+                    # Here, so that the event loop never waits for FFmpeg to load, and only video loads it.
+                    from boxwright.runner.video.decoder import StreamDecoder
+
+                    decoder = decoder or StreamDecoder(self._manifest, self._device, work.run.parameters)
                     self._pass_on(work, decoder.frames(work.run))
             except RefusalError as refusal:
                 failure = Refused(refusal.cause, str(refusal))
@@ -63,7 +64,7 @@ class Stream:
                 traceback.print_exc()
                 failure = Lost("failed")
             work.failure = failure = failure or (Lost("unknown") if self._is_abandoned else None)
-            work.fallbacks = decoder.take_fallbacks()
+            work.fallbacks = decoder.take_fallbacks() if decoder else 0
             self._hand_over(self, work, None)
 
     def _pass_on(self, work: Work, frames: Iterable[tuple[int, Fate, Picture | None]]) -> None:
