@@ -1,8 +1,12 @@
+import shutil
+
 import pytest
 
 from boxwright.manifest import Limits, Serving
 from boxwright_client import Client
+from tests.support.field_graphs import CORNER_POINTS, with_fields, with_shade_classifier
 from tests.support.graphs import blob_detector
+from tests.support.programs import CHECKOUT
 from tests.support.server import serving
 
 STRICT = Limits(max_image_pixels=128 * 128, max_image_bytes=100_000, max_streams=2, stream_idle_seconds=2)
@@ -10,12 +14,15 @@ STRICT = Limits(max_image_pixels=128 * 128, max_image_bytes=100_000, max_streams
 
 @pytest.fixture(scope="session")
 def video_server(tmp_path_factory):
+    repo = tmp_path_factory.mktemp("video_repo")
+    shutil.copytree(CHECKOUT / "tests/repository/format-1/fused", repo / "fused")
+    segmenter = blob_detector(masks=True, serving=Serving(layout="ensemble", max_batch=8))
     models = {
         "blobs": blob_detector(serving=Serving(layout="fused", max_batch=8)),
-        "seg": blob_detector(masks=True, serving=Serving(layout="ensemble", max_batch=8)),
+        "seg": with_shade_classifier(with_fields(segmenter, CORNER_POINTS)),
         "strict": blob_detector(serving=Serving(layout="fused", limits=STRICT)),
     }
-    with serving(tmp_path_factory.mktemp("video_repo"), models, drain=False) as running:
+    with serving(repo, models, drain=False) as running:
         yield running
 
 

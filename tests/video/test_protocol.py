@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pytest
@@ -11,6 +11,9 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 from boxwright_client import InvalidInputError, ServerUnavailableError
+from boxwright_client.grpc_transport import GrpcTransport
+from boxwright_client.video.decoding import RawPacket
+from boxwright_client.video.sequence import PacketSequence
 from tests.support.programs import CHECKOUT, run
 from tests.support.server import arrays
 from tests.support.waiting import wait_until
@@ -145,6 +148,28 @@ def test_an_ensembles_frames_take_a_pictures_options(grpc_client, tmp_path, keyw
     frames = list(grpc_client.detect_video("seg", path, **keywords))
     assert_as_pictures(grpc_client, frames, path, "seg", **keywords)
     assert (frames[0].detections.masks is not None) == keywords.get("masks", True)
+    assert {"keypoints", "second"} <= frames[0].detections.to_dicts()[0].keys()
+
+
+def test_with_an_older_repository_the_client_decodes(grpc_client, tmp_path):
+    assert grpc_client.describe("fused").video_model is None
+    path = write_clip(tmp_path / "clip.mp4", 6)
+    assert_as_pictures(grpc_client, list(grpc_client.detect_video("fused", path)), path, "fused")
+
+
+def test_clients_are_not_offered_the_video_models(grpc_client):
+    assert [model.name for model in grpc_client.models()] == ["blobs", "fused", "seg", "strict"]
+
+
+def test_a_client_that_does_not_wait_for_answers_is_stopped(video_server, packets):
+    transport = GrpcTransport(video_server.grpc_url, None)
+    with closing(transport), closing(PacketSequence(transport, "_blobs_v1_video", (), 60)) as flood:
+        for turn in range(100):
+            later = [RawPacket(data, time + turn * 10**6, is_key) for data, time, is_key in packets]
+            flood.send(later, {"codec": "h264"})
+        with pytest.raises(InvalidInputError, match="may have 8 requests unanswered"):
+            for _ in range(100):
+                flood.receive()
 
 
 def test_the_server_decodes_and_counts(video_server, grpc_client, tmp_path):
