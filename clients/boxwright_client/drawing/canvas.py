@@ -131,7 +131,7 @@ class Canvas:
                 self._inked(first, ink_for(colour), colour),
                 *(self._inked(each, WHITE, _DARK) for each in rest),
             ]
-            self._paste(np.vstack(patches), place[0], place[1])
+            self._paste(np.concatenate(patches), place[0], place[1])
         return place is not None
 
     def _top_classes(self, found: Detections) -> None:
@@ -151,7 +151,7 @@ class Canvas:
             patch = self._inked(padded, WHITE, _DARK)
             patch[:, :filled] = self._inked(padded, WHITE, _BAR)[:, :filled]
             patches.append(patch)
-        panel = np.vstack(patches)
+        panel = np.concatenate(patches)
         self._paste(panel, margin, self._panels_bottom + margin)
         self._panels_bottom += margin + len(panel)
 
@@ -159,7 +159,10 @@ class Canvas:
         """Rows of one width."""
         written = [write_row(phrases, self._font, size, self._width - 3 * margin) for phrases in rows]
         width = max(row.shape[1] for row in written)
-        return [np.hstack([row, np.zeros((len(row), width - row.shape[1]), np.uint8)]) for row in written]
+        return [
+            row if row.shape[1] == width else np.pad(row, ((0, 0), (0, width - row.shape[1])))
+            for row in written
+        ]
 
     def _inked(self, coverage: Coverage, ink: Colour, background: Colour) -> Pixels:
         return _ramp(self._ordered(background), self._ordered(ink)).take(coverage, axis=0)

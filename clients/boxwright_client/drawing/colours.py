@@ -31,6 +31,8 @@ _DARKEST = 85
 _CLEARLY_DIFFERENT = 75  # as a distance in RGB
 # Objects are neighbours across a gap of this share of one's shorter side.
 _REACH = 0.25
+# In a deeper pile no shade is unlike all the others, and looking for one would take minutes.
+_MOST_NEIGHBOURS = 24
 _MOST_REMEMBERED_TRACKS = 10_000
 
 
@@ -75,12 +77,14 @@ def _unlike_neighbours(found: Detections, families: list[int], settled: Mapping[
     edges = np.ascontiguousarray(boxes.T)
     reach = _REACH * (boxes[:, 2:] - boxes[:, :2]).min(axis=1, keepdims=True)
     surroundings = (boxes + reach * (-1, -1, 1, 1)).tolist()
+    is_coloured = np.zeros(len(found), bool)
+    is_coloured[list(settled)] = True
     # From the left, since that order changes less from frame to frame than the scores' does.
     for row in np.argsort(edges[0], kind="stable").tolist():
         if row not in colours:
-            taken = {
-                colours[other] for other in touching(edges, surroundings[row]).tolist() if other in colours
-            }
+            near = touching(edges, surroundings[row])
+            taken = {colours[other] for other in near[is_coloured[near]][:_MOST_NEIGHBOURS].tolist()}
+            is_coloured[row] = True
             colours[row] = _first_unlike(families[row], frozenset(taken))
     return [colours[row] for row in range(len(found))]
 

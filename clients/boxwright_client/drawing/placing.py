@@ -22,33 +22,23 @@ def touching(edges: NDArray[Any], box: Sequence[float]) -> NDArray[np.intp]:
 class LabelPlaces:
     def __init__(self, height: int, width: int) -> None:
         self._height, self._width = height, width
-        self._taken = np.zeros((4, 64), np.int32)  # unused columns touch nothing
-        self._count = 0
+        self._taken = [0] * height  # a bit for each pixel, so that a look costs the same however many labels
 
     def take(self, place: Box) -> None:
-        if self._count == self._taken.shape[1]:
-            self._taken = np.hstack([self._taken, np.zeros_like(self._taken)])
-        self._taken[:, self._count] = place
-        self._count += 1
+        left, top, right, bottom = place
+        columns = (1 << right) - (1 << left)
+        self._taken[top:bottom] = [row | columns for row in self._taken[top:bottom]]
 
     def find(self, box: Box, height: int, width: int, objects: NDArray[Any] | None = None) -> Box | None:
         """A free place at `box`, where the label hides none of `objects` [4,N], if there is one.
 
         With no objects to mind, it may be a few rows away from the box.
         """
-        left, top, right, bottom = box
-        rows_away = _MOST_ROWS_AWAY if objects is None else 0
-        reach = (1 + rows_away) * height
-        around = (left - width, top - reach, right + width, bottom + reach)
-        labels = self._taken[:, touching(self._taken, around)].T.tolist()
-        near = [] if objects is None else objects[:, touching(objects, around)].T.tolist()
-        # What a label covers half of, it hides.
-        small = [(each, half) for each in near if (half := _overlap(each, each) / 2) < height * width]
-        for x, y in _corners(box, height, width, rows_away):
+        for x, y in _corners(box, height, width, _MOST_ROWS_AWAY if objects is None else 0):
             x, y = max(0, min(x, self._width - width)), max(0, min(y, self._height - height))
-            place = (x, y, x + width, y + height)
-            is_free = not any(_overlap(place, label) for label in labels)
-            if is_free and not any(_overlap(place, each) > half for each, half in small):
+            place, columns = (x, y, x + width, y + height), ((1 << width) - 1) << x
+            is_free = not any(row & columns for row in self._taken[y : y + height])
+            if is_free and (objects is None or not _hides_any(place, objects)):
                 return place
         return None
 
@@ -61,15 +51,18 @@ def _corners(box: Box, height: int, width: int, rows_away: int) -> Iterator[tupl
         yield right - width, y
     yield right, top
     yield left - width, top
-    for y in range(top + height, bottom - height, height):
+    for y in range(top + height, bottom - height, height)[:_MOST_ROWS_AWAY]:
         yield left, y
     for rows in range(1, rows_away + 1):
         yield left, top - (rows + 1) * height
         yield left, bottom + rows * height
 
 
-def _overlap(first: Box, second: Box) -> int:
-    if first[0] >= second[2] or second[0] >= first[2] or first[1] >= second[3] or second[1] >= first[3]:
-        return 0
-    across = min(first[2], second[2]) - max(first[0], second[0])
-    return across * (min(first[3], second[3]) - max(first[1], second[1]))
+def _hides_any(place: Box, objects: NDArray[Any]) -> bool:
+    """What a label covers over half of, it hides."""
+    if not len(rows := touching(objects, place)):
+        return False
+    left, top, right, bottom = objects[:, rows]
+    across = np.minimum(right, place[2]) - np.maximum(left, place[0])
+    down = np.minimum(bottom, place[3]) - np.maximum(top, place[1])
+    return bool((2 * across * down > (right - left) * (bottom - top)).any())

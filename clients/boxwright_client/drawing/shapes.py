@@ -30,14 +30,8 @@ _FAR_OUTSIDE = 100_000
 def outline_box(pixels: Pixels, box: Box, colour: Colour, width: int) -> None:
     """Inside the box's edge, and with square corners, which OpenCV's thick lines lack."""
     left, top, right, bottom = box[0], box[1], max(box[0], box[2] - 1), max(box[1], box[3] - 1)
-    across, down = min(width - 1, right - left), min(width - 1, bottom - top)
-    for start, stop in (
-        ((left, top), (right, top + down)),
-        ((left, bottom - down), (right, bottom)),
-        ((left, top), (left + across, bottom)),
-        ((right - across, top), (right, bottom)),
-    ):
-        cv2.rectangle(pixels, start, stop, colour, cv2.FILLED)
+    for inset in range(min(width, (right - left) // 2 + 1, (bottom - top) // 2 + 1)):
+        cv2.rectangle(pixels, (left + inset, top + inset), (right - inset, bottom - inset), colour)
 
 
 def trace(pixels: Pixels, paths: ArrayLike, colour: Colour, width: int, closed: bool = False) -> None:
