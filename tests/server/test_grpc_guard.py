@@ -1,5 +1,6 @@
 """No gRPC request that we know of ends our own Triton behind `serve`, or leaves it much larger."""
 
+import math
 import re
 import struct
 from pathlib import Path
@@ -12,7 +13,9 @@ from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from boxwright.manifest import Limits
+from boxwright_client.video.protocol import KEY_FRAMES, PACKET_TIMES, PACKETS
 from boxwright_tools.repository import publish
+from boxwright_tools.repository.names import video_name
 from boxwright_tools.server.guard.library import write_limits
 from boxwright_tools.server.installation import find_triton
 from tests.clients.scenes import numbered_box, numbered_file
@@ -164,6 +167,24 @@ def requests(draw):
     return message
 
 
+@st.composite
+def video_requests(draw):
+    """Each is a whole sequence, so that none is left open."""
+    shape = draw(st.sampled_from([[1, 1], [1, 1], [1, 0], [2, 1], [0, 1]]) | st.lists(sides, max_size=2))
+    count = math.prod(shape) if 0 <= math.prod(shape) <= 8 else 0
+    ports = [(PACKETS, "BYTES", b"\1\0\0\0x"), (PACKET_TIMES, "INT64", bytes(8)), (KEY_FRAMES, "BOOL", b"\1")]
+    message = request(
+        video_name("blobs_fused", 1),
+        *((name, datatype, shape, value * count) for name, datatype, value in ports),
+        classified=draw(st.lists(outputs, max_size=1)),
+    )
+    message.parameters["codec"].string_param = "h264"
+    message.parameters["sequence_id"].int64_param = draw(sides)
+    message.parameters["sequence_start"].bool_param = draw(st.booleans())
+    message.parameters["sequence_end"].bool_param = True
+    return message
+
+
 def test_malformed_requests_are_each_answered_or_refused(stub):
     codes = set()
 
@@ -175,7 +196,7 @@ def test_malformed_requests_are_each_answered_or_refused(stub):
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    @given(requests())
+    @given(requests() | video_requests())
     def survives(message):
         call = stub.ModelInfer.future(message, timeout=60)
         codes.add(call.code())

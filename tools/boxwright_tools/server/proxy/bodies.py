@@ -5,6 +5,7 @@ Triton gets the JSON as it is written again here, so that it cannot read a repea
 
 import math
 import re
+from functools import lru_cache
 from typing import Annotated
 
 import msgspec
@@ -62,12 +63,9 @@ def checked_inference(body: bytearray, length: int) -> tuple[bytes, list[str]]:
         _limit_description(request)
         for tensor in request.inputs:
             _check_shape(tensor)
-        classified = []
+        classified: list[str] = []
         if request.outputs:
-            request.outputs = Raw(_without_repeats(request.outputs))
-            classified = [
-                each.name for each in _decode_outputs(request.outputs) if each.parameters.classification
-            ]
+            request.outputs, classified = _checked_outputs(bytes(request.outputs))
         return msgspec.json.encode(request), classified
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise _unreadable(error) from None
@@ -87,7 +85,14 @@ def without_repeated_parameters(reply: bytes) -> bytes:
     return _REPEATED_SEQUENCE.sub(rb"\1", head) + outputs + rest
 
 
-def _without_repeats(text: bytes | Raw) -> bytes:
+@lru_cache(maxsize=32)
+def _checked_outputs(text: bytes) -> tuple[Raw, list[str]]:
+    """Cached, since a client asks for the same outputs again and again."""
+    outputs = Raw(_without_repeats(text))
+    return outputs, [each.name for each in _decode_outputs(outputs) if each.parameters.classification]
+
+
+def _without_repeats(text: bytes) -> bytes:
     return msgspec.json.encode(msgspec.json.decode(text))
 
 

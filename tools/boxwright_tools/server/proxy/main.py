@@ -6,6 +6,7 @@ import resource
 import sys
 
 import msgspec
+import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
@@ -51,4 +52,4 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 
 
 if __name__ == "__main__" and (line := sys.stdin.readline()):
-    asyncio.run(_serve(msgspec.json.decode(line, type=Options)))
+    uvloop.run(_serve(msgspec.json.decode(line, type=Options)))

@@ -3,8 +3,7 @@
 import asyncio
 import re
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import lru_cache
 from http import HTTPStatus
 
 import msgspec
@@ -18,6 +17,7 @@ from boxwright_tools.server.proxy.upstream import Reply, UnreachableError, Upstr
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _PATH = re.compile(r"(/[\w.~%:@+=,-]*){1,8}", re.ASCII)
 _HEADER = re.compile(r"[\w-]+:[!-~][ -~]*", re.ASCII)
+_NUMBER = re.compile("[0-9]{1,12}")
 _MODEL_ACTION = re.compile(
     r"(?P<model>/v2/models/[^/]+(/versions/\d+)?)/(?P<action>infer|generate(_stream)?)"
 )
@@ -50,50 +50,38 @@ class Relay:
         self._held_bytes = 0
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
+        received = bytearray()
         try:
-            with self._holding() as received:
-                return await self._answer(request, received)
+            return await self._answer(request, received)
         except BadRequestError as error:
             return _error(HTTPStatus.BAD_REQUEST, str(error))
         except _RefusalError as error:
             return _error(error.status, str(error))
         except UnreachableError:
             return _error(HTTPStatus.SERVICE_UNAVAILABLE, "Triton is starting again, or stopping")
+        finally:
+            self._held_bytes -= len(received)
 
     async def _answer(self, request: web.BaseRequest, received: bytearray) -> web.Response:
         path = request.rel_url.raw_path
-        if not _PATH.fullmatch(path):
-            raise _RefusalError(HTTPStatus.NOT_FOUND, "Not Found")
-        if request.method not in (hdrs.METH_GET, hdrs.METH_POST):
-            raise _RefusalError(HTTPStatus.METHOD_NOT_ALLOWED, "Method Not Allowed")
-        route = _MODEL_ACTION.fullmatch(path)
-        if route and route["action"] != "infer":
-            raise _RefusalError(HTTPStatus.NOT_IMPLEMENTED, "the generate routes are closed: use infer")
-        headers = [(name, value) for name, value in request.headers.items() if _passes(name, value)]
-        if route and request.method == hdrs.METH_POST:
+        model = _inferring_model(request.method, path)
+        headers = "".join(map(_header_line, request.raw_headers))
+        if model and request.method == hdrs.METH_POST:
             await self._read(request, self._max_body_bytes, received)
             body, json_length, classified = _checked_inference(received, request.headers.get(_JSON_LENGTH))
-            headers.append((_JSON_LENGTH, str(json_length)))
+            headers += f"{_JSON_LENGTH}: {json_length}\r\n"
             if classified:
-                await self._refuse_classified_bytes(route["model"], classified, headers)
+                await self._refuse_classified_bytes(model, classified, headers)
         else:
             await self._read(request, bodies.MAX_DESCRIPTION_BYTES, received)
             body = bodies.checked_json(bytes(received))
         reply = await self._triton.send(request.method, path, headers, body)
-        if route and reply.status == HTTPStatus.OK:
+        if model and b'"sequence_id"' in reply.body and reply.status == HTTPStatus.OK:
             reply = _mended(reply)
         response = web.Response(status=reply.status, headers=reply.headers, body=reply.body)
-        if route and request.headers.get(hdrs.ACCEPT_ENCODING, "identity") != "identity":
+        if model and request.headers.get(hdrs.ACCEPT_ENCODING, "identity") != "identity":
             response.enable_compression()
         return response
-
-    @contextmanager
-    def _holding(self) -> Iterator[bytearray]:
-        received = bytearray()
-        try:
-            yield received
-        finally:
-            self._held_bytes -= len(received)
 
     async def _read(self, request: web.BaseRequest, limit: int, body: bytearray) -> None:
         """Chunks are joined and compression is undone, so the limit is on what Triton would hold."""
@@ -116,9 +104,7 @@ class Relay:
         except (web.RequestPayloadError, HttpProcessingError, ConnectionError, zlib.error):
             raise BadRequestError("the body is cut short, or not encoded as its headers say") from None
 
-    async def _refuse_classified_bytes(
-        self, model: str, names: list[str], headers: list[tuple[str, str]]
-    ) -> None:
+    async def _refuse_classified_bytes(self, model: str, names: list[str], headers: str) -> None:
         """Triton would divide by the size of an element, which for BYTES is 0."""
         reply = await self._triton.send(hdrs.METH_GET, model, headers)
         metadata = msgspec.json.decode(reply.body)
@@ -138,9 +124,25 @@ async def _next_part(content: StreamReader) -> bytes:
         timer.cancel()
 
 
-def _passes(name: str, value: str) -> bool:
-    """Triton's parser is stricter than ours, and hangs up on what it cannot read."""
-    return name.lower() not in _NOT_PASSED_ON and _HEADER.fullmatch(f"{name}:{value}") is not None
+@lru_cache(maxsize=256)
+def _inferring_model(method: str, path: str) -> str | None:
+    """The model's own route, if the path is its `infer`. Raises for what Triton is not to get."""
+    if not _PATH.fullmatch(path):
+        raise _RefusalError(HTTPStatus.NOT_FOUND, "Not Found")
+    if method not in (hdrs.METH_GET, hdrs.METH_POST):
+        raise _RefusalError(HTTPStatus.METHOD_NOT_ALLOWED, "Method Not Allowed")
+    route = _MODEL_ACTION.fullmatch(path)
+    if route and route["action"] != "infer":
+        raise _RefusalError(HTTPStatus.NOT_IMPLEMENTED, "the generate routes are closed: use infer")
+    return route["model"] if route else None
+
+
+@lru_cache(maxsize=256)
+def _header_line(header: tuple[bytes, bytes]) -> str:
+    """Empty for one that stays here. Triton's parser is stricter than ours, and hangs up on the rest."""
+    name, value = (part.decode("latin-1") for part in header)
+    passes = name.lower() not in _NOT_PASSED_ON and _HEADER.fullmatch(f"{name}:{value}")
+    return f"{name}: {value}\r\n" if passes else ""
 
 
 def _inflater(encoding: str) -> "zlib._Decompress | None":
@@ -159,7 +161,7 @@ def _check_size(size: int, limit: int) -> None:
 
 def _checked_inference(body: bytearray, stated: str | None) -> tuple[bytes, int, list[str]]:
     """The body for Triton, the length of its JSON, and the outputs that it wants as classifications."""
-    if stated is not None and not (re.fullmatch("[0-9]{1,12}", stated) and int(stated) <= len(body)):
+    if stated is not None and not (_NUMBER.fullmatch(stated) and int(stated) <= len(body)):
         raise BadRequestError(f"{_JSON_LENGTH} must be from 0 to {len(body)}, not {stated!r:.40}")
     length = len(body) if stated is None else int(stated)
     if not length:  # the whole body is one tensor

@@ -6,11 +6,7 @@ Triton is the only peer, and gives the length of every reply that the proxy asks
 
 import asyncio
 from collections.abc import Iterable
-from typing import NamedTuple
-
-_Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
-# A body up to this size is joined to its head, which saves Triton a wake-up.
-_ONE_WRITE_BYTES = 1 << 20
+from typing import NamedTuple, cast
 
 
 class UnreachableError(Exception):
@@ -23,44 +19,66 @@ class Reply(NamedTuple):
     body: bytes
 
 
+class _Connection(asyncio.Protocol):
+    """One request at a time. asyncio's streams would wake the handler once more for each."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self._received = bytearray()
+        self._head: tuple[int, dict[str, str]] | None = None
+        self._length = 0
+        self._reply: asyncio.Future[Reply] | None = None
+
+    def exchange(self, parts: Iterable[bytes]) -> asyncio.Future[Reply]:
+        if self.transport.is_closing():
+            raise UnreachableError
+        self._reply = asyncio.get_running_loop().create_future()
+        self.transport.writelines(parts)
+        return self._reply
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        if self._head is None:
+            if (end := self._received.find(b"\r\n\r\n")) < 0:
+                return
+            first, *lines = self._received[:end].decode("latin-1").split("\r\n")
+            headers = dict(line.partition(": ")[::2] for line in lines)
+            self._length = int(headers.pop("Content-Length", 0))
+            self._head = int(first.split()[1]), headers
+            del self._received[: end + 4]
+        if len(self._received) >= self._length and self._reply and not self._reply.done():
+            self._reply.set_result(Reply(*self._head, bytes(self._received)))
+            self._received, self._head, self._reply = bytearray(), None, None
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self._reply and not self._reply.done():
+            self._reply.set_exception(UnreachableError())
+
+
 class Upstream:
     def __init__(self, port: int) -> None:
         self._port = port
         self._idle: list[_Connection] = []
 
-    async def send(
-        self, method: str, path: str, headers: Iterable[tuple[str, str]], body: bytes = b""
-    ) -> Reply:
-        """The path and the headers must be printable ASCII."""
-        lines = "".join(f"{name}: {value}\r\n" for name, value in headers)
-        head = (
-            f"{method} {path} HTTP/1.1\r\nHost: triton\r\n{lines}Content-Length: {len(body)}\r\n\r\n".encode()
-        )
+    async def send(self, method: str, path: str, headers: str, body: bytes = b"") -> Reply:
+        """The path and the lines of `headers` must be printable ASCII."""
+        head = f"{method} {path} HTTP/1.1\r\nHost: triton\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
+        connection = await self._connection()
         try:
-            reader, writer = await self._connection()
-            try:
-                for part in [head + body] if len(body) <= _ONE_WRITE_BYTES else [head, body]:
-                    writer.write(part)
-                reply = await _read_reply(reader)
-            except BaseException:
-                writer.close()
-                raise
-        except (OSError, asyncio.IncompleteReadError) as error:
-            raise UnreachableError from error
-        self._idle.append((reader, writer))
+            reply = await connection.exchange([head.encode(), body])
+        except BaseException:
+            connection.transport.close()
+            raise
+        self._idle.append(connection)
         return reply
 
     async def _connection(self) -> _Connection:
         while self._idle:
-            reader, writer = self._idle.pop()
-            if not (reader.at_eof() or writer.is_closing()):
-                return reader, writer
-            writer.close()
-        return await asyncio.open_connection("127.0.0.1", self._port)
-
-
-async def _read_reply(reader: asyncio.StreamReader) -> Reply:
-    first, *lines = (await reader.readuntil(b"\r\n\r\n"))[:-4].decode("latin-1").split("\r\n")
-    headers = dict(line.partition(": ")[::2] for line in lines)
-    body = await reader.readexactly(int(headers.pop("Content-Length", 0)))
-    return Reply(int(first.split()[1]), headers, body)
+            if not (connection := self._idle.pop()).transport.is_closing():
+                return connection
+        try:
+            return (await asyncio.get_running_loop().create_connection(_Connection, "127.0.0.1", self._port))[
+                1
+            ]
+        except OSError as error:
+            raise UnreachableError from error
