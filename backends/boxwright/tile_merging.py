@@ -1,6 +1,7 @@
 """Gathers what each tile of a picture holds, in source pixels, and keeps one box for each object."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from boxwright.fields import field_values, move_to_source
 from boxwright.geometry import Placement, Rectangle, to_source
 from boxwright.manifest import CANDIDATE_COLUMNS, KEPT_COLUMNS
 from boxwright.selection import Selection
-from boxwright.tiling import Tile, believed
+from boxwright.tiling import Tile, are_parts, believed
 from boxwright.workspace import Kept, Workspace
 from boxwright_client import rle
 from boxwright_client.contract import MOST_DETECTIONS, Thresholds
@@ -29,7 +30,8 @@ class TileMerger:
         self._selection = selection
         self._want_masks = want_masks
         self._rows: list[Kept] = []
-        self._masks: list[tuple[bytes, Rectangle]] = []  # each at the size of its tile
+        self._areas: list[Rectangle] = []  # the tile of each row
+        self._masks: list[bytes] = []  # each at the size of its tile
 
     def add(self, tiles: Sequence[Tile], placements: Sequence[Placement], kept: Sequence[Kept]) -> None:
         """The workspace's present batch."""
@@ -43,9 +45,9 @@ class TileMerger:
             for field, values in field_values(moved, self._workspace.detector.fields):
                 move_to_source(values, field, placement, corner)
             self._rows.append(moved)
+            self._areas += [tile.area] * len(moved)
         if self._want_masks:  # now, since the next batch overwrites what they are made from
-            for tile, masks in zip(tiles, self._workspace.masks(chosen, placements), strict=True):
-                self._masks += [(counts, tile.area) for counts in masks]
+            self._masks += chain.from_iterable(self._workspace.masks(chosen, placements))
 
     def merge(self, height: int, width: int) -> tuple[Kept, list[bytes] | None]:
         rows, (_, iou_threshold, most) = np.concatenate(self._rows), self._selection[:3]
@@ -54,16 +56,21 @@ class TileMerger:
         if column := self._workspace.detector.oriented_column:
             start = column - CANDIDATE_COLUMNS + KEPT_COLUMNS
             candidates = np.hstack([candidates, rows[best, start : start + 5]])
-        best = best[self._workspace.suppress(candidates, Thresholds(0, min(iou_threshold, _MOST_IOU), most))]
+        with_spares = most + max(most // 4, _FEWEST_A_TILE)  # in place of those that prove to be parts
+        best = best[
+            self._workspace.suppress(candidates, Thresholds(0, min(iou_threshold, _MOST_IOU), with_spares))
+        ]
+        areas = np.array([self._areas[row] for row in best], np.float32).reshape(-1, 4)
+        areas[:, 2:] += areas[:, :2]
+        best = best[~are_parts(rows[best], areas)][:most]
         masks = (
-            [_in_picture(self._masks[row], height, width) for row in best.tolist()]
+            [_in_picture(self._masks[row], self._areas[row], height, width) for row in best.tolist()]
             if self._want_masks
             else None
         )
         return rows[best], masks
 
 
-def _in_picture(mask: tuple[bytes, Rectangle], height: int, width: int) -> bytes:
-    counts, tile = mask
+def _in_picture(counts: bytes, tile: Rectangle, height: int, width: int) -> bytes:
     crop, left, top = rle.decode_cropped(counts, tile.height, tile.width)
     return rle.encode_cropped(crop, tile.left + left, tile.top + top, height, width)

@@ -20,6 +20,9 @@ MOST_TILES = 2000
 # These are shares of a tile's side.
 _LEAST_OVERLAP = 0.2
 _EDGE = 1 / 640  # a box that comes this near to a cut is taken for part of an object
+# And these are shares of a box's area.
+_INSIDE, _SEEN_WHOLE, _LEAST_PART = 0.8, 0.95, 0.25
+_PAIRED_AT_ONCE = 128
 
 
 class Tile(NamedTuple):
@@ -67,6 +70,30 @@ def believed(boxes: NDArray[np.float32], tile: Tile) -> NDArray[np.bool_]:
     near, far = boxes[:, :2], boxes[:, 2:]
     is_whole = ((near >= tile.bounds[:2]) & (far <= tile.bounds[2:])).all(axis=1)
     return np.asarray(is_whole & ((far - near).max(axis=1) >= tile.least_side))
+
+
+def are_parts(rows: NDArray[np.float32], areas: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Which boxes are only their tile's share of an object that a better box, from a coarser tile, has whole.
+
+    `rows` is [N,6], best first, and `areas` has their tiles' corners. Both are in source pixels.
+    """
+    is_part = np.zeros(len(rows), bool)
+    tile_sizes = _overlap(areas, areas)
+    coarser = np.flatnonzero(tile_sizes > tile_sizes.min(initial=np.inf))
+    for some in np.array_split(coarser, len(coarser) // _PAIRED_AT_ONCE + 1):
+        at, part = np.nonzero((rows[some, 5:6] == rows[:, 5]) & (tile_sizes[some, None] > tile_sizes))
+        whole, box = rows[some[at], :4], rows[part, :4]
+        shared, seen = _overlap(whole, box), _overlap(whole, areas[part])
+        is_inside = (some[at] < part) & (shared > _INSIDE * _overlap(box, box))
+        # A small box inside a large one is more likely another object, as in a crowd.
+        fills_what_was_cut = (seen < _SEEN_WHOLE * _overlap(whole, whole)) & (shared > _LEAST_PART * seen)
+        is_part[part[is_inside & fills_what_was_cut]] = True
+    return is_part
+
+
+def _overlap(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.float32]:
+    sides = np.maximum(np.minimum(first[:, 2:], second[:, 2:]) - np.maximum(first[:, :2], second[:, :2]), 0)
+    return np.asarray(sides[:, 0] * sides[:, 1])
 
 
 def _sides(height: int, width: int, side: int) -> Iterator[int]:

@@ -79,6 +79,14 @@ def test_tiles_may_give_more_than_a_thousand_objects_and_take_a_class_filter(pip
     assert (len(every.scores), odd.class_ids.tolist()) == (1200, [1] * 5 * 128)
 
 
+def test_a_tiles_share_of_a_large_object_is_no_second_object():
+    giant, torso, bystander, bag = [0, 0, 300, 900], [10, 10, 290, 600], [50, 50, 90, 150], [10, 10, 290, 600]
+    rows = np.float32([[*giant, 0.9, 0], [*torso, 0.8, 0], [*bystander, 0.7, 0], [*bag, 0.6, 1]])
+    areas = np.float32([[0, 0, 1280, 1280], *[[0, 0, 640, 640]] * 3])
+    assert tiling.are_parts(rows, areas).tolist() == [False, True, False, False]
+    assert not tiling.are_parts(rows[[1, 0]], areas[[1, 0]]).any()
+
+
 def test_too_many_tiles_are_refused_with_their_count():
     picture = admit(blob_picture(1100, 1000), Limits())
     count = len(list(tiling.tiles_of(1100, 1000, 32)))
