@@ -74,6 +74,28 @@ def data_dir():
     return folder
 
 
+@pytest.fixture(scope="session")
+def clients_repo(tmp_path_factory):
+    return tmp_path_factory.mktemp("clients_repo")
+
+
+@pytest.fixture(scope="session")
+def clients_server(clients_repo):
+    """It is here because pytest would start one for each conftest that imported it."""
+    from boxwright.manifest import Serving
+    from tests.support.graphs import blob_detector, known_detector
+    from tests.support.server import serving
+
+    fused = Serving(layout="fused", max_batch=8)
+    models = {
+        "blobs": blob_detector(serving=fused),
+        "seg": blob_detector(masks=True, serving=Serving(layout="ensemble", max_batch=8)),
+        "known": known_detector([[8, 24, 56, 56, 0.9, 0]], labels=("行人",), serving=fused),
+    }
+    with serving(clients_repo, models, allow_shared_memory=True) as running:
+        yield running
+
+
 @pytest.fixture
 def boxwright(monkeypatch, capsys, tmp_path):
     """Runs the command in this process, in `tmp_path`."""

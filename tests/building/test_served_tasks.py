@@ -28,7 +28,7 @@ def server(request, tmp_path_factory):
         second = SecondStageOptions(str(folder / "colours.onnx")) if name == "oriented" else None
         options = BuildOptions(layout=layout, device=device, second_stage=second, instances={"": 1})
         build_model(str(folder / f"{name}.onnx"), name, folder / "repo", options)
-    with running_server(folder / "repo") as running:
+    with running_server(folder / "repo", drain=False) as running:
         yield running
 
 

@@ -6,27 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from boxwright.manifest import Serving
 from boxwright_client import Client
-from tests.support.graphs import blob_detector, known_detector
-from tests.support.server import serving
 
 
 @pytest.fixture(scope="session")
-def clients_repo(tmp_path_factory):
-    return tmp_path_factory.mktemp("clients_repo")
-
-
-@pytest.fixture(scope="session")
-def server(clients_repo):
-    fused = Serving(layout="fused", max_batch=8)
-    models = {
-        "blobs": blob_detector(serving=fused),
-        "seg": blob_detector(masks=True, serving=Serving(layout="ensemble", max_batch=8)),
-        "known": known_detector([[8, 24, 56, 56, 0.9, 0]], labels=("行人",), serving=fused),
-    }
-    with serving(clients_repo, models, allow_shared_memory=True, drain=False) as running:
-        yield running
+def server(clients_server):
+    return clients_server
 
 
 @pytest.fixture(params=["grpc", "http"])

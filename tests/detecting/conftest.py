@@ -1,3 +1,3 @@
-from tests.clients.conftest import boxwright, chinese_font, clients_repo, server
+from tests.clients.conftest import boxwright, chinese_font, server
 
-__all__ = ["boxwright", "chinese_font", "clients_repo", "server"]
+__all__ = ["boxwright", "chinese_font", "server"]

@@ -31,7 +31,7 @@ def server(model, options, tmp_path_factory):
     torch.save(model.state_dict(), folder / "model.pth")
     as_segmenter = BuildOptions(source=options, device="cpu", layout="fused")
     build_model(str(folder / "model.pth"), "shapes", folder / "repo", as_segmenter)
-    with running_server(folder / "repo") as running:
+    with running_server(folder / "repo", drain=False) as running:
         yield running
 
 

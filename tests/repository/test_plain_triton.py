@@ -59,7 +59,7 @@ def test_a_format_1_repository_serves_in_both_layouts_and_is_never_written(tmp_p
     for path in snapshot(repo):
         path.chmod(0o555)
     before = snapshot(repo)  # root may write anyway, so the modes alone prove nothing
-    with running_server(repo) as server:
+    with running_server(repo, drain=False) as server:
         for name in ("ensemble", "fused"):
             found = infer(server, name, [PICTURE])
             assert found["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
@@ -162,7 +162,7 @@ def test_a_plain_triton_replaces_a_runner_and_is_not_outlived_by_it(tmp_path, co
 def test_serve_runs_the_triton_on_path(tmp_path, container, monkeypatch):
     monkeypatch.setenv("PATH", container["PATH"])
     assert not find_triton().from_wheel
-    with running_server(tmp_path / "repo") as server:
+    with running_server(tmp_path / "repo", drain=False) as server:
         assert infer(server, "blobs", [PICTURE])["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
 
 

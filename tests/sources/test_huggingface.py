@@ -178,7 +178,7 @@ def test_served_detr_is_within_two_points_of_transformers(data_dir, tmp_path):
     ).manifest.detector.labels
     model, processor = load(walkthrough.MODEL)
     ours, theirs = {}, {}
-    with running_server(tmp_path) as server, Client(server.grpc_url) as client:
+    with running_server(tmp_path, drain=False) as server, Client(server.grpc_url) as client:
         for image in annotations.images:
             path = data_dir / "coco" / "val" / image.file_name
             ours[image.id] = client.detect("detr", path, score_threshold=evaluation.SCORE_THRESHOLD)

@@ -21,11 +21,11 @@ def with_serving(prepared, **changes):
 
 
 @contextmanager
-def serving(repo, models, **options):
+def serving(repo, models, drain=False, **options):
     """Publish `{name: Prepared}` into `repo`, and serve it. The options are those of `running_server`."""
     for name, prepared in models.items():
         publish(repo, name, prepared)
-    with running_server(repo, **options) as server:
+    with running_server(repo, drain=drain, **options) as server:
         yield server
 
 

@@ -32,7 +32,7 @@ def server(tmp_path_factory):
     options = BuildOptions(source=SourceOptions(tensors=True), device="cpu", queue={"queue_delay_us": 50_000})
     for path in (save(folder, text) for text in GRAPHS):
         build_model(str(path), path.stem, folder / "repo", options)
-    with running_server(folder / "repo") as running:
+    with running_server(folder / "repo", drain=False) as running:
         yield running
 
 

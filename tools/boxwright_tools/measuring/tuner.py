@@ -99,7 +99,7 @@ def _try(
     points = []
     with tempfile.TemporaryDirectory(dir=input_file.parent) as folder:
         publish(Path(folder), _TRIAL_NAME, prepared)
-        with running_server(Path(folder), ports=goal.ports) as server:
+        with running_server(Path(folder), drain=False, ports=goal.ports) as server:
             rate = sweep.probe_rate(server.grpc_url, _TRIAL_NAME, picture)
             load = Load(server.grpc_url, _TRIAL_NAME, input_file, seconds=goal.seconds)
             for point in _climb(load, rate, goal.max_p99_ms):

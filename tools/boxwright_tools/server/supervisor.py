@@ -53,10 +53,13 @@ class Server:
         self._say = say
         self._hung_last_time = False
         self._strays: set[str] = set()
+        self._drains = True
         self._stopping = False  # not an Event, whose lock a signal handler must not take
 
-    def stop(self) -> None:
-        self._stopping = True
+    def stop(self, *, drain: bool = True) -> None:
+        """Without `drain` Triton is killed, unless it is draining already."""
+        if not self._stopping:
+            self._drains, self._stopping = drain, True
 
     def stop_on_signals(self) -> None:
         """Only the main thread may call this."""
@@ -99,9 +102,10 @@ class Server:
                     self._say(f"{error}; starting it again, to load each model by itself")
                     load_later = True
                 finally:
-                    if self._stopping:
+                    gently = self._stopping and self._drains and self.ready.is_set()
+                    if gently:
                         proxy.stop()  # its idle connections would hold up Triton's exit
-                    triton.stop(gently=self._stopping and self.ready.is_set())
+                    triton.stop(gently=gently)
                     self.ready.clear()
 
     def _loadable_models(self, backends: Path) -> dict[str, Stamp]:
@@ -173,6 +177,9 @@ class Server:
             self._warn_of_strays()
             supervise_new_models()
         stopping = self._stopping
+        if not self._drains:
+            leave.set()
+            return
         self._say("finishing the requests under way" if stopping else "starting Triton again")
         leave.set()
         deadline = time.monotonic() + (self._settings.drain_timeout_s if stopping else _FAULT_DRAIN_S)
@@ -205,14 +212,14 @@ def running_server(
     """What `boxwright serve` runs, on loopback, for as long as the block lasts.
 
     `say` gets every line of the log, from other threads. Without `drain`, requests under way at the end may
-    fail; that saves the second that Triton takes to dismiss each worker.
+    fail; that saves the two seconds that Triton takes to dismiss its workers.
     """
     spare = (port for port in free_ports(2 * len(ports)) if port not in ports)
     http, grpc, metrics = (port or next(spare) for port in ports)
     settings = Settings(
         repo, LOOPBACK, http, grpc, metrics, tls, allow_shared_memory, triton_args=tuple(triton_args)
     )
-    server = Server(settings if drain else replace(settings, drain_timeout_s=0), say)
+    server = Server(settings, say)
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(server.run)
         try:
@@ -221,7 +228,7 @@ def running_server(
                     running.result()
             yield server
         finally:
-            server.stop()
+            server.stop(drain=drain)
         running.result()
 
 

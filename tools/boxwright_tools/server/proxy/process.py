@@ -18,6 +18,8 @@ _MOST_PROCESSES = 4
 _EXIT_TIMEOUT_S = 7
 # By default glibc maps and unmaps asyncio's buffer for each read of a socket.
 _TUNABLES = f"glibc.malloc.mmap_threshold={1 << 20}:glibc.malloc.trim_threshold={8 << 20}"
+# Importing aiohttp would read the system's, for a client that the proxy never uses.
+_NO_CERTIFICATES = {"SSL_CERT_FILE": os.devnull}
 
 
 class Proxy:
@@ -90,7 +92,7 @@ def _start() -> "subprocess.Popen[bytes]":
         [sys.executable, "-m", f"{__package__}.main"],
         bufsize=0,
         cwd="/",  # `-m` would import from the user's folder
-        env=os.environ | {"PYTHONPATH": python_path, "GLIBC_TUNABLES": _TUNABLES},
+        env=os.environ | {"PYTHONPATH": python_path, "GLIBC_TUNABLES": _TUNABLES} | _NO_CERTIFICATES,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         start_new_session=True,  # Ctrl-C must reach `serve` alone, so that it can drain first
