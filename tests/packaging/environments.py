@@ -27,7 +27,9 @@ def install_offline(python, wheel, extra):
     pip_install(python, "--no-deps", "--no-index", wheel)
     site = Path(sysconfig.get_path("purelib", vars={"base": python.parents[1]}))
     (ours,) = metadata.distributions(name="boxwright", path=[str(site)])
-    needed = {name for name, _ in _closure(ours, extra, ours, set())} - {"boxwright"}
+    needed = {name for each in extra.split(",") for name, _ in _closure(ours, each, ours, set())} - {
+        "boxwright"
+    }
     for distribution in map(metadata.distribution, needed):
         for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
             if not (site / top).exists():

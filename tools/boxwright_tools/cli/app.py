@@ -17,6 +17,7 @@ from boxwright_tools.console import log, out
 _EXTRA_BY_MODULE = {
     "server": ("filelock", "matplotlib", "msgspec", "onnx", "onnxruntime", "psutil", "pycocotools"),
     "export": ("onnxscript", "skimage", "timm", "torch", "torchvision", "transformers"),
+    "web": ("anyio", "httptools", "pybase64", "python_multipart", "starlette", "uvicorn"),
     "gpu": ("cuda", "nvidia"),
 }
 

@@ -1,7 +1,8 @@
 """Builds DETR into a temporary repository, serves it, and draws what it finds."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import resources
 from pathlib import Path
 from typing import Literal
@@ -12,38 +13,48 @@ from boxwright_client.contract import Parameters
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.console import log
 from boxwright_tools.detecting.annotated import plan_targets
-from boxwright_tools.detecting.inputs import find_sources
+from boxwright_tools.detecting.inputs import Source, find_sources
 from boxwright_tools.detecting.run import Output, run
 from boxwright_tools.server import running_server
 
 MODEL = "facebook/detr-resnet-50"
-_NAME = "detr"
+NAME = "detr"
 # DETR has no NMS, and its weaker queries repeat the stronger ones.
-_PARAMETERS = Parameters(score_threshold=0.7)
+PARAMETERS = Parameters(score_threshold=0.7)
 
 
 def run_demo(images: Sequence[Path], output: Path, device: Device | Literal["auto"]) -> bool:
     """Whether every picture gave its result."""
-    inputs = [str(image) for image in images] or [_sample_photo()]
+    inputs = [str(image) for image in images or [sample_photo("coffee")]]
     # What is wrong with the inputs or the output shows now, rather than after the download.
-    sources, problems = find_sources(inputs)
-    if problems:
-        raise problems[0]
-    targets = list(plan_targets(output, sources).values())
-
-    with tempfile.TemporaryDirectory(prefix="boxwright-demo-") as folder:
-        repo = Path(folder)
-        # One process a step and one batch size start soonest.
-        build_model(MODEL, _NAME, repo, BuildOptions(device=device, max_batch=1, instances={"": 1}))
-        log.print("Starting Triton")
-        with running_server(repo) as server, Client(server.grpc_url) as client:
-            succeeded = run(client, _NAME, inputs, _PARAMETERS, Output(False, output, None, None))
+    targets = list(plan_targets(output, checked_sources(inputs)).values())
+    with served_model(device) as url, Client(url) as client:
+        succeeded = run(client, NAME, inputs, PARAMETERS, Output(False, output, None, None))
     if succeeded:
         log.print(f"Wrote {targets[0] if len(targets) == 1 else output}. To keep this model and serve it:")
-        log.print(f"boxwright build {MODEL} --name {_NAME} && boxwright serve")
+        log.print(f"boxwright build {MODEL} --name {NAME} && boxwright serve")
     return succeeded
 
 
-def _sample_photo() -> str:
-    """By Rachel Michetti, who gave it to the public domain (CC0)."""
-    return str(resources.files("skimage") / "data" / "coffee.png")
+def checked_sources(inputs: Sequence[str]) -> list[Source]:
+    sources, problems = find_sources(inputs)
+    if problems:
+        raise problems[0]
+    return sources
+
+
+@contextmanager
+def served_model(device: Device | Literal["auto"]) -> Iterator[str]:
+    """Gives the server's address."""
+    with tempfile.TemporaryDirectory(prefix="boxwright-demo-") as folder:
+        repo = Path(folder)
+        # One process a step and one batch size start soonest.
+        build_model(MODEL, NAME, repo, BuildOptions(device=device, max_batch=1, instances={"": 1}))
+        log.print("Starting Triton")
+        with running_server(repo) as server:
+            yield server.grpc_url
+
+
+def sample_photo(name: Literal["coffee", "chelsea", "astronaut"]) -> Path:
+    """From scikit-image. All are in the public domain: by Rachel Michetti, Stefan van der Walt and NASA."""
+    return Path(str(resources.files("skimage") / "data" / f"{name}.png"))

@@ -5,6 +5,7 @@ import typer
 
 from boxwright_tools.cli.client_flags import as_bad_parameter
 from boxwright_tools.cli.server_flags import DeviceName
+from boxwright_tools.web.settings import DEFAULT_PORT
 
 
 def command(
@@ -19,8 +20,18 @@ def command(
     device: Annotated[
         DeviceName, typer.Option(help="auto takes this machine's GPU if it can.")
     ] = DeviceName.auto,
+    web: Annotated[
+        bool, typer.Option("--web", help="Keep serving, and open the page of `boxwright web` on the model.")
+    ] = False,
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The page's, with --web.")] = DEFAULT_PORT,
 ) -> None:
     """Download DETR, serve it on Triton, and draw what it finds."""
+    if web:
+        from boxwright_tools.demo.in_browser import run_web_demo
+
+        with as_bad_parameter():
+            run_web_demo(images or [], port, device.value)
+        return
     from boxwright_tools.demo import run_demo
 
     with as_bad_parameter():

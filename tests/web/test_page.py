@@ -1,0 +1,287 @@
+"""The page, in Chromium, against real Triton."""
+
+import io
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pillow_heif
+import pytest
+from PIL import ExifTags, Image
+from playwright.sync_api import expect, sync_playwright
+
+from boxwright_client.oriented import corners
+from boxwright_tools.server import running_server
+from boxwright_tools.server.supervisor import free_ports
+from tests.support.graphs import blob_detector
+from tests.support.programs import require, run
+from tests.support.server import serving, with_serving
+from tests.web.gateways import GREEN, HEIGHT, HTML_LABEL, ODD_LABELS, RED, WIDTH, photo, running_gateway
+
+GREY, PURE_RED = (114, 114, 114), (255, 0, 0)
+FIRST_CLASS = (255, 169, 89)  # the colour that it is drawn in
+
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = require("chromium")
+    with sync_playwright() as playwright:
+        fake_webcam = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
+        yield playwright.chromium.launch(executable_path=program, args=fake_webcam)
+
+
+@pytest.fixture
+def page(browser):
+    """A test fails if the page throws, opens a dialog, breaks its policy or calls another host."""
+    faults = []
+    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
+        page = context.new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("dialog", lambda dialog: faults.append(dialog.message))
+        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        page.on("request", lambda request: "//127.0.0.1:" in request.url or faults.append(request.url))
+        yield page
+    assert faults == []
+
+
+def visit(page, gateway, model):
+    page.goto(f"{gateway.url}?model={model}")
+    expect(page.locator("#snippet")).to_contain_text(f"detect/{model}")
+
+
+def pick(page, data=None, name="blobs.png"):
+    page.set_input_files("#file", {"name": name, "mimeType": "", "buffer": data or photo()})
+    expect(page.locator("#picture-name")).to_have_text(name)
+    settle(page)
+
+
+def settle(page):
+    expect(page.locator("#viewer")).to_have_attribute("aria-busy", "false")
+
+
+def listed(page):
+    return page.locator("#objects .name:not(.quiet)")
+
+
+def shows(page, point, colour):
+    """Whether the canvas has that colour at that point of the picture."""
+    script = """(canvas, [x, y]) =>
+        [...canvas.getContext("2d").getImageData(x * canvas.width, y * canvas.height, 1, 1).data]"""
+    found = page.locator("#canvas").evaluate(script, [float(point[0]) / WIDTH, float(point[1]) / HEIGHT])
+    return found[:3] == pytest.approx(colour, abs=30)
+
+
+def download(page, what):
+    with page.expect_download() as started:
+        page.get_by_label(f"Download the {what}").click()
+    return Path(started.value.path()).read_bytes()
+
+
+def test_each_task_is_drawn(page, gateway):
+    def switch(model):
+        page.get_by_label("Model").select_option(model)
+        settle(page)
+        return json.loads(download(page, "JSON"))["detections"][0]
+
+    visit(page, gateway, "boxes")
+    expect(page.get_by_text("Drop, paste or choose a picture")).to_be_visible()
+    pick(page)
+    left_edge, inside, outside = (RED[0], 140), (48, 140), (128, 40)
+    assert shows(page, left_edge, FIRST_CLASS) and shows(page, inside, PURE_RED)
+    expect(page.locator("#objects .quiet")).to_contain_text(["bright, or white"])
+    expect(page.locator("#timing")).to_contain_text("ms")
+
+    switch("masks")
+    assert shows(page, inside, np.add(PURE_RED, FIRST_CLASS) / 2) and shows(page, outside, GREY)
+
+    points = np.array(switch("pose")["keypoints"])[:, :2]
+    assert shows(page, points[8], (255, 255, 255))
+    # The points lie along one line, and limbs join the later ones.
+    assert shows(page, points[13:15].mean(axis=0), FIRST_CLASS) and shows(page, inside, PURE_RED)
+
+    (turned,) = corners(np.float32([switch("oriented")["oriented_box"]]))
+    assert shows(page, turned[:2].mean(axis=0), FIRST_CLASS) and not shows(page, (RED[0], 80), FIRST_CLASS)
+
+    switch("classes")
+    expect(page.get_by_role("heading", name="3 top classes")).to_be_visible()
+    expect(listed(page)).to_have_text(["red", "green", "blue"])
+    expect(page.get_by_label("Use tiles")).to_be_hidden()
+
+
+def test_settings_change_the_answer_and_the_last_one_wins(page, gateway):
+    visit(page, gateway, "masks")
+    pick(page)
+    expect(listed(page)).to_have_text(["red", "green"])
+    slider, held = page.get_by_label("Score threshold", exact=True), []
+    page.route("**/detect/**", lambda route: held.append(route), times=1)
+    for score in ("0.3", "0.4", "0.5", "0.7"):
+        slider.fill(score)
+    expect(page.get_by_text("Detecting…")).to_be_visible()
+    expect(page.get_by_label("Download the JSON")).to_be_disabled()
+    asked = []
+    page.on("request", lambda request: asked.append(request.url.partition("?")[2]))
+    held[0].continue_()
+    settle(page)
+    assert asked == ["score_threshold=0.7"]
+    expect(listed(page)).to_have_text(["red"])
+
+    slider.press("End")
+    expect(page.get_by_role("heading", name="Nothing found")).to_be_visible()
+    page.get_by_role("button", name="Reset").click()
+    page.get_by_label("Use tiles").check()
+    page.get_by_label("Tile size").fill("96")
+    settle(page)
+    assert asked[-1] == "score_threshold=0.25&max_detections=1000&tile_size=96"
+    answer = gateway.post(f"detect/masks?{asked[-1]}", fields={"image": ("blobs.png", photo())})
+    assert download(page, "JSON") == answer.data
+    saved = Image.open(io.BytesIO(download(page, "picture")))
+    assert saved.size == (WIDTH, HEIGHT)
+    assert saved.getpixel((48, 140)) != pytest.approx(PURE_RED, abs=30)
+
+
+def test_odd_labels_and_names_stay_text_even_in_the_copied_code(page, gateway, tmp_path):
+    name = "<b>it's, a; $(name) 猫.png"
+    (tmp_path / name).write_bytes(photo())
+    visit(page, gateway, "boxes")
+    pick(page, name=name)
+    expect(listed(page)).to_have_text([HTML_LABEL, ODD_LABELS[1]])
+    page.locator("#classes summary").click()
+    for label in ODD_LABELS[1:]:
+        page.get_by_role("checkbox", name=label).check()
+    page.get_by_label(f"Score threshold of {ODD_LABELS[1]}").fill("0.5")
+    settle(page)
+    expect(listed(page)).to_have_text([ODD_LABELS[1]])
+    expect(page.locator("main img, main b")).to_have_count(0)
+    shown = json.loads(download(page, "JSON"))
+
+    def copied(language):
+        page.get_by_label(language, exact=True).check()
+        page.locator("#copy").click()
+        return page.evaluate("navigator.clipboard.readText()")
+
+    require("curl")
+    assert json.loads(run("sh", "-c", copied("curl"), cwd=tmp_path)) == shown
+    assert run(sys.executable, "-c", copied("Python"), cwd=tmp_path) == f"{shown}\n"
+
+
+def test_a_bad_file_is_explained_and_a_drop_or_paste_follows(page, gateway):
+    bring = """([kind, bytes]) => {
+        const data = new DataTransfer();
+        data.items.add(new File([new Uint8Array(bytes)], `${kind}.png`));
+        const event = kind === "drop" ? new DragEvent(kind, { dataTransfer: data, bubbles: true })
+            : new ClipboardEvent(kind, { clipboardData: data, bubbles: true });
+        document.body.dispatchEvent(event);
+    }"""
+    visit(page, gateway, "masks")
+    for kind in ("drop", "paste"):
+        pick(page, b"only text", "notes.jpg")
+        expect(page.get_by_role("alert")).to_contain_text("not a JPEG")
+        expect(listed(page)).to_have_count(0)
+        page.evaluate(bring, [kind, list(photo())])
+        expect(listed(page)).to_have_count(2)
+        expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_photos_are_shown_as_the_server_sees_them(page, gateway):
+    def oriented(image_format, orientation, turn):
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
+        return photo(image_format, turn, exif=exif, quality=95)
+
+    pillow_heif.register_heif_opener()
+    files = {
+        "sideways.jpg": oriented("JPEG", 6, Image.Transpose.ROTATE_90),
+        "upside-down.webp": oriented("WEBP", 3, Image.Transpose.ROTATE_180),
+        "phone.heic": photo("HEIF", quality=95),
+        "scan.tiff": photo("TIFF"),
+    }
+    visit(page, gateway, "boxes")
+    for name, data in files.items():
+        pick(page, data, name)
+        expect(page.locator("#picture-size")).to_have_text(f"{WIDTH} \N{MULTIPLICATION SIGN} {HEIGHT}")
+        assert shows(page, (48, 140), PURE_RED) and shows(page, np.add(GREEN[:2], 20), (0, 153, 0)), name
+
+
+def test_a_stopped_server_is_reported_and_its_return_noticed(page, tmp_path):
+    ports = tuple(free_ports(3))
+    model = with_serving(blob_detector(), layout="fused", max_batch=1)
+    with running_gateway(f"127.0.0.1:{ports[1]}") as gateway:
+        with serving(tmp_path, {"blobs": model}, ports=ports, drain=False):
+            visit(page, gateway, "blobs")
+            pick(page)
+            expect(listed(page)).to_have_count(2)
+        page.get_by_label("Score threshold", exact=True).fill("0.7")
+        expect(page.get_by_role("alert")).to_contain_text("boxwright serve")
+        expect(listed(page)).to_have_count(0)
+        reply = gateway.post("detect/blobs", photo())
+        assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
+        with running_server(tmp_path, ports=ports, drain=False):
+            expect(listed(page)).to_have_text(["red"])
+            expect(page.get_by_role("alert")).to_be_hidden()
+    page.get_by_label("Score threshold", exact=True).fill("0.5")
+    expect(page.get_by_role("alert")).to_contain_text("boxwright web")
+
+
+def test_the_page_asks_for_the_key_and_keeps_it_out_of_the_code(page, web_server, tmp_path):
+    sample = tmp_path / "sample.png"
+    sample.write_bytes(photo())
+    settings = {"api_key": "s3cret", "samples": (sample,), "max_body_bytes": 10_000}
+    with running_gateway(web_server.grpc_url, **settings) as gateway:
+        page.goto(f"{gateway.url}?model=masks&score_threshold=0.7")
+        for key, title in (("wrong", "needs its key"), ("s3cret", "was refused")):
+            expect(page.get_by_role("alert")).to_contain_text(title)
+            page.get_by_label("API key").fill(key)
+            page.keyboard.press("Enter")
+        expect(listed(page)).to_have_text(["red"])
+        code = page.locator("#snippet").inner_text()
+        assert "s3cret" not in code + page.url
+        require("curl")
+        printed = run("sh", "-c", code, cwd=tmp_path, env=os.environ | {"BOXWRIGHT_API_KEY": "s3cret"})
+        assert len(json.loads(printed)["detections"]) == 1
+        page.set_input_files("#file", {"name": "large.png", "mimeType": "", "buffer": bytes(10_001)})
+        expect(page.get_by_role("alert")).to_contain_text("too large")
+
+
+def test_the_webcam_runs_until_stopped(page, gateway):
+    visit(page, gateway, "masks")
+    page.get_by_role("button", name="Webcam").click()
+    for _ in range(3):
+        page.wait_for_event("response", lambda response: "/detect/" in response.url and response.ok)
+    page.get_by_role("button", name="Stop").click()
+    answer = json.loads(download(page, "JSON"))
+    # Chromium's stand-in for a camera is green.
+    assert (answer["source"], answer["detections"][0]["label"]) == ("webcam.jpg", "green")
+
+
+def test_it_works_by_keyboard_at_a_phones_width(page, gateway):
+    def tab_to(target):
+        for _ in range(15):
+            page.keyboard.press("Tab")
+            if page.evaluate("document.activeElement.id") == target:
+                return
+        pytest.fail(f"Tab never reached {target}")
+
+    page.set_viewport_size({"width": 320, "height": 640})
+    visit(page, gateway, "boxes")
+    with page.expect_file_chooser() as chooser:
+        tab_to("pick")
+        page.keyboard.press("Enter")
+    chooser.value.set_files({"name": f"{'long ' * 30}.png", "mimeType": "", "buffer": photo()})
+    expect(listed(page)).to_have_count(2)
+    settle(page)
+    tab_to("objects")
+    page.keyboard.press("End")
+    expect(page.get_by_role("option", selected=True).last).to_contain_text(ODD_LABELS[1])
+    assert not shows(page, (RED[0], 140), FIRST_CLASS)
+    rights = "(all) => all.map((each) => each.getBoundingClientRect().right)"
+    assert max(page.locator("main, button, input, select, a, canvas, .figure").evaluate_all(rights)) <= 320
+
+
+def test_the_reference_shows_the_description(page, gateway):
+    page.goto(f"{gateway.url}docs")
+    expect(page.get_by_role("heading", name="POST /detect/{name}")).to_be_visible()
+    expect(page.get_by_role("term").filter(has_text="oriented_box")).to_be_visible()

@@ -1,0 +1,54 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from boxwright_client.errors import InvalidInputError
+from boxwright_tools.cli import client_flags
+from boxwright_tools.cli.server_flags import Port
+from boxwright_tools.web import settings
+
+
+def command(
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")
+    ] = settings.DEFAULT_HOST,
+    port: Port = settings.DEFAULT_PORT,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="A site whose pages may call the gateway, or *. Repeatable."),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="A name to answer to, besides localhost and IP addresses, or *. Repeatable."
+        ),
+    ] = None,
+    max_body_bytes: Annotated[
+        int, typer.Option(min=1, help="A larger upload gets 413.")
+    ] = settings.DEFAULT_MAX_BODY_BYTES,
+    font: Annotated[
+        Path | None, typer.Option(help="For drawn answers: a font file that has the labels' script.")
+    ] = None,
+    url: client_flags.Url = "localhost:8001",
+    timeout: client_flags.Timeout = 60,
+    tls_ca: client_flags.TlsCa = None,
+    tls_cert: client_flags.TlsCert = None,
+    tls_key: client_flags.TlsKey = None,
+) -> None:
+    """Try a server's models in a browser, and call them with plain uploads.
+
+    curl -F image=@street.jpg localhost:8080/detect/NAME
+
+    If BOXWRIGHT_API_KEY is set, callers must send it as "Authorization: Bearer KEY".
+    """
+    from boxwright_tools.web import listening
+
+    key = settings.api_key_from_environment()
+    with client_flags.as_bad_parameter(InvalidInputError):
+        names = [*(allow_host or ()), *([host] if host and ":" not in host else [])]
+        hosts = tuple(map(settings.checked_host, names))
+        origins = tuple(map(settings.checked_origin, allow_origin or ()))
+        client = listening.connect(url, timeout, client_flags.tls_of((tls_ca, tls_cert, tls_key)))
+    with listening.listen(host, port) as listener:
+        listening.serve(listener, client, settings.Settings(key, hosts, origins, max_body_bytes, font))

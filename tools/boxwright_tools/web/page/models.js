@@ -1,0 +1,48 @@
+// The model chooser.
+
+import { byId, counted, element } from "./dom.js";
+
+const TASKS = { detect: "Boxes", segment: "Masks", pose: "Keypoints", oriented: "Oriented boxes", classify: "Classifier" };
+
+const select = byId("model");
+let served = [];
+let wanted = new URLSearchParams(location.search).get("model");
+
+export const chosen = () => served.find((model) => model.name === select.value);
+
+export function onChange(callback) {
+  select.onchange = () => {
+    wanted = select.value;
+    history.replaceState(null, "", `?${new URLSearchParams({ model: wanted })}`);
+    describe();
+    callback();
+  };
+}
+
+// Returns whether the chosen model is now another, or was rebuilt.
+export function list(models) {
+  if (models.length && JSON.stringify(models) === JSON.stringify(served)) return false;
+  const before = JSON.stringify(chosen());
+  served = models;
+  select.replaceChildren(...served.map(({ name }) => element("option", { value: name, selected: name === wanted }, name)));
+  select.disabled = !served.length;
+  if (served.length) wanted = select.value;
+  else select.append(element("option", {}, "No models"));
+  describe();
+  return JSON.stringify(chosen()) !== before;
+}
+
+export function showUnknown() {
+  if (!served.length) select.replaceChildren(element("option", {}, "Not connected"));
+}
+
+function describe() {
+  const model = chosen();
+  const facts = model && [
+    TASKS[model.task],
+    counted(model.labels.length, "class", "classes"),
+    model.second_labels.length && `then ${counted(model.second_labels.length, "class", "classes")}`,
+    model.input_size && `${model.input_size[1]} × ${model.input_size[0]}`,
+  ];
+  byId("model-facts").textContent = facts?.filter(Boolean).join(" · ") ?? "";
+}

@@ -1,0 +1,110 @@
+// Draws an answer over its picture, in the hues that `boxwright detect` uses.
+
+import { maskPath } from "./masks.js";
+
+const SEEN = 0.5; // the confidence from which a keypoint is drawn
+const COCO_POINTS = 17;
+const TOP_CLASSES = 5;
+const LONGEST_LABEL = 40;
+const CAPTION_HEIGHT = 19;
+const FADED = 0.15;
+
+const paths = new WeakMap();
+
+const hueOf = (classId) => ((0.08 + classId * 0.618034) % 1) * 360;
+// Blues are the only hues too dark for black text.
+const inkOn = (classId) => (Math.abs(hueOf(classId) - 245) < 18 ? "#fff" : "#111");
+
+export const colourOf = (classId) => `hsl(${hueOf(classId)} 100% 67.5%)`;
+
+// `pen` draws in pixels of the screen, of which the picture's pixels are `scale` wide.
+export function drawAnswer(pen, answer, { scale, skeleton, captions, highlighted }) {
+  const objects = answer.detections;
+  const size = [answer.width * scale, answer.height * scale];
+  Object.assign(pen, { font: "600 12px Inter, system-ui, sans-serif", textBaseline: "middle", lineWidth: 2 });
+  pen.lineJoin = pen.lineCap = "round";
+  if (answer.task === "classify") {
+    const top = captions ? objects.slice(0, TOP_CLASSES) : [];
+    return top.forEach((row, at) => drawCaption(pen, row, [8, 8 + at * (CAPTION_HEIGHT + 3)], size, []));
+  }
+  for (const object of objects.toReversed()) {
+    pen.globalAlpha = highlighted && object !== highlighted ? FADED : 1;
+    pen.fillStyle = pen.strokeStyle = colourOf(object.class_id);
+    if (object.mask) drawMask(pen, object.mask, scale);
+    drawOutline(pen, corners(object, scale));
+    if (object.keypoints) drawKeypoints(pen, object.keypoints, scale, skeleton);
+  }
+  pen.globalAlpha = 1;
+  const taken = [];
+  for (const object of highlighted ? [highlighted] : captions ? objects : []) {
+    const [x, y] = corners(object, scale).reduce((best, corner) => (corner[1] < best[1] ? corner : best));
+    drawCaption(pen, object, [x - 1, y - CAPTION_HEIGHT], size, taken);
+  }
+}
+
+function corners({ box, oriented_box: oriented }, scale) {
+  const [left, top, right, bottom] = box;
+  const [x, y, width, height, angle] = oriented ?? [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top, 0];
+  const [cos, sin] = [Math.cos(angle), Math.sin(angle)];
+  return [[-1, -1], [1, -1], [1, 1], [-1, 1]].map(([along, across]) => {
+    const [dx, dy] = [(along * width) / 2, (across * height) / 2];
+    return [(x + dx * cos - dy * sin) * scale, (y + dx * sin + dy * cos) * scale];
+  });
+}
+
+function drawOutline(pen, points) {
+  pen.beginPath();
+  for (const point of points) pen.lineTo(...point);
+  pen.closePath();
+  pen.stroke();
+}
+
+function drawMask(pen, mask, scale) {
+  if (!paths.has(mask)) paths.set(mask, maskPath(mask));
+  pen.save();
+  pen.scale(scale, scale);
+  pen.globalAlpha *= 0.5;
+  pen.fill(paths.get(mask));
+  pen.restore();
+}
+
+function drawKeypoints(pen, keypoints, scale, skeleton) {
+  const points = keypoints.map(([x, y, confidence]) => confidence >= SEEN && [x * scale, y * scale]);
+  const [limbs, joints] = [new Path2D(), new Path2D()];
+  for (const [from, to] of points.length === COCO_POINTS ? skeleton : []) {
+    if (!points[from] || !points[to]) continue;
+    limbs.moveTo(...points[from]);
+    limbs.lineTo(...points[to]);
+  }
+  for (const [x, y] of points.filter(Boolean)) joints.roundRect(x - 2, y - 2, 4, 4, 2);
+  // A dark edge sets them apart from whatever lies behind.
+  pen.save();
+  for (const [strokeStyle, lineWidth] of [["#0009", 4.5], [pen.strokeStyle, 2.5]]) {
+    Object.assign(pen, { strokeStyle, lineWidth }).stroke(limbs);
+  }
+  Object.assign(pen, { strokeStyle: "#0009", lineWidth: 2, fillStyle: "#fff" }).stroke(joints);
+  pen.fill(joints);
+  pen.restore();
+}
+
+function captionPart({ label, score }) {
+  const characters = [...label];
+  const short = characters.length > LONGEST_LABEL ? `${characters.slice(0, LONGEST_LABEL).join("")}…` : label;
+  return `\u2068${short}\u2069 ${score.toFixed(2)}`; // isolated, in case it runs from right to left
+}
+
+// It moves to stay inside the picture, and is left out where it would cover a better object's.
+function drawCaption(pen, object, [wantedX, wantedY], [pictureWidth, pictureHeight], taken) {
+  const text = [object, object.second].filter(Boolean).map(captionPart).join(" · ");
+  const width = pen.measureText(text).width + 10;
+  const x = Math.max(0, Math.min(wantedX, pictureWidth - width));
+  const y = Math.max(0, Math.min(wantedY, pictureHeight - CAPTION_HEIGHT));
+  if (taken.some((other) => x < other.x + other.width && other.x < x + width && Math.abs(y - other.y) < CAPTION_HEIGHT)) return;
+  taken.push({ x, y, width });
+  pen.fillStyle = colourOf(object.class_id);
+  pen.beginPath();
+  pen.roundRect(x, y, width, CAPTION_HEIGHT, 3);
+  pen.fill();
+  pen.fillStyle = inkOn(object.class_id);
+  pen.fillText(text, x + 5, y + CAPTION_HEIGHT / 2 + 0.5);
+}

@@ -1,0 +1,128 @@
+"""The picture in a request's body: a multipart file, JSON with Base64, or the file itself."""
+
+import codecs
+import json
+import re
+from contextlib import suppress
+from typing import NamedTuple
+
+import anyio
+import pybase64
+from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.types import Message
+
+from boxwright_client.errors import InvalidInputError
+from boxwright_tools.web.replies import JSON
+
+UNNAMED = "upload"
+# An upload that stalls would keep its place from the others.
+SILENCE_S = 30.0
+
+_MOST_PARTS = 16
+_ADDRESS = re.compile(rb"\s*[a-zA-Z][a-zA-Z0-9+.-]{0,20}://")
+_DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+_NO_FETCHING = "the gateway never fetches a URL: download the picture, and send its bytes"
+_HOW = "send a picture as in: curl -F image=@street.jpg"
+_IN_QUERY = "parameters go in the query, as in ?score_threshold=0.4"
+
+
+class Upload(NamedTuple):
+    name: str
+    data: bytes
+
+
+def refuse_large_body(size: int, limit: int) -> None:
+    if size > limit:
+        raise HTTPException(
+            413, f"the body is over the limit of {limit:,} bytes: send less, or raise --max-body-bytes"
+        )
+
+
+async def read_upload(request: Request, limit: int) -> Upload:
+    if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
+        raise HTTPException(415, f"the body is compressed with {encoding!r:.40}: send it as it is")
+    request = _capped(request, limit)
+    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if media_type == "multipart/form-data":
+        return await _from_form(request)
+    body = b"".join([chunk async for chunk in request.stream()])
+    if not body:
+        raise InvalidInputError(f"the request has no body: {_HOW}")
+    # curl calls every body a form, and `fetch` calls every string text. No picture starts with a brace.
+    if media_type == JSON or body[:64].removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{"):
+        return _from_json(body)
+    if _ADDRESS.match(body):
+        raise InvalidInputError(_NO_FETCHING)
+    # Every format has zero bytes, and `curl -d @FILE` drops them.
+    if media_type == "application/x-www-form-urlencoded" and b"\0" not in body:
+        raise InvalidInputError(f"the body is text, or a file that curl's -d has stripped: {_HOW}")
+    return Upload(UNNAMED, body)
+
+
+def _capped(request: Request, limit: int) -> Request:
+    """A chunked body does not say its length beforehand."""
+    received = 0
+
+    async def receive() -> Message:
+        nonlocal received
+        try:
+            with anyio.fail_after(SILENCE_S):
+                message = await request.receive()
+        except TimeoutError as error:
+            cause = f"the upload stalled for {SILENCE_S:g} s"
+            raise HTTPException(408, cause, {"Connection": "close"}) from error
+        received += len(message.get("body", b""))
+        refuse_large_body(received, limit)
+        return message
+
+    return Request(request.scope, receive)
+
+
+async def _from_form(request: Request) -> Upload:
+    async with request.form(max_files=_MOST_PARTS, max_fields=_MOST_PARTS) as form:
+        files = []
+        for name, part in form.multi_items():
+            if isinstance(part, UploadFile):
+                files.append(part)
+            elif _ADDRESS.match(part.encode()):
+                raise InvalidInputError(_NO_FETCHING)
+            else:
+                advice = _HOW if name in ("image", "file") else _IN_QUERY
+                raise InvalidInputError(f"the form's field {name!r:.80} is text, not a file: {advice}")
+        if len(files) != 1:
+            raise InvalidInputError(f"the form has {len(files)} whole files, and a request takes one")
+        return Upload(files[0].filename or UNNAMED, await files[0].read())
+
+
+def _from_json(body: bytes) -> Upload:
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise InvalidInputError(f"the body is not valid JSON: {error}") from error
+    if isinstance(fields, dict) and "url" in fields:
+        raise InvalidInputError(_NO_FETCHING)
+    if not isinstance(fields, dict) or not isinstance(fields.get("image"), str):
+        raise InvalidInputError('the JSON must be an object whose "image" is Base64 text or a data: URL')
+    text, name = fields.pop("image"), fields.pop("source", UNNAMED)
+    if fields:
+        raise InvalidInputError(f"the JSON has the unknown key {next(iter(fields))!r:.80}: {_IN_QUERY}")
+    if not isinstance(name, str):
+        raise InvalidInputError('"source" must be text: the name that the answer gives the picture')
+    return Upload(name, _from_base64(text))
+
+
+def _from_base64(text: str) -> bytes:
+    """In either alphabet, with or without line breaks and padding."""
+    prefix = _DATA_URL.match(text)
+    digits = text[prefix.end() if prefix else 0 :].encode(errors="replace")
+    if _ADDRESS.match(digits):
+        raise InvalidInputError(_NO_FETCHING)
+    with suppress(ValueError):  # most is plain, and is read in one quick pass
+        return pybase64.b64decode(digits, validate=True)
+    digits = digits.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n")
+    try:
+        return pybase64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+    except ValueError as error:
+        raise InvalidInputError(f'"image" is neither Base64 nor a data: URL in Base64: {error}') from error
