@@ -50,7 +50,7 @@ class Overlay:
             trail = self._trails.setdefault(track_id, deque([now]))
             while trail[0][0] <= time - _TRAIL_S:
                 trail.popleft()
-            canvas.line([point[1:] for point in (*trail, now)], colour, width=max(1, canvas.line_width - 1))
+            canvas.line([point[1:] for point in (*trail, now)], colour)
             if time - trail[-1][0] >= _TRAIL_STEP_S:
                 trail.append(now)
 
