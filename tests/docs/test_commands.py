@@ -26,7 +26,8 @@ start_server() {
   stop_server
   "$BOXWRIGHT" serve --http-port=8000 --grpc-port=8001 --metrics-port=8002 "$@" &
   server=$!
-  until boxwright probe 2>/dev/null; do kill -0 "$server"; sleep 0.5; done
+  until (: </dev/tcp/127.0.0.1/8002) 2>/dev/null; do kill -0 "$server"; sleep 0.1; done
+  boxwright probe
 }
 """
 
