@@ -39,7 +39,7 @@ def test_oriented_boxes_come_in_source_pixels_inside_their_upright_boxes(end_to_
 def test_an_export_without_metadata_needs_the_flag(end_to_end, prepare, detect):
     export = restated(oriented_export(end_to_end))
 
-    with pytest.raises(BoxwrightError, match=r"--oriented|3 labels, but the model has 4"):
+    with pytest.raises(BoxwrightError, match="--oriented"):
         prepare(export)
     assert_finds_both(*detect(prepare(export, oriented=True), [PICTURE]))
 

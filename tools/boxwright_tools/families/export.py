@@ -56,6 +56,12 @@ class Export:
         return "boxwright.family" in self.metadata
 
     @property
+    def leaves_task_open(self) -> bool:
+        """Whether it could have keypoints or angles that nobody has mentioned."""
+        is_lone_head = not self.cut and [len(shape) for shape in self.shapes] == [3]
+        return is_lone_head and not self.task.flag and "task" not in self.metadata
+
+    @property
     def is_dense(self) -> bool:
         """Whether the first output has as many candidates for every cell, rather than a selection."""
         counts = (divmod(side, n) for side in self.shapes[0][1:] for n in range(1, MOST_ANCHORS + 1))

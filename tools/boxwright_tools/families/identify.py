@@ -90,7 +90,7 @@ def identify(model: onnx.ModelProto, options: SourceOptions, folder: Path | None
             _refuse_contradiction(export)
         others = _passing([attempt(reading(name)) for name in matches if name != chosen])
         remedy = f"--family {others} passes the check" if others else "--skip-checks builds it all the same"
-        if not others and _leaves_task_open(export) and found.family in yolo.WITH_FIELDS:
+        if not others and export.leaves_task_open and found.family in yolo.WITH_FIELDS:
             remedy = f"{FLAGS_HINT}; {remedy}"
         raise BoxwrightError(f"as {chosen}, the model fails its check: {outcome.fault}; {remedy}")
     return outcome.reading
@@ -124,11 +124,6 @@ def _refuse_contradiction(export: Export) -> None:
         raise BoxwrightError("the graph's NMS takes only boxes and scores; export the model without NMS")
     if claim := contradiction(export.task, export.metadata, export.shapes):
         raise BoxwrightError(f"{claim}, but the graph gives {_outputs(export)}; {_AS_IT_IS}")
-
-
-def _leaves_task_open(export: Export) -> bool:
-    is_lone_head = not export.cut and [len(shape) for shape in export.shapes] == [3]
-    return is_lone_head and not export.task.flag and "task" not in export.metadata
 
 
 def _outputs(export: Export) -> str:
@@ -231,4 +226,4 @@ def _no_choice(export: Export, asked: str | None, outcomes: Sequence[Outcome]) -
         return BoxwrightError(f"{start}{_AS_IT_IS}, and --family {CLASSIFIER.name} serves a classifier")
     if is_undecoded(export.model) and (len(export.shapes) > 1 or len(export.shapes[0]) > 2):
         return BoxwrightError(f"{start}if this is a detector, {UNDECODED}; {_AS_IT_IS}")
-    return BoxwrightError(start + f"{FLAGS_HINT}; " * _leaves_task_open(export) + _AS_IT_IS)
+    return BoxwrightError(start + f"{FLAGS_HINT}; " * export.leaves_task_open + _AS_IT_IS)

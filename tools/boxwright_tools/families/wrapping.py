@@ -22,6 +22,8 @@ from boxwright_tools.console import log
 from boxwright_tools.families.head import Head, HeadBuilder
 from boxwright_tools.families.identified import Correction, Identified
 from boxwright_tools.families.multi_label import with_labels
+from boxwright_tools.families.task import FLAGS_HINT
+from boxwright_tools.families.yolo import WITH_FIELDS
 from boxwright_tools.graphs import editing
 from boxwright_tools.graphs.batching import settle_shapes
 from boxwright_tools.graphs.loading import stored_precision
@@ -43,7 +45,8 @@ def wrap(found: Identified, labels_option: str | None, provenance: Provenance) -
         log.print("A box can have several labels; --one-label keeps only its best.")
     class_count = head.class_count or (len(found.labels) if found.labels else None)
     shapes = {output.name: editing.declared_shape(output)[1:] for output in model.graph.output}
-    labels = choose_labels(labels_option, found.labels, class_count)
+    hint = FLAGS_HINT if found.export.leaves_task_open and found.family in WITH_FIELDS else ""
+    labels = choose_labels(labels_option, found.labels, class_count, hint)
     if found.highest_class >= len(labels):
         raise BoxwrightError(
             f"the model gives class {found.highest_class}, but there are only {len(labels)} labels; "

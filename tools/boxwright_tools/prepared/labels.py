@@ -25,8 +25,13 @@ _UNUSED = "N/A"
 _KEYS = ("names", "label_list", "id2label", "classes", "labels")
 
 
-def choose_labels(option: str | None, embedded: Sequence[str] | None, count: int | None) -> tuple[str, ...]:
-    """The labels that `--labels` names, else the model's own. `count` is None if the model does not tell."""
+def choose_labels(
+    option: str | None, embedded: Sequence[str] | None, count: int | None, hint: str = ""
+) -> tuple[str, ...]:
+    """The labels that `--labels` names, else the model's own. `count` is None if the model does not tell.
+
+    `hint` ends the error for too few labels.
+    """
     if option is not None and option.lower() == "coco":
         labels, origin = _coco(count), "COCO"
     elif option is not None:
@@ -38,6 +43,7 @@ def choose_labels(option: str | None, embedded: Sequence[str] | None, count: int
     if count is not None and len(labels) != count:
         raise BoxwrightError(
             f"{origin} has {len(labels)} labels, but the model has {count} classes; see --labels and --family"
+            + f"; {hint}" * (bool(hint) and len(labels) < count)
         )
     return labels
 
