@@ -63,7 +63,7 @@ def load(name):
     )
 
 
-def check_against_transformers(name, folder, picture, **options):
+def check_against_transformers(name, folder, picture, pairs=5, **options):
     prepared = sources.prepare(name, sources.SourceOptions())
     prepared.save(folder)
     assert list(prepared.manifest.detector.labels) == LABELS
@@ -71,16 +71,14 @@ def check_against_transformers(name, folder, picture, **options):
     with open_pipeline(folder) as pipeline:
         (found,) = pipeline.detect([picture], Thresholds(score_threshold=0.001))
     boxes, scores, classes = their_detections(*load(name), picture, **options)
-    # A sigmoid head may list a box once for each class; Boxwright keeps its best.
-    best = np.sort(np.unique(boxes, axis=0, return_index=True)[1])
-    assert len(found.scores) == 5
-    # RT-DETR lists as many pairs of box and class as it has queries, so its weakest boxes may be missing.
-    count = len(best)
-    assert count > 0
-    np.testing.assert_allclose(found.scores[:count], scores[best], atol=0.005)
-    clipped = np.clip(boxes[best], 0, picture.shape[1::-1] * 2)
-    np.testing.assert_allclose(found.boxes[:count], clipped, atol=0.5)
-    np.testing.assert_array_equal(found.class_ids[:count], classes[best])
+    assert len(found.scores) == pairs
+    # RT-DETR lists only as many pairs of box and class as it has queries.
+    count = len(scores)
+    assert count >= 5
+    np.testing.assert_allclose(found.scores[:count], scores, atol=0.005)
+    np.testing.assert_allclose(found.boxes[:count], np.clip(boxes, 0, picture.shape[1::-1] * 2), atol=0.5)
+    np.testing.assert_array_equal(found.class_ids[:count], classes)
+    return prepared.manifest.detector.recipe
 
 
 def test_padded_picture_gives_transformers_own_detections(detr, tmp_path):
@@ -94,26 +92,69 @@ def test_stretching_model_with_a_sigmoid_head_gives_transformers_own_detections(
     processor = transformers.ConditionalDetrImageProcessor(
         size={"height": 96, "width": 96}, do_normalize=False
     )
-    check_against_transformers(save(tmp_path / "hub", model, processor), tmp_path, data.coffee())
+    check_against_transformers(save(tmp_path / "hub", model, processor), tmp_path, data.coffee(), pairs=15)
 
 
 @pytest.mark.slow
-def test_rtdetr_gives_transformers_own_detections(tmp_path):
+@pytest.mark.parametrize("architecture", ["RTDetrForObjectDetection", "DFineForObjectDetection"])
+def test_rtdetr_and_dfine_give_transformers_own_detections(architecture, tmp_path):
     torch.manual_seed(0)
-    config = transformers.RTDetrConfig(
+    model_class = getattr(transformers, architecture)
+    config = model_class.config_class(
         backbone_config=small_backbone(2, 3, 4),
         id2label=dict(enumerate(LABELS)),
         encoder_in_channels=[8] * 3,
         decoder_layers=1,
         num_queries=5,
     )
-    model = transformers.RTDetrForObjectDetection(config)
+    model = model_class(config)
     # Batch norm needs statistics, or an untrained network gives every query the same score.
     for _ in range(30):
         model.train().model(torch.rand(2, 3, 96, 96))
     processor = transformers.RTDetrImageProcessor(size={"height": 96, "width": 96})
     name = save(tmp_path / "hub", model.eval(), processor)
-    check_against_transformers(name, tmp_path, data.astronaut()[100:196, 180:276])
+    check_against_transformers(name, tmp_path, data.astronaut()[100:196, 180:276], pairs=15)
+
+
+@pytest.fixture(scope="module")
+def rfdetr(tmp_path_factory):
+    """As with the base model, its backbone's recorded size holds no whole number of windows."""
+    torch.manual_seed(0)
+    backbone = transformers.RfDetrDinov2Config(
+        hidden_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        out_indices=[2],
+        image_size=88,
+        patch_size=8,
+        num_windows=2,
+        initializer_range=0.3,
+    )
+    sizes = {"d_model": 32, "decoder_ffn_dim": 16, "decoder_layers": 1, "num_queries": 5, "group_detr": 1}
+    config = transformers.RfDetrConfig(
+        backbone_config=backbone, id2label=dict(enumerate(LABELS)), init_std=0.3, **sizes
+    )
+    model = transformers.RfDetrForObjectDetection(config).eval()
+    return save(tmp_path_factory.mktemp("rfdetr"), model, transformers.RfDetrImageProcessor())
+
+
+@pytest.mark.slow
+def test_rfdetr_finds_its_own_size_and_gives_transformers_own_detections(rfdetr, tmp_path):
+    picture = data.astronaut()[100:196, 180:276]
+
+    recipe = check_against_transformers(rfdetr, tmp_path, picture, 15, size={"height": 96, "width": 96})
+
+    assert (recipe.height, recipe.width, recipe.resize, recipe.interpolation) == (
+        96,
+        96,
+        "stretch",
+        "bilinear",
+    )
+
+
+def test_rfdetr_is_refused_a_size_that_splits_its_windows(rfdetr):
+    with pytest.raises(BoxwrightError, match="cannot take 100x96: give --size in multiples of 16"):
+        huggingface.export_model(rfdetr, (100, 96))
 
 
 def test_export_is_made_once(detr):

@@ -5,10 +5,12 @@ It gives `logits` and `pred_boxes`. Its metadata holds the labels, the family an
 """
 
 import inspect
+import os
 import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from boxwright_client.errors import BoxwrightError
@@ -28,9 +30,11 @@ def is_model_name(source: str) -> bool:
 def export_model(name: str, size: tuple[int, int] | None = None) -> Path:
     """The cached ONNX export of a hub model, or of a `save_pretrained` folder. `size` is height, width."""
     model, processor = pretrained.load(name, "AutoModelForObjectDetection", "detector")
-    height, width = size or _usual_size(processor)
+    is_rfdetr = model.config.model_type == "rf_detr"
+    height, width = _rfdetr_size(model, processor, size) if is_rfdetr else size or _usual_size(processor)
     # Stretching a picture costs DETR 0.026 AP, because it was trained on padded ones.
-    padded = not processor.size.get("height") and "pixel_mask" in inspect.signature(model.forward).parameters
+    stretched = is_rfdetr or processor.size.get("height")
+    padded = not stretched and "pixel_mask" in inspect.signature(model.forward).parameters
     metadata = pretrained.metadata_for(model, _recipe(processor, padded))
     return pretrained.cached_export(
         name, model, metadata, (height, width), lambda: _to_onnx(name, model, height, width, padded)
@@ -48,18 +52,37 @@ def _usual_size(processor: Any) -> tuple[int, int]:
     return height, width
 
 
+def _rfdetr_size(model: Any, processor: Any, asked: tuple[int, int] | None) -> tuple[int, int]:
+    """Its backbone cuts the picture into whole windows, which its processor's default sizes do not allow."""
+    backbone = model.config.backbone_config
+    step = int(np.max(backbone.patch_size)) * backbone.num_windows
+    size = asked or (processor.size.get("height"), processor.size.get("width"))
+    if not all(size):
+        # The base model keeps DINOv2's 518, and runs at the next size up, 560.
+        size = tuple(-(-int(side) // step) * step for side in np.broadcast_to(backbone.image_size, 2))
+    height, width = size
+    if height % step or width % step:
+        raise BoxwrightError(f"this RF-DETR cannot take {height}x{width}: give --size in multiples of {step}")
+    return height, width
+
+
 def _recipe(processor: Any, padded: bool) -> dict[str, object]:
     full_scale = 1 / processor.rescale_factor if processor.do_rescale else 1.0
     unscaled = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0] * 3, [1] * 3)
     mean, std = ([round(value * full_scale, 6) for value in values] for values in unscaled)
     # The mean colour is the processor's padding of zero, once normalised.
     padding = {"resize": "fit", "placement": "top_left", "pad": [round(value) for value in mean]}
-    return {"mean": mean, "std": std, **(padding if padded else {"resize": "stretch"})}
+    recipe: dict[str, object] = {"mean": mean, "std": std, **(padding if padded else {"resize": "stretch"})}
+    if type(processor).__name__.startswith("RfDetr"):  # the only one that does not antialias
+        recipe["interpolation"] = "bilinear"
+    return recipe
 
 
 def _to_onnx(name: str, model: Any, height: int, width: int, padded: bool) -> onnx.ModelProto:
     import torch
 
+    # D-FINE asserts on the values of tensors, for which ONNX has no operator.
+    os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"
     examples = {"pixel_values": torch.zeros(2, 3, height, width)}
     if padded:
         examples["pixel_mask"] = torch.ones(2, height, width, dtype=torch.int64)
