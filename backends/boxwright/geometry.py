@@ -55,7 +55,8 @@ def place(recipe: Recipe, source_height: int, source_width: int) -> Placement:
     if recipe.resize == "cover":
         scale = recipe.short_side / min(source_height, source_width)
     else:
-        scale = min(recipe.height / source_height, recipe.width / source_width)
+        spare = 2 * recipe.margin
+        scale = min((recipe.height - spare) / source_height, (recipe.width - spare) / source_width)
     to_whole = _ROUNDINGS[recipe.rounding]
     height = max(1, to_whole(source_height * scale))
     width = max(1, to_whole(source_width * scale))

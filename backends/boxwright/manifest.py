@@ -67,6 +67,8 @@ class Recipe(_Record, frozen=True, kw_only=True):
     # cover: resize the short side to `short_side`, then crop the middle.
     resize: Literal["fit", "stretch", "cover"] = "fit"
     short_side: int = 0
+    # fit: the picture is fitted into a size that is smaller by this at each edge.
+    margin: Annotated[int, msgspec.Meta(ge=0)] = 0
     rounding: Literal["half_even", "half_up", "down"] = "half_even"
     # The first two are OpenCV's. The antialiased ones are Pillow's bilinear and bicubic.
     interpolation: Literal["bilinear", "bicubic", "antialiased", "antialiased_bicubic"] = "bilinear"
@@ -79,6 +81,8 @@ class Recipe(_Record, frozen=True, kw_only=True):
     std: tuple[float, float, float] = (255.0, 255.0, 255.0)
 
     def __post_init__(self) -> None:
+        if 2 * self.margin >= min(self.height, self.width):
+            raise ValueError("the margin leaves no room for the picture")
         is_antialiased = self.interpolation.startswith("antialiased")
         if self.resize == "cover" and not (
             is_antialiased and self.short_side >= max(self.height, self.width)

@@ -7,6 +7,7 @@ import onnx
 from onnx import helper
 
 from boxwright_tools.graphs.builder import GraphBuilder
+from boxwright_tools.graphs.editing import declare
 
 HEIGHT, WIDTH = 64, 96
 STRIDES = (8, 16, 32)
@@ -90,11 +91,15 @@ def coefficients(count, slots=SLOTS):
     return table
 
 
-def prototypes(net):
+def prototype_planes():
     """The first is lit left of x = 24, and the second above y = 40."""
     planes = np.full((2, HEIGHT // 4, WIDTH // 4), -8.0)
     planes[0, :, :6] = planes[1, :10] = 8
-    return net.emit(planes)
+    return planes
+
+
+def prototypes(net):
+    return net.emit(prototype_planes())
 
 
 def columns(net, boxes=None, *more):
@@ -241,8 +246,8 @@ def rtdetr_hugging_face():
     return net.finish(metadata, logits=net.emit(logit(scores())), pred_boxes=net.emit(fractions()))
 
 
-def rtdetr_authors():
-    net = Network()
+def rtdetr_authors(layers=None):
+    net = Network(prepare=layers)
     sizes = net.reshape(net.cast(net.input("orig_target_sizes", 2, element=onnx.TensorProto.INT64)), 0, 1, 2)
     boxes, best, classes = ranked(net, corners() / [WIDTH, HEIGHT, WIDTH, HEIGHT])
     boxes = net.op("Mul", boxes, net.concat([sizes, sizes], 2))
@@ -256,6 +261,53 @@ def rtdetr_ultralytics(old=False):
     if old:
         return net.finish(metadata, output0=net.emit(np.hstack([fractions(), scores()])))
     return net.finish(metadata, output0=net.concat(ranked(net, fractions()), 2))
+
+
+def rfdetr(background=False, masks=False, metadata=None):
+    """Its background column, which no trained model raises, here outscores every class."""
+    net = Network("input", opset=17)
+    table = np.hstack([scores(10, [1, 4, 7]), np.full((10, int(background)), 0.99)])
+    outputs = {"dets": net.emit(fractions(10, [1, 4, 7])), "labels": net.emit(logit(table))}
+    if masks:
+        outputs["masks"] = net.emit(np.tensordot(coefficients(10, [1, 4, 7]), prototype_planes(), 1))
+    model = net.finish(metadata, **outputs)
+    model.graph.output[1].CopyFrom(declare("labels", "float32", table.shape))
+    return model
+
+
+def shortlisted(net, count):
+    """The best `count` boxes and their scores, indexed as PyTorch does: in the rows of all pictures."""
+    boxes, table = net.emit(corners()), net.emit(scores())
+    _, best = net.top_k(net.op("ReduceMax", table, axes=[-1], keepdims=0), count, 1)
+    return [net.op("Gather", net.op("Flatten", tensor, axis=2), best) for tensor in (boxes, table)]
+
+
+def cspnext(net, picture):
+    wide = np.zeros((3, 1, 5, 5), np.float32)
+    gate = net.op("HardSigmoid", net.op("GlobalAveragePool", picture))
+    planes = net.op("Conv", net.op("Mul", picture, gate), wide, group=3, kernel_shape=[5, 5])
+    return net.op("Sigmoid", planes)
+
+
+def mmdeploy(layers=cspnext):
+    net = Network("input", batch=1, opset=11, prepare=layers)
+    boxes, table = shortlisted(net, 20)
+    kept = standard_nms(net, boxes, net.transpose(table, 0, 2, 1))
+    return net.finish(dets=kept, labels=kept)
+
+
+def yolo_nas(nms=True, divides=False):
+    def layers(net, picture):
+        ones = np.ones((3, 3, 1, 1), np.float32)
+        planes = net.op("Conv", net.op("Mul", picture, 1 / 255) if divides else picture, ones)
+        return net.op("Softmax", net.op("ConvTranspose", net.op("Relu", planes), ones))
+
+    net = Network("input", batch=1, prepare=layers)
+    if not nms:
+        return net.finish(boxes=net.emit(corners()), scores=net.emit(scores()))
+    boxes, table = shortlisted(net, 20)
+    boxes = net.op("Identity", boxes, output="pre_nms_bboxes_xyxy")
+    return net.finish(graph2_flat_predictions=standard_nms(net, boxes, net.transpose(table, 0, 2, 1)))
 
 
 def paddle_boxes(net):
@@ -310,11 +362,17 @@ LAYOUTS = {
     "yolox": (partial(yolox, False), "yolox", False),
     "yolox-decoded": (partial(yolox, True), "yolox", False),
     "yolox-mmdeploy-nms": (partial(end_to_end, "TRTBatchedNMS", domain="mmdeploy"), "yolox", False),
+    "yolo-nas": (yolo_nas, "yolo-nas", True),
+    "yolo-nas-without-nms": (partial(yolo_nas, False), "yolo-nas", True),
+    "rtmdet": (mmdeploy, "rtmdet", True),
     "detr": (detr, "detr", True),
     "rtdetr-hugging-face": (rtdetr_hugging_face, "rtdetr", True),
     "rtdetr-authors": (rtdetr_authors, "rtdetr", True),
     "rtdetr-ultralytics": (rtdetr_ultralytics, "rtdetr", True),
     "rtdetr-ultralytics-old": (partial(rtdetr_ultralytics, True), "rtdetr", True),
+    "rfdetr": (rfdetr, "rfdetr", True),
+    "rfdetr-background": (partial(rfdetr, background=True), "rfdetr", True),
+    "rfdetr-masks": (partial(rfdetr, masks=True), "rfdetr", True),
     "paddle-yolov3": (paddle_yolov3, "paddle", True),
     "paddle-exclude-nms": (paddle_without_nms, "paddle", True),
     "paddle-exclude-post-process": (paddle_without_post_process, "paddle", False),

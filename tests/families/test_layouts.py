@@ -14,7 +14,7 @@ from tests.families import exports
 from tests.families.exports import HEIGHT, LAYOUTS, NAMES, OBJECTS, WIDTH, Network
 
 TWICE_THE_SIZE = np.full((2 * HEIGHT, 2 * WIDTH, 3), 90, np.uint8)
-NO_NMS = ("yolo-e2e", "detr", "rtdetr")
+NO_NMS = ("yolo-e2e", "detr", "rtdetr", "rfdetr")
 
 
 @pytest.fixture
@@ -74,8 +74,9 @@ def test_each_mask_is_its_prototype_inside_its_box(layout, prepare_layout, detec
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_refuses_the_wrong_number_of_labels(layout, prepare):
     make, family, _ = LAYOUTS[layout]
+    classes = len(NAMES) + (layout == "rfdetr-background")
 
-    with pytest.raises(BoxwrightError, match="COCO has 80 labels, but the model has 3 classes"):
+    with pytest.raises(BoxwrightError, match=f"COCO has 80 labels, but the model has {classes} classes"):
         prepare(make(), family=family, labels="coco")
 
 

@@ -54,13 +54,13 @@ def test_a_box_has_its_second_label_where_the_model_or_the_flag_says_so(layout, 
         assert prepared.manifest.steps[0].batched
 
 
-@pytest.mark.parametrize("layout", ["yolov5-seg", "yolov8-seg"])
+@pytest.mark.parametrize("layout", ["yolov5-seg", "yolov8-seg", "rfdetr-masks"])
 def test_both_labels_of_a_box_have_its_mask(layout, prepare_layout, detect):
     (found,) = detect(prepare_layout(layout, True), [PICTURE], masks=True)
 
-    dog, bird, cat = found.masks
+    dog, *_, bird, cat = found.masks
     assert bird == cat != dog
-    assert rle.decode(cat, HEIGHT, WIDTH).sum() == 20 * 40
+    assert rle.decode(cat, HEIGHT, WIDTH)[20:60, 50:90].sum(axis=0).tolist() == [20] * 40
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Trained models against their own frameworks' results on a sample of COCO."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -23,18 +24,25 @@ class Reference(NamedTuple):
     mask_ap: float | None = None
     iou: float = 0.7
     options: SourceOptions = SourceOptions()
+    score: float = 0.001
+    only_class: str | None = None
     cpu_loss: float = 0.003
     gpu_loss: float = 0.005
 
 
+CLOSELY = {"cpu_loss": 0.002, "gpu_loss": 0.004}
 REFERENCES = {
     "yolov8n": Reference(0.3723, cpu_loss=0.002, gpu_loss=0.003),
-    "yolov8n-seg": Reference(0.3697, mask_ap=0.3056),
+    "yolov8n-seg": Reference(0.3697, mask_ap=0.3056, cpu_loss=0.001),
     "yolo26n": Reference(0.3977),
     "yolov5n": Reference(0.2977, iou=0.6),
     "yolox_nano": Reference(0.2858, options=SourceOptions(family="yolox", labels="coco")),
-    # Served at the default IoU. The reference is the graph's own NMS, which gives a box several labels.
-    "picodet_xs": Reference(0.2582, options=SourceOptions(labels="coco")),
+    # These two references are at the thresholds of the graph's own NMS.
+    "picodet_xs": Reference(0.2582, None, 0.6, SourceOptions(labels="coco"), 0.025, **CLOSELY),
+    "rtmdet_nano_person": Reference(
+        0.4068, None, 0.6, SourceOptions(size=(320, 320)), 0.05, "person", **CLOSELY
+    ),
+    "deimv2_atto": Reference(0.2647, options=SourceOptions(labels="coco"), **CLOSELY),
 }
 
 
@@ -44,14 +52,18 @@ REFERENCES = {
 @pytest.mark.parametrize("name", REFERENCES)
 def test_accuracy_matches_the_reference(name, device, data_dir, tmp_path):
     reference = REFERENCES[name]
-    options = BuildOptions(source=reference.options, device=device, layout="fused", max_batch=2)
+    options = BuildOptions(
+        source=source_options(reference, tmp_path), device=device, layout="fused", max_batch=2
+    )
     built = build_model(str(data_dir / "models" / f"{name}.onnx"), "model", tmp_path, options)
     detector = built.manifest.detector
     annotations = evaluation.read_annotations(data_dir / "coco" / "instances.json")
     files = [(data_dir / "coco" / "val" / image.file_name).read_bytes() for image in annotations.images]
 
     with open_pipeline(current_folder(tmp_path, "model")) as pipeline:
-        results = pipeline.detect(files, Thresholds(0.001, reference.iou), masks=bool(detector.masks))
+        results = pipeline.detect(
+            files, Thresholds(reference.score, reference.iou), masks=bool(detector.masks)
+        )
     found = {
         image.id: as_detections(result, detector.labels)
         for image, result in zip(annotations.images, results, strict=True)
@@ -67,9 +79,11 @@ def test_accuracy_matches_the_reference(name, device, data_dir, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", REFERENCES)
-def test_tensorrt_builds_it_in_fp32_and_fp16(name, data_dir):
+def test_tensorrt_builds_it_in_fp32_and_fp16(name, data_dir, tmp_path):
     pytest.importorskip("tensorrt_rtx", reason="only TensorRT-RTX works without a GPU")
-    prepared = sources.prepare(str(data_dir / "models" / f"{name}.onnx"), REFERENCES[name].options)
+    prepared = sources.prepare(
+        str(data_dir / "models" / f"{name}.onnx"), source_options(REFERENCES[name], tmp_path)
+    )
 
     for model in (prepared, reduce_precision(prepared, PrecisionOptions(precision="fp16"))):
         assert engines.build_plan(model.graphs["model.onnx"].SerializeToString(), 32, BuilderOptions())
@@ -81,6 +95,8 @@ def test_tensorrt_builds_it_in_fp32_and_fp16(name, data_dir):
         ("yolo26n", None, "plausible objects"),
         ("picodet_xs", None, "It gives the graph's own detections, at its thresholds"),
         ("rtmdet_nano_person", "yolov8", "It gives the graph's own detections, at its thresholds"),
+        ("rtmdet_nano_person", None, "It gives the graph's own detections, at its thresholds"),
+        ("deimv2_atto", None, "plausible objects"),
     ],
 )
 def test_a_trained_model_passes_its_check_uncorrected(name, family, note, data_dir):
@@ -90,6 +106,13 @@ def test_a_trained_model_passes_its_check_uncorrected(name, family, note, data_d
 
     assert not found.corrections
     assert note in found.notes[0]
+
+
+def source_options(reference, folder):
+    if not reference.only_class:
+        return reference.options
+    (folder / "labels.txt").write_text(reference.only_class)
+    return replace(reference.options, labels=str(folder / "labels.txt"))
 
 
 def as_detections(result, labels):

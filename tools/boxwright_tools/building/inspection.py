@@ -69,7 +69,7 @@ def _describe_family(found: families.Identified, options: SourceOptions) -> Iter
         yield line("labels", describe_labels(choose_labels(options.labels, found.labels, head.class_count)))
     else:
         yield line("labels", "none: build needs --labels")
-    yield describe_findings("segment" if head.prototypes else found.export.task.name, head.fields, head.nms)
+    yield describe_findings("segment" if head.masks else found.export.task.name, head.fields, head.nms)
     if head.multi_label:
         yield line("a box", "can have several labels")
     yield describe_batching(batched)

@@ -69,6 +69,8 @@ def describe_recipe(recipe: Recipe) -> list[str]:
     if recipe.resize != "stretch":
         last = f"pad {_numbers(recipe.pad)}" if recipe.resize == "fit" else f"short side {recipe.short_side}"
         resize += f", rounding {recipe.rounding}, placement {recipe.placement}, {last}"
+    if recipe.resize == "fit" and recipe.margin:
+        resize += f", margin {recipe.margin}"
     return [
         line("size", f"{recipe.height}x{recipe.width}"),
         line("resize", resize),

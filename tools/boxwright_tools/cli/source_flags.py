@@ -20,8 +20,11 @@ class FamilyName(str, Enum):
     yolov8 = "yolov8"
     yolo_e2e = "yolo-e2e"
     yolox = "yolox"
+    yolo_nas = "yolo-nas"
+    rtmdet = "rtmdet"
     detr = "detr"
     rtdetr = "rtdetr"
+    rfdetr = "rfdetr"
     paddle = "paddle"
     maskrcnn = "maskrcnn"
     classifier = "classifier"
@@ -108,6 +111,7 @@ Resize = Annotated[ResizeName | None, _recipe_option("Pad the picture, stretch i
 ShortSide = Annotated[
     int | None, _recipe_option("With cover, the short side before the crop.", min=1, max=_LARGEST_SIDE)
 ]
+Margin = Annotated[int | None, _recipe_option("With fit, shrink the picture by this at each edge.", min=0)]
 Rounding = Annotated[RoundingName | None, _recipe_option("How the resized sides become whole pixels.")]
 Interpolation = Annotated[InterpolationName | None, _recipe_option("The antialiased ones are Pillow's.")]
 Placement = Annotated[PlacementName | None, _recipe_option("Where the picture sits in the padding or crop.")]
@@ -128,22 +132,17 @@ def source_options(
     *,
     keypoints: str | None = None,
     oriented: bool = False,
-    short_side: int | None = None,
     multi_label: bool | None = None,
-    **recipe: Enum | str | None,
+    **recipe: Enum | str | int | None,
 ) -> "SourceOptions":
     from boxwright_tools.prepared.source_options import SourceOptions
 
-    changes = {
-        name: value.value if isinstance(value, Enum) else _three_numbers(name, value)
-        for name, value in recipe.items()
-        if value is not None
-    }
+    changes = {name: _recipe_value(name, value) for name, value in recipe.items() if value is not None}
     return SourceOptions(
         family=family.value if family else None,
         size=_size(size) if size else None,
         labels=labels,
-        recipe={**changes, **({"short_side": short_side} if short_side else {})},
+        recipe=changes,
         tensors=tensors,
         mask_rule=mask_rule.value if mask_rule else None,
         skip_checks=skip_checks,
@@ -159,6 +158,12 @@ def _keypoints(text: str) -> tuple[int, int]:
         message = "give the points, then 3 columns, or 2 if they have no confidence, as in 17x3"
         raise typer.BadParameter(message, param_hint="--keypoints")
     return int(sides[1]), int(sides[2])
+
+
+def _recipe_value(name: str, value: Enum | str | int) -> object:
+    if isinstance(value, Enum):
+        return value.value
+    return _three_numbers(name, value) if isinstance(value, str) else value
 
 
 def _size(text: str) -> tuple[int, int]:

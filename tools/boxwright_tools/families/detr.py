@@ -1,4 +1,4 @@
-"""DETR and RT-DETR: a fixed number of queries, and no NMS."""
+"""DETR, and RT-DETR with D-FINE and DEIM, which export as it does: a fixed number of queries, and no NMS."""
 
 from collections.abc import Mapping
 
@@ -8,11 +8,14 @@ from boxwright_tools.families.export import Export
 from boxwright_tools.families.family import IMAGENET, Family, Match
 from boxwright_tools.families.head import ClassScores, Head, HeadBuilder
 from boxwright_tools.families.picture_input import PIXEL_MASK
+from boxwright_tools.graphs.editing import MOVERS, attribute
 
 _BOXES = "pred_boxes"
 _RANKED = ("labels", "boxes", "scores")
 # The log of a probability that wins a softmax is above this; a trained sigmoid's background is below it.
 _FAINT_LOGIT = -1
+_SMALLEST_PATCH = 8
+_KEEPING_VALUES = {*MOVERS, "QuantizeLinear", "DequantizeLinear"}
 
 
 def _logits(export: Export) -> str | None:
@@ -74,9 +77,20 @@ def _masked_recipe_changes(export: Export) -> Mapping[str, object]:
     return {"resize": "fit", "placement": "top_left", "pad": tuple(map(round, IMAGENET["mean"]))}
 
 
+def _has_vit_backbone(export: Export) -> bool:
+    """DEIMv2 from S up, which alone needs normalised pixels. A ViT first cuts the picture into patches."""
+    picture = {export.picture.name}
+    for node in export.model.graph.node:
+        if node.op_type in _KEEPING_VALUES and node.input[0] in picture:
+            picture.update(node.output)
+    first_layers = (node for node in export.nodes("Conv") if node.input[0] in picture)
+    return any(min(attribute(node, "strides", [1])) >= _SMALLEST_PATCH for node in first_layers)
+
+
 def _match_rtdetr(export: Export) -> Match | None:
     if set(_RANKED) <= set(export.outputs) and "orig_target_sizes" in export.input_names:
-        return Match("input orig_target_sizes, and outputs labels, boxes and scores", certain=True)
+        backbone = "; a ViT backbone means ImageNet's mean and std" * _has_vit_backbone(export)
+        return Match(f"input orig_target_sizes, and outputs labels, boxes and scores{backbone}", certain=True)
     if logits := _logits(export):
         return Match(f"outputs {logits} and {_BOXES}")
     shape = export.shapes[0]
@@ -107,8 +121,9 @@ def _rtdetr_head(head: HeadBuilder) -> Head:
 
 
 def _rtdetr_recipe_changes(export: Export) -> Mapping[str, object]:
-    """Ultralytics, whose export has one output, resizes with OpenCV."""
-    return {"interpolation": "bilinear"} if len(export.outputs) == 1 else {}
+    if len(export.outputs) == 1:  # Ultralytics, which resizes with OpenCV
+        return {"interpolation": "bilinear"}
+    return IMAGENET if _has_vit_backbone(export) else {}
 
 
 _STRETCH = {"resize": "stretch", "interpolation": "antialiased"}

@@ -48,6 +48,21 @@ class Export:
         return [self.trace.shapes[name] for name in self.outputs]
 
     @property
+    def own_outputs(self) -> set[str]:
+        """The names in the user's file, before any cut."""
+        return {output.name for output in (self.uncut or self.model).graph.output}
+
+    @property
+    def gives_boxes_and_scores(self) -> bool:
+        """Whether it feeds them to its NMS, or gives them as [B,A,4] and then [B,A,C], with a row a cell."""
+        if self.cut:
+            return self.cut.inputs is not None
+        if [len(shape) for shape in self.shapes] != [3, 3]:
+            return False
+        (_, cells, width), (_, rows, _) = self.shapes
+        return (width, rows) == (4, cells) and bool(self.strides_for(cells))
+
+    @property
     def fixed_batch(self) -> int | None:
         return self.picture.batch if self.picture.batch > 0 else None
 
@@ -69,7 +84,10 @@ class Export:
         return not ranked and any(self.strides_for(cells) for cells, left_over in counts if not left_over)
 
     def has_operator(self, op_type: str) -> bool:
-        return any(node.op_type == op_type for node in self.model.graph.node)
+        return bool(self.nodes(op_type))
+
+    def nodes(self, op_type: str) -> list[onnx.NodeProto]:
+        return [node for node in self.model.graph.node if node.op_type == op_type]
 
     @cached_property
     def producers(self) -> dict[str, onnx.NodeProto]:

@@ -4,14 +4,17 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import yaml
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.prepared.labels import embedded_labels, labels_in
+from boxwright_tools.prepared.labels import by_id, embedded_labels, labels_in
 
 INFER_CONFIG = "infer_cfg.yml"
+_RFDETR_KEY = "rfdetr_inference"
+_MOST_CLASSES = 1_000_000
 # OpenCV's codes.
 _INTERPOLATIONS = {1: "bilinear", 2: "bicubic"}
 
@@ -25,13 +28,36 @@ class Stated:
     labels: tuple[str, ...] | None = None
 
 
+class _RfDetrMetadata(msgspec.Struct):
+    means: list[float]
+    stds: list[float]
+    resize_antialias: bool = False
+    class_id_to_name: dict[Annotated[int, msgspec.Meta(ge=0, lt=_MOST_CLASSES)], str] = {}
+
+
 def stated_in_metadata(metadata: Mapping[str, str]) -> Stated:
+    if _RFDETR_KEY in metadata:
+        return _stated_by_rfdetr(metadata[_RFDETR_KEY])
     try:
         recipe = dict(json.loads(metadata.get("boxwright.recipe", "{}")))
     except (TypeError, ValueError) as error:
         raise BoxwrightError(f"the model's boxwright.recipe is not a JSON object: {error}") from error
     family = metadata.get("boxwright.family")
     return Stated("the model's metadata", family, None, recipe, embedded_labels(metadata))
+
+
+def _stated_by_rfdetr(text: str) -> Stated:
+    try:
+        stated = msgspec.json.decode(text, type=_RfDetrMetadata)
+        labels = by_id(stated.class_id_to_name) if stated.class_id_to_name else None
+    except (msgspec.DecodeError, ValueError) as error:
+        raise BoxwrightError(f"cannot use the model's {_RFDETR_KEY} metadata: {error}") from error
+    recipe = {
+        "mean": [round(255 * value, 6) for value in stated.means],
+        "std": [round(255 * value, 6) for value in stated.stds],
+        "interpolation": "antialiased" if stated.resize_antialias else "bilinear",
+    }
+    return Stated("RF-DETR's metadata", recipe=recipe, labels=labels)
 
 
 def stated_in_infer_config(path: Path) -> Stated:

@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from boxwright.manifest import Field
+from boxwright.manifest import Field, MaskKind
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.families.export import Export
 from boxwright_tools.graphs.builder import HEAD, PICK, GraphBuilder
 from boxwright_tools.graphs.editing import attribute
+from boxwright_tools.prepared.source_options import SourceOptions
 
 
 class ClassScores(NamedTuple):
@@ -23,7 +24,7 @@ class ClassScores(NamedTuple):
 
 
 class Head(NamedTuple):
-    """Names of tensors, shaped as the manifest's CANDIDATES, COEFFICIENTS and PROTOTYPES."""
+    """Names of tensors, shaped as the manifest's CANDIDATES, COEFFICIENTS, PROTOTYPES and MASK_PLANES."""
 
     candidates: str
     class_count: int | None  # None if the graph does not tell
@@ -34,13 +35,19 @@ class Head(NamedTuple):
     field_values: str | None = None  # [B,A,F]; `wrapping` joins it on to the candidates
     scores: ClassScores | None = None  # None if the export has chosen its classes already
     multi_label: bool = False  # whether the model's own post-processing gives a box several labels
+    mask_planes: str | None = None  # each covers the whole input
+
+    @property
+    def masks(self) -> MaskKind | None:
+        return "prototypes" if self.prototypes else "canvas" if self.mask_planes else None
 
 
 class HeadBuilder:
     """Works on rank-3 tensors in the export's own layout. A candidate's values lie along `axis`."""
 
-    def __init__(self, export: Export, model: onnx.ModelProto) -> None:
+    def __init__(self, export: Export, model: onnx.ModelProto, options: SourceOptions) -> None:
         self.export = export
+        self.options = options
         self.exact = GraphBuilder(model, HEAD)  # stays in FP32
         self.pick = GraphBuilder(model, PICK)  # follows the network's precision
 
@@ -137,9 +144,16 @@ class HeadBuilder:
         corners = self.corners(boxes, 2) if inputs.centred else boxes
         return self.separate(corners, inputs.scores, inputs.class_axis, inputs.logits)
 
+    def boxes_and_scores(self) -> Head:
+        """For an export that `gives_boxes_and_scores`."""
+        if self.export.cut:
+            return self.before_nms()
+        corners, scores = self.export.outputs
+        return self.separate(corners, scores, class_axis=2)
+
     def ranked_class_count(self) -> int | None:
         """The class count of a head that ends by ranking all pairs of a candidate and a class."""
-        ranks = [node for node in self.export.model.graph.node if node.op_type == "TopK"]
+        ranks = self.export.nodes("TopK")
         node = self.export.producers.get(ranks[-1].input[0]) if ranks else None
         if node is None or node.op_type not in ("Flatten", "Reshape"):
             return None

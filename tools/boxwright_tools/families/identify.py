@@ -10,7 +10,7 @@ from boxwright.manifest import Recipe
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.datasets.trial_photos import trial_photos
-from boxwright_tools.families import detr, paddledetection, yolo, yolo_rows
+from boxwright_tools.families import detr, paddledetection, rfdetr, rtmdet, yolo, yolo_nas, yolo_rows
 from boxwright_tools.families.checks import Outcome, Trial
 from boxwright_tools.families.classifier import CLASSIFIER
 from boxwright_tools.families.export import UNDECODED, Export, stated_size
@@ -39,8 +39,11 @@ FAMILIES = {
         yolo.YOLOV8,
         yolo.YOLO_E2E,
         yolo_rows.YOLOX,
+        yolo_nas.YOLO_NAS,
+        rtmdet.RTMDET,
         detr.DETR,
         detr.RTDETR,
+        rfdetr.RFDETR,
         paddledetection.PADDLE,
     )
 }

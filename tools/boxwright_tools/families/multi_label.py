@@ -10,6 +10,7 @@ import numpy as np
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.families.head import ClassScores, Head, HeadBuilder
+from boxwright_tools.graphs.builder import GraphBuilder
 
 # In front of NMS. Every box keeps its place, so a crowded picture loses nothing to the weaker labels.
 LABELS_A_BOX = 4
@@ -24,8 +25,9 @@ class _Choice(NamedTuple):
     follow: Callable[[str], str]  # from [B,A,W] to the chosen boxes' [B,N,W]
 
 
-def with_labels(builder: HeadBuilder, head: Head, multi_label: bool | None) -> Head:
-    """`multi_label` is the user's choice. None leaves it to the model's own post-processing."""
+def with_labels(builder: HeadBuilder, head: Head) -> Head:
+    """As the user chose, or else as in the model's own post-processing."""
+    multi_label = builder.options.multi_label
     if multi_label is not None and builder.export.task.name == "classify":
         raise BoxwrightError(
             "a classifier has no boxes to label; a request's max_detections limits its classes"
@@ -47,12 +49,19 @@ def _with_weaker_labels(builder: HeadBuilder, head: Head, table: ClassScores) ->
     exact = builder.exact
     if logits := builder.before_sigmoid(table.tensor):
         table = table._replace(tensor=logits, logits=True)
-    choose = _best_of_each_box if head.nms or table.box_count > _LARGEST_TENSORRT_TOP_K else _best_pairs
-    scores, classes, follow = choose(builder, table, head.class_count)
+    # Planes are large, and RF-DETR's segmenters keep only as many pairs as they have queries.
+    pairs = max(table.box_count, 0 if head.mask_planes else _USUAL_PAIRS)
+    if head.nms or pairs > _LARGEST_TENSORRT_TOP_K:
+        scores, classes, follow = _best_of_each_box(builder, table, head.class_count)
+    else:
+        scores, classes, follow = _best_pairs(builder, table, head.class_count, pairs)
     if table.logits:
         scores = exact.op("Sigmoid", scores)
     if table.objectness:
         scores = exact.op("Mul", scores, follow(table.objectness))
+    if head.mask_planes:
+        chosen = follow(exact.reshape(head.mask_planes, 0, 0, -1))
+        head = head._replace(mask_planes=exact.op("Reshape", chosen, _shape_like(exact, head.mask_planes, 0)))
     corners = follow(exact.slice(head.candidates, 2, 0, 4))
     return head._replace(
         candidates=builder.candidates(corners, scores, exact.cast(classes)),
@@ -70,10 +79,10 @@ def _best_of_each_box(builder: HeadBuilder, table: ClassScores, class_count: int
     return _Choice(scores, classes, lambda tensor: builder.exact.concat([tensor] * labels, 1))
 
 
-def _best_pairs(builder: HeadBuilder, table: ClassScores, class_count: int) -> _Choice:
+def _best_pairs(builder: HeadBuilder, table: ClassScores, class_count: int, most: int) -> _Choice:
     pick, exact = builder.pick, builder.exact
     by_box = table.tensor if table.axis == 2 else pick.transpose(table.tensor, 0, 2, 1)
-    count = min(max(table.box_count, _USUAL_PAIRS), table.box_count * class_count)
+    count = min(most, table.box_count * class_count)
     scores, pairs = (
         pick.reshape(best, 0, -1, 1) for best in pick.top_k(pick.reshape(by_box, 0, -1), count, 1)
     )
@@ -81,10 +90,17 @@ def _best_pairs(builder: HeadBuilder, table: ClassScores, class_count: int) -> _
     classes = exact.op("Sub", pairs, exact.op("Mul", boxes, exact.integers(class_count)))
 
     def follow(tensor: str) -> str:
-        shape = exact.concat([exact.integers(1, 1), exact.slice(exact.op("Shape", tensor), 0, 2, 3)], 0)
-        return exact.op("GatherElements", tensor, exact.op("Expand", boxes, shape), axis=1)
+        return exact.op(
+            "GatherElements", tensor, exact.op("Expand", boxes, _shape_like(exact, tensor, 1)), axis=1
+        )
 
     return _Choice(scores, classes, follow)
+
+
+def _shape_like(builder: GraphBuilder, tensor: str, leading: int) -> str:
+    """The shape of `tensor`, with `leading` for the batch and the boxes."""
+    rest = builder.slice(builder.op("Shape", tensor), 0, 2, 4)
+    return builder.concat([builder.integers(leading, leading), rest], 0)
 
 
 def _without_weaker_labels(builder: HeadBuilder, head: Head) -> Head:

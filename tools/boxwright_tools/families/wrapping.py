@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from boxwright.manifest import (
     CANDIDATES,
     COEFFICIENTS,
+    MASK_PLANES,
     PROTOTYPES,
     Detector,
     Field,
@@ -58,7 +59,7 @@ def wrap(found: Identified, labels_option: str | None, provenance: Provenance) -
         outputs=tuple(TensorSpec(name, "float32", shape) for name, shape in shapes.items()),
         labels=labels,
         nms=head.nms,
-        masks="prototypes" if head.prototypes else None,
+        masks=head.masks,
         fields=head.fields,
         classifies=found.export.task.name == "classify",
     )
@@ -75,11 +76,16 @@ def wrap_graph(found: Identified) -> Wrapped:
 def with_head(found: Identified) -> tuple[onnx.ModelProto, Head]:
     """The wrapped graph, still with the export's own batch size."""
     model = found.export.with_front(found.recipe)
-    builder = HeadBuilder(found.export, model)
+    builder = HeadBuilder(found.export, model, found.options)
     head = _corrected(builder, found.family.head(builder), found.corrections)
-    head = with_labels(builder, head, found.options.multi_label)
+    head = with_labels(builder, head)
     candidates = builder.exact.concat([head.candidates, *filter(None, [head.field_values])], 2)
-    results = {CANDIDATES: candidates, COEFFICIENTS: head.coefficients, PROTOTYPES: head.prototypes}
+    results = {
+        CANDIDATES: candidates,
+        COEFFICIENTS: head.coefficients,
+        PROTOTYPES: head.prototypes,
+        MASK_PLANES: head.mask_planes,
+    }
     names = {builder.exact.op("Identity", tensor): name for name, tensor in results.items() if tensor}
     editing.rename(model, names | {name: f"export/{name}" for name in names.values()})
     editing.keep_outputs(model, names.values())

@@ -87,7 +87,9 @@ def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
 def _hoist_constants(graph: onnx.GraphProto) -> None:
     for index in reversed(range(len(graph.node))):
         node = graph.node[index]
-        if node.op_type == "Constant" and (value := attribute(node, "value")) is not None:
+        if node.op_type == "Constant" and not node.output:  # as ONNX GraphSurgeon leaves behind
+            del graph.node[index]
+        elif node.op_type == "Constant" and (value := attribute(node, "value")) is not None:
             graph.initializer.append(value)
             graph.initializer[-1].name = node.output[0]
             del graph.node[index]

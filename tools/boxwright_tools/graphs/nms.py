@@ -16,6 +16,8 @@ _PLUGINS = {
     "BatchedNMSDynamic_TRT": "backgroundLabelId",
     "TRTBatchedNMS": "background_label_id",
 }
+_GATHERERS = {"Gather", "GatherElements", "GatherND"}
+_RESHAPERS = {"Cast", "Identity", "Reshape", "Transpose", "Unsqueeze"}
 _Producers = dict[str, onnx.NodeProto]
 
 
@@ -52,6 +54,7 @@ def cut_nms(model: onnx.ModelProto) -> Cut | None:
     inputs = (
         _standard_inputs(model, first, producers) if first.op_type == STANDARD_NMS else _plugin_inputs(first)
     )
+    inputs = _before_shortlist(model, inputs, producers)
     editing.keep_outputs(model, [inputs.boxes, inputs.scores])
     return Cut(first.op_type, inputs)
 
@@ -108,6 +111,44 @@ def _standard_inputs(model: onnx.ModelProto, node: onnx.NodeProto, producers: _P
     if best:
         return NmsInputs(_without_class_offset(model, boxes, producers), best.input[0], 2, centred)
     return NmsInputs(_without_extra_pixel(boxes, producers), scores, 1, centred)
+
+
+def _before_shortlist(model: onnx.ModelProto, inputs: NmsInputs, producers: _Producers) -> NmsInputs:
+    """MMDeploy and super-gradients give their NMS only the best few thousand boxes.
+
+    Ours needs no such list. MMDeploy's is too long for TensorRT, and super-gradients' fixes the batch size.
+    """
+    for ranking in (node for node in model.graph.node if node.op_type == "TopK"):
+        best = _made_by(producers, ranking.input[0], "ReduceMax")
+        if not best or _reduced_axes(model, best) not in ([2], [-1]):
+            continue
+        listed = editing.descendants(model, ranking.output)
+        boxes, scores = (_gathered_from(name, listed, producers) for name in (inputs.boxes, inputs.scores))
+        if boxes and scores and scores == best.input[0]:
+            return inputs._replace(boxes=boxes, scores=scores, class_axis=2)
+    return inputs
+
+
+def _reduced_axes(model: onnx.ModelProto, node: onnx.NodeProto) -> list[int]:
+    axes = editing.constant_value(model, node.input[1]) if node.input[1:] else attribute(node, "axes")
+    return [] if axes is None else list(axes)
+
+
+def _gathered_from(tensor: str, listed: set[str], producers: _Producers) -> str | None:
+    """What `tensor` takes its rows from, where nothing else was done to them."""
+    node = None
+    while tensor in listed:
+        node = producers[tensor]
+        if node.op_type not in _GATHERERS | _RESHAPERS:
+            return None
+        tensor = node.input[0]
+    if node is None or node.op_type not in _GATHERERS:
+        return None
+    if node.op_type != "Gather" or attribute(node, "axis", 0):
+        return tensor
+    # Exporters index the rows of all pictures at once, having flattened them.
+    flattened = _made_by(producers, tensor, "Flatten") or _made_by(producers, tensor, "Reshape")
+    return flattened and flattened.input[0]
 
 
 def _without_class_offset(model: onnx.ModelProto, boxes: str, producers: _Producers) -> str:

@@ -90,7 +90,9 @@ def _find_outputs(model: onnx.ModelProto) -> Outputs | None:
         return None
     if sorted(value.name for value in graph.output) == list(_MMDEPLOY_OUTPUTS):
         dets, labels, masks = _MMDEPLOY_OUTPUTS
-        return Outputs(dets, labels, None, masks)
+        # RF-DETR's segmenters use the same names, with a logit for each class in `labels`.
+        ranks = {value.name: len(declared_shape(value)) for value in graph.output}
+        return None if ranks[labels] == 3 else Outputs(dets, labels, None, masks)
     # The others' names are the exporter's choice, so they are told by rank and type.
     names = {
         (len(declared_shape(value)), value.type.tensor_type.elem_type in _INTEGERS): value.name

@@ -93,6 +93,11 @@ def labels_in(document: object, count: int | None = None) -> tuple[str, ...]:
     return tuple(map(_name, document))
 
 
+def by_id(names: Mapping[int, str]) -> tuple[str, ...]:
+    """For a model that predicts ids with gaps between them. Raises ValueError."""
+    return tuple(_name(names.get(number, _UNUSED)) for number in range(max(names) + 1))
+
+
 def _name(entry: object) -> str:
     name = " ".join(str(entry).split())
     if not isinstance(entry, str | int) or not name or "\0" in name:
@@ -112,12 +117,10 @@ def _categories(categories: object, count: int | None) -> tuple[str, ...]:
     entries = categories if isinstance(categories, list) else []
     if not entries or not all(isinstance(entry, dict) and {"id", "name"} <= set(entry) for entry in entries):
         raise ValueError("each of its categories needs an id and a name")
-    by_id = {int(str(entry["id"])): _name(entry["name"]) for entry in entries}
-    if len(by_id) < len(entries):
+    names = {int(str(entry["id"])): _name(entry["name"]) for entry in entries}
+    if len(names) < len(entries):
         raise ValueError("two of its categories have the same id")
-    if count == max(by_id) + 1:
-        return tuple(by_id.get(number, _UNUSED) for number in range(count))
-    return tuple(by_id[number] for number in sorted(by_id))
+    return by_id(names) if count == max(names) + 1 else tuple(names[number] for number in sorted(names))
 
 
 def _coco(count: int | None) -> tuple[str, ...]:
