@@ -25,7 +25,7 @@ class Reference(NamedTuple):
     iou: float = 0.7
     options: SourceOptions = SourceOptions()
     score: float = 0.001
-    only_class: str | None = None
+    people_only: bool = False
     cpu_loss: float = 0.003
     gpu_loss: float = 0.005
 
@@ -40,7 +40,7 @@ REFERENCES = {
     # These two references are at the thresholds of the graph's own NMS.
     "picodet_xs": Reference(0.2582, None, 0.6, SourceOptions(labels="coco"), 0.025, **CLOSELY),
     "rtmdet_nano_person": Reference(
-        0.4068, None, 0.6, SourceOptions(size=(320, 320)), 0.05, "person", **CLOSELY
+        0.4068, None, 0.6, SourceOptions(size=(320, 320)), 0.05, True, **CLOSELY
     ),
     "deimv2_atto": Reference(0.2647, options=SourceOptions(labels="coco"), **CLOSELY),
 }
@@ -57,7 +57,8 @@ def test_accuracy_matches_the_reference(name, device, data_dir, tmp_path):
     )
     built = build_model(str(data_dir / "models" / f"{name}.onnx"), "model", tmp_path, options)
     detector = built.manifest.detector
-    annotations = evaluation.read_annotations(data_dir / "coco" / "instances.json")
+    truth = "person_keypoints.json" if reference.people_only else "instances.json"
+    annotations = evaluation.read_annotations(data_dir / "coco" / truth)
     files = [(data_dir / "coco" / "val" / image.file_name).read_bytes() for image in annotations.images]
 
     with open_pipeline(current_folder(tmp_path, "model")) as pipeline:
@@ -109,9 +110,9 @@ def test_a_trained_model_passes_its_check_uncorrected(name, family, note, data_d
 
 
 def source_options(reference, folder):
-    if not reference.only_class:
+    if not reference.people_only:
         return reference.options
-    (folder / "labels.txt").write_text(reference.only_class)
+    (folder / "labels.txt").write_text("person")
     return replace(reference.options, labels=str(folder / "labels.txt"))
 
 
