@@ -39,9 +39,7 @@ REFERENCES = {
     "yolox_nano": Reference(0.2858, options=SourceOptions(family="yolox", labels="coco")),
     # These two references are at the thresholds of the graph's own NMS.
     "picodet_xs": Reference(0.2582, None, 0.6, SourceOptions(labels="coco"), 0.025, **CLOSELY),
-    "rtmdet_nano_person": Reference(
-        0.4068, None, 0.6, SourceOptions(size=(320, 320)), 0.05, True, **CLOSELY
-    ),
+    "rtmdet_nano_person": Reference(0.4068, None, 0.6, SourceOptions(size=(320, 320)), 0.05, True, **CLOSELY),
     "deimv2_atto": Reference(0.2647, options=SourceOptions(labels="coco"), **CLOSELY),
 }
 

@@ -62,8 +62,9 @@ def test_a_shortlist_whose_boxes_are_changed_afterwards_stays(prepare, detect):
 
 
 @pytest.mark.parametrize(("divides", "std"), [(False, 255), (True, 1)])
-def test_yolo_nas_is_divided_by_255_once(divides, std, prepare):
+def test_yolo_nas_is_divided_by_255_once(divides, std, prepare, capsys):
     assert recipe_of(prepare(exports.yolo_nas(divides=divides))).std == (std,) * 3
+    assert "give --std 1" in capsys.readouterr().err
 
 
 def test_yolo_nas_fits_a_picture_into_636_of_its_640_pixels(prepare):

@@ -85,6 +85,7 @@ def identify(model: onnx.ModelProto, options: SourceOptions, folder: Path | None
         found.family.caution
         and "std" not in {*stated.recipe, *options.recipe}
         and "task" not in export.metadata
+        and not export.picture.integers
     ):
         log.print(found.family.caution)
     outcome = attempt(found)

@@ -9,6 +9,10 @@ from boxwright_tools.graphs.editing import descendants
 
 # Its COCO weights see a picture fitted into 636x636, in the middle of 640x640.
 _COCO_SIZE, _COCO_MARGIN = (640, 640), 2
+_CAUTION = (
+    "With a float input, the division by 255 may be hidden in the first layer's weights. "
+    "If export() kept its preprocessing, as it does by default, give --std 1."
+)
 
 
 def _is_yolo_nas(export: Export) -> bool:
@@ -39,4 +43,4 @@ def _recipe_changes(export: Export) -> Mapping[str, object]:
     return {"margin": _COCO_MARGIN * (export.size == _COCO_SIZE), "std": (1 if scales_itself else 255,) * 3}
 
 
-YOLO_NAS = Family("yolo-nas", _match, _head, recipe={}, recipe_changes=_recipe_changes)
+YOLO_NAS = Family("yolo-nas", _match, _head, recipe={}, recipe_changes=_recipe_changes, caution=_CAUTION)
