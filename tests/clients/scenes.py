@@ -2,8 +2,10 @@
 
 import io
 
+import numpy as np
 from PIL import Image
 
+from boxwright_client import Detections
 from boxwright_tools.server.supervisor import free_ports
 from tests.support.graphs import blob_picture
 
@@ -31,3 +33,11 @@ def numbered_file(number):
 
 def free_port():
     return free_ports(1)[0]
+
+
+def objects(centres, scores=0.9, classes=0, size=(40, 80), **further):
+    centres = np.float32(centres).reshape(-1, 2)
+    class_ids = np.broadcast_to(np.int32(classes), len(centres))
+    boxes = np.concatenate([centres - np.float32(size) / 2, centres + np.float32(size) / 2], axis=1)
+    scores = np.broadcast_to(np.float32(scores), len(centres))
+    return Detections(boxes, scores, class_ids, [f"c{each}" for each in class_ids], (1080, 1920), **further)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from boxwright_client import InvalidInputError, Tracker
 from boxwright_client.counting import Line, TrackCounter, Zone
-from tests.clients.test_tracker import objects
+from tests.clients.scenes import objects
 
 GATE = {"gate": Line([0, -100, 0, 100])}
 BAY = {"bay": Zone([0, -100, 200, -100, 200, 100, 0, 100])}

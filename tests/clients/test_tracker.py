@@ -3,16 +3,9 @@ import pickle
 import numpy as np
 import pytest
 
-from boxwright_client import Detections, InvalidInputError, Masks, Tracker
+from boxwright_client import InvalidInputError, Masks, Tracker
 from boxwright_client.tracking import TrackingThresholds
-
-
-def objects(centres, scores=0.9, classes=0, size=(40, 80), **further):
-    centres = np.float32(centres).reshape(-1, 2)
-    class_ids = np.broadcast_to(np.int32(classes), len(centres))
-    boxes = np.concatenate([centres - np.float32(size) / 2, centres + np.float32(size) / 2], axis=1)
-    scores = np.broadcast_to(np.float32(scores), len(centres))
-    return Detections(boxes, scores, class_ids, [f"c{each}" for each in class_ids], (1080, 1920), **further)
+from tests.clients.scenes import objects
 
 
 def ids(tracker, found, time=None):

@@ -8,18 +8,9 @@ import pytest
 from PIL import Image
 
 from tests.clients.scenes import free_port, numbered_box, numbered_file, numbered_frame
+from tests.detecting.files import lines, write_pictures
 
 EXAMPLES = Path(__file__).parents[2] / "clients" / "examples"
-
-
-def write_pictures(folder, *names):
-    for number, name in enumerate(names):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(numbered_file(number))
-
-
-def lines(text):
-    return [json.loads(line) for line in text.splitlines()]
 
 
 def test_json_has_the_promised_fields(boxwright, tmp_path):

@@ -11,8 +11,7 @@ import pytest
 
 from boxwright_tools.detecting.inputs import find_sources
 from tests.clients.scenes import free_port
-from tests.detecting.test_command import lines
-from tests.detecting.test_video_files import times_of
+from tests.detecting.files import lines, times_of
 from tests.support.waiting import wait_until
 from tests.video.cameras import PASSWORD, mjpeg_camera, relay
 from tests.video.clips import write_clip
@@ -68,7 +67,7 @@ def test_ending_a_stream_leaves_a_playable_video_and_shows_no_password(server, t
     assert times_of(tmp_path / "out.mp4") == pytest.approx(times, abs=0.01)
 
 
-@pytest.mark.parametrize("processes", ["1", "2"])
+@pytest.mark.parametrize("processes", [pytest.param("1", marks=pytest.mark.slow), "2"])
 def test_cameras_come_and_go_while_counts_carry_on(server, tmp_path, processes):
     file, summary = tmp_path / "cameras.yaml", tmp_path / "summary.json"
     words = ["--sources", file, "--line", "gate=62,0,62,99", "--summary", summary, "--events", "events.jsonl"]

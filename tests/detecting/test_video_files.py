@@ -9,17 +9,12 @@ import numpy as np
 import pytest
 
 from tests.clients.scenes import BLUE, RED
-from tests.detecting.test_command import lines, write_pictures
+from tests.detecting.files import lines, times_of, write_pictures
 from tests.support.graphs import blob_picture
 from tests.video.clips import RATE, box_of, damage_packet, frames_of, write_clip
 
 FAINT = (100, 20, 20)  # it scores 0.31
 PLACES = ["--line", "gate=64,0,64,128", "--zone", "bay=30,0,90,0,90,60,30,60"]
-
-
-def times_of(path):
-    with av.open(str(path)) as container:
-        return [frame.time for frame in container.decode(video=0)]
 
 
 def passing(frames=25, colour_at=lambda number: RED):
@@ -233,3 +228,14 @@ def test_a_line_that_nothing_can_reach_gets_a_warning(boxwright, tmp_path):
     words = ["--line", "far=640,0,640,720", "--line", "part=0.5,0,0.5,1", "--line", "fine=(9, 0) (9, 999)"]
     warnings = boxwright("detect", "blobs", "a.mp4", *words).stderr.splitlines()[:-5]
     assert [each.split(": ")[2] for each in warnings] == ["nothing can reach far", "nothing can reach part"]
+
+
+def test_a_reader_that_stops_early_leaves_a_playable_video_and_no_traceback(server, tmp_path):
+    write_clip(tmp_path / "a.mp4", 400)
+    words = ["detect", "--url", server.grpc_url, "blobs", "a.mp4", "-o", "out.mp4", "--summary", "s.json"]
+    command, pipe = [sys.executable, "-m", "boxwright_tools", *words], subprocess.PIPE
+    with subprocess.Popen(command, cwd=tmp_path, stdout=pipe, stderr=pipe, text=True) as process:
+        process.stdout.close()
+        assert "Traceback" not in process.stderr.read()
+    frames = json.loads((tmp_path / "s.json").read_text())["a.mp4"]["frames"]
+    assert 0 < frames == len(times_of(tmp_path / "out.mp4")) < 400

@@ -50,10 +50,10 @@ def closing_lines(entries: Mapping[str, Entry], seconds: float) -> list[str]:
         entries = {f"{len(entries)} sources" + f" ({silent} gave no frames)" * bool(silent): _total(entries)}
     lines = []
     for name, entry in entries.items():
-        numbers = ", ".join(f"{entry[key]:,} {key}" for key in FRAME_COUNTS if entry[key])
+        numbers = ", ".join(_number(entry[key], key) for key in FRAME_COUNTS if entry[key])
         tracks = f"; tracks: {counted(entry['tracks'])}" if entry["tracks"] else ""
         lines += [f"{name}: {numbers or 'no frames'}{tracks}", *(f"  {line}" for line in place_lines(entry))]
-    return [*lines, f"{frames:,} frames in {seconds:.1f} s: {frames / seconds:,.1f} a second"]
+    return [*lines, f"{_number(frames, 'frames')} in {seconds:.1f} s: {frames / seconds:,.1f} a second"]
 
 
 def place_lines(entry: Entry, by_label: bool = True) -> list[str]:
@@ -70,6 +70,10 @@ def place_lines(entry: Entry, by_label: bool = True) -> list[str]:
         stay = "" if zone["mean_seconds"] is None else f"; mean {zone['mean_seconds']:.1f} s"
         lines.append(f"{name}: entered {say(zone['entered'])}; inside {say(zone['inside'])}{stay}")
     return lines
+
+
+def _number(count: int, plural: str) -> str:
+    return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
 
 
 def _total(entries: Mapping[str, Entry]) -> Entry:
