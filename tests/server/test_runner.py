@@ -180,4 +180,4 @@ def test_a_front_goes_on_watching_its_runner_after_an_error_in_publishing(tmp_pa
         client.detect("blobs", PICTURE)
         runners_of(server.triton().pid, "blobs")[0].kill()
         assert client.detect("blobs", PICTURE).boxes.tolist() == [list(BOX)]
-        assert sum("housekeeping failed" in line for line in server.lines) == 1
+        assert sum("housekeeping failed" in line for line in server.lines) == 2  # once by each front

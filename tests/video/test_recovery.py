@@ -81,29 +81,27 @@ def test_a_files_run_completes_through_each_fault(tmp_path, layout):
 
 @pytest.mark.slow
 def test_each_fault_costs_a_live_stream_little(tmp_path):
-    """The cost is the longest wait for a frame, less the time for which the camera sent none."""
+    """The cost is the longest wait for a frame or, for a camera's own fault, the wait once it is back."""
     with (
         own_server(tmp_path / "repo", "ensemble") as (_, client, faults),
         cameras.relay(tmp_path) as camera_of,
         camera_of("rtsp") as camera,
         watching(client, "blobs", {"door": camera.url}, track=True) as seen,
     ):
-
-        def outage(state):
-            setattr(camera, state, True)
-            time.sleep(12)
-            setattr(camera, state, False)
-
         del faults["killed Triton"]
-        faults |= {"stop": lambda: outage("is_off"), "freeze": lambda: outage("is_frozen")}
         costs = {}
         seen.more("door", 30)
         for name, fault in faults.items():
             start = len(seen.frames) - 1
             fault()
             seen.more("door", 50)
-            longest = max(later - earlier for earlier, later in itertools.pairwise(seen.arrivals[start:]))
-            costs[name] = longest - (12 if name in ("stop", "freeze") else 0)
+            costs[name] = max(later - earlier for earlier, later in itertools.pairwise(seen.arrivals[start:]))
+        for state in ("is_off", "is_frozen"):
+            setattr(camera, state, True)
+            time.sleep(12)
+            setattr(camera, state, False)
+            costs[state] = seen.more("door", 5)
+            seen.more("door", 30)
     print(costs)
     assert max(costs.values()) < LONGEST_COST_S, costs
     assert seen.run.statistics["door"].reconnects == 2
