@@ -12,16 +12,12 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from boxwright.manifest import Limits
 from boxwright_client.video.protocol import KEY_FRAMES, PACKET_TIMES, PACKETS
-from boxwright_tools.repository import publish
 from boxwright_tools.repository.names import video_name
-from boxwright_tools.server.guard.library import write_limits
 from boxwright_tools.server.installation import find_triton
 from tests.clients.scenes import numbered_box, numbered_file
-from tests.support.graphs import blob_detector
 from tests.support.programs import require
-from tests.support.server import infer, with_serving
+from tests.support.server import infer
 from tests.support.waiting import wait_until
 
 MIB = 1 << 20
@@ -109,16 +105,10 @@ def test_a_refused_request_of_500_mb_is_kept_out_of_dev_shm_and_its_memory_is_gi
     wait_until(lambda: private_and_shared_bytes(shared_server)[0] < private + 256 * MIB)
 
 
-def test_the_limit_is_for_each_picture_and_follows_the_model(stub, tmp_path):
+def test_the_limit_is_for_each_picture(stub):
     padded = numbered_file(1) + bytes(50_000_000)
     reply = stub.ModelInfer(request("blobs_fused", file_input(padded, padded)))
     assert struct.pack("<2i", 1, 1) in reply.raw_output_contents
-
-    for limits in (Limits(), Limits(max_image_bytes=200, max_image_pixels=10)):
-        publish(tmp_path / "repo", "small", with_serving(blob_detector(), limits=limits))
-    write_limits(tmp_path, tmp_path / "repo")
-    lines = (tmp_path / "guard-limits").read_text().splitlines()
-    assert {"small image 300", "small image_base64 300", "small frame 30"} <= set(lines)
 
 
 def test_doctor_says_whether_there_is_a_guard(boxwright, monkeypatch):

@@ -7,13 +7,16 @@ from contextlib import closing
 from http.client import HTTPConnection
 
 import pytest
+from tritonclient.utils import InferenceServerException
 
-from boxwright.manifest import Recipe
+from boxwright.manifest import Limits, Recipe
 from boxwright_tools.repository import publish
 from boxwright_tools.repository.writing import use_version
+from boxwright_tools.server.installation import find_triton
 from tests.server.serve_process import serve
 from tests.server.traffic import Load
 from tests.support.graphs import blob_detector, blob_picture, parse_graph
+from tests.support.programs import require
 from tests.support.server import infer, with_serving
 from tests.support.waiting import wait_until
 
@@ -100,3 +103,13 @@ def test_a_model_built_after_the_start_is_served(repo, server):
     wait_until(lambda: server.is_ready("late"))
     picture = blob_picture(128, 128, ((8, 16, 40, 64), (255, 0, 0)))
     assert infer(server, "late", [picture])["det_boxes"].tolist() == [[[8, 16, 40, 64]]]
+
+
+def test_the_grpc_guard_learns_the_limits_of_a_model_built_after_the_start(repo, server):
+    require("cc")
+    if find_triton().is_mended:
+        pytest.skip("only an old Triton gets the guard")
+    publish(repo, "strict", with_serving(FUSED_WITH_MASKS, limits=Limits(max_image_bytes=1000)))
+    wait_until(lambda: server.said("strict: serving"))
+    with pytest.raises(InferenceServerException, match="--max-image-bytes allows"):
+        infer(server, "strict", [bytes(40_000_000)])

@@ -129,3 +129,12 @@ def test_tiled_jobs_leave_lanes_for_the_others(runner, monkeypatch):
     may_go_on.set()
     wait_until(lambda: not runner.scheduler.advance() and "tiled" in runner.replies)
     assert [type(outcome) for outcome in runner.replies["tiled"]] == [Result] * 3
+
+
+def test_a_decoders_failures_are_all_counted_and_logged_once(runner, capfd):
+    for name in "ab":
+        runner.lanes[0].usage.count("decoder_failures", 1)  # as the GPU's decoder does
+        runner.submit(name, 1)
+        runner.finish(0)
+        assert runner.scheduler.take_usage().counts["decoder_failures"] == 1
+    assert capfd.readouterr().err.count("JPEG engines failed") == 1
