@@ -129,6 +129,8 @@ def test_settings_change_the_answer_and_the_last_one_wins(page, gateway):
     assert asked == ["score_threshold=0.7"]
     expect(listed(page)).to_have_text(["red"])
 
+    page.get_by_label("Maximum results").fill("1")
+    expect(page.get_by_text("That is the maximum")).to_be_visible()
     slider.press("End")
     expect(page.get_by_role("heading", name="Nothing found")).to_be_visible()
     page.get_by_role("button", name="Reset").click()

@@ -90,7 +90,7 @@ def test_every_kind_of_body_gives_the_same(gateway, request_):
         ("masks", {"body": '{"image": '}, 400, "not valid JSON"),
         ("masks", as_json([TEXT]), 400, "must be an object"),
         ("masks", as_json({"image": "street.jpg"}), 400, "neither Base64"),
-        ("masks", as_json({"image": TEXT, "\ud800": 1}), 400, "in the query"),
+        ("masks", as_json({"image": TEXT, "score_threshold": 0.5}), 400, "in the query"),
         ("masks", {"body": PHOTO, "headers": {"Content-Encoding": "gzip"}}, 415, "gzip"),
         ("masks?score=0.5", {"body": PHOTO}, 400, "the parameters are score_threshold"),
         ("masks?score_threshold=0,5", {"body": PHOTO}, 400, "from 0 to 1, not '0,5'"),

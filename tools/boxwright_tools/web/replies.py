@@ -21,7 +21,7 @@ _STATUS_BY_ERROR = {
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """Starlette's own cannot write a lone surrogate, which a caller's JSON can put in an error's text."""
+    """Written as `detect --json` writes, with a line's end for a terminal."""
     return Response(json.dumps(content) + "\n", status, headers, JSON)
 
 

@@ -1,12 +1,12 @@
 """The picture in a request's body: a multipart file, JSON with Base64, or the file itself."""
 
 import codecs
-import json
 import re
 from contextlib import suppress
 from typing import NamedTuple
 
 import anyio
+import msgspec
 import pybase64
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
@@ -98,8 +98,8 @@ async def _from_form(request: Request) -> Upload:
 
 def _from_json(body: bytes) -> Upload:
     try:
-        fields = json.loads(body)
-    except (ValueError, RecursionError) as error:
+        fields = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise InvalidInputError(f"the body is not valid JSON: {error}") from error
     if isinstance(fields, dict) and "url" in fields:
         raise InvalidInputError(_NO_FETCHING)

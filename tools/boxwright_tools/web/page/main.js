@@ -31,7 +31,8 @@ async function detect(signal, isOutdated) {
     const parameters = settings.parameters();
     snippets.show(model.name, subject?.file.name ?? "street.jpg", parameters);
     if (!subject) return;
-    const found = { ...(await gateway.detect(model.name, subject.file, parameters, signal)), task: model.task };
+    const found = await gateway.detect(model.name, subject.file, parameters, signal);
+    Object.assign(found, { task: model.task, limit: { ...setup.defaults, ...parameters }.max_detections });
     const present = () => {
       signal.throwIfAborted();
       problem.clear();

@@ -8,6 +8,9 @@ const TOP_CLASSES = 5;
 const LONGEST_LABEL = 40;
 const CAPTION_HEIGHT = 19;
 const FADED = 0.15;
+// In a crowd, the captions of small objects would hide their neighbours. Zooming in brings them back.
+const CROWD = 30;
+const SMALL = 40;
 
 const paths = new WeakMap();
 
@@ -36,7 +39,9 @@ export function drawAnswer(pen, answer, { scale, skeleton, captions, highlighted
   }
   pen.globalAlpha = 1;
   const taken = [];
-  for (const object of highlighted ? [highlighted] : captions ? objects : []) {
+  const isLarge = ({ box: [left, top, right, bottom] }) => Math.max(right - left, bottom - top) * scale > SMALL;
+  const captioned = objects.length > CROWD ? objects.filter(isLarge) : objects;
+  for (const object of highlighted ? [highlighted] : captions ? captioned : []) {
     const [x, y] = corners(object, scale).reduce((best, corner) => (corner[1] < best[1] ? corner : best));
     drawCaption(pen, object, [x - 1, y - CAPTION_HEIGHT], size, taken);
   }

@@ -45,6 +45,7 @@ export function show(answer) {
 function note(answer) {
   if (!answer) return "What the model finds is listed here.";
   if (!objects.length) return "Try a lower score threshold.";
+  if (objects.length === answer.limit && answer.task !== "classify") return "That is the maximum. Raise it to find more.";
   return objects.length > MOST_ROWS ? `The JSON has ${(objects.length - MOST_ROWS).toLocaleString("en")} more.` : "";
 }
 
