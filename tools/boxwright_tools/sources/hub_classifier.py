@@ -20,13 +20,7 @@ _SAME, _ALIKE = 0.5, 8.0
 
 
 def is_classifier(name: str) -> bool:
-    """False also where the config cannot be read, which loading the model then reports."""
-    import transformers
-
-    try:
-        config, _ = transformers.PretrainedConfig.get_config_dict(name)
-    except (OSError, ValueError, TypeError):
-        return False
+    config = _config(name)
     is_timm = config.get("model_type") == "timm_wrapper"
     return is_timm or "ForImageClassification" in str(config.get("architectures"))
 
@@ -35,7 +29,9 @@ def export_classifier(name: str, size: tuple[int, int] | None = None) -> Path:
     """The cached export of a hub model or a folder. Another `size` keeps the share that is cropped away."""
     import torch
 
-    model, processor = pretrained.load(name, "AutoModelForImageClassification", "classifier")
+    model, processor = pretrained.load(
+        name, "AutoModelForImageClassification", "classifier", **_mended(_config(name))
+    )
     if model.config.problem_type == "regression" or not model.config.num_labels:
         raise BoxwrightError(f"{name} gives no class scores; export it to ONNX and build that with --tensors")
     measured = _measured(name, processor)
@@ -59,6 +55,24 @@ def export_classifier(name: str, size: tuple[int, int] | None = None) -> Path:
         size,
         lambda: pretrained.to_onnx(name, model, probabilities, examples, ["probabilities"]),
     )
+
+
+def _config(name: str) -> dict[str, Any]:
+    """Empty where it cannot be read, which loading the model then reports."""
+    import transformers
+
+    try:
+        return dict(transformers.PretrainedConfig.get_config_dict(name)[0])
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _mended(config: dict[str, Any]) -> dict[str, object]:
+    """timm saves a fine-tuned model's class count among its arguments too, and transformers passes both."""
+    arguments = config.get("model_args")
+    if not isinstance(arguments, dict):
+        return {}
+    return {"model_args": {key: value for key, value in arguments.items() if key != "num_classes"}}
 
 
 def _measured(name: str, processor: Any) -> Measured:

@@ -20,7 +20,7 @@ _OPSET = 18
 _EXPORT_FORMAT = 1
 
 
-def load(name: str, auto_class: str, kind: str) -> tuple[Any, Any]:
+def load(name: str, auto_class: str, kind: str, **config_changes: object) -> tuple[Any, Any]:
     """The model, through this class of transformers, and its processor. `kind` is a word for errors."""
     import transformers
     from safetensors import SafetensorError
@@ -30,9 +30,13 @@ def load(name: str, auto_class: str, kind: str) -> tuple[Any, Any]:
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
         model, report = getattr(transformers, auto_class).from_pretrained(
-            name, trust_remote_code=False, attn_implementation="eager", output_loading_info=True
+            name,
+            trust_remote_code=False,
+            attn_implementation="eager",
+            output_loading_info=True,
+            **config_changes,
         )
-    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+    except (OSError, TypeError, ValueError, RuntimeError, SafetensorError) as error:
         raise BoxwrightError(f"cannot load {name} as a Hugging Face {kind}: {_first_line(error)}") from error
     # transformers fills what a checkpoint lacks with random numbers.
     if missing := sorted(report["missing_keys"]):
