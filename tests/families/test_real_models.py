@@ -9,12 +9,11 @@ from boxwright.cuda import engines
 from boxwright.manifest import BuilderOptions
 from boxwright.pipeline import open_pipeline
 from boxwright_client.contract import Thresholds
-from boxwright_client.detections import Detections
-from boxwright_client.masks import Masks
 from boxwright_tools import evaluation, families, sources
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.graphs.loading import load_onnx
 from boxwright_tools.precision import PrecisionOptions, reduce_precision
+from boxwright_tools.precision.checkset import as_detections
 from boxwright_tools.prepared.source_options import SourceOptions
 from boxwright_tools.repository import current_folder
 
@@ -112,9 +111,3 @@ def source_options(reference, folder):
         return reference.options
     (folder / "labels.txt").write_text("person")
     return replace(reference.options, labels=str(folder / "labels.txt"))
-
-
-def as_detections(result, labels):
-    masks = None if result.masks is None else Masks(result.masks, result.image_size)
-    names = [labels[number] for number in result.class_ids]
-    return Detections(result.boxes, result.scores, result.class_ids, names, result.image_size, masks=masks)
