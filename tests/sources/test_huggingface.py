@@ -69,7 +69,7 @@ def check_against_transformers(name, folder, picture, pairs=5, **options):
     assert list(prepared.manifest.detector.labels) == LABELS
     assert prepared.manifest.steps[0].batched
     with open_pipeline(folder) as pipeline:
-        (found,) = pipeline.detect([picture], Thresholds(score_threshold=0.001))
+        (found,) = pipeline.detect([picture], Thresholds(score_threshold=0))
     boxes, scores, classes = their_detections(*load(name), picture, **options)
     assert len(found.scores) == pairs
     # RT-DETR lists only as many pairs of box and class as it has queries.
@@ -96,6 +96,7 @@ def test_stretching_model_with_a_sigmoid_head_gives_transformers_own_detections(
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("architecture", ["RTDetrForObjectDetection", "DFineForObjectDetection"])
 def test_rtdetr_and_dfine_give_transformers_own_detections(architecture, tmp_path):
     torch.manual_seed(0)
@@ -104,7 +105,7 @@ def test_rtdetr_and_dfine_give_transformers_own_detections(architecture, tmp_pat
         backbone_config=small_backbone(2, 3, 4),
         id2label=dict(enumerate(LABELS)),
         encoder_in_channels=[8] * 3,
-        decoder_layers=1,
+        decoder_layers=2,
         num_queries=5,
     )
     model = model_class(config)

@@ -119,7 +119,9 @@ class HeadBuilder:
         best = (self.best_logit if scores.logits else self.best_class)(
             scores.tensor, scores.axis, class_count
         )
-        score, classes = (self.exact.reshape(tensor, 0, -1, 1) for tensor in best)
+        score, classes = (
+            best if scores.axis == 2 else (self.exact.reshape(tensor, 0, -1, 1) for tensor in best)
+        )
         if scores.objectness:
             score = self.exact.op("Mul", scores.objectness, score)
         return Head(self.candidates(corners, score, classes), class_count, scores=scores)
