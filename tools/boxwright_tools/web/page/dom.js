@@ -11,6 +11,8 @@ export function element(tag, properties = {}, ...children) {
 // A label or a file's name, which may be long or run from right to left.
 export const name = (text, className = "") => element("bdi", { className: `name ${className}`, title: text }, text);
 
+export const stem = (file) => file.replace(/\.[^.]*$/, "");
+
 export function counted(count, one, many = `${one}s`) {
   return `${count.toLocaleString("en")} ${count === 1 ? one : many}`;
 }

@@ -1,6 +1,6 @@
 // Saving the answer, and the picture with the answer drawn on it.
 
-import { byId, element } from "./dom.js";
+import { byId, element, stem } from "./dom.js";
 import { asJpeg } from "./viewer.js";
 
 const KEEP_MS = 60_000;
@@ -8,9 +8,8 @@ const KEEP_MS = 60_000;
 // Null while what is shown does not answer the settings.
 export function offer(answer) {
   byId("save-json").disabled = byId("save-picture").disabled = !answer;
-  const stem = answer?.source.replace(/\.[^.]*$/, "");
-  byId("save-json").onclick = () => save(answer.json, `${stem}.json`);
-  byId("save-picture").onclick = async () => save(await asJpeg(), `${stem}-detected.jpg`);
+  byId("save-json").onclick = () => save(answer.json, `${stem(answer.source)}.json`);
+  byId("save-picture").onclick = async () => save(await asJpeg(), `${stem(answer.source)}-detected.jpg`);
 }
 
 function save(blob, download) {

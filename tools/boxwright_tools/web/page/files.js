@@ -1,6 +1,6 @@
 // The ways that a file arrives: picked, dropped, pasted, or one of the gateway's samples.
 
-import { byId, element } from "./dom.js";
+import { byId, element, stem } from "./dom.js";
 import * as gateway from "./gateway.js";
 import * as problem from "./problem.js";
 
@@ -31,7 +31,7 @@ export function onFile(callback) {
 // The first is opened at once.
 export function offerSamples(names, callback) {
   const open = (number) => gateway.sample(number, names[number]).then(callback, problem.showError);
-  const buttons = names.map((name, number) => element("button", { className: "plain", onclick: () => open(number) }, name));
-  byId("samples").replaceChildren(...buttons);
+  const button = (name, number) => element("button", { className: "plain", onclick: () => open(number) }, stem(name));
+  byId("samples").replaceChildren(...names.map(button));
   if (names.length) open(0);
 }
