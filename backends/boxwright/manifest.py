@@ -193,6 +193,10 @@ class Detector(_Variant, frozen=True, kw_only=True, tag="detector"):
         return (*self.fields, *_SECOND_STAGE_FIELDS) if self.second_stage else self.fields
 
     @property
+    def kept_columns(self) -> int:
+        return KEPT_COLUMNS + sum(math.prod(field.shape) for field in self.served_fields)
+
+    @property
     def oriented_column(self) -> int:
         """Where CANDIDATES has an oriented box, or 0."""
         column = CANDIDATE_COLUMNS

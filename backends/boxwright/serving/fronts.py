@@ -5,7 +5,6 @@ collect the results, so Triton's hops overlap the runner's work. A step that is 
 runner do its own stage alone, and returns real tensors.
 """
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
@@ -47,7 +46,7 @@ class Front(ABC):
         self._keeps_results = False
         self._read_options = options_reader(self._detector)
         self._fields = self._detector.served_fields
-        self._kept_columns = KEPT_COLUMNS + sum(math.prod(field.shape) for field in self._fields)
+        self._kept_columns = self._detector.kept_columns
 
     def handle(self, requests: Sequence[Request]) -> Sequence[Reply | Later]:
         batch = [self._work_or_refusal(request) for request in requests]

@@ -1,7 +1,6 @@
 """The video model. It passes packets to the runner and answers later, so no stream waits for another."""
 
 import itertools
-import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 
 from boxwright import wiring
 from boxwright.found import to_found
-from boxwright.manifest import KEPT_COLUMNS, Manifest
+from boxwright.manifest import Manifest
 from boxwright.refusal import RefusalError
 from boxwright.runner.connection import VideoConnection
 from boxwright.runner.messages import Lost, Refused, VideoAnswer, VideoCall
@@ -41,7 +40,7 @@ class VideoFront:
         self._limits, self._answering = manifest.serving.limits, answering
         self._intake = VideoIntake(manifest.detector, self._limits)
         self._fields = manifest.detector.served_fields
-        self._kept_columns = KEPT_COLUMNS + sum(math.prod(field.shape) for field in self._fields)
+        self._kept_columns = manifest.detector.kept_columns
         self._nothing_found: Arrays = {
             spec.name: np.empty(
                 (0, *(max(side, 0) for side in spec.shape)), object if spec.dtype == "bytes" else spec.dtype
