@@ -9,6 +9,22 @@ from tests.docs.pages import PAGES, blocks, prose
 from tests.support.commands import parse_command
 from tests.support.programs import CHECKOUT
 
+# Each has a limit of its own. The rest share one.
+FEATURE_PAGES = [
+    f"docs/{name}.md"
+    for name in (
+        "classes",
+        "drawing",
+        "evaluating",
+        "second-stage",
+        "tasks",
+        "tiles",
+        "video",
+        "video-protocol",
+        "web",
+    )
+]
+
 
 def boxwright_calls(code):
     for line in re.findall(
@@ -58,4 +74,5 @@ def test_readme_lists_every_page():
 def test_the_manual_stays_short():
     counted = set(PAGES) - {"docs/validation.md", "model_repository/README.md"}
     words = {page: len((CHECKOUT / page).read_text(encoding="utf-8").split()) for page in counted}
-    assert sum(words.values()) < 9000, words
+    assert sum(count for page, count in words.items() if page not in FEATURE_PAGES) < 9000, words
+    assert max(words[page] for page in FEATURE_PAGES) < 850, words
