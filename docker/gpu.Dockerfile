@@ -20,6 +20,8 @@ USER 1000:1000
 # ONNX Runtime would otherwise report to Microsoft.
 ENV ORT_DISABLE_TELEMETRY=1
 ENV BOXWRIGHT_CACHE_DIR=/cache
+# Video brings NVDEC's library into the container.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
 EXPOSE 8000 8001 8002
 # A first start builds the engines.
 HEALTHCHECK --interval=30s --timeout=20s --start-period=20m CMD ["boxwright", "probe", "--repo", "/models"]

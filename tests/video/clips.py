@@ -1,5 +1,6 @@
 """Small videos whose frames say which one they are, in the forms that cameras and phones write."""
 
+import os
 from fractions import Fraction
 
 import av
@@ -70,6 +71,8 @@ def write_clip(
             )
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
+    # As root, SVT-AV1 makes its caller a real-time thread. Later servers would inherit that.
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return path
 
 
