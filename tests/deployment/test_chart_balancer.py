@@ -61,7 +61,7 @@ class Cluster:
             return reply.read().decode()
 
     def answered(self, host):
-        return int(re.search(r"^nv_inference_request_success\S+ (\d+)", self.metrics(host), re.MULTILINE)[1])
+        return int(re.search(r'nv_inference_request_success\{model="blobs"\S+ (\d+)', self.metrics(host))[1])
 
     def _server(self, repo, host):
         serve = [sys.executable, "-m", "boxwright_tools", "serve", "--repo", repo, "--host", host]
