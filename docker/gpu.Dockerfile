@@ -19,9 +19,9 @@ RUN install -d -o 1000 -g 1000 /models /cache
 USER 1000:1000
 # ONNX Runtime would otherwise report to Microsoft.
 ENV ORT_DISABLE_TELEMETRY=1
-ENV BOXWRIGHT_CACHE_DIR=/cache
 # Video brings NVDEC's library into the container.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
+ENV BOXWRIGHT_CACHE_DIR=/cache
 EXPOSE 8000 8001 8002
 # A first start builds the engines.
 HEALTHCHECK --interval=30s --timeout=20s --start-period=20m CMD ["boxwright", "probe", "--repo", "/models"]

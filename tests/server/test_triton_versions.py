@@ -85,8 +85,10 @@ def test_an_unsafe_triton_is_named_and_its_http_is_never_exposed(boxwright, repo
 
 def test_the_printed_command_passes_over_a_stray_folder(boxwright, repo):
     (repo / "notes").mkdir()
-    options = printed_options(boxwright, repo)
-    assert (options["--model-control-mode"], options["--load-model"]) == ("explicit", "blobs")
+    words = shlex.split(boxwright("serve", "--repo", repo, "--print-command").out)
+    assert "--model-control-mode=explicit" in words
+    loaded = {word.removeprefix("--load-model=") for word in words if word.startswith("--load-model=")}
+    assert loaded == {"blobs", "_blobs_v1_video"}
 
 
 def test_workers_shared_memory_has_the_prefix_that_triton_keeps_clients_from(shared_server):
