@@ -1,5 +1,6 @@
 """KServe v2 over gRPC, on Triton's own message types."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from os import PathLike
 from pathlib import Path
@@ -143,6 +144,10 @@ def _finish(method: Any, make_request: Callable[[], Any], call: Call) -> Any:
             return method(make_request(), call.remaining_s)
         pending = call.on_sender(lambda: method.future(make_request(), call.remaining_s))
         call.on_cancel(pending.cancel)
+        # gRPC's own waits wake several times a second, which adds up over many slow requests.
+        is_done = threading.Event()
+        pending.add_done_callback(lambda _: is_done.set())
+        is_done.wait()
         return pending.result()
     except (grpc.FutureCancelledError, ValueError) as error:  # ValueError: the channel is closed
         raise BoxwrightError("the request was cancelled, or the client closed") from error

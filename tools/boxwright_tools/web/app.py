@@ -2,10 +2,8 @@
 
 import asyncio
 import io
-import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -19,7 +17,7 @@ from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from boxwright_client import Client, Detections, InvalidInputError, ModelDescription, drawing
+from boxwright_client import AsyncClient, Detections, InvalidInputError, ModelDescription, drawing
 from boxwright_client.contract import Parameters
 from boxwright_tools.detecting.records import json_record
 from boxwright_tools.web import openapi, replies
@@ -38,7 +36,7 @@ _JPEG_QUALITY = 92
 _Endpoint = Callable[[Request], Awaitable[Response]]
 
 
-def make_app(client: Client, settings: Settings) -> Starlette:
+def make_app(client: AsyncClient, settings: Settings) -> Starlette:
     """It closes `client` when it stops."""
     gateway = _Gateway(client, settings)
 
@@ -51,7 +49,7 @@ def make_app(client: Client, settings: Settings) -> Starlette:
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        with client:
+        async with client:
             yield
 
     description = openapi.describe(needs_key=settings.api_key is not None)
@@ -81,25 +79,21 @@ def make_app(client: Client, settings: Settings) -> Starlette:
 
 
 class _Gateway:
-    def __init__(self, client: Client, settings: Settings) -> None:
+    def __init__(self, client: AsyncClient, settings: Settings) -> None:
         self._client = client
         self._settings = settings
         self._uploads = asyncio.Semaphore(_MOST_UPLOADS)
-        self._drawings = threading.Semaphore(_MOST_DRAWINGS)
-        # `AsyncClient` also waits on threads, and wakes one more for each request so that it can cancel it.
-        self._threads = ThreadPoolExecutor(_MOST_UPLOADS, thread_name_prefix="gateway")
+        self._drawings = asyncio.Semaphore(_MOST_DRAWINGS)
 
     async def detect(self, request: Request) -> Response:
         query, limit = read_query(request), self._settings.max_body_bytes
         refuse_large_body(int(request.headers.get("content-length", 0)), limit)
         async with self._uploads:
             upload = await read_upload(request, limit)
-            return await asyncio.get_running_loop().run_in_executor(
-                self._threads, self._answer, request.path_params["name"], upload, query
-            )
+            return await self._answer(request.path_params["name"], upload, query)
 
     async def models(self, _: Request) -> Response:
-        served = await asyncio.to_thread(self._client.models)
+        served = await self._client.models()
         return replies.json_response({"models": list(map(_listed, served))})
 
     async def page_setup(self, _: Request) -> Response:
@@ -118,16 +112,16 @@ class _Gateway:
             raise HTTPException(404)
         return FileResponse(self._settings.samples[number], media_type="application/octet-stream")
 
-    def _answer(self, model: str, upload: Upload, query: Query) -> Response:
+    async def _answer(self, model: str, upload: Upload, query: Query) -> Response:
         started = time.perf_counter()
-        found = self._client.detect(model, upload.data, masks=query.masks, **query.parameters._asdict())
+        found = await self._client.detect(model, upload.data, masks=query.masks, **query.parameters._asdict())
         headers = {"Server-Timing": f"detect;dur={1000 * (time.perf_counter() - started):.1f}"}
         if query.format == "json":
             body = f"{json_record(upload.name, found)}\n".encode()
         else:
             # Only now, when the server has held the picture to its limits, is it safe to decode.
-            with self._drawings:
-                body = self._drawn(upload.data, found, query.format)
+            async with self._drawings:
+                body = await asyncio.to_thread(self._drawn, upload.data, found, query.format)
         return Response(body, headers=headers, media_type=MEDIA_TYPES[query.format])
 
     def _drawn(self, picture: bytes, found: Detections, image_format: str) -> bytes:

@@ -8,7 +8,7 @@ from contextlib import suppress
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from boxwright_client import BoxwrightError, Client, Tls
+from boxwright_client import AsyncClient, BoxwrightError, Tls
 from boxwright_client.drawing import missing_characters
 from boxwright_client.session import DEFAULT_TIMEOUT_S
 from boxwright_tools.console import log
@@ -42,8 +42,8 @@ class _BoundedHttp(HttpToolsProtocol):
         super().on_message_complete()
 
 
-def connect(url: str, timeout_s: float = DEFAULT_TIMEOUT_S, tls: Tls | None = None) -> Client:
-    return Client(url, timeout_s=timeout_s, retries=_RETRIES, tls=tls)
+def connect(url: str, timeout_s: float = DEFAULT_TIMEOUT_S, tls: Tls | None = None) -> AsyncClient:
+    return AsyncClient(url, timeout_s=timeout_s, retries=_RETRIES, tls=tls)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -61,7 +61,7 @@ def page_url(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/"
 
 
-def make_server(client: Client, settings: Settings) -> uvicorn.Server:
+def make_server(client: AsyncClient, settings: Settings) -> uvicorn.Server:
     missing_characters("", settings.font)  # so that a bad font stops the start, rather than a request
     config = uvicorn.Config(
         make_app(client, settings),
@@ -76,7 +76,7 @@ def make_server(client: Client, settings: Settings) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def serve(listener: socket.socket, client: Client, settings: Settings, query: str = "") -> None:
+def serve(listener: socket.socket, client: AsyncClient, settings: Settings, query: str = "") -> None:
     """Returns after Ctrl-C or SIGTERM, once the requests under way have their answers."""
     server = make_server(client, settings)
     if settings.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
