@@ -201,7 +201,9 @@ def test_a_disk_that_fills_in_a_worker_gets_a_message(server, tmp_path):
         text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)),
     )
-    assert result.returncode == 1 and result.stderr.startswith("error: cannot write out/a")
+    # A summary comes first if any frames were reported by then.
+    assert result.returncode == 1 and result.stderr.splitlines()[-1].startswith("error: cannot write out/a")
+    assert "Traceback" not in result.stderr
 
 
 @pytest.mark.parametrize(
