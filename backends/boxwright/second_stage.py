@@ -32,7 +32,8 @@ def with_second_classes(
     answers = np.full((sum(map(len, kept)), 2), _SKIPPED, np.float32)
     if regions:
         best = workspace.classify(regions)
-        workspace.usage.count("non_finite_images", int((best[:, 1] == 0).sum()))
+        without_scores = {id(regions[at].picture) for at in np.flatnonzero(best[:, 1] == 0)}
+        workspace.usage.count("non_finite_images", len(without_scores))
         answers[np.concatenate(is_wanted)] = np.where(best[:, 1:] > 0, best, _SKIPPED)
     shares = np.split(answers, np.cumsum([len(rows) for rows in kept])[:-1])
     return [np.hstack(parts) for parts in zip(kept, shares, strict=True)]

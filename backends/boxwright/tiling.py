@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.geometry import Rectangle
+from boxwright.geometry import Rectangle, shared_area
 from boxwright.manifest import Detector
 from boxwright.pictures import Picture, stored_size
 from boxwright.refusal import RefusalError
@@ -78,22 +78,17 @@ def are_parts(rows: NDArray[np.float32], areas: NDArray[np.float32]) -> NDArray[
     `rows` is [N,6], best first, and `areas` has their tiles' corners. Both are in source pixels.
     """
     is_part = np.zeros(len(rows), bool)
-    tile_sizes = _overlap(areas, areas)
+    tile_sizes = shared_area(areas, areas)
     coarser = np.flatnonzero(tile_sizes > tile_sizes.min(initial=np.inf))
     for some in np.array_split(coarser, len(coarser) // _PAIRED_AT_ONCE + 1):
         at, part = np.nonzero((rows[some, 5:6] == rows[:, 5]) & (tile_sizes[some, None] > tile_sizes))
         whole, box = rows[some[at], :4], rows[part, :4]
-        shared, seen = _overlap(whole, box), _overlap(whole, areas[part])
-        is_inside = (some[at] < part) & (shared > _INSIDE * _overlap(box, box))
+        shared, seen = shared_area(whole, box), shared_area(whole, areas[part])
+        is_inside = (some[at] < part) & (shared > _INSIDE * shared_area(box, box))
         # A small box inside a large one is more likely another object, as in a crowd.
-        fills_what_was_cut = (seen < _SEEN_WHOLE * _overlap(whole, whole)) & (shared > _LEAST_PART * seen)
+        fills_what_was_cut = (seen < _SEEN_WHOLE * shared_area(whole, whole)) & (shared > _LEAST_PART * seen)
         is_part[part[is_inside & fills_what_was_cut]] = True
     return is_part
-
-
-def _overlap(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.float32]:
-    sides = np.maximum(np.minimum(first[:, 2:], second[:, 2:]) - np.maximum(first[:, :2], second[:, :2]), 0)
-    return np.asarray(sides[:, 0] * sides[:, 1])
 
 
 def _sides(height: int, width: int, side: int) -> Iterator[int]:

@@ -25,7 +25,7 @@ _GUARD_ERRORS = (errno.EINVAL, errno.ERANGE)
 class VideoCodec(ABC):
     """For one thread. Its decoder is freed with it."""
 
-    fallbacks = 0  # the times that a GPU's stream has turned to software
+    has_fallen_back = False  # from NVDEC to software
 
     @abstractmethod
     def decode(self, packet: "Packet | None", /) -> Sequence[Any]:
@@ -52,6 +52,9 @@ class SoftwareCodec(VideoCodec):
             if error.errno in _GUARD_ERRORS and not (self._has_decoded or self.context.width):
                 raise self._refusal("too large, or their header is damaged") from None
             raise
+        finally:
+            if packet is None:
+                self.context.flush_buffers()  # or it would take no more
         self._check_size(self.context.width, self.context.height)
         for frame in frames:
             self._check_size(frame.width, frame.height)

@@ -6,6 +6,9 @@ from fractions import Fraction
 import av
 import numpy as np
 
+from boxwright.runner.messages import Job, VideoRun
+from boxwright_client.contract import Thresholds
+from boxwright_client.video.protocol import VideoParameters
 from tests.support.graphs import blob_picture
 
 RATE = 25
@@ -86,6 +89,14 @@ def frames_of(path):
 def packets_of(path):
     with av.open(str(path)) as container:
         return [(bytes(each), each.pts, each.is_keyframe) for each in container.demux(video=0) if each.size]
+
+
+def run_of(packets, **parameters):
+    """A whole stream in one request, as the runner gets it."""
+    columns = map(list, zip(*packets, strict=True))
+    return VideoRun(
+        0, 1, True, True, VideoParameters(**parameters), Job(b"", "fused", Thresholds()), *columns
+    )
 
 
 def damage_packet(path, number):

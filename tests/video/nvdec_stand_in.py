@@ -39,6 +39,8 @@ class _Decoder:
         if packet:
             packet.pts = ctypes.c_int32(data.pts).value
         self._held += self._context.decode(packet)
+        if not packet:
+            self._context.flush_buffers()
         ready = len(self._held) - (self._delay if packet else 0)
         return [self._show(self._held.popleft(), place) for place in range(ready)]
 

@@ -14,7 +14,6 @@ from boxwright.geometry import Rectangle, place
 from boxwright.manifest import Recipe
 from boxwright.pictures import DeviceFrame, admit
 from boxwright.pipeline import open_pipeline
-from boxwright.runner.messages import Job, VideoRun
 from boxwright.runner.video.decoder import StreamDecoder
 from boxwright.video_codec import say_why_in_software
 from boxwright.workspace import Region
@@ -22,7 +21,7 @@ from boxwright_client.contract import Thresholds
 from boxwright_client.video.decoding import RgbConverter
 from boxwright_client.video.protocol import MICROSECONDS, VideoParameters
 from tests.support.graphs import blob_detector
-from tests.video.clips import frames_of, numbered, packets_of, write_clip
+from tests.video.clips import frames_of, numbered, packets_of, run_of, write_clip
 
 pytest.importorskip("cuda.bindings")
 
@@ -96,13 +95,10 @@ def hardware(gpu, monkeypatch):
 
 
 def decode(packets, **parameters):
-    """Each frame's time and picture, and the number of fallbacks."""
+    """Each frame's time and picture, and whether software decoded them."""
     decoder = StreamDecoder(GPU_MANIFEST, 0, VideoParameters(**parameters))
-    job = Job(b"", "fused", Thresholds())
-    run = VideoRun(
-        0, 1, True, True, VideoParameters(**parameters), job, *map(list, zip(*packets, strict=True))
-    )
-    return [(time, picture) for time, _, picture in decoder.frames(run)], decoder.take_fallbacks()
+    frames = decoder.frames(run_of(packets, **parameters))
+    return [(time, picture) for time, _, picture in frames], decoder.has_fallen_back
 
 
 @pytest.mark.parametrize(
@@ -123,9 +119,9 @@ def test_frames_share_a_batch_with_pictures_across_a_change_of_size(hardware, tm
         for day, path in enumerate(parts, 1)
         for data, ticks, is_key in packets_of(path)
     ]
-    frames, fallbacks = decode(packets, codec=codec, rotation=90)
+    frames, in_software = decode(packets, codec=codec, rotation=90)
     assert [time for time, _ in frames] == sorted(time for _, time, _ in packets)
-    assert not fallbacks and all(isinstance(picture.content, DeviceFrame) for _, picture in frames)
+    assert not in_software and all(isinstance(picture.content, DeviceFrame) for _, picture in frames)
     pictures = [np.ascontiguousarray(np.rot90(pixels)) for path in parts for pixels in frames_of(path)]
     blob_detector().save(tmp_path)
     with open_pipeline(tmp_path, "gpu") as pipeline:
@@ -136,6 +132,28 @@ def test_frames_share_a_batch_with_pictures_across_a_change_of_size(hardware, tm
             assert found.boxes == pytest.approx(expected.boxes, abs=2.1)
         tiled = [pipeline.run_tiled(each, Thresholds(), False, 128).kept.copy() for each in both]
     assert len(tiled[0]) and tiled[0][:, :4] == pytest.approx(tiled[1][:, :4], abs=2.1)
+
+
+@pytest.mark.parametrize(("codec", "form"), [("h264", {}), ("hevc", {"codec": "libx265"})])
+def test_a_decoder_goes_on_after_its_turn_has_ended(hardware, tmp_path, codec, form):
+    closed = {"options": {"x265-params": "log-level=none:scenecut=0:pools=none:open-gop=0"}} if form else {}
+    packets = packets_of(
+        write_clip(tmp_path / "clip.ts", numbered(50, (160, 192)), b_frames=3, **form | closed)
+    )
+    packets = [(data, ticks * 100 // 9, is_key) for data, ticks, is_key in packets]
+    expected, _ = decode(packets, codec=codec)
+    decoder = StreamDecoder(GPU_MANIFEST, 0, VideoParameters(codec))
+    for turn in (slice(0, 10), slice(20, 30), slice(40, 50)):
+        frames = decoder.frames(run_of(packets[turn], codec=codec))
+        for (time, _, picture), (due, same) in zip(frames, expected[turn], strict=True):
+            assert time == due and np.array_equal(samples_of(picture.content), samples_of(same.content))
+
+
+def samples_of(frame):
+    stream, samples = Stream(), np.empty(frame.nbytes, np.uint8)
+    stream.copy(samples.ctypes.data, frame.pointer, frame.nbytes)
+    stream.synchronize()
+    return samples
 
 
 def refuse(**_):
@@ -157,9 +175,9 @@ def test_what_nvdec_cannot_take_is_decoded_in_software(
         nvdec, "load_library", lambda: SimpleNamespace(**vars(LIBRARY) | {"CreateDecoder": refuse})
     )
     path = write_clip(tmp_path / ("clip.ts" if codec == "h264" else "clip.webm"), 5, **form)
-    frames, fallbacks = decode(packets_of(path), codec=codec)
+    frames, in_software = decode(packets_of(path), codec=codec)
     assert np.array_equal([picture.content for _, picture in frames], list(frames_of(path)))
-    assert fallbacks == 1 and reason in capsys.readouterr().err
+    assert in_software and reason in capsys.readouterr().err
 
 
 def test_without_the_drivers_libraries_it_says_so_once(no_gpu, capsys, tmp_path):
@@ -167,6 +185,6 @@ def test_without_the_drivers_libraries_it_says_so_once(no_gpu, capsys, tmp_path)
     say_why_in_software.cache_clear()
     packets = packets_of(write_clip(tmp_path / "clip.ts", 12))
     for _ in range(2):
-        frames, fallbacks = decode(packets, codec="h264")
-        assert (len(frames), fallbacks) == (12, 1)
+        frames, in_software = decode(packets, codec="h264")
+        assert (len(frames), in_software) == (12, True)
     assert capsys.readouterr().err.count("decoded in software, since PyNvVideoCodec does not load") == 1

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from boxwright.geometry import shared_area
 from boxwright.selection import MOST_ROUNDS, ByClass, Selection
 from boxwright_client.oriented import prob_iou
 
@@ -68,8 +69,7 @@ def _fast_nms(boxes: _Floats, classes: _Floats, selection: Selection) -> list[in
 
 
 def _iou(box: _Floats, others: _Floats) -> _Floats:
-    sides = np.maximum(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0)
-    overlap = sides[:, 0] * sides[:, 1]
+    overlap = shared_area(box, others)
     areas = (others[:, 2] - others[:, 0]) * (others[:, 3] - others[:, 1])
     with np.errstate(divide="ignore", invalid="ignore"):  # two empty boxes give NaN, which suppresses nothing
         iou: _Floats = overlap / ((box[2] - box[0]) * (box[3] - box[1]) + areas - overlap)

@@ -12,17 +12,16 @@ from typing import ClassVar
 
 import numpy as np
 
-from boxwright.found import Found, to_found
 from boxwright.manifest import CANDIDATES, KEPT_COLUMNS, PIXELS, Manifest, Stage, TensorSpec
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Result
 from boxwright.serving import intake, replies, tokens
 from boxwright.serving.requests import Arrays, Later, Options, Reply, Request, options_reader
+from boxwright.serving.results import ResultReader
 from boxwright.serving.runners import Runners, Work
 from boxwright.tiling import check_tiles
 from boxwright.usage import Usage
 from boxwright.wiring import KEPT
-from boxwright.workspace import Kept
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError, ServerUnavailableError
 
@@ -45,8 +44,7 @@ class Front(ABC):
         self._flat_outputs = flat_outputs
         self._keeps_results = False
         self._read_options = options_reader(self._detector)
-        self._fields = self._detector.served_fields
-        self._kept_columns = self._detector.kept_columns
+        self._results = ResultReader(self._detector, self.usage)
 
     def handle(self, requests: Sequence[Request]) -> Sequence[Reply | Later]:
         batch = [self._work_or_refusal(request) for request in requests]
@@ -136,14 +134,6 @@ class Front(ABC):
             for spec in specs
         }
 
-    def _found(self, results: Sequence[Result]) -> list[Found]:
-        found = [to_found(self._kept(each), each.placement, each.masks, self._fields) for each in results]
-        self.usage.count("detections", sum([len(each.scores) for each in found]))
-        return found
-
-    def _kept(self, result: Result) -> Kept:
-        return np.frombuffer(result.kept, np.float32).reshape(-1, self._kept_columns)
-
 
 class Fused(Front):
     stage = "fused"
@@ -153,7 +143,7 @@ class Fused(Front):
         return self._picture_work(request, "fused", contract.DET_MASKS in request.outputs)
 
     def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
-        return replies.all_outputs(self._found(results))
+        return replies.all_outputs(self._results.found(results))
 
 
 class Preprocess(Front):
@@ -207,9 +197,11 @@ class Postprocess(Front):
         # The client is told this size, and the boxes are in pixels of the decoded one.
         if [[*each.placement[:2]] for each in results] != request.inputs[contract.IMAGE_SIZE].tolist():
             return RefusalError("corrupt", f"the image does not decode to its {contract.IMAGE_SIZE}")
-        outputs = replies.box_outputs(self._found(results))
+        outputs = replies.box_outputs(self._results.found(results))
         if self._detector.masks:
-            outputs[KEPT] = replies.pad_rows([self._kept(result)[:, :KEPT_COLUMNS] for result in results])
+            outputs[KEPT] = replies.pad_rows(
+                [self._results.kept(result)[:, :KEPT_COLUMNS] for result in results]
+            )
         return outputs
 
 

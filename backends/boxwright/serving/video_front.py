@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from boxwright import wiring
-from boxwright.found import to_found
 from boxwright.manifest import Manifest
 from boxwright.refusal import RefusalError
 from boxwright.runner.connection import VideoConnection
 from boxwright.runner.messages import Lost, Refused, VideoAnswer, VideoCall
 from boxwright.serving import replies
 from boxwright.serving.requests import Arrays, Reply, Request
+from boxwright.serving.results import ResultReader
 from boxwright.serving.runners import BATCH_FAILED
 from boxwright.serving.video_intake import Place, VideoIntake
 from boxwright.usage import Usage
@@ -39,8 +39,7 @@ class VideoFront:
         self.usage = Usage()
         self._limits, self._answering = manifest.serving.limits, answering
         self._intake = VideoIntake(manifest.detector, self._limits)
-        self._fields = manifest.detector.served_fields
-        self._kept_columns = manifest.detector.kept_columns
+        self._results = ResultReader(manifest.detector, self.usage)
         self._nothing_found: Arrays = {
             spec.name: np.empty(
                 (0, *(max(side, 0) for side in spec.shape)), object if spec.dtype == "bytes" else spec.dtype
@@ -79,16 +78,7 @@ class VideoFront:
             self._waiting.pop(answer.number)(reply)
 
     def _outputs(self, answer: VideoAnswer) -> Arrays:
-        found = [
-            to_found(
-                np.frombuffer(each.kept, np.float32).reshape(-1, self._kept_columns),
-                each.placement,
-                each.masks,
-                self._fields,
-            )
-            for each in answer.results
-        ]
-        self.usage.count("detections", sum([len(each.scores) for each in found]))
+        found = self._results.found(answer.results)
         outputs: Arrays = (replies.all_outputs(found) if found else self._nothing_found) | {
             protocol.FRAME_TIMES: np.array(answer.times, np.int64),
             protocol.FRAME_FATES: np.frombuffer(answer.fates, np.uint8),

@@ -13,7 +13,7 @@ from boxwright_client.transport import Call, Query
 from boxwright_client.video.choosing import FrameChooser
 from boxwright_client.video.decoding import Decoded, PacketDecoder, RgbConverter, upright_turn
 from boxwright_client.video.demuxing import Demuxer
-from boxwright_client.video.link import Run, Seen
+from boxwright_client.video.link import USUAL_RUNS, Run, Seen
 from boxwright_client.video.protocol import MICROSECONDS
 from boxwright_client.wire import load_payload
 
@@ -29,6 +29,7 @@ class ClientDecoding:
         max_batch = session.describe(query.model, Call(session.timeout_s)).max_batch
         frame_bytes = 3 * demuxer.context.width * demuxer.context.height
         self.most_frames = max(1, min(max_batch, _REQUEST_BYTES // (frame_bytes or _REQUEST_BYTES)))
+        self.most_runs = USUAL_RUNS
         self._decoder = PacketDecoder(demuxer.context)
         self._chooser = FrameChooser(max_fps)
         self._converter = RgbConverter()

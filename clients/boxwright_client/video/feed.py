@@ -32,8 +32,6 @@ from boxwright_client.video.timeline import Timeline
 
 _FIRST_PAUSE_S = 0.25
 _LONGEST_PAUSE_S = 3.0
-# Of a file: one being decoded, one in the network and one on its way.
-_RUNS_IN_FLIGHT = 3
 # Runs grow while their answers come quicker than this, so a GPU's batches fill and a CPU's queue stays short.
 _FILE_ANSWER_S = 1.0
 _LIVE_ANSWER_S = 0.2
@@ -146,7 +144,7 @@ class Feed:
         sent_at: deque[float] = deque()
         with closing(self._open_link(demuxer)) as link:
             while sent_at or not is_last:
-                while not is_last and len(sent_at) < _RUNS_IN_FLIGHT:
+                while not is_last and len(sent_at) < link.most_runs:
                     run, failure = _next_run(packets, self._run_frames)
                     is_last = run.is_last
                     sent_at.append(time.monotonic())

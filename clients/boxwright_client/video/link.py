@@ -11,6 +11,8 @@ from boxwright_client.video.decoding import Packet
 from boxwright_client.video.protocol import Fate
 
 MOST_RUN_BYTES = 4 << 20
+# One being decoded, one in the network and one on its way.
+USUAL_RUNS = 3
 
 
 class Run(NamedTuple):
@@ -30,6 +32,7 @@ class Seen(NamedTuple):
 
 class Link(Protocol):
     most_frames: int  # to be detected in one run
+    most_runs: int  # of a recording, that are unanswered
 
     def send(self, run: Run) -> None: ...
 

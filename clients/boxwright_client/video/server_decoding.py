@@ -21,7 +21,7 @@ from boxwright_client.video import protocol
 from boxwright_client.video.decoding import Packet, RawPacket, upright_turn
 from boxwright_client.video.demuxing import Demuxer
 from boxwright_client.video.history import History
-from boxwright_client.video.link import MOST_RUN_BYTES, Run, Seen
+from boxwright_client.video.link import MOST_RUN_BYTES, USUAL_RUNS, Run, Seen
 from boxwright_client.video.pixel_follower import PixelFollower
 from boxwright_client.video.protocol import Fate, VideoParameters
 from boxwright_client.video.sequence import PacketSequence, SequenceLostError
@@ -58,6 +58,8 @@ class ServerDecoding:
         self, session: Session, query: Query, demuxer: Demuxer, max_fps: float | None, keeps_pixels: bool
     ) -> None:
         self.most_frames = _MOST_FRAMES_WITH_PIXELS if keeps_pixels else protocol.MOST_NEWEST
+        # The server decodes a second group of pictures beside the first, once it has been sent that far.
+        self.most_runs = USUAL_RUNS if keeps_pixels else protocol.MOST_UNANSWERED
         self._session, self._query = session, query
         self._bitstream, self._context = demuxer.bitstream, demuxer.context
         colour = int(self._context.colorspace), self._context.color_range == _FULL_RANGE

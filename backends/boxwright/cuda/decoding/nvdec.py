@@ -76,14 +76,13 @@ class GpuCodec(VideoCodec):
         self._software = SoftwareCodec(parameters, limits)
         self._hardware: _Nvdec | None = None
         self._sequence_parameters = b""
-        self._is_in_software = False
         if parameters.codec not in _SEQUENCE_PARAMETERS:
             self._fall_back(f"NVDEC is used only for H.264 and HEVC, and a stream is {parameters.codec}")
         elif load_library() is None:
             self._fall_back(None)
 
     def decode(self, packet: "Packet | None", /) -> Sequence[Any]:
-        if self._is_in_software:
+        if self.has_fallen_back:
             return self._software.decode(packet)
         if packet is not None and packet.is_keyframe and self._needs_new_decoder(packet):
             return self._start_again(packet)
@@ -131,8 +130,7 @@ class GpuCodec(VideoCodec):
         return [*held, *self._software.decode(packet)]
 
     def _fall_back(self, reason: str | None) -> None:
-        self._is_in_software = True
-        self.fallbacks += 1
+        self.has_fallen_back = True
         if reason:
             say_why_in_software(reason)
 

@@ -27,6 +27,6 @@ class StreamDecoder:
                 check_tiles(self._detector, [picture], run.job.tile_size)
             yield timestamp, fate, picture
 
-    def take_fallbacks(self) -> int:
-        fallbacks, self._codec.fallbacks = self._codec.fallbacks, 0
-        return fallbacks
+    @property
+    def has_fallen_back(self) -> bool:
+        return self._codec.has_fallen_back

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
@@ -16,9 +16,9 @@ from boxwright.runner.batcher import Task
 from boxwright.runner.messages import Lost, Outcome, Refused, Result, VideoAnswer, VideoCall, VideoRun
 from boxwright.runner.scheduler import Scheduler
 from boxwright.runner.video.frame_budget import FrameBudget
-from boxwright.runner.video.stream import Stream, Work
+from boxwright.runner.video.stream import DecoderThread, Stream, Work
 from boxwright.usage import Count, Usage
-from boxwright_client.video.protocol import MOST_UNANSWERED, Fate
+from boxwright_client.video.protocol import MOST_UNANSWERED, Fate, VideoParameters
 
 _COUNTS: dict[Fate, Count] = {
     Fate.DETECTED: "video_frames",
@@ -28,6 +28,8 @@ _COUNTS: dict[Fate, Count] = {
 }
 # So that one stream can fill a batch while its last is in the network.
 _BATCHES_A_STREAM = 2
+# One decoder gets only one of a GPU's video engines. More streams than this keep them busy anyway.
+_MOST_STREAMS_WITH_TWO_DECODERS = 3
 
 
 class VideoFront(Hashable, Protocol):
@@ -38,8 +40,9 @@ class VideoFront(Hashable, Protocol):
 class _Entry:
     front: VideoFront
     sequence: int | str
-    unanswered: int = 0
+    unanswered: deque[list[Work]] = field(default_factory=deque)  # the parts of each run
     answered_at: float = 0.0
+    has_fallen_back: bool = False
 
 
 class VideoStreams:
@@ -107,28 +110,32 @@ class VideoStreams:
                     f"this model has its limit of {self._limits.max_streams} video streams (--max-streams)"
                 )
                 return Refused("streams", message)
-            stream = self._open[front, run.sequence] = Stream(
-                self._manifest, self._device, self._budget, self._hand_over
-            )
+            stream = self._open[front, run.sequence] = self._new_stream(run.parameters)
             self._entries[stream] = _Entry(front, run.sequence)
         if stream is None:
             return Lost("unknown")
         entry = self._entries[stream]
         # One more may come to end it.
-        if entry.unanswered >= MOST_UNANSWERED + run.ends:
+        if len(entry.unanswered) >= MOST_UNANSWERED + run.ends:
             self._end(stream, abandon=False)
             message = f"a stream may have {MOST_UNANSWERED} requests unanswered: wait before sending more"
             return Refused("too_large", message)
-        entry.unanswered += 1
-        stream.put(Work(run))
+        entry.unanswered.append(stream.put(run, self.count <= _MOST_STREAMS_WITH_TWO_DECODERS))
         if run.ends:
             self._end(stream, abandon=False)
         return None
 
-    def _hand_over(self, stream: Stream, work: Work, picture: Picture | None) -> None:
-        """On the stream's thread."""
-        self._handed_over.append((stream, work, picture))
-        self._wake()
+    def _new_stream(self, parameters: VideoParameters) -> Stream:
+        def hand_over(work: Work, picture: Picture | None) -> None:
+            """On a decoder's thread."""
+            self._handed_over.append((stream, work, picture))
+            self._wake()
+
+        new_decoder = partial(
+            DecoderThread, self._manifest, self._device, parameters, self._budget, hand_over
+        )
+        stream = Stream(parameters, new_decoder)
+        return stream
 
     def _detect(self, stream: Stream, work: Work, picture: Picture) -> None:
         # No front's token has this form, so no client can ask for the result.
@@ -143,28 +150,25 @@ class VideoStreams:
         self, stream: Stream, work: Work, picture: Picture, place: int, outcomes: list[Outcome]
     ) -> None:
         (work.outcomes[place],) = outcomes
-        self._budget.give_back(stream, picture)
+        self._budget.give_back(work.decoder, picture)
         self._note_progress(stream, work)
 
     def _note_progress(self, stream: Stream, work: Work) -> None:
+        """Runs are answered in order, so a failure in a later one cannot cost an earlier one its frames."""
         work.unfinished -= 1
         if work.unfinished:
             return
-        results = [outcome for outcome in work.outcomes if isinstance(outcome, Result)]
-        failure = work.failure or next(
-            (each for each in work.outcomes if isinstance(each, Refused | Lost)), None
-        )
         entry = self._entries[stream]
-        entry.unanswered, entry.answered_at = entry.unanswered - 1, time.monotonic()
-        self._answer(
-            entry.front, VideoAnswer(work.run.number, work.times, bytes(work.fates), results, failure)
-        )
-        for fate in set(work.fates):
-            self.usage.count(_COUNTS[Fate(fate)], work.fates.count(fate))
-        if work.fallbacks:
-            self.usage.count("video_decoder_fallbacks", work.fallbacks)
-        if failure or self._open.get((entry.front, entry.sequence)) is not stream:
-            self._end(stream, abandon=bool(failure))
+        while entry.unanswered and not any(part.unfinished for part in entry.unanswered[0]):
+            parts, entry.answered_at = entry.unanswered.popleft(), time.monotonic()
+            self._answer(entry.front, answer := _joined(parts))
+            for fate in set(answer.fates):
+                self.usage.count(_COUNTS[Fate(fate)], answer.fates.count(fate))
+            if not entry.has_fallen_back and any(part.has_fallen_back for part in parts):
+                entry.has_fallen_back = True
+                self.usage.count("video_decoder_fallbacks", 1)
+            if answer.failure or self._open.get((entry.front, entry.sequence)) is not stream:
+                self._end(stream, abandon=bool(answer.failure))
 
     def _end(self, stream: Stream, abandon: bool) -> None:
         entry = self._entries[stream]
@@ -176,3 +180,14 @@ class VideoStreams:
 
     def _answer(self, front: VideoFront, answer: VideoAnswer) -> None:
         self._answers.setdefault(front, []).append(answer)
+
+
+def _joined(parts: list[Work]) -> VideoAnswer:
+    outcomes = [outcome for part in parts for outcome in (part.failure, *part.outcomes)]
+    return VideoAnswer(
+        parts[0].run.number,
+        [timestamp for part in parts for timestamp in part.times],
+        b"".join([part.fates for part in parts]),
+        [outcome for outcome in outcomes if isinstance(outcome, Result)],
+        next((outcome for outcome in outcomes if isinstance(outcome, Refused | Lost)), None),
+    )
