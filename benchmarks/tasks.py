@@ -1,9 +1,6 @@
-"""Served rates of pose, a classifier and DETR, each beside what it is held to. Models take turns.
+"""Served rates of pose and of a classifier, each beside what it is held to. All take turns.
 
-python benchmarks/tasks.py pose yolo11n-pose.onnx --images DIR
-python benchmarks/tasks.py classifier yolo26n-cls.onnx yolov8n.onnx --images DIR
-python benchmarks/tasks.py detector yolov8n.onnx OTHER_CHECKOUT --images DIR
-python benchmarks/tasks.py detr --images DIR --annotations FILE [--source EXPORT.onnx]
+python benchmarks/tasks.py yolov8n.onnx yolo11n-pose.onnx yolo26n-cls.onnx --images DIR [--against CHECKOUT]
 """
 
 import json
@@ -11,23 +8,19 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from comparison.builds import in_own_process
-from comparison.servers import Launch, Served, python_for, serving
-from comparison.study import REPEATS
+from comparison.servers import Launch, python_for, serving
 from msgspec import structs
 
 from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, TensorSpec, read_manifest
-from boxwright_client import Client
-from boxwright_client.contract import Thresholds
-from boxwright_tools import evaluation, repository
-from boxwright_tools.demo import walkthrough
-from boxwright_tools.evaluation.served_model import score_served
+from boxwright_tools import repository
 from boxwright_tools.graphs import editing
 from boxwright_tools.graphs.builder import HEAD, GraphBuilder
 from boxwright_tools.measuring import sweep
@@ -36,110 +29,74 @@ from boxwright_tools.measuring.workload import read_pictures
 from boxwright_tools.prepared import Prepared
 
 NAME = "model"
-Images = Annotated[Path, typer.Option(help="A folder of photographs.")]
-app = typer.Typer(add_completion=False)
+# Each contender, and the one that it is held to.
+_PAIRS = {"pose": "pose_as_boxes", "classifier": "detector", "detector": "other_detector"}
 
 
-@dataclass(frozen=True)
-class Bench:
-    scratch: Path
-    device: str
-    layout: str
-    in_flight: int
-    seconds: float
+def main(
+    detector: Path,
+    pose: Path,
+    classifier: Path,
+    images: Annotated[Path, typer.Option(help="A folder of photographs.")],
+    against: Annotated[Path | None, typer.Option(help="Another checkout, to serve the detector too.")] = None,
+    device: Annotated[str, typer.Option(help="cpu rehearses the script.")] = "gpu",
+    layout: str = "ensemble",
+    in_flight: int = 32,
+    seconds: Annotated[float, typer.Option(help="For each run.")] = 2,
+    rounds: int = 5,
+) -> None:
+    find_perf_analyzer()
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = Path(temporary)
 
-    def build(self, title: str, source: object, python: Path = Path(sys.executable)) -> Launch:
-        repo = self.scratch / title
-        flags = [f"--name={NAME}", f"--repo={repo}", f"--device={self.device}", f"--layout={self.layout}"]
-        command = [str(python), "-m", "boxwright_tools", "build", str(source), *flags]
-        subprocess.run(command, check=True, stdout=sys.stderr)
-        return Launch(repo, NAME, python)
+        def build(title: str, source: Path, python: Path = Path(sys.executable)) -> Launch:
+            flags = [
+                f"--name={NAME}",
+                f"--repo={scratch / title}",
+                f"--device={device}",
+                f"--layout={layout}",
+            ]
+            command = [str(python), "-m", "boxwright_tools", "build", str(source), *flags]
+            subprocess.run(command, check=True, stdout=sys.stderr)
+            return Launch(scratch / title, NAME, python)
 
-    def rates(self, servers: Mapping[str, Served], images: Path) -> dict[str, Any]:
-        """Each one's median, and the first one's rate as a share of the last one's."""
-        pictures = read_pictures(images)
-        inputs = write_input(pictures, self.scratch / "input.json")
+        with ThreadPoolExecutor() as pool:
+            sources = {"detector": detector, "pose": pose, "classifier": classifier}
+            builds = {title: pool.submit(build, title, source) for title, source in sources.items()}
+            if against:
+                other = python_for(against, scratch / "python")
+                builds["other_detector"] = pool.submit(build, "other_detector", detector, other)
+        launches = {title: each.result() for title, each in builds.items()}
+        launches["pose_as_boxes"] = twin = Launch(scratch / "pose_as_boxes", NAME)
+        repository.publish(twin.repo, NAME, without_fields(repository.open_model(scratch / "pose", NAME)))
+        runs = _rates(launches, read_pictures(images), scratch, in_flight, seconds, rounds)
+        rates = {title: median(each) for title, each in runs.items()}
+        shares = {title: round(rates[title] / rates[to], 3) for title, to in _PAIRS.items() if to in rates}
+        print(json.dumps({"runs": runs, "images_per_second": rates, "shares": shares}), flush=True)
+        if device == "gpu":
+            times = {title: in_own_process(_batch_ms, scratch / title) for title in ("pose", "pose_as_boxes")}
+            print(json.dumps({"network_ms": times}))
+
+
+def _rates(
+    launches: Mapping[str, Launch],
+    pictures: list[bytes],
+    scratch: Path,
+    in_flight: int,
+    seconds: float,
+    rounds: int,
+) -> dict[str, list[float]]:
+    inputs = write_input(pictures, scratch / "input.json")
+    with serving(launches) as servers:
         loads = {
             title: sweep.long_enough(
-                Load(server.grpc_url, NAME, inputs, self.in_flight, self.seconds),
+                Load(server.grpc_url, NAME, inputs, in_flight, seconds),
                 sweep.probe_rate(server.grpc_url, NAME, pictures[0]),
             )
             for title, server in servers.items()
         }
-        rounds = [{title: measure(load) for title, load in loads.items()} for _ in range(REPEATS)]
-        runs = {title: [each[title].images_per_second for each in rounds] for title in loads}
-        medians = [median(rates) for rates in runs.values()]
-        report = {"device": self.device, "layout": self.layout, "in_flight": self.in_flight, "runs": runs}
-        share = {"share": round(medians[0] / medians[-1], 3)} if len(runs) > 1 else {}
-        return {**report, "images_per_second": dict(zip(runs, medians, strict=True)), **share}
-
-    def compare(self, launches: Mapping[str, Launch], images: Path) -> dict[str, Any]:
-        with serving(launches) as servers:
-            return self.rates(servers, images)
-
-
-@app.callback()
-def settings(
-    context: typer.Context,
-    device: Annotated[str, typer.Option(help="cpu rehearses the script.")] = "gpu",
-    layout: str = "ensemble",
-    in_flight: int = 32,
-    seconds: Annotated[float, typer.Option(help="For each run.")] = 5,
-) -> None:
-    find_perf_analyzer()
-    context.obj = Bench(
-        Path(context.with_resource(tempfile.TemporaryDirectory())), device, layout, in_flight, seconds
-    )
-
-
-@app.command()
-def pose(context: typer.Context, source: Path, images: Images) -> None:
-    """Against the same network served as a box detector. The share should be 0.85 or more."""
-    bench: Bench = context.obj
-    launches = {"pose": bench.build("pose", source), "boxes": Launch(bench.scratch / "boxes", NAME)}
-    twin = without_fields(repository.open_model(launches["pose"].repo, NAME))
-    repository.publish(launches["boxes"].repo, NAME, twin)
-    report = bench.compare(launches, images)
-    if bench.device == "gpu":
-        report["network_ms"] = {
-            title: in_own_process(_batch_ms, each.repo) for title, each in launches.items()
-        }
-    print(json.dumps(report))
-
-
-@app.command()
-def classifier(context: typer.Context, source: str, detector: Path, images: Images) -> None:
-    """Against a detector. For a nano classifier and YOLOv8n, the share should be 1 or more."""
-    bench: Bench = context.obj
-    launches = {
-        "classifier": bench.build("classifier", source),
-        "detector": bench.build("detector", detector),
-    }
-    print(json.dumps(bench.compare(launches, images)))
-
-
-@app.command()
-def detector(context: typer.Context, source: Path, checkout: Path, images: Images) -> None:
-    """Against another checkout of Boxwright. The share should be over 0.97."""
-    bench: Bench = context.obj
-    other = python_for(checkout, bench.scratch / "python")
-    launches = {"this": bench.build("this", source), "other": bench.build("other", source, other)}
-    print(json.dumps(bench.compare(launches, images)))
-
-
-@app.command()
-def detr(
-    context: typer.Context,
-    images: Images,
-    annotations: Annotated[Path, typer.Option(help="Their COCO annotations.")],
-    source: Annotated[str, typer.Option(help="Offline, its export from the cache.")] = walkthrough.MODEL,
-) -> None:
-    """The AP and the rate of the demo's model."""
-    bench: Bench = context.obj
-    with serving({"detr": bench.build("detr", source)}) as servers:
-        with Client(servers["detr"].grpc_url, timeout_s=3600) as client:
-            scores = score_served(client, NAME, images, annotations, Thresholds(evaluation.SCORE_THRESHOLD))
-        print(json.dumps({"box": scores["box"], **bench.rates(servers, images)}))
+        turns = [{title: measure(load) for title, load in loads.items()} for _ in range(rounds)]
+    return {title: [each[title].images_per_second for each in turns] for title in loads}
 
 
 def without_fields(prepared: Prepared) -> Prepared:
@@ -172,4 +129,4 @@ def _batch_ms(repo: Path) -> float:
 
 
 if __name__ == "__main__":
-    app()
+    typer.run(main)

@@ -11,9 +11,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,6 +24,7 @@ import footage
 import paced_streams
 import typer
 from av.video.stream import VideoStream
+from comparison.builds import in_own_process
 
 from boxwright_client import Client, Tracker
 from boxwright_client.video.bitstream import Bitstream
@@ -33,6 +35,7 @@ from boxwright_tools.datasets.image_files import list_images
 RATE = 30
 _PHOTOS_TRIED = 60
 _BARE_DECODERS = 64
+_DRAWN_ONE_IN = 10
 # As a camera sends it: 4 Mbit/s, a key frame every two seconds, and no B-frames.
 _ENCODER = {"preset": "veryfast", "b": "4M", "g": "60", "bf": "0"}
 
@@ -47,6 +50,7 @@ def main(
     streams: int = 100,
     seconds: int = 60,
     processes: Annotated[int, typer.Option(help="That read the paced streams.")] = 6,
+    only: Annotated[str, typer.Option(help="Some of the parts that it prints, with commas.")] = "",
 ) -> None:
     with tempfile.TemporaryDirectory() as temporary, Client(url) as client:
         folder = Path(temporary)
@@ -56,18 +60,21 @@ def main(
         for path in paths[1:]:
             os.link(paths[0], path)
         detect = [sys.executable, "-m", "boxwright_tools", "detect", name, "--url", url, "--track", "--json"]
-        bare, many = _bare_decoder(clip), _command(detect, paths, frames * files)
-        report = {
-            "bare_decoder": bare,
-            "files": many | {"share_of_bare": round(many["fps"] / bare["fps"], 3)},
-            "one_file": _command(detect, paths[:1], frames),
-            "drawing": _command([*detect, "-o", str(folder / "drawn.mp4")], paths[:1], frames),
-            "opencv_loop": _opencv_loop(client, name, clip),
-        }
+        drawing = [*detect, "-o", str(folder / "drawn.mp4")]
+        drawn = _looped(clip, folder / "short.mp4", frames // _DRAWN_ONE_IN)
         flv = _looped(clip, folder / "live.flv", (seconds + paced_streams.WARM_UP_S) * RATE)
-        with _gpu_memory() as used_mib:
-            paced = paced_streams.measure(url, name, flv, RATE, streams, processes)
-        print(json.dumps(report | {"paced": paced | {"gpu_mib": max(used_mib, default=None)}}, indent=1))
+        parts: dict[str, Callable[[], dict[str, Any]]] = {
+            "bare_decoder": partial(in_own_process, _bare_decoder, clip),
+            "files": partial(_command, detect, paths, frames * files),
+            "one_file": partial(_command, detect, paths[:1], frames),
+            "drawing": partial(_command, drawing, [drawn], frames // _DRAWN_ONE_IN),
+            "opencv_loop": partial(_opencv_loop, client, name, clip),
+            "paced": partial(paced_streams.measure, url, name, flv, RATE, streams, processes),
+        }
+        for part in only.split(",") if only else parts:
+            with _gpu_memory() as used_mib:
+                figures = parts[part]()
+            print(json.dumps({part: figures | {"gpu_mib": max(used_mib, default=None)}}), flush=True)
 
 
 def _encode(path: Path, photos: Sequence[Path], frames: int) -> Path:
