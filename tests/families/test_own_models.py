@@ -10,6 +10,7 @@ from onnx import numpy_helper
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import sources
+from boxwright_tools.graphs import batching
 from boxwright_tools.prepared.source_options import SourceOptions
 from tests.families import exports
 from tests.families.exports import CELLS, HEIGHT, WIDTH, Network
@@ -60,6 +61,16 @@ def test_a_graph_that_batches_wrongly_runs_image_by_image(fault, batch, prepare,
 
     assert not prepared.manifest.steps[0].batched
     assert seen(detect(prepared, GREYS)) == [0.2, 0.4, 0.8]
+
+
+def test_a_tie_at_the_end_of_a_top_k_is_no_sign_of_wrong_batching():
+    """On many cores, YOLO26's last row differs between a batch and a picture alone."""
+    batch = np.random.default_rng(0).random((2, 300, 6))
+    alone = list(batch.copy())
+    alone[0][-1, :4] += 1000
+    alone[1][-1, :4] += 1000
+    assert batching._agree(batch, alone, [0, 1])
+    assert not batching._agree(batch[::-1], alone, [0, 1])
 
 
 def test_a_larger_fixed_batch_that_cannot_be_freed_is_refused(prepare):
