@@ -86,6 +86,15 @@ def test_a_region_is_resampled_as_if_it_were_cut_out_first(stream, settings):
         assert np.abs(canvas - letterbox(picture[top : top + height, left : left + width], recipe)).max() <= 1
 
 
+@pytest.mark.parametrize("interpolation", ["antialiased", "antialiased_bicubic"])
+def test_antialiasing_rounds_as_pillow_does(stream, interpolation):
+    recipe = Recipe(height=48, width=64, resize="stretch", interpolation=interpolation)
+    picture = np.random.default_rng(0).integers(0, 256, (103, 137, 3), np.uint8)
+    source, canvases = on_gpu(stream, picture), stream.zeros((1, 48, 64, 3), np.uint8)
+    Letterbox(stream, recipe, canvases).run([Source(source.pointer, 137, place(recipe, 103, 137))])
+    assert (stream.download(canvases)[0] != letterbox(picture, recipe)).mean() < 0.01
+
+
 def test_letterbox_takes_more_pictures_than_one_launch_holds(stream):
     recipe = Recipe(height=4, width=4)
     pictures = np.random.default_rng(0).integers(0, 256, (130, 4, 4, 3), np.uint8)

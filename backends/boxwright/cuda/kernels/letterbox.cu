@@ -93,7 +93,7 @@ template <int METHOD, class Source>
 __device__ void resample(const Source& picture, int y, int x, unsigned char* out) {
     const Taps rows = taps_for<METHOD>(y, picture.height, picture.source_height);
     const Taps columns = taps_for<METHOD>(x, picture.width, picture.source_width);
-    float sums[3] = {0, 0, 0}, total = 0;
+    float sums[3] = {0, 0, 0};
     for (int i = 0; i < rows.count; ++i) {
         const int row = position_of(rows, i);
         const float row_weight = weight_of<METHOD>(rows, i);
@@ -101,28 +101,27 @@ __device__ void resample(const Source& picture, int y, int x, unsigned char* out
             const auto pixel = pixel_at(picture, row, position_of(columns, j));
             const float weight = row_weight * weight_of<METHOD>(columns, j);
             for (int c = 0; c < 3; ++c) sums[c] += weight * pixel[c];
-            total += weight;
         }
     }
-    const float normaliser = METHOD == ANTIALIASED ? 1.0f / total : 1.0f;
-    for (int c = 0; c < 3; ++c) out[c] = to_byte(sums[c] * normaliser);
+    for (int c = 0; c < 3; ++c) out[c] = to_byte(sums[c]);
 }
 
-// Pillow resizes the rows first, unless it stretches far, and stores bytes. That clips a cubic's overshoot at sharp edges.
-template <class Source>
+// Pillow resizes the rows first, unless it stretches far, and stores bytes. That clips a cubic's overshoot at sharp
+// edges, and even its rounding changes a classifier's top class on one photo in fifty.
+template <int METHOD, class Source>
 __device__ void resample_in_two_passes(const Source& picture, int y, int x, unsigned char* out) {
-    const Taps rows = taps_for<ANTIALIASED_BICUBIC>(y, picture.height, picture.source_height);
-    const Taps columns = taps_for<ANTIALIASED_BICUBIC>(x, picture.width, picture.source_width);
+    const Taps rows = taps_for<METHOD>(y, picture.height, picture.source_height);
+    const Taps columns = taps_for<METHOD>(x, picture.width, picture.source_width);
     float sums[3] = {0, 0, 0}, total = 0;
     for (int i = 0; i < rows.count; ++i) {
         float row_sums[3] = {0, 0, 0}, row_total = 0;
         for (int j = 0; j < columns.count; ++j) {
             const auto pixel = pixel_at(picture, rows.first + i, columns.first + j);
-            const float weight = weight_of<ANTIALIASED_BICUBIC>(columns, j);
+            const float weight = weight_of<METHOD>(columns, j);
             for (int c = 0; c < 3; ++c) row_sums[c] += weight * pixel[c];
             row_total += weight;
         }
-        const float weight = weight_of<ANTIALIASED_BICUBIC>(rows, i);
+        const float weight = weight_of<METHOD>(rows, i);
         for (int c = 0; c < 3; ++c) sums[c] += weight * to_byte(row_sums[c] / row_total);
         total += weight;
     }
@@ -147,9 +146,9 @@ __device__ void fill(const Source picture, unsigned char* canvases, int slot, in
     } else if (method == BICUBIC) {
         resample<BICUBIC>(picture, y, x, out);
     } else if (method == ANTIALIASED) {
-        resample<ANTIALIASED>(picture, y, x, out);
+        resample_in_two_passes<ANTIALIASED>(picture, y, x, out);
     } else {
-        resample_in_two_passes(picture, y, x, out);
+        resample_in_two_passes<ANTIALIASED_BICUBIC>(picture, y, x, out);
     }
 }
 
