@@ -4,7 +4,7 @@ import io
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +39,7 @@ class DeviceFrame:
     matrix: int  # its number in ITU-T H.273
     full_range: bool
     rotation: int = 0  # that makes it upright, in degrees anticlockwise
+    written: Any = None  # the event after which it may be read, until a reader has waited for that
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -23,7 +23,7 @@ _GUARD_ERRORS = (errno.EINVAL, errno.ERANGE)
 
 
 class VideoCodec(ABC):
-    """For one thread. Its decoder is freed with it."""
+    """For one thread."""
 
     has_fallen_back = False  # from NVDEC to software
 
@@ -34,6 +34,9 @@ class VideoCodec(ABC):
     @abstractmethod
     def picture(self, frame: Any, rotation: int) -> Picture:
         """One of its frames, turned upright. The picture lasts as long as it is kept."""
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
 class SoftwareCodec(VideoCodec):
@@ -63,6 +66,9 @@ class SoftwareCodec(VideoCodec):
 
     def picture(self, frame: Any, rotation: int) -> Picture:
         return Picture(self._converter.upright(frame, rotation), frame.width * frame.height)
+
+    def close(self) -> None:
+        """FFmpeg's decoder is freed with it."""
 
     def _check_size(self, width: int, height: int) -> None:
         if width * height > self._most_pixels:

@@ -149,8 +149,25 @@ def test_a_decoder_goes_on_after_its_turn_has_ended(hardware, tmp_path, codec, f
             assert time == due and np.array_equal(samples_of(picture.content), samples_of(same.content))
 
 
+def test_the_next_video_of_its_kind_gets_the_same_decoder(hardware, monkeypatch, tmp_path):
+    opened, library = [], nvdec.load_library()
+    create = library.CreateDecoder
+    monkeypatch.setattr(library, "CreateDecoder", lambda **given: opened.append(given) or create(**given))
+    sizes, videos = [(160, 192), (160, 192), (192, 256), (160, 192)], []
+    for size, length in zip(sizes, (12, 7, 12, 12), strict=True):
+        packets = packets_of(write_clip(tmp_path / "clip.ts", numbered(12, size), b_frames=2))
+        decoder = StreamDecoder(GPU_MANIFEST, 0, VideoParameters("h264"))
+        # The second is given up half way.
+        frames = decoder.frames(replace(run_of(packets[:length], codec="h264"), ends=length == 12))
+        videos.append([(time, samples_of(picture.content).tobytes()) for time, _, picture in frames])
+        decoder.close()
+    assert len(opened) == 2
+    assert len(videos[0]) == 12 and videos[3] == videos[0]
+
+
 def samples_of(frame):
     stream, samples = Stream(), np.empty(frame.nbytes, np.uint8)
+    stream.wait_for(frame.written)
     stream.copy(samples.ctypes.data, frame.pointer, frame.nbytes)
     stream.synchronize()
     return samples

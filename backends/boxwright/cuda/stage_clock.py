@@ -3,6 +3,7 @@
 from itertools import pairwise
 from typing import Any
 
+from boxwright.cuda import quick_calls
 from boxwright.cuda.driver import call, cu
 from boxwright.cuda.stream import Stream
 from boxwright.usage import Usage
@@ -21,7 +22,7 @@ class StageClock:
         if self._marks and self._marks[-1][0] == stage:
             return
         event = self._spare.pop() if self._spare else call(cu.cuEventCreate, 0)
-        call(cu.cuEventRecord, event, self._stream.handle)
+        call(quick_calls.cuEventRecord, event, self._stream.handle)
         self._marks.append((stage, event))
 
     def wait(self, sleep: bool) -> None:
@@ -40,4 +41,4 @@ class StageClock:
         self._spare += [event for _, event in marks]
         for (stage, start), (_, stop) in pairwise(marks):
             if stage:
-                self._usage.spend(stage, call(cu.cuEventElapsedTime, start, stop) / 1000)
+                self._usage.spend(stage, call(quick_calls.cuEventElapsedTime, start, stop) / 1000)

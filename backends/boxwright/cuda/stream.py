@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from boxwright.cuda import quick_calls
 from boxwright.cuda.driver import CudaError, call, cu
 from boxwright.cuda.memory import DeviceArray
 from boxwright.cuda.probe import find_gpus
@@ -29,24 +30,33 @@ class Stream:
 
     def activate(self) -> None:
         """Make this GPU the calling thread's."""
-        call(cu.cuCtxSetCurrent, self._context)
+        call(quick_calls.cuCtxSetCurrent, self._context)
 
     def synchronize(self) -> None:
-        call(cu.cuStreamSynchronize, self.handle)
+        if quick_calls.cuStreamQuery(self.handle)[0]:
+            call(cu.cuStreamSynchronize, self.handle)
 
     def is_idle(self) -> bool:
         """True after a fault too, which `synchronize` then raises."""
-        return bool(cu.cuStreamQuery(self.handle)[0] != cu.CUresult.CUDA_ERROR_NOT_READY)
+        return bool(quick_calls.cuStreamQuery(self.handle)[0] != cu.CUresult.CUDA_ERROR_NOT_READY)
 
     def sleep_until_idle(self) -> None:
         """As `synchronize`, which keeps a core busy."""
+        call(cu.cuEventSynchronize, self.mark())
+
+    def mark(self) -> Any:
+        """An event that follows all that has been queued. The next call moves it on."""
         if self._done is None:
             flags = cu.CUevent_flags
             self._done = call(
                 cu.cuEventCreate, flags.CU_EVENT_DISABLE_TIMING.value | flags.CU_EVENT_BLOCKING_SYNC.value
             )
-        call(cu.cuEventRecord, self._done, self.handle)
-        call(cu.cuEventSynchronize, self._done)
+        call(quick_calls.cuEventRecord, self._done, self.handle)
+        return self._done
+
+    def wait_for(self, mark: Any) -> None:
+        """What is queued from now on waits for another stream's `mark`. The host does not."""
+        call(quick_calls.cuStreamWaitEvent, self.handle, mark, 0)
 
     def is_usable(self) -> bool:
         """False once a fault has poisoned the context, which only a new process cures."""
@@ -60,6 +70,9 @@ class Stream:
         """Between any two addresses, on the host or a GPU."""
         if nbytes:
             call(cu.cuMemcpyAsync, target, source, nbytes, self.handle)
+
+    def copy_on_device(self, target: int, source: int, nbytes: int) -> None:
+        call(quick_calls.cuMemcpyDtoDAsync, target, source, nbytes, self.handle)
 
     def upload(self, target: int, values: NDArray[Any]) -> None:
         """An ordinary array may be changed once this returns; a pinned one only after `synchronize`."""
@@ -91,7 +104,7 @@ class Stream:
         call(cu.cuGraphDestroy, graph)
 
         def replay() -> None:
-            call(cu.cuGraphLaunch, executable, self.handle)
+            call(quick_calls.cuGraphLaunch, executable, self.handle)
 
         weakref.finalize(replay, cu.cuGraphExecDestroy, executable).atexit = False
         return replay

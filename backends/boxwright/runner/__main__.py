@@ -54,7 +54,7 @@ def _load(loop: EventLoop, model: str, folder: Path, device: int) -> None:
         manifest = read_manifest(folder)
         workspaces = open_lanes(manifest, folder, device)
         loop.scheduler = scheduler = Scheduler(model, next(workspaces), loop.wake)
-        loop.video = VideoStreams(manifest, device, scheduler, loop.wake)
+        loop.video = VideoStreams(manifest, device, scheduler)
         loop.phase = "serving"
         for workspace in workspaces:
             scheduler.add_lane(workspace)

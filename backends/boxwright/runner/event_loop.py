@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from boxwright.runner.video.streams import VideoStreams
 
 _HOUSEKEEPING_INTERVAL_S = 0.25
+# Polling with no pause would keep Python's lock from the decoders' threads.
+_VIDEO_POLL_S = 0.001
 # A front that stops in the middle of a message holds up the others for this long, and is then cut off.
 _STALL_LIMIT = struct.pack("ll", 10, 0)
 
@@ -66,7 +68,7 @@ class EventLoop:
         """Until the last front has gone, or `is_wanted` says no. The first has connected already."""
         checked_at, is_hot = time.monotonic(), False
         while True:
-            for key, _ in self._selector.select(0 if is_hot else _HOUSEKEEPING_INTERVAL_S):
+            for key, _ in self._selector.select(self._patience(is_hot)):
                 if key.data:
                     self._read(key.data)
                 elif key.fd == self._wakings:
@@ -88,6 +90,11 @@ class EventLoop:
             is_hot = self.scheduler is not None and self.scheduler.advance()
             if self.video:
                 self.video.send_answers()
+
+    def _patience(self, is_hot: bool) -> float:
+        if self.video and self.video.is_busy:
+            return _VIDEO_POLL_S
+        return 0 if is_hot else _HOUSEKEEPING_INTERVAL_S
 
     def _accept(self) -> None:
         link, _ = self._listener.accept()

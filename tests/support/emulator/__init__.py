@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from boxwright.cuda import quick_calls
 from boxwright.cuda.decoding import SWITCH_VARIABLE, decoder
 from boxwright.cuda.driver import cu
 from boxwright.cuda.engines import plans, tensorrt_api
@@ -25,6 +26,9 @@ def emulated_gpu():
         for name in dir(driver):
             if name.startswith("cu"):
                 patch.setattr(cu, name, getattr(driver, name))
+        for name in dir(quick_calls):
+            if name.startswith("cu") and name != "cu":
+                patch.setattr(quick_calls, name, getattr(driver, name))
         _replace_nvrtc(patch, driver)
         _replace_tensorrt(patch, driver)
         _replace_nvjpeg(patch)

@@ -98,6 +98,11 @@ class Driver:
         self.enqueue(handle, partial(ctypes.memmove, target, source, nbytes))
         return (_OK,) if self.memory.holds(target, nbytes) else self.cuStreamSynchronize(handle)
 
+    def cuMemcpyDtoDAsync(self, target, source, nbytes, handle):
+        for address in (target, source):
+            self.memory.require(address, nbytes)
+        return self.cuMemcpyAsync(target, source, nbytes, handle)
+
     def cuMemsetD8Async(self, target, value, nbytes, handle):
         self.memory.require(target, nbytes)
         return self.enqueue(handle, partial(ctypes.memset, target, value, nbytes))
@@ -148,6 +153,11 @@ class Driver:
 
     def cuEventSynchronize(self, event):
         return self.cuStreamSynchronize(event.stream)
+
+    def cuStreamWaitEvent(self, handle, event, flags):
+        if event.stream == handle:
+            return (_OK,)
+        return self.enqueue(handle, partial(self.cuStreamSynchronize, event.stream))
 
     def cuEventElapsedTime(self, start, stop):
         if None in (start.time, stop.time):

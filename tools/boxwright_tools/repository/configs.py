@@ -27,6 +27,8 @@ _GPU_VIDEO_INSTANCES = 3
 _SPARE_SEQUENCES = 1024
 _SEQUENCE_IDLE_FACTOR = 3
 _VIDEO_BATCH = 64
+# Cameras' requests then reach the runner several at a time, which costs it much less.
+_GPU_VIDEO_DELAY_US = 4000
 
 
 def model_config(name: str, version: int, manifest: Manifest) -> ModelConfig:
@@ -66,6 +68,7 @@ def video_configs(name: str, version: int, manifest: Manifest) -> dict[Stage, Mo
     config.instance_group.add(name=step_name(name, version, "video"), kind=kind, count=count)
     batching = config.sequence_batching
     batching.oldest.max_candidate_sequences = limits.max_streams + _SPARE_SEQUENCES
+    batching.oldest.max_queue_delay_microseconds = _GPU_VIDEO_DELAY_US if kind == "KIND_GPU" else 0
     batching.max_sequence_idle_microseconds = (
         _SEQUENCE_IDLE_FACTOR * limits.stream_idle_seconds * protocol.MICROSECONDS
     )

@@ -1,14 +1,14 @@
 """Decodes a video stream with NVDEC, through PyNvVideoCodec. What NVDEC cannot take goes to software."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
 import av
 from av.video.reformatter import ColorRange
 
-from boxwright.cuda.decoding.frame_pool import FramePool
+from boxwright.cuda.decoding.video_pool import PooledFrame, VideoPool
 from boxwright.manifest import Limits
 from boxwright.pictures import DeviceFrame, Picture
 from boxwright.video_codec import SoftwareCodec, VideoCodec, say_why_in_software
@@ -21,10 +21,14 @@ _SEQUENCE_PARAMETERS = {
     "h264": re.compile(rb"\0\0\x01([\x27\x47\x67].*?)\0\0[\0\x01]", re.DOTALL),
     "hevc": re.compile(rb"\0\0\x01(\x42.*?)\0\0[\0\x01]", re.DOTALL),
 }
+_FIRST_SLICE = {
+    "h264": re.compile(rb"\0\0\x01[\x21\x41\x61\x25\x45\x65]"),
+    "hevc": re.compile(rb"\0\0\x01[\x20-\x2b]"),
+}
 _SAMPLE_BYTES = {"yuv420p": 1, "yuvj420p": 1, "yuv420p10le": 2}
 # PyNvVideoCodec cuts a timestamp to 32 bits, and NVDEC sorts them. So each decoder counts its own ticks.
 _MICROSECONDS_A_TICK = 100
-_FIRST_TICK = 1 << 20
+_TICKS_BETWEEN_VIDEOS = 1 << 20
 _TICKS_BEFORE_REOPENING = 1 << 30
 _MOST_HELD = 64
 
@@ -37,13 +41,22 @@ class _Format(NamedTuple):
     full_range: bool
 
 
+class _Kind(NamedTuple):
+    """Videos of one kind can use the same decoder, one after the other."""
+
+    codec: str
+    sequence_parameters: bytes
+    shown: _Format
+    at_once: bool
+
+
 class _Frame(NamedTuple):
     pts: int | None
     pixels: DeviceFrame
     is_corrupt: bool = False  # PyNvVideoCodec only prints that NVDEC has concealed damage
 
 
-_pool_of = cache(FramePool)
+_pool_of = cache(VideoPool)
 
 
 def import_library() -> Any:
@@ -96,8 +109,18 @@ class GpuCodec(VideoCodec):
         frame.pixels.rotation = rotation
         return Picture(frame.pixels, 0)
 
+    def close(self) -> None:
+        self._retire()
+
+    def _retire(self) -> list[_Frame]:
+        """The frames that its decoder was holding."""
+        hardware, self._hardware = self._hardware, None
+        return hardware.retire() if hardware else []
+
     def _needs_new_decoder(self, packet: Packet) -> bool:
-        if not (units := _SEQUENCE_PARAMETERS[self._parameters.codec].findall(bytes(packet))):
+        codec, data = self._parameters.codec, bytes(packet)
+        first_slice = _FIRST_SLICE[codec].search(data)
+        if not (units := _SEQUENCE_PARAMETERS[codec].findall(data[: first_slice and first_slice.end()])):
             return False
         earlier, self._sequence_parameters = self._sequence_parameters, units[-1]
         return self._hardware is None or earlier != units[-1] or self._hardware.is_worn(packet)
@@ -109,8 +132,7 @@ class GpuCodec(VideoCodec):
         except (av.FFmpegError, ValueError):
             self._sequence_parameters = b""
             raise UndecodableError from None
-        held = self._hardware.drain() if self._hardware else []
-        self._hardware = None
+        held = self._retire()
         if sample.format.name not in _SAMPLE_BYTES or sample.interlaced_frame:
             self._fall_back("NVDEC is used only for progressive 4:2:0 of 8 or 10 bits")
         else:
@@ -119,10 +141,10 @@ class GpuCodec(VideoCodec):
                 sample.height, sample.width, _SAMPLE_BYTES[sample.format.name], sample.colorspace, full_range
             )
             at_once = self._parameters.low_latency and not probe.context.has_b_frames
+            kind = _Kind(self._parameters.codec, self._sequence_parameters, shown, at_once)
             try:
-                self._hardware = _Nvdec(
-                    self._parameters.codec, shown, at_once, self._gpu_index, packet.pts or 0
-                )
+                self._hardware = _pool_of(self._gpu_index).take_decoder(kind) or _Nvdec(kind, self._gpu_index)
+                self._hardware.start_at(packet.pts or 0)
                 return [*held, *self._hardware.decode(packet)]
             except Exception as error:
                 self._hardware = None
@@ -136,13 +158,13 @@ class GpuCodec(VideoCodec):
 
 
 class _Nvdec:
-    """A decoder for frames of one format."""
-
-    def __init__(
-        self, codec: str, shown: _Format, at_once: bool, gpu_index: int, first_timestamp: int
-    ) -> None:
+    def __init__(self, kind: _Kind, gpu_index: int) -> None:
+        codec, _, self._format, at_once = kind
+        self.kind: Hashable = kind
+        self.pixel_count = self._format.height * self._format.width
         self._library = library = load_library()
-        self._format, self._first_timestamp = shown, first_timestamp
+        self._origin = self._latest_tick = 0
+        self._has_failed = False
         self._timestamps: dict[int, int] = {}  # by tick
         self._pool = _pool_of(gpu_index)
         self._stream = self._pool.lend_stream(self)
@@ -158,6 +180,11 @@ class _Nvdec:
             latency=latencies.LOW if at_once else latencies.NATIVE,
         )
 
+    def start_at(self, timestamp: int) -> None:
+        """On the thread that is to decode. Its ticks go on from those of the last video."""
+        self._stream.activate()
+        self._origin = timestamp - (self._latest_tick + _TICKS_BETWEEN_VIDEOS) * _MICROSECONDS_A_TICK
+
     def is_worn(self, packet: Packet) -> bool:
         return not 0 <= self._tick(packet) < _TICKS_BEFORE_REOPENING
 
@@ -168,7 +195,7 @@ class _Nvdec:
             tick = self._tick(packet) % (2 * _TICKS_BEFORE_REOPENING - _MOST_HELD)
             while tick in self._timestamps:
                 tick += 1
-            self._timestamps[tick] = packet.pts or 0
+            self._timestamps[tick], self._latest_tick = packet.pts or 0, max(tick, self._latest_tick)
             if len(self._timestamps) > _MOST_HELD:
                 del self._timestamps[next(iter(self._timestamps))]
             data.bsl_data, data.bsl, data.pts = packet.buffer_ptr, packet.size, tick
@@ -177,28 +204,27 @@ class _Nvdec:
         try:
             decoded = self._decoder.Decode(data)
         except Exception as error:
+            self._has_failed = True
             raise UndecodableError(str(error)) from None
-        frames = list(map(self._keep, decoded))
-        if frames:
-            self._stream.sleep_until_idle()  # a lane reads them on another stream
-        return frames
+        return list(map(self._keep, decoded))
 
-    def drain(self) -> list[_Frame]:
+    def retire(self) -> list[_Frame]:
+        """The frames that it was holding. If all has gone well, another video may then have it."""
         try:
-            return self.decode(None)
+            held = self.decode(None)
         except UndecodableError:
             return []
+        if not (self._has_failed or self._timestamps) and self._latest_tick < _TICKS_BEFORE_REOPENING // 2:
+            self._pool.keep_decoder(self)
+        return held
 
     def _tick(self, packet: Packet) -> int:
-        return _FIRST_TICK + ((packet.pts or 0) - self._first_timestamp) // _MICROSECONDS_A_TICK
+        return ((packet.pts or 0) - self._origin) // _MICROSECONDS_A_TICK
 
     def _keep(self, decoded: Any) -> _Frame:
         """The decoder writes its next frames over these."""
-        height, width, sample_bytes, matrix, full_range = self._format
-        nbytes = height * width * 3 // 2 * sample_bytes
-        if decoded.framesize() != nbytes:
-            raise UndecodableError(f"a frame has {decoded.framesize():,} bytes, not {nbytes:,}")
-        pixels = DeviceFrame(0, height, width, sample_bytes, matrix, full_range)
-        pixels.pointer = self._pool.lend_memory(pixels, nbytes)
-        self._stream.copy(pixels.pointer, decoded.GetPtrToPlane(0), nbytes)
+        pixels = PooledFrame(0, *self._format)
+        if decoded.framesize() != pixels.nbytes:
+            raise UndecodableError(f"a frame has {decoded.framesize():,} bytes, not {pixels.nbytes:,}")
+        self._pool.fill(pixels, decoded.GetPtrToPlane(0), self._stream)
         return _Frame(self._timestamps.pop(decoded.getPTS(), None), pixels)

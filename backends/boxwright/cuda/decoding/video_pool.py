@@ -1,43 +1,70 @@
-"""GPU memory and streams that video decoders take turns with, since allocating stalls the whole GPU."""
+"""Frames' memory, streams and decoders that videos take turns with. Making or freeing any stalls them all."""
 
 import threading
+import time
 import weakref
-from collections import deque
+from collections.abc import Hashable
+from typing import Any, Protocol
 
+from boxwright.cuda.decoding.spares import Spares
 from boxwright.cuda.memory import DeviceArray
 from boxwright.cuda.stream import Stream
+from boxwright.pictures import DeviceFrame
 
-_MOST_SPARE_BYTES = 256 << 20
+_SPARE_SECONDS = 10
+_FRAMES_FREED_A_SECOND = 32
+# Closing one holds Python's lock for a tenth of a second.
+_DECODERS_CLOSED_A_SECOND = 1
+_MOST_SPARE_PIXELS = 32 * 1920 * 1080
 
 
-class FramePool:
-    """For one GPU and any thread. What it lends comes back when its borrower is freed."""
+class SpareDecoder(Protocol):
+    kind: Hashable
+    pixel_count: int
+
+
+class PooledFrame(DeviceFrame):
+    memory: DeviceArray | None = None
+    spares: Spares[tuple[DeviceArray, Any]]
+
+    def __del__(self) -> None:
+        if self.memory:
+            self.spares.put(self.memory.nbytes, (self.memory, self.written))
+
+
+class VideoPool:
+    """For one GPU and any thread."""
 
     def __init__(self, gpu_index: int) -> None:
         self._gpu_index = gpu_index
-        self._lock = threading.Lock()
-        # Finalisers only append to these, since they may run while the lock is held.
-        self._spare_memory: deque[DeviceArray] = deque()
-        self._spare_streams: deque[Stream] = deque()
+        self._streams: Spares[Stream] = Spares()
+        self._memory: Spares[tuple[DeviceArray, Any]] = Spares()
+        self._decoders: Spares[SpareDecoder] = Spares()
+        threading.Thread(target=self._free_spares, name="video-pool", daemon=True).start()
 
     def lend_stream(self, borrower: object) -> Stream:
-        with self._lock:
-            stream = self._spare_streams.pop() if self._spare_streams else Stream(self._gpu_index)
-        weakref.finalize(borrower, self._spare_streams.append, stream).atexit = False
+        stream = self._streams.take(None) or Stream(self._gpu_index)
+        weakref.finalize(borrower, self._streams.put, None, stream).atexit = False
         return stream
 
-    def lend_memory(self, borrower: object, nbytes: int) -> int:
-        with self._lock:
-            memory = self._take_spare(nbytes) or DeviceArray((nbytes,), "uint8")
-        weakref.finalize(borrower, self._spare_memory.append, memory).atexit = False
-        return memory.pointer
+    def fill(self, frame: PooledFrame, source: int, stream: Stream) -> None:
+        """Give `frame` memory, and queue a copy into it."""
+        memory, unread = self._memory.take(frame.nbytes) or (DeviceArray((frame.nbytes,), "uint8"), None)
+        frame.spares, frame.memory, frame.pointer = self._memory, memory, memory.pointer
+        if unread:  # a frame that was dropped may still be on its way into this memory
+            stream.wait_for(unread)
+        stream.copy_on_device(memory.pointer, source, memory.nbytes)
+        frame.written = stream.mark()
 
-    def _take_spare(self, nbytes: int) -> DeviceArray | None:
-        spare, passed_bytes = self._spare_memory, 0
-        for _ in range(len(spare)):
-            if (memory := spare.popleft()).nbytes == nbytes:
-                return memory
-            # Those of sizes that no stream has any longer are freed here.
-            if (passed_bytes := passed_bytes + memory.nbytes) <= _MOST_SPARE_BYTES:
-                spare.append(memory)
-        return None
+    def take_decoder(self, kind: Hashable) -> Any:
+        return self._decoders.take(kind)
+
+    def keep_decoder(self, decoder: SpareDecoder) -> None:
+        if sum(each.pixel_count for each in (decoder, *self._decoders.items())) <= _MOST_SPARE_PIXELS:
+            self._decoders.put(decoder.kind, decoder)
+
+    def _free_spares(self) -> None:
+        while True:
+            time.sleep(1)
+            self._memory.drop_old(_SPARE_SECONDS, _FRAMES_FREED_A_SECOND)
+            self._decoders.drop_old(_SPARE_SECONDS, _DECODERS_CLOSED_A_SECOND)

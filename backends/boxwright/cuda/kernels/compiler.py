@@ -10,6 +10,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
+from boxwright.cuda import quick_calls
 from boxwright.cuda.driver import CudaError, call, cu
 from boxwright.cuda.memory import Address, DeviceArray, PinnedArray
 from boxwright.cuda.stream import Stream
@@ -62,7 +63,7 @@ class Kernel:
         parameters.fill(*[getattr(argument, "pointer", argument) for argument in arguments])
         blocks, threads = (*grid, 1, 1)[:3], (self.threads, 1, 1)
         call(
-            cu.cuLaunchKernel,
+            quick_calls.cuLaunchKernel,
             self._function,
             *blocks,
             *threads,

@@ -64,7 +64,7 @@ def source_of(region: Region, recipe: Recipe) -> Source | FrameSource:
 
 class Letterbox:
     def __init__(self, stream: Stream, recipe: Recipe, canvases: DeviceArray) -> None:
-        self._canvases = canvases
+        self._stream, self._canvases = stream, canvases
         self._kernel = Kernel(stream, "letterbox", "letterbox", threads=256)
         self._frames_kernel = Kernel(stream, "letterbox", "letterbox_frames", threads=256)
         self._blocks = math.ceil(recipe.height * recipe.width / self._kernel.threads)
@@ -72,11 +72,13 @@ class Letterbox:
         self._settings = (recipe.height, recipe.width, _METHODS.index(recipe.interpolation), pad)
 
     def run(self, sources: Sequence[Source | FrameSource], first_slot: int = 0) -> None:
-        frames = [
-            _pack(each, slot)
-            for slot, each in enumerate(sources, first_slot)
-            if isinstance(each, FrameSource)
-        ]
+        frames, marks = [], {}
+        for slot, each in enumerate(sources, first_slot):
+            if isinstance(each, FrameSource):
+                frames.append(_pack(each, slot))
+                marks[id(each.frame.written)], each.frame.written = each.frame.written, None
+        for mark in filter(None, marks.values()):
+            self._stream.wait_for(mark)
         if len(frames) < len(sources):
             self._run_pictures(
                 [each if isinstance(each, Source) else NO_PICTURE for each in sources], first_slot

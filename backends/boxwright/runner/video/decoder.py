@@ -27,6 +27,9 @@ class StreamDecoder:
                 check_tiles(self._detector, [picture], run.job.tile_size)
             yield timestamp, fate, picture
 
+    def close(self) -> None:
+        self._codec.close()
+
     @property
     def has_fallen_back(self) -> bool:
         return self._codec.has_fallen_back

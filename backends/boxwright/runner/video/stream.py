@@ -97,6 +97,8 @@ class DecoderThread:
             work.failure = failure = failure or (Lost("unknown") if self._is_abandoned else None)
             work.has_fallen_back = decoder is not None and decoder.has_fallen_back
             self._hand_over(work, None)
+        if decoder:
+            decoder.close()
 
     def _pass_on(self, work: Work, frames: Iterable[tuple[int, Fate, Picture | None]]) -> None:
         for timestamp, fate, picture in frames:

@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
@@ -28,6 +28,8 @@ _COUNTS: dict[Fate, Count] = {
 }
 # So that one stream can fill a batch while its last is in the network.
 _BATCHES_A_STREAM = 2
+# A batch costs Python as much as several frames do, so frames wait this long for others.
+_GATHERING_S = 0.003
 # One decoder gets only one of a GPU's video engines. More streams than this keep them busy anyway.
 _MOST_STREAMS_WITH_TWO_DECODERS = 3
 
@@ -48,14 +50,13 @@ class _Entry:
 class VideoStreams:
     """For the event loop's thread alone."""
 
-    def __init__(
-        self, manifest: Manifest, device: int, scheduler: Scheduler, wake: Callable[[], object]
-    ) -> None:
+    def __init__(self, manifest: Manifest, device: int, scheduler: Scheduler) -> None:
         self.usage = Usage()
-        self._manifest, self._device, self._scheduler, self._wake = manifest, device, scheduler, wake
+        self._manifest, self._device, self._scheduler = manifest, device, scheduler
         self._limits = limits = manifest.serving.limits
-        most_frames = _BATCHES_A_STREAM * manifest.serving.largest_lane_batch
-        self._budget = FrameBudget(limits.decode_budget_bytes, most_frames)
+        self._batch = manifest.serving.largest_lane_batch
+        self._budget = FrameBudget(limits.decode_budget_bytes, _BATCHES_A_STREAM * self._batch)
+        self._unanswered, self._taken_at = 0, 0.0
         self._open: dict[tuple[VideoFront, int | str], Stream] = {}
         self._entries: dict[Stream, _Entry] = {}  # those too that have ended, and owe answers
         self._handed_over: deque[tuple[Stream, Work, Picture | None]] = deque()
@@ -66,6 +67,11 @@ class VideoStreams:
     def count(self) -> int:
         return len(self._entries)
 
+    @property
+    def is_busy(self) -> bool:
+        """Then it must be asked for frames: waking the loop for each would pass Python's lock to and fro."""
+        return self._unanswered > 0
+
     def submit(self, front: VideoFront, call: VideoCall) -> None:
         for run in call.runs:
             if failure := self._admit(front, run):
@@ -75,7 +81,11 @@ class VideoStreams:
                 self._end(stream, abandon=False)
 
     def take_frames(self) -> None:
+        now = time.monotonic()
+        if len(self._handed_over) < self._batch and now < self._taken_at + _GATHERING_S:
+            return
         while self._handed_over:
+            self._taken_at = now
             stream, work, picture = self._handed_over.popleft()
             if picture:
                 self._detect(stream, work, picture)
@@ -120,6 +130,7 @@ class VideoStreams:
             self._end(stream, abandon=False)
             message = f"a stream may have {MOST_UNANSWERED} requests unanswered: wait before sending more"
             return Refused("too_large", message)
+        self._unanswered += 1
         entry.unanswered.append(stream.put(run, self.count <= _MOST_STREAMS_WITH_TWO_DECODERS))
         if run.ends:
             self._end(stream, abandon=False)
@@ -129,7 +140,6 @@ class VideoStreams:
         def hand_over(work: Work, picture: Picture | None) -> None:
             """On a decoder's thread."""
             self._handed_over.append((stream, work, picture))
-            self._wake()
 
         new_decoder = partial(
             DecoderThread, self._manifest, self._device, parameters, self._budget, hand_over
@@ -161,6 +171,7 @@ class VideoStreams:
         entry = self._entries[stream]
         while entry.unanswered and not any(part.unfinished for part in entry.unanswered[0]):
             parts, entry.answered_at = entry.unanswered.popleft(), time.monotonic()
+            self._unanswered -= 1
             self._answer(entry.front, answer := _joined(parts))
             for fate in set(answer.fates):
                 self.usage.count(_COUNTS[Fate(fate)], answer.fates.count(fate))
