@@ -49,7 +49,7 @@ def main(
     clip_frames: int = 300,
     streams: int = 100,
     seconds: int = 60,
-    processes: Annotated[int, typer.Option(help="That read the paced streams.")] = 6,
+    processes: Annotated[int, typer.Option(help="That read the paced streams.")] = 8,
     only: Annotated[str, typer.Option(help="Some of the parts that it prints, with commas.")] = "",
 ) -> None:
     with tempfile.TemporaryDirectory() as temporary, Client(url) as client:
