@@ -17,6 +17,8 @@ from boxwright_client import Client
 
 # Opening a hundred decoders takes seconds, so each stream's first frames are not counted.
 WARM_UP_S = 10
+# Real cameras' key frames do not coincide.
+_SPREAD_S = 2
 
 
 def measure(url: str, model: str, flv: Path, rate: int, streams: int, processes: int) -> dict[str, float]:
@@ -31,7 +33,8 @@ def measure(url: str, model: str, flv: Path, rate: int, streams: int, processes:
         disable_nagle_algorithm = True
 
         def do_GET(self) -> None:
-            times, started = sent_at[int(self.path[1:])], time.monotonic()
+            stream = int(self.path[1:])
+            times, started = sent_at[stream], time.monotonic() + _SPREAD_S * stream / streams
             if not np.isnan(times[0]):
                 return self.send_error(410)
             self.send_response(200)
