@@ -21,8 +21,6 @@ from boxwright_client.errors import BoxwrightError
 # nvJPEG has two streams for each JPEG engine. With CUDA's usual 8 queues, they share one with the network,
 # and each then waits for the other.
 _CUDA_QUEUES = "32"
-# How long a lane may wait for Python's lock. The usual 5 ms is several batches.
-_SWITCH_INTERVAL_S = 0.0005
 # Lets requests under way finish, as when SIGTERM has gone to all of Triton's processes.
 _TERMINATION_DELAY_S = 2
 
@@ -32,7 +30,6 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches Triton too, which ends its fronts in turn
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_TERMINATION_DELAY_S))
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", _CUDA_QUEUES)
-    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     triton = psutil.Process(int(server_pid))
     loop = EventLoop(socket.socket(fileno=int(listener)))
     threading.Thread(target=_load, args=(loop, model, Path(folder), int(device)), daemon=True).start()

@@ -4,6 +4,7 @@ import os
 import selectors
 import socket
 import struct
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
 _HOUSEKEEPING_INTERVAL_S = 0.25
 # Polling with no pause would keep Python's lock from the decoders' threads.
 _VIDEO_POLL_S = 0.001
+# How long a lane may wait for Python's lock: the usual 5 ms is several batches. But each thread that waits
+# wakes this often, and there may be a hundred decoders.
+_SWITCH_INTERVAL_S, _VIDEO_SWITCH_INTERVAL_S = 0.0005, 0.01
 # A front that stops in the middle of a message holds up the others for this long, and is then cut off.
 _STALL_LIMIT = struct.pack("ll", 10, 0)
 
@@ -85,14 +89,22 @@ class EventLoop:
                 if self.video:
                     self.video.keep_house()
                 checked_at = time.monotonic()
-            if self.video:
-                self.video.take_frames()
-            is_hot = self.scheduler is not None and self.scheduler.advance()
-            if self.video:
-                self.video.send_answers()
+            is_hot = self._advance()
+
+    def _advance(self) -> bool:
+        """Whether the GPU has a batch to poll, or another may start."""
+        if not (self.scheduler and self.video):
+            return False
+        self.video.take_frames()
+        # Beside many decoders this thread's turns are few, so it makes the most of each.
+        is_hot = self.scheduler.advance(fill_lanes=self.video.is_busy)
+        self.video.send_answers()
+        return is_hot
 
     def _patience(self, is_hot: bool) -> float:
-        if self.video and self.video.is_busy:
+        has_video = self.video is not None and self.video.is_busy
+        sys.setswitchinterval(_VIDEO_SWITCH_INTERVAL_S if has_video else _SWITCH_INTERVAL_S)
+        if has_video:
             return _VIDEO_POLL_S
         return 0 if is_hot else _HOUSEKEEPING_INTERVAL_S
 

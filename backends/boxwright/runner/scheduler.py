@@ -43,7 +43,7 @@ class Scheduler:
         self.results.expect([task.job.token for task in tasks])
         self._batcher.add(tasks)
 
-    def advance(self) -> bool:
+    def advance(self, fill_lanes: bool = False) -> bool:
         """Finish what is done, and start a batch if one is due. Whether to call again without waiting."""
         for lane in self._lanes:
             if lane.is_busy and lane.is_done():
@@ -52,8 +52,9 @@ class Scheduler:
             return True
         if self._batcher.tiled and self._start_a_tiled_job():
             return True
-        if self._batcher.waiting and self._start_a_batch():
-            return True
+        while self._batcher.waiting and self._start_a_batch():
+            if not fill_lanes:
+                return True
         return any(lane.is_polled for lane in self._lanes)
 
     def keep_house(self) -> None:

@@ -26,8 +26,8 @@ _COUNTS: dict[Fate, Count] = {
     Fate.DROPPED: "video_frames_dropped",
     Fate.DAMAGED: "video_frames_damaged",
 }
-# So that one stream can fill a batch while its last is in the network.
-_BATCHES_A_STREAM = 2
+# So that decoders can fill a batch while their last is in the network.
+_BATCHES_AHEAD = 2
 # A batch costs Python as much as several frames do, so frames wait this long for others.
 _GATHERING_S = 0.003
 # One decoder gets only one of a GPU's video engines. More streams than this keep them busy anyway.
@@ -55,7 +55,7 @@ class VideoStreams:
         self._manifest, self._device, self._scheduler = manifest, device, scheduler
         self._limits = limits = manifest.serving.limits
         self._batch = manifest.serving.largest_lane_batch
-        self._budget = FrameBudget(limits.decode_budget_bytes, _BATCHES_A_STREAM * self._batch)
+        self._budget = FrameBudget(_BATCHES_AHEAD * limits.decode_budget_bytes, _BATCHES_AHEAD * self._batch)
         self._unanswered, self._taken_at = 0, 0.0
         self._open: dict[tuple[VideoFront, int | str], Stream] = {}
         self._entries: dict[Stream, _Entry] = {}  # those too that have ended, and owe answers
