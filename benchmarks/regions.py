@@ -9,6 +9,7 @@ import itertools
 import json
 import multiprocessing
 import statistics
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -26,9 +27,12 @@ from boxwright.cpu.select import select
 from boxwright.pictures import Pixels, decode_picture
 from boxwright.sizing import cores
 from boxwright_client import Client, Detections
+from boxwright_client.class_filter import format_classes
 from boxwright_client.contract import Thresholds
 from boxwright_client.session import DEFAULT_URL
 from boxwright_tools.datasets.image_files import list_images
+from boxwright_tools.measuring.perf_analyzer import Load, measure, write_input
+from boxwright_tools.measuring.workload import read_pictures
 
 IN_FLIGHT = 32
 TILED: dict[str, Any] = {"score_threshold": 0.3, "max_detections": 1000}
@@ -87,7 +91,7 @@ def second_stage(
             agrees += [ours[row] == top.class_ids[0] for row, top in tops.items() if top.scores[0] > 0.5]
     report = {"boxes_over_0.5": len(agrees), "same_top_class": round(float(np.mean(agrees)), 4)}
     if seconds:
-        report["server_images_per_second"] = _rate(url, partial(_detect, both, None), files, seconds)
+        report["server_images_per_second"] = _rate(url, partial(_detect, both), files, seconds)
         report["client_side_images_per_second"] = _rate(url, in_client, files, seconds)
     print(json.dumps(report))
 
@@ -101,17 +105,20 @@ def classes(
     url: str = DEFAULT_URL,
 ) -> None:
     """In turns, without a filter and with one that names every class, so that the answers are the same."""
-    files = [path.read_bytes() for path in list_images(images)]
     with Client(url) as client:
-        filters = {"plain": None, "filtered": client.describe(name).labels}
+        filters = {"plain": {}, "filtered": {"classes": format_classes(client.describe(name).labels)}}
     rates: dict[str, list[float]] = {kind: [] for kind in filters}
-    for _, (kind, labels) in itertools.product(range(rounds), filters.items()):
-        rates[kind].append(_rate(url, partial(_detect, name, labels), files, seconds))
-    print(json.dumps({f"{kind}_images_per_second": statistics.median(each) for kind, each in rates.items()}))
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs = write_input(read_pictures(images), Path(scratch, "input.json"))
+        for _, (kind, parameters) in itertools.product(range(rounds), filters.items()):
+            load = Load(url, name, inputs, IN_FLIGHT, seconds, parameters)
+            rates[kind].append(round(measure(load).images_per_second, 1))
+    medians = {f"{kind}_images_per_second": statistics.median(each) for kind, each in rates.items()}
+    print(json.dumps({"runs": rates, **medians}))
 
 
-def _detect(name: str, labels: Sequence[str] | None, client: Client, file: bytes) -> Detections:
-    return client.detect(name, file, classes=labels)
+def _detect(name: str, client: Client, file: bytes) -> Detections:
+    return client.detect(name, file)
 
 
 def _tile_in_client(client: Client, name: str, jpeg: bytes, tile_size: int, as_jpegs: bool) -> object:

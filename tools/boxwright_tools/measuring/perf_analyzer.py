@@ -49,8 +49,8 @@ class Load:
     input_file: Path
     concurrency: int = 1
     seconds: float = 3.0
-    # Whole numbers only: perf_analyzer silently drops a parameter of any floating-point type.
-    parameters: Mapping[str, int] = field(default_factory=dict)
+    # perf_analyzer silently drops a parameter of any floating-point type.
+    parameters: Mapping[str, int | str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -105,9 +105,9 @@ def command_line(load: Load) -> list[str]:
     if load.concurrency > _MOST_THREADS:
         words += ["--async", "--max-threads", str(_MOST_THREADS)]
     for name, value in load.parameters.items():
-        if not isinstance(value, int):
-            raise BoxwrightError(f"perf_analyzer can send only whole numbers, and {name} is {value}")
-        words += ["--request-parameter", f"{name}:{value}:int"]
+        if not isinstance(value, int | str):
+            raise BoxwrightError(f"perf_analyzer can send only whole numbers and text, and {name} is {value}")
+        words += ["--request-parameter", f"{name}:{value}:{'string' if isinstance(value, str) else 'int'}"]
     return words
 
 
