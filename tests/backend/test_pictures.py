@@ -105,6 +105,23 @@ def test_a_batch_that_the_jpeg_engines_fail_on_is_decoded_anyway_and_counted(mon
     assert usage.counts == {"decoder_failures": 1, "decoder_fallbacks": 1}
 
 
+def test_a_decoders_error_is_counted_on_any_gpu_or_the_emulator(gpu, monkeypatch):
+    from boxwright.cuda.decoding.decoder import Decoder
+    from boxwright.cuda.decoding.hardware_jpeg import HardwareJpegError
+    from boxwright.cuda.stream import Stream
+
+    def fail(_):
+        raise HardwareJpegError("nvJPEG failed with status 6")
+
+    stream, usage, data = Stream(), Usage(), saved("JPEG")
+    with contextlib.closing(Decoder(stream, 1 << 20)) as decoder, monkeypatch.context() as patch:
+        patch.setattr(decoder, "_hybrid", None)
+        patch.setattr(decoder._hardware, "decode", fail)
+        (picture,) = decoder.decode([admit(data, Limits())], usage)
+        assert mean_error(downloaded(stream, picture), data) < 2
+    assert usage.counts == {"decoder_failures": 1, "decoder_fallbacks": 1}
+
+
 @pytest.mark.parametrize("endian", "<>")
 def test_a_jpegs_orientation_is_read_in_either_byte_order(endian):
     for orientation, expected in [*((value, value) for value in range(1, 9)), (None, 1), (9, 0)]:
