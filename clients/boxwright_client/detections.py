@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import orjson
 from numpy.typing import NDArray
 
 from boxwright_client import oriented
@@ -69,7 +70,7 @@ class Detections:
             boxes=self.boxes[rows],
             scores=self.scores[rows],
             class_ids=self.class_ids[rows],
-            labels=[self.labels[row] for row in rows],
+            labels=[self.labels[row] for row in rows.tolist()],
             masks=None if masks is None else Masks((masks.counts[row] for row in rows), self.image_size),
             second_labels=None if second_labels is None else [second_labels[row] for row in rows],
             **{name: array[rows] for name, array in self._optional_arrays().items()},
@@ -176,4 +177,4 @@ def _with_columns(objects: list[dict[str, Any]], columns: Mapping[str, Any]) -> 
 
 def _decimals(values: NDArray[np.float32]) -> Any:
     """The shortest decimals that read back as the same FP32 values: 0.9, not 0.8999999761581421."""
-    return values.astype(str).astype(np.float64).tolist()
+    return orjson.loads(orjson.dumps(np.ascontiguousarray(values), option=orjson.OPT_SERIALIZE_NUMPY))

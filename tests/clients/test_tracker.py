@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import numpy as np
@@ -5,6 +6,7 @@ import pytest
 
 from boxwright_client import InvalidInputError, Masks, Tracker
 from boxwright_client.tracking import TrackingThresholds
+from boxwright_client.tracking.assignment import cheapest_pairs
 from tests.clients.scenes import objects
 
 
@@ -126,3 +128,14 @@ def test_the_server_is_asked_for_weak_objects_and_the_caller_sees_its_own():
     assert (thresholds.score_threshold, thresholds.classes) == (0.1, "c0,c1=0.1,c2=0.05")
     found = objects([[0, 0]] * 4, [0.4, 0.5, 0.6, 0.06], [0, 0, 1, 2])
     assert thresholds.wanted(found).tolist() == [False, True, False, True]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_cheapest_pairs_are_those_of_trying_every_choice(seed):
+    random = np.random.default_rng(seed)
+    table = -random.random((6, 5)) * (random.random((6, 5)) < 0.3)
+    tracks, rows = table.nonzero()
+    chosen = cheapest_pairs(tracks, rows, table[tracks, rows])
+    assert all(len(set(each.tolist())) == len(each) for each in chosen)
+    least = min(table[order, range(5)].sum() for order in itertools.permutations(range(6), 5))
+    assert table[chosen].sum() == pytest.approx(least)

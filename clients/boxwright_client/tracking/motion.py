@@ -91,8 +91,11 @@ class Motion:
         vagueness: Table = np.log(spreads[0] * spreads[1] * (1 / (_CENTRE_NOISE * _SIDE_NOISE)))
         return vagueness
 
-    def surprises(self, boxes: Table) -> Table:
-        """[tracks, boxes]: by how much the log-likelihood of each box is below that of the prediction."""
+    def likely_pairs(self, boxes: Table, odds: Table) -> tuple[NDArray[np.intp], NDArray[np.intp], Table]:
+        """The boxes and tracks whose surprise is less than the track's `odds`, and the difference.
+
+        Surprise is how far a box's log-likelihood is below that of the prediction.
+        """
         weights = (1 / _FREEDOM) / self._spreads
         weights[0] /= self._areas
         # Sums of weighted squared differences, multiplied out so that no [4, tracks, boxes] array is made.
@@ -101,9 +104,10 @@ class Motion:
         ours = np.concatenate([weights, weighted, weighted * predicted])
         theirs = np.empty((10, boxes.shape[1]))
         theirs[:2], theirs[2:6], theirs[6:] = _PAIR_SUMS.dot(boxes * boxes), boxes * -2.0, 1.0
-        surprises: Table = np.log1p(ours.T.dot(theirs))
-        surprises *= (_FREEDOM + 4) / 2
-        return surprises
+        distances, steepness = theirs.T.dot(ours), (_FREEDOM + 4) / 2
+        (places,) = (distances < np.expm1(odds / steepness)).ravel().nonzero()
+        rows, tracks = np.divmod(places, len(odds))
+        return rows, tracks, np.log1p(distances.ravel()[places]) * steepness - odds[tracks]
 
     def follow_camera(self, tracks: NDArray[np.intp], boxes: Table, seconds: float) -> bool:
         """Shift every track by the error that these matches share. Whether that may change the matches."""

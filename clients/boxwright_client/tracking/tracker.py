@@ -2,13 +2,13 @@
 
 import math
 
-import lap
 import numpy as np
 from numpy.typing import NDArray
 
 from boxwright_client.contract import Thresholds
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
+from boxwright_client.tracking.assignment import cheapest_pairs
 from boxwright_client.tracking.motion import Motion, Table, measure
 
 # No track outlasts this long in frames that lack its object.
@@ -51,7 +51,6 @@ class Tracker:
         self._frame_seconds = 1 / frame_rate
         self._time: float | None = None
         self._last_id = 0
-        self._classes: set[int] = set()  # all that it has met
         self._motion = Motion()
         self._tracks = np.empty((_ODDS + 1, 0))
 
@@ -66,7 +65,6 @@ class Tracker:
         boxes, scores = measure(detections.boxes), detections.scores
         if not math.isfinite(boxes.sum()):
             raise InvalidInputError("a box that is not finite cannot be tracked")
-        self._classes.update(detections.class_ids.tolist())
         seconds, now = self._advance_clock(time)
         odds = self._predict(seconds)
         tracks, rows = self._match(odds, boxes, detections)
@@ -120,20 +118,12 @@ class Tracker:
         """The likeliest pairs of tracks and boxes, in the order of the boxes."""
         if not len(odds) or not len(detections):
             return _NONE, _NONE
-        costs = self._motion.surprises(boxes)
-        costs -= odds[:, None]
-        is_second = detections.scores < _FIRST_STAGE_SCORE
-        if np.count_nonzero(is_second):
-            # One assignment does both stages: a weak box is worth too little to take a strong one's track.
-            costs += is_second * _SECOND_STAGE
-            costs *= np.where(is_second, 1e-3, 1.0)
-        # A pair that costs nothing is no pair.
-        np.minimum(costs, 0.0, out=costs)
-        if len(self._classes) > 1:
-            costs *= self._tracks[_CLASS, :, None] == detections.class_ids.astype(np.float64)
-        tracks = lap.lapjv(costs, extend_cost=True, return_cost=False)[1].astype(np.intp)
-        rows = np.logical_and(tracks >= 0, costs[tracks, np.arange(len(tracks))]).nonzero()[0]
-        return tracks.take(rows), rows
+        rows, tracks, costs = self._motion.likely_pairs(boxes, odds)
+        # One assignment does both stages: a weak box is worth too little to take a strong one's track.
+        is_second = detections.scores[rows] < _FIRST_STAGE_SCORE
+        costs = np.where(is_second, (costs + _SECOND_STAGE) * 1e-3, costs)
+        is_possible = (costs < 0) & (self._tracks[_CLASS][tracks] == detections.class_ids[rows])
+        return cheapest_pairs(tracks[is_possible], rows[is_possible], costs[is_possible])
 
     def _add(self, class_ids: NDArray[np.int32]) -> _Indices:
         new, first = np.zeros((_ODDS + 1, len(class_ids))), self._tracks.shape[1]
