@@ -1,6 +1,7 @@
 """Writes frames to a video file that browsers play, each at its own time."""
 
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -46,6 +47,8 @@ class VideoFile:
         self._tick = 1 / self._rate if self._encoder.has_fixed_rate else _TICK
         self._stream: VideoStream | None = None
         self._reformatter = VideoReformatter()
+        self._thread = ThreadPoolExecutor(1)
+        self._encoding: Future[None] | None = None
         self._start, self._latest = 0.0, -_MILLISECOND
         flags = "frag_keyframe+delay_moov+default_base_moof" if is_live else "faststart"
         options = {"movflags": flags} if path.suffix.lower() in (".mp4", ".mov") else {}
@@ -55,7 +58,22 @@ class VideoFile:
             self._container = av.open(str(path.absolute()), "w", container_options=options)
 
     def write(self, pixels: NDArray[np.uint8], time: float) -> None:
-        """`pixels` are RGB."""
+        """`pixels` are RGB. They are encoded while the next are drawn, so an error comes a frame late."""
+        self._wait()
+        self._encoding = self._thread.submit(self._encode, pixels, time)
+
+    def close(self) -> None:
+        with self._thread, self._explained(), self._container:
+            self._wait()
+            if self._stream is not None:
+                self._mux(self._stream.encode(None))
+
+    def _wait(self) -> None:
+        encoding, self._encoding = self._encoding, None
+        if encoding:
+            encoding.result()
+
+    def _encode(self, pixels: NDArray[np.uint8], time: float) -> None:
         with self._explained():
             if self._stream is None:
                 self._stream, self._start = self._add_stream(*pixels.shape[:2]), time
@@ -71,11 +89,6 @@ class VideoFile:
             self._latest = max(round((time - self._start) / self._tick), self._latest + closest)
             frame.pts, frame.time_base = self._latest, self._tick
             self._mux(self._stream.encode(frame))
-
-    def close(self) -> None:
-        with self._explained(), self._container:
-            if self._stream is not None:
-                self._mux(self._stream.encode(None))
 
     def _add_stream(self, height: int, width: int) -> VideoStream:
         stream = self._container.add_stream(self._encoder.codec, self._rate, dict(self._encoder.options))
