@@ -19,6 +19,11 @@ _MOST_RUN_PACKETS = 256
 # A burst, such as an HLS segment, is due a little faster than it plays, so that a head start wears off.
 _PACE = 0.9
 _LONGEST_BURST_S = 12.0
+# A request costs a process more than a frame does, so many cameras each send a few frames at a time.
+_REQUESTS_A_SECOND = 150
+_LONGEST_GATHERING_S = 0.1
+
+_open: set["Backlog"] = set()
 
 
 class _Waiting(NamedTuple):
@@ -37,13 +42,19 @@ class Backlog:
         self._discarded = 0
         self._needs_key_frame = self._has_ended = False
         self._due, self._latest = 0.0, 0
+        self._taken_at = 0.0
+        _open.add(self)
         threading.Thread(target=self._read, args=(demuxer,), name="boxwright-camera", daemon=True).start()
 
     def take(self, frames: int) -> tuple[Run, int]:
         """Wait for a run with at most `frames` to detect. Also how many packets were discarded before it."""
+        turn = self._taken_at + min(len(_open) / _REQUESTS_A_SECOND, _LONGEST_GATHERING_S)
+        if len(self._waiting) < frames and (early_s := turn - time.monotonic()) > 0:
+            time.sleep(early_s)
         with self._changed:
             self._changed.wait_for(lambda: self._waiting or self._has_ended)
-            stale_before = time.monotonic() - _STALE_S
+            self._taken_at = time.monotonic()
+            stale_before = self._taken_at - _STALE_S
             packets: list[Packet] = []
             fresh = nbytes = 0
             while (
@@ -62,6 +73,7 @@ class Backlog:
             return Run(packets, newest, self._has_ended and not self._waiting), discarded
 
     def stop(self) -> None:
+        _open.discard(self)
         with self._changed:
             self._has_ended = True
             self._changed.notify()

@@ -134,7 +134,6 @@ class Feed:
         session, query, _, max_fps, pixels, _ = self._settings
         self._emit([Opened(demuxer.frame_rate, demuxer.stated_frames, demuxer.is_live, self._has_opened)])
         self._has_opened = True
-        self._numbering.note_rate(min(demuxer.frame_rate, max_fps or demuxer.frame_rate))
         kind = ServerDecoding if server_decodes(session, query.model, demuxer) else ClientDecoding
         self._link = kind(session, query, demuxer, max_fps, pixels)
         return self._link

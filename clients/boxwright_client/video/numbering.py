@@ -1,10 +1,9 @@
-"""Turns what the network saw of one source into numbered, timed and tracked frames."""
+"""Turns what the network saw of one source into numbered and timed frames."""
 
 import threading
 import time as clock
 from collections.abc import Iterable, Iterator
 
-from boxwright_client.tracking import Tracker, TrackingThresholds
 from boxwright_client.video.frames import DamagedVideoError, Event, Gap, Setback, VideoFrame
 from boxwright_client.video.link import Seen
 from boxwright_client.video.protocol import MICROSECONDS, Fate
@@ -13,11 +12,9 @@ _GAPS = {Fate.DROPPED: Gap(dropped=1), Fate.THINNED: Gap(thinned=1), Fate.DAMAGE
 
 
 class Numbering:
-    """It outlasts reconnections, so that numbers and times keep rising and no track id is used twice."""
+    """It outlasts reconnections, so that numbers and times keep rising."""
 
-    def __init__(self, name: str, tracking: TrackingThresholds | None) -> None:
-        self._tracking = tracking
-        self._tracker: Tracker | None = None
+    def __init__(self, name: str) -> None:
         self.detected = 0
         self.lock = threading.Lock()  # a source that is replaced may overlap its successor
         self._name = name
@@ -31,10 +28,6 @@ class Numbering:
         """The next timestamp is of another source under this name."""
         with self.lock:
             self._origin = None
-
-    def note_rate(self, frame_rate: float) -> None:
-        if self._tracking and not self._tracker:
-            self._tracker = Tracker(frame_rate)
 
     def skip(self, frames: int) -> Gap:
         self._index += frames
@@ -56,9 +49,6 @@ class Numbering:
             if detections is None:
                 yield _GAPS[fate]
             else:
-                if self._tracking and self._tracker:
-                    wanted = self._tracking.wanted(detections)
-                    detections = self._tracker.update(detections, time, confident=wanted)[wanted]
                 self.detected += 1
                 yield VideoFrame(self._name, self._index, time, detections, pixels)
             self._index += 1

@@ -5,9 +5,11 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 
 from boxwright_client.errors import BoxwrightError, InvalidInputError
+from boxwright_client.tracking import Tracker
 from boxwright_client.video.feed import Feed, Settings
 from boxwright_client.video.frames import Ended, Event, Gap, Opened, Setback, SourceStatistics, VideoFrame
 from boxwright_client.video.numbering import Numbering
@@ -37,6 +39,7 @@ class VideoRun(Iterator[VideoFrame]):
         self._waiting_files: deque[Feed] = deque()
         self._open_files: set[Feed] = set()
         self._numberings: dict[str, Numbering] = {}
+        self._trackers: dict[str, Tracker] = {}  # they outlast their sources, so no id is used twice
         self._is_closed = False
         self._deliveries: SimpleQueue[tuple[Feed, list[Event]] | None] = SimpleQueue()
         self._events: deque[tuple[Feed, Event]] = deque()
@@ -100,7 +103,7 @@ class VideoRun(Iterator[VideoFrame]):
                 raise BoxwrightError("this run of videos is closed")
             if name in self._feeds:
                 raise InvalidInputError(f"a source is already named {name!r}")
-            numbering = self._numberings.setdefault(name, Numbering(name, self._settings.tracking))
+            numbering = self._numberings.setdefault(name, Numbering(name))
             feed = Feed(name, source, self._settings, numbering, lambda *delivery: deliveries.put(delivery))
             statistics = self.statistics.get(name, SourceStatistics())
             statistics.has_ended = statistics.has_failed = False
@@ -132,7 +135,7 @@ class VideoRun(Iterator[VideoFrame]):
         match event:
             case VideoFrame():
                 statistics.frames += 1
-                return event
+                return self._tracked(event, statistics.frame_rate)
             case Gap(dropped, thinned, damaged):
                 statistics.dropped += dropped
                 statistics.thinned += thinned
@@ -148,6 +151,18 @@ class VideoRun(Iterator[VideoFrame]):
                     statistics.has_failed = True
                     self._fail(feed.name, error)
         return None
+
+    def _tracked(self, frame: VideoFrame, frame_rate: float) -> VideoFrame:
+        """On the caller's thread: in the sources' own, NumPy would pass Python's lock on at every step."""
+        thresholds, max_fps = self._settings.tracking, self._settings.max_fps
+        if thresholds is None:
+            return frame
+        if (tracker := self._trackers.get(frame.source)) is None:
+            tracker = self._trackers[frame.source] = Tracker(min(frame_rate, max_fps or frame_rate))
+        wanted = thresholds.wanted(frame.detections)
+        return replace(
+            frame, detections=tracker.update(frame.detections, frame.time, confident=wanted)[wanted]
+        )
 
     def _fail(self, name: str, error: Exception) -> None:
         if not isinstance(error, BoxwrightError):
