@@ -21,9 +21,11 @@ enum { ERROR_INVALID_ARG = 3, TYPE_BYTES = 13, BATCH_FIRST_DIM = 2 };
 static const int64_t MOST_ELEMENTS = INT64_C(1) << 40;
 // Smaller inputs are left to the model, which spares them the reading of a file.
 static const size_t LARGE_BYTES = 32 << 20;
-// Less is what ordinary requests use, and would only have to be faulted in again.
+// Less growth is what ordinary requests use, and would only have to be faulted in again.
 static const long ORDINARY_BYTES = 256 << 20;
 static const unsigned TRIM_INTERVAL_S = 5;
+
+static long bytes_at_start;  // with CUDA started and the first models loaded
 
 // Triton handles a request's parts, and a response's, on one thread and in order.
 static _Thread_local void* request_server;
@@ -132,22 +134,28 @@ Error* TRITONSERVER_InferenceResponseDelete(void* response) {
   return TRITON(TRITONSERVER_InferenceResponseDelete)(response);
 }
 
+static long private_bytes(void) {
+  long resident, shared;
+  FILE* file = fopen("/proc/self/statm", "re");
+  if (!file) return 0;
+  bool is_read = fscanf(file, "%*d %ld %ld", &resident, &shared) == 2;
+  fclose(file);
+  return is_read ? (resident - shared) * getpagesize() : 0;
+}
+
 // gRPC receives a request in small pieces, and glibc keeps their memory once they are freed.
 static void* give_memory_back(void* unused) {
   for (;;) {
     sleep(TRIM_INTERVAL_S);
-    FILE* file = fopen("/proc/self/statm", "re");
-    if (!file) continue;
-    long resident, shared;
-    bool is_read = fscanf(file, "%*d %ld %ld", &resident, &shared) == 2;
-    fclose(file);
-    if (is_read && (resident - shared) * getpagesize() > ORDINARY_BYTES) malloc_trim(0);
+    if (private_bytes() > bytes_at_start + ORDINARY_BYTES) malloc_trim(0);
   }
   return unused;
 }
 
 Error* TRITONSERVER_ServerNew(void** server, void* options) {
+  Error* error = TRITON(TRITONSERVER_ServerNew)(server, options);
+  bytes_at_start = private_bytes();
   pthread_t thread;
   if (!pthread_create(&thread, NULL, give_memory_back, NULL)) pthread_detach(thread);
-  return TRITON(TRITONSERVER_ServerNew)(server, options);
+  return error;
 }
