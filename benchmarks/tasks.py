@@ -1,6 +1,6 @@
 """Served rates of pose and of a classifier, each beside what it is held to. All take turns.
 
-python benchmarks/tasks.py yolov8n.onnx yolo11n-pose.onnx yolo26n-cls.onnx --images DIR [--against CHECKOUT]
+python benchmarks/tasks.py yolov8n.onnx --images DIR --pose yolo11n-pose.onnx --classifier yolo26n-cls.onnx
 """
 
 import json
@@ -35,9 +35,9 @@ _PAIRS = {"pose": "pose_as_boxes", "classifier": "detector", "detector": "other_
 
 def main(
     detector: Path,
-    pose: Path,
-    classifier: Path,
     images: Annotated[Path, typer.Option(help="A folder of photographs.")],
+    pose: Path | None = None,
+    classifier: Path | None = None,
     against: Annotated[Path | None, typer.Option(help="Another checkout, to serve the detector too.")] = None,
     device: Annotated[str, typer.Option(help="cpu rehearses the script.")] = "gpu",
     layout: str = "ensemble",
@@ -62,18 +62,23 @@ def main(
 
         with ThreadPoolExecutor() as pool:
             sources = {"detector": detector, "pose": pose, "classifier": classifier}
-            builds = {title: pool.submit(build, title, source) for title, source in sources.items()}
+            builds = {title: pool.submit(build, title, source) for title, source in sources.items() if source}
             if against:
                 other = python_for(against, scratch / "python")
                 builds["other_detector"] = pool.submit(build, "other_detector", detector, other)
         launches = {title: each.result() for title, each in builds.items()}
-        launches["pose_as_boxes"] = twin = Launch(scratch / "pose_as_boxes", NAME)
-        repository.publish(twin.repo, NAME, without_fields(repository.open_model(scratch / "pose", NAME)))
+        if pose:
+            launches["pose_as_boxes"] = twin = Launch(scratch / "pose_as_boxes", NAME)
+            repository.publish(twin.repo, NAME, without_fields(repository.open_model(scratch / "pose", NAME)))
         runs = _rates(launches, read_pictures(images), scratch, in_flight, seconds, rounds)
         rates = {title: median(each) for title, each in runs.items()}
-        shares = {title: round(rates[title] / rates[to], 3) for title, to in _PAIRS.items() if to in rates}
+        shares = {
+            title: round(rates[title] / rates[to], 3)
+            for title, to in _PAIRS.items()
+            if {title, to} <= rates.keys()
+        }
         print(json.dumps({"runs": runs, "images_per_second": rates, "shares": shares}), flush=True)
-        if device == "gpu":
+        if pose and device == "gpu":
             times = {title: in_own_process(_batch_ms, scratch / title) for title in ("pose", "pose_as_boxes")}
             print(json.dumps({"network_ms": times}))
 
