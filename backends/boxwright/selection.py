@@ -1,6 +1,7 @@
 """What decides which of an image's candidates are kept."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ def class_scores_for(classes: str, score_threshold: float, labels: Sequence[str]
     return scores.tobytes()
 
 
+@lru_cache(maxsize=256)
 def selection_of(thresholds: Thresholds, class_scores: bytes) -> Selection:
     if not class_scores:
         return thresholds

@@ -70,12 +70,12 @@ class Watchdog:
                 raise BoxwrightError(self._problem)
             time.sleep(_POLL_S)
 
-    def check(self) -> Usage:
+    def check(self, take_usage: bool = True) -> Usage:
         """To be called several times a second. Gives the work that no other front has been told of."""
         if self._connection is None:
             self._connect_or_start()
         try:
-            status = self._ask(self._connection) if self._connection else None
+            status = self._ask(self._connection, take_usage) if self._connection else None
         except (EOFError, OSError):
             self._note_loss()
             return Usage()
@@ -113,9 +113,9 @@ class Watchdog:
         with suppress(psutil.NoSuchProcess):
             self._process = psutil.Process(self._child.pid)
 
-    def _ask(self, connection: Connection) -> Status | None:
+    def _ask(self, connection: Connection, take_usage: bool) -> Status | None:
         if self._asked_at is None:
-            connection.send_bytes(messages.encode(AskStatus(take_usage=True)))
+            connection.send_bytes(messages.encode(AskStatus(take_usage)))
             self._asked_at = time.monotonic()
         if not connection.poll(_POLL_S):
             return None

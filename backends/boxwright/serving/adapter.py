@@ -30,6 +30,7 @@ from boxwright.usage import Usage
 from boxwright_client.errors import BoxwrightError, ServerUnavailableError
 
 _HOUSEKEEPING_INTERVAL_S = 0.25
+_LONGEST_METRICS_DELAY_S = 2
 # Asking whether a request is cancelled is a round trip to Triton, dearer than a quick model's answer. Such a
 # model asks only about the oldest of a backlog, and about the rest if that one is cancelled.
 _WORTH_CANCELLING_S = 0.005
@@ -52,7 +53,7 @@ class TritonPythonModel:
         self._busy = threading.Lock()
         self._stopping = threading.Event()
         self._max_batch_seconds = instance.manifest.serving.limits.max_batch_seconds
-        self._batch_started = self._released = self._handed_over = time.monotonic()
+        self._batch_started = self._released = self._handed_over = self._took_usage = time.monotonic()
         self._heap = Heap()
         self._housekeeper = threading.Thread(target=self._keep_house, daemon=True)
         self._housekeeper.start()
@@ -60,10 +61,10 @@ class TritonPythonModel:
         gc.freeze()
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
+        self._batch_started = time.monotonic()
         if isinstance(self._handler, VideoFront):
             self._handler.submit(list(map(self._video_request, requests)))
             return None
-        self._batch_started = time.monotonic()
         with self._busy:
             try:
                 responses = self._answer(self._handler, requests)
@@ -168,13 +169,22 @@ class TritonPythonModel:
                 self._busy.release()
         elif not self._watchdog and time.monotonic() - self._batch_started > self._max_batch_seconds:
             _end_worker(f"a batch has taken over {self._max_batch_seconds} s")
-        usage = self._watchdog.check() if self._watchdog else Usage()
+        usage = self._watchdog.check(self._takes_usage()) if self._watchdog else Usage()
         with self._usage_lock:
             self._usage.move_to(usage)
         if self._metrics:
             self._metrics.publish(usage)
             if self._shows_streams and self._watchdog:
                 self._metrics.show_streams(self._watchdog.video_streams)
+
+    def _takes_usage(self) -> bool:
+        """Publishing the runner's work holds up a front's requests, so idle fronts do most of it."""
+        now = time.monotonic()
+        is_busy = now - self._batch_started < _HOUSEKEEPING_INTERVAL_S and not self._stopping.is_set()
+        if is_busy and now - self._took_usage < _LONGEST_METRICS_DELAY_S:
+            return False
+        self._took_usage = now
+        return True
 
     def _between_batches(self) -> None:
         self._handed_over = time.monotonic()

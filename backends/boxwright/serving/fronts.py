@@ -78,11 +78,9 @@ class Front(ABC):
 
     def _work_or_refusal(self, request: Request) -> Work | RefusalError:
         try:
-            work = self._work(request)
-            is_tiled = work.collect and self._read_options(request.parameters).tile_size
+            return self._work(request)
         except RefusalError as refusal:
             return refusal.detached()
-        return work._replace(is_slow=True) if is_tiled else work
 
     def _reply_when_due(
         self, request: Request, work: Work, outcome: list[Result] | BoxwrightError
@@ -108,7 +106,10 @@ class Front(ABC):
                 raise RefusalError("parameter", _NO_TILES_WITH_TENSORS)
             check_tiles(self._detector, pictures, options.tile_size)
         jobs = [self._new_job(stage, options, masks) for _ in pictures]
-        return Work(jobs, pictures, [job.token for job in jobs])
+        return Work(jobs, pictures, [job.token for job in jobs], is_slow=bool(options.tile_size))
+
+    def _token_work(self, request: Request, given: list[bytes]) -> Work:
+        return Work(collect=given, is_slow=bool(self._read_options(request.parameters).tile_size))
 
     def _tensor_work(self, request: Request, specs: Sequence[TensorSpec]) -> Work:
         options = self._read_options(request.parameters)
@@ -191,7 +192,11 @@ class Postprocess(Front):
 
     def _work(self, request: Request) -> Work:
         given = tokens.from_tensor(request.inputs[CANDIDATES])
-        return Work(collect=given) if given else self._tensor_work(request, self._detector.outputs[:1])
+        return (
+            self._token_work(request, given)
+            if given
+            else self._tensor_work(request, self._detector.outputs[:1])
+        )
 
     def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
         # The client is told this size, and the boxes are in pixels of the decoded one.
@@ -211,7 +216,7 @@ class Masks(Front):
     def _work(self, request: Request) -> Work:
         candidates, *sources = self._detector.outputs
         if given := tokens.from_tensor(request.inputs[sources[0].name]):
-            return Work(collect=given)
+            return self._token_work(request, given)
         work = self._tensor_work(request, sources)
         for job, rows in zip(work.jobs, request.inputs[KEPT], strict=True):
             job.tensors[KEPT] = intake.read_kept(rows, candidates.shape[0])
