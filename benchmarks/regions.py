@@ -9,6 +9,7 @@ import itertools
 import json
 import multiprocessing
 import statistics
+import sys
 import tempfile
 import threading
 import time
@@ -110,11 +111,13 @@ def classes(
     rates: dict[str, list[float]] = {kind: [] for kind in filters}
     with tempfile.TemporaryDirectory() as scratch:
         inputs = write_input(read_pictures(images), Path(scratch, "input.json"))
-        for _, (kind, parameters) in itertools.product(range(rounds), filters.items()):
-            load = Load(url, name, inputs, IN_FLIGHT, seconds, parameters)
+        # Back and forth, so that a host that speeds up favours neither.
+        for kind in itertools.islice(itertools.cycle([*filters, *reversed(filters)]), 2 * rounds):
+            load = Load(url, name, inputs, IN_FLIGHT, seconds, filters[kind])
             rates[kind].append(round(measure(load).images_per_second, 1))
+            print(kind, rates[kind][-1], file=sys.stderr, flush=True)
     medians = {f"{kind}_images_per_second": statistics.median(each) for kind, each in rates.items()}
-    print(json.dumps({"runs": rates, **medians}))
+    print(json.dumps(medians))
 
 
 def _detect(name: str, client: Client, file: bytes) -> Detections:

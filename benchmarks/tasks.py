@@ -100,7 +100,9 @@ def _rates(
             )
             for title, server in servers.items()
         }
-        turns = [{title: measure(load) for title, load in loads.items()} for _ in range(rounds)]
+        # Back and forth, so that a host that speeds up favours none.
+        orders = (list(loads)[:: -1 if number % 2 else 1] for number in range(rounds))
+        turns = [{title: measure(loads[title]) for title in order} for order in orders]
     return {title: [each[title].images_per_second for each in turns] for title in loads}
 
 
