@@ -61,6 +61,12 @@ def test_parameters_reach_the_server_and_its_refusal_is_passed_on(server, input_
         measure(load)
 
 
+def test_a_parameter_may_be_text(server, input_file):
+    load = Load(server.grpc_url, "fused", input_file, seconds=0.5, parameters={"classes": "red,grey cat"})
+    with pytest.raises(BoxwrightError, match="no label 'grey cat'"):
+        measure(load)
+
+
 def test_a_fraction_is_refused_rather_than_dropped(perf_analyzer, input_file):
     with pytest.raises(BoxwrightError, match="score_threshold"):
         driver.command_line(Load("unused", "fused", input_file, parameters={"score_threshold": 0.5}))

@@ -29,6 +29,8 @@ _ANY_SPREAD_PERCENT = 1_000_000
 _MOST_THREADS = 16
 # It holds copies of every request until the window ends. This has glibc keep that memory for the next.
 _KEEP_FREED_MEMORY = f"GLIBC_TUNABLES={allocator.TUNABLES}"
+# gRPC's own resolver asks DNS even about localhost, so on a machine with no network connections come late.
+_SYSTEM_RESOLVER = "GRPC_DNS_RESOLVER=native"
 # Version 2.60 copies those requests again after each window, which takes long with large pictures.
 _OVERHEAD_SECONDS = 60.0
 _END_OF_REPORT = "Inferences/Second vs. Client"
@@ -98,7 +100,7 @@ def split_url(url: str) -> tuple[str, str]:
 def command_line(load: Load) -> list[str]:
     interval_ms = max(1, round(1000 * load.seconds / _WINDOWS / _WINDOW_STRETCH))
     protocol, address = split_url(load.url)
-    words = ["env", _KEEP_FREED_MEMORY, find_perf_analyzer()]
+    words = ["env", _KEEP_FREED_MEMORY, _SYSTEM_RESOLVER, find_perf_analyzer()]
     words += ["-m", load.model, "-i", protocol, "-u", address, "-v"]
     words += ["--input-data", str(load.input_file.resolve()), "--concurrency-range", str(load.concurrency)]
     words += ["-p", str(interval_ms), "-r", str(_WINDOWS), "-s", str(_ANY_SPREAD_PERCENT)]
