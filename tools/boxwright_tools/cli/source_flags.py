@@ -96,7 +96,7 @@ MultiLabel = Annotated[
     bool | None,
     typer.Option(
         "--multi-label/--one-label",
-        help="Whether a box can have several labels. Default: as in the model's own post-processing.",
+        help="Whether a box can have several labels. Default: as is usual for the model's family.",
         show_default=False,
     ),
 ]

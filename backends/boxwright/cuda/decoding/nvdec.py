@@ -148,7 +148,8 @@ class GpuCodec(VideoCodec):
                 return [*held, *self._hardware.decode(packet)]
             except Exception as error:
                 self._hardware = None
-                self._fall_back(f"NVDEC cannot open a {sample.width}x{sample.height} stream ({error})")
+                cause = " ".join(str(error).split())
+                self._fall_back(f"NVDEC cannot open a {sample.width}x{sample.height} stream ({cause})")
         return [*held, *self._software.decode(packet)]
 
     def _fall_back(self, reason: str | None) -> None:
