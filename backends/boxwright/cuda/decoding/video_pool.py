@@ -15,7 +15,8 @@ _SPARE_SECONDS = 10
 _FRAMES_FREED_A_SECOND = 32
 # Closing one holds Python's lock for a tenth of a second.
 _DECODERS_CLOSED_A_SECOND = 1
-_MOST_SPARE_PIXELS = 32 * 1920 * 1080
+# A decoder of larger frames counts for more than one.
+_MOST_SPARE_DECODERS, _USUAL_PIXELS = 32, 1920 * 1080
 
 
 class SpareDecoder(Protocol):
@@ -60,7 +61,8 @@ class VideoPool:
         return self._decoders.take(kind)
 
     def keep_decoder(self, decoder: SpareDecoder) -> None:
-        if sum(each.pixel_count for each in (decoder, *self._decoders.items())) <= _MOST_SPARE_PIXELS:
+        shares = (max(1, each.pixel_count / _USUAL_PIXELS) for each in (decoder, *self._decoders.items()))
+        if sum(shares) <= _MOST_SPARE_DECODERS:
             self._decoders.put(decoder.kind, decoder)
 
     def _free_spares(self) -> None:

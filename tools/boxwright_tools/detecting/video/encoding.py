@@ -63,7 +63,8 @@ class VideoFile:
         self._encoding = self._thread.submit(self._encode, pixels, time)
 
     def close(self) -> None:
-        with self._thread, self._explained(), self._container:
+        self._thread.shutdown()  # Ctrl-C may have cut the last wait short
+        with self._explained(), self._container:
             self._wait()
             if self._stream is not None:
                 self._mux(self._stream.encode(None))

@@ -1,0 +1,26 @@
+from types import SimpleNamespace
+
+import pytest
+
+pytest.importorskip("cuda.bindings")
+
+from boxwright.cuda.decoding.spares import Spares
+from boxwright.cuda.decoding.video_pool import VideoPool
+
+
+@pytest.mark.parametrize(("size", "kept"), [((64, 64), 32), ((1080, 1920), 32), ((2160, 3840), 8)])
+def test_only_so_many_decoders_are_kept(size, kept):
+    pool = VideoPool(0)
+    for kind in range(50):
+        pool.keep_decoder(SimpleNamespace(kind=kind, pixel_count=size[0] * size[1]))
+    assert [kind for kind in range(50) if pool.take_decoder(kind)] == list(range(kept))
+
+
+def test_the_oldest_spares_go_a_few_at_a_time():
+    spares = Spares()
+    for item in "abcd":
+        spares.put("kind", item)
+    spares.drop_old(seconds=3600, most=2)
+    assert spares.items() == list("abcd")
+    spares.drop_old(seconds=-1, most=2)
+    assert [spares.take("kind") for _ in range(3)] == ["d", "c", None]
