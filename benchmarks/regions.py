@@ -5,11 +5,9 @@ python benchmarks/regions.py second-stage yolo_then_resnet yolo resnet --images 
 python benchmarks/regions.py classes yolo --images DIR
 """
 
-import itertools
 import json
 import multiprocessing
 import statistics
-import sys
 import tempfile
 import threading
 import time
@@ -22,6 +20,7 @@ from typing import Annotated, Any
 import cv2
 import numpy as np
 import typer
+from turns import rates_in_turns
 
 from boxwright import tiling
 from boxwright.cpu.select import select
@@ -32,7 +31,7 @@ from boxwright_client.class_filter import format_classes
 from boxwright_client.contract import Thresholds
 from boxwright_client.session import DEFAULT_URL
 from boxwright_tools.datasets.image_files import list_images
-from boxwright_tools.measuring.perf_analyzer import Load, measure, write_input
+from boxwright_tools.measuring.perf_analyzer import Load, write_input
 from boxwright_tools.measuring.workload import read_pictures
 
 IN_FLIGHT = 32
@@ -108,14 +107,10 @@ def classes(
     """In turns, without a filter and with one that names every class, so that the answers are the same."""
     with Client(url) as client:
         filters = {"plain": {}, "filtered": {"classes": format_classes(client.describe(name).labels)}}
-    rates: dict[str, list[float]] = {kind: [] for kind in filters}
     with tempfile.TemporaryDirectory() as scratch:
         inputs = write_input(read_pictures(images), Path(scratch, "input.json"))
-        # Back and forth, so that a host that speeds up favours neither.
-        for kind in itertools.islice(itertools.cycle([*filters, *reversed(filters)]), 2 * rounds):
-            load = Load(url, name, inputs, IN_FLIGHT, seconds, filters[kind])
-            rates[kind].append(round(measure(load).images_per_second, 1))
-            print(kind, rates[kind][-1], file=sys.stderr, flush=True)
+        loads = {kind: Load(url, name, inputs, IN_FLIGHT, seconds, each) for kind, each in filters.items()}
+        rates = rates_in_turns(loads, rounds)
     medians = {f"{kind}_images_per_second": statistics.median(each) for kind, each in rates.items()}
     print(json.dumps(medians))
 

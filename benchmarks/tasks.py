@@ -18,13 +18,14 @@ import typer
 from comparison.builds import in_own_process
 from comparison.servers import Launch, python_for, serving
 from msgspec import structs
+from turns import rates_in_turns
 
 from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, TensorSpec, read_manifest
 from boxwright_tools import repository
 from boxwright_tools.graphs import editing
 from boxwright_tools.graphs.builder import HEAD, GraphBuilder
 from boxwright_tools.measuring import sweep
-from boxwright_tools.measuring.perf_analyzer import Load, find_perf_analyzer, measure, write_input
+from boxwright_tools.measuring.perf_analyzer import Load, find_perf_analyzer, write_input
 from boxwright_tools.measuring.workload import read_pictures
 from boxwright_tools.prepared import Prepared
 
@@ -100,10 +101,7 @@ def _rates(
             )
             for title, server in servers.items()
         }
-        # Back and forth, so that a host that speeds up favours none.
-        orders = (list(loads)[:: -1 if number % 2 else 1] for number in range(rounds))
-        turns = [{title: measure(loads[title]) for title in order} for order in orders]
-    return {title: [each[title].images_per_second for each in turns] for title in loads}
+        return rates_in_turns(loads, rounds)
 
 
 def without_fields(prepared: Prepared) -> Prepared:

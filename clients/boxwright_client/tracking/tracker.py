@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from boxwright_client.contract import Thresholds
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
-from boxwright_client.tracking.assignment import cheapest_pairs
+from boxwright_client.tracking.assignment import Indices, cheapest_pairs
 from boxwright_client.tracking.motion import Motion, Table, measure
 
 # No track outlasts this long in frames that lack its object.
@@ -35,8 +35,7 @@ _UNCONFIRMED_UNSEEN_S = 0.1
 _FEWEST_PEERS = 3
 
 _ID, _CLASS, _SEEN, _DOUBT, _ODDS = range(5)
-_Indices = NDArray[np.intp]
-_NONE: _Indices = np.empty(0, np.intp)
+_NONE: Indices = np.empty(0, np.intp)
 
 
 class Tracker:
@@ -114,7 +113,7 @@ class Tracker:
         odds: Table = self._tracks[_ODDS] - self._motion.predict(seconds)
         return odds
 
-    def _match(self, odds: Table, boxes: Table, detections: Detections) -> tuple[_Indices, _Indices]:
+    def _match(self, odds: Table, boxes: Table, detections: Detections) -> tuple[Indices, Indices]:
         """The likeliest pairs of tracks and boxes, in the order of the boxes."""
         if not len(odds) or not len(detections):
             return _NONE, _NONE
@@ -125,13 +124,13 @@ class Tracker:
         is_possible = (costs < 0) & (self._tracks[_CLASS][tracks] == detections.class_ids[rows])
         return cheapest_pairs(tracks[is_possible], rows[is_possible], costs[is_possible])
 
-    def _add(self, class_ids: NDArray[np.int32]) -> _Indices:
+    def _add(self, class_ids: NDArray[np.int32]) -> Indices:
         new, first = np.zeros((_ODDS + 1, len(class_ids))), self._tracks.shape[1]
         new[_CLASS], new[_DOUBT] = class_ids, 1
         self._tracks = np.concatenate([self._tracks, new], axis=1)
         return np.arange(first, first + len(class_ids))
 
-    def _note_seen(self, tracks: _Indices, now: float) -> Table:
+    def _note_seen(self, tracks: Indices, now: float) -> Table:
         """Gives their ids."""
         table = self._tracks
         table[_SEEN][tracks], table[_ODDS][tracks] = now, _BEST_ODDS

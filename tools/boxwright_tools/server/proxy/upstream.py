@@ -76,9 +76,9 @@ class Upstream:
         while self._idle:
             if not (connection := self._idle.pop()).transport.is_closing():
                 return connection
+        loop = asyncio.get_running_loop()
         try:
-            return (await asyncio.get_running_loop().create_connection(_Connection, "127.0.0.1", self._port))[
-                1
-            ]
+            _, connection = await loop.create_connection(_Connection, "127.0.0.1", self._port)
         except OSError as error:
             raise UnreachableError from error
+        return connection
