@@ -248,6 +248,20 @@ def test_the_page_asks_for_the_key_and_keeps_it_out_of_the_code(page, web_server
         expect(page.get_by_role("alert")).to_contain_text("too large")
 
 
+def test_a_late_answer_leaves_a_newer_notice_standing(page, web_server):
+    with running_gateway(web_server.grpc_url, max_body_bytes=10_000) as gateway:
+        visit(page, gateway, "masks")
+        held = []
+        page.route(lambda url: "format=jpeg" in url, lambda route: held.append(route))
+        with page.expect_request(lambda request: "format=jpeg" in request.url):
+            page.set_input_files("#file", {"name": "blobs.png", "mimeType": "", "buffer": photo()})
+        page.set_input_files("#file", {"name": "large.png", "mimeType": "", "buffer": bytes(10_001)})
+        expect(page.get_by_role("alert")).to_contain_text("too large")
+        held.pop().continue_()
+        settle(page)
+        assert page.locator("#problem-title").text_content() == "That file is too large"
+
+
 def test_the_webcam_runs_until_stopped(page, gateway):
     visit(page, gateway, "masks")
     page.get_by_role("button", name="Webcam").click()

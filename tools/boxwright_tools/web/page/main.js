@@ -25,6 +25,7 @@ const request = latest(detect, (busy) => {
 async function detect(signal, isOutdated) {
   const model = models.chosen();
   if (!model) return;
+  const clearProblem = problem.clearLater();
   try {
     const frame = camera.isOn() && (await camera.frame());
     const subject = frame ? await pictures.load(frame) : picture;
@@ -35,7 +36,7 @@ async function detect(signal, isOutdated) {
     Object.assign(found, { task: model.task, limit: { ...setup.defaults, ...parameters }.max_detections });
     const present = () => {
       signal.throwIfAborted();
-      problem.clear();
+      clearProblem();
       show(subject, found);
     };
     if (pictures.fits(subject, found)) present();

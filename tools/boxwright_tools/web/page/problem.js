@@ -14,6 +14,7 @@ const TITLES = {
 };
 
 let retry, timer;
+let notices = 0;
 
 export function onRetry(callback) {
   retry = callback;
@@ -27,6 +28,7 @@ export function onRetry(callback) {
 
 // `passing` is for what may mend by itself, and is tried again until it has.
 export function show(title, cause, { retriable = false, passing = false, locked = false } = {}) {
+  notices += 1;
   clearTimeout(timer);
   if (passing) timer = setTimeout(retry, RETRY_MS);
   byId("problem").hidden = false;
@@ -50,6 +52,12 @@ export function showError(error) {
   }
   const passing = [UNREACHABLE, 404, 503].includes(status);
   show(TITLES[status] ?? "The request failed", message, { retriable: status >= 500, passing });
+}
+
+// Gives a function that clears the present notice, but none that comes after it.
+export function clearLater() {
+  const seen = notices;
+  return () => notices === seen && clear();
 }
 
 export function clear() {
