@@ -18,9 +18,13 @@ from boxwright.manifest import read_manifest
 from boxwright.runner.event_loop import EventLoop
 from boxwright_client.errors import BoxwrightError
 
-# nvJPEG has two streams for each JPEG engine. With CUDA's usual 8 queues, they share one with the network,
-# and each then waits for the other.
-_CUDA_QUEUES = "32"
+_CUDA_QUEUES = {
+    # nvJPEG has two streams for each JPEG engine. With CUDA's usual 8 queues, they share one with the
+    # network, and each then waits for the other.
+    "CUDA_DEVICE_MAX_CONNECTIONS": "32",
+    # Copy queues would follow that number, and make a context four times as slow to open.
+    "CUDA_DEVICE_MAX_COPY_CONNECTIONS": "4",
+}
 # Lets requests under way finish, as when SIGTERM has gone to all of Triton's processes.
 _TERMINATION_DELAY_S = 2
 
@@ -29,7 +33,8 @@ def main() -> None:
     model, folder, device, server_pid, listener = sys.argv[1:]
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches Triton too, which ends its fronts in turn
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_TERMINATION_DELAY_S))
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", _CUDA_QUEUES)
+    for variable, count in _CUDA_QUEUES.items():
+        os.environ.setdefault(variable, count)
     triton = psutil.Process(int(server_pid))
     loop = EventLoop(socket.socket(fileno=int(listener)))
     threading.Thread(target=_load, args=(loop, model, Path(folder), int(device)), daemon=True).start()
