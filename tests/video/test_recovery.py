@@ -11,6 +11,7 @@ import pytest
 
 from boxwright.manifest import Serving
 from boxwright_client import Client
+from boxwright_tools.measuring.server_metrics import gpu_memory_mib_of
 from boxwright_tools.repository import publish
 from tests.support.graphs import blob_detector
 from tests.support.processes import is_gone, runners_of
@@ -22,6 +23,7 @@ from tests.video.test_files import FORMS
 from tests.video.watching import assert_rising, metric, watching
 
 LONGEST_COST_S = 15
+DEVICES = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 def numbers(frames):
@@ -41,8 +43,8 @@ def test_a_file_carries_on_where_its_decoder_was_freed(video_server, grpc_client
 
 
 @contextmanager
-def own_server(repo, layout):
-    model = blob_detector(serving=Serving(layout=layout, max_batch=8))
+def own_server(repo, layout, device):
+    model = blob_detector(serving=Serving(layout=layout, device=device, max_batch=8))
     with serving(repo, {"blobs": model}) as server, Client(server.grpc_url) as client:
 
         def rebuild():
@@ -63,12 +65,13 @@ def own_server(repo, layout):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("layout", ["fused", "ensemble"])
-def test_a_files_run_completes_through_each_fault(tmp_path, layout):
+def test_a_files_run_completes_through_each_fault(tmp_path, layout, device):
     path = loop_clip(write_clip(tmp_path / "short.mp4", 400, b_frames=3, group=50), tmp_path / "long.mp4", 5)
     frames = []
     with (
-        own_server(tmp_path / "repo", layout) as (_, client, faults),
+        own_server(tmp_path / "repo", layout, device) as (_, client, faults),
         client.detect_video("blobs", path) as run,
     ):
         for fault in faults.values():
@@ -80,10 +83,11 @@ def test_a_files_run_completes_through_each_fault(tmp_path, layout):
 
 
 @pytest.mark.slow
-def test_each_fault_costs_a_live_stream_little(tmp_path):
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_fault_costs_a_live_stream_little(tmp_path, device):
     """The cost is the longest wait for a frame or, for a camera's own fault, the wait once it is back."""
     with (
-        own_server(tmp_path / "repo", "ensemble") as (_, client, faults),
+        own_server(tmp_path / "repo", "ensemble", device) as (_, client, faults),
         cameras.relay(tmp_path) as camera_of,
         camera_of("rtsp") as camera,
         watching(client, "blobs", {"door": camera.url}, track=True) as seen,
@@ -125,17 +129,19 @@ def test_each_fault_costs_a_live_stream_little(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_memory_is_flat_over_100_000_frames(tmp_path):
+@pytest.mark.parametrize("device", DEVICES)
+def test_memory_is_flat_over_100_000_frames(tmp_path, device):
     path = loop_clip(
         write_clip(tmp_path / "short.mp4", 400, b_frames=3, group=50), tmp_path / "long.mp4", 250
     )
     used = {}
-    with own_server(tmp_path / "repo", "fused") as (server, client, _):
+    with own_server(tmp_path / "repo", "fused", device) as (server, client, _):
         triton = psutil.Process(server.pid)
         processes = [psutil.Process(), triton, *triton.children(recursive=True)]
         for frame in client.detect_video("blobs", path, track=True):
             if frame.index in (20_000, 99_000):
                 used[frame.index] = [process.memory_info().rss / 2**20 for process in processes]
+                used[frame.index].append(gpu_memory_mib_of({process.pid for process in processes}))
     growth = [round(late - early, 1) for early, late in zip(*used.values(), strict=True)]
     print(growth)
     assert frame.index == 99_999
