@@ -13,7 +13,8 @@ from boxwright.runner.messages import Lost, Outcome, Result
 # An ensemble's steps cannot tell whether masks are wanted, so those of requests for boxes alone pile up.
 # Whoever wants them asks straight after the boxes, so dropping the oldest starves nobody.
 MOST_MASK_BYTES = 128 << 20
-_BYTES_A_RESULT = 500
+# Far more than are ever in flight. It bounds those whose masks are smaller than their bookkeeping.
+MOST_LEFT_BEHIND = 16_384
 _UNKNOWN = Lost("unknown")
 
 Reply = Callable[[list[Outcome]], None]
@@ -78,8 +79,10 @@ class Results:
         if not collector.keep:
             return [self._drop(token) for token in collector.tokens]
         outcomes = [self._without_masks(token) for token in collector.tokens]
-        while self._left_bytes > MOST_MASK_BYTES and len(self._left_behind) > len(outcomes):
-            self._drop(next(iter(self._left_behind)))
+        while len(left := self._left_behind) > len(outcomes) and (
+            self._left_bytes > MOST_MASK_BYTES or len(left) > MOST_LEFT_BEHIND
+        ):
+            self._drop(next(iter(left)))
         return outcomes
 
     def _without_masks(self, token: bytes) -> Outcome:
@@ -87,9 +90,7 @@ class Results:
         if not isinstance(outcome, Result) or outcome.masks is None:
             return outcome
         if token not in self._left_behind:
-            self._left_behind[token] = nbytes = (
-                _BYTES_A_RESULT + len(outcome.kept) + sum(map(len, outcome.masks))
-            )
+            self._left_behind[token] = nbytes = len(outcome.kept) + sum(map(len, outcome.masks))
             self._left_bytes += nbytes
         return replace(outcome, masks=None)
 

@@ -1,5 +1,7 @@
 """What a runner holds for the steps that have yet to come."""
 
+import pytest
+
 from boxwright.geometry import Placement
 from boxwright.runner import result_store
 from boxwright.runner.messages import Lost, Result
@@ -32,8 +34,9 @@ def test_a_collector_is_answered_once_by_its_last_job_however_long_the_first_has
     assert len(results) == 0
 
 
-def test_masks_that_nobody_wants_make_way_for_those_that_are_wanted(monkeypatch):
-    monkeypatch.setattr(result_store, "MOST_MASK_BYTES", 35_000)
+@pytest.mark.parametrize("limit", [("MOST_MASK_BYTES", 35_000), ("MOST_LEFT_BEHIND", 3)])
+def test_masks_that_nobody_wants_make_way_for_those_that_are_wanted(monkeypatch, limit):
+    monkeypatch.setattr(result_store, *limit)
     results = Results(lease_seconds=600)
     finished(results, b"on its way to postprocess")
     for token in (b"%d" % number for number in range(100)):
