@@ -4,10 +4,10 @@ import socket
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
 
 from boxwright.pictures import Picture
 from boxwright.runner import messages, sockets
+from boxwright.runner.channel import Channel
 from boxwright.runner.messages import AskStatus, Call, Job, Lost, Outcome, Status, VideoAnswer, VideoCall
 from boxwright.runner.picture_memory import PictureWriter
 from boxwright.runner.vigil import Vigil
@@ -20,7 +20,7 @@ _MOST_QUEUED_BYTES = 64 << 20
 _RESTARTING = "this model's runner is starting again; try again in a few seconds"
 
 
-def open_connection(address: str, files: Sequence[int] = ()) -> Connection | None:
+def open_connection(address: str, files: Sequence[int] = ()) -> Channel | None:
     """`files` has the picture memory of a front that sends pictures."""
     link = sockets.connect(address)
     if link is None:
@@ -30,7 +30,7 @@ def open_connection(address: str, files: Sequence[int] = ()) -> Connection | Non
             socket.send_fds(link, [b"\0"], files)
         except OSError:
             return None
-        return Connection(link.detach())
+        return Channel(link)
 
 
 class RunnerConnection:
@@ -41,7 +41,7 @@ class RunnerConnection:
         self._address = address
         self._polls, self._vigil = polls, Vigil()
         self._sends_pictures = sends_pictures
-        self._connection: Connection | None = None
+        self._connection: Channel | None = None
         self._memory: PictureWriter | None = None
 
     def call(
@@ -69,7 +69,7 @@ class RunnerConnection:
         while self._memory and (tokens := self._memory.oldest_beyond(most_pictures, _MOST_QUEUED_BYTES)):
             self.call([], collect=tokens, keep=True)
 
-    def connect(self) -> Connection:
+    def connect(self) -> Channel:
         if self._connection:
             return self._connection
         # Always new: a runner that is cut off may still be reading the old, or clearing its flags.
@@ -90,19 +90,19 @@ class RunnerConnection:
                 resource.close()
         self._connection = self._memory = None
 
-    def _send(self, call: Call, pictures: Sequence[Picture]) -> Connection:
+    def _send(self, call: Call, pictures: Sequence[Picture]) -> Channel:
         connection = self.connect()
         if pictures and self._memory:
             self._memory.write(call.jobs, pictures)
-        connection.send_bytes(messages.encode(call))
+        connection.send(messages.encode(call))
         return connection
 
-    def _receive(self, connection: Connection, count: int) -> list[Outcome]:
+    def _receive(self, connection: Channel, count: int) -> list[Outcome]:
         if self._polls and count == 1:
             self._vigil.begin()
         while self._vigil.is_on() and not connection.poll():
             pass
-        outcomes: list[Outcome] = messages.decode_outcomes(connection.recv_bytes())
+        outcomes: list[Outcome] = messages.decode_outcomes(connection.receive())
         self._vigil.end()
         return outcomes
 
@@ -113,7 +113,7 @@ class VideoConnection:
     def __init__(self, address: str, on_answer: Callable[[VideoAnswer], None]) -> None:
         self._address, self._on_answer = address, on_answer
         self._lock = threading.Lock()
-        self._connection: Connection | None = None
+        self._connection: Channel | None = None
         self._unanswered: set[int] = set()
         self._reader: threading.Thread | None = None
 
@@ -125,7 +125,7 @@ class VideoConnection:
             self._give_up()
         else:
             with suppress(OSError):  # then the reader finds it closed too
-                connection.send_bytes(messages.encode(call))
+                connection.send(messages.encode(call))
 
     def close(self) -> None:
         if connection := self._connection:
@@ -133,19 +133,19 @@ class VideoConnection:
         if self._reader:
             self._reader.join()
 
-    def _connect(self) -> Connection | None:
+    def _connect(self) -> Channel | None:
         if (connection := open_connection(self._address)) and _is_serving(connection):
             self._connection = connection
             self._reader = threading.Thread(target=self._read, args=(connection,), daemon=True)
             self._reader.start()
         return self._connection
 
-    def _read(self, connection: Connection) -> None:
+    def _read(self, connection: Channel) -> None:
         """The connection closes with its last reference, since the other thread may be sending."""
         try:
             with suppress(EOFError, OSError):
                 while True:
-                    for answer in messages.decode_video_answers(connection.recv_bytes()):
+                    for answer in messages.decode_video_answers(connection.receive()):
                         self._on_answer(answer)
                         self._unanswered.discard(answer.number)
         finally:
@@ -158,12 +158,12 @@ class VideoConnection:
             self._on_answer(VideoAnswer(number, failure=Lost("unknown")))
 
 
-def _is_serving(connection: Connection) -> bool:
+def _is_serving(connection: Channel) -> bool:
     try:
-        connection.send_bytes(messages.encode(AskStatus(take_usage=False)))
+        connection.send(messages.encode(AskStatus(take_usage=False)))
         if not connection.poll(_FIRST_ANSWER_S):
             return False
-        status: Status = messages.decode_status(connection.recv_bytes())
+        status: Status = messages.decode_status(connection.receive())
     except (EOFError, OSError):
         return False
     return status.phase in ("serving", "loaded")

@@ -8,11 +8,11 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from boxwright.runner import messages, sockets
 from boxwright.runner.batcher import Task
+from boxwright.runner.channel import Channel
 from boxwright.runner.messages import AskStatus, Call, Outcome, Phase, Status, VideoAnswer, VideoCall
 from boxwright.runner.picture_memory import PictureReader
 from boxwright.usage import Usage
@@ -41,11 +41,11 @@ class _Front:
         self.memory = PictureReader(files[0]) if files else None
         for file in files:
             os.close(file)
-        self.connection = Connection(link.detach())
+        self.connection = Channel(link)
 
     def reply(self, message: list[Outcome] | list[VideoAnswer] | Status) -> None:
         try:
-            self.connection.send_bytes(messages.encode(message))
+            self.connection.send(messages.encode(message))
         except OSError:
             sockets.shut_down(self.connection.fileno())
 
@@ -118,7 +118,7 @@ class EventLoop:
 
     def _read(self, front: _Front) -> None:
         try:
-            request = messages.decode_request(front.connection.recv_bytes())
+            request = messages.decode_request(front.connection.receive())
         except (EOFError, OSError):
             self._selector.unregister(front.connection)
             self._fronts -= 1

@@ -10,13 +10,13 @@ import sysconfig
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
 
 from boxwright.manifest import MANIFEST_FILE
 from boxwright.runner import messages, sockets
+from boxwright.runner.channel import Channel
 from boxwright.runner.connection import open_connection
 from boxwright.runner.messages import AskStatus, Status
 from boxwright.usage import Usage
@@ -52,7 +52,7 @@ class Watchdog:
         self._address, self._model, self._folders = address, model, folders
         self._arguments = [str(device), str(server_pid)]
         self._max_batch_seconds = max_batch_seconds
-        self._connection: Connection | None = None
+        self._connection: Channel | None = None
         self._child: subprocess.Popen[bytes] | None = None  # if this front started it
         self._asked_at: float | None = None
         self._process: psutil.Process | None = None
@@ -113,14 +113,14 @@ class Watchdog:
         with suppress(psutil.NoSuchProcess):
             self._process = psutil.Process(self._child.pid)
 
-    def _ask(self, connection: Connection, take_usage: bool) -> Status | None:
+    def _ask(self, connection: Channel, take_usage: bool) -> Status | None:
         if self._asked_at is None:
-            connection.send_bytes(messages.encode(AskStatus(take_usage)))
+            connection.send(messages.encode(AskStatus(take_usage)))
             self._asked_at = time.monotonic()
         if not connection.poll(_POLL_S):
             return None
         self._asked_at = None
-        status: Status = messages.decode_status(connection.recv_bytes())
+        status: Status = messages.decode_status(connection.receive())
         return status
 
     def _note(self, status: Status) -> None:
