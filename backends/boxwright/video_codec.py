@@ -12,7 +12,7 @@ import av
 from boxwright.manifest import Limits
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
-from boxwright_client.video.decoding import Packet, RgbConverter, open_software_codec
+from boxwright_client.video.decoding import RawPacket, RgbConverter, open_software_codec
 from boxwright_client.video.protocol import VideoParameters
 
 # 8K. A decoder holds up to 16 frames, so the limit for pictures is too generous.
@@ -28,7 +28,7 @@ class VideoCodec(ABC):
     has_fallen_back = False  # from NVDEC to software
 
     @abstractmethod
-    def decode(self, packet: "Packet | None", /) -> Sequence[Any]:
+    def decode(self, packet: RawPacket | None, /) -> Sequence[Any]:
         """As the client's `Codec`. It raises `RefusalError` for frames past the pixel limit."""
 
     @abstractmethod
@@ -46,9 +46,9 @@ class SoftwareCodec(VideoCodec):
         self._converter = RgbConverter()
         self._has_decoded = False
 
-    def decode(self, packet: "Packet | None", /) -> Sequence[av.VideoFrame]:
+    def decode(self, packet: RawPacket | None, /) -> Sequence[av.VideoFrame]:
         try:
-            frames: list[av.VideoFrame] = self.context.decode(packet)
+            frames: list[av.VideoFrame] = self.context.decode(packet.to_av() if packet else None)
         except av.FFmpegError as error:
             self._check_size(self.context.width, self.context.height)
             # So the guard shows itself in the decoders that keep no size when it stops them.

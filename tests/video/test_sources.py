@@ -46,7 +46,7 @@ def test_a_cameras_clock_may_jump(jump):
 
 def test_history_starts_at_the_newest_key_frame_that_has_been_reported():
     def times(parts):
-        return [[packet.timestamp for packet in part] for part in parts]
+        return [[packet.pts for packet in part] for part in parts]
 
     # An open group: frames 3 and 4 come after key frame 5, and need the group before.
     packets = [RawPacket(b"x", time, time in (0, 5)) for time in (0, 2, 1, 5, 3, 4, 7, 6)]

@@ -25,18 +25,28 @@ class UndecodableError(Exception):
 
 
 class RawPacket(NamedTuple):
-    """As the protocol carries it. No data stands for a packet that is known to be damaged."""
+    """As the protocol carries it. No data stands for a packet that is known to be damaged.
+
+    It has `Packet`'s names. Making and freeing one of those passes Python's lock on, which a runner avoids.
+    """
 
     data: bytes
-    timestamp: int
-    is_key: bool
+    pts: int
+    is_keyframe: bool
+
+    @property
+    def size(self) -> int:
+        return len(self.data)
 
     def to_av(self) -> Packet:
         # Copied into FFmpeg's own buffer, which has the padding that its decoders read into.
         packet: Packet = av.Packet(len(self.data))
         packet.update(self.data)
-        packet.pts, packet.is_keyframe = self.timestamp, self.is_key
+        packet.pts, packet.is_keyframe = self.pts, self.is_keyframe
         return packet
+
+
+_AnyPacket: TypeAlias = "Packet | RawPacket"
 
 
 class Decoded(NamedTuple):
@@ -46,7 +56,7 @@ class Decoded(NamedTuple):
 
 
 class Codec(Protocol):
-    def decode(self, packet: "Packet | None", /) -> Sequence[Any]:
+    def decode(self, packet: Any, /) -> Sequence[Any]:
         """Frames in display order, each with `pts` and `is_corrupt`. None asks for those that it holds."""
 
 
@@ -59,13 +69,14 @@ class PacketDecoder:
     """A damaged packet costs its frame, and those that are decoded after it, up to the next key frame."""
 
     def __init__(self, codec: Codec) -> None:
+        """It must be given the kind of packet that `codec` takes."""
         self._codec = codec
         self._place = _Place(0, 0)
         self._key_timestamp = 0
         self._held: dict[int, _Place] = {}  # by timestamp
         self._first_damaged = {0: 0}  # by group; what comes before any key frame cannot be decoded
 
-    def decode(self, packet: Packet) -> Iterator[Decoded]:
+    def decode(self, packet: _AnyPacket) -> Iterator[Decoded]:
         timestamp = packet.pts or 0
         self._place = place = _Place(self._place.group + packet.is_keyframe, self._place.number + 1)
         if packet.is_keyframe:
@@ -81,7 +92,7 @@ class PacketDecoder:
         if len(self._held) > _MOST_HELD or not place.group:
             yield from self._give_up([min(self._held)])
 
-    def decode_all(self, packets: Iterable[Packet], are_last: bool) -> Iterator[Decoded]:
+    def decode_all(self, packets: Iterable[_AnyPacket], are_last: bool) -> Iterator[Decoded]:
         for packet in packets:
             yield from self.decode(packet)
         if are_last:
@@ -91,7 +102,7 @@ class PacketDecoder:
         yield from self._account_for((self._frames(None) or ()) if self._place.group else ())
         yield from self._give_up(sorted(self._held))
 
-    def _frames(self, packet: "Packet | None") -> Sequence[Any] | None:
+    def _frames(self, packet: "_AnyPacket | None") -> Sequence[Any] | None:
         try:
             return self._codec.decode(packet)
         except (av.FFmpegError, UndecodableError):

@@ -22,13 +22,13 @@ class History:
         self.reported = max([self.reported, *frame_times])
         groups = self._groups
         for packet in packets:
-            if packet.is_key:
+            if packet.is_keyframe:
                 groups.append([])
                 self.is_whole = True
             if groups:
                 groups[-1].append(packet)
                 self._bytes += len(packet.data)
-        while len(groups) > 1 and groups[1][0].timestamp <= self.reported:
+        while len(groups) > 1 and groups[1][0].pts <= self.reported:
             self._bytes -= sum(len(packet.data) for packet in groups.popleft())
         if self._bytes > _MOST_BYTES:
             groups.clear()
@@ -37,5 +37,5 @@ class History:
     def split(self) -> tuple[list[RawPacket], list[RawPacket]]:
         """Those that need only be decoded, and the rest, whose frames the decoder may have been holding."""
         packets = [packet for group in self._groups for packet in group]
-        done = list(takewhile(lambda packet: packet.timestamp <= self.reported, packets))
+        done = list(takewhile(lambda packet: packet.pts <= self.reported, packets))
         return done, packets[len(done) :]

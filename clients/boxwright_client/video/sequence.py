@@ -58,8 +58,8 @@ class PacketSequence:
         request.raw_input_contents.extend(
             [
                 b"".join([part for each in packets for part in (_LENGTH.pack(len(each.data)), each.data)]),
-                struct.pack(f"<{count}q", *[each.timestamp for each in packets]),
-                bytes([each.is_key for each in packets]),
+                struct.pack(f"<{count}q", *[each.pts for each in packets]),
+                bytes([each.is_keyframe for each in packets]),
             ]
         )
         for name in self._outputs:

@@ -1,5 +1,6 @@
 """Decodes a video stream with NVDEC, through PyNvVideoCodec. What NVDEC cannot take goes to software."""
 
+import ctypes
 import re
 from collections.abc import Hashable, Sequence
 from functools import cache
@@ -13,7 +14,7 @@ from boxwright.manifest import Limits
 from boxwright.pictures import DeviceFrame, Picture
 from boxwright.video_codec import SoftwareCodec, VideoCodec, say_why_in_software
 from boxwright_client.errors import BoxwrightError
-from boxwright_client.video.decoding import Packet, UndecodableError
+from boxwright_client.video.decoding import RawPacket, UndecodableError
 from boxwright_client.video.protocol import VideoParameters
 
 # VP9 and AV1 may change size at any frame, which NVDEC would hide by scaling. These say so in such a unit.
@@ -59,6 +60,10 @@ class _Frame(NamedTuple):
 _pool_of = cache(VideoPool)
 
 
+def _address_of(data: bytes) -> int:
+    return ctypes.c_size_t.from_buffer(ctypes.c_char_p(data)).value
+
+
 def import_library() -> Any:
     try:
         import PyNvVideoCodec
@@ -94,7 +99,7 @@ class GpuCodec(VideoCodec):
         elif load_library() is None:
             self._fall_back(None)
 
-    def decode(self, packet: "Packet | None", /) -> Sequence[Any]:
+    def decode(self, packet: RawPacket | None, /) -> Sequence[Any]:
         if self.has_fallen_back:
             return self._software.decode(packet)
         if packet is not None and packet.is_keyframe and self._needs_new_decoder(packet):
@@ -117,15 +122,15 @@ class GpuCodec(VideoCodec):
         hardware, self._hardware = self._hardware, None
         return hardware.retire() if hardware else []
 
-    def _needs_new_decoder(self, packet: Packet) -> bool:
-        codec, data = self._parameters.codec, bytes(packet)
+    def _needs_new_decoder(self, packet: RawPacket) -> bool:
+        codec, data = self._parameters.codec, packet.data
         first_slice = _FIRST_SLICE[codec].search(data)
         if not (units := _SEQUENCE_PARAMETERS[codec].findall(data[: first_slice and first_slice.end()])):
             return False
         earlier, self._sequence_parameters = self._sequence_parameters, units[-1]
         return self._hardware is None or earlier != units[-1] or self._hardware.is_worn(packet)
 
-    def _start_again(self, packet: Packet) -> Sequence[Any]:
+    def _start_again(self, packet: RawPacket) -> Sequence[Any]:
         probe = SoftwareCodec(self._parameters, self._limits)
         try:
             (sample, *_) = [*probe.decode(packet), *probe.decode(None)]
@@ -144,7 +149,7 @@ class GpuCodec(VideoCodec):
             kind = _Kind(self._parameters.codec, self._sequence_parameters, shown, at_once)
             try:
                 self._hardware = _pool_of(self._gpu_index).take_decoder(kind) or _Nvdec(kind, self._gpu_index)
-                self._hardware.start_at(packet.pts or 0)
+                self._hardware.start_at(packet.pts)
                 return [*held, *self._hardware.decode(packet)]
             except Exception as error:
                 self._hardware = None
@@ -186,20 +191,20 @@ class _Nvdec:
         self._stream.activate()
         self._origin = timestamp - (self._latest_tick + _TICKS_BETWEEN_VIDEOS) * _MICROSECONDS_A_TICK
 
-    def is_worn(self, packet: Packet) -> bool:
+    def is_worn(self, packet: RawPacket) -> bool:
         return not 0 <= self._tick(packet) < _TICKS_BEFORE_REOPENING
 
-    def decode(self, packet: "Packet | None") -> list[_Frame]:
+    def decode(self, packet: RawPacket | None) -> list[_Frame]:
         data = self._library.PacketData()
         data.bsl_data = data.bsl = 0
         if packet is not None:
             tick = self._tick(packet) % (2 * _TICKS_BEFORE_REOPENING - _MOST_HELD)
             while tick in self._timestamps:
                 tick += 1
-            self._timestamps[tick], self._latest_tick = packet.pts or 0, max(tick, self._latest_tick)
+            self._timestamps[tick], self._latest_tick = packet.pts, max(tick, self._latest_tick)
             if len(self._timestamps) > _MOST_HELD:
                 del self._timestamps[next(iter(self._timestamps))]
-            data.bsl_data, data.bsl, data.pts = packet.buffer_ptr, packet.size, tick
+            data.bsl_data, data.bsl, data.pts = _address_of(packet.data), packet.size, tick
             if self._flag is not None:
                 data.decode_flag = self._flag
         try:
@@ -219,8 +224,8 @@ class _Nvdec:
             self._pool.keep_decoder(self)
         return held
 
-    def _tick(self, packet: Packet) -> int:
-        return ((packet.pts or 0) - self._origin) // _MICROSECONDS_A_TICK
+    def _tick(self, packet: RawPacket) -> int:
+        return (packet.pts - self._origin) // _MICROSECONDS_A_TICK
 
     def _keep(self, decoded: Any) -> _Frame:
         """The decoder writes its next frames over these."""
