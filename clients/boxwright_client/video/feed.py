@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import NamedTuple
 
 from boxwright_client.errors import (
@@ -36,6 +36,7 @@ _LONGEST_PAUSE_S = 3.0
 _FILE_ANSWER_S = 1.0
 _LIVE_ANSWER_S = 0.2
 _UNREAD_DELIVERIES = 2
+_LONGEST_DEMUXING_S = 0.005
 
 
 class Settings(NamedTuple):
@@ -67,6 +68,7 @@ class Feed:
         self._timeline, self._numbering = Timeline(), numbering
         self._stopped = threading.Event()
         self._room = threading.Semaphore(_UNREAD_DELIVERIES)
+        self._demuxing = threading.Lock()
         self._link: Link | None = None
         self._backlog: Backlog | None = None
         self._has_opened = False
@@ -77,6 +79,11 @@ class Feed:
 
     def note_read(self) -> None:
         self._room.release()
+
+    def give_way(self) -> None:
+        """Demuxing asks for Python's lock several times a packet, so beside it the caller only slows both."""
+        if self._demuxing.acquire(timeout=_LONGEST_DEMUXING_S):
+            self._demuxing.release()
 
     def stop(self) -> None:
         """It does not wait: FFmpeg cannot be interrupted, so a silent camera is let go at its timeout."""
@@ -142,12 +149,14 @@ class Feed:
         packets, failure, is_last = demuxer.packets(), None, False
         sent_at: deque[float] = deque()
         with closing(self._open_link(demuxer)) as link:
+            only_demuxes = self.source.kind == "file" and isinstance(link, ServerDecoding)
             while sent_at or not is_last:
                 while not is_last and len(sent_at) < link.most_runs:
-                    run, failure = _next_run(packets, self._run_frames)
-                    is_last = run.is_last
-                    sent_at.append(time.monotonic())
-                    link.send(run)
+                    with self._demuxing if only_demuxes else nullcontext():
+                        run, failure = _next_run(packets, self._run_frames)
+                        is_last = run.is_last
+                        sent_at.append(time.monotonic())
+                        link.send(run)
                 seen = link.receive()
                 self._size_runs(link, time.monotonic() - sent_at.popleft() < _FILE_ANSWER_S)
                 self._emit(self._numbered(seen))

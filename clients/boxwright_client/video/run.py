@@ -92,6 +92,7 @@ class VideoRun(Iterator[VideoFrame]):
                     self._events.extend((feed, event) for event in events)
         while self._events:
             feed, event = self._events.popleft()
+            feed.give_way()
             if self._feeds.get(feed.name) is feed and (frame := self._apply(feed, event)):
                 return frame
         return None
