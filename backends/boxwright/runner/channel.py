@@ -1,7 +1,7 @@
 """Whole messages over a socket.
 
 `multiprocessing.connection` reads a large one in pieces, and waits for Python's lock after each. Beside a
-hundred decoders' threads, that left a runner's loop no time for anything else.
+hundred decoders' threads, that leaves a runner's loop no time for anything else.
 """
 
 import select
