@@ -30,7 +30,7 @@ def open_workspace(manifest: Manifest, folder: Path, gpu_index: int = 0) -> Work
 
 def open_video_codec(manifest: Manifest, gpu_index: int, parameters: VideoParameters) -> "VideoCodec":
     if manifest.serving.device == "gpu":
-        from boxwright.cuda.decoding.nvdec import GpuCodec
+        from boxwright.cuda.decoding.gpu_codec import GpuCodec
 
         return GpuCodec(parameters, manifest.serving.limits, gpu_index)
     from boxwright.video_codec import SoftwareCodec, say_why_in_software

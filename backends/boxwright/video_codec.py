@@ -28,6 +28,10 @@ class VideoCodec(ABC):
     has_fallen_back = False  # from NVDEC to software
 
     @abstractmethod
+    def expect(self, packets: Sequence[RawPacket]) -> None:
+        """Those that `decode` is about to be given."""
+
+    @abstractmethod
     def decode(self, packet: RawPacket | None, /) -> Sequence[Any]:
         """As the client's `Codec`. It raises `RefusalError` for frames past the pixel limit."""
 
@@ -45,6 +49,9 @@ class SoftwareCodec(VideoCodec):
         self.context = open_software_codec(parameters, _GUARD_FACTOR * self._most_pixels + _GUARD_MARGIN)
         self._converter = RgbConverter()
         self._has_decoded = False
+
+    def expect(self, packets: Sequence[RawPacket]) -> None:
+        """FFmpeg takes one at a time."""
 
     def decode(self, packet: RawPacket | None, /) -> Sequence[av.VideoFrame]:
         try:

@@ -1,11 +1,12 @@
 """PyNvVideoCodec for the emulated GPU. It checks our use of memory and time, and proves nothing of NVDEC.
 
 As in that library's source, frames come late, keep the first frame's size, have 32-bit timestamps, and are
-overwritten by the next call.
+overwritten by the next call. Only a call's first picture gets its timestamp.
 """
 
 import ctypes
 from collections import deque
+from contextlib import suppress
 from types import SimpleNamespace
 
 import av
@@ -15,6 +16,7 @@ from boxwright.cuda.driver import call, cu
 from boxwright.cuda.memory import DeviceArray
 
 _DELAY = 4
+_DELIMITERS_BYTES = 12
 
 
 def semi_planar(frame):
@@ -35,14 +37,20 @@ class _Decoder:
         self._held, self._surfaces, self._size = deque(), [], None
 
     def Decode(self, data):
-        packet = av.Packet(ctypes.string_at(data.bsl_data, data.bsl)) if data.bsl else None
-        if packet:
-            packet.pts = ctypes.c_int32(data.pts).value
-        self._held += self._context.decode(packet)
-        if not packet:
+        for place, packet in enumerate(self._pictures(data)):
+            packet.pts = -1 if place else ctypes.c_int32(data.pts).value
+            with suppress(av.FFmpegError):
+                self._held += self._context.decode(packet)
+        if not data.bsl:
+            self._held += self._context.decode(None)
             self._context.flush_buffers()
-        ready = len(self._held) - (self._delay if packet else 0)
+        ready = len(self._held) - (self._delay if data.bsl else 0)
         return [self._show(self._held.popleft(), place) for place in range(ready)]
+
+    def _pictures(self, data):
+        parser = av.CodecContext.create(self._context.name, "r")
+        parts = [*parser.parse(ctypes.string_at(data.bsl_data, data.bsl)), *parser.parse(None)]
+        return [av.Packet(bytes(part)) for part in parts if part.size > _DELIMITERS_BYTES]
 
     def _show(self, frame, place):
         self._size = self._size or (frame.width, frame.height)
@@ -60,6 +68,5 @@ LIBRARY = SimpleNamespace(
     CreateDecoder=_Decoder,
     PacketData=SimpleNamespace,
     DisplayDecodeLatencyType=SimpleNamespace(NATIVE=_DELAY, LOW=0),
-    VideoPacketFlag=SimpleNamespace(ENDOFPICTURE=8),
     cudaVideoCodec=SimpleNamespace(H264="h264", HEVC="hevc"),
 )

@@ -19,7 +19,7 @@ from boxwright.video_codec import say_why_in_software
 from boxwright.workspace import Region
 from boxwright_client.contract import Thresholds
 from boxwright_client.video.decoding import RgbConverter
-from boxwright_client.video.protocol import MICROSECONDS, VideoParameters
+from boxwright_client.video.protocol import MICROSECONDS, Fate, VideoParameters
 from tests.support.graphs import blob_detector
 from tests.video.clips import frames_of, numbered, packets_of, run_of, write_clip
 
@@ -164,6 +164,82 @@ def test_the_next_video_of_its_kind_gets_the_same_decoder(hardware, monkeypatch,
         decoder.close()
     assert len(opened) == 2
     assert len(videos[0]) == 12 and videos[3] == videos[0]
+
+
+@pytest.fixture
+def frames_a_call(hardware, monkeypatch):
+    counts, call = [], nvdec.Nvdec._call
+
+    def counted(*arguments):
+        counts.append(len(decoded := call(*arguments)))
+        return decoded
+
+    monkeypatch.setattr(nvdec.Nvdec, "_call", counted)
+    return counts
+
+
+def stored_frames(path):
+    with av.open(str(path)) as container:
+        return [semi_planar(frame).tobytes() for frame in container.decode(video=0)]
+
+
+def fates_and_samples(codec, packets, a_run):
+    """Of each frame, by the number of the run that brought it out."""
+    decoder = StreamDecoder(GPU_MANIFEST, 0, VideoParameters(codec))
+    return [
+        (start // a_run, time, fate, picture and samples_of(picture.content).tobytes())
+        for start in range(0, len(packets), a_run)
+        for time, fate, picture in decoder.frames(
+            replace(run_of(packets[start : start + a_run], codec=codec), ends=start + a_run >= len(packets))
+        )
+    ]
+
+
+@pytest.mark.parametrize("a_run", [3, 25])
+@pytest.mark.parametrize(
+    ("codec", "form"),
+    [
+        ("h264", {}),
+        ("h264", {"options": {"slices": "3"}}),
+        ("hevc", {"codec": "libx265", "pixel_format": "yuv420p10le"}),
+    ],
+)
+def test_packets_without_b_frames_share_calls_and_are_answered_at_once(
+    frames_a_call, tmp_path, codec, form, a_run
+):
+    path = write_clip(tmp_path / "clip.ts", numbered(25, (160, 192)), **form)
+    packets = [(data, ticks * 100 // 9, is_key) for data, ticks, is_key in packets_of(path)]
+    expected = [
+        (number // a_run, packets[number][1], Fate.DETECTED, samples)
+        for number, samples in enumerate(stored_frames(path))
+    ]
+    assert fates_and_samples(codec, packets, a_run) == expected
+    assert max(frames_a_call) == min(a_run, 4)
+
+
+def test_a_decoder_that_holds_frames_back_gets_one_packet_at_a_time(frames_a_call, monkeypatch, tmp_path):
+    latencies = nvdec.load_library().DisplayDecodeLatencyType
+    monkeypatch.setattr(
+        nvdec.load_library(), "DisplayDecodeLatencyType", SimpleNamespace(LOW=latencies.NATIVE)
+    )
+    path = write_clip(tmp_path / "clip.ts", numbered(25, (160, 192)))
+    packets = [(data, ticks * 100 // 9, is_key) for data, ticks, is_key in packets_of(path)]
+    found = [frame[1:] for frame in fates_and_samples("h264", packets, 25)]
+    assert found == [(packets[at][1], Fate.DETECTED, each) for at, each in enumerate(stored_frames(path))]
+    assert len(frames_a_call) == len(packets) + 1
+
+
+@pytest.mark.parametrize(("kept_bytes", "first_lost"), [(0, 14), (1, 12)])
+def test_no_frame_gets_the_time_of_one_that_is_missing(hardware, tmp_path, kept_bytes, first_lost):
+    path = write_clip(tmp_path / "clip.ts", numbered(30, (160, 192)))
+    packets = [(data, ticks * 100 // 9, is_key) for data, ticks, is_key in packets_of(path)]
+    # A slice that starts as a picture's does, of a kind that does not exist.
+    packets[14] = (kept_bytes * (b"\0\0\1\x41\x80\x40" + 40 * b"\xff"), *packets[14][1:])
+    found = [frame[1:] for frame in fates_and_samples("h264", packets, 30)]
+    assert found == [
+        (packets[at][1], *((Fate.DAMAGED, None) if first_lost <= at < 20 else (Fate.DETECTED, samples)))
+        for at, samples in enumerate(stored_frames(path))
+    ]
 
 
 def samples_of(frame):

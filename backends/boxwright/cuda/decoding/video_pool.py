@@ -3,7 +3,7 @@
 import threading
 import time
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
 from boxwright.cuda.decoding.spares import Spares
@@ -48,14 +48,17 @@ class VideoPool:
         weakref.finalize(borrower, self._streams.put, None, stream).atexit = False
         return stream
 
-    def fill(self, frame: PooledFrame, source: int, stream: Stream) -> None:
-        """Give `frame` memory, and queue a copy into it."""
-        memory, unread = self._memory.take(frame.nbytes) or (DeviceArray((frame.nbytes,), "uint8"), None)
-        frame.spares, frame.memory, frame.pointer = self._memory, memory, memory.pointer
-        if unread:  # a frame that was dropped may still be on its way into this memory
-            stream.wait_for(unread)
-        stream.copy_on_device(memory.pointer, source, memory.nbytes)
-        frame.written = stream.mark()
+    def fill(self, frames: Sequence[PooledFrame], sources: Sequence[int], stream: Stream) -> None:
+        """Give each frame memory, and queue a copy into it."""
+        for frame, source in zip(frames, sources, strict=True):
+            memory, unread = self._memory.take(frame.nbytes) or (DeviceArray((frame.nbytes,), "uint8"), None)
+            frame.spares, frame.memory, frame.pointer = self._memory, memory, memory.pointer
+            if unread:  # a frame that was dropped may still be on its way into this memory
+                stream.wait_for(unread)
+            stream.copy_on_device(memory.pointer, source, memory.nbytes)
+        written = stream.mark()
+        for frame in frames:
+            frame.written = written
 
     def take_decoder(self, kind: Hashable) -> Any:
         return self._decoders.take(kind)

@@ -19,7 +19,7 @@ class StreamDecoder:
         self._decoder, self._chooser = PacketDecoder(self._codec), FrameChooser(parameters.max_fps)
 
     def frames(self, run: VideoRun) -> Iterator[tuple[int, Fate, Picture | None]]:
-        packets = map(RawPacket, run.packets, run.times, run.keys)
+        self._codec.expect(packets := list(map(RawPacket, run.packets, run.times, run.keys)))
         decoded = self._decoder.decode_all(packets, run.ends)
         for timestamp, fate, frame in self._chooser.choose(decoded, run.parameters.newest):
             picture = self._codec.picture(frame, run.parameters.rotation) if fate == Fate.DETECTED else None

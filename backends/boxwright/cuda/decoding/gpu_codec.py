@@ -1,0 +1,111 @@
+"""Gives a video stream to NVDEC, with a decoder for each format. What NVDEC cannot take goes to software."""
+
+import re
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import av
+from av.video.reformatter import ColorRange
+
+from boxwright.cuda.decoding import nvdec
+from boxwright.cuda.decoding.nvdec import Format, Frame, Kind, Nvdec
+from boxwright.manifest import Limits
+from boxwright.pictures import Picture
+from boxwright.video_codec import SoftwareCodec, VideoCodec, say_why_in_software
+from boxwright_client.video.decoding import RawPacket, UndecodableError
+from boxwright_client.video.protocol import VideoParameters
+
+# VP9 and AV1 may change size at any frame, which NVDEC would hide by scaling. These say so in such a unit.
+_SEQUENCE_PARAMETERS = {
+    "h264": re.compile(rb"\0\0\x01([\x27\x47\x67].*?)\0\0[\0\x01]", re.DOTALL),
+    "hevc": re.compile(rb"\0\0\x01(\x42.*?)\0\0[\0\x01]", re.DOTALL),
+}
+_FIRST_SLICE = {
+    "h264": re.compile(rb"\0\0\x01[\x21\x41\x61\x25\x45\x65]"),
+    "hevc": re.compile(rb"\0\0\x01[\x20-\x2b]"),
+}
+_SAMPLE_BYTES = {"yuv420p": 1, "yuvj420p": 1, "yuv420p10le": 2}
+
+
+class GpuCodec(VideoCodec):
+    """Software decodes the first key frame of each format too. That checks its size and finds its colours."""
+
+    def __init__(self, parameters: VideoParameters, limits: Limits, gpu_index: int) -> None:
+        self._parameters, self._limits, self._gpu_index = parameters, limits, gpu_index
+        self._software = SoftwareCodec(parameters, limits)
+        self._hardware: Nvdec | None = None
+        self._sequence_parameters = b""
+        self._expected: deque[RawPacket] = deque()
+        if parameters.codec not in _SEQUENCE_PARAMETERS:
+            self._fall_back(f"NVDEC is used only for H.264 and HEVC, and a stream is {parameters.codec}")
+        elif nvdec.load_library() is None:
+            self._fall_back(None)
+
+    def expect(self, packets: Sequence[RawPacket]) -> None:
+        self._expected = deque(packets)
+
+    def decode(self, packet: RawPacket | None, /) -> Sequence[Any]:
+        while self._expected and self._expected.popleft() is not packet:
+            pass  # a damaged one is left out
+        if self.has_fallen_back:
+            return self._software.decode(packet)
+        if packet is not None and packet.is_keyframe and self._needs_new_decoder(packet):
+            return self._start_again(packet)
+        if self._hardware is None:
+            raise UndecodableError
+        return self._hardware.decode(packet, self._expected) if packet else self._hardware.flush()
+
+    def picture(self, frame: Any, rotation: int) -> Picture:
+        if not isinstance(frame, Frame):
+            return self._software.picture(frame, rotation)
+        assert frame.pixels is not None  # a damaged one is not detected
+        frame.pixels.rotation = rotation
+        return Picture(frame.pixels, 0)
+
+    def close(self) -> None:
+        self._retire()
+
+    def _retire(self) -> list[Frame]:
+        """The frames that its decoder was holding."""
+        hardware, self._hardware = self._hardware, None
+        return hardware.retire() if hardware else []
+
+    def _needs_new_decoder(self, packet: RawPacket) -> bool:
+        codec, data = self._parameters.codec, packet.data
+        first_slice = _FIRST_SLICE[codec].search(data)
+        if not (units := _SEQUENCE_PARAMETERS[codec].findall(data[: first_slice and first_slice.end()])):
+            return False
+        earlier, self._sequence_parameters = self._sequence_parameters, units[-1]
+        return self._hardware is None or earlier != units[-1] or self._hardware.is_worn(packet)
+
+    def _start_again(self, packet: RawPacket) -> Sequence[Any]:
+        probe = SoftwareCodec(self._parameters, self._limits)
+        try:
+            (sample, *_) = [*probe.decode(packet), *probe.decode(None)]
+        except (av.FFmpegError, ValueError):
+            self._sequence_parameters = b""
+            raise UndecodableError from None
+        held = self._retire()
+        if sample.format.name not in _SAMPLE_BYTES or sample.interlaced_frame:
+            self._fall_back("NVDEC is used only for progressive 4:2:0 of 8 or 10 bits")
+        else:
+            full_range = sample.color_range == ColorRange.JPEG
+            shown = Format(
+                sample.height, sample.width, _SAMPLE_BYTES[sample.format.name], sample.colorspace, full_range
+            )
+            has_b_frames = bool(probe.context.has_b_frames)
+            kind = Kind(self._parameters.codec, self._sequence_parameters, shown, has_b_frames)
+            try:
+                self._hardware = nvdec.open_decoder(kind, self._gpu_index, packet.pts)
+                return [*held, *self._hardware.decode(packet)]
+            except Exception as error:
+                self._hardware = None
+                cause = " ".join(str(error).split())
+                self._fall_back(f"NVDEC cannot open a {sample.width}x{sample.height} stream ({cause})")
+        return [*held, *self._software.decode(packet)]
+
+    def _fall_back(self, reason: str | None) -> None:
+        self.has_fallen_back = True
+        if reason:
+            say_why_in_software(reason)
