@@ -45,7 +45,7 @@ Way = Callable[[Client, bytes], object]
 def tiles(
     name: str, large: Path, small: Path, tile: int = 640, repeats: int = 20, url: str = DEFAULT_URL
 ) -> None:
-    """One large JPEG: in the server, in the client, at other sizes, and beside small requests."""
+    """One large JPEG: in the server, in the client, and beside small requests."""
     jpeg, small_jpeg = large.read_bytes(), small.read_bytes()
     with Client(url, timeout_s=3600) as client:
 
@@ -57,10 +57,6 @@ def tiles(
         for form in ("frames", "jpegs"):
             way = partial(_tile_in_client, client, name, jpeg, tile, form == "jpegs")
             report[f"client_side_{form}_ms"] = _median_ms(way, repeats)
-        pixels = cv2.imread(str(large))
-        for scale in (0.5, 2):
-            resized = cv2.imencode(".jpg", cv2.resize(pixels, None, fx=scale, fy=scale))[1].tobytes()
-            report[f"server_ms_at_{scale**2:g}x_the_pixels"] = _median_ms(partial(tiled, resized), repeats)
         busy = threading.Thread(target=_median_ms, args=(partial(tiled, jpeg), 5 * repeats))
         busy.start()
         beside = []
