@@ -233,8 +233,8 @@ def test_a_decoder_that_holds_frames_back_gets_one_packet_at_a_time(frames_a_cal
 def test_no_frame_gets_the_time_of_one_that_is_missing(hardware, tmp_path, kept_bytes, first_lost):
     path = write_clip(tmp_path / "clip.ts", numbered(30, (160, 192)))
     packets = [(data, ticks * 100 // 9, is_key) for data, ticks, is_key in packets_of(path)]
-    # A slice that starts as a picture's does, of a kind that does not exist.
-    packets[14] = (kept_bytes * (b"\0\0\1\x41\x80\x40" + 40 * b"\xff"), *packets[14][1:])
+    # It starts as a picture does, and names parameters that do not exist.
+    packets[14] = (kept_bytes * (b"\0\0\1\x41\xcc" + 40 * b"\xff"), *packets[14][1:])
     found = [frame[1:] for frame in fates_and_samples("h264", packets, 30)]
     assert found == [
         (packets[at][1], *((Fate.DAMAGED, None) if first_lost <= at < 20 else (Fate.DETECTED, samples)))
