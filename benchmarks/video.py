@@ -36,8 +36,8 @@ RATE = 30
 _PHOTOS_TRIED = 60
 _BARE_DECODERS = 64
 _DRAWN_ONE_IN = 10
-# As a camera sends it: 4 Mbit/s, a key frame every two seconds, and no B-frames.
-_ENCODER = {"preset": "veryfast", "b": "4M", "g": "60", "bf": "0"}
+# As a camera sends it: 4 Mbit/s, and a key frame every two seconds.
+_ENCODER = {"preset": "veryfast", "b": "4M", "g": "60"}
 
 
 def main(
@@ -47,6 +47,7 @@ def main(
     files: int = 16,
     frames: Annotated[int, typer.Option(help="In each file. It is a clip, played again and again.")] = 6000,
     clip_frames: int = 300,
+    b_frames: Annotated[int, typer.Option(help="The most in a row. Cameras seldom send any.")] = 0,
     streams: int = 100,
     seconds: int = 60,
     processes: Annotated[int, typer.Option(help="That read the paced streams.")] = 8,
@@ -55,7 +56,7 @@ def main(
     with tempfile.TemporaryDirectory() as temporary, Client(url) as client:
         folder = Path(temporary)
         photos = footage.busiest(client, name, list_images(images)[:_PHOTOS_TRIED])
-        clip = _encode(folder / "clip.mp4", photos, clip_frames)
+        clip = _encode(folder / "clip.mp4", photos, clip_frames, b_frames)
         paths = [_looped(clip, folder / "0.mp4", frames), *(folder / f"{n}.mp4" for n in range(1, files))]
         for path in paths[1:]:
             os.link(paths[0], path)
@@ -77,9 +78,11 @@ def main(
             print(json.dumps({part: figures | {"gpu_mib": max(used_mib, default=None)}}), flush=True)
 
 
-def _encode(path: Path, photos: Sequence[Path], frames: int) -> Path:
+def _encode(path: Path, photos: Sequence[Path], frames: int, b_frames: int) -> Path:
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", RATE, _ENCODER, width=1920, height=1080)
+        stream = container.add_stream(
+            "libx264", RATE, _ENCODER | {"bf": str(b_frames)}, width=1920, height=1080
+        )
         assert isinstance(stream, VideoStream)
         for pixels in footage.panning(photos, frames):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
@@ -92,10 +95,14 @@ def _looped(clip: Path, path: Path, frames: int) -> Path:
     options = {"flvflags": "no_duration_filesize+no_sequence_end"} if path.suffix == ".flv" else {}
     with av.open(str(clip)) as source, av.open(str(path), "w", options=options) as target:
         stream = target.add_stream_from_template(source.streams.video[0])
-        packets = [(bytes(each), each.is_keyframe) for each in source.demux(video=0) if each.size]
+        packets = [
+            (bytes(each), round((each.pts - each.dts) * each.time_base * RATE), each.is_keyframe)
+            for each in source.demux(video=0)
+            if each.pts is not None and each.dts is not None
+        ]
         for number in range(frames):
-            data, is_key = packets[number % len(packets)]
-            packet = RawPacket(data, number, is_key).to_av()
+            data, frames_held, is_key = packets[number % len(packets)]
+            packet = RawPacket(data, number + frames_held, is_key).to_av()
             packet.dts, packet.time_base, packet.stream = number, Fraction(1, RATE), stream
             target.mux(packet)
     return path
