@@ -68,6 +68,7 @@ def measure(url: str, model: str, flv: Path, rate: int, streams: int, processes:
         "streams": streams,
         "seconds": (len(chunks) - first) / rate,
         "answered": round(len(ages_ms) / sent_at[:, first:].size, 4),
+        "answered_with_warm_up": round(len(answers) / sent_at.size, 4),
         **{f"p{rank}_ms": round(float(np.percentile(ages_ms or [np.nan], rank)), 1) for rank in (50, 99)},
     }
 
