@@ -95,6 +95,25 @@ def test_antialiasing_rounds_as_pillow_does(stream, interpolation):
     assert (stream.download(canvases)[0] != letterbox(picture, recipe)).mean() < 0.01
 
 
+@pytest.mark.parametrize("resize", ["fit", "stretch"])
+def test_bilinear_gives_opencvs_very_bytes(stream, resize):
+    recipe, random = Recipe(height=352, width=640, resize=resize), np.random.default_rng(0)
+    sizes = [
+        (1, 1),
+        (375, 500),
+        (704, 1280),
+        (1080, 1920),
+        (9, 12_000),
+        *random.integers(2, 900, (5, 2)).tolist(),
+    ]
+    canvases = stream.zeros((1, 352, 640, 3), np.uint8)
+    for height, width in sizes:
+        picture = random.integers(0, 256, (height, width, 3), np.uint8)
+        source = on_gpu(stream, picture)
+        Letterbox(stream, recipe, canvases).run([Source(source.pointer, width, place(recipe, height, width))])
+        assert np.array_equal(stream.download(canvases)[0], letterbox(picture, recipe)), (height, width)
+
+
 def test_letterbox_takes_more_pictures_than_one_launch_holds(stream):
     recipe = Recipe(height=4, width=4)
     pictures = np.random.default_rng(0).integers(0, 256, (130, 4, 4, 3), np.uint8)

@@ -46,7 +46,6 @@ template <int METHOD>
 __device__ Taps taps_for(int index, int length, int source_length) {
     const float scale = (float)source_length / length;
     const float centre = (index + 0.5f) * scale - 0.5f;
-    if (METHOD == BILINEAR) return {(int)floorf(centre), 2, source_length, centre, 1.0f};
     if (METHOD == BICUBIC) return {(int)floorf(centre) - 1, 4, source_length, centre, 1.0f};
     // Pillow widens its filter when shrinking, and drops what falls outside the picture.
     const float stretch = fmaxf(scale, 1.0f), reach = METHOD == ANTIALIASED ? stretch : 2 * stretch;
@@ -58,7 +57,7 @@ __device__ Taps taps_for(int index, int length, int source_length) {
 template <int METHOD>
 __device__ float weight_of(const Taps& taps, int tap) {
     const float d = fabsf(taps.first + tap - taps.centre) * taps.inverse_stretch;
-    if (METHOD == BILINEAR || METHOD == ANTIALIASED) return fmaxf(1.0f - d, 0.0f);
+    if (METHOD == ANTIALIASED) return fmaxf(1.0f - d, 0.0f);
     const float a = METHOD == BICUBIC ? -0.75f : -0.5f;  // OpenCV's cubic, and Pillow's
     return d <= 1.0f ? ((a + 2) * d - (a + 3)) * d * d + 1 : ((a * d - 5 * a) * d + 8 * a) * d - 4 * a;
 }
@@ -89,17 +88,49 @@ __device__ Rgb pixel_at(const Frame& frame, int y, int x) {
              to_byte(luma + by.blue_by_u * u)}};
 }
 
-template <int METHOD, class Source>
-__device__ void resample(const Source& picture, int y, int x, unsigned char* out) {
-    const Taps rows = taps_for<METHOD>(y, picture.height, picture.source_height);
-    const Taps columns = taps_for<METHOD>(x, picture.width, picture.source_width);
+// Two neighbours along one axis, with weights in 2048ths.
+struct Pair {
+    int at[2], weights[2];
+};
+
+__device__ Pair pair_for(int index, int length, int source_length, bool is_across) {
+    // One rounding, as with OpenCV's doubles, which most GPUs are slow at.
+    float centre = (float)((2ll * index + 1) * source_length - length) / (2 * length);
+    if (is_across) centre = fminf(fmaxf(centre, 0.0f), source_length - 1);
+    const int first = (int)floorf(centre);
+    const float share = centre - first;
+    return {{max(first, 0), min(first + 1, source_length - 1)},
+            {(int)rintf((1 - share) * 2048), (int)rintf(share * 2048)}};
+}
+
+// In OpenCV's fixed point, bit for bit. It rounds down a little, and exact arithmetic would move YOLOv8n's AP.
+template <class Source>
+__device__ void resample_bilinear(const Source& picture, int y, int x, unsigned char* out) {
+    const Pair rows = pair_for(y, picture.height, picture.source_height, false);
+    const Pair columns = pair_for(x, picture.width, picture.source_width, true);
+    int quarters[3] = {0, 0, 0};
+    for (int i = 0; i < 2; ++i) {
+        const auto left = pixel_at(picture, rows.at[i], columns.at[0]);
+        const auto right = pixel_at(picture, rows.at[i], columns.at[1]);
+        for (int c = 0; c < 3; ++c) {
+            const int across = (columns.weights[0] * left[c] + columns.weights[1] * right[c]) >> 4;
+            quarters[c] += (rows.weights[i] * across) >> 16;
+        }
+    }
+    for (int c = 0; c < 3; ++c) out[c] = (unsigned char)((quarters[c] + 2) >> 2);
+}
+
+template <class Source>
+__device__ void resample_bicubic(const Source& picture, int y, int x, unsigned char* out) {
+    const Taps rows = taps_for<BICUBIC>(y, picture.height, picture.source_height);
+    const Taps columns = taps_for<BICUBIC>(x, picture.width, picture.source_width);
     float sums[3] = {0, 0, 0};
     for (int i = 0; i < rows.count; ++i) {
         const int row = position_of(rows, i);
-        const float row_weight = weight_of<METHOD>(rows, i);
+        const float row_weight = weight_of<BICUBIC>(rows, i);
         for (int j = 0; j < columns.count; ++j) {
             const auto pixel = pixel_at(picture, row, position_of(columns, j));
-            const float weight = row_weight * weight_of<METHOD>(columns, j);
+            const float weight = row_weight * weight_of<BICUBIC>(columns, j);
             for (int c = 0; c < 3; ++c) sums[c] += weight * pixel[c];
         }
     }
@@ -142,9 +173,9 @@ __device__ void fill(const Source picture, unsigned char* canvases, int slot, in
         const auto pixel = pixel_at(picture, y, x);
         for (int c = 0; c < 3; ++c) out[c] = pixel[c];
     } else if (method == BILINEAR) {
-        resample<BILINEAR>(picture, y, x, out);
+        resample_bilinear(picture, y, x, out);
     } else if (method == BICUBIC) {
-        resample<BICUBIC>(picture, y, x, out);
+        resample_bicubic(picture, y, x, out);
     } else if (method == ANTIALIASED) {
         resample_in_two_passes<ANTIALIASED>(picture, y, x, out);
     } else {
