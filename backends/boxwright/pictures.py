@@ -162,6 +162,8 @@ def decode(picture: Picture) -> Pixels:
         rgb = cv2.transpose(rgb)
     if picture.orientation in _FLIP_CODES:
         rgb = cv2.flip(rgb, _FLIP_CODES[picture.orientation])
+    if picture.size not in (None, rgb.shape[:2]):  # which a client may have been told
+        raise RefusalError("corrupt", "the image does not decode to the size in its header")
     return np.asarray(rgb, np.uint8)
 
 

@@ -41,6 +41,8 @@ class Ports(NamedTuple):
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
+    # Further inputs, which only real tensors need. Each tensor slows a hop, so our ensembles leave them out.
+    beside_tensors: tuple[TensorSpec, ...] = ()
 
 
 def stages(manifest: Manifest) -> tuple[Stage, ...]:
@@ -71,9 +73,9 @@ def ports(manifest: Manifest, stage: Stage) -> Ports:
     return {
         "fused": Ports(_PICTURES, (*objects, _IMAGE_SIZE, *([_MASKS] if model.masks else []))),
         "preprocess": Ports(_PICTURES, (pixels, _IMAGE_SIZE)),
-        "engine": Ports((pixels, _IMAGE_SIZE), (candidates, *mask_sources)),
-        "postprocess": Ports((candidates, _IMAGE_SIZE), (*objects, *([_KEPT] if model.masks else []))),
-        "masks": Ports((_KEPT, _IMAGE_SIZE, *mask_sources), (_MASKS,)),
+        "engine": Ports((pixels,), (candidates, *mask_sources), (_IMAGE_SIZE,)),
+        "postprocess": Ports((candidates,), (*objects, *([_KEPT] if model.masks else [])), (_IMAGE_SIZE,)),
+        "masks": Ports((_KEPT, *mask_sources), (_MASKS,), (_IMAGE_SIZE,)),
     }[stage]
 
 

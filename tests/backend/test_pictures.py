@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from boxwright.jpeg import read_jpeg_header
 from boxwright.manifest import Limits
-from boxwright.pictures import Picture, admit, decode_picture, within_budget
+from boxwright.pictures import Picture, admit, decode, decode_picture, within_budget
 from boxwright.refusal import RefusalError
 from boxwright.usage import Usage
 
@@ -340,3 +340,10 @@ def test_heic_without_its_package_names_the_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
     with pytest.raises(RefusalError, match="pip install pillow-heif"):
         admit(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", Limits())
+
+
+def test_a_jpeg_that_decodes_to_another_size_than_its_header_gave_is_refused():
+    picture = admit(saved("JPEG"), Limits())
+    misread = picture._replace(jpeg_layout=picture.jpeg_layout._replace(height=63))
+    with pytest.raises(RefusalError, match="size in its header"):
+        decode(misread)

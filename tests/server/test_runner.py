@@ -77,6 +77,15 @@ def test_a_step_takes_a_token_or_a_real_tensor(server):
         assert found["det_masks"].tolist() == whole["det_masks"].tolist()
 
 
+def test_only_real_tensors_need_the_pictures_size(server):
+    outputs = step(server, "engine", pixels=preprocess(server)["pixels"])
+    boxes = step(server, "postprocess", candidates=outputs.pop("candidates"))
+    assert boxes["det_boxes"].tolist() == [[list(BOX)]]
+    assert step(server, "masks", kept=boxes["kept"], **outputs)["det_masks"].size == 1
+    with pytest.raises(InferenceServerException, match=r"INVALID_ARGUMENT.*needs image_size"):
+        step(server, "engine", pixels=np.zeros((1, 128 * 128 * 3), np.uint8))
+
+
 def test_a_token_works_once_and_not_after_its_lease(server):
     used, waiting = preprocess(server), preprocess(server)
     finish(server, **used)

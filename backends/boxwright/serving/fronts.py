@@ -47,18 +47,11 @@ class Front(ABC):
         self._results = ResultReader(self._detector, self.usage)
 
     def handle(self, requests: Sequence[Request]) -> Sequence[Reply | Later]:
-        batch = [self._work_or_refusal(request) for request in requests]
+        batch = [self._work_or_reply(request) for request in requests]
         works = [work for work in batch if isinstance(work, Work)]
-        try:
-            if self._keeps_results or any(work.is_slow for work in works):
-                self._runners.own.wait_for_room(_BATCHES_AHEAD * self._serving.max_batch)
-        except ServerUnavailableError as error:
-            return [ServerUnavailableError(str(error))] * len(requests)
-        now = [work._replace(collect=()) if work.is_slow else work for work in works]
-        outcomes = iter(self._runners.run(now, self._keeps_results))
+        outcomes = iter(self._run(works) if works else ())
         return [
-            self._reply_when_due(request, work, next(outcomes)) if isinstance(work, Work) else work
-            for request, work in zip(requests, batch, strict=True)
+            self._reply_when_due(work, next(outcomes)) if isinstance(work, Work) else work for work in batch
         ]
 
     def release_spare_memory(self) -> None:
@@ -71,32 +64,38 @@ class Front(ABC):
         self._runners.close()
 
     @abstractmethod
-    def _work(self, request: Request) -> Work: ...
+    def _work(self, request: Request) -> Work | Arrays:
+        """Arrays are a reply that needs no runner."""
 
     @abstractmethod
-    def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply: ...
+    def _reply(self, work: Work, results: list[Result]) -> Reply: ...
 
-    def _work_or_refusal(self, request: Request) -> Work | RefusalError:
+    def _work_or_reply(self, request: Request) -> Work | Reply:
         try:
             return self._work(request)
         except RefusalError as refusal:
             return refusal.detached()
 
-    def _reply_when_due(
-        self, request: Request, work: Work, outcome: list[Result] | BoxwrightError
-    ) -> Reply | Later:
+    def _run(self, works: Sequence[Work]) -> list[list[Result] | BoxwrightError]:
+        """Slow work is only submitted."""
+        try:
+            if self._keeps_results or any(work.is_slow for work in works):
+                self._runners.own.wait_for_room(_BATCHES_AHEAD * self._serving.max_batch)
+        except ServerUnavailableError as error:
+            return [ServerUnavailableError(str(error))] * len(works)
+        now = [work._replace(collect=()) if work.is_slow else work for work in works]
+        return self._runners.run(now, self._keeps_results)
+
+    def _reply_when_due(self, work: Work, outcome: list[Result] | BoxwrightError) -> Reply | Later:
         if not work.is_slow or isinstance(outcome, BoxwrightError):
-            return self._reply_or_error(request, work, outcome)
+            return self._reply_or_error(work, outcome)
         # Triton takes back a request's inputs when its batch ends.
-        sizes = {
-            name: values.copy() for name, values in request.inputs.items() if name == contract.IMAGE_SIZE
-        }
-        reply = partial(self._reply_or_error, request._replace(inputs=sizes), work._replace(pictures=()))
+        reply = partial(self._reply_or_error, work._replace(pictures=()))
         collect = partial(self._runners.collect_apart, work.collect, self._keeps_results)
         return Later(lambda: partial(reply, collect()))
 
-    def _reply_or_error(self, request: Request, work: Work, outcome: list[Result] | BoxwrightError) -> Reply:
-        return outcome if isinstance(outcome, BoxwrightError) else self._reply(request, work, outcome)
+    def _reply_or_error(self, work: Work, outcome: list[Result] | BoxwrightError) -> Reply:
+        return outcome if isinstance(outcome, BoxwrightError) else self._reply(work, outcome)
 
     def _picture_work(self, request: Request, stage: Stage, masks: bool) -> Work:
         options = self._read_options(request.parameters)
@@ -143,7 +142,7 @@ class Fused(Front):
     def _work(self, request: Request) -> Work:
         return self._picture_work(request, "fused", contract.DET_MASKS in request.outputs)
 
-    def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
+    def _reply(self, work: Work, results: list[Result]) -> Reply:
         return replies.all_outputs(self._results.found(results))
 
 
@@ -163,7 +162,7 @@ class Preprocess(Front):
         # This step gives the size, so it must wait for a picture whose header does not settle that.
         return Work(work.jobs, work.pictures) if all(each.size for each in work.pictures) else work
 
-    def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
+    def _reply(self, work: Work, results: list[Result]) -> Reply:
         sizes = [each.placement[:2] for each in results] or [each.size or (0, 0) for each in work.pictures]
         if self._flat_outputs:
             return {PIXELS: tokens.to_tensor([job.token for job in work.jobs])} | replies.size_output(sizes)
@@ -173,14 +172,14 @@ class Preprocess(Front):
 class Engine(Front):
     stage = "engine"
 
-    def _work(self, request: Request) -> Work:
-        is_token = self._flat_outputs and tokens.from_tensor(request.inputs[PIXELS])
-        return Work() if is_token else self._tensor_work(request, [self._detector.pixels])
+    def _work(self, request: Request) -> Work | Arrays:
+        pixels = request.inputs[PIXELS]
+        if self._flat_outputs and tokens.from_tensor(pixels):
+            return {spec.name: pixels.view(spec.dtype) for spec in self._detector.outputs}
+        return self._tensor_work(request, [self._detector.pixels])
 
-    def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
-        if results:
-            return self._tensor_outputs(self._detector.outputs, results)
-        return {spec.name: request.inputs[PIXELS].view(spec.dtype) for spec in self._detector.outputs}
+    def _reply(self, work: Work, results: list[Result]) -> Reply:
+        return self._tensor_outputs(self._detector.outputs, results)
 
 
 class Postprocess(Front):
@@ -198,10 +197,7 @@ class Postprocess(Front):
             else self._tensor_work(request, self._detector.outputs[:1])
         )
 
-    def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
-        # The client is told this size, and the boxes are in pixels of the decoded one.
-        if [[*each.placement[:2]] for each in results] != request.inputs[contract.IMAGE_SIZE].tolist():
-            return RefusalError("corrupt", f"the image does not decode to its {contract.IMAGE_SIZE}")
+    def _reply(self, work: Work, results: list[Result]) -> Reply:
         outputs = replies.box_outputs(self._results.found(results))
         if self._detector.masks:
             outputs[KEPT] = replies.pad_rows(
@@ -222,7 +218,7 @@ class Masks(Front):
             job.tensors[KEPT] = intake.read_kept(rows, candidates.shape[0])
         return work
 
-    def _reply(self, request: Request, work: Work, results: list[Result]) -> Reply:
+    def _reply(self, work: Work, results: list[Result]) -> Reply:
         return replies.mask_output([result.masks or [] for result in results])
 
 

@@ -32,6 +32,8 @@ def read_pictures(request: Request, limits: Limits) -> list[Picture]:
 
 def read_sizes(request: Request, limits: Limits) -> list[tuple[int, int]]:
     """Clients can call a step directly, and the kernels trust what these three functions pass."""
+    if contract.IMAGE_SIZE not in request.inputs:
+        raise RefusalError("tensor", f"a step that is sent real tensors needs {contract.IMAGE_SIZE} too")
     sizes = [(height, width) for height, width in request.inputs[contract.IMAGE_SIZE].tolist()]
     if not sizes or not all(
         height > 0 and 0 < height * width <= limits.max_image_pixels for height, width in sizes

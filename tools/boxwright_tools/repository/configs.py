@@ -154,6 +154,8 @@ def _with_ports(manifest: Manifest, stage: Stage) -> ModelConfig:
     ports = wiring.ports(manifest, stage)
     for spec in ports.inputs:
         config.input.add(**port(spec, batched), optional=stage in ("fused", "preprocess"))
+    for spec in ports.beside_tensors:
+        config.input.add(**port(spec, batched), optional=True)
     for spec in ports.outputs:
         config.output.add(**port(spec, batched))
     return config
