@@ -41,7 +41,7 @@ class Ports(NamedTuple):
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    # Further inputs, which only real tensors need. Each tensor slows a hop, so our ensembles leave them out.
+    # Further inputs, which only real tensors need. Our ensembles pass tokens, and leave them out.
     beside_tensors: tuple[TensorSpec, ...] = ()
 
 
