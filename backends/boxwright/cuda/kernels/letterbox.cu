@@ -94,8 +94,9 @@ struct Pair {
 };
 
 __device__ Pair pair_for(int index, int length, int source_length, bool is_across) {
-    // One rounding, as with OpenCV's doubles, which most GPUs are slow at.
+    // Most GPUs are slow at OpenCV's doubles. This rounds as they do while the numerator fits in 24 bits.
     float centre = (float)((2ll * index + 1) * source_length - length) / (2 * length);
+    // OpenCV clamps columns before it weighs them, and rows after.
     if (is_across) centre = fminf(fmaxf(centre, 0.0f), source_length - 1);
     const int first = (int)floorf(centre);
     const float share = centre - first;
@@ -103,7 +104,7 @@ __device__ Pair pair_for(int index, int length, int source_length, bool is_acros
             {(int)rintf((1 - share) * 2048), (int)rintf(share * 2048)}};
 }
 
-// In OpenCV's fixed point, bit for bit. It rounds down a little, and exact arithmetic would move YOLOv8n's AP.
+// In OpenCV's fixed point. It rounds down a little, and exact arithmetic would move YOLOv8n's AP.
 template <class Source>
 __device__ void resample_bilinear(const Source& picture, int y, int x, unsigned char* out) {
     const Pair rows = pair_for(y, picture.height, picture.source_height, false);
