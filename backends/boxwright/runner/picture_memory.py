@@ -5,9 +5,9 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from boxwright.pictures import Picture
 from boxwright.runner.messages import Job, SharedPicture
@@ -19,7 +19,7 @@ PINNED_BYTES = 16 << 20
 _IN_USE = b"\1"
 
 
-class _Extent(NamedTuple):
+class _Extent(Struct, order=True):
     """One call's pictures. It starts with a flag for each."""
 
     start: int
@@ -40,10 +40,10 @@ class PictureWriter:
     def write(self, jobs: Sequence[Job], pictures: Sequence[Picture]) -> None:
         """Give each job its picture."""
         contents = [
-            np.ascontiguousarray(each).data if isinstance(each, np.ndarray) else each
-            for each in [picture.host_content for picture in pictures]
+            each.ravel().data if isinstance(each := picture.host_content, np.ndarray) else each
+            for picture in pictures
         ]
-        nbytes = sum(1 + memoryview(content).nbytes for content in contents)
+        nbytes = len(contents) + sum(map(len, contents))
         first = self._find_room(nbytes)
         self._extents.append(_Extent(first, first + nbytes, [job.token for job in jobs]))
         self._has_spilled |= first >= PINNED_BYTES
@@ -57,12 +57,10 @@ class PictureWriter:
 
     def oldest_beyond(self, pictures: int, nbytes: int) -> list[bytes]:
         """The tokens of the oldest unfinished call, if the runner has more than this to do. Else none."""
-        extents = self._in_use()
-        is_behind = (
-            sum(len(extent.tokens) for extent in extents) > pictures
-            or sum(extent.stop - extent.start for extent in extents) > nbytes
-        )
-        return extents[0].tokens if is_behind else []
+        for extent in self._in_use():
+            pictures -= len(extent.tokens)
+            nbytes -= extent.stop - extent.start
+        return self._extents[0].tokens if pictures < 0 or nbytes < 0 else []
 
     def release_spare_memory(self) -> None:
         if self._has_spilled:
@@ -82,10 +80,10 @@ class PictureWriter:
     def _find_room(self, nbytes: int) -> int:
         """The lowest place, whose pages are warm. CUDA cannot copy from memory that is partly pinned."""
         start = 0
-        for taken, stop, _ in sorted([*self._in_use(), _Extent(PINNED_BYTES, PINNED_BYTES, [])]):
-            if start + nbytes <= taken:
+        for taken in sorted([*self._in_use(), _Extent(PINNED_BYTES, PINNED_BYTES, [])]):
+            if start + nbytes <= taken.start:
                 break
-            start = stop
+            start = taken.stop
         return start
 
 

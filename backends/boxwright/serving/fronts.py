@@ -13,6 +13,7 @@ from typing import ClassVar
 import numpy as np
 
 from boxwright.manifest import CANDIDATES, KEPT_COLUMNS, PIXELS, Manifest, Stage, TensorSpec
+from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Result
 from boxwright.serving import intake, replies, tokens
@@ -77,21 +78,19 @@ class Front(ABC):
             return refusal.detached()
 
     def _run(self, works: Sequence[Work]) -> list[list[Result] | BoxwrightError]:
-        """Slow work is only submitted."""
         try:
-            if self._keeps_results or any(work.is_slow for work in works):
+            if self._keeps_results or [work for work in works if work.collect_later]:
                 self._runners.own.wait_for_room(_BATCHES_AHEAD * self._serving.max_batch)
         except ServerUnavailableError as error:
             return [ServerUnavailableError(str(error))] * len(works)
-        now = [work._replace(collect=()) if work.is_slow else work for work in works]
-        return self._runners.run(now, self._keeps_results)
+        return self._runners.run(works, self._keeps_results)
 
     def _reply_when_due(self, work: Work, outcome: list[Result] | BoxwrightError) -> Reply | Later:
-        if not work.is_slow or isinstance(outcome, BoxwrightError):
+        if not work.collect_later or isinstance(outcome, BoxwrightError):
             return self._reply_or_error(work, outcome)
         # Triton takes back a request's inputs when its batch ends.
-        reply = partial(self._reply_or_error, work._replace(pictures=()))
-        collect = partial(self._runners.collect_apart, work.collect, self._keeps_results)
+        reply = partial(self._reply_or_error, Work(work.jobs))
+        collect = partial(self._runners.collect_apart, work.collect_later, self._keeps_results)
         return Later(lambda: partial(reply, collect()))
 
     def _reply_or_error(self, work: Work, outcome: list[Result] | BoxwrightError) -> Reply:
@@ -105,10 +104,10 @@ class Front(ABC):
                 raise RefusalError("parameter", _NO_TILES_WITH_TENSORS)
             check_tiles(self._detector, pictures, options.tile_size)
         jobs = [self._new_job(stage, options, masks) for _ in pictures]
-        return Work(jobs, pictures, [job.token for job in jobs], is_slow=bool(options.tile_size))
+        return _collecting(jobs, pictures, [job.token for job in jobs], options)
 
     def _token_work(self, request: Request, given: list[bytes]) -> Work:
-        return Work(collect=given, is_slow=bool(self._read_options(request.parameters).tile_size))
+        return _collecting((), (), given, self._read_options(request.parameters))
 
     def _tensor_work(self, request: Request, specs: Sequence[TensorSpec]) -> Work:
         options = self._read_options(request.parameters)
@@ -160,7 +159,7 @@ class Preprocess(Front):
         # No step can tell whether masks are wanted, and encoded they take far less room than their sources.
         work = self._picture_work(request, "fused", self._detector.masks is not None)
         # This step gives the size, so it must wait for a picture whose header does not settle that.
-        return Work(work.jobs, work.pictures) if all(each.size for each in work.pictures) else work
+        return work if None in [each.size for each in work.pictures] else Work(work.jobs, work.pictures)
 
     def _reply(self, work: Work, results: list[Result]) -> Reply:
         sizes = [each.placement[:2] for each in results] or [each.size or (0, 0) for each in work.pictures]
@@ -220,6 +219,12 @@ class Masks(Front):
 
     def _reply(self, work: Work, results: list[Result]) -> Reply:
         return replies.mask_output([result.masks or [] for result in results])
+
+
+def _collecting(
+    jobs: Sequence[Job], pictures: Sequence[Picture], wanted: list[bytes], options: Options
+) -> Work:
+    return Work(jobs, pictures, collect_later=wanted) if options.tile_size else Work(jobs, pictures, wanted)
 
 
 FRONTS: dict[Stage, type[Front]] = {

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, Protocol
 
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from boxwright.manifest import Detector
@@ -17,7 +18,7 @@ from boxwright_client.errors import BoxwrightError, InvalidInputError
 Arrays = dict[str, NDArray[Any]]
 
 
-class Request(NamedTuple):
+class Request(Struct):
     inputs: Mapping[str, NDArray[Any]]  # each with a batch axis
     parameters: str  # JSON
     outputs: Sequence[str]  # the names that the request wants

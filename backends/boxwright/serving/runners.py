@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
@@ -15,13 +16,13 @@ BATCH_FAILED = "the model failed on this batch; see the server's log"
 _UNKNOWN_TOKEN = "no result has this token: its lease has ended, or the runner has started again"
 
 
-class Work(NamedTuple):
+class Work(Struct):
     """What one request needs of the runners: new `jobs`, and then the results of `collect`."""
 
     jobs: Sequence[Job] = ()
     pictures: Sequence[Picture] = ()  # one for each job, or none
     collect: Sequence[bytes] = ()
-    is_slow: bool = False
+    collect_later: Sequence[bytes] = ()  # in its place, for work so slow that no batch should wait for it
 
 
 class Runners:
@@ -36,11 +37,13 @@ class Runners:
     def run(self, batch: Sequence[Work], keep: bool) -> list[list[Result] | BoxwrightError]:
         """Each request's results. It fails as a whole when any of its pictures does."""
         by_device: dict[int, list[bytes]] = {self.device: []}
+        jobs: list[Job] = []
+        pictures: list[Picture] = []
         for work in batch:
+            jobs += work.jobs
+            pictures += work.pictures
             for token in work.collect:
                 by_device.setdefault(device_of(token), []).append(token)
-        jobs = [job for work in batch for job in work.jobs]
-        pictures = [picture for work in batch for picture in work.pictures]
         outcomes: dict[bytes, Outcome | BoxwrightError] = {}
         for device, tokens in by_device.items():
             own = (jobs, pictures) if device == self.device else ([], [])

@@ -5,6 +5,7 @@ It is ASCII, and so makes finite numbers in a tensor of any type.
 """
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 _MARK = b"BWTK"
 _DEVICE = slice(4, 8)
 _TOKEN_BYTES = 32
+_TOKEN = re.compile(_MARK + rb"\d{4}.{24}", re.DOTALL)
 
 
 def new_token(device: int) -> bytes:
@@ -32,6 +34,5 @@ def from_tensor(values: NDArray[Any]) -> list[bytes] | None:
     """None for a real tensor."""
     if values.nbytes != _TOKEN_BYTES * len(values):
         return None
-    joined = values.tobytes()
-    tokens = [joined[start : start + _TOKEN_BYTES] for start in range(0, len(joined), _TOKEN_BYTES)]
-    return tokens if all(token.startswith(_MARK) and token[_DEVICE].isdigit() for token in tokens) else None
+    tokens = _TOKEN.findall(values.tobytes())
+    return tokens if len(tokens) == len(values) else None
