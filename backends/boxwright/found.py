@@ -27,13 +27,20 @@ class Found(_Objects):
 
     # By output name. Outside the tuple, which callers unpack into five.
     fields: Mapping[str, NDArray[Any]] = MappingProxyType({})
+    cut_short = False  # as `Workspace.cut_short` says
 
 
 def to_found(
-    kept: Kept, placement: Placement, masks: list[bytes] | None = None, fields: Sequence[Field] = ()
+    kept: Kept,
+    placement: Placement,
+    masks: list[bytes] | None = None,
+    fields: Sequence[Field] = (),
+    cut_short: bool = False,
 ) -> Found:
     boxes = to_source(kept[:, :4], placement)
     found = Found(boxes, kept[:, 4].copy(), kept[:, 5].astype(np.int32), placement[:2], masks)
+    if cut_short:
+        found.cut_short = True
     if fields:
         found.fields = {
             field.output: _in_source(values, field, placement) for field, values in field_values(kept, fields)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from boxwright.manifest import Select
+from boxwright.manifest import Detector, Plan, Select
 from boxwright_client.class_filter import class_ids, parse_classes
 from boxwright_client.contract import Thresholds
 
@@ -39,6 +39,16 @@ def selection_of(thresholds: Thresholds, class_scores: bytes) -> Selection:
     if not class_scores:
         return thresholds
     return ByClass(min(memoryview(class_scores).cast("f")), *thresholds[1:], class_scores)
+
+
+def gives_shortlist(detector: Detector) -> bool:
+    """Whether its candidates are a fixed number of objects, rather than a guess at every place.
+
+    So it is with an NMS-free head, a DETR's queries, a Mask R-CNN and an engine that ends in its own NMS.
+    """
+    has_planes = detector.masks not in (None, "prototypes")
+    is_engine = any(isinstance(step, Plan) for step in detector.network)
+    return not detector.classifies and (not detector.nms or has_planes or is_engine)
 
 
 def for_step(step: Select, request: Selection) -> Selection:

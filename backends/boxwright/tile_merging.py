@@ -26,6 +26,8 @@ class TileMerger:
     def __init__(self, workspace: Workspace, selection: Selection, want_masks: bool) -> None:
         most = min(max(selection.max_detections, _FEWEST_A_TILE), MOST_DETECTIONS)
         self.tile_selection = selection._replace(max_detections=most)
+        # After `merge`: whether objects may be missing, though the answer is under the request's own limit.
+        self.cut_short = False
         self._workspace = workspace
         self._selection = selection
         self._want_masks = want_masks
@@ -35,6 +37,9 @@ class TileMerger:
 
     def add(self, tiles: Sequence[Tile], placements: Sequence[Placement], kept: Sequence[Kept]) -> None:
         """The workspace's present batch."""
+        self.cut_short |= max(map(len, kept)) == self.tile_selection.max_detections or any(
+            self._workspace.cut_short([self.tile_selection] * len(kept), kept)
+        )
         chosen = []
         for tile, placement, rows in zip(tiles, placements, kept, strict=True):
             boxes = to_source(rows[:, :4], placement)
@@ -60,9 +65,11 @@ class TileMerger:
         best = best[
             self._workspace.suppress(candidates, Thresholds(0, min(iou_threshold, _MOST_IOU), with_spares))
         ]
+        is_crowded = len(best) == with_spares or len(candidates) < len(rows)
         areas = np.array([self._areas[row] for row in best], np.float32).reshape(-1, 4)
         areas[:, 2:] += areas[:, :2]
         best = best[~are_parts(rows[best], areas)][:most]
+        self.cut_short = (self.cut_short or is_crowded) and len(best) < most
         masks = (
             [_in_picture(self._masks[row], self._areas[row], height, width) for row in best.tolist()]
             if self._want_masks

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxwright.geometry import Placement, Rectangle
-from boxwright.manifest import Manifest
+from boxwright.manifest import CANDIDATES, Manifest
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
-from boxwright.selection import Selection
+from boxwright.selection import Selection, gives_shortlist
 from boxwright.usage import Usage
 from boxwright_client.contract import Thresholds
 
@@ -50,6 +50,7 @@ class Workspace(ABC):
         self.serving = manifest.serving
         self.slots = slots
         self.usage = Usage()
+        self._gives_shortlist = gives_shortlist(self.detector)
 
     @abstractmethod
     def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
@@ -94,6 +95,22 @@ class Workspace(ABC):
     @abstractmethod
     def read(self, name: str, images: int) -> Sequence[NDArray[Any]]:
         """A tensor's first slots, in host memory."""
+
+    def cut_short(self, selections: Sequence[Selection], kept: Sequence[Kept]) -> list[bool]:
+        """After `kept`: the images for which the model ran out of rows before the request's own limit."""
+        if not self._gives_shortlist:
+            return [False] * len(kept)
+        return [
+            is_full and len(rows) < selection.max_detections
+            for is_full, rows, selection in zip(self.all_passed(selections), kept, selections, strict=True)
+        ]
+
+    def all_passed(self, selections: Sequence[Selection]) -> list[bool]:
+        """For each image, whether none of CANDIDATES fell to the score threshold."""
+        return [
+            not (candidates[:, 4] <= np.float32(selection.score_threshold)).any()
+            for candidates, selection in zip(self.read(CANDIDATES, len(selections)), selections, strict=True)
+        ]
 
     def only_queues(self, pictures: Sequence[Picture]) -> bool:
         """Whether `preprocess`, `infer` and `select` would return at once, leaving the work to the device."""

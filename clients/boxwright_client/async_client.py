@@ -68,15 +68,14 @@ class AsyncClient:
         picture: Picture,
         *,
         score_threshold: float = _DEFAULTS.score_threshold,
-        iou_threshold: float = _DEFAULTS.iou_threshold,
-        max_detections: int = _DEFAULTS.max_detections,
+        iou_threshold: float | None = None,
+        max_detections: int | None = None,
         classes: Classes | None = None,
         tile_size: int = 0,
         masks: bool = True,
         channel_order: ChannelOrder = "rgb",
     ) -> Detections:
-        thresholds = Thresholds(score_threshold, iou_threshold, max_detections)
-        query = make_query(model, thresholds, classes, tile_size, masks)
+        query = make_query(model, score_threshold, iou_threshold, max_detections, classes, tile_size, masks)
         return await self._run(
             lambda call: self._session.detect(query, [load_payload(picture, channel_order)], call)[0]
         )
@@ -88,8 +87,8 @@ class AsyncClient:
         pictures: Pictures,
         *,
         score_threshold: float = ...,
-        iou_threshold: float = ...,
-        max_detections: int = ...,
+        iou_threshold: float | None = ...,
+        max_detections: int | None = ...,
         classes: Classes | None = ...,
         tile_size: int = ...,
         masks: bool = ...,
@@ -105,8 +104,8 @@ class AsyncClient:
         pictures: Pictures,
         *,
         score_threshold: float = ...,
-        iou_threshold: float = ...,
-        max_detections: int = ...,
+        iou_threshold: float | None = ...,
+        max_detections: int | None = ...,
         classes: Classes | None = ...,
         tile_size: int = ...,
         masks: bool = ...,
@@ -121,8 +120,8 @@ class AsyncClient:
         pictures: Pictures,
         *,
         score_threshold: float = _DEFAULTS.score_threshold,
-        iou_threshold: float = _DEFAULTS.iou_threshold,
-        max_detections: int = _DEFAULTS.max_detections,
+        iou_threshold: float | None = None,
+        max_detections: int | None = None,
         classes: Classes | None = None,
         tile_size: int = 0,
         masks: bool = True,
@@ -132,8 +131,7 @@ class AsyncClient:
     ) -> AsyncGenerator[Outcome, None]:
         """As `Client.detect_many`. Answers are given as they come, even while `pictures` is waiting."""
         refuse_single_picture(pictures)
-        thresholds = Thresholds(score_threshold, iou_threshold, max_detections)
-        query = make_query(model, thresholds, classes, tile_size, masks)
+        query = make_query(model, score_threshold, iou_threshold, max_detections, classes, tile_size, masks)
         max_batch = (await self.model_info(model)).max_batch
         with closing(Stream(self._session, query, max_batch, max_in_flight)) as stream:
             async with aclosing(_outcomes(stream, pictures, channel_order)) as outcomes:

@@ -73,8 +73,8 @@ class Client:
         picture: Picture,
         *,
         score_threshold: float = _DEFAULTS.score_threshold,
-        iou_threshold: float = _DEFAULTS.iou_threshold,
-        max_detections: int = _DEFAULTS.max_detections,
+        iou_threshold: float | None = None,
+        max_detections: int | None = None,
         classes: Classes | None = None,
         tile_size: int = 0,
         masks: bool = True,
@@ -84,9 +84,9 @@ class Client:
 
         `classes` keeps only some labels: `["person", "car"]`, or `{"person": None, "car": 0.6}` to give one
         its own score threshold. `tile_size` looks at a large picture in tiles of that many pixels a side.
+        Without `max_detections` the answer has every object, up to 1,000, or 10,000 with tiles.
         """
-        thresholds = Thresholds(score_threshold, iou_threshold, max_detections)
-        query = make_query(model, thresholds, classes, tile_size, masks)
+        query = make_query(model, score_threshold, iou_threshold, max_detections, classes, tile_size, masks)
         payload = load_payload(picture, channel_order)
         return self._session.detect(query, [payload], self._call())[0]
 
@@ -97,8 +97,8 @@ class Client:
         pictures: Iterable[Picture],
         *,
         score_threshold: float = ...,
-        iou_threshold: float = ...,
-        max_detections: int = ...,
+        iou_threshold: float | None = ...,
+        max_detections: int | None = ...,
         classes: Classes | None = ...,
         tile_size: int = ...,
         masks: bool = ...,
@@ -114,8 +114,8 @@ class Client:
         pictures: Iterable[Picture],
         *,
         score_threshold: float = ...,
-        iou_threshold: float = ...,
-        max_detections: int = ...,
+        iou_threshold: float | None = ...,
+        max_detections: int | None = ...,
         classes: Classes | None = ...,
         tile_size: int = ...,
         masks: bool = ...,
@@ -130,8 +130,8 @@ class Client:
         pictures: Iterable[Picture],
         *,
         score_threshold: float = _DEFAULTS.score_threshold,
-        iou_threshold: float = _DEFAULTS.iou_threshold,
-        max_detections: int = _DEFAULTS.max_detections,
+        iou_threshold: float | None = None,
+        max_detections: int | None = None,
         classes: Classes | None = None,
         tile_size: int = 0,
         masks: bool = True,
@@ -144,8 +144,7 @@ class Client:
         A bad picture raises `InvalidInputError` in its turn or, with `return_errors`, yields it.
         """
         refuse_single_picture(pictures)
-        thresholds = Thresholds(score_threshold, iou_threshold, max_detections)
-        query = make_query(model, thresholds, classes, tile_size, masks)
+        query = make_query(model, score_threshold, iou_threshold, max_detections, classes, tile_size, masks)
         max_batch = self.model_info(model).max_batch
         with closing(Stream(self._session, query, max_batch, max_in_flight)) as stream:
             for outcome in _outcomes(stream, pictures, channel_order):
@@ -161,8 +160,8 @@ class Client:
         pixels: bool = False,
         on_problem: "OnProblem | None" = None,
         score_threshold: float = _DEFAULTS.score_threshold,
-        iou_threshold: float = _DEFAULTS.iou_threshold,
-        max_detections: int = _DEFAULTS.max_detections,
+        iou_threshold: float | None = None,
+        max_detections: int | None = None,
         classes: Classes | None = None,
         tile_size: int = 0,
         masks: bool = True,
@@ -180,14 +179,20 @@ class Client:
 
         if max_fps is not None and not 0 < max_fps < math.inf:
             raise InvalidInputError(f"max_fps must be above 0, not {max_fps}")
-        thresholds = Thresholds(score_threshold, iou_threshold, max_detections)
-        query = make_query(model, thresholds, classes, tile_size, masks)
+        query = make_query(model, score_threshold, iou_threshold, max_detections, classes, tile_size, masks)
         named = name_sources(sources)
         labels = self.describe(model).labels  # a wrong name or address raises now, and once
         tracking = TrackingThresholds(score_threshold, classes, labels) if track else None
         if tracking:
-            thresholds = thresholds._replace(score_threshold=tracking.score_threshold)
-            query = make_query(model, thresholds, tracking.classes, tile_size, masks)
+            query = make_query(
+                model,
+                tracking.score_threshold,
+                iou_threshold,
+                max_detections,
+                tracking.classes,
+                tile_size,
+                masks,
+            )
         settings = Settings(
             self._session, query, tracking, max_fps and float(max_fps), pixels, on_problem is not None
         )

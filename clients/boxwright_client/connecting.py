@@ -1,16 +1,24 @@
 """From a URL to the transport that it names."""
 
+import re
 import ssl
-from urllib.parse import urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.transport import Tls, Transport
 
 _SECURE_BY_SCHEME = {"grpc": False, "grpcs": True, "http": False, "https": True}
+# People type passwords that hold @, /, ? or # without escaping them, so a login ends at the last @.
+_ADDRESS = re.compile(r"(?P<scheme>[\w+.-]*://)?(?:(?P<login>[^/:]*(?::.*)?)@)?(?P<place>.*)", re.DOTALL)
+
+
+def without_login(url: str) -> str:
+    """A server's address with no `user:password@`. Every message names a server by this."""
+    return _take_login(url)[0]
 
 
 def open_transport(url: str, tls: Tls | None) -> Transport:
-    url = url.strip()
+    url, login = _take_login(url)
     if "://" not in url:
         url = f"grpcs://{url}" if tls else f"grpc://{url}"
     scheme, address = _split(url)
@@ -23,10 +31,19 @@ def open_transport(url: str, tls: Tls | None) -> Transport:
     if scheme.startswith("http"):
         from boxwright_client.http_transport import HttpTransport
 
-        return HttpTransport(url, context)
+        return HttpTransport(url, context, login)
+    if login:
+        raise InvalidInputError(f"{url} is a gRPC address, which takes no user name or password")
     from boxwright_client.grpc_transport import GrpcTransport
 
     return GrpcTransport(address, tls)
+
+
+def _take_login(url: str) -> tuple[str, bytes]:
+    parts = _ADDRESS.fullmatch(url.strip())
+    assert parts
+    login = unquote_to_bytes((parts["login"] or "").encode(errors="surrogateescape"))
+    return (parts["scheme"] or "") + parts["place"], login
 
 
 def _split(url: str) -> tuple[str, str]:

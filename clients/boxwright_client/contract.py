@@ -52,6 +52,11 @@ INPUT_SIZE_PARAMETER = "input_size"  # the network's height and width
 
 MOST_DETECTIONS = 1000
 MOST_TILED_DETECTIONS = 10_000
+# What COCO scores of a picture. Checks that compare two answers take as many.
+SCORED_DETECTIONS = 100
+# In `det_classes`, the class of the row after a picture's last, where the model itself ran out of rows.
+# An output of its own would cost every request time, and the configs of stored models could not give it.
+CUT_SHORT = -1
 _TILE_SIZES = range(32, 65_537)
 
 # Triton and its tools attach these to requests by themselves.
@@ -73,35 +78,42 @@ _DEFAULTS = Thresholds()
 
 
 class Parameters(NamedTuple):
-    """A request's parameters, by their names on the wire and in the clients."""
+    """A request's parameters, by their names on the wire and in the clients. None is not a choice."""
 
     score_threshold: float = _DEFAULTS.score_threshold
-    iou_threshold: float = _DEFAULTS.iou_threshold
-    max_detections: int = _DEFAULTS.max_detections
+    iou_threshold: float | None = None
+    max_detections: int | None = None
     classes: str | None = None  # as `class_filter` reads it
     tile_size: int = 0
 
     @property
     def thresholds(self) -> Thresholds:
-        return Thresholds(*self[:3])
+        """With the defaults filled in."""
+        iou = _DEFAULTS.iou_threshold if self.iou_threshold is None else self.iou_threshold
+        return Thresholds(self.score_threshold, iou, self.max_detections or most_detections(self.tile_size))
 
     def to_wire(self) -> dict[str, float | int | str]:
-        """Leaves out the features that are off, since an older server refuses their names."""
-        return {name: value for name, value in self._asdict().items() if value or name in Thresholds._fields}
+        """Only what was chosen, so that the server can tell a choice from a default."""
+        return {name: value for name, value in self._asdict().items() if value != self._field_defaults[name]}
+
+
+def most_detections(tile_size: int) -> int:
+    """The limit of `max_detections`, which is also its default."""
+    return MOST_TILED_DETECTIONS if tile_size else MOST_DETECTIONS
 
 
 def parse_parameters(parameters: Mapping[str, object]) -> Parameters:
-    """Check a request's parameters and fill in the defaults. Only the server knows the model's labels."""
+    """Check a request's parameters. Only the server knows the model's labels."""
     for name in parameters:
         if not (name in Parameters._fields or name in _TRITON_PARAMETERS or name.startswith(_TRITON_PREFIX)):
             known = ", ".join(Parameters._fields)
             raise InvalidInputError(f"unknown parameter {name!r:.80}; the parameters are {known}")
     given = Parameters()._asdict() | dict(parameters)
-    tile_size = _tile_size(given["tile_size"])
+    tile_size, iou, count = _tile_size(given["tile_size"]), given["iou_threshold"], given["max_detections"]
     return Parameters(
         _fraction("score_threshold", given["score_threshold"]),
-        _fraction("iou_threshold", given["iou_threshold"]),
-        _max_detections(given["max_detections"], tile_size),
+        None if iou is None else _fraction("iou_threshold", iou),
+        None if count is None else _max_detections(count, tile_size),
         _classes(given["classes"]),
         tile_size,
     )
@@ -114,7 +126,7 @@ def _fraction(name: str, value: object) -> float:
 
 
 def _max_detections(value: object, tile_size: int) -> int:
-    most = MOST_TILED_DETECTIONS if tile_size else MOST_DETECTIONS
+    most = most_detections(tile_size)
     if (count := _whole(value)) is not None and 1 <= count <= most:
         return count
     with_tiles = "" if tile_size else f" (to {MOST_TILED_DETECTIONS} with tile_size)"

@@ -41,6 +41,8 @@ class Detections:
     second_labels: list[str] | None = None
     track_ids: NDArray[np.int64] | None = None  # from 1, and 0 where there is no track yet
     from_classifier: bool = False  # each row is then a class of the whole picture
+    # The answer reached `max_detections` or the model's own limit, so the picture may hold more objects.
+    capped: bool = False
 
     def __post_init__(self) -> None:
         count = len(self.labels)

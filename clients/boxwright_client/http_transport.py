@@ -3,6 +3,7 @@
 `tritonclient.http` runs on gevent and cannot be shared between threads, so this uses urllib3.
 """
 
+import base64
 import json
 import ssl
 from http.client import BadStatusLine
@@ -36,8 +37,10 @@ _TRITON_ERRORS: dict[int, type[BoxwrightError]] = {
 
 
 class HttpTransport:
-    def __init__(self, url: str, context: ssl.SSLContext | None) -> None:
+    def __init__(self, url: str, context: ssl.SSLContext | None, login: bytes) -> None:
+        """`login` is USER:PASSWORD for a proxy in front of the server, or empty."""
         self._url = url.rstrip("/")
+        self._headers = {"Authorization": f"Basic {base64.b64encode(login).decode()}"} if login else {}
         self._pool = urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS, retries=False, ssl_context=context)
 
     def infer(self, query: Query, tensor: InputTensor, call: Call) -> Reply:
@@ -80,7 +83,11 @@ class HttpTransport:
         method, timeout = "GET" if body is None else "POST", urllib3.Timeout(total=call.remaining_s)
         try:
             reply = self._pool.request(
-                method, f"{self._url}/v2/{path}", body, headers=headers, timeout=timeout
+                method,
+                f"{self._url}/v2/{path}",
+                body,
+                headers=self._headers | (headers or {}),
+                timeout=timeout,
             )
         except urllib3.exceptions.ReadTimeoutError as error:
             raise RequestTimeoutError(str(error)) from error

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from boxwright_client import contract, wire
-from boxwright_client.connecting import open_transport
+from boxwright_client.connecting import open_transport, without_login
 from boxwright_client.description import ModelDescription, describe
 from boxwright_client.detections import Detections
 from boxwright_client.errors import (
@@ -51,7 +51,7 @@ class Session:
                 f"the timeout must be above 0 and retries at least 0, not {timeout_s} and {retries}"
             )
         self.timeout_s = timeout_s
-        self._url = url
+        self._url = without_login(url)
         self._retries = retries
         self._transport = open_transport(url, tls)
         self._shared_frames = SharedFrames(self._transport) if shared_memory else None
@@ -93,7 +93,7 @@ class Session:
                 return attempt()
             if model.versions != (reply.version,):
                 model = self._describe(query.model, reply.version, call)
-            return wire.read_detections(reply, model)
+            return wire.read_detections(reply, model, query)
 
         return self._retrying(attempt, query.model, call)
 

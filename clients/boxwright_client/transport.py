@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from os import PathLike
 from typing import NamedTuple, Protocol, TypeVar
 
+from boxwright_client import contract
 from boxwright_client.errors import InvalidInputError
 
 _Result = TypeVar("_Result")
@@ -69,6 +70,11 @@ class Query(NamedTuple):
     parameters: Mapping[str, float | int | str]
     masks: bool = True
     outputs: Sequence[str] = ()
+
+    @property
+    def most_detections(self) -> int:
+        tile_size = int(self.parameters.get("tile_size", 0))
+        return int(self.parameters.get("max_detections", contract.most_detections(tile_size)))
 
 
 class Reply(NamedTuple):

@@ -22,6 +22,7 @@ ChannelOrder = Literal["rgb", "bgr"]
 
 # Protobuf and Triton both stop at 2 GiB a request. The server's own, lower limit is its to set.
 _MOST_BYTES = 2_000_000_000
+_PLAIN = Query("", {})
 _LENGTH = struct.Struct("<I")
 
 
@@ -33,9 +34,16 @@ class Payload(NamedTuple):
 
 
 def make_query(
-    model: str, thresholds: contract.Thresholds, classes: Classes | None, tile_size: int, masks: bool
+    model: str,
+    score_threshold: float,
+    iou_threshold: float | None,
+    max_detections: int | None,
+    classes: Classes | None,
+    tile_size: int,
+    masks: bool,
 ) -> Query:
-    given = contract.Parameters(*thresholds, None if classes is None else format_classes(classes), tile_size)
+    text = None if classes is None else format_classes(classes)
+    given = contract.Parameters(score_threshold, iou_threshold, max_detections, text, tile_size)
     plain = {
         name: value.item() if isinstance(value, np.generic) else value
         for name, value in given._asdict().items()
@@ -92,7 +100,7 @@ def input_tensor(payloads: Sequence[Payload]) -> InputTensor:
     return InputTensor(contract.IMAGE, "BYTES", (len(payloads), 1), parts)
 
 
-def read_detections(reply: Reply, model: ModelDescription) -> list[Detections]:
+def read_detections(reply: Reply, model: ModelDescription, query: Query = _PLAIN) -> list[Detections]:
     """Each result owns its arrays, so keeping one does not keep the reply."""
     outputs = reply.outputs
     counts = np.frombuffer(outputs[contract.NUM_DETS], np.int32).tolist()
@@ -109,9 +117,11 @@ def read_detections(reply: Reply, model: ModelDescription) -> list[Detections]:
         if name in outputs
     }
     rows_each = len(scores) // len(counts)
+    most, classifies = query.most_detections, model.task == "classify"
     found = []
     for index, (count, (height, width)) in enumerate(zip(counts, sizes, strict=True)):
         rows = slice(index * rows_each, index * rows_each + count)
+        is_cut_short = count < rows_each and bool(class_ids[rows.stop] == contract.CUT_SHORT)
         own: dict[str, Any] = {name: values[rows].copy() for name, values in fields.items()}
         if "second_class_ids" in own:
             own["second_labels"] = _labels_of(own["second_class_ids"], model.second_labels, skipped=-1)
@@ -124,7 +134,8 @@ def read_detections(reply: Reply, model: ModelDescription) -> list[Detections]:
                 (height, width),
                 None if masks is None else Masks(masks[rows], (height, width)),
                 reply.version,
-                from_classifier=model.task == "classify",
+                from_classifier=classifies,
+                capped=(count >= most or is_cut_short) and not classifies,
                 **own,
             )
         )

@@ -33,6 +33,7 @@ class TrackCounter:
     ) -> None:
         self.lines: Mapping[str, Line] = {}
         self.zones: Mapping[str, Zone] = {}
+        self.capped_frames = 0  # those whose answer reached its cap, so that objects may have gone uncounted
         self._objects = Objects()
         self._highest_id = 0
         self._time = 0.0
@@ -62,6 +63,7 @@ class TrackCounter:
         """What has happened since the last frame. An object that vanishes in a zone exits 5 s later."""
         if tracked.track_ids is None:
             raise InvalidInputError("counting needs track ids: pass track=True, or use a Tracker")
+        self.capped_frames += tracked.capped
         step, self._time = time - self._time, time
         self._watched_s += step if step <= LONGEST_UNSEEN_S else 0
         ids, events = tracked.track_ids.tolist(), []
@@ -101,7 +103,8 @@ class TrackCounter:
             }
             for name, entries in self._entries.items()
         }
-        return {"tracks": dict(self._track_counts), "lines": lines, "zones": zones}
+        capped = {"capped_frames": self.capped_frames} if self.capped_frames else {}
+        return {"tracks": dict(self._track_counts), "lines": lines, "zones": zones, **capped}
 
     def _cross(self, seen: Object, margin: float) -> Iterator[Event]:
         point, earlier = foot(seen.box), foot(seen.earlier_box)

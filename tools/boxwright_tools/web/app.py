@@ -18,7 +18,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from boxwright_client import AsyncClient, Detections, InvalidInputError, ModelDescription, drawing
-from boxwright_client.contract import Parameters
+from boxwright_client.contract import Parameters, Thresholds
 from boxwright_tools.detecting.records import json_record
 from boxwright_tools.web import openapi, replies
 from boxwright_tools.web.access import SiteGuard, check_key
@@ -99,7 +99,7 @@ class _Gateway:
     async def page_setup(self, _: Request) -> Response:
         return replies.json_response(
             {
-                "defaults": Parameters()._asdict(),
+                "defaults": Parameters()._asdict() | {"iou_threshold": Thresholds().iou_threshold},
                 "max_body_bytes": self._settings.max_body_bytes,
                 "samples": [path.name for path in self._settings.samples],
                 "skeleton": drawing.COCO_SKELETON,

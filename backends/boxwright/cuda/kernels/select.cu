@@ -19,7 +19,7 @@ struct OrientedBox {
 };
 
 struct Summary {
-    int kept, met_non_finite;
+    int kept, met_non_finite, all_passed;  // the last is whether no row fell to the score threshold
 };
 
 struct Rows {
@@ -146,10 +146,13 @@ extern "C" __global__ void select_detections(const float* candidates, int count,
     kept += (size_t)blockIdx.x * capacity * columns;
 
     Share share = {keys + (size_t)blockIdx.x * count, (int)threadIdx.x, 0};
-    int met_non_finite = 0;
+    int met_non_finite = 0, met_weak = 0;
     for (int row = threadIdx.x; row < count; row += blockDim.x) {
         const float score = rows[row].score;
-        if (score <= limits.score) continue;
+        if (score <= limits.score) {
+            met_weak = 1;
+            continue;
+        }
         if (!is_finite(rows.at(row), width)) {
             met_non_finite = 1;
             continue;
@@ -159,6 +162,7 @@ extern "C" __global__ void select_detections(const float* candidates, int count,
         share.add(key_of(score, row));
     }
     met_non_finite = __syncthreads_or(met_non_finite);
+    met_weak = __syncthreads_or(met_weak);
 
     const bool is_oriented = nms && oriented_column;
     int found = 0;
@@ -174,7 +178,7 @@ extern "C" __global__ void select_detections(const float* candidates, int count,
         ++found;
     }
 
-    if (threadIdx.x == 0) summaries[blockIdx.x] = {found, met_non_finite};
+    if (threadIdx.x == 0) summaries[blockIdx.x] = {found, met_non_finite, !met_weak};
     if (columns == 6) {
         for (int at = found * 6 + threadIdx.x; at < capacity * 6; at += blockDim.x) kept[at] = 0;
     }

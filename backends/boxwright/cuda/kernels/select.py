@@ -28,7 +28,7 @@ class _Launcher:
         self._kernel = Kernel(stream, "select", "select_detections", threads=512)
         self._thresholds = PinnedArray((slots,), _THRESHOLDS)
         self._class_scores = PinnedArray((slots, classes), np.float32)
-        self._summaries = PinnedArray((slots, 2), np.int32)
+        self._summaries = PinnedArray((slots, 3), np.int32)
         self._thresholds.array[:] = self._summaries.array[:] = 0
         self._rules = (self._thresholds, self._class_scores, classes, int(nms), oriented_column, MOST_ROUNDS)
 
@@ -84,6 +84,10 @@ class FinalSelect(_Selector):
             for slot, count in enumerate(self._summaries.array[:images, 0].tolist())
         ]
 
+    def all_passed(self, images: int) -> list[bool]:
+        """Once the stream is idle: for each image, whether no row fell to the score threshold."""
+        return list(map(bool, self._summaries.array[:images, 2].tolist()))
+
 
 class SelectStep(_Selector):
     def __init__(
@@ -123,7 +127,8 @@ class Suppressor(_Launcher):
         self._buffers = GrowingBuffers()
 
     def rows_to_keep(self, candidates: NDArray[np.float32], thresholds: Thresholds) -> NDArray[np.intp]:
-        (count, width), most = candidates.shape, thresholds.max_detections
+        count, width = candidates.shape
+        most = min(thresholds.max_detections, count)
         rows = self._buffers.device("rows", candidates.nbytes)
         kept = self._buffers.pinned("kept", nbytes := most * (width + 1) * candidates.itemsize)
         keys = self._buffers.device("keys", _KEY_BYTES * count)
