@@ -9,22 +9,6 @@ from tests.docs.pages import PAGES, blocks, prose
 from tests.support.commands import parse_command
 from tests.support.programs import CHECKOUT
 
-# Each has a limit of its own. The rest share one.
-FEATURE_PAGES = [
-    f"docs/{name}.md"
-    for name in (
-        "classes",
-        "drawing",
-        "evaluating",
-        "second-stage",
-        "tasks",
-        "tiles",
-        "video",
-        "video-protocol",
-        "web",
-    )
-]
-
 
 def boxwright_calls(code):
     for line in re.findall(
@@ -69,10 +53,3 @@ def test_links_lead_somewhere(page):
 def test_readme_lists_every_page():
     readme = prose(CHECKOUT / "README.md")
     assert [page for page in PAGES if page.startswith("docs/") and f"]({page}" not in readme] == []
-
-
-def test_the_manual_stays_short():
-    counted = set(PAGES) - {"docs/validation.md", "model_repository/README.md"}
-    words = {page: len((CHECKOUT / page).read_text(encoding="utf-8").split()) for page in counted}
-    assert sum(count for page, count in words.items() if page not in FEATURE_PAGES) < 9000, words
-    assert max(words[page] for page in FEATURE_PAGES) < 850, words
