@@ -23,9 +23,7 @@ from boxwright.selection import Selection, class_scores_for, selection_of
 from boxwright.tile_merging import TileMerger
 from boxwright.usage import Usage
 from boxwright.workspace import Decoded, Kept, Region, Workspace, whole
-from boxwright_client.contract import Thresholds
-
-_DEFAULT_THRESHOLDS = Thresholds()
+from boxwright_client.contract import Parameters, Thresholds
 
 
 class Selected(NamedTuple):
@@ -34,6 +32,7 @@ class Selected(NamedTuple):
     kept: Kept
     placement: Placement
     masks: list[bytes] | None
+    cut_short: bool = False  # the model ran out of rows, so there may be more objects
 
 
 class Pipeline:
@@ -52,9 +51,10 @@ class Pipeline:
         outcomes = self.workspace.preprocess(pictures)
         placements = [outcome if isinstance(outcome, Placement) else self._stand_in for outcome in outcomes]
         self._queue_network(placements, selections)
+        selected = partial(self._selected, placements, selections, want_masks)
         return lambda: [
-            selected if isinstance(outcome, Placement) else outcome
-            for outcome, selected in zip(outcomes, self._selected(placements, want_masks), strict=True)
+            each if isinstance(outcome, Placement) else outcome
+            for outcome, each in zip(outcomes, selected(), strict=True)
         ]
 
     def run_tiled(
@@ -73,7 +73,9 @@ class Pipeline:
             self._queue_network(placements, [merger.tile_selection] * len(some))
             merger.add(some, placements, workspace.kept())
         kept, masks = merger.merge(height, width)
-        return self._classified([decoded], [Selected(kept, unmoved(height, width), masks)])[0]
+        return self._classified([decoded], [Selected(kept, unmoved(height, width), masks, merger.cut_short)])[
+            0
+        ]
 
     def detect_batch(
         self, pictures: Sequence[Picture], thresholds: Sequence[Selection], want_masks: Sequence[bool]
@@ -91,13 +93,13 @@ class Pipeline:
         """ONNX Runtime and CUDA set things up on first use; that should not fall on a request."""
         recipe = self.workspace.detector.recipe
         grey = admit(np.full((recipe.height, recipe.width, 3), 128, np.uint8), Limits())
-        self.detect_batch([grey], [_DEFAULT_THRESHOLDS], [True])
+        self.detect_batch([grey], [Thresholds()], [True])
         self.workspace.take_usage(Usage())
 
     def detect(
         self,
         pictures: Sequence[bytes | Pixels],
-        thresholds: Thresholds = _DEFAULT_THRESHOLDS,
+        thresholds: Thresholds | None = None,
         masks: bool = False,
         *,
         classes: str | None = None,
@@ -105,6 +107,7 @@ class Pipeline:
     ) -> list[Found]:
         """Any number of encoded files or RGB arrays. A bad one raises InvalidInputError."""
         detector, limits = self.workspace.detector, self.workspace.serving.limits
+        thresholds = thresholds or Parameters(tile_size=tile_size).thresholds
         admitted = [admit(content, limits) for content in pictures]
         scores = class_scores_for(classes, thresholds.score_threshold, detector.labels) if classes else b""
         selection = selection_of(thresholds, scores)
@@ -125,14 +128,16 @@ class Pipeline:
         self.workspace.infer(placements, selections)
         self.workspace.select(selections)
 
-    def _selected(self, placements: Sequence[Placement], want_masks: Sequence[bool]) -> list[Selected]:
+    def _selected(
+        self, placements: Sequence[Placement], selections: Sequence[Selection], want_masks: Sequence[bool]
+    ) -> list[Selected]:
         kept = self.workspace.kept()
         masks: Sequence[list[bytes] | None] = [None] * len(kept)
         if self.workspace.detector.masks and any(want_masks):
             wanted = [rows if want else rows[:0] for rows, want in zip(kept, want_masks, strict=True)]
             made = self.workspace.masks(wanted, placements)
             masks = [counts if want else None for counts, want in zip(made, want_masks, strict=True)]
-        return list(map(Selected, kept, placements, masks))
+        return list(map(Selected, kept, placements, masks, self.workspace.cut_short(selections, kept)))
 
     def _two_stages(
         self, pictures: Sequence[Picture], selections: Sequence[Selection], want_masks: Sequence[bool]
@@ -151,20 +156,23 @@ class Pipeline:
         results: list[Selected] = []
         if good:
             placements = self.workspace.resample(list(map(whole, good.values())))
-            self._queue_network(placements, [selections[at] for at in good])
-            selected = self._selected(placements, [want_masks[at] for at in good])
+            own_selections = [selections[at] for at in good]
+            self._queue_network(placements, own_selections)
+            selected = self._selected(placements, own_selections, [want_masks[at] for at in good])
             results = self._classified(list(good.values()), selected)
         return [each if isinstance(each, RefusalError) else results.pop(0) for each in decoded]
 
     def _classified(self, pictures: Sequence[Decoded], selected: Sequence[Selected]) -> list[Selected]:
-        kept, placements, masks = zip(*selected, strict=True)
+        kept, placements, *rest = zip(*selected, strict=True)
         return list(
-            map(Selected, with_second_classes(self.workspace, pictures, kept, placements), placements, masks)
+            map(Selected, with_second_classes(self.workspace, pictures, kept, placements), placements, *rest)
         )
 
     def _found(self, outcome: Selected | RefusalError) -> Found | RefusalError:
-        fields = self.workspace.detector.served_fields
-        return to_found(*outcome, fields) if isinstance(outcome, Selected) else outcome
+        if not isinstance(outcome, Selected):
+            return outcome
+        kept, placement, masks, cut_short = outcome
+        return to_found(kept, placement, masks, self.workspace.detector.served_fields, cut_short)
 
 
 @contextmanager

@@ -90,6 +90,7 @@ class Result(_Message):
     kept: bytes = b""
     masks: list[bytes] | None = None
     tensors: dict[str, bytes] = field(default_factory=dict)
+    cut_short: bool = False
 
 
 class Refused(_Message):

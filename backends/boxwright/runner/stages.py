@@ -92,8 +92,10 @@ def _outcome(each: Selected | RefusalError) -> Outcome:
     return _result(*each) if isinstance(each, Selected) else _refused(each)
 
 
-def _result(kept: Kept, placement: Placement, masks: list[bytes] | None = None) -> Result:
-    return Result(placement, kept.tobytes(), masks)
+def _result(
+    kept: Kept, placement: Placement, masks: list[bytes] | None = None, cut_short: bool = False
+) -> Result:
+    return Result(placement, kept.tobytes(), masks, cut_short=cut_short)
 
 
 def _refused(refusal: RefusalError) -> Refused:

@@ -218,7 +218,9 @@ class Masks(Front):
         return work
 
     def _reply(self, work: Work, results: list[Result]) -> Reply:
-        return replies.mask_output([result.masks or [] for result in results])
+        return replies.mask_output(
+            [result.masks or [] for result in results], any(result.cut_short for result in results)
+        )
 
 
 def _collecting(

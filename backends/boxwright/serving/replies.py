@@ -13,26 +13,32 @@ from boxwright_client import contract
 def all_outputs(results: Sequence[Found]) -> dict[str, NDArray[Any]]:
     tensors = box_outputs(results) | size_output([found.image_size for found in results])
     masks = [found.masks for found in results if found.masks is not None]
-    return tensors | mask_output(masks) if masks else tensors
+    return tensors | mask_output(masks, any(found.cut_short for found in results)) if masks else tensors
 
 
-def pad_rows(parts: Sequence[NDArray[Any]], filler: object = 0) -> NDArray[Any]:
-    """Stack arrays of different lengths, filling up to the longest."""
-    if len(parts) == 1:
+def pad_rows(parts: Sequence[NDArray[Any]], filler: object = 0, spare_row: bool = False) -> NDArray[Any]:
+    """Stack arrays of different lengths, filling up to the longest, or to one row more."""
+    if len(parts) == 1 and not spare_row:
         return parts[0][None]
-    padded = np.full((len(parts), max(map(len, parts)), *parts[0].shape[1:]), filler, parts[0].dtype)
+    rows = max(map(len, parts)) + spare_row
+    padded = np.full((len(parts), rows, *parts[0].shape[1:]), filler, parts[0].dtype)
     for slot, part in enumerate(parts):
         padded[slot, : len(part)] = part
     return padded
 
 
 def box_outputs(results: Sequence[Found]) -> dict[str, NDArray[Any]]:
+    cut_short = [slot for slot, found in enumerate(results) if found.cut_short]
+    spare = bool(cut_short)
+    class_ids = pad_rows([found.class_ids for found in results], 0, spare)
+    for slot in cut_short:
+        class_ids[slot, len(results[slot].scores)] = contract.CUT_SHORT
     return {
         contract.NUM_DETS: np.array([[len(found.scores)] for found in results], np.int32),
-        contract.DET_BOXES: pad_rows([found.boxes for found in results]),
-        contract.DET_SCORES: pad_rows([found.scores for found in results]),
-        contract.DET_CLASSES: pad_rows([found.class_ids for found in results]),
-        **{name: pad_rows([found.fields[name] for found in results]) for name in results[0].fields},
+        contract.DET_BOXES: pad_rows([found.boxes for found in results], 0, spare),
+        contract.DET_SCORES: pad_rows([found.scores for found in results], 0, spare),
+        contract.DET_CLASSES: class_ids,
+        **{name: pad_rows([found.fields[name] for found in results], 0, spare) for name in results[0].fields},
     }
 
 
@@ -40,5 +46,5 @@ def size_output(sizes: Sequence[tuple[int, int]]) -> dict[str, NDArray[Any]]:
     return {contract.IMAGE_SIZE: np.array(sizes, np.int32)}
 
 
-def mask_output(masks: Sequence[list[bytes]]) -> dict[str, NDArray[Any]]:
-    return {contract.DET_MASKS: pad_rows([np.array(counts, object) for counts in masks], b"")}
+def mask_output(masks: Sequence[list[bytes]], spare_row: bool) -> dict[str, NDArray[Any]]:
+    return {contract.DET_MASKS: pad_rows([np.array(counts, object) for counts in masks], b"", spare_row)}

@@ -17,7 +17,10 @@ class ResultReader:
         self._usage = usage
 
     def found(self, results: Sequence[Result]) -> list[Found]:
-        found = [to_found(self.kept(each), each.placement, each.masks, self._fields) for each in results]
+        found = [
+            to_found(self.kept(each), each.placement, each.masks, self._fields, each.cut_short)
+            for each in results
+        ]
         self._usage.count("detections", sum([len(each.scores) for each in found]))
         return found
 
