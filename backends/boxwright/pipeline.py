@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
@@ -40,6 +41,7 @@ class Pipeline:
         self.workspace = workspace
         # A tiled picture takes many passes of the network, which are no sign of a hang.
         self.last_pass_at = 0.0
+        self.is_cancelled = False  # set by another thread, to end `run_tiled` with CancelledError
         self._stand_in = place(workspace.detector.recipe, 1, 1)
 
     def start_batch(
@@ -68,6 +70,8 @@ class Pipeline:
         tiles = list(tiling.tiles_of(height, width, tile_size))
         merger = TileMerger(workspace, selection, want_masks and bool(workspace.detector.masks))
         for start in range(0, len(tiles), workspace.slots):
+            if self.is_cancelled:
+                raise CancelledError
             some = tiles[start : start + workspace.slots]
             placements = workspace.resample([Region(decoded, tile.area) for tile in some])
             self._queue_network(placements, [merger.tile_selection] * len(some))

@@ -4,7 +4,9 @@ from typing import Literal
 
 from boxwright_client.errors import InvalidInputError
 
-Cause = Literal["empty", "format", "truncated", "corrupt", "too_large", "tensor", "parameter", "streams"]
+Cause = Literal[
+    "empty", "format", "truncated", "corrupt", "too_large", "tensor", "parameter", "streams", "overload"
+]
 
 
 class RefusalError(InvalidInputError):

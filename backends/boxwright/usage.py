@@ -1,5 +1,6 @@
 """What a model has done, as its metrics count it."""
 
+import threading
 from typing import Literal
 
 from msgspec import Struct, field
@@ -9,6 +10,7 @@ Count = Literal[
     "decoder_fallbacks",
     "decoder_failures",
     "non_finite_images",
+    "abandoned_requests",
     "video_frames",
     "video_frames_thinned",
     "video_frames_dropped",
@@ -44,3 +46,18 @@ class Usage(Struct):
         while self.refusals:
             total.refuse(*self.refusals.popitem())
         return total
+
+
+class Tally:
+    """What a process's threads have counted, on its way to the metrics. They hold `lock` to use `usage`."""
+
+    def __init__(self) -> None:
+        self.usage, self.lock = Usage(), threading.Lock()
+
+    def take_from(self, usage: Usage) -> None:
+        with self.lock:
+            usage.move_to(self.usage)
+
+    def move_to(self, total: Usage) -> Usage:
+        with self.lock:
+            return self.usage.move_to(total)

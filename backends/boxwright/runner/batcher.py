@@ -1,7 +1,7 @@
 """Forms batches from the jobs of all fronts."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from boxwright.pictures import Picture
@@ -30,6 +30,14 @@ class Batcher:
     def add(self, tasks: Iterable[Task]) -> None:
         for task in tasks:
             (self.tiled if task.job.tile_size else self.waiting).append(task)
+
+    def remove(self, tokens: Container[bytes]) -> list[Task]:
+        removed = [task for task in (*self.waiting, *self.tiled) if task.job.token in tokens]
+        self.waiting, self.tiled = (
+            deque(task for task in queue if task.job.token not in tokens)
+            for queue in (self.waiting, self.tiled)
+        )
+        return removed
 
     def next_batch(self, may_be_light: bool) -> list[Task]:
         """Jobs of one stage; or none, if those that are waiting are too few."""

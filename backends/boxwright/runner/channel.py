@@ -27,6 +27,12 @@ class Channel:
         """It raises `EOFError` once the other end has gone."""
         return self._read(*_LENGTH.unpack(self._read(_LENGTH.size)))
 
+    def receive_file(self) -> int:
+        _, files, _, _ = socket.recv_fds(self._link, 1, 1, socket.MSG_CMSG_CLOEXEC)
+        if not files:
+            raise EOFError
+        return files[0]
+
     def poll(self, seconds: float = 0) -> bool:
         """Whether a message, or the end, has begun to arrive."""
         return bool(self._readable.poll(1000 * seconds))

@@ -1,5 +1,6 @@
 """A front's end of the socket."""
 
+import os
 import socket
 import threading
 from collections.abc import Callable, Sequence
@@ -8,15 +9,25 @@ from contextlib import suppress
 from boxwright.pictures import Picture
 from boxwright.runner import messages, sockets
 from boxwright.runner.channel import Channel
-from boxwright.runner.messages import AskStatus, Call, Job, Lost, Outcome, Status, VideoAnswer, VideoCall
+from boxwright.runner.ledger import Ledger
+from boxwright.runner.messages import (
+    AskStatus,
+    Call,
+    Cancel,
+    Job,
+    Lost,
+    Outcome,
+    Status,
+    VideoAnswer,
+    VideoCall,
+)
 from boxwright.runner.picture_memory import PictureWriter
 from boxwright.runner.vigil import Vigil
 from boxwright_client.errors import ServerUnavailableError
 
 # A runner that has only just been started answers once Python is up.
 _FIRST_ANSWER_S = 5
-# Past this, a front that does not wait for its results waits before it takes more requests.
-_MOST_QUEUED_BYTES = 64 << 20
+_IS_WANTED_INTERVAL_S = 0.02
 _RESTARTING = "this model's runner is starting again; try again in a few seconds"
 
 
@@ -36,9 +47,14 @@ def open_connection(address: str, files: Sequence[int] = ()) -> Channel | None:
 class RunnerConnection:
     """Connects when it is used, and again to a runner that has taken another's place. For one thread."""
 
-    def __init__(self, address: str, sends_pictures: bool, polls: bool = False) -> None:
-        """One that `polls` may keep a core busy while it waits for a single result."""
-        self._address = address
+    def __init__(
+        self, address: str, sends_pictures: bool, polls: bool = False, ledger: Ledger | None = None
+    ) -> None:
+        """One that `polls` may keep a core busy while it waits for a single result.
+
+        One that sends pictures has `ledger` follow its runner's.
+        """
+        self._address, self._ledger = address, ledger
         self._polls, self._vigil = polls, Vigil()
         self._sends_pictures = sends_pictures
         self._connection: Channel | None = None
@@ -50,8 +66,9 @@ class RunnerConnection:
         pictures: Sequence[Picture] = (),
         collect: Sequence[bytes] = (),
         keep: bool = False,
+        is_wanted: Callable[[], bool] | None = None,
     ) -> list[Outcome]:
-        """As `Call`. `pictures` has one for each job, or none."""
+        """As `Call`. `pictures` has one for each job, or none. They end if `is_wanted` says no."""
         call = Call(jobs, list(collect), keep)
         try:
             try:
@@ -59,15 +76,15 @@ class RunnerConnection:
             except OSError:  # that runner had ended before this call, and there may be a new one
                 self.close()
                 connection = self._send(call, pictures)
+            if collect and is_wanted and not _is_answered_while(connection, is_wanted):
+                connection.send(messages.encode(Cancel([job.token for job in jobs])))
             return self._receive(connection, len(collect)) if collect else []
         except (EOFError, OSError):
             self.close()
             raise ServerUnavailableError(_RESTARTING) from None
 
-    def wait_for_room(self, most_pictures: int) -> None:
-        """Holds requests in Triton's queue, which can limit and cancel them, rather than in the runner's."""
-        while self._memory and (tokens := self._memory.oldest_beyond(most_pictures, _MOST_QUEUED_BYTES)):
-            self.call([], collect=tokens, keep=True)
+    def unfinished(self) -> tuple[int, float]:
+        return self._memory.unfinished() if self._memory else (0, 0)
 
     def connect(self) -> Channel:
         if self._connection:
@@ -75,7 +92,7 @@ class RunnerConnection:
         # Always new: a runner that is cut off may still be reading the old, or clearing its flags.
         self._memory = PictureWriter() if self._sends_pictures else None
         self._connection = open_connection(self._address, [self._memory.file] if self._memory else [])
-        if self._connection and _is_serving(self._connection):
+        if self._connection and self._takes_ledger(self._connection) and _is_serving(self._connection):
             return self._connection
         self.close()
         raise ServerUnavailableError(_RESTARTING)
@@ -89,6 +106,19 @@ class RunnerConnection:
             if resource:
                 resource.close()
         self._connection = self._memory = None
+
+    def _takes_ledger(self, connection: Channel) -> bool:
+        """A runner answers a picture memory with its ledger."""
+        if not self._memory:
+            return True
+        with suppress(EOFError, OSError):
+            if connection.poll(_FIRST_ANSWER_S):
+                file = connection.receive_file()
+                if self._ledger:
+                    self._ledger.share(file)
+                os.close(file)
+                return True
+        return False
 
     def _send(self, call: Call, pictures: Sequence[Picture]) -> Channel:
         connection = self.connect()
@@ -156,6 +186,13 @@ class VideoConnection:
             lost, self._unanswered, self._connection = self._unanswered, set(), None
         for number in sorted(lost):
             self._on_answer(VideoAnswer(number, failure=Lost("unknown")))
+
+
+def _is_answered_while(connection: Channel, is_wanted: Callable[[], bool]) -> bool:
+    while not connection.poll(_IS_WANTED_INTERVAL_S):
+        if not is_wanted():
+            return False
+    return True
 
 
 def _is_serving(connection: Channel) -> bool:

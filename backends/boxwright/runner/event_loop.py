@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 from boxwright.runner import messages, sockets
 from boxwright.runner.batcher import Task
 from boxwright.runner.channel import Channel
-from boxwright.runner.messages import AskStatus, Call, Outcome, Phase, Status, VideoAnswer, VideoCall
+from boxwright.runner.ledger import create_ledger
+from boxwright.runner.messages import AskStatus, Call, Cancel, Outcome, Phase, Status, VideoAnswer, VideoCall
 from boxwright.runner.picture_memory import PictureReader
 from boxwright.usage import Usage
 
@@ -34,13 +35,15 @@ _STALL_LIMIT = struct.pack("ll", 10, 0)
 class _Front:
     """Its connection closes with its last reference, so a late reply can never reach a newer front."""
 
-    def __init__(self, link: socket.socket) -> None:
+    def __init__(self, link: socket.socket, ledger: int) -> None:
         for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
             link.setsockopt(socket.SOL_SOCKET, option, _STALL_LIMIT)
         _, files, _, _ = socket.recv_fds(link, 1, 1)
         self.memory = PictureReader(files[0]) if files else None
         for file in files:
             os.close(file)
+        if files:
+            socket.send_fds(link, [b"\0"], [ledger])
         self.connection = Channel(link)
 
     def reply(self, message: list[Outcome] | list[VideoAnswer] | Status) -> None:
@@ -60,6 +63,7 @@ class EventLoop:
         self._early: list[tuple[_Front, Call]] = []  # calls for jobs that have not been read yet
         self._selector = selectors.DefaultSelector()
         self._wakings = os.eventfd(0)
+        self._ledger = create_ledger()
         self._fronts = 0
         for source in (listener, self._wakings):
             self._selector.register(source, selectors.EVENT_READ)
@@ -112,7 +116,7 @@ class EventLoop:
         link, _ = self._listener.accept()
         with link, suppress(OSError):
             if sockets.is_our_user(link):
-                front = _Front(link)
+                front = _Front(link, self._ledger)
                 self._selector.register(front.connection, selectors.EVENT_READ, front)
                 self._fronts += 1
 
@@ -127,6 +131,9 @@ class EventLoop:
             return
         if isinstance(request, AskStatus):
             front.reply(self._status(front, request))
+        elif isinstance(request, Cancel):
+            assert self.scheduler is not None  # it follows a call
+            self.scheduler.cancel(set(request.tokens))
         elif isinstance(request, VideoCall):
             assert self.video is not None  # as for `_call`
             self.video.submit(front, request)

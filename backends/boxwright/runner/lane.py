@@ -37,6 +37,7 @@ class Lane:
 
     def start(self, tasks: Sequence[Task]) -> None:
         self._begin(tasks)
+        self._pipeline.is_cancelled = False
         jobs = [task.job for task in tasks]
         pictures = [picture for task in tasks if (picture := task.picture())]
         detector = self.workspace.detector
@@ -51,6 +52,9 @@ class Lane:
     @property
     def is_tiling(self) -> bool:
         return bool(self.tasks and self.tasks[0].job.tile_size)
+
+    def stop_tiling(self) -> None:
+        self._pipeline.is_cancelled = True
 
     @property
     def progressed_at(self) -> float:

@@ -11,6 +11,7 @@ from boxwright.refusal import Cause
 from boxwright.selection import Selection, selection_of
 from boxwright.usage import Usage
 from boxwright_client.contract import Thresholds
+from boxwright_client.pixel_values import ValueRange
 from boxwright_client.video.protocol import VideoParameters
 
 
@@ -29,6 +30,7 @@ class SharedPicture(Struct, array_like=True, gc=False):
     is_plain_jpeg: bool
     orientation: int | None
     jpeg_layout: JpegLayout | None
+    value_range: ValueRange | None = None
 
 
 class Job(Struct, array_like=True, gc=False):
@@ -56,6 +58,12 @@ class Call(_Message):
     collect: list[bytes]
     # Leaves the results with the runner for a later step, and so does not fetch their masks.
     keep: bool = False
+
+
+class Cancel(_Message):
+    """Ends those of these jobs that have not started, and a tiled one after the batch that it is at."""
+
+    tokens: list[bytes]
 
 
 class VideoRun(Struct, array_like=True, gc=False):
@@ -99,9 +107,9 @@ class Refused(_Message):
 
 
 class Lost(_Message):
-    """The job's batch raised an error, which is in the log; or no job has this token."""
+    """The job's batch raised an error, which is in the log; no job has this token; or it was cancelled."""
 
-    reason: Literal["failed", "unknown"]
+    reason: Literal["failed", "unknown", "cancelled"]
 
 
 Outcome = Result | Refused | Lost
@@ -129,7 +137,7 @@ class Status(Struct):
 
 
 encode = msgpack.encode
-decode_request = msgpack.Decoder(Call | VideoCall | AskStatus).decode
+decode_request = msgpack.Decoder(Call | Cancel | VideoCall | AskStatus).decode
 decode_outcomes = msgpack.Decoder(list[Outcome]).decode
 decode_video_answers = msgpack.Decoder(list[VideoAnswer]).decode
 decode_status = msgpack.Decoder(Status).decode

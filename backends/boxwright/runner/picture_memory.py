@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -24,7 +25,8 @@ class _Extent(Struct, order=True):
 
     start: int
     stop: int
-    tokens: list[bytes]
+    pictures: int = 0
+    written_at: float = 0
 
 
 class PictureWriter:
@@ -45,7 +47,7 @@ class PictureWriter:
         ]
         nbytes = len(contents) + sum(map(len, contents))
         first = self._find_room(nbytes)
-        self._extents.append(_Extent(first, first + nbytes, [job.token for job in jobs]))
+        self._extents.append(_Extent(first, first + nbytes, len(jobs), time.monotonic()))
         self._has_spilled |= first >= PINNED_BYTES
         memory = self._memory
         memory.seek(first)
@@ -55,12 +57,11 @@ class PictureWriter:
             shape = picture.content.shape if isinstance(picture.content, np.ndarray) else None
             job.picture = SharedPicture(flag, start, start + memory.write(content), shape, *picture[1:])
 
-    def oldest_beyond(self, pictures: int, nbytes: int) -> list[bytes]:
-        """The tokens of the oldest unfinished call, if the runner has more than this to do. Else none."""
-        for extent in self._in_use():
-            pictures -= len(extent.tokens)
-            nbytes -= extent.stop - extent.start
-        return self._extents[0].tokens if pictures < 0 or nbytes < 0 else []
+    def unfinished(self) -> tuple[int, float]:
+        """How many pictures are in calls that the runner has not finished, and the oldest call's age."""
+        if not (extents := self._in_use()):
+            return 0, 0
+        return sum([extent.pictures for extent in extents]), time.monotonic() - extents[0].written_at
 
     def release_spare_memory(self) -> None:
         if self._has_spilled:
@@ -74,13 +75,13 @@ class PictureWriter:
 
     def _in_use(self) -> list[_Extent]:
         find = self._memory.find
-        self._extents = [e for e in self._extents if find(_IN_USE, e.start, e.start + len(e.tokens)) >= 0]
+        self._extents = [e for e in self._extents if find(_IN_USE, e.start, e.start + e.pictures) >= 0]
         return self._extents
 
     def _find_room(self, nbytes: int) -> int:
         """The lowest place, whose pages are warm. CUDA cannot copy from memory that is partly pinned."""
         start = 0
-        for taken in sorted([*self._in_use(), _Extent(PINNED_BYTES, PINNED_BYTES, [])]):
+        for taken in sorted([*self._in_use(), _Extent(PINNED_BYTES, PINNED_BYTES)]):
             if start + nbytes <= taken.start:
                 break
             start = taken.stop
@@ -103,7 +104,12 @@ class PictureReader:
         view, shape = self._memory[shared.start : shared.stop], shared.frame_shape
         content = np.frombuffer(view, np.uint8).reshape(shape) if shape else view
         return Picture(
-            content, shared.pixel_count, shared.is_plain_jpeg, shared.orientation, shared.jpeg_layout
+            content,
+            shared.pixel_count,
+            shared.is_plain_jpeg,
+            shared.orientation,
+            shared.jpeg_layout,
+            shared.value_range,
         )
 
     def release(self, shared: SharedPicture) -> None:

@@ -3,7 +3,7 @@
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from boxwright.heap import Heap
 from boxwright.runner.batcher import Batcher, Task
@@ -15,7 +15,7 @@ from boxwright.usage import Count, Usage
 from boxwright.workspace import Workspace
 
 _WARNINGS: dict[Count, str] = {
-    "decoder_failures": "the GPU's JPEG engines failed on a batch, which was decoded on the CPU instead",
+    "decoder_failures": "the GPU's JPEG engines failed on a batch, which the next best decoder took",
     "non_finite_images": "the network gave NaN or infinite values, so objects may be missed; try fp32",
 }
 
@@ -45,6 +45,13 @@ class Scheduler:
         self._vigil.end()
         self.results.expect([task.job.token for task in tasks])
         self._batcher.add(tasks)
+
+    def cancel(self, tokens: Container[bytes]) -> None:
+        tasks = self._batcher.remove(tokens)
+        self._settle(tasks, [Lost("cancelled")] * len(tasks))
+        for lane in self._lanes:
+            if lane.is_tiling and lane.tasks[0].job.token in tokens:
+                lane.stop_tiling()
 
     def advance(self, fill_lanes: bool = False) -> bool:
         """Finish what is done, and start a batch if one is due. Whether to call again without waiting."""
@@ -117,11 +124,14 @@ class Scheduler:
                 raise
             self._log(f"a batch failed:\n{traceback.format_exc()}")
             outcomes = [Lost("failed")] * len(tasks)
+        self._settle(tasks, outcomes)
+        lane.workspace.take_usage(self._usage)
+
+    def _settle(self, tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> None:
         for job, memory, _ in tasks:
             if memory and job.picture:
                 memory.release(job.picture)
         self.results.finish([task.job.token for task in tasks], outcomes)
-        lane.workspace.take_usage(self._usage)
 
     def _log(self, text: str) -> None:
         print(f"boxwright: {self._model}: {text}", file=sys.stderr, flush=True)

@@ -1,6 +1,7 @@
 """Runs a batch of jobs: through every stage, or through the one stage that was sent real tensors."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from boxwright.manifest import KEPT_COLUMNS, PIXELS, Stage, TensorSpec
 from boxwright.pictures import Picture
 from boxwright.pipeline import Pipeline, Selected
 from boxwright.refusal import RefusalError
-from boxwright.runner.messages import Job, Outcome, Refused, Result
+from boxwright.runner.messages import Job, Lost, Outcome, Refused, Result
 from boxwright.wiring import KEPT
 from boxwright.workspace import Kept, Workspace
 
@@ -19,10 +20,7 @@ def run_jobs(pipeline: Pipeline, jobs: Sequence[Job], pictures: Sequence[Picture
     stage, workspace = jobs[0].stage, pipeline.workspace
     if jobs[0].tile_size:
         workspace.usage.batch_sizes.append(len(jobs))
-        return [
-            _outcome(pipeline.run_tiled(picture, job.selection, job.masks, job.tile_size))
-            for job, picture in zip(jobs, pictures, strict=True)
-        ]
+        return [_tiled(pipeline, job, picture) for job, picture in zip(jobs, pictures, strict=True)]
     if stage == "fused":
         return start_whole(pipeline, jobs, pictures)()
     if stage == "preprocess":
@@ -39,6 +37,13 @@ def start_whole(
     finish = pipeline.start_batch(pictures, [job.selection for job in jobs], [job.masks for job in jobs])
     pipeline.workspace.usage.batch_sizes.append(len(jobs))
     return lambda: list(map(_outcome, finish()))
+
+
+def _tiled(pipeline: Pipeline, job: Job, picture: Picture) -> Outcome:
+    try:
+        return _outcome(pipeline.run_tiled(picture, job.selection, job.masks, job.tile_size))
+    except CancelledError:
+        return Lost("cancelled")
 
 
 def _preprocess(workspace: Workspace, pictures: Sequence[Picture]) -> list[Outcome]:

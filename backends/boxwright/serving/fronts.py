@@ -6,28 +6,24 @@ runner do its own stage alone, and returns real tensors.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import numpy as np
 
 from boxwright.manifest import CANDIDATES, KEPT_COLUMNS, PIXELS, Manifest, Stage, TensorSpec
-from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Result
 from boxwright.serving import intake, replies, tokens
-from boxwright.serving.requests import Arrays, Later, Options, Reply, Request, options_reader
+from boxwright.serving.requests import Arrays, Options, Reply, Request, options_reader
 from boxwright.serving.results import ResultReader
 from boxwright.serving.runners import Runners, Work
 from boxwright.tiling import check_tiles
 from boxwright.usage import Usage
 from boxwright.wiring import KEPT
 from boxwright_client import contract
-from boxwright_client.errors import BoxwrightError, ServerUnavailableError
+from boxwright_client.errors import BoxwrightError
 
-# For a front that does not wait for its results: one batch in the lanes, and one waiting for them.
-_BATCHES_AHEAD = 2
 _NO_TILES_WITH_TENSORS = (
     "tile_size needs an ensemble whose steps pass tokens, and this one's pass tensors: build the model again"
 )
@@ -43,17 +39,34 @@ class Front(ABC):
         self._detector, self._serving = manifest.detector, manifest.serving
         self._runners = runners
         self._flat_outputs = flat_outputs
-        self._keeps_results = False
+        self._keeps_results = self.replies_early = False
         self._read_options = options_reader(self._detector)
         self._results = ResultReader(self._detector, self.usage)
 
-    def handle(self, requests: Sequence[Request]) -> Sequence[Reply | Later]:
+    def handle(self, requests: Sequence[Request], is_wanted: Callable[[], bool] | None = None) -> list[Reply]:
         batch = [self._work_or_reply(request) for request in requests]
         works = [work for work in batch if isinstance(work, Work)]
-        outcomes = iter(self._run(works) if works else ())
+        if self.replies_early and not is_wanted:
+            for work in works:
+                # The reply gives the size, so it must wait for a picture whose header does not settle that.
+                if None not in [each.size for each in work.pictures]:
+                    work.collect = ()
+        outcomes = iter(self._runners.run(works, self._keeps_results, is_wanted) if works else ())
         return [
-            self._reply_when_due(work, next(outcomes)) if isinstance(work, Work) else work for work in batch
+            self._reply_or_error(work, next(outcomes)) if isinstance(work, Work) else work for work in batch
         ]
+
+    def unfinished(self) -> tuple[int, float]:
+        return self._runners.own.unfinished() if self.replies_early else (0, 0)
+
+    def is_tiled(self, request: Request) -> bool:
+        try:
+            return self.sends_pictures and self._read_options(request.parameters).tile_size > 0
+        except RefusalError:
+            return False
+
+    def batch_key(self, request: Request) -> bool:
+        return True  # the runner takes any mixture
 
     def release_spare_memory(self) -> None:
         self._runners.own.release_spare_memory()
@@ -77,22 +90,6 @@ class Front(ABC):
         except RefusalError as refusal:
             return refusal.detached()
 
-    def _run(self, works: Sequence[Work]) -> list[list[Result] | BoxwrightError]:
-        try:
-            if self._keeps_results or [work for work in works if work.collect_later]:
-                self._runners.own.wait_for_room(_BATCHES_AHEAD * self._serving.max_batch)
-        except ServerUnavailableError as error:
-            return [ServerUnavailableError(str(error))] * len(works)
-        return self._runners.run(works, self._keeps_results)
-
-    def _reply_when_due(self, work: Work, outcome: list[Result] | BoxwrightError) -> Reply | Later:
-        if not work.collect_later or isinstance(outcome, BoxwrightError):
-            return self._reply_or_error(work, outcome)
-        # Triton takes back a request's inputs when its batch ends.
-        reply = partial(self._reply_or_error, Work(work.jobs))
-        collect = partial(self._runners.collect_apart, work.collect_later, self._keeps_results)
-        return Later(lambda: partial(reply, collect()))
-
     def _reply_or_error(self, work: Work, outcome: list[Result] | BoxwrightError) -> Reply:
         return outcome if isinstance(outcome, BoxwrightError) else self._reply(work, outcome)
 
@@ -104,10 +101,7 @@ class Front(ABC):
                 raise RefusalError("parameter", _NO_TILES_WITH_TENSORS)
             check_tiles(self._detector, pictures, options.tile_size)
         jobs = [self._new_job(stage, options, masks) for _ in pictures]
-        return _collecting(jobs, pictures, [job.token for job in jobs], options)
-
-    def _token_work(self, request: Request, given: list[bytes]) -> Work:
-        return _collecting((), (), given, self._read_options(request.parameters))
+        return Work(jobs, pictures, [job.token for job in jobs])
 
     def _tensor_work(self, request: Request, specs: Sequence[TensorSpec]) -> Work:
         options = self._read_options(request.parameters)
@@ -151,15 +145,13 @@ class Preprocess(Front):
 
     def __init__(self, manifest: Manifest, runners: Runners, flat_outputs: bool) -> None:
         super().__init__(manifest, runners, flat_outputs)
-        self._keeps_results = flat_outputs
+        self._keeps_results = self.replies_early = flat_outputs
 
     def _work(self, request: Request) -> Work:
         if not self._flat_outputs:
             return self._picture_work(request, "preprocess", masks=False)
         # No step can tell whether masks are wanted, and encoded they take far less room than their sources.
-        work = self._picture_work(request, "fused", self._detector.masks is not None)
-        # This step gives the size, so it must wait for a picture whose header does not settle that.
-        return work if None in [each.size for each in work.pictures] else Work(work.jobs, work.pictures)
+        return self._picture_work(request, "fused", self._detector.masks is not None)
 
     def _reply(self, work: Work, results: list[Result]) -> Reply:
         sizes = [each.placement[:2] for each in results] or [each.size or (0, 0) for each in work.pictures]
@@ -190,11 +182,7 @@ class Postprocess(Front):
 
     def _work(self, request: Request) -> Work:
         given = tokens.from_tensor(request.inputs[CANDIDATES])
-        return (
-            self._token_work(request, given)
-            if given
-            else self._tensor_work(request, self._detector.outputs[:1])
-        )
+        return Work(collect=given) if given else self._tensor_work(request, self._detector.outputs[:1])
 
     def _reply(self, work: Work, results: list[Result]) -> Reply:
         outputs = replies.box_outputs(self._results.found(results))
@@ -211,7 +199,7 @@ class Masks(Front):
     def _work(self, request: Request) -> Work:
         candidates, *sources = self._detector.outputs
         if given := tokens.from_tensor(request.inputs[sources[0].name]):
-            return self._token_work(request, given)
+            return Work(collect=given)
         work = self._tensor_work(request, sources)
         for job, rows in zip(work.jobs, request.inputs[KEPT], strict=True):
             job.tensors[KEPT] = intake.read_kept(rows, candidates.shape[0])
@@ -221,12 +209,6 @@ class Masks(Front):
         return replies.mask_output(
             [result.masks or [] for result in results], any(result.cut_short for result in results)
         )
-
-
-def _collecting(
-    jobs: Sequence[Job], pictures: Sequence[Picture], wanted: list[bytes], options: Options
-) -> Work:
-    return Work(jobs, pictures, collect_later=wanted) if options.tile_size else Work(jobs, pictures, wanted)
 
 
 FRONTS: dict[Stage, type[Front]] = {

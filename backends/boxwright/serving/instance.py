@@ -39,14 +39,14 @@ class Instance:
             return int(self._args["model_instance_device_id"])
         if self.manifest.serving.device == "gpu":
             return 0
-        return self._number % int(os.environ.get(RUNNERS_VARIABLE, 1))
+        return self.number % int(os.environ.get(RUNNERS_VARIABLE, 1))
 
     @property
     def is_first_of_its_device(self) -> bool:
-        return self._number == 0
+        return self.number == 0
 
     @property
-    def _number(self) -> int:
+    def number(self) -> int:
         """Triton names an instance after its group, followed by its number there if the group has several."""
         numbers = self._args["model_instance_name"].removeprefix(self._config["instance_group"][0]["name"])
         return sum(map(int, re.findall(r"\d+", numbers)))

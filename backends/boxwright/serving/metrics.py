@@ -14,6 +14,7 @@ _COUNTERS = {
     "decoder_fallbacks": "Images that a GPU model decoded on the CPU",
     "decoder_failures": "Batches that the JPEG engines failed on",
     "non_finite_images": "Images for which the network gave NaN or infinite values",
+    "abandoned_requests": "Requests that their clients gave up while they waited",
     "video_frames": "Video frames that went through the network",
     "video_frames_thinned": "Video frames passed over for max_fps",
     "video_frames_dropped": "Video frames decoded and passed over, to keep up",

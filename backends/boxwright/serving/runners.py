@@ -1,13 +1,13 @@
 """A front's batch, as calls to its own runner and to those that the batch's tokens name."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
 
 from msgspec import Struct
 
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
 from boxwright.runner.connection import RunnerConnection
+from boxwright.runner.ledger import Ledger
 from boxwright.runner.messages import Job, Lost, Outcome, Refused, Result
 from boxwright.serving.tokens import device_of
 from boxwright_client.errors import BoxwrightError, ServerError, ServerUnavailableError
@@ -16,25 +16,36 @@ BATCH_FAILED = "the model failed on this batch; see the server's log"
 _UNKNOWN_TOKEN = "no result has this token: its lease has ended, or the runner has started again"
 
 
+class CancelledRequestError(BoxwrightError):
+    def __init__(self) -> None:
+        super().__init__("the request was cancelled")
+
+
 class Work(Struct):
     """What one request needs of the runners: new `jobs`, and then the results of `collect`."""
 
     jobs: Sequence[Job] = ()
     pictures: Sequence[Picture] = ()  # one for each job, or none
     collect: Sequence[bytes] = ()
-    collect_later: Sequence[bytes] = ()  # in its place, for work so slow that no batch should wait for it
 
 
 class Runners:
     def __init__(
-        self, address_of: Callable[[int], str], device: int, sends_pictures: bool, polls: bool = False
+        self,
+        address_of: Callable[[int], str],
+        device: int,
+        sends_pictures: bool,
+        polls: bool = False,
+        ledger: Ledger | None = None,
     ) -> None:
         self.device = device
-        self.own = RunnerConnection(address_of(device), sends_pictures, polls)
+        self.own = RunnerConnection(address_of(device), sends_pictures, polls, ledger)
         self._address_of = address_of
         self._others: dict[int, RunnerConnection] = {}
 
-    def run(self, batch: Sequence[Work], keep: bool) -> list[list[Result] | BoxwrightError]:
+    def run(
+        self, batch: Sequence[Work], keep: bool, is_wanted: Callable[[], bool] | None
+    ) -> list[list[Result] | BoxwrightError]:
         """Each request's results. It fails as a whole when any of its pictures does."""
         by_device: dict[int, list[bytes]] = {self.device: []}
         jobs: list[Job] = []
@@ -46,29 +57,25 @@ class Runners:
                 by_device.setdefault(device_of(token), []).append(token)
         outcomes: dict[bytes, Outcome | BoxwrightError] = {}
         for device, tokens in by_device.items():
-            own = (jobs, pictures) if device == self.device else ([], [])
+            own_jobs = jobs if device == self.device else []
             try:
-                if tokens or own[0]:
-                    outcomes.update(zip(tokens, self._call(device, *own, tokens, keep), strict=True))
+                if tokens or own_jobs:
+                    answer = (
+                        self.own.call(jobs, pictures, tokens, keep, is_wanted)
+                        if device == self.device
+                        else self._collect_elsewhere(device, tokens, keep)
+                    )
+                    outcomes.update(zip(tokens, answer, strict=True))
             except ServerUnavailableError as error:
                 gone = ServerUnavailableError(str(error))  # the caught one's frames hold the whole batch
-                outcomes.update(dict.fromkeys([*tokens, *(job.token for job in own[0])], gone))
+                outcomes.update(dict.fromkeys([*tokens, *(job.token for job in own_jobs)], gone))
         return [_results(work, outcomes) for work in batch]
-
-    def collect_apart(self, tokens: Sequence[bytes], keep: bool) -> list[Result] | BoxwrightError:
-        """Over connections of its own, and so from any thread."""
-        with closing(Runners(self._address_of, self.device, sends_pictures=False)) as apart:
-            return apart.run([Work(collect=tokens)], keep)[0]
 
     def close(self) -> None:
         for connection in (self.own, *self._others.values()):
             connection.close()
 
-    def _call(
-        self, device: int, jobs: list[Job], pictures: Sequence[Picture], tokens: list[bytes], keep: bool
-    ) -> list[Outcome]:
-        if device == self.device:
-            return self.own.call(jobs, pictures, tokens, keep)
+    def _collect_elsewhere(self, device: int, tokens: list[bytes], keep: bool) -> list[Outcome]:
         connection = self._others.get(device) or RunnerConnection(self._address_of(device), False)
         outcomes = connection.call([], collect=tokens, keep=keep)
         self._others[device] = connection
@@ -85,6 +92,8 @@ def _results(work: Work, outcomes: dict[bytes, Outcome | BoxwrightError]) -> lis
         elif isinstance(outcome, Refused):
             return RefusalError(outcome.cause, outcome.message)
         elif isinstance(outcome, Lost):
+            if outcome.reason == "cancelled":
+                return CancelledRequestError()
             return (
                 ServerError(BATCH_FAILED)
                 if outcome.reason == "failed"

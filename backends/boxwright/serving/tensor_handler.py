@@ -1,7 +1,7 @@
 """A graph or engine served unchanged: tensors in, tensors out."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Protocol
@@ -34,18 +34,29 @@ def open_tensor_model(manifest: Manifest, folder: Path, gpu_index: int = 0) -> T
 
 
 class TensorsHandler:
+    replies_early = False
+
     def __init__(self, model: Tensors, graph: TensorModel) -> None:
         self._model = model
         self._graph = graph
         self.usage = Usage()
 
-    def handle(self, requests: Sequence[Request]) -> list[Reply]:
+    def handle(self, requests: Sequence[Request], is_wanted: Callable[[], bool] | None = None) -> list[Reply]:
         parts = [dict(request.inputs) for request in requests]
         try:
-            # Triton batches only requests whose shapes agree.
             return list(self._run_together(parts))
         except RefusalError as refusal:
             return [refusal.detached()] if len(parts) == 1 else [self._run_alone(part) for part in parts]
+
+    def unfinished(self) -> tuple[int, float]:
+        return 0, 0
+
+    def is_tiled(self, request: Request) -> bool:
+        return False
+
+    def batch_key(self, request: Request) -> Hashable:
+        """As in Triton's own batches, the shapes must agree."""
+        return frozenset((name, values.shape[1:]) for name, values in request.inputs.items())
 
     def _run_alone(self, part: Arrays) -> Reply:
         try:

@@ -194,21 +194,19 @@ def test_a_runner_outlasts_a_failed_batch_an_outsized_one_and_a_stray_caller(fro
     assert not is_gone(runner)
 
 
-def test_a_front_that_does_not_wait_for_results_waits_for_room(fronts):
+def test_a_front_that_does_not_wait_for_results_sees_how_many_are_unfinished(fronts):
     save_blobs(fronts.folder)
     fronts.start()
     connection, (runner,) = fronts.connection(), runners_of(os.getpid(), "blobs")
     connection.connect()
     runner.suspend()
-    submit(connection, *mixed_batch(0), wait=False)
-    connection.wait_for_room(8)
-    with ThreadPoolExecutor(1) as pool:
-        waiting = pool.submit(connection.wait_for_room, 7)
-        time.sleep(0.3)
-        was_waiting = not waiting.done()
-        runner.resume()
-        waiting.result(30)
-    assert was_waiting
+    tokens = submit(connection, *mixed_batch(0), wait=False)
+    time.sleep(0.1)
+    pictures, oldest_s = connection.unfinished()
+    runner.resume()
+    assert pictures == 8 and oldest_s >= 0.1
+    connection.call([], collect=tokens)
+    assert connection.unfinished() == (0, 0)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM])

@@ -111,8 +111,6 @@ def _python_model(name: str, version: int, manifest: Manifest, stage: Stage) -> 
     if config.max_batch_size:
         config.dynamic_batching.SetInParent()
         config.dynamic_batching.max_queue_delay_microseconds = serving.queue_delay_us
-        if serving.max_queue:
-            config.dynamic_batching.default_queue_policy.max_queue_size = serving.max_queue
     return config
 
 

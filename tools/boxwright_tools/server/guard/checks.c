@@ -1,19 +1,11 @@
 // Stands between Triton's gRPC server and its core, in a few functions of Triton's C API. Each passes the call
 // on, unless Triton before 2.59.1 would come to harm; the client then gets INVALID_ARGUMENT.
 
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <inttypes.h>
+#include "triton_api.h"
+
 #include <malloc.h>
 #include <pthread.h>
 #include <stdarg.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
-
-typedef struct Error Error;
 
 // From tritonserver.h, which the wheel does not have.
 enum { ERROR_INVALID_ARG = 3, TYPE_BYTES = 13, BATCH_FIRST_DIM = 2 };
@@ -33,14 +25,6 @@ static _Thread_local const char* request_model;
 static _Thread_local int64_t request_version;
 static _Thread_local int64_t request_batch;
 static _Thread_local bool output_is_bytes;
-
-// Triton's own function of that name. Its child processes inherit this library, and have none to find.
-#define TRITON(name)                                     \
-  ({                                                     \
-    static _Atomic(__typeof__(name)*) found;             \
-    if (!found) found = dlsym(RTLD_NEXT, #name);         \
-    (__typeof__(name)*)found;                            \
-  })
 
 Error* TRITONSERVER_ErrorNew(int code, const char* message);
 Error* TRITONSERVER_BufferAttributesByteSize(void* attributes, size_t* byte_size);

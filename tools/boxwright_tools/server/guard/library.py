@@ -1,10 +1,9 @@
-"""Compiles `checks.c`, and tells it the models' limits."""
+"""Compiles the library that is preloaded into Triton, and tells it the models' limits."""
 
 import os
 import shlex
 import subprocess
 import tempfile
-from importlib import resources
 from pathlib import Path
 
 from boxwright.cache import write_atomically
@@ -16,20 +15,20 @@ from boxwright_tools.server.request_size import largest_file
 
 _LIBRARY = "guard.so"
 _LIMITS = "guard-limits"
-_FLAGS = ("-O2", "-shared", "-fPIC", "-pthread", "-xc", "-", "-ldl")
+_FLAGS = ("-O2", "-shared", "-fPIC", "-pthread")
 _COMPILE_TIMEOUT_S = 60
 
 
-def compile_guard(folder: Path) -> None:
-    """On this machine, which keeps the wheel free of binaries."""
+def compile_guard(folder: Path, checks: bool = True) -> None:
+    """On this machine, which keeps the wheel free of binaries. Only an old Triton needs the `checks`."""
     compiler = os.environ.get("CC") or "cc"
-    source = resources.files(__package__).joinpath("checks.c").read_bytes()
+    sources = [Path(__file__).with_name(name) for name in ("cancellation.c", "checks.c")[: 1 + checks]]
     # By a rename, since a running server may be using the file.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch, _LIBRARY)
         try:
-            command = [*shlex.split(compiler), *_FLAGS, "-o", str(draft)]
-            subprocess.run(command, input=source, capture_output=True, check=True, timeout=_COMPILE_TIMEOUT_S)
+            command = [*shlex.split(compiler), *_FLAGS, *map(str, sources), "-ldl", "-o", str(draft)]
+            subprocess.run(command, capture_output=True, check=True, timeout=_COMPILE_TIMEOUT_S)
             draft.replace(folder / _LIBRARY)
         except (OSError, ValueError, subprocess.SubprocessError) as error:
             raise BoxwrightError(

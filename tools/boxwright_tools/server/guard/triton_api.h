@@ -1,0 +1,20 @@
+// What each part of the guard needs to stand in for a function of Triton's C API.
+
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <inttypes.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+typedef struct Error Error;
+
+// Triton's own function of that name. Its child processes inherit this library, and have none to find.
+#define TRITON(name)                                     \
+  ({                                                     \
+    static _Atomic(__typeof__(name)*) found;             \
+    if (!found) found = dlsym(RTLD_NEXT, #name);         \
+    (__typeof__(name)*)found;                            \
+  })
