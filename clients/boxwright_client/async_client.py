@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
 from typing import Literal, TypeVar, overload
 
 from boxwright_client.class_filter import Classes
@@ -29,7 +29,7 @@ _Result = TypeVar("_Result")
 
 
 class AsyncClient:
-    """`Client`, with the same arguments, for asyncio. Cancelling a task cancels its gRPC request."""
+    """`Client`, with the same arguments, for asyncio. Cancelling a task cancels its request."""
 
     def __init__(
         self,
@@ -39,8 +39,9 @@ class AsyncClient:
         retries: int | None = None,
         tls: Tls | None = None,
         shared_memory: bool = False,
+        retry_overload: bool = True,
     ) -> None:
-        self._session = Session(url, timeout_s, retries, tls, shared_memory)
+        self._session = Session(url, timeout_s, retries, tls, shared_memory, retry_overload)
         self._threads = ThreadPoolExecutor(DEFAULT_IN_FLIGHT, thread_name_prefix="boxwright")
 
     async def __aenter__(self) -> "AsyncClient":
@@ -167,7 +168,11 @@ async def _outcomes(
             if stream.oldest is None:
                 stream.flush()
             if stream.oldest is not None:
-                await asyncio.wrap_future(stream.oldest)
+                while not stream.oldest.done() and stream.patience_s:
+                    with suppress(asyncio.TimeoutError):
+                        await asyncio.wait_for(asyncio.wrap_future(stream.oldest), stream.patience_s)
+                if not stream.oldest.done():
+                    raise await asyncio.to_thread(stream.give_up)
                 for outcome in stream.take():
                     yield outcome
                 taken.set()

@@ -34,7 +34,8 @@ class Client:
 
     `url` is HOST:PORT for gRPC, or starts with grpcs://, http:// or https://. `timeout_s` bounds each
     request, with its `retries`. By default a request is tried for about 3.5 s or, once its model has
-    answered, until the timeout. `shared_memory` sends arrays through /dev/shm to a server that allows it.
+    answered, until the timeout. So is one that an overloaded model refuses, unless `retry_overload` is off.
+    `shared_memory` sends arrays through /dev/shm to a server that allows it.
     """
 
     def __init__(
@@ -45,8 +46,9 @@ class Client:
         retries: int | None = None,
         tls: Tls | None = None,
         shared_memory: bool = False,
+        retry_overload: bool = True,
     ) -> None:
-        self._session = Session(url, timeout_s, retries, tls, shared_memory)
+        self._session = Session(url, timeout_s, retries, tls, shared_memory, retry_overload)
 
     def __enter__(self) -> "Client":
         return self
@@ -142,6 +144,7 @@ class Client:
         """One result for each picture, in order. `pictures` is read as needed and may be endless.
 
         A bad picture raises `InvalidInputError` in its turn or, with `return_errors`, yields it.
+        The timeout is for a server that answers none of the pictures under way.
         """
         refuse_single_picture(pictures)
         query = make_query(model, score_threshold, iou_threshold, max_detections, classes, tile_size, masks)
@@ -215,7 +218,7 @@ def _outcomes(
             failure = error
             break
         stream.put(load_or_refuse(picture, channel_order))
-        while stream.oldest and (stream.oldest.done() or not stream.has_room):
+        while stream.oldest and (stream.oldest.done() or not stream.has_room or not stream.patience_s):
             yield from stream.take()
     stream.flush()
     while stream.oldest:

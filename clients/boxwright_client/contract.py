@@ -49,6 +49,8 @@ SECOND_LABELS_PARAMETER = "second_labels"
 TASK_PARAMETER = "task"
 VIDEO_MODEL_PARAMETER = "video_model"  # the name of the model that takes its compressed video
 INPUT_SIZE_PARAMETER = "input_size"  # the network's height and width
+VALUE_RANGE_PARAMETER = "value_range"  # "auto", or the values that become black and white
+KEYPOINT_NAMES_PARAMETER = "keypoint_names"  # a list for each class
 
 MOST_DETECTIONS = 1000
 MOST_TILED_DETECTIONS = 10_000

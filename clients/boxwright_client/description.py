@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from boxwright_client import contract
 from boxwright_client.errors import ServerError
+from boxwright_client.pixel_values import ValueRange
 from boxwright_client.transport import ModelConfig, ModelInfo
 
 
@@ -21,6 +22,8 @@ class ModelDescription:
     outputs: tuple[str, ...]
     input_size: tuple[int, int] | None  # the network's height and width; older repositories do not say
     video_model: str | None = None  # and they have none
+    value_range: ValueRange | None = None  # how it reads files of more than 8 bits
+    keypoint_names: tuple[tuple[str, ...], ...] = ()  # by class id, where the model has them
 
     @property
     def info(self) -> ModelInfo:
@@ -33,6 +36,7 @@ def describe(name: str, config: ModelConfig) -> ModelDescription:
         raise ServerError(f"{name!r} takes tensors, not pictures: call it with tritonclient")
     older_task = '"segment"' if contract.DET_MASKS in config.outputs else '"detect"'
     size = json.loads(parameters.get(contract.INPUT_SIZE_PARAMETER, "null"))
+    value_range = json.loads(parameters.get(contract.VALUE_RANGE_PARAMETER, "null"))
     return ModelDescription(
         name,
         tuple(config.versions),
@@ -43,4 +47,6 @@ def describe(name: str, config: ModelConfig) -> ModelDescription:
         tuple(config.outputs),
         size and (size[0], size[1]),
         json.loads(parameters.get(contract.VIDEO_MODEL_PARAMETER, "null")),
+        tuple(value_range) if isinstance(value_range, list) else value_range,
+        tuple(map(tuple, json.loads(parameters.get(contract.KEYPOINT_NAMES_PARAMETER, "[]")))),
     )

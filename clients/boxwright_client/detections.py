@@ -12,6 +12,7 @@ from boxwright_client import oriented
 from boxwright_client.contract import FIELDS
 from boxwright_client.errors import BoxwrightError, InvalidInputError
 from boxwright_client.masks import Masks
+from boxwright_client.pixel_values import ValueRange
 
 if TYPE_CHECKING:
     import supervision
@@ -43,6 +44,7 @@ class Detections:
     from_classifier: bool = False  # each row is then a class of the whole picture
     # The answer reached `max_detections` or the model's own limit, so the picture may hold more objects.
     capped: bool = False
+    value_range: ValueRange | None = None  # the model's, so that `draw` shows what it saw
 
     def __post_init__(self) -> None:
         count = len(self.labels)

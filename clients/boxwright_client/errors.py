@@ -1,5 +1,8 @@
 """Every error that Boxwright raises on purpose."""
 
+# How a model that holds too much waiting work starts its refusal.
+OVERLOADED = "the model is overloaded"
+
 
 class BoxwrightError(Exception):
     """The root of the family. Its message names the cause and, where there is one, the fix."""
@@ -15,6 +18,10 @@ class ModelNotFoundError(BoxwrightError):
 
 class ServerUnavailableError(BoxwrightError):
     """The server cannot be reached, is overloaded or is stopping. It may work later."""
+
+
+class OverloadedError(ServerUnavailableError):
+    """The model holds too much waiting work, and refused the request at once."""
 
 
 class WrongPortError(ServerUnavailableError):

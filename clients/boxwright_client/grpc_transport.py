@@ -10,9 +10,11 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from boxwright_client.errors import (
+    OVERLOADED,
     BoxwrightError,
     InvalidInputError,
     ModelNotFoundError,
+    OverloadedError,
     RequestTimeoutError,
     ServerError,
     ServerUnavailableError,
@@ -76,6 +78,9 @@ class GrpcTransport:
     def model_names(self, call: Call) -> set[str]:
         reply = _send(self._stub.ModelStatistics, service_pb2.ModelStatisticsRequest(), call)
         return {model.name for model in reply.model_stats}
+
+    def is_ready(self, call: Call) -> bool:
+        return bool(_send(self._stub.ServerReady, service_pb2.ServerReadyRequest(), call).ready)
 
     def register_region(self, name: str, byte_size: int, call: Call) -> None:
         request = service_pb2.SystemSharedMemoryRegisterRequest(
@@ -156,6 +161,8 @@ def _finish(method: Any, make_request: Callable[[], Any], call: Call) -> Any:
 
 
 def _error(code: grpc.StatusCode, details: str) -> BoxwrightError:
+    if code == grpc.StatusCode.UNAVAILABLE and OVERLOADED in details:
+        return OverloadedError(details)
     if "protocol is restricted" in details:  # Triton calls this UNAVAILABLE, but waiting will not help
         return ServerError("the server keeps this route closed")
     if "http1.x server" in details:

@@ -5,17 +5,23 @@
 
 import base64
 import json
+import socket
 import ssl
+from contextlib import suppress
+from contextvars import ContextVar
 from http.client import BadStatusLine
 from typing import Any
 from urllib.parse import quote
 
 import urllib3
+from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from boxwright_client.errors import (
+    OVERLOADED,
     BoxwrightError,
     InvalidInputError,
     ModelNotFoundError,
+    OverloadedError,
     RequestTimeoutError,
     ServerError,
     ServerUnavailableError,
@@ -34,6 +40,33 @@ _TRITON_ERRORS: dict[int, type[BoxwrightError]] = {
     400: InvalidInputError,
     404: ModelNotFoundError,
 }
+# urllib3 passes nothing of a caller's on to the connection that it picks.
+_CALL: ContextVar[Call] = ContextVar("call")
+
+
+class _Connection(HTTPConnection):
+    """Hangs up when its call is cancelled, which is the only way that HTTP has to tell the server."""
+
+    def send(self, data: Any) -> None:
+        _CALL.get().on_cancel(self._hang_up)
+        super().send(data)
+
+    def _hang_up(self) -> None:
+        if sock := self.sock:
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
+
+class _SecureConnection(_Connection, HTTPSConnection):
+    pass
+
+
+class _Pool(urllib3.HTTPConnectionPool):
+    ConnectionCls = _Connection
+
+
+class _SecurePool(urllib3.HTTPSConnectionPool):
+    ConnectionCls = _SecureConnection
 
 
 class HttpTransport:
@@ -42,6 +75,7 @@ class HttpTransport:
         self._url = url.rstrip("/")
         self._headers = {"Authorization": f"Basic {base64.b64encode(login).decode()}"} if login else {}
         self._pool = urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS, retries=False, ssl_context=context)
+        self._pool.pool_classes_by_scheme = {"http": _Pool, "https": _SecurePool}
 
     def infer(self, query: Query, tensor: InputTensor, call: Call) -> Reply:
         header = _infer_header(query, tensor)
@@ -66,6 +100,9 @@ class HttpTransport:
         reply, _ = self._send("models/stats", call)
         return {model["name"] for model in reply["model_stats"]}
 
+    def is_ready(self, call: Call) -> bool:
+        return self._request("health/ready", call).status == 200
+
     def register_region(self, name: str, byte_size: int, call: Call) -> None:
         body = json.dumps({"key": f"/{name}", "offset": 0, "byte_size": byte_size}).encode()
         self._send(f"systemsharedmemory/region/{name}/register", call, body)
@@ -80,9 +117,24 @@ class HttpTransport:
         self, path: str, call: Call, body: bytes | None = None, headers: dict[str, str] | None = None
     ) -> tuple[Any, bytes]:
         """The JSON of the reply, and the bytes after it."""
+        reply = self._request(path, call, body, headers)
+        if reply.status != 200:
+            raise _error(reply, self._url)
+        if body is None and not reply.data.startswith(b"{"):  # the metrics port takes any route
+            raise _not_triton(self._url)
+        length = int(reply.headers.get(_HEADER_LENGTH, len(reply.data)))
+        try:
+            return json.loads(reply.data[:length] or b"{}"), reply.data[length:]
+        except ValueError as error:
+            raise _not_triton(self._url) from error
+
+    def _request(
+        self, path: str, call: Call, body: bytes | None = None, headers: dict[str, str] | None = None
+    ) -> urllib3.BaseHTTPResponse:
+        _CALL.set(call)
         method, timeout = "GET" if body is None else "POST", urllib3.Timeout(total=call.remaining_s)
         try:
-            reply = self._pool.request(
+            return self._pool.request(
                 method,
                 f"{self._url}/v2/{path}",
                 body,
@@ -97,15 +149,8 @@ class HttpTransport:
                     "it speaks gRPC, not HTTP: use the HTTP port (usually 8000), or write grpc:// for http://"
                 ) from error
             raise ServerUnavailableError(str(error.__cause__ or error)) from error
-        if reply.status != 200:
-            raise _error(reply, self._url)
-        if body is None and not reply.data.startswith(b"{"):  # the metrics port takes any route
-            raise _not_triton(self._url)
-        length = int(reply.headers.get(_HEADER_LENGTH, len(reply.data)))
-        try:
-            return json.loads(reply.data[:length] or b"{}"), reply.data[length:]
-        except ValueError as error:
-            raise _not_triton(self._url) from error
+        finally:
+            call.on_cancel(None)  # the connection is back in the pool
 
 
 def _is_http2(cause: object) -> bool:
@@ -139,6 +184,8 @@ def _infer_header(query: Query, tensor: InputTensor) -> bytes:
 def _error(reply: urllib3.BaseHTTPResponse, url: str) -> BoxwrightError:
     try:
         message = reply.json()["error"]
+        if reply.status == 503 and OVERLOADED in message:
+            return OverloadedError(message)
         if WORKER_DIED.search(message):
             return ServerUnavailableError(message)
         return _TRITON_ERRORS.get(reply.status, ServerError)(message)

@@ -15,6 +15,7 @@ from boxwright_client.errors import (
     BoxwrightError,
     InvalidInputError,
     ModelNotFoundError,
+    OverloadedError,
     RequestTimeoutError,
     ServerError,
     ServerUnavailableError,
@@ -29,10 +30,14 @@ DEFAULT_TIMEOUT_S = 60.0
 _FIRST_CONTACT_RETRIES = 20
 _FIRST_PAUSE_S = 0.01
 _PAUSE_GROWTH = 1.25
+_OVERLOADED_PAUSE_GROWTH = 3  # each try adds to the load
 _LONGEST_PAUSE_S = 2.0
 _LONGEST_DEFAULT_PAUSE_S = 0.7
 # A server restarted on another repository can give the same version number to other labels.
 _INFO_LIFETIME_S = 5.0
+# A server on its way out is ready, with no model, only for moments.
+_EMPTY_FOR_GOOD_S = 1.0
+_BETWEEN_RUNS = "it is starting or stopping, and the model is not loaded"
 
 _Result = TypeVar("_Result")
 
@@ -44,7 +49,13 @@ class _Remembered(NamedTuple):
 
 class Session:
     def __init__(
-        self, url: str, timeout_s: float, retries: int | None, tls: Tls | None, shared_memory: bool
+        self,
+        url: str,
+        timeout_s: float,
+        retries: int | None,
+        tls: Tls | None,
+        shared_memory: bool,
+        retry_overload: bool = True,
     ) -> None:
         if not 0 < timeout_s < float("inf") or (retries or 0) < 0:
             raise InvalidInputError(
@@ -52,7 +63,7 @@ class Session:
             )
         self.timeout_s = timeout_s
         self._url = without_login(url)
-        self._retries = retries
+        self._retries, self._retry_overload = retries, retry_overload
         self._transport = open_transport(url, tls)
         self._shared_frames = SharedFrames(self._transport) if shared_memory else None
         self._descriptions: dict[tuple[str, str], _Remembered] = {}
@@ -73,7 +84,7 @@ class Session:
         return self._transport
 
     def models(self, call: Call) -> list[ModelDescription]:
-        return self._retrying(lambda: self._served_models(call), "", call)
+        return self._retrying(lambda: self._settled_models(call), "", call)
 
     def detect(self, query: Query, payloads: Sequence[wire.Payload], call: Call) -> list[Detections]:
         tensor = wire.input_tensor(payloads)
@@ -96,6 +107,25 @@ class Session:
             return wire.read_detections(reply, model, query)
 
         return self._retrying(attempt, query.model, call)
+
+    def explained(self, error: BoxwrightError, model: str, call: Call) -> BoxwrightError:
+        """A transport's error, with the server's address and what to do."""
+        server = f"the server at {self._url}"
+        match error:
+            case ModelNotFoundError():
+                return self._absence(model, call)
+            case WrongPortError():
+                return WrongPortError(f"{self._url} is the wrong port, since {error}")
+            case OverloadedError():
+                return OverloadedError(f"{server} has more work than it can hold: try again later ({error})")
+            case ServerUnavailableError():
+                return ServerUnavailableError(
+                    f"{server} is unavailable: start it with `boxwright serve`, "
+                    f"or check its address, load and TLS settings ({error})"
+                )
+        return RequestTimeoutError(
+            f"{server} gave no answer in {call.timeout_s:g} s: check its load, or raise the timeout"
+        )
 
     def close(self) -> None:
         self._closed = True
@@ -129,34 +159,36 @@ class Session:
                 served.append(self._describe(name, "", call))
         return served
 
+    def _settled_models(self, call: Call) -> list[ModelDescription]:
+        """A server unloads every model before it stops or starts again, and goes on answering meanwhile."""
+        until = time.monotonic() + min(_EMPTY_FOR_GOOD_S, call.remaining_s / 2)
+        while not (served := self._served_models(call)):
+            if not self._transport.is_ready(call):
+                raise ServerUnavailableError(_BETWEEN_RUNS)
+            if time.monotonic() > until or call.cancelled.wait(_EMPTY_FOR_GOOD_S / 10):
+                break
+        return served
+
     def _retrying(self, attempt: Callable[[], _Result], model: str, call: Call) -> _Result:
         try:
             return self._with_back_off(attempt, model, call)
-        except ModelNotFoundError as error:
-            raise ModelNotFoundError(
-                f"the server at {self._url} has no model {model!r}{self._name_hint(model, call)}: "
-                "check the name, or make one with `boxwright build SOURCE --name NAME`"
-            ) from error
-        except WrongPortError as error:
-            raise WrongPortError(f"{self._url} is the wrong port, since {error}") from error
-        except ServerUnavailableError as error:
-            raise ServerUnavailableError(
-                f"the server at {self._url} is unavailable: start it with `boxwright serve`, "
-                f"or check its address, load and TLS settings ({error})"
-            ) from error
-        except RequestTimeoutError as error:
-            raise RequestTimeoutError(
-                f"the server at {self._url} gave no answer in {call.timeout_s:g} s: "
-                "check its load, or raise the timeout"
-            ) from error
+        except (ModelNotFoundError, ServerUnavailableError, RequestTimeoutError) as error:
+            raise self.explained(error, model, call) from error
 
-    def _name_hint(self, missing: str, call: Call) -> str:
-        detectors = []
-        with suppress(BoxwrightError):
-            detectors = [model.name for model in self._served_models(call)]
-        if missing in detectors:
-            return " (it has the model now, so a server was starting or draining)"
-        return f" (it serves {', '.join(detectors)})" if detectors else ""
+    def _absence(self, model: str, call: Call) -> BoxwrightError:
+        try:
+            served = [each.name for each in self._settled_models(call)]
+        except ServerUnavailableError as error:
+            return self.explained(error, model, call)
+        except BoxwrightError:
+            served = []
+        if model in served:
+            return self.explained(ServerUnavailableError(_BETWEEN_RUNS), model, call)
+        hint = f" (it serves {', '.join(served)})" if served else ""
+        return ModelNotFoundError(
+            f"the server at {self._url} has no model {model!r}{hint}: "
+            "check the name, or make one with `boxwright build SOURCE --name NAME`"
+        )
 
     def _with_back_off(self, attempt: Callable[[], _Result], model: str, call: Call) -> _Result:
         call.start()
@@ -166,16 +198,23 @@ class Session:
             try:
                 return attempt()
             except (ServerUnavailableError, ModelNotFoundError) as error:
-                is_misdirected = isinstance(error, WrongPortError) and model not in self._answered
-                if self._closed or is_misdirected or retried >= self._retry_limit(model):
+                if self._closed or retried >= self._retry_limit(error, model):
                     raise
+                # A copy, since the error's traceback holds the request's bytes.
+                call.setback = type(error)(*error.args)
                 jittered_s = pause_s * random.uniform(0.5, 1.5)
                 # Stop with the real cause, rather than make a last attempt that could only time out.
                 if call.remaining_s < 2 * jittered_s + 0.1 or call.cancelled.wait(jittered_s):
                     raise
-                pause_s, retried = min(pause_s * _PAUSE_GROWTH, longest_s), retried + 1
+                growth = _OVERLOADED_PAUSE_GROWTH if isinstance(error, OverloadedError) else _PAUSE_GROWTH
+                pause_s, retried = min(pause_s * growth, longest_s), retried + 1
 
-    def _retry_limit(self, model: str) -> float:
+    def _retry_limit(self, error: BoxwrightError, model: str) -> float:
+        is_overloaded, is_known = isinstance(error, OverloadedError), model in self._answered
+        if (is_overloaded and not self._retry_overload) or (
+            isinstance(error, WrongPortError) and not is_known
+        ):
+            return 0
         if self._retries is not None:
             return self._retries
-        return math.inf if model in self._answered else _FIRST_CONTACT_RETRIES
+        return math.inf if is_known or is_overloaded else _FIRST_CONTACT_RETRIES

@@ -10,7 +10,7 @@ from os import PathLike
 from typing import NamedTuple, Protocol, TypeVar
 
 from boxwright_client import contract
-from boxwright_client.errors import InvalidInputError
+from boxwright_client.errors import BoxwrightError, InvalidInputError
 
 _Result = TypeVar("_Result")
 
@@ -91,6 +91,7 @@ class Call:
         self.cancellable = cancellable
         self._sender = sender
         self.cancelled = threading.Event()
+        self.setback: BoxwrightError | None = None  # why it was last sent again
         self._abort: Callable[[], object] | None = None
         self.start()
 
@@ -106,15 +107,15 @@ class Call:
         """Run the step that copies the pictures on the `sender`, if there is one. It must not wait."""
         return send() if self._sender is None else self._sender.submit(send).result()
 
-    def on_cancel(self, abort: Callable[[], object]) -> None:
+    def on_cancel(self, abort: Callable[[], object] | None) -> None:
         self._abort = abort
-        if self.cancelled.is_set():
+        if abort and self.cancelled.is_set():
             abort()
 
     def cancel(self) -> None:
         self.cancelled.set()
-        if self._abort is not None:
-            self._abort()
+        if abort := self._abort:
+            abort()
 
 
 class Transport(Protocol):
@@ -125,6 +126,8 @@ class Transport(Protocol):
     def model_config(self, model: str, version: str, call: Call) -> ModelConfig: ...
 
     def model_names(self, call: Call) -> set[str]: ...
+
+    def is_ready(self, call: Call) -> bool: ...
 
     def register_region(self, name: str, byte_size: int, call: Call) -> None: ...
 

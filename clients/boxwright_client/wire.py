@@ -136,6 +136,7 @@ def read_detections(reply: Reply, model: ModelDescription, query: Query = _PLAIN
                 reply.version,
                 from_classifier=classifies,
                 capped=(count >= most or is_cut_short) and not classifies,
+                value_range=model.value_range,
                 **own,
             )
         )

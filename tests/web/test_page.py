@@ -137,7 +137,8 @@ def test_settings_change_the_answer_and_the_last_one_wins(page, gateway):
     page.get_by_label("Use tiles").check()
     page.get_by_label("Tile size").fill("96")
     settle(page)
-    assert asked[-1] == "score_threshold=0.25&max_detections=1000&tile_size=96"
+    assert asked[-1] == "score_threshold=0.25&tile_size=96"
+    expect(page.locator("#capped")).to_be_hidden()
     answer = gateway.post(f"detect/masks?{asked[-1]}", fields={"image": ("blobs.png", photo())})
     assert download(page, "JSON") == answer.data
     saved = Image.open(io.BytesIO(download(page, "picture")))

@@ -3,7 +3,8 @@
 import asyncio
 import io
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -12,13 +13,12 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from boxwright_client import AsyncClient, Detections, InvalidInputError, ModelDescription, drawing
-from boxwright_client.contract import Parameters, Thresholds
 from boxwright_tools.detecting.records import json_record
 from boxwright_tools.web import openapi, replies
 from boxwright_tools.web.access import SiteGuard, check_key
@@ -32,6 +32,7 @@ _MOST_UPLOADS = 64
 # A decoded picture may take hundreds of megabytes.
 _MOST_DRAWINGS = 2
 _JPEG_QUALITY = 92
+_CAPPED_HEADER = "Boxwright-Capped"
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -70,7 +71,7 @@ def make_app(client: AsyncClient, settings: Settings) -> Starlette:
         allow_methods=("GET", "POST"),
         allow_headers=("*",),
         allow_private_network=True,
-        expose_headers=("Retry-After", "Server-Timing"),
+        expose_headers=("Retry-After", "Server-Timing", _CAPPED_HEADER),
     )
     middleware = [Middleware(SiteGuard, settings), *([sharing] if settings.origins else [])]
     return Starlette(
@@ -83,14 +84,14 @@ class _Gateway:
         self._client = client
         self._settings = settings
         self._uploads = asyncio.Semaphore(_MOST_UPLOADS)
-        self._drawings = asyncio.Semaphore(_MOST_DRAWINGS)
+        self._drawers = ThreadPoolExecutor(_MOST_DRAWINGS)
 
     async def detect(self, request: Request) -> Response:
         query, limit = read_query(request), self._settings.max_body_bytes
         refuse_large_body(int(request.headers.get("content-length", 0)), limit)
         async with self._uploads:
             upload = await read_upload(request, limit)
-            return await self._answer(request.path_params["name"], upload, query)
+            return await _while_wanted(request, self._answer(request.path_params["name"], upload, query))
 
     async def models(self, _: Request) -> Response:
         served = await self._client.models()
@@ -99,7 +100,7 @@ class _Gateway:
     async def page_setup(self, _: Request) -> Response:
         return replies.json_response(
             {
-                "defaults": Parameters()._asdict() | {"iou_threshold": Thresholds().iou_threshold},
+                "defaults": openapi.DEFAULTS,
                 "max_body_bytes": self._settings.max_body_bytes,
                 "samples": [path.name for path in self._settings.samples],
                 "skeleton": drawing.COCO_SKELETON,
@@ -116,12 +117,14 @@ class _Gateway:
         started = time.perf_counter()
         found = await self._client.detect(model, upload.data, masks=query.masks, **query.parameters._asdict())
         headers = {"Server-Timing": f"detect;dur={1000 * (time.perf_counter() - started):.1f}"}
+        if found.capped:  # a drawn picture has nowhere else to say so
+            headers[_CAPPED_HEADER] = "true"
         if query.format == "json":
             body = f"{json_record(upload.name, found)}\n".encode()
         else:
             # Only now, when the server has held the picture to its limits, is it safe to decode.
-            async with self._drawings:
-                body = await asyncio.to_thread(self._drawn, upload.data, found, query.format)
+            drawn = self._drawers.submit(self._drawn, upload.data, found, query.format)
+            body = await asyncio.wrap_future(drawn)
         return Response(body, headers=headers, media_type=MEDIA_TYPES[query.format])
 
     def _drawn(self, picture: bytes, found: Detections, image_format: str) -> bytes:
@@ -131,6 +134,24 @@ class _Gateway:
         except (OSError, ValueError) as error:
             raise InvalidInputError(f"the picture is too large for {image_format}: use format=png") from error
         return file.getvalue()
+
+
+async def _while_wanted(request: Request, answer: Coroutine[None, None, Response]) -> Response:
+    """Cancels `answer`, and so the server's work on it, if the caller hangs up."""
+
+    async def hang_up() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    answering, watching = asyncio.create_task(answer), asyncio.create_task(hang_up())
+    try:
+        await asyncio.wait([answering, watching], return_when=asyncio.FIRST_COMPLETED)
+        if not answering.done():
+            raise ClientDisconnect
+        return answering.result()
+    finally:
+        answering.cancel()
+        watching.cancel()
 
 
 def _listed(model: ModelDescription) -> dict[str, object]:

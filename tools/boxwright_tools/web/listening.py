@@ -43,7 +43,7 @@ class _BoundedHttp(HttpToolsProtocol):
 
 
 def connect(url: str, timeout_s: float = DEFAULT_TIMEOUT_S, tls: Tls | None = None) -> AsyncClient:
-    return AsyncClient(url, timeout_s=timeout_s, retries=_RETRIES, tls=tls)
+    return AsyncClient(url, timeout_s=timeout_s, retries=_RETRIES, tls=tls, retry_overload=False)
 
 
 def listen(host: str, port: int) -> socket.socket:

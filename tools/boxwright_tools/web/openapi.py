@@ -35,6 +35,7 @@ def _json(description: str, schema: _Schema) -> _Schema:
     return {"description": description, "content": {JSON: {"schema": schema}}}
 
 
+DEFAULTS = contract.Parameters(iou_threshold=contract.Thresholds().iou_threshold)._asdict()
 _NUMBER, _INTEGER, _TEXT = _of("number"), _of("integer"), _of("string")
 _FILE = _of("string", format="binary")
 _CLASS = {
@@ -58,7 +59,12 @@ _SCHEMAS = {
             "width": _of("integer", "Of the upright picture, in pixels."),
             "height": _INTEGER,
             "detections": _list(_named("Detection"), "Best first. A classifier gives one for each class."),
-        }
+        },
+        capped=_of(
+            "boolean",
+            "There, and true, if the answer reached max_detections or the model's own limit, "
+            "so that the picture may hold more objects.",
+        ),
     ),
     "Detection": _object(
         {"box": _list(_NUMBER, "x1, y1, x2, y2 in pixels of the upright picture.", 4), **_CLASS},
@@ -79,7 +85,8 @@ _QUERY = {
     ),
     "max_detections": _of(
         "integer",
-        f"The most objects to give. Over {contract.MOST_DETECTIONS:,} needs tiles.",
+        f"The most objects to give. By default all, up to {contract.MOST_DETECTIONS:,}, "
+        f"or {contract.MOST_TILED_DETECTIONS:,} with tiles.",
         minimum=1,
         maximum=contract.MOST_TILED_DETECTIONS,
     ),
@@ -149,7 +156,7 @@ def describe(needs_key: bool) -> _Schema:
 
 
 def _detect_operation() -> _Schema:
-    defaults = contract.Parameters()._asdict() | {"masks": True, "format": None}
+    defaults = DEFAULTS | {"masks": True, "format": None}
     parameters = [
         {"name": "name", "in": "path", "required": True, "description": "The model.", "schema": _TEXT}
     ]

@@ -33,7 +33,7 @@ async function detect(signal, isOutdated) {
     snippets.show(model.name, subject?.file.name ?? "street.jpg", parameters);
     if (!subject) return;
     const found = await gateway.detect(model.name, subject.file, parameters, signal);
-    Object.assign(found, { task: model.task, limit: { ...setup.defaults, ...parameters }.max_detections });
+    Object.assign(found, { task: model.task, parameters });
     const present = () => {
       signal.throwIfAborted();
       clearProblem();

@@ -37,6 +37,8 @@ export function show(answer) {
   const found = classifying ? counted(objects.length, "top class", "top classes") : counted(objects.length, "object");
   const title = answer ? (objects.length ? found : "Nothing found") : "Results";
   if (byId("results-title").textContent !== title) byId("results-title").textContent = title;
+  byId("capped").hidden = !answer?.capped;
+  byId("capped").textContent = answer?.capped ? capNote(answer) : "";
   byId("counts").replaceChildren(...(classifying ? [] : counts()));
   list.replaceChildren(...objects.slice(0, MOST_ROWS).map(row));
   byId("results-note").textContent = note(answer);
@@ -45,8 +47,13 @@ export function show(answer) {
 function note(answer) {
   if (!answer) return "What the model finds is listed here.";
   if (!objects.length) return "Try a lower score threshold.";
-  if (objects.length === answer.limit && answer.task !== "classify") return "That is the maximum. Raise it to find more.";
   return objects.length > MOST_ROWS ? `The JSON has ${(objects.length - MOST_ROWS).toLocaleString("en")} more.` : "";
+}
+
+function capNote({ parameters }) {
+  if (objects.length === parameters.max_detections) return "That is the maximum. Raise it or clear it to find more.";
+  const remedy = parameters.tile_size ? "Try smaller tiles or a higher score threshold." : "Tiles can find them.";
+  return `That is the most that one answer can hold, so there may be more. ${remedy}`;
 }
 
 function counts() {

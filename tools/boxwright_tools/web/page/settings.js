@@ -5,8 +5,6 @@ import { byId } from "./dom.js";
 
 // A classifier's runners-up score far below a detector's threshold.
 const FOR_CLASSIFIERS = { score_threshold: 0, max_detections: 5 };
-// Tiles find more than the usual limit lets through.
-const TILED_MAX_DETECTIONS = 1000;
 const USUAL_TILE = 640;
 const SLIDERS = ["score_threshold", "iou_threshold"];
 const NUMBERS = [...SLIDERS, "max_detections"];
@@ -24,11 +22,6 @@ export function onChange(callback) {
   };
   form.oninput = changed;
   form.onsubmit = (event) => event.preventDefault();
-  tiles.oninput = () => {
-    const limits = [defaults?.max_detections, TILED_MAX_DETECTIONS];
-    const [from, to] = tiles.checked ? limits : limits.reverse();
-    if (byId("max_detections").valueAsNumber === from) byId("max_detections").value = to;
-  };
   byId("reset").onclick = () => {
     restore();
     classes.reset();
@@ -60,7 +53,7 @@ export function parameters() {
 
 function restore() {
   const values = { ...defaults, ...(classifying() && FOR_CLASSIFIERS) };
-  for (const name of NUMBERS) byId(name).value = values[name];
+  for (const name of NUMBERS) byId(name).value = values[name] ?? "";
   tiles.checked = false;
   byId("tile_size").value = Math.max(...(model?.input_size ?? [USUAL_TILE]));
 }
