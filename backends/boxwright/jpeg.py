@@ -4,15 +4,11 @@ import struct
 from typing import NamedTuple
 
 from boxwright.refusal import RefusalError
-
-SIGNATURE = b"\xff\xd8\xff"
+from boxwright_client.picture_files import EXIF_PREFIX, exif_orientation
 
 _END_OF_IMAGE = b"\xff\xd9"
 _START_OF_SCAN = 0xDA
 _EXIF = 0xE1
-_EXIF_PREFIX = b"Exif\0\0"
-_ORIENTATION_TAG = 0x0112
-_SHORT = 3
 _ADOBE = 0xEE
 _FRAMES = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _HUFFMAN_DCT_FRAMES = (0xC0, 0xC1, 0xC2)
@@ -68,25 +64,11 @@ def read_header_and_layout(data: bytes) -> tuple[JpegHeader, JpegLayout]:
             return header, JpegLayout(*header[:2], 1 if orientation is None else orientation, coding)
         if marker in _FRAMES and not frame:
             frame_marker, frame = marker, data[start:position]
-        elif marker == _EXIF and orientation is None and data.startswith(_EXIF_PREFIX, start):
-            orientation = _read_orientation(data[start + len(_EXIF_PREFIX) : position])
+        elif marker == _EXIF and orientation is None and data.startswith(EXIF_PREFIX, start):
+            orientation = exif_orientation(data[start + len(EXIF_PREFIX) : position])
         elif marker == _ADOBE and data.startswith(b"Adobe", start):
             stored_as_rgb = data[start + 11 : start + 12] == b"\x00"
     raise RefusalError("corrupt", f"the JPEG is corrupt: its header has over {_MOST_SEGMENTS} segments")
-
-
-def _read_orientation(tiff: bytes) -> int:
-    order = "<" if tiff.startswith(b"II") else ">"
-    try:
-        (directory,) = struct.unpack_from(f"{order}4xI", tiff)
-        (count,) = struct.unpack_from(f"{order}H", tiff, directory)
-        for entry in range(directory + 2, directory + 2 + 12 * count, 12):
-            tag, kind, value = struct.unpack_from(f"{order}HH4xH", tiff, entry)
-            if tag == _ORIENTATION_TAG:
-                return int(value) if kind == _SHORT and value <= 8 else 0
-    except struct.error:
-        return 0
-    return 1
 
 
 def _describe(marker: int, frame: bytes, stored_as_rgb: bool) -> JpegHeader:

@@ -12,6 +12,7 @@ import msgspec
 from boxwright_client import contract
 from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.pixel_values import ValueRange
 
 FORMAT = 1
 MANIFEST_FILE = "manifest.json"
@@ -187,6 +188,9 @@ class Detector(_Variant, frozen=True, kw_only=True, tag="detector"):
     # A classifier has a candidate for each class, whose box reaches past every side of the picture.
     classifies: bool = False
     second_stage: SecondStage | None = None
+    # The IoU threshold of an NMS that stays inside `network`. A request can only tighten it.
+    own_iou_threshold: float | None = None
+    keypoint_names: tuple[tuple[str, ...], ...] = ()  # by class id, where the export has them
 
     @property
     def served_fields(self) -> tuple[Field, ...]:
@@ -254,8 +258,12 @@ class BuilderOptions(_Record, frozen=True, kw_only=True):
 class Limits(_Record, frozen=True, kw_only=True):
     max_image_bytes: Positive = 64_000_000
     max_image_pixels: Positive = 120_000_000
+    # For files with more than 8 bits a value. None admits only those that use the range of 16 unsigned bits.
+    value_range: ValueRange | None = None
     # Decoded pictures that one lane holds at once. A larger picture is worked on alone.
     decode_budget_bytes: Positive = 256_000_000
+    # The pictures of requests that wait on each device. Further requests get UNAVAILABLE.
+    max_queue_bytes: Positive = 512_000_000
     # A process that spends longer than this on one batch is taken for hung, and is ended.
     max_batch_seconds: Positive = 120
     # How long a result waits for an ensemble's next step, which never comes for a cancelled request.
@@ -274,7 +282,7 @@ class Serving(_Record, frozen=True, kw_only=True):
     max_batch: Positive = 32  # the most images in a request
     instances: dict[Stage, Positive] = {}  # a stage that is left out has one
     queue_delay_us: int = 0
-    max_queue: int = 0  # 0: no limit
+    max_queue: int = 0  # the most requests that wait on each device; 0 leaves it to the backend
     limits: Limits = Limits()
     # The batches that a runner works on at once, and the most images in each. 0 leaves it to the runner.
     lanes: Annotated[int, msgspec.Meta(ge=0)] = 0
@@ -288,7 +296,7 @@ class Serving(_Record, frozen=True, kw_only=True):
 class Provenance(_Record, frozen=True, kw_only=True):
     source: str  # a file or model name, never a path
     sha256: str
-    family: str  # for people; the backend never reads it
+    family: str  # for people, and for `with_usual_own_iou`
     boxwright_version: str
 
 
@@ -315,6 +323,21 @@ class Manifest(_Record, frozen=True, kw_only=True):
         return (*self.model.network, *(second.classifier.network if second else ()))
 
 
+def with_usual_own_iou(manifest: Manifest) -> Manifest:
+    """Where a network keeps its NMS at a threshold that is not stated, its exporter's default stands in."""
+    model, family = manifest.model, manifest.provenance.family
+    if not isinstance(model, Detector) or model.own_iou_threshold is not None:
+        return manifest
+    if any(isinstance(step, Plan) for step in model.network):
+        usual = 0.65 if family == "yolov6" else 0.45
+    elif family == "maskrcnn" and len(model.network) == 1:
+        usual = 0.5
+    else:
+        return manifest
+    stated = msgspec.structs.replace(model, nms=True, own_iou_threshold=usual)
+    return msgspec.structs.replace(manifest, model=stated)
+
+
 class _FormatOnly(msgspec.Struct):
     format: int
 
@@ -326,7 +349,7 @@ def read_manifest(folder: Path) -> Manifest:
         found = msgspec.json.decode(content, type=_FormatOnly).format
         if found > FORMAT:
             raise BoxwrightError(f"{path} has format {found}, and this Boxwright reads {FORMAT}: upgrade it")
-        return msgspec.json.decode(content, type=Manifest)
+        return with_usual_own_iou(msgspec.json.decode(content, type=Manifest))
     except (OSError, msgspec.DecodeError) as error:
         raise BoxwrightError(f"cannot read {path}: {error}; build the model again") from error
 

@@ -1,29 +1,29 @@
 """Checks a picture against the limits before any decoding, and decodes it on the CPU."""
 
-import io
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import ExifTags, Image
+from PIL import Image
 
 from boxwright import jpeg
 from boxwright.manifest import Limits
 from boxwright.refusal import RefusalError
-from boxwright_client import heif
+from boxwright_client import picture_files
 from boxwright_client.errors import InvalidInputError
+from boxwright_client.picture_files import SIDEWAYS as SIDEWAYS
+from boxwright_client.pixel_values import Pixels as Pixels
+from boxwright_client.pixel_values import ValueRange
+from boxwright_client.video.display import Display
+from boxwright_client.video.protocol import UNSPECIFIED
 
-Pixels = NDArray[np.uint8]
-
-# Pillow only reads headers here, and `Limits` takes the place of its own size guard.
+# `Limits` takes the place of Pillow's own size guard.
 Image.MAX_IMAGE_PIXELS = None
 
-SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations that swap height and width
-_OTHER_FORMATS = ("PNG", "WEBP", "BMP", "TIFF")
-_FLIP_CODES = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # OpenCV's, for each orientation once it is transposed
+# Four bands of 16 bits. A file with more may have fewer pixels.
+_BAND_BYTES_A_PIXEL = 8
 _DAMAGED = "it is truncated, corrupt or a rare variant of its format"
 _DEFAULT_LIMITS = Limits()
 
@@ -38,13 +38,14 @@ class DeviceFrame:
     sample_bytes: int
     matrix: int  # its number in ITU-T H.273
     full_range: bool
-    rotation: int = 0  # that makes it upright, in degrees anticlockwise
+    transfer: int = UNSPECIFIED
+    primaries: int = UNSPECIFIED
+    display: Display = Display()  # noqa: RUF009 (it is a tuple)
     written: Any = None  # the event after which it may be read, until a reader has waited for that
 
     @property
     def shape(self) -> tuple[int, int]:
-        sides = self.stored_height, self.stored_width
-        return sides[::-1] if self.rotation % 180 else sides
+        return self.display.shape(self.stored_height, self.stored_width)
 
     @property
     def nbytes(self) -> int:
@@ -60,9 +61,9 @@ class Picture(NamedTuple):
     content: bytes | memoryview | Pixels | DeviceFrame
     pixel_count: int  # 0 for a `DeviceFrame`, which takes no memory to decode
     is_plain_jpeg: bool = False
-    # Set for JPEG and WebP, whose EXIF orientation OpenCV finds in some versions and files only.
-    orientation: int | None = None
+    orientation: int | None = None  # a JPEG's, unless its EXIF data is damaged
     jpeg_layout: jpeg.JpegLayout | None = None
+    value_range: ValueRange | None = None
 
     @property
     def host_content(self) -> bytes | memoryview | Pixels:
@@ -93,7 +94,7 @@ def admit(content: bytes | Pixels, limits: Limits) -> Picture:
     if len(content) > limits.max_image_bytes:
         limit = limits.max_image_bytes
         raise RefusalError("too_large", f"the image has {len(content):,} bytes, and the limit is {limit:,}")
-    if content.startswith(jpeg.SIGNATURE):
+    if content.startswith(picture_files.JPEG_SIGNATURE):
         header, layout = jpeg.read_header_and_layout(content)
         pixel_count = _count_pixels(header.height, header.width, limits)
         return Picture(content, pixel_count, header.is_plain, layout.orientation or None, layout)
@@ -101,25 +102,24 @@ def admit(content: bytes | Pixels, limits: Limits) -> Picture:
 
 
 def _admit_other_format(data: bytes, limits: Limits) -> Picture:
+    height, width, band_bytes = _read_header(data)
+    pixel_count = _count_pixels(height, width, limits)
+    if band_bytes > (limit := _BAND_BYTES_A_PIXEL * limits.max_image_pixels):
+        raise RefusalError(
+            "too_large", f"the image decodes to {band_bytes:,} bytes, and the limit is {limit:,}"
+        )
+    return Picture(data, pixel_count, value_range=limits.value_range)
+
+
+def _read_header(data: bytes) -> picture_files.Header:
     try:
-        with _open_other_format(data) as image:
-            picture = Picture(data, _count_pixels(image.height, image.width, limits))
-            if image.format == "WEBP":
-                return picture._replace(orientation=image.getexif().get(ExifTags.Base.Orientation, 1))
-            # OpenCV would allocate whatever length a damaged PNG chunk claims, up to 4 GB.
-            image.verify()
-            return picture
-    except RefusalError:
-        raise
+        header = picture_files.read_header(data)
     except InvalidInputError as error:
         raise RefusalError("format", str(error)) from error
-    except Exception as error:  # Pillow's parsers raise many types on damaged files.
+    if header is None:
         message = f"the image is not a JPEG, PNG, WebP, AVIF, HEIC, BMP or TIFF file, or {_DAMAGED}"
-        raise RefusalError("format", message) from error
-
-
-def _open_other_format(data: bytes) -> Image.Image:
-    return heif.open_heif(data) if heif.is_heif(data) else Image.open(io.BytesIO(data), "r", _OTHER_FORMATS)
+        raise RefusalError("format", message)
+    return header
 
 
 def stored_size(picture: Picture) -> tuple[int, int]:
@@ -128,8 +128,7 @@ def stored_size(picture: Picture) -> tuple[int, int]:
         return picture.content.shape[0], picture.content.shape[1]
     if picture.jpeg_layout:
         return picture.jpeg_layout[:2]
-    with _open_other_format(bytes(picture.content)) as image:
-        return image.height, image.width
+    return _read_header(bytes(picture.content))[:2]
 
 
 def _count_pixels(height: int, width: int, limits: Limits) -> int:
@@ -140,31 +139,19 @@ def _count_pixels(height: int, width: int, limits: Limits) -> int:
 
 
 def decode(picture: Picture) -> Pixels:
-    """Upright RGB [H,W,3]. Alpha is dropped, and an animation gives its first frame."""
+    """Upright RGB [H,W,3]. A file of several pages or frames gives its first."""
     if isinstance(picture.content, np.ndarray):
         return picture.content
     assert not isinstance(picture.content, DeviceFrame)
-    if heif.is_heif(picture.content):
-        if (pixels := heif.decode_heif(picture.content)) is None:
-            raise RefusalError("corrupt", f"the image cannot be decoded: {_DAMAGED}")
-        return pixels
-    import cv2  # here, because Triton's models only admit pictures, and should stay small
-
-    flags = cv2.IMREAD_COLOR | (0 if picture.orientation is None else cv2.IMREAD_IGNORE_ORIENTATION)
     try:
-        bgr = cv2.imdecode(np.frombuffer(picture.content, np.uint8), flags)
-    except cv2.error:
-        bgr = None
-    if bgr is None:
+        rgb = picture_files.decode_file(picture.content, picture.value_range, picture.orientation)
+    except InvalidInputError as error:
+        raise RefusalError("format", str(error)) from error
+    if rgb is None:
         raise RefusalError("corrupt", f"the image cannot be decoded: {_DAMAGED}")
-    rgb = cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, dst=bgr)
-    if picture.orientation in SIDEWAYS:
-        rgb = cv2.transpose(rgb)
-    if picture.orientation in _FLIP_CODES:
-        rgb = cv2.flip(rgb, _FLIP_CODES[picture.orientation])
     if picture.size not in (None, rgb.shape[:2]):  # which a client may have been told
         raise RefusalError("corrupt", "the image does not decode to the size in its header")
-    return np.asarray(rgb, np.uint8)
+    return rgb
 
 
 def decode_or_refuse(picture: Picture) -> Pixels | RefusalError:

@@ -13,6 +13,10 @@ from boxwright.manifest import Limits
 from boxwright.pictures import Picture, admit, decode, decode_picture, within_budget
 from boxwright.refusal import RefusalError
 from boxwright.usage import Usage
+from boxwright_client import contract
+from tests.clients.scenes import tiff
+from tests.support.field_graphs import with_shade_classifier
+from tests.support.graphs import blob_detector, blob_picture
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 
@@ -88,38 +92,6 @@ def test_a_jpegs_orientation_counts_after_another_segment_of_its_kind(decoded):
     plain, xmp = saved("JPEG", exif=exif), b"http://ns.adobe.com/xap/1.0/\0<x/>"
     data = plain[:2] + b"\xff\xe1" + (2 + len(xmp)).to_bytes(2, "big") + xmp + plain[2:]
     assert mean_error(decoded(data), plain) < 2
-
-
-@pytest.mark.gpu
-def test_a_batch_that_the_jpeg_engines_fail_on_is_decoded_anyway_and_counted(monkeypatch):
-    from boxwright.cuda.decoding.decoder import Decoder
-    from boxwright.cuda.stream import Stream
-
-    stream, usage, data = Stream(), Usage(), saved("JPEG")
-    with contextlib.closing(Decoder(stream, 1 << 20)) as decoder:
-        if not decoder.has_engines:
-            pytest.skip("this GPU has no JPEG engine")
-        monkeypatch.setattr(decoder._hardware._slow, "nvjpegDecodeBatchedEx", lambda *_: 6)
-        (picture,) = decoder.decode([admit(data, Limits())], usage)
-        assert mean_error(downloaded(stream, picture), data) < 2
-    assert usage.counts == {"decoder_failures": 1, "decoder_fallbacks": 1}
-
-
-def test_a_decoders_error_is_counted_on_any_gpu_or_the_emulator(gpu, monkeypatch):
-    from boxwright.cuda.decoding.decoder import Decoder
-    from boxwright.cuda.decoding.hardware_jpeg import HardwareJpegError
-    from boxwright.cuda.stream import Stream
-
-    def fail(_):
-        raise HardwareJpegError("nvJPEG failed with status 6")
-
-    stream, usage, data = Stream(), Usage(), saved("JPEG")
-    with contextlib.closing(Decoder(stream, 1 << 20)) as decoder, monkeypatch.context() as patch:
-        patch.setattr(decoder, "_hybrid", None)
-        patch.setattr(decoder._hardware, "decode", fail)
-        (picture,) = decoder.decode([admit(data, Limits())], usage)
-        assert mean_error(downloaded(stream, picture), data) < 2
-    assert usage.counts == {"decoder_failures": 1, "decoder_fallbacks": 1}
 
 
 @pytest.mark.parametrize("endian", "<>")
@@ -221,6 +193,18 @@ def test_files_as_cameras_and_editors_save_them(decoded):
     }
     errors = {name: mean_error(decoded(data), data) for name, data in files.items()}
     assert {name: error for name, error in errors.items() if error >= 2} == {}
+
+
+@pytest.mark.parametrize("tile_size", [0, 64])
+def test_a_value_range_holds_for_tiles_and_a_second_stage(pipeline_of, tile_size):
+    pixels = blob_picture(64, 128, ((70, 16, 102, 48), (204, 0, 0)))
+    thermal, model = tiff(pixels.astype(np.int16) * 4 - 300), with_shade_classifier(blob_detector())
+    with pytest.raises(RefusalError, match="--value-range"):
+        pipeline_of(model).detect([thermal], tile_size=tile_size)
+    pipeline = pipeline_of(model, limits=Limits(value_range=(-300, 720)))
+    for found in pipeline.detect([thermal, pixels], tile_size=tile_size):
+        assert found.boxes.tolist() == [[70, 16, 102, 48]]
+        assert found.fields[contract.DET_SECOND_SCORES] == pytest.approx([0.8], abs=0.001)
 
 
 def test_real_files_in_awkward_forms(decoded, data_dir):

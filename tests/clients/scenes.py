@@ -3,6 +3,7 @@
 import io
 
 import numpy as np
+import tifffile
 from PIL import Image
 
 from boxwright_client import Detections
@@ -24,6 +25,15 @@ def numbered_frame(number):
 def encoded(pixels, format="PNG", **options):
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def tiff(values, **options):
+    """Of [H,W] or [H,W,bands], in any type. The options are tifffile's."""
+    usual = {"photometric": "rgb", "planarconfig": "contig"} if values.ndim == 3 else {}
+    buffer = io.BytesIO()
+    planes = options.get("planarconfig") == "separate"
+    tifffile.imwrite(buffer, np.moveaxis(values, 2, 0) if planes else values, **usual | options)
     return buffer.getvalue()
 
 

@@ -8,7 +8,7 @@ import typer
 
 from boxwright_tools.cli import precision_flags, second_stage_flags, source_flags
 from boxwright_tools.cli.server_flags import DEFAULT_REPO, DeviceName
-from boxwright_tools.console import out
+from boxwright_tools.console import out, printable
 
 
 class LayoutName(str, Enum):
@@ -58,10 +58,13 @@ def command(
     ] = None,
     queue_delay_us: Annotated[int | None, _serving("How long to wait for a fuller batch.", min=0)] = None,
     max_queue: Annotated[
-        int | None, _serving("Refuse requests past this many waiting; 0 never.", min=0)
+        int | None, _serving("Refuse requests past this many waiting. Default: 16,384.", min=0)
     ] = None,
     max_image_bytes: Annotated[int | None, _limit("Refuse larger image files.")] = None,
     max_image_pixels: Annotated[int | None, _limit("Refuse pictures with more pixels.")] = None,
+    max_queue_bytes: Annotated[
+        int | None, _limit("Refuse requests once those that wait hold this many bytes.")
+    ] = None,
     max_streams: Annotated[int | None, _limit("Refuse more video streams on a device.")] = None,
     decode_budget_bytes: Annotated[int | None, _limit("Decoded pictures that a lane holds.")] = None,
     max_batch_seconds: Annotated[int | None, _limit("A batch that takes longer counts as hung.")] = None,
@@ -99,6 +102,9 @@ def command(
         _serving("Batches that the runner works on at once; 0 lets it choose.", min=0, max=16),
     ] = None,
     multi_label: source_flags.MultiLabel = None,
+    anchor_sizes: source_flags.AnchorSizes = None,
+    anchor_ratios: source_flags.AnchorRatios = None,
+    engine_iou: source_flags.EngineIou = None,
 ) -> None:
     """Turn a detector's or classifier's export into a model in a Triton repository."""
     from boxwright_tools import building
@@ -128,6 +134,9 @@ def command(
             channel_order=channel_order,
             mean=mean,
             std=std,
+            anchor_sizes=anchor_sizes,
+            anchor_ratios=anchor_ratios,
+            engine_iou=engine_iou,
         ),
         second_stage=second_stage_flags.second_stage_options(then, then_for, then_labels),
         layout=layout.value if layout else None,
@@ -139,6 +148,7 @@ def command(
         limits=_given(
             max_image_bytes=max_image_bytes,
             max_image_pixels=max_image_pixels,
+            max_queue_bytes=max_queue_bytes,
             max_streams=max_streams,
             decode_budget_bytes=decode_budget_bytes,
             max_batch_seconds=max_batch_seconds,
@@ -171,11 +181,13 @@ def command(
         next_command = ["tritonserver", f"--model-repository={repo}"]
     else:
         version, manifest = building.build_model(source, name, repo, options)
-        out.print("\n".join([*summary.describe_model(manifest), summary.describe_serving(manifest)]))
+        lines = [*summary.describe_model(manifest), summary.describe_serving(manifest)]
+        out.print("\n".join(map(printable, lines)))
         next_command = ["boxwright", "serve", *([] if repo == DEFAULT_REPO else ["--repo", str(repo)])]
     is_followed = not native and is_claimed(repo)
-    sequel = "The running server is loading it." if is_followed else f"Next:\n{shlex.join(next_command)}"
-    out.print(f"Built {name}, version {version}, in {repo}. {sequel}")
+    next_line = printable(shlex.join(next_command))
+    sequel = "The running server is loading it." if is_followed else f"Next:\n{next_line}"
+    out.print(f"Built {name}, version {version}, in {printable(str(repo))}. {sequel}")
 
 
 def _given(**values: int | None) -> dict[str, int]:
