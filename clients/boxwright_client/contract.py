@@ -73,7 +73,7 @@ class Thresholds(NamedTuple):
 
     score_threshold: float = 0.25
     iou_threshold: float = 0.7
-    max_detections: int = 100
+    max_detections: int = MOST_DETECTIONS
 
 
 _DEFAULTS = Thresholds()

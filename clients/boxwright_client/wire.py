@@ -22,7 +22,6 @@ ChannelOrder = Literal["rgb", "bgr"]
 
 # Protobuf and Triton both stop at 2 GiB a request. The server's own, lower limit is its to set.
 _MOST_BYTES = 2_000_000_000
-_PLAIN = Query("", {})
 _LENGTH = struct.Struct("<I")
 
 
@@ -100,7 +99,7 @@ def input_tensor(payloads: Sequence[Payload]) -> InputTensor:
     return InputTensor(contract.IMAGE, "BYTES", (len(payloads), 1), parts)
 
 
-def read_detections(reply: Reply, model: ModelDescription, query: Query = _PLAIN) -> list[Detections]:
+def read_detections(reply: Reply, model: ModelDescription, query: Query) -> list[Detections]:
     """Each result owns its arrays, so keeping one does not keep the reply."""
     outputs = reply.outputs
     counts = np.frombuffer(outputs[contract.NUM_DETS], np.int32).tolist()

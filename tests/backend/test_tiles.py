@@ -92,3 +92,21 @@ def test_too_many_tiles_are_refused_with_their_count():
     count = len(list(tiling.tiles_of(1100, 1000, 32)))
     with pytest.raises(RefusalError, match=f"1000x1100 picture into {count:,} tiles, and the limit is 2,000"):
         tiling.check_tiles(blob_detector().manifest.detector, [picture], 32)
+
+
+@pytest.mark.parametrize("tile_size", [0, 32])
+def test_a_model_is_cut_short_only_if_every_row_passes_and_the_request_wants_more(pipeline_of, tile_size):
+    spots = [[x, 8, x + 1, 9, 0.9 - x / 100, x % 2] for x in range(8, 24)]
+    shortlist, dense = (pipeline_of(known_detector(spots, RECIPE, nms=nms)) for nms in (False, True))
+
+    def is_cut_short(pipeline, score, most, classes=None):
+        thresholds = Thresholds(score, max_detections=most)
+        return pipeline.detect([blob_picture(32, 32)], thresholds, classes=classes, tile_size=tile_size)[
+            0
+        ].cut_short
+
+    assert is_cut_short(shortlist, 0.5, 17)
+    assert is_cut_short(shortlist, 0.5, 16, "green")
+    assert not is_cut_short(shortlist, 0.5, 16)
+    assert not is_cut_short(shortlist, 0.675, 17)
+    assert not is_cut_short(dense, 0.5, 17)

@@ -14,6 +14,7 @@ from boxwright_tools.prepared import Prepared
 from tests.clients.scenes import encoded
 from tests.support.graphs import blob_detector, blob_picture, known_detector
 from tests.support.server import infer, serving
+from tests.video.clips import write_clip
 from tests.web.gateways import running_gateway
 
 RECIPE, FUSED = Recipe(height=64, width=64), Serving(layout="fused", max_batch=4)
@@ -37,6 +38,7 @@ def server(tmp_path_factory):
     models = {
         "crowd": known_detector(SPOTS, RECIPE, serving=FUSED),
         "three_rows": changed(blob_detector(RECIPE, masks=True, serving=Serving(max_batch=4)), nms=False),
+        "classes": changed(known_detector(SPOTS[:3], RECIPE, serving=FUSED), nms=False, classifies=True),
     }
     with serving(tmp_path_factory.mktemp("caps_repo"), models) as running:
         yield running
@@ -91,6 +93,25 @@ def test_only_the_picture_that_was_cut_short_is_marked_in_a_batch(server):
     assert outputs["num_dets"].ravel().tolist() == [2, 3, 2]
     assert outputs["det_classes"].tolist() == [[0, 1, 0, 0], [0, 1, 2, -1], [0, 1, 0, 0]]
     assert {outputs[name].shape[:2] for name in ("det_boxes", "det_scores", "det_masks")} == {(3, 4)}
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "expected"),
+    [
+        ("crowd", {}, [(134, False)] * 2),
+        ("crowd", {"max_detections": 100, "track": True}, [(100, True)] * 2),
+        ("three_rows", {}, [(2, False), (3, True)]),
+    ],
+)
+def test_video_frames_are_as_pictures(client, tmp_path, model, options, expected):
+    frames = client.detect_video(model, write_clip(tmp_path / "clip.mp4", [TWO, THREE]), **options)
+    assert [count_and_cap(frame.detections) for frame in frames] == expected
+
+
+def test_a_classifiers_best_classes_are_no_capped_answer(server):
+    with Client(server.grpc_url) as client:
+        assert count_and_cap(client.detect("classes", GREY, max_detections=1)) == (1, False)
+    assert infer(server, "classes", [GREY])["det_classes"].tolist() == [[0, 1, 0]]
 
 
 def test_the_gateway_gives_every_object_and_says_when_it_cannot(server):

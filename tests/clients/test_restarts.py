@@ -1,10 +1,11 @@
 """The client while its server loses a worker, starts again or stops."""
 
 import asyncio
+import shutil
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -15,6 +16,7 @@ from tests.clients.scenes import free_port, numbered_box, numbered_file, numbere
 from tests.support.graphs import blob_detector
 from tests.support.server import serving, statistics
 from tests.support.waiting import wait_until
+from tests.web.gateways import running_gateway
 
 FUSED = blob_detector(serving=Serving(layout="fused"))
 PATIENT_S = 200
@@ -45,12 +47,24 @@ def stream_until(done, url, model, answers):
     asyncio.run(stream())
 
 
+def post_until(done, url, model, answers):
+    """Neither a gateway nor a client that has never met the model may take a restart for a wrong name."""
+    with running_gateway(url, PATIENT_S) as gateway:
+        while not done.wait(0.05):
+            reply = gateway.post(f"detect/{model}", numbered_file(3))
+            assert (reply.status, reply.headers.get("Retry-After")) in [(200, None), (503, "1")], reply.data
+            with Client(url, retries=0) as newcomer, suppress(ServerUnavailableError):
+                newcomer.describe(model)
+            if reply.status == 200:
+                answers.append(time.monotonic())
+
+
 def test_clients_under_load_outlast_a_dead_worker_and_a_dead_triton(tmp_path):
     done, models = threading.Event(), {"fused": FUSED, "ensemble": blob_detector()}
-    with serving(tmp_path, models, allow_shared_memory=True) as server, ThreadPoolExecutor(8) as threads:
+    with serving(tmp_path, models, allow_shared_memory=True) as server, ThreadPoolExecutor(12) as threads:
         answers = {
             (load, url, model): []
-            for load in (detect_until, stream_until)
+            for load in (detect_until, stream_until, post_until)
             for url in urls(server)
             for model in models
         }
@@ -79,6 +93,11 @@ def test_clients_under_load_outlast_a_dead_worker_and_a_dead_triton(tmp_path):
             done.set()
         for load in loads:
             load.result()
+
+        for model in models:
+            shutil.rmtree(tmp_path / model)
+        with running_gateway(server.grpc_url) as gateway:  # a server that stays empty is not restarting
+            wait_until(lambda: gateway.post("detect/fused", numbered_file(3)).status == 404, PATIENT_S)
 
 
 def test_a_first_call_that_is_under_way_when_the_server_stops_gets_its_answer(tmp_path):

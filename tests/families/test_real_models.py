@@ -60,7 +60,7 @@ def test_accuracy_matches_the_reference(name, device, data_dir, tmp_path):
 
     with open_pipeline(current_folder(tmp_path, "model")) as pipeline:
         results = pipeline.detect(
-            files, Thresholds(reference.score, reference.iou), masks=bool(detector.masks)
+            files, Thresholds(reference.score, reference.iou, 100), masks=bool(detector.masks)
         )
     found = {
         image.id: as_detections(result, detector.labels)
