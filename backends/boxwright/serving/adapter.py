@@ -8,17 +8,18 @@ import traceback
 from collections.abc import Container
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 import triton_python_backend_utils as triton
 
+from boxwright.cancellations import TABLE_VARIABLE, Cancellations
 from boxwright.heap import RELEASE_INTERVAL_S, Heap
 from boxwright.manifest import Tensors
 from boxwright.refusal import RefusalError
 from boxwright.runner.ledger import Ledger
 from boxwright.serving.admission import Admission
-from boxwright.serving.cancellations import Cancellations
 from boxwright.serving.fronts import FRONTS
 from boxwright.serving.instance import Instance
 from boxwright.serving.metrics import Metrics
@@ -48,7 +49,8 @@ class TritonPythonModel:
         self._watchdog = None if isinstance(manifest.model, Tensors) else instance.watchdog()
         if self._watchdog:
             self._watchdog.wait_until_loaded()
-        self._tally, self._cancellations = Tally(), Cancellations()
+        self._tally, table = Tally(), os.environ.get(TABLE_VARIABLE)
+        self._cancellations = Cancellations(Path(table)) if table else None
         self._front: VideoFront | Admission
         if instance.stage == "video":
             self._front = VideoFront(manifest, instance.runner_address(instance.device), self._tally.lock)
@@ -111,8 +113,10 @@ class TritonPythonModel:
 
     def _hold(self, admission: Admission, received: Any, request: Request) -> Any:
         sender, outputs = received.get_response_sender(), request.outputs
-        is_cancelled = self._cancellations.watch(received.correlation_id()) or sender.is_cancelled
-        refusal = admission.hold(request, partial(_send, sender, outputs), is_cancelled)
+        is_cancelled = self._cancellations and self._cancellations.watch(received.correlation_id())
+        refusal = admission.hold(
+            request, partial(_send, sender, outputs), is_cancelled or sender.is_cancelled
+        )
         return refusal and _respond(outputs, refusal)
 
     def _video_request(self, received: Any) -> VideoRequest:

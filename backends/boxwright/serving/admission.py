@@ -24,8 +24,7 @@ from boxwright_client.errors import OVERLOADED, OverloadedError
 
 MOST_WAITING_REQUESTS = 16_384
 _QUICK_S = 0.2
-# Work that has left the room cannot be taken back, so it leaves in pieces of about this length and size.
-_BATCH_S, _BATCH_BYTES = 0.4, 64 << 20
+_BATCH_BYTES = 64 << 20
 # A runner splits batches as it likes, and a few fronts must keep all its lanes full.
 _TRITON_BATCHES_AT_ONCE = 4
 # Batches that have all been full for this long have a queue behind them.
@@ -172,10 +171,8 @@ class Admission:
                 if not room.waiters:
                     return
             self._settle(room, [], self._take(room.take_cancelled))
-            pictures = min(most_pictures, _BATCH_S / worker.seconds_a_picture)
-            self._answer(
-                worker, room, self._take(partial(room.take, pictures, _BATCH_BYTES, time.monotonic()))
-            )
+            limits = worker.seconds_a_picture, most_pictures, _BATCH_BYTES
+            self._answer(worker, room, self._take(partial(room.take, *limits, time.monotonic())))
 
     def _take(self, take: Callable[[], list[Waiter]]) -> list[Waiter]:
         with self._changed:

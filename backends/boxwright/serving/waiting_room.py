@@ -18,8 +18,10 @@ _TIMELY_SHARE = 0.5
 _PATIENCE_LASTS_S = 10
 # The room sheds load once this many requests more than a quarter of those answered have been given up.
 _SHEDDING_SCORE, _ANSWER_SCORE = 4, -0.25
-# So long without a refusal ends the shedding.
-_CALM_S = 1
+# Shedding ends once the room has stood empty, or has turned nobody away, for so long.
+_IDLE_S, _CALM_S = 0.5, 3
+# Work that has left the room cannot be taken back, so it leaves in short batches.
+_BATCH_SHARE, _SHORTEST_BATCH_S, _LONGEST_BATCH_S = 0.2, 0.1, 0.4
 
 _arrival = attrgetter("arrived_at")
 
@@ -45,28 +47,36 @@ class WaitingRoom:
         self.waiters: list[Waiter] = []  # oldest first
         # These two include the requests that have been taken and have not yet left.
         self.pictures = self.nbytes = 0
-        self._patience_s = math.inf
-        self._first_given_up_at = self._last_given_up_at = self._shed_at = -math.inf
+        self._patience_s = 0.0
+        self._first_given_up_at = self._last_given_up_at = self._shed_at = self._left_at = -math.inf
         self._score = 0.0
 
     def add(self, waiter: Waiter) -> None:
+        if not self.pictures and waiter.arrived_at - self._left_at > _IDLE_S:
+            self._shed_at = -math.inf
         self.waiters.append(waiter)
         self.pictures += waiter.pictures
         self.nbytes += waiter.nbytes
 
     def sheds(self, seconds_a_picture: float, now: float) -> bool:
         """Whether to turn a newcomer away, because clients keep giving up sooner than it would start."""
-        if now - self._shed_at > _CALM_S or not self.waiters:
+        if now - self._shed_at > _CALM_S + self._patience_s or not self.waiters:
             return False
         if self.pictures * seconds_a_picture <= _TIMELY_SHARE * self._patience_s:
             return False
         self._shed_at = now
         return True
 
-    def take(self, most_pictures: float, most_bytes: int, now: float) -> list[Waiter]:
+    def take(
+        self, seconds_a_picture: float, most_pictures: float, most_bytes: int, now: float
+    ) -> list[Waiter]:
         """The next batch, which has at least one request if any waits."""
+        is_recent = now - max(self._last_given_up_at, self._shed_at) < _PATIENCE_LASTS_S
+        patience_s = self._patience_s if is_recent else math.inf
+        seconds = min(_LONGEST_BATCH_S, max(_SHORTEST_BATCH_S, _BATCH_SHARE * patience_s))
+        most_pictures = min(most_pictures, seconds / seconds_a_picture)
         batch: list[Waiter] = []
-        for waiter in self._in_turn(now):
+        for waiter in self._in_turn(patience_s, now):
             most_pictures -= waiter.pictures
             most_bytes -= waiter.nbytes
             if batch and (min(most_pictures, most_bytes) < 0 or waiter.batch_key != batch[0].batch_key):
@@ -89,10 +99,11 @@ class WaitingRoom:
             self.pictures -= waiter.pictures
             self.nbytes -= waiter.nbytes
         self._score = max(0, self._score + _ANSWER_SCORE * len(answered))
+        self._left_at = now
         if not given_up:
             return
         self._patience_s = now - max(map(_arrival, given_up))
-        if now - self._last_given_up_at > max(_CALM_S, self._patience_s):
+        if now - self._last_given_up_at > max(1, self._patience_s):
             self._first_given_up_at, self._score = now, 0
         self._last_given_up_at = now
         # One client that goes away gives up much at once. An overload goes on with requests that came later.
@@ -100,10 +111,8 @@ class WaitingRoom:
         if self._score >= _SHEDDING_SCORE:
             self._shed_at, self._score = now, _SHEDDING_SCORE
 
-    def _in_turn(self, now: float) -> Iterable[Waiter]:
+    def _in_turn(self, patience_s: float, now: float) -> Iterable[Waiter]:
         waiters = self.waiters
-        if now - max(self._last_given_up_at, self._shed_at) > _PATIENCE_LASTS_S:
-            return waiters
-        late = bisect_left(waiters, now - self._patience_s, key=_arrival)
-        timely = bisect_left(waiters, now - _TIMELY_SHARE * self._patience_s, key=_arrival)
+        late = bisect_left(waiters, now - patience_s, key=_arrival)
+        timely = bisect_left(waiters, now - _TIMELY_SHARE * patience_s, key=_arrival)
         return chain(waiters[:late], waiters[timely:], reversed(waiters[late:timely]))

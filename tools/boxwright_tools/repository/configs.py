@@ -44,6 +44,8 @@ def model_config(name: str, version: int, manifest: Manifest) -> ModelConfig:
         for parameter, value in _description(manifest.model).items():
             config.parameters[parameter].string_value = json.dumps(value)
         config.parameters[contract.VIDEO_MODEL_PARAMETER].string_value = json.dumps(video_name(name, version))
+        if value_range := manifest.serving.limits.value_range:
+            config.parameters[contract.VALUE_RANGE_PARAMETER].string_value = json.dumps(value_range)
     elif manifest.model.metadata:
         # Ultralytics' client reads this as a Python literal.
         config.parameters[METADATA_PARAMETER].string_value = repr(manifest.model.metadata)
@@ -91,6 +93,7 @@ def _description(detector: Detector) -> dict[str, object]:
         contract.TASK_PARAMETER: detector.task,
         contract.INPUT_SIZE_PARAMETER: (detector.recipe.height, detector.recipe.width),
         **({contract.SECOND_LABELS_PARAMETER: second.classifier.labels} if second else {}),
+        **({contract.KEYPOINT_NAMES_PARAMETER: detector.keypoint_names} if detector.keypoint_names else {}),
     }
 
 

@@ -1,17 +1,17 @@
 // Lets the steps of an ensemble see that their client has gone, which Triton tells only the ensemble itself.
-// Each request outside a sequence gets a number as its correlation id, which every step is given. The numbers of
-// cancelled ones go into a table that Triton's Python processes inherit (boxwright/serving/cancellations.py).
+// Each request outside a sequence gets a number as its correlation id, and the numbers of cancelled ones go
+// into the table that boxwright/cancellations.py describes.
 
 #include "triton_api.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/random.h>
 
-enum { TABLE_ENTRIES = 1 << 16 };
-// It tells our numbers from a client's own.
-static const uint64_t NUMBERED = UINT64_C(0xB0C5) << 48;
+enum { ENTRIES = 1 << 16, MARK = 0x5B, MARK_SHIFT = 56 };
 
 static _Atomic uint64_t* cancelled_numbers;
-static _Atomic uint64_t requests_numbered;
+static _Atomic uint64_t next_number;
 
 void TRITONSERVER_ErrorDelete(Error* error);
 Error* TRITONSERVER_InferenceRequestCorrelationId(void* request, uint64_t* id);
@@ -23,33 +23,33 @@ static bool succeeds(Error* error) {
   return !error;
 }
 
-// Before Triton starts any Python process.
 Error* TRITONSERVER_ServerOptionsNew(void** options) {
-  size_t bytes = TABLE_ENTRIES * sizeof *cancelled_numbers;
-  int file = memfd_create("boxwright-cancellations", 0);
-  void* table = ftruncate(file, bytes) ? MAP_FAILED : mmap(NULL, bytes, PROT_WRITE, MAP_SHARED, file, 0);
-  if (table != MAP_FAILED) {
-    char text[16];
-    snprintf(text, sizeof text, "%d", file);
-    setenv("BOXWRIGHT_CANCELLATIONS", text, true);
-    cancelled_numbers = table;
+  const char* path = getenv("BOXWRIGHT_CANCELLATIONS");
+  int file = path ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600) : -1;
+  size_t bytes = ENTRIES * sizeof *cancelled_numbers;
+  uint64_t start;
+  if (file >= 0 && !ftruncate(file, bytes) && getrandom(&start, sizeof start, 0) == sizeof start) {
+    void* table = mmap(NULL, bytes, PROT_WRITE, MAP_SHARED, file, 0);
+    if (table != MAP_FAILED) cancelled_numbers = table;
+    next_number = ((uint64_t)MARK << MARK_SHIFT) + (start >> (65 - MARK_SHIFT));
   }
+  if (file >= 0) close(file);
   return TRITON(TRITONSERVER_ServerOptionsNew)(options);
 }
 
 Error* TRITONSERVER_ServerInferAsync(void* server, void* request, void* trace) {
   uint64_t id;
   uint32_t sequence_flags;
-  if (succeeds(TRITON(TRITONSERVER_InferenceRequestCorrelationId)(request, &id)) && !id &&
+  if (cancelled_numbers && succeeds(TRITON(TRITONSERVER_InferenceRequestCorrelationId)(request, &id)) && !id &&
       succeeds(TRITON(TRITONSERVER_InferenceRequestFlags)(request, &sequence_flags)) && !sequence_flags)
-    succeeds(TRITON(TRITONSERVER_InferenceRequestSetCorrelationId)(request, NUMBERED + requests_numbered++));
+    succeeds(TRITON(TRITONSERVER_InferenceRequestSetCorrelationId)(request, next_number++));
   return TRITON(TRITONSERVER_ServerInferAsync)(server, request, trace);
 }
 
 Error* TRITONSERVER_InferenceRequestCancel(void* request) {
   uint64_t id;
   if (cancelled_numbers && succeeds(TRITON(TRITONSERVER_InferenceRequestCorrelationId)(request, &id)) &&
-      id >> 48 == NUMBERED >> 48)
-    cancelled_numbers[id % TABLE_ENTRIES] = id;
+      id >> MARK_SHIFT == MARK)
+    cancelled_numbers[id % ENTRIES] = id;
   return TRITON(TRITONSERVER_InferenceRequestCancel)(request);
 }

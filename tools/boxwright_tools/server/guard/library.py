@@ -22,7 +22,8 @@ _COMPILE_TIMEOUT_S = 60
 def compile_guard(folder: Path, checks: bool = True) -> None:
     """On this machine, which keeps the wheel free of binaries. Only an old Triton needs the `checks`."""
     compiler = os.environ.get("CC") or "cc"
-    sources = [Path(__file__).with_name(name) for name in ("cancellation.c", "checks.c")[: 1 + checks]]
+    names = ["cancellation.c", "supervision.c", *(["checks.c"] if checks else [])]
+    sources = [Path(__file__).with_name(name) for name in names]
     # By a rename, since a running server may be using the file.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         draft = Path(scratch, _LIBRARY)

@@ -1,0 +1,39 @@
+"""A table of the requests whose clients have gone, in a file that Triton, its fronts and the proxy share.
+
+Triton tells an ensemble's steps nothing of a cancellation, and does not notice an HTTP client leave. So the
+guard (`cancellation.c`) and the proxy give each request a number, as the correlation id that each step sees.
+"""
+
+import itertools
+import mmap
+import os
+import secrets
+from collections.abc import Callable
+from pathlib import Path
+
+TABLE_VARIABLE = "BOXWRIGHT_CANCELLATIONS"
+_ENTRIES = 1 << 16
+# A number's top byte, which tells it from a client's own id.
+_MARK, _MARK_SHIFT = 0x5B, 56
+
+
+class Cancellations:
+    def __init__(self, path: Path) -> None:
+        """The first to open the table makes it."""
+        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+            file.truncate(8 * _ENTRIES)
+            self._numbers = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
+        # From a random start, since several processes count, and the table outlasts them.
+        self._unused = itertools.count((_MARK << _MARK_SHIFT) + secrets.randbits(_MARK_SHIFT - 1))
+
+    def new_number(self) -> int:
+        return next(self._unused)
+
+    def cancel(self, number: int) -> None:
+        self._numbers[number % _ENTRIES] = number
+
+    def watch(self, correlation_id: int | str) -> Callable[[], bool] | None:
+        """None for a request that has no number."""
+        if isinstance(correlation_id, str) or correlation_id >> _MARK_SHIFT != _MARK:
+            return None
+        return lambda: self._numbers[correlation_id % _ENTRIES] == correlation_id
