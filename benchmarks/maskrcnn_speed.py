@@ -32,7 +32,7 @@ from boxwright_tools.measuring.perf_analyzer import Load, find_perf_analyzer, me
 
 NAME = "maskrcnn"
 # perf_analyzer cannot send fractions, so both sides use a request's default thresholds.
-THRESHOLDS = Thresholds()
+THRESHOLDS = Thresholds(max_detections=100)  # torchvision's, and so the served model's
 PICTURES, HEIGHT, WIDTH = 16, 800, 1333
 TORCHVISION_BATCHES = (1, 2, 4, 8, 16)
 

@@ -20,7 +20,7 @@ _MARK, _MARK_SHIFT = 0x5B, 56
 class Cancellations:
     def __init__(self, path: Path) -> None:
         """The first to open the table makes it."""
-        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+        with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
             file.truncate(8 * _ENTRIES)
             self._numbers = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
         # From a random start, since several processes count, and the table outlasts them.

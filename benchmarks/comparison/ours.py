@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from boxwright_client import Client
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import SCORED_DETECTIONS, Thresholds
 from boxwright_tools import evaluation
 from boxwright_tools.evaluation.served_model import score_served
 from boxwright_tools.measuring.perf_analyzer import Load, measure, write_input
@@ -51,6 +51,6 @@ def accuracy(study: Study, servers: Mapping[str, Served]) -> None:
     for name, server in servers.items():
         if name.endswith(("ensemble", "fused", "engines")):
             with Client(server.grpc_url) as client:
-                thresholds = Thresholds(evaluation.SCORE_THRESHOLD)
+                thresholds = Thresholds(evaluation.SCORE_THRESHOLD, max_detections=SCORED_DETECTIONS)
                 scores = score_served(client, server.model, study.images, study.annotations, thresholds)
             study.record(name, ap=round(scores["box"]["ap"], 4))

@@ -1,0 +1,198 @@
+"""What a server answers in time, and the memory that it takes, when it is offered more than it can serve.
+
+python benchmarks/overload.py model_repository yolo --images DIR --large
+"""
+
+import json
+import multiprocessing
+import random
+import statistics
+import struct
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from threading import Semaphore
+from typing import Annotated, Any
+
+import cv2
+import grpc
+import numpy as np
+import typer
+from comparison.servers import Launch, Served, serving
+from tritonclient.grpc import service_pb2
+
+from boxwright_client import contract
+from boxwright_tools.datasets.image_files import list_images
+
+_LARGE_SIZE, _LARGE_BYTES = (4000, 3000), 4_000_000
+_SET_UP_S, _WINDOW_S = 0.5, 5
+_PATIENT_S = 120
+_SINGLE_REQUESTS = 9
+# When a request ended, from the start of the load; its status; and how long it took.
+Ending = tuple[float, str, float]
+
+
+def main(
+    repo: Path,
+    name: str,
+    images: Annotated[Path, typer.Option(help="The first eight are sent in turn.")],
+    large: Annotated[bool, typer.Option(help="Blow each up to 12 megapixels and 4 MB.")] = False,
+    seconds: int = 60,
+    deadline: float = 2,
+    times_capacity: float = 2,
+    in_flight: Annotated[int, typer.Option(help="For measuring the capacity.")] = 32,
+    capacity_seconds: int = 10,
+    processes: Annotated[int, typer.Option(help="Clients, which share the load.")] = 1,
+) -> None:
+    files = [_large(path) if large else path.read_bytes() for path in list_images(images)[:8]]
+    requests = [_request(name, file) for file in files]
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
+    with pool, serving({name: Launch(repo, name)}) as servers:
+        server = servers[name]
+
+        def run(load: Callable[..., list[Ending]], duration: float) -> tuple[list[Ending], list[float]]:
+            start = time.monotonic() + _SET_UP_S
+            clients = [
+                pool.submit(load, server.grpc_url, requests, start, duration) for _ in range(processes)
+            ]
+            memory = _memory_until(clients, server)
+            return [ending for client in clients for ending in client.result()], memory
+
+        run(partial(_closed_loop, in_flight // processes), 2)
+        endings, _ = run(partial(_closed_loop, in_flight // processes), capacity_seconds)
+        patient = Counter(status for _, status, _ in endings)
+        capacity = patient["OK"] / max(at for at, _, _ in endings)
+        before, idle_gib = _latencies_ms(server.grpc_url, requests), _host_gib(server)
+        with ThreadPoolExecutor(1) as thread:
+            later = thread.submit(_latencies_ms, server.grpc_url, requests, _SET_UP_S + seconds + 1)
+            endings, memory = run(
+                partial(_open_loop, times_capacity * capacity / processes, deadline), seconds
+            )
+        after = later.result()
+    in_time = Counter(int(at // _WINDOW_S) for at, status, _ in endings if status == "OK")
+    refusals = sorted(took for _, status, took in endings if status == "UNAVAILABLE")
+    report = {
+        "mean_file_mb": round(statistics.mean(map(len, files)) / 1e6, 2),
+        "capacity": round(capacity, 1),
+        "patient": patient,
+        "offered_times_capacity": round(len(endings) / seconds / capacity, 2),
+        "statuses": Counter(status for _, status, _ in endings),
+        f"in_time_share_each_{_WINDOW_S}_s": [
+            round(in_time[window] / _WINDOW_S / capacity, 2) for window in range(seconds // _WINDOW_S)
+        ],
+        "refusal_p50_p99_ms": refusals
+        and np.percentile(1000 * np.array(refusals), [50, 99]).round().tolist(),
+        "host_gib_before": idle_gib,
+        "host_gib_during": memory,
+        "single_ms_before": [before[0], statistics.median(before)],
+        "single_ms_after": [after[0], statistics.median(after)],
+    }
+    print(json.dumps(report))
+
+
+def _large(path: Path) -> bytes:
+    """Grain makes it as large as a phone's photo."""
+    smooth = cv2.resize(np.asarray(cv2.imread(str(path))), _LARGE_SIZE)
+    grain = np.random.default_rng(0).integers(0, 16, (*smooth.shape[:2], 1), np.uint8).repeat(3, axis=2)
+    pixels = cv2.add(smooth, grain)
+    files = (
+        cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, quality])[1] for quality in range(88, 101)
+    )
+    return next(file for file in files if len(file) > 0.95 * _LARGE_BYTES).tobytes()
+
+
+def _request(model: str, file: bytes) -> bytes:
+    request = service_pb2.ModelInferRequest(model_name=model)
+    request.inputs.add(name=contract.IMAGE, datatype="BYTES", shape=[1, 1])
+    request.raw_input_contents.append(struct.pack("<I", len(file)) + file)
+    return bytes(request.SerializeToString())
+
+
+@contextmanager
+def _method(url: str) -> Iterator[Any]:
+    with grpc.insecure_channel(url) as channel:
+        grpc.channel_ready_future(channel).result()
+        yield channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+
+
+def _send_until(
+    url: str,
+    requests: Sequence[bytes],
+    start: float,
+    seconds: float,
+    deadline: float,
+    pace: Callable[[], object],
+    on_end: Callable[[], object],
+) -> list[Ending]:
+    endings: list[Ending] = []
+    sent = 0
+
+    def note(sent_at: float, call: Any) -> None:
+        now = time.monotonic()
+        endings.append((now - start, call.code().name, now - sent_at))
+        on_end()
+
+    with _method(url) as method:
+        time.sleep(max(0, start - time.monotonic()))
+        for request in cycle(requests):
+            pace()
+            if (now := time.monotonic()) > start + seconds:
+                break
+            method.future(request, timeout=deadline).add_done_callback(partial(note, now))
+            sent += 1
+        while len(endings) < sent:
+            time.sleep(0.01)
+    return endings
+
+
+def _closed_loop(
+    in_flight: int, url: str, requests: Sequence[bytes], start: float, seconds: float
+) -> list[Ending]:
+    room = Semaphore(in_flight)
+    return _send_until(url, requests, start, seconds, _PATIENT_S, room.acquire, room.release)
+
+
+def _open_loop(
+    rate: float, deadline: float, url: str, requests: Sequence[bytes], start: float, seconds: float
+) -> list[Ending]:
+    """Requests come at random, whatever became of the earlier ones."""
+    due, chance = start, random.Random()
+
+    def pace() -> None:
+        nonlocal due
+        due += chance.expovariate(rate)
+        time.sleep(max(0, due - time.monotonic()))
+
+    return _send_until(url, requests, start, seconds, deadline, pace, bool)
+
+
+def _latencies_ms(url: str, requests: Sequence[bytes], delay_s: float = 0) -> list[float]:
+    time.sleep(delay_s)
+    latencies = []
+    with _method(url) as method:
+        for _ in range(_SINGLE_REQUESTS):
+            started = time.monotonic()
+            method(requests[0], timeout=_PATIENT_S)
+            latencies.append(round(1000 * (time.monotonic() - started), 1))
+    return latencies
+
+
+def _memory_until(clients: Sequence[Future[list[Ending]]], server: Served) -> list[float]:
+    samples = []
+    while wait(clients, _WINDOW_S).not_done:
+        samples.append(_host_gib(server))
+    return samples
+
+
+def _host_gib(server: Served) -> float:
+    """Resident sizes, with shared pages counted in each process: reading finer figures stalls the server."""
+    return round(sum(process.memory_info().rss for process in server.family()) / (1 << 30), 2)
+
+
+if __name__ == "__main__":
+    typer.run(main)
