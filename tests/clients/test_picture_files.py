@@ -240,6 +240,14 @@ def test_deep_and_transparent_files_come_out_upright(image_format):
         assert error(decode_picture(encoded(np.rot90(values), image_format, exif=exif)), GREY) == 0
 
 
+def test_a_client_turns_a_jpeg_as_the_server_does():
+    exif, xmp = Image.Exif(), b'http://ns.adobe.com/xap/1.0/\0<x tiff:Orientation="3"/>'
+    exif[0x0112] = 6
+    for plain in (encoded(np.rot90(SCENE), "JPEG", exif=exif), encoded(SCENE, "JPEG")):
+        data = plain[:2] + b"\xff\xe1" + (2 + len(xmp)).to_bytes(2, "big") + xmp + plain[2:]
+        assert error(decode_file(data), decode_picture(data)) == 0
+
+
 @pytest.mark.parametrize("image_format", ["TIFF", "PNG", "WEBP", "AVIF"])
 def test_pages_and_frames_are_counted(image_format, tmp_path):
     others = [Image.fromarray(~SCENE), Image.fromarray(SCENE // 2)]

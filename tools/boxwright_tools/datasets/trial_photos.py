@@ -1,4 +1,4 @@
-"""Pictures for the checks that need real objects. `photos/CREDITS.md` credits those that ship with us."""
+"""Pictures for the checks that need real objects."""
 
 from pathlib import Path
 
@@ -6,19 +6,20 @@ import cv2
 import numpy as np
 
 from boxwright.manifest import Limits
+from boxwright.photos import PHOTO_FILES
 from boxwright.pictures import Pixels
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.pixel_values import ValueRange
 from boxwright_tools.datasets import sampling
 from boxwright_tools.datasets.image_files import list_images
 
-PHOTO_FILES = tuple(sorted((Path(__file__).parent / "photos").glob("*.jpg")))
 _MOST_FROM_USER = 8
 _TILE = (480, 400)  # width, height
 
 
-def trial_photos(folder: Path | None = None) -> list[Pixels]:
+def trial_photos(folder: Path | None = None, value_range: ValueRange | None = None) -> list[Pixels]:
     """Our own photos, then a few from `folder`."""
-    limits = Limits()
+    limits = Limits(value_range=value_range)
     paths = sampling.readable(sampling.spread(list_images(folder), _MOST_FROM_USER), limits) if folder else []
     if folder and not paths:
         raise BoxwrightError(f"none of the images in {folder} can be read")
