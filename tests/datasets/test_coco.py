@@ -8,6 +8,7 @@ from boxwright.manifest import Limits
 from boxwright_client import Detections, Masks, rle
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import evaluation
+from boxwright_tools.datasets.annotated_images import open_coco
 from boxwright_tools.precision.checkset import open_checkset
 from tests.clients.scenes import numbered_file
 
@@ -67,6 +68,7 @@ def test_other_spellings_give_the_same_scores(changes, dataset, scores, capsys):
         ({"bbox": [10, math.nan, 40, 40]}, r"bbox \[10.0, nan, 40.0, 40.0\]"),
         ({"bbox": [50, 50, -40, -40]}, r"bbox \[50.0, 50.0, -40.0, -40.0\]"),
         ({"area": math.nan}, "area nan"),
+        ({"attributes": {"rotation": "left"}}, "rotation 'left', which is not a number of degrees"),
         ({"segmentation": [[0, 0, 9, 0, 9, math.inf]]}, "NaN or infinity in its segmentation"),
     ],
 )
@@ -106,6 +108,81 @@ def test_annotations_with_no_outline_are_counted_out_of_mask_ap(dataset, scores,
 
     assert scores(masks=True).mask is not None
     assert "1 of 2 annotations have no segmentation" in capsys.readouterr().err
+
+
+@pytest.fixture
+def opened(dataset, tmp_path):
+    def run(*files):
+        for file in files:
+            (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / file).touch()
+        (tmp_path / "instances.json").write_text(json.dumps(dataset))
+        return open_coco(tmp_path, tmp_path / "instances.json")
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("fields", "upright"),
+    [
+        ({"attributes": {"rotation": 90}}, [40, 20, 20, 60]),
+        ({"attributes": {"rotation": "270.0"}}, [40, 20, 20, 60]),
+        ({"attributes": {"rotation": 180, "occluded": False}}, [20, 40, 60, 20]),
+        ({"attributes": {"rotation": 45}}, [21.72, 21.72, 56.57, 56.57]),
+        ({"attributes": {"rotation": 90}, "bbox": [20, 0, 60, 20]}, [40, 0, 20, 40]),
+        ({"attributes": {"rotation": 90}, "segmentation": [[20, 40, 80, 40, 50, 60]]}, [20, 40, 60, 20]),
+        ({"attributes": ["other", "tools"]}, [20, 40, 60, 20]),
+    ],
+    ids=str,
+)
+def test_a_box_that_cvat_turned_is_read_where_it_lies(fields, upright, dataset, opened):
+    dataset["annotations"][0].update({"bbox": [20, 40, 60, 20], "segmentation": []} | fields)
+
+    instance, _ = opened("sub/7.png", "sub/139.png").annotations.annotations
+
+    assert instance.bbox == pytest.approx(upright, abs=0.01)
+
+
+def test_roboflows_heading_does_not_take_a_label_from_its_class(dataset, scores):
+    clean = scores()
+    dataset["categories"] = [
+        {"id": 0, "name": "red", "supercategory": "none"},
+        {"id": 1, "name": "Red", "supercategory": "red"},
+    ]
+
+    assert scores() == clean
+
+
+@pytest.mark.parametrize(
+    ("written", "file"),
+    [
+        ("..\\..\\media\\upload\\1\\a b.png", "images/a b.png"),
+        ("/data/upload/1/0cb618f6-a.png", "images/0cb618f6-a.png"),
+        ("/data/upload/1/0cb618f6-a.png", "a.png"),
+        ("/data/local-files/?d=day%201%5Ca%20b.png", "a b.png"),
+        ("s3://bucket/day1/a.png?signature=x/y", "a.png"),
+        ("/elsewhere/monday/139.png", "copy/monday/139.png"),
+    ],
+)
+def test_a_tools_storage_path_is_found_by_the_files_name(written, file, dataset, opened, tmp_path, capsys):
+    dataset["images"][0]["file_name"] = written
+
+    assert opened(file, "sub/139.png").paths == [tmp_path / file, tmp_path / "sub/139.png"]
+    assert "found 1 images by name alone" in capsys.readouterr().err
+
+
+def test_a_name_that_two_files_have_is_refused(opened):
+    with pytest.raises(BoxwrightError, match=r"7.png could be any of .*a/7.png, .*b/7.png"):
+        opened("a/7.png", "b/7.png", "sub/139.png")
+
+
+@pytest.mark.parametrize(("file", "missing"), [("monday/a.png", 1), ("a.png", 2)])
+def test_one_file_does_not_stand_for_two_images(file, missing, dataset, opened):
+    for image, day in zip(dataset["images"], ("monday", "tuesday"), strict=True):
+        image["file_name"] = f"{day}/a.png"
+
+    with pytest.raises(BoxwrightError, match=f"{missing} of the 2 annotated images are missing"):
+        opened(file)
 
 
 def test_a_builds_check_counts_the_images_that_it_cannot_pair(dataset, tmp_path, capsys):

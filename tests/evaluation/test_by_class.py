@@ -5,7 +5,10 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
+from boxwright_client import Client
+from boxwright_tools.evaluation.asking import Options
 from boxwright_tools.evaluation.comparison import Mark
+from boxwright_tools.evaluation.served_model import DatasetFiles, judge
 from boxwright_tools.evaluation.thresholds import Ranking
 from tests.clients.scenes import RED, encoded
 from tests.evaluation.datasets import box_line, report_of, write_yolo
@@ -23,7 +26,11 @@ SCENES = [
 @pytest.fixture
 def evaluate(boxwright, tmp_path):
     write_yolo(tmp_path, SCENES)
-    return lambda *words: boxwright("eval", "blobs", "--data", "data.yaml", *words)
+
+    def run(*words):
+        return boxwright("eval", "blobs", *([] if "--data" in words else ["--data", "data.yaml"]), *words)
+
+    return run
 
 
 def test_each_class_has_its_ap_precision_recall_and_best_threshold(evaluate):
@@ -57,6 +64,13 @@ def test_too_few_detections_for_the_objects_get_a_warning(evaluate):
     result = evaluate("--json", "--max-detections", "1")
     assert report_of(result)["classes"][1]["box"]["ap"] == 0
     assert "an image has 2 objects, but only 1 detections" in result.stderr
+
+
+def test_eval_asks_for_cocos_100_detections_and_not_for_all(tmp_path, server):
+    write_yolo(tmp_path, SCENES)
+    with Client(server.grpc_url) as client:
+        outcome = judge(client, "blobs", DatasetFiles(data=tmp_path), Options())
+    assert outcome.parameters.thresholds == (0.001, 0.7, 100)
 
 
 @pytest.mark.parametrize(

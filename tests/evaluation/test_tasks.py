@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from boxwright_client import Detections, oriented
+from boxwright_client import BoxwrightError, Detections, oriented
 from boxwright_tools import evaluation
 from boxwright_tools.datasets.coco import Annotations, Category, Image, Instance
 from boxwright_tools.datasets.yolo import in_pixels, open_yolo
@@ -17,6 +17,9 @@ from tests.support.graphs import blob_picture
 from tests.support.server import serving, with_serving
 
 BOX = (24, 48, 104, 68)
+POINT_NAMES = ["beak", "left_wing", "right_wing", "foot", "tail"]
+PAIRED_PARTS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
+COCO_POINT_NAMES = ["nose", *(f"{side}_{part}" for part in PAIRED_PARTS for side in ("left", "right"))]
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +29,7 @@ def task_server(tmp_path_factory):
         "turned": task_exports.oriented_export(),
         "colour": task_exports.classifier_export(),
     }
+    exports["pose"].metadata_props.add(key="kpt_names", value=str({0: POINT_NAMES}))
     models = {
         name: with_serving(task_exports.prepared_from(each), layout="fused") for name, each in exports.items()
     }
@@ -44,8 +48,8 @@ def detections(boxes, scores, size=(SIDE, SIDE), class_ids=None, **fields):
     return Detections(boxes, np.float32(scores), np.int32(class_ids), [""] * len(scores), size, **fields)
 
 
-def pose_line(shift, points=5):
-    xy = (task_exports.keypoints_of(np.array(BOX), points)[:, :2] + (shift, 0)) / SIDE
+def pose_line(shift, points=5, order=slice(None)):
+    xy = (task_exports.keypoints_of(np.array(BOX), points)[order, :2] + (shift, 0)) / SIDE
     return " ".join([box_line(0, BOX), *(f"{x} {y} 2" for x, y in xy)])
 
 
@@ -64,6 +68,75 @@ def test_keypoints_are_scored_with_the_sigmas_that_are_stated(evaluate, tmp_path
 def test_another_number_of_keypoints_is_refused(evaluate, tmp_path):
     write_yolo(tmp_path, [([(BOX, RED)], [pose_line(0, 4)])], extra="kpt_shape: [4, 3]")
     assert "gives 5 keypoints an object, but the dataset has 4" in evaluate("pose", "--data", ".").stderr
+
+
+def test_a_yolo_datasets_keypoints_are_matched_to_the_exports_by_name(evaluate, tmp_path):
+    order = [2, 0, 4, 1, 3]
+    extra = f"kpt_shape: [5, 3]\nkpt_names:\n  0: {[POINT_NAMES[at] for at in order]}"
+    write_yolo(tmp_path, [([(BOX, RED)], [pose_line(0, order=order)])], extra=extra)
+    assert report_of(evaluate("pose", "--data", ".", "--json"))["keypoints"]["ap"] == pytest.approx(1)
+
+
+def named_points_ap(names, order, count, model_names=(), sigmas=None, slip=0):
+    """`order` gives the model's point that each of the dataset's `names` lies on. Its first point slips."""
+    points = task_exports.keypoints_of(np.array([0, 0, 100, 100]), count)
+    instance = Instance(0, 1, (0, 0, 100, 100), 10_000, keypoints=points[order].ravel().tolist())
+    points[0, 0] += slip
+    found = {0: detections([0, 0, 100, 100], [0.9], keypoints=points[None])}
+    annotations = Annotations([Image(0, "")], [Category(1, "a", keypoints=names)], [instance], sigmas)
+    return evaluation.score(annotations, found, ["a"], keypoint_names=[model_names]).keypoints.ap
+
+
+@pytest.mark.parametrize(
+    "spelt",
+    [
+        str,
+        lambda name: name.title().replace("_", ""),
+        lambda name: name.replace("left_", "L-").replace("right_", "R-"),
+        lambda name: " ".join(name.upper().split("_")[::-1]),
+    ],
+)
+def test_cocos_keypoints_are_matched_in_any_order_and_spelling(spelt):
+    order = np.random.default_rng(0).permutation(17).tolist()
+    names = [spelt(COCO_POINT_NAMES[at]) for at in order]
+    assert named_points_ap(names, order, 17) == pytest.approx(1)
+    assert named_points_ap(names[:13], order[:13], 17) == pytest.approx(1)
+    assert named_points_ap(["neck", *names], [16, *order], 17) == pytest.approx(1)
+    assert named_points_ap(names, list(range(17)), 17) == 0
+
+
+def test_a_model_that_names_its_points_keeps_its_own_order():
+    names = COCO_POINT_NAMES[::-1]
+    assert named_points_ap(names, list(range(17)), 17, model_names=names) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("names", [list("vwxyz"), list("12345"), ["beak", "w1", "w2", "foot", "tail"]])
+def test_names_that_show_no_other_order_leave_the_points_as_they_come(names):
+    assert named_points_ap(names, list(range(5)), 5, POINT_NAMES) == pytest.approx(1)
+
+
+def test_another_order_that_the_names_do_not_settle_is_refused():
+    with pytest.raises(BoxwrightError, match=r"another order .* none called left_wing, right_wing"):
+        named_points_ap(["tail", "w1", "w2", "foot", "beak"], list(range(5)), 5, POINT_NAMES)
+
+
+def test_sigmas_follow_their_points():
+    def ap(sigmas):
+        return named_points_ap(POINT_NAMES[::-1], [4, 3, 2, 1, 0], 5, POINT_NAMES, sigmas, slip=10)
+
+    assert ap([0.01, 1, 1, 1, 1]) == pytest.approx(1)
+    assert ap([1, 1, 1, 1, 0.01]) < 0.8
+
+
+@pytest.mark.parametrize(("sign", "ap"), [(1, 0.995), (-1, 0)])
+def test_cvats_rotation_gives_an_oriented_box(evaluate, tmp_path, sign, ap):
+    (tmp_path / "a.png").write_bytes(encoded(blob_picture(SIDE, SIDE, (BOX, RED))))
+    attributes = {"rotation": sign * np.degrees(task_exports.ANGLES[0]) % 360}
+    box = {"image_id": 1, "category_id": 1, "bbox": [24, 48, 80, 20], "attributes": attributes}
+    dataset = {"images": [{"id": 1, "file_name": "a.png"}], "categories": [{"id": 1, "name": "red"}]}
+    (tmp_path / "cvat.json").write_text(json.dumps(dataset | {"annotations": [box]}))
+    report = report_of(evaluate("turned", "--images", ".", "--annotations", "cvat.json", "--json"))
+    assert (report["box"]["ap"], report["oriented"]["ap"]) == pytest.approx((1, ap))
 
 
 def test_17_points_take_cocos_sigmas():

@@ -51,6 +51,28 @@ def test_a_model_that_predicts_category_ids_gets_a_label_for_each_id(tmp_path):
     assert choose_labels(str(tmp_path / "instances.json"), None, 6) == ("N/A", *NAMES)
 
 
+@pytest.mark.parametrize(
+    ("count", "labels"), [(2, ("cat", "dog")), (None, ("cat", "dog")), (3, ("pets", "cat", "dog"))]
+)
+@pytest.mark.parametrize(("parent", "number"), [("pets", int), ("its old name", float)])
+def test_roboflows_heading_is_a_label_only_if_the_model_has_room(count, labels, parent, number, tmp_path):
+    names = [("pets", "none"), ("cat", parent), ("dog", parent)]
+    categories = [
+        {"id": number(at), "name": name, "supercategory": above} for at, (name, above) in enumerate(names)
+    ]
+    (tmp_path / "coco.json").write_text(json.dumps({"categories": categories}))
+
+    assert choose_labels(str(tmp_path / "coco.json"), None, count) == labels
+
+
+def test_a_real_class_0_is_never_dropped_to_fit(tmp_path):
+    categories = [{"id": at, "name": name, "supercategory": "pets"} for at, name in enumerate(["cat", "dog"])]
+    (tmp_path / "coco.json").write_text(json.dumps({"categories": categories}))
+
+    with pytest.raises(BoxwrightError, match="has 2 labels, but the model has 1"):
+        choose_labels(str(tmp_path / "coco.json"), None, 1)
+
+
 @pytest.mark.parametrize(("count", "stop_sign"), [(80, 11), (81, 12), (91, 13)])
 def test_coco_follows_the_models_numbering(count, stop_sign):
     labels = choose_labels("coco", None, count)

@@ -1,10 +1,21 @@
 """Picture files with their annotations, whichever format they were read from."""
 
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.datasets.coco import Annotations, read_annotations
+from boxwright_tools.console import log
+from boxwright_tools.datasets.coco import Annotations, Image, name_some, read_annotations
+
+# Label Studio puts this before the name of a file that it stores.
+_STORAGE_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")
 
 
 class AnnotatedImages(NamedTuple):
@@ -15,9 +26,52 @@ class AnnotatedImages(NamedTuple):
 
 def open_coco(folder: Path, annotations_file: Path) -> AnnotatedImages:
     annotations = read_annotations(annotations_file)
-    paths = [folder / image.path for image in annotations.images]
+    paths = find_images(folder, annotations.images)
     require_files(paths, "check --images")
     return AnnotatedImages(paths, annotations)
+
+
+def find_images(folder: Path, images: Sequence[Image]) -> list[Path]:
+    """Each image's file. Where its path is some tool's storage, that is the one of its name in `folder`.
+
+    An image that is not found keeps its path.
+    """
+    paths = [folder / image.path for image in images]
+    lost = [at for at, path in enumerate(paths) if not os.path.isfile(path)]  # noqa: PTH113 (Path's can raise)
+    files = defaultdict(list)
+    for parent, _, names in os.walk(folder) if lost else ():
+        for name in names:
+            files[name].append(Path(parent, name))
+    found = {at: file for at in lost if (file := _namesake(images[at], files))}
+    # One file cannot stand for images that the annotations tell apart by their folders.
+    claims = Counter(file for file, _ in {(found.get(at, path), path) for at, path in enumerate(paths)})
+    found = {at: file for at, file in found.items() if claims[file] == 1}
+    if found:
+        at = min(found)
+        log.print(f"found {len(found)} images by name alone, such as {found[at]} for {images[at].file_name}")
+    return [found.get(at, path) for at, path in enumerate(paths)]
+
+
+def _namesake(image: Image, files: Mapping[str, list[Path]]) -> Path | None:
+    # As in /data/local-files/?d=day%201/a.jpg, and in https://bucket/a.jpg?signature=...
+    in_url = Path(unquote(image.file_name.split("?d=")[-1].partition("?")[0]).replace("\\", "/"))
+    for path in (image.path, in_url, in_url.parent / _STORAGE_PREFIX.sub("", in_url.name)):
+        if namesakes := files.get(path.name):
+            shared = {file: _shared_ending(file, path) for file in sorted(namesakes)}
+            most = max(shared.values())
+            closest = [str(file) for file, parts in shared.items() if parts == most]
+            if len(closest) > 1:
+                raise BoxwrightError(
+                    f"the annotated image {image.file_name} could be any of {name_some(closest)}; "
+                    "name the folder that holds only the right one"
+                )
+            return Path(closest[0])
+    return None
+
+
+def _shared_ending(first: Path, second: Path) -> int:
+    """How many folders and names, counted from the end, are the same."""
+    return sum(takewhile(bool, map(eq, reversed(first.parts), reversed(second.parts))))
 
 
 def require_files(paths: list[Path], advice: str) -> None:

@@ -8,9 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 
+from boxwright_client import oriented
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
+from boxwright_tools.prepared.labels import has_roboflow_heading
 
 
 class Image(msgspec.Struct):
@@ -28,6 +31,8 @@ class Image(msgspec.Struct):
 class Category(msgspec.Struct):
     id: int
     name: str
+    supercategory: Any = None
+    keypoints: Any = None  # their names
 
 
 class Instance(msgspec.Struct):
@@ -39,6 +44,9 @@ class Instance(msgspec.Struct):
     segmentation: list[list[float]] | dict[str, Any] | None = None
     id: Any = None  # only to name it in messages
     keypoints: Any = None  # checked only where a model gives keypoints
+    attributes: Any = None  # CVAT's
+    # Set on reading a box with a rotation: its centre, sides and angle in radians. `bbox` is then around it.
+    turned_box: list[float] | None = None
 
 
 class Annotations(msgspec.Struct):
@@ -55,7 +63,7 @@ class Annotations(msgspec.Struct):
 
 
 def read_annotations(path: Path) -> Annotations:
-    """Every annotation's `image_id` comes back spelt as its image's `id`."""
+    """Every annotation's `image_id` comes back spelt as its image's `id`, and its `bbox` upright."""
     try:
         # Not strict, because labelling tools write numbers as text, and whole numbers as 1.0.
         annotations = msgspec.convert(json.loads(path.read_bytes()), Annotations, strict=False)
@@ -67,6 +75,10 @@ def read_annotations(path: Path) -> Annotations:
     for instance in annotations.annotations:
         if image := images.get(id_key(instance.image_id)):
             instance.image_id = image.id
+            _apply_rotation(instance, image)
+    is_zero_used = any(instance.category_id == 0 for instance in annotations.annotations)
+    if not is_zero_used and has_roboflow_heading(msgspec.to_builtins(annotations.categories)):
+        annotations.categories = [category for category in annotations.categories if category.id != 0]
     for doubt in _doubts(annotations):
         log.print(f"warning: {path}: {doubt}")
     return annotations
@@ -81,6 +93,31 @@ def id_key(image_id: int | str) -> tuple[int, str]:
 def name_some(names: Sequence[str]) -> str:
     shown = 12
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
+
+
+def _rotation(instance: Instance) -> float | None:
+    """CVAT's, in degrees clockwise about the box's centre. NaN if it is no number."""
+    degrees = instance.attributes.get("rotation") if isinstance(instance.attributes, dict) else None
+    # An outline is saved as it lies, with the box around it.
+    if degrees in (None, "") or instance.segmentation:
+        return None
+    try:
+        return float(degrees)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def _apply_rotation(instance: Instance, image: Image) -> None:
+    if (degrees := _rotation(instance)) is None:
+        return
+    x, y, width, height = instance.bbox
+    instance.turned_box = [x + width / 2, y + height / 2, width, height, math.radians(degrees % 360)]
+    if degrees % 180:
+        # A turned box's corners may lie outside the picture, where no detection reaches.
+        (corners,) = oriented.corners(np.array([instance.turned_box], np.float32))
+        corners = corners.clip(0, (image.width or math.inf, image.height or math.inf))
+        instance.bbox = (*corners.min(axis=0).tolist(), *np.ptp(corners, axis=0).tolist())
+        instance.area = instance.area or width * height
 
 
 def _faults(annotations: Annotations) -> Iterator[str]:
@@ -99,6 +136,8 @@ def _faults(annotations: Annotations) -> Iterator[str]:
             fault = f"area {instance.area}"
         elif not all(math.isfinite(sum(polygon)) for polygon in outline):
             fault = "NaN or infinity in its segmentation"
+        elif not math.isfinite(_rotation(instance) or 0):
+            fault = f"rotation {instance.attributes['rotation']!r:.40}, which is not a number of degrees"
         else:
             continue
         yield f"{name_instance(index, instance)} has {fault}"

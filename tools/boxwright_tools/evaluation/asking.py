@@ -14,7 +14,7 @@ class Options(NamedTuple):
     """None takes what published figures use for the model's task."""
 
     score_threshold: float | None = None
-    iou_threshold: float = Parameters().iou_threshold
+    iou_threshold: float | None = None
     max_detections: int | None = None
     classes: str | None = None
     tile_size: int = 0

@@ -31,13 +31,20 @@ class Scores(NamedTuple):
 
 
 def score(
-    annotations: Annotations, found: Mapping[Any, Detections], labels: Sequence[str], most: int | None = None
+    annotations: Annotations,
+    found: Mapping[Any, Detections],
+    labels: Sequence[str],
+    most: int | None = None,
+    keypoint_names: keypoints.KeypointNames = (),
 ) -> Scores:
     """AP over the images in `found`, whose keys are their ids.
 
     `most` detections count for each class and image. By default, as many count as in published figures.
     """
-    comparisons = compare_all(annotations, found, match_categories(labels, annotations).category_ids, most)
+    category_ids = match_categories(labels, annotations).category_ids
+    if found and (points := next(iter(found.values())).keypoints) is not None:
+        annotations = keypoints.in_model_order(annotations, points.shape[1], keypoint_names, category_ids)
+    comparisons = compare_all(annotations, found, category_ids, most)
     overall = {kind: comparison.overall for kind, comparison in comparisons.items()}
     return Scores(overall["box"], overall.get("mask"), overall.get("keypoints"), overall.get("oriented"))
 
@@ -134,20 +141,21 @@ def _with_keypoints(objects: list[Row], annotations: Annotations, count: int) ->
 
 
 def _with_oriented_boxes(objects: list[Row]) -> list[Row]:
-    """Each is the smallest rectangle around its polygons, so four corners give their own box."""
-    outlines = [row["segmentation"] if isinstance(row["segmentation"], list) else [] for row in objects]
-    if not any(outlines):
+    """Each is its turned box or the smallest rectangle around its polygons, which may be four corners."""
+    boxes = [row["turned_box"] or _smallest_rectangle(row["segmentation"]) for row in objects]
+    if not any(boxes):
         log.print("the annotations have no corners or polygons, so there is no oriented AP")
         return []
-    if bare := outlines.count([]):
+    if bare := boxes.count(None):
         log.print(f"{bare} of {len(objects)} annotations have no corners, and are taken as upright boxes")
     return [
-        row | {"oriented_box": _smallest_rectangle(outline) if outline else _upright(*row["bbox"])}
-        for row, outline in zip(objects, outlines, strict=True)
+        row | {"oriented_box": box or _upright(*row["bbox"])} for row, box in zip(objects, boxes, strict=True)
     ]
 
 
-def _smallest_rectangle(polygons: list[list[float]]) -> list[float]:
+def _smallest_rectangle(polygons: object) -> list[float] | None:
+    if not isinstance(polygons, list) or not polygons:
+        return None
     points = [point for polygon in polygons for point in zip(polygon[::2], polygon[1::2], strict=False)]
     centre, sides, degrees = cv2.minAreaRect(np.array(points, np.float32))
     return [*centre, *sides, math.radians(degrees)]

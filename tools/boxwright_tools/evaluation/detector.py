@@ -123,19 +123,23 @@ def judge_detector(
 ) -> DetectorOutcome:
     annotations, matching = _chosen(dataset.annotations, model, options)
     parameters = options.parameters(average_precision.SCORE_THRESHOLD, _usual_count(model, options))
-    _warn_of_crowding(annotations, parameters.max_detections)
+    _warn_of_crowding(annotations, parameters.thresholds.max_detections)
     found: dict[int | str, Detections] = {}
     stream = answers(client, model.name, dataset.paths, parameters, annotations.has_masks)
     for image, detections in zip(annotations.images, stream, strict=True):
         if not found and detections.keypoints is not None:
+            count = detections.keypoints.shape[1]
+            annotations = keypoints.in_model_order(
+                annotations, count, model.keypoint_names, matching.category_ids
+            )
             # A wrong number of points should not show only after the whole run.
-            keypoints.annotated_points(annotations, detections.keypoints.shape[1])
+            keypoints.annotated_points(annotations, count)
         found[image.id] = detections
     if dataset.in_fractions:
         annotations = in_pixels(annotations, {id_: each.image_size for id_, each in found.items()})
     # COCO's own limits hold until more detections are asked for.
     is_usual = options.max_detections is None and not options.tile_size
-    most = options.max_per_class or (None if is_usual else parameters.max_detections)
+    most = options.max_per_class or (None if is_usual else parameters.thresholds.max_detections)
     comparisons = average_precision.compare_all(annotations, found, matching.category_ids, most)
     paths = dict(zip(found, dataset.paths, strict=True))
     return DetectorOutcome(

@@ -1,31 +1,108 @@
-"""What keypoint AP needs of the annotations: their points, and a tolerance for each."""
+"""What keypoint AP needs of the annotations: their points in the model's order, and a tolerance for each."""
 
 import math
+import re
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
-from boxwright_tools.datasets.coco import Annotations, name_instance
+from boxwright_tools.datasets.coco import Annotations, Category, Instance, name_instance, name_some
 
 # COCO counts this many detections of a class in an image.
 COCO_MOST_POSES = 20
 # The share of its box that an object is taken to fill where its area is not given, as in Ultralytics.
 BOX_FILL = 0.53
-_COCO_POINTS = 17
+_COCO_PAIRS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
+_COCO_NAMES = ("nose", *(f"{side}_{part}" for part in _COCO_PAIRS for side in ("left", "right")))
+_COCO_POINTS = len(_COCO_NAMES)
+_SIDES = {"l": "left", "r": "right"}
+
+# A model's names for its points, by class id. Empty if it has none.
+KeypointNames = Sequence[Sequence[str]]
+
+
+def in_model_order(
+    annotations: Annotations, count: int, names: KeypointNames, category_ids: Mapping[int, int]
+) -> Annotations:
+    """With the points matched by name. One that the dataset lacks is unlabelled."""
+    by_category = {id_: names[class_id] for class_id, id_ in category_ids.items() if class_id < len(names)}
+    places = {
+        category.id: order
+        for category in annotations.categories
+        if (order := _places(category, count, by_category.get(category.id, ())))
+    }
+    if not places:
+        return annotations
+    sizes = {
+        category.id: len(category.keypoints) for category in annotations.categories if category.id in places
+    }
+    instances = []
+    for index, instance in enumerate(annotations.annotations):
+        if order := places.get(instance.category_id):
+            points, size = _points(index, instance), sizes[instance.category_id]
+            if len(points) > size:
+                raise BoxwrightError(
+                    f"{name_instance(index, instance)} has {len(points)} keypoints, "
+                    f"but its category names {size}"
+                )
+            filled = np.pad(points, ((0, size + 1 - len(points)), (0, 0)))
+            instance = replace(instance, keypoints=filled[order].ravel().tolist())
+        instances.append(instance)
+    sigmas, first = annotations.kpt_oks_sigmas, min(places)
+    if sigmas is not None and len(sigmas) == sizes[first]:
+        sigmas = [[*sigmas, 1.0][place] for place in places[first]]
+    return replace(annotations, annotations=instances, kpt_oks_sigmas=sigmas)
+
+
+def _places(category: Category, count: int, names: Sequence[str]) -> list[int] | None:
+    """Where the category has each of the model's points, or -1. None if they are to be taken as they come."""
+    given = _plain_names(category.keypoints) if isinstance(category.keypoints, list) else []
+    stated = _plain_names(names)
+    wanted = stated or (_plain_names(_COCO_NAMES) if count == _COCO_POINTS else [])
+    places = [given.index(name) if name in given else -1 for name in wanted]
+    if not given or not wanted or given == wanted:
+        return None
+    if set(given) <= set(wanted) or set(wanted) <= set(given):
+        whose = "the model's" if stated else "COCO's, since the model names none"
+        log.print(f"the keypoints of {category.name} are matched by name to {whose}")
+        return places
+    if stated and any(place not in (-1, own) for own, place in enumerate(places)):
+        missing = [name for name, place in zip(names, places, strict=True) if place < 0]
+        raise BoxwrightError(
+            f"{category.name} has its keypoints in another order than the model, and none called "
+            f"{name_some(missing)}; name them as the model does"
+        )
+    return None
+
+
+def _plain_names(names: Sequence[object]) -> list[str]:
+    """The same for left_eye, LeftEye, L-eye and "eye left". None at all for mere numbers, or repeats."""
+    plain = []
+    for name in names:
+        words = re.findall(r"[^\W_]+", re.sub(r"(?<=.)(?=[A-Z][a-z])", " ", str(name)).casefold())
+        words = sorted(
+            (_SIDES.get(word, word) for word in words), key=lambda word: word not in _SIDES.values()
+        )
+        plain.append("".join(words))
+    return [] if all(map(str.isdigit, plain)) or len(set(plain)) < len(plain) else plain
+
+
+def _points(index: int, instance: Instance) -> NDArray[np.float64]:
+    try:
+        return np.asarray_chkfinite(instance.keypoints or [], float).reshape(-1, 3)
+    except (TypeError, ValueError):
+        raise BoxwrightError(
+            f"{name_instance(index, instance)} has keypoints that are not x, y and visibility for each"
+        ) from None
 
 
 def annotated_points(annotations: Annotations, count: int) -> list[NDArray[np.float64]]:
     """[count,3] for each annotation. One with fewer points is filled up with unlabelled ones."""
-    points = []
-    for index, instance in enumerate(annotations.annotations):
-        try:
-            points.append(np.asarray_chkfinite(instance.keypoints or [], float).reshape(-1, 3))
-        except (TypeError, ValueError):
-            raise BoxwrightError(
-                f"{name_instance(index, instance)} has keypoints that are not x, y and visibility for each"
-            ) from None
+    points = [_points(index, instance) for index, instance in enumerate(annotations.annotations)]
     if (most := max(map(len, points), default=0)) not in (0, count):
         raise BoxwrightError(f"the model gives {count} keypoints an object, but the dataset has {most}")
     return [np.pad(each, ((0, count - len(each)), (0, 0))) for each in points]

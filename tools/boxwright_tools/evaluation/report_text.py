@@ -16,7 +16,8 @@ _Cell = str | int | float | None
 
 def describe(report: dict[str, Any]) -> str:
     title = f"{report['model']} version {report['version']}, {report['images']} images"
-    return "\n".join([title, *(_classifier if report["task"] == "classify" else _detector)(report)])
+    lines = [title, *(_classifier if report["task"] == "classify" else _detector)(report)]
+    return "\n".join(map(printable, lines))
 
 
 def _classifier(report: dict[str, Any]) -> list[str]:

@@ -4,6 +4,7 @@ import ast
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -52,6 +53,7 @@ def read_labels(path: Path, count: int | None = None) -> tuple[str, ...]:
     """Read text with one name a line, JSON, YAML or a COCO annotation file.
 
     A COCO file's categories are taken in order of id, unless `count` shows that the model predicts the ids.
+    Roboflow's heading is left out, unless `count` has room for it.
     """
     suffix = path.suffix.lower()
     try:
@@ -98,6 +100,21 @@ def by_id(names: Mapping[int, str]) -> tuple[str, ...]:
     return tuple(_name(names.get(number, _UNUSED)) for number in range(max(names) + 1))
 
 
+def has_roboflow_heading(categories: Sequence[Mapping[str, Any]]) -> bool:
+    """Roboflow's category 0 is no class: it names the project, and is the others' supercategory."""
+    above = {_category_id(entry): entry.get("supercategory") for entry in categories}
+    names = [entry["name"] for entry in categories if _category_id(entry) == 0]
+    is_top = above.pop(0, None) == "none"
+    # A heading that was renamed is still the only one with nothing above it.
+    return bool(names and above) and all(
+        name in names or (is_top and name not in ("none", "", None)) for name in above.values()
+    )
+
+
+def _category_id(entry: Mapping[str, Any]) -> int:
+    return int(str(entry["id"]).removesuffix(".0"))
+
+
 def _name(entry: object) -> str:
     name = " ".join(str(entry).split())
     if not isinstance(entry, str | int) or not name or "\0" in name:
@@ -117,9 +134,11 @@ def _categories(categories: object, count: int | None) -> tuple[str, ...]:
     entries = categories if isinstance(categories, list) else []
     if not entries or not all(isinstance(entry, dict) and {"id", "name"} <= set(entry) for entry in entries):
         raise ValueError("each of its categories needs an id and a name")
-    names = {int(str(entry["id"])): _name(entry["name"]) for entry in entries}
+    names = {_category_id(entry): _name(entry["name"]) for entry in entries}
     if len(names) < len(entries):
         raise ValueError("two of its categories have the same id")
+    if count in (None, len(names) - 1) and has_roboflow_heading(entries):
+        del names[0]
     return by_id(names) if count == max(names) + 1 else tuple(names[number] for number in sorted(names))
 
 

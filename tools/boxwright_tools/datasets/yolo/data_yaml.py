@@ -13,8 +13,6 @@ from boxwright_tools.datasets.yolo.text_files import read_text
 from boxwright_tools.prepared.labels import labels_in
 
 _NULLS = ("", "~", "null", "Null", "NULL")
-# Keys whose text or list is not a split.
-_SETTINGS = {"channels", "download", "flip_idx", "kpt_oks_sigmas", "kpt_shape", "names", "nc", "path", "task"}
 
 
 class _Settings(msgspec.Struct):
@@ -26,6 +24,11 @@ class _Settings(msgspec.Struct):
         tuple[Annotated[int, msgspec.Meta(ge=1, le=10_000)], Annotated[int, msgspec.Meta(ge=2, le=3)]] | None
     ) = None
     kpt_oks_sigmas: list[float] | None = None
+    kpt_names: dict[str, list[str]] | list[str] = []
+
+
+# Keys whose text or list is not a split.
+_SETTINGS = {"channels", "download", "flip_idx", *_Settings.__struct_fields__}
 
 
 class DataYaml(NamedTuple):
@@ -36,6 +39,7 @@ class DataYaml(NamedTuple):
     keypoint_shape: tuple[int, int] | None  # points, and numbers for each
     sigmas: list[float] | None
     task: str | None
+    keypoint_names: list[list[str] | None]  # by class id
 
 
 class _Loader(yaml.BaseLoader):
@@ -74,8 +78,20 @@ def read_data_yaml(path: Path) -> DataYaml:
         for key, value in entries.items()
         if key not in _SETTINGS and isinstance(value, list) and all(isinstance(each, str) for each in value)
     }
+    named = settings.kpt_names
+    keypoint_names = [
+        named.get(str(class_id), named.get(name)) if isinstance(named, dict) else named
+        for class_id, name in enumerate(names)
+    ]
     return DataYaml(
-        file, names, settings.path, splits, settings.kpt_shape, settings.kpt_oks_sigmas, settings.task
+        file,
+        names,
+        settings.path,
+        splits,
+        settings.kpt_shape,
+        settings.kpt_oks_sigmas,
+        settings.task,
+        keypoint_names,
     )
 
 

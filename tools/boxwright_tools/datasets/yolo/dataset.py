@@ -41,7 +41,7 @@ def open_yolo(path: Path, split: str | None = None, for_pose: bool = False) -> A
         log.print(f"warning: {doubt}")
     annotations = Annotations(
         [Image(number, str(picture)) for number, picture in enumerate(pictures)],
-        [Category(class_id, name) for class_id, name in enumerate(data.names)],
+        [Category(id_, name, keypoints=data.keypoint_names[id_]) for id_, name in enumerate(data.names)],
         [_instance(number, label) for number, (own, _) in enumerate(contents) for label in own],
         data.sigmas,
     )
