@@ -32,9 +32,8 @@ def boxwright(server, tmp_path, monkeypatch, capfd):
 
     def run(subcommand, *words):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(
-            sys, "argv", ["boxwright", subcommand, "--url", server.grpc_url, *map(str, words)]
-        )
+        url = [] if "--url" in words else ["--url", server.grpc_url]
+        monkeypatch.setattr(sys, "argv", ["boxwright", subcommand, *url, *map(str, words)])
         with pytest.raises(SystemExit) as ended:
             main()
         return subprocess.CompletedProcess(words, ended.value.code, *capfd.readouterr())

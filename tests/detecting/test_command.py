@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.clients.scenes import free_port, numbered_box, numbered_file, numbered_frame
+from tests.clients.scenes import BLUE, RED, free_port, numbered_box, numbered_file, numbered_frame
 from tests.detecting.files import lines, write_pictures
+from tests.support.graphs import blob_picture
 
 EXAMPLES = Path(__file__).parents[2] / "clients" / "examples"
 
@@ -148,6 +149,28 @@ def test_what_a_folder_or_a_glob_leaves_out_is_counted(boxwright, tmp_path):
         "in/*: left out 1 (b.gif): not a picture or video format that is read",
         "in/*: left out 1 (sub): a glob enters folders only with **",
     ]
+
+
+def test_a_capped_answer_says_so(boxwright, tmp_path):
+    Image.fromarray(blob_picture(128, 128, ((0, 0, 20, 20), RED), ((60, 60, 90, 90), BLUE))).save(
+        tmp_path / "a.png"
+    )
+    assert "capped" not in "".join(map(str, vars(boxwright("detect", "blobs", "a.png", "--json")).values()))
+    words = ["detect", "blobs", "a.png", "a.png", "--max-detections", "1"]
+    in_words, in_json = boxwright(*words), boxwright(*words, "--json")
+    assert in_words.stdout.count("; capped, so there may be more\n") == 2
+    assert [line["capped"] for line in lines(in_json.stdout)] == [True, True]
+    (warning,) = in_json.stderr.splitlines()
+    assert "a.png: the answer is capped" in warning and "--max-detections" in warning
+
+
+def test_pages_that_are_not_read_are_named(boxwright, tmp_path):
+    first, second = (Image.fromarray(numbered_frame(number)) for number in range(2))
+    first.save(tmp_path / "one.tif")
+    for name in ("two.tif", "two.png"):
+        first.save(tmp_path / name, save_all=True, append_images=[second])
+    said = [line.split("; ")[0] for line in boxwright("detect", "blobs", ".").stderr.splitlines()]
+    assert said == [f"warning: two.{kind}: only the first of its 2 pages is read" for kind in ("png", "tif")]
 
 
 def test_a_picture_far_larger_than_the_network_gets_one_hint(boxwright, tmp_path):

@@ -18,14 +18,16 @@ from tests.video.clips import write_clip
 
 
 @contextmanager
-def detecting(server, folder, *words):
+def detecting(server, folder, *words, stderr=None):
     """The command in the background, with its output in files."""
     detect = [sys.executable, "-m", "boxwright_tools", "detect", "--url", server.grpc_url, "blobs", "--json"]
     out, err = folder / "stdout", folder / "stderr"
     # A suite run as a shell's background job would pass on its ignoring of SIGINT.
-    command = ["env", "--default-signal=INT", f"PASSWORD={PASSWORD}", *detect, *words]
-    with out.open("w") as stdout, err.open("w") as stderr:
-        process = subprocess.Popen(command, cwd=folder, stdout=stdout, stderr=stderr, start_new_session=True)
+    command = ["env", "--default-signal=INT,HUP", f"PASSWORD={PASSWORD}", *detect, *words]
+    with out.open("w") as stdout, err.open("w") as said:
+        process = subprocess.Popen(
+            command, cwd=folder, stdout=stdout, stderr=stderr or said, start_new_session=True
+        )
 
     def frames(name=None):
         return [each for each in lines(out.read_text().rpartition("\n")[0]) if name in (None, each["source"])]
@@ -125,6 +127,55 @@ def test_no_process_outlives_a_killed_one(server, tmp_path, victim):
         assert run.process.wait(60) == (-9 if victim == "command" else 1)
         wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
     assert victim == "command" or run.said().endswith("error: a worker process ended with status -9\n")
+
+
+def test_a_restart_keeps_what_the_last_run_wrote_and_events_outlast_logrotate(server, tmp_path):
+    events, moved, summary = tmp_path / "e.jsonl", tmp_path / "e.jsonl.1", tmp_path / "s.json"
+    events.write_text('{"earlier": 1}\n{"cut sho')
+    events.chmod(0o600)
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/door.mp4").write_text("earlier")
+    gates = [f"--line={x}={x},0,{x},99" for x in range(20, 110, 15)]
+    words = ["--sources", "s.yaml", *gates, "--events", events, "--summary", summary, "-o", "out"]
+    with mjpeg_camera() as camera:
+        (tmp_path / "s.yaml").write_text(f"door: {camera.url}")
+        with detecting(server, tmp_path, *words, "--processes", "2") as run:
+            run.until(lambda: "cross" in events.read_text())
+            events.rename(moved)
+            os.killpg(run.process.pid, signal.SIGHUP)
+            run.until(lambda: events.exists() and events.read_text())
+            rotated = events.read_text()
+            os.truncate(events, 0)
+            run.until(events.read_text)
+            assert run.end() == 0
+    first, cut, rest = moved.read_text().split("\n", 2)
+    assert (first, cut) == ('{"earlier": 1}', '{"cut sho') and events.stat().st_mode & 0o777 == 0o600
+    assert {each["event"] for each in lines(rest + rotated + events.read_text())} == {"cross"}
+    assert (tmp_path / "out/door.mp4").read_text() == "earlier"
+    assert "note: out/door.mp4 is kept, and this run writes out/door-2.mp4\n" in run.said()
+    assert len(times_of(tmp_path / "out/door-2.mp4")) == json.loads(summary.read_text())["door"]["frames"]
+
+
+def test_a_live_run_ends_with_its_terminal(server, tmp_path):
+    window, terminal = os.openpty()
+    with mjpeg_camera() as camera, detecting(server, tmp_path, camera.url, stderr=terminal) as run:
+        os.close(terminal)
+        run.more()
+        os.close(window)
+        run.end(signal.SIGHUP)
+    assert run.process.returncode >= 0
+
+
+@pytest.mark.parametrize("name", ["out.json", "out.jsonl"])
+def test_a_live_run_adds_to_earlier_results(boxwright, tmp_path, name):
+    write_clip(tmp_path / "a.mp4", 3)
+    (tmp_path / "s.yaml").write_text("a: a.mp4")
+    for _ in range(2):
+        assert boxwright("detect", "blobs", "--sources", "s.yaml", "-o", name).returncode == 0
+    if name == "out.jsonl":
+        assert [line["frame"] for line in lines((tmp_path / name).read_text())] == [0, 1, 2] * 2
+    else:
+        assert [len(json.loads((tmp_path / each).read_text())) for each in (name, "out-2.json")] == [3, 3]
 
 
 def test_a_sources_file_of_recordings_ends_with_them(boxwright, tmp_path):

@@ -3,6 +3,7 @@ import os
 import resource
 import subprocess
 import sys
+from collections import Counter
 
 import av
 import numpy as np
@@ -182,13 +183,21 @@ def test_damage_is_counted_and_av1_and_any_name_are_read(boxwright, tmp_path):
 
 @pytest.mark.parametrize(
     ("flag", "name"),
-    [("-o", "o.mp4"), ("-o", "o.webm"), ("-o", "o.jsonl"), ("--summary", "s"), ("--events", "e")],
+    [
+        ("-o", "o.mp4"),
+        ("-o", "o.webm"),
+        ("-o", "o.jsonl"),
+        ("-o", "o.json"),
+        ("--summary", "s"),
+        ("--events", "e"),
+    ],
 )
-def test_a_full_disk_gets_a_message(boxwright, tmp_path, flag, name):
+def test_a_full_disk_gets_a_message_that_names_the_file(boxwright, tmp_path, flag, name):
     write_clip(tmp_path / "a.mp4", passing())
     (tmp_path / name).symlink_to("/dev/full")
     result = boxwright("detect", "blobs", "a.mp4", *PLACES, flag, name)
-    assert result.returncode == 1 and "No space left on device" in result.stderr.splitlines()[-1]
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1] == f"error: cannot write {name}: No space left on device"
 
 
 def test_a_disk_that_fills_in_a_worker_gets_a_message(server, tmp_path):
@@ -203,7 +212,7 @@ def test_a_disk_that_fills_in_a_worker_gets_a_message(server, tmp_path):
     )
     # A summary comes first if any frames were reported by then.
     assert result.returncode == 1 and result.stderr.splitlines()[-1].startswith("error: cannot write out/a")
-    assert "Traceback" not in result.stderr
+    assert "Traceback" not in result.stderr and not any((tmp_path / "out").iterdir())
 
 
 @pytest.mark.parametrize(
@@ -225,6 +234,26 @@ def test_wrong_usage_exits_2_and_writes_nothing(boxwright, tmp_path, words, caus
     assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]
 
 
+def test_a_video_is_known_by_its_content(boxwright, tmp_path):
+    write_clip(tmp_path / "a.asf", 5)
+    for name in ("bare", "named.jpg"):
+        write_clip(tmp_path / "b.mp4", 5).rename(tmp_path / name)
+    write_pictures(tmp_path, "picture.dat")
+    result = boxwright("detect", "blobs", "a.asf", "bare", "named.jpg", "picture.dat", "*.as?", "--json")
+    frames = Counter(line["source"] for line in lines(result.stdout) if "frame" in line)
+    assert result.returncode == 0 and frames == dict.fromkeys(["a.asf", "bare", "named.jpg", "a.asf (2)"], 5)
+
+
+@pytest.mark.parametrize("tracking", [[], ["--track"]])
+def test_capped_frames_are_marked_and_counted(boxwright, tmp_path, tracking):
+    write_clip(tmp_path / "a.mp4", [*passing(4), blob_picture(128, 128)])
+    words = ["a.mp4", "--json", "--summary", "s.json", "--max-detections", "1", *tracking]
+    result = boxwright("detect", "blobs", *words)
+    assert [line.get("capped") for line in lines(result.stdout)] == [True] * 4 + [None]
+    assert json.loads((tmp_path / "s.json").read_text())["a.mp4"]["capped_frames"] == 4
+    assert "  capped in 4 frames" in result.stderr and result.stderr.count("--max-detections") == 1
+
+
 def test_a_line_that_nothing_can_reach_gets_a_warning(boxwright, tmp_path):
     write_clip(tmp_path / "a.mp4", 2)
     words = ["--line", "far=640,0,640,720", "--line", "part=0.5,0,0.5,1", "--line", "fine=(9, 0) (9, 999)"]
@@ -239,5 +268,5 @@ def test_a_reader_that_stops_early_leaves_a_playable_video_and_no_traceback(serv
     with subprocess.Popen(command, cwd=tmp_path, stdout=pipe, stderr=pipe, text=True) as process:
         process.stdout.close()
         assert "Traceback" not in process.stderr.read()
-    frames = json.loads((tmp_path / "s.json").read_text())["a.mp4"]["frames"]
-    assert 0 < frames == len(times_of(tmp_path / "out.mp4")) < 400
+    frames = json.loads((tmp_path / "s.partial.json").read_text())["a.mp4"]["frames"]
+    assert 0 < frames == len(times_of(tmp_path / "out.partial.mp4")) < 400

@@ -36,6 +36,11 @@ def test_the_worst_picture_shows_its_miss_and_its_false_find(boxwright, tmp_path
         np.testing.assert_allclose(extent, box, atol=3)  # with its caption
 
 
+def test_a_failed_start_makes_no_folder_for_the_plots(boxwright, tmp_path):
+    assert boxwright("eval", "nothing", "--data", ".", "--plots", "plots").returncode == 1
+    assert not any(tmp_path.iterdir())
+
+
 def test_a_false_find_on_a_missed_object_is_a_confusion():
     def mark(category, x, score=0.0):
         return Mark(0, category, (x, 0, 10, 10), score, False)

@@ -17,7 +17,8 @@ def bench(server, photos, tmp_path, monkeypatch):
     monkeypatch.setenv("BOXWRIGHT_CACHE_DIR", str(tmp_path / "a cache"))
 
     def run(name, *options):
-        words = ["bench", name, "--images", photos, "--url", server.grpc_url, "--seconds", 0.6, *options]
+        url = [] if "--url" in options else ["--url", server.grpc_url]
+        words = ["bench", name, "--images", photos, *url, "--seconds", 0.6, *options]
         return CliRunner().invoke(make_app(), list(map(str, words)), catch_exceptions=False)
 
     return run

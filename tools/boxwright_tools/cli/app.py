@@ -6,13 +6,15 @@ Those modules import heavy packages inside `command`, so that `--help` is quick 
 import importlib
 import pkgutil
 import sys
-from typing import Annotated
+from collections import Counter
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.cli import commands
-from boxwright_tools.console import log, out
+from boxwright_tools.console import MultilineError, log, out
 
 _EXTRA_BY_MODULE = {
     "server": ("filelock", "matplotlib", "msgspec", "onnx", "onnxruntime", "psutil", "pycocotools"),
@@ -20,6 +22,16 @@ _EXTRA_BY_MODULE = {
     "web": ("anyio", "httptools", "pybase64", "python_multipart", "starlette", "uvicorn"),
     "gpu": ("cuda", "nvidia"),
 }
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Of an option that takes one value and is given two, Typer would silently drop the first."""
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter[Any](given).items():
+            if count > 1 and not (option.multiple or (option.is_flag and not option.secondary_opts)):
+                raise typer.BadParameter(f"it is given {count} times, and takes only one value", ctx, option)
+        return super().parse_args(ctx, args)
 
 
 def _print_version(wanted: bool) -> None:
@@ -48,7 +60,7 @@ def make_app() -> typer.Typer:
     app.callback()(_options)
     for found in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{found.name}")
-        app.command(found.name.replace("_", "-"))(module.command)
+        app.command(found.name.replace("_", "-"), cls=_Command)(module.command)
     return app
 
 
@@ -58,7 +70,9 @@ def main() -> None:
     try:
         make_app()(prog_name="boxwright")
     except (BoxwrightError, OSError) as error:
-        log.print(f"error: {error}")
+        first, *rest = error.args if isinstance(error, MultilineError) else [error]
+        for line in (f"error: {first}", *rest):
+            log.print(line)
         sys.exit(1)
     except ModuleNotFoundError as error:
         package = (error.name or "").partition(".")[0]

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from boxwright_client.contract import Parameters, parse_parameters
+from boxwright_client.contract import Parameters, Thresholds, parse_parameters
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.transport import Tls
+from boxwright_tools.console import printable
 from boxwright_tools.detecting.usage_error import UsageError
 
 if TYPE_CHECKING:
@@ -23,15 +24,27 @@ def url_option(help: str) -> object:
 
 
 Model = Annotated[str, typer.Argument(metavar="NAME", help="The served model.", show_default=False)]
-Iou = Annotated[float, typer.Option(min=0, max=1, help="NMS drops a box that overlaps a better one by more.")]
+Iou = Annotated[
+    float | None,
+    typer.Option(
+        min=0,
+        max=1,
+        help="NMS drops a box that overlaps a better one by more.",
+        show_default=str(Thresholds().iou_threshold),
+    ),
+]
 MaxDetections = Annotated[
-    int, typer.Option(min=1, help="The most objects in a picture: up to 1,000, or 10,000 with --tile.")
+    int | None,
+    typer.Option(
+        min=1, help="The most objects in a picture.", show_default="all, up to 1,000, or 10,000 with --tile"
+    ),
 ]
 Classes = Annotated[
-    str | None,
+    list[str] | None,
     typer.Option(
         metavar="LABEL[=SCORE],...",
-        help='Keep only these labels, each above its own score if it has one. Quote "a label, like this".',
+        help="Keep only these labels, each above its own score if it has one; repeatable. "
+        'Quote "a label, like this".',
     ),
 ]
 Tile = Annotated[
@@ -57,7 +70,11 @@ def as_bad_parameter(kind: type[Exception] = UsageError) -> Iterator[None]:
         yield
     except kind as error:
         flag = error.flag if isinstance(error, UsageError) else None
-        raise typer.BadParameter(str(error), param_hint=flag) from error
+        raise typer.BadParameter(printable(str(error)), param_hint=flag) from error
+
+
+def joined(classes: list[str] | None) -> str | None:
+    return ",".join(classes) if classes else None
 
 
 def checked_parameters(parameters: Parameters) -> Parameters:

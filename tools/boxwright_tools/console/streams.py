@@ -1,25 +1,81 @@
 """Progress and notices go to stderr, so that stdout holds results alone."""
 
+import os
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
-# Control codes other than tab and newline, and the marks that reverse the rest of a line.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+from boxwright_client.errors import BoxwrightError
+
+# Control codes other than tab, and the marks that reverse the rest of a line.
+_CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """Labels and file names come from other people's files, and must not drive the terminal."""
+    """As one line. Labels and file names are other people's, and must not drive the terminal."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-class _PlainConsole(Console):
+class MultilineError(BoxwrightError):
+    """An error that takes several lines, such as commands to copy. Any other is printed as one line."""
+
+    def __str__(self) -> str:
+        return "\n".join(self.args)
+
+
+@contextmanager
+def naming_failures(name: object) -> Iterator[None]:
+    """The system's error for a failed write does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        raise BoxwrightError(f"cannot write {name}: {error.strerror or error}") from error
+
+
+def write_stdout(content: str | bytes) -> None:
+    """As it is, and at once."""
+    with _stdout_failures():
+        if isinstance(content, str):
+            print(content, end="", flush=True)
+        else:
+            sys.stdout.buffer.write(content)
+            sys.stdout.buffer.flush()
+
+
+@contextmanager
+def _stdout_failures() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # a reader such as `head` has had enough, which needs no message
+    except OSError:
+        # Or Python would try again as it exits, and print a traceback.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        with naming_failures("stdout"):
+            raise
+
+
+class _Notices(Console):
+    """Each `print` is one line."""
+
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(printable(text), **options)
 
 
+class _Results(Console):
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str("\n".join(map(printable, text.split("\n"))), **options)
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        with _stdout_failures():
+            super().print(*objects, **options)
+
+
 # Markup is off because file names and labels are printed as they are.
-log = _PlainConsole(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-out = _PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True)
+log = _Notices(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+out = _Results(markup=False, highlight=False, emoji=False, soft_wrap=True)

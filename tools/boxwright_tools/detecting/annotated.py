@@ -1,6 +1,6 @@
 """Annotated pictures and videos, and where each goes."""
 
-import itertools
+import io
 import os
 import re
 from collections.abc import Container, Sequence
@@ -10,6 +10,7 @@ from PIL import Image
 
 from boxwright_client.drawing import draw
 from boxwright_client.errors import InvalidInputError
+from boxwright_tools import outputs
 from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, WRITABLE_SUFFIXES
 from boxwright_tools.detecting.inputs import Source
 from boxwright_tools.detecting.results import Result
@@ -23,11 +24,14 @@ def plan_targets(output: Path, sources: Sequence[Source]) -> dict[Source, Path]:
     """`output` is one picture, one video or a folder. No target is an input, or another's target."""
     distinct = list(dict.fromkeys(sources))
     if is_folder(output):
+        outputs.check_folder(output)
         targets = _in_folder(output, distinct)
     else:
         _check_single_file(output, distinct)
         targets = {distinct[0]: output}
-    _refuse_overwriting(list(targets.values()), distinct)
+    inputs = (source.path for source in distinct if source.kind != "live")
+    if target := outputs.overwritten(targets.values(), inputs):
+        raise _wrong(f"it would overwrite the input {target}; choose another place")
     return targets
 
 
@@ -42,15 +46,7 @@ def named_target(folder: Path, name: str, taken: Container[Path]) -> Path:
 
 
 def _untaken(target: Path, taken: Container[Path]) -> Path:
-    numbered = (target.with_stem(f"{target.stem}-{copy}") for copy in itertools.count(2))
-    return next(each for each in itertools.chain([target], numbered) if each not in taken)
-
-
-def _refuse_overwriting(targets: Sequence[Path], sources: Sequence[Source]) -> None:
-    inputs = {source.path.resolve() for source in sources if source.kind != "live"}
-    for target in targets:
-        if target.resolve() in inputs:
-            raise _wrong(f"it would overwrite the input {target}; choose another place")
+    return next(each for each in outputs.numbered(target) if each not in taken)
 
 
 def _check_single_file(output: Path, sources: Sequence[Source]) -> None:
@@ -71,6 +67,7 @@ def _in_folder(folder: Path, sources: Sequence[Source]) -> dict[Source, Path]:
     shared = os.path.commonpath([path.parent for path in paths.values()]) if paths else ""
     targets: dict[Source, Path] = {}
     taken: set[Path] = set()
+    pictures: dict[Path, Path] = {}  # one may be named twice, in two ways
     for source, path in paths.items():
         target = folder / path.relative_to(shared)
         writable, usual = (
@@ -78,7 +75,13 @@ def _in_folder(folder: Path, sources: Sequence[Source]) -> dict[Source, Path]:
         )
         if target.suffix.lower() not in writable:
             target = target.with_name(target.name + usual)
-        targets[source] = target if source.kind == "picture" else _untaken(target, taken)
+        if source.kind == "picture":
+            targets[source] = pictures.setdefault(path, _untaken(target, taken))
+        else:
+            # Or it could land on the draft of another video.
+            targets[source] = _untaken(
+                target.with_name(target.name.replace(outputs.PARTIAL, "-partial")), taken
+            )
         taken.add(targets[source])
     live = [source for source in sources if source.kind == "live"]
     for source in live:
@@ -93,8 +96,9 @@ def _wrong(message: str) -> UsageError:
 
 def save_picture(result: Result, target: Path, font: Path | None) -> None:
     pixels = draw(result.source.path, result.found, font=font)
-    target.parent.mkdir(parents=True, exist_ok=True)
+    encoded, image_format = io.BytesIO(), Image.registered_extensions()[target.suffix.lower()]
     try:
-        Image.fromarray(pixels).save(target, quality=_JPEG_QUALITY)
-    except ValueError as error:  # too large for the format
+        Image.fromarray(pixels).save(encoded, image_format, quality=_JPEG_QUALITY)
+    except (ValueError, OSError) as error:  # too large for the format
         raise InvalidInputError(f"cannot save it: {error}") from error
+    outputs.write_whole(target, encoded.getvalue())

@@ -1,18 +1,24 @@
-"""A word on stderr when a run's settings do not suit its pictures."""
+"""A word on stderr when a run's settings do not suit its pictures, or a file is not read whole."""
 
 from boxwright_client import ModelDescription
+from boxwright_client.contract import Parameters
+from boxwright_client.picture_files import count_pages
 from boxwright_tools.console import log
+from boxwright_tools.detecting.inputs import Source
 
 _MOST_SHRINKING = 4
 
 
-class TileHint:
-    """It is given once in a run."""
+class Hints:
+    """Each is given once in a run."""
 
-    def __init__(self, model: ModelDescription, tile_size: int) -> None:
-        self._input_size = None if tile_size or model.task == "classify" else model.input_size
+    def __init__(self, model: ModelDescription, parameters: Parameters) -> None:
+        self._input_size = None if parameters.tile_size or model.task == "classify" else model.input_size
+        remedies = ["a higher --max-detections"] * (parameters.max_detections is not None)
+        remedies += ["smaller tiles" if parameters.tile_size else "--tile PIXELS"]
+        self._cap_remedy: str | None = ", or ".join(remedies)
 
-    def check(self, name: str, image_size: tuple[int, int]) -> None:
+    def check_size(self, name: str, image_size: tuple[int, int]) -> None:
         if self._input_size is None:
             return
         (height, width), (input_height, input_width) = image_size, self._input_size
@@ -23,3 +29,22 @@ class TileHint:
                 f" try --tile {max(self._input_size)}"
             )
             self._input_size = None
+
+    def note_capped(self, name: str) -> None:
+        if self._cap_remedy:
+            log.print(
+                f"warning: {name}: the answer is capped, so objects may be missing; "
+                f"try {self._cap_remedy}, or ask for fewer with --classes or --score"
+            )
+            self._cap_remedy = None
+
+
+def warn_of_further_pages(source: Source) -> None:
+    # JPEGs come by the thousand each second, and a pipe cannot be read again.
+    if source.name.lower().endswith((".jpg", ".jpeg")) or not source.path.is_file():
+        return
+    if (pages := count_pages(source.path)) > 1:
+        log.print(
+            f"warning: {source.name}: only the first of its {pages} pages is read; "
+            "save each page as a file of its own"
+        )

@@ -4,10 +4,12 @@ import glob
 import itertools
 import re
 from collections.abc import Container, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.picture_files import JPEG_SIGNATURE
 from boxwright_client.video.sources import parse_source
 from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, LeftOut, list_images
 
@@ -67,9 +69,9 @@ def _sources_of(word: str) -> list[Source]:
     if (live := live_source(word)) and not (word.isdecimal() and path.exists()):
         return [live]
     if word and path.is_dir():
-        return [_file(image) for image in list_images(path)]
+        return [_file(image, "picture") for image in list_images(path)]
     if word and path.exists():
-        return [_file(path)]
+        return [_file(path, "video" if _is_video(path) else "picture")]
     return _matching(word)
 
 
@@ -79,8 +81,10 @@ def _matching(word: str) -> list[Source]:
         if match.is_dir():
             if "**" not in word:
                 left_out.add(match, "a glob enters folders only with **")
-        elif match.suffix.lower() in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
-            files.append(match)
+        elif match.suffix.lower() in IMAGE_SUFFIXES:  # there may be too many to open each first
+            files.append(_file(match, "picture"))
+        elif _is_video(match):
+            files.append(_file(match, "video"))
         else:
             left_out.add(match, "not a picture or video format that is read")
     left_out.report(word)
@@ -88,11 +92,26 @@ def _matching(word: str) -> list[Source]:
         raise BoxwrightError(
             f"{without_password(word)}: no such file or folder, and no picture or video matches it"
         )
-    return [_file(file) for file in files]
+    return files
 
 
-def _file(path: Path) -> Source:
-    is_video = path.suffix.lower() in VIDEO_SUFFIXES
+def _is_video(path: Path) -> bool:
+    """The suffix comes first, so that a damaged video is reported as one."""
+    if path.suffix.lower() in VIDEO_SUFFIXES:
+        return True
+    if not path.is_file():
+        return False
+    if path.suffix.lower() in IMAGE_SUFFIXES:
+        with suppress(OSError), path.open("rb") as file:
+            if file.read(4).startswith((JPEG_SIGNATURE, b"\x89PNG")):
+                return False
+    # Here, so that the usual pictures do not wait for FFmpeg to load.
+    from boxwright_client.video.containers import is_video
+
+    return is_video(path)
+
+
+def _file(path: Path, kind: Literal["picture", "video"]) -> Source:
     # A name in another encoding could not be printed, or written as JSON.
     name = str(path).encode(errors="surrogateescape").decode(errors="replace")
-    return Source("video" if is_video else "picture", str(path), name)
+    return Source(kind, str(path), name)

@@ -2,8 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +16,8 @@ _TOP_CLASSES = 5
 
 def summary_line(result: Result) -> str:
     where = result.source.name if result.frame is None else f"{result.source.name} frame {result.frame}"
-    return printable(f"{where}: {_in_words(result.found) or 'nothing found'}").replace("\n", "\\n")
+    capped = "; capped, so there may be more" * result.found.capped
+    return printable(f"{where}: {_in_words(result.found) or 'nothing found'}{capped}")
 
 
 def counted(counts: Mapping[str, int]) -> str:
@@ -44,8 +44,16 @@ def json_line(result: Result) -> str:
 def json_record(source: str, found: Detections, **place: float) -> str:
     """One picture's object, which `boxwright web` answers with too. `place` says where a frame is."""
     height, width = found.image_size
+    capped = {"capped": True} if found.capped else {}
     return json.dumps(
-        {"source": source, **place, "width": width, "height": height, "detections": found.to_dicts()}
+        {
+            "source": source,
+            **place,
+            "width": width,
+            "height": height,
+            **capped,
+            "detections": found.to_dicts(),
+        }
     )
 
 
@@ -79,36 +87,13 @@ class Wording(NamedTuple):
     prints_json: bool
     records_lines: bool = False
     coco_ids: CocoIds | None = None
+    prints_words: bool = True  # unless it prints JSON
 
     def texts(self, result: Result) -> tuple[str, str]:
-        """For stdout, and for `records_file`."""
+        """For stdout, and for the file of `-o`."""
         line = json_line(result) + "\n" if self.prints_json or self.records_lines else ""
-        printed = line if self.prints_json else summary_line(result) + "\n"
+        printed = line if self.prints_json else summary_line(result) + "\n" if self.prints_words else ""
         if self.coco_ids is None:
             return printed, line if self.records_lines else ""
         rows = result.found.to_coco(self.coco_ids.image(result), self.coco_ids.categories)
         return printed, "".join(f",\n{json.dumps(row)}" for row in rows)
-
-
-@contextmanager
-def records_file(path: Path | None, is_list: bool = False) -> Iterator[Callable[[str], None]]:
-    """Written as results come, so that memory stays flat. A list is closed however the run ends."""
-    if path is None:
-        yield lambda text: None
-        return
-    is_first = True
-
-    def write(text: str) -> None:
-        nonlocal is_first
-        if text:
-            file.write(text.removeprefix(",") if is_first else text)
-            file.flush()
-            is_first = False
-
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8") as file:
-        file.write("[" * is_list)
-        try:
-            yield write
-        finally:
-            file.write("\n]\n" * is_list)

@@ -1,24 +1,26 @@
 """One run of `boxwright detect`."""
 
 import itertools
+import os
 import signal
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from boxwright_client import Client, ModelDescription
+from boxwright_client.class_filter import class_ids, parse_classes
 from boxwright_client.contract import Parameters
 from boxwright_client.drawing import missing_characters
+from boxwright_tools import outputs
 from boxwright_tools.console import log
-from boxwright_tools.console.progress import progress_bar
 from boxwright_tools.detecting import annotated
-from boxwright_tools.detecting.hints import TileHint
+from boxwright_tools.detecting.hints import Hints
 from boxwright_tools.detecting.inputs import Source, find_sources
 from boxwright_tools.detecting.job import Job
-from boxwright_tools.detecting.outlets import Outlets
+from boxwright_tools.detecting.outlets import Outlets, Plan
 from boxwright_tools.detecting.pictures import detect_pictures
-from boxwright_tools.detecting.records import CocoIds, Wording, records_file
+from boxwright_tools.detecting.records import CocoIds, Wording
 from boxwright_tools.detecting.usage_error import UsageError
 from boxwright_tools.detecting.video.cameras import VideoOptions
 from boxwright_tools.detecting.video.roster import Roster
@@ -35,11 +37,18 @@ class Output(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        return "" if self.path is None else self.path.suffix.lower()
+        if self.path is None:
+            return ""
+        return self.path.suffix.lower() or ".jsonl" * outputs.is_stream(self.path)
 
     @property
     def draws(self) -> bool:
         return self.path is not None and self.suffix not in _RECORD_SUFFIXES
+
+    @property
+    def lines_are_printed(self) -> bool:
+        """`-o -` is another way to say `--json`."""
+        return self.path is not None and self.suffix == ".jsonl" and outputs.is_stdout(self.path)
 
 
 def run(
@@ -58,56 +67,88 @@ def run(
         return False
     roster = Roster(sources, video)
     _check_usage(output, video)
-    targets = annotated.plan_targets(output.path, sources) if output.path and output.draws else {}
-    read = [*sources, *(camera.source for camera in roster.listed.values())]
-    _refuse_clashes(read, list(targets.values()), output, video)
-    # Asked before any file is opened, so that a wrong name or address costs no earlier result.
+    plan = _plan(sources, output, video)
+    _refuse_clashes([*sources, *(camera.source for camera in roster.listed.values())], plan, output, video)
+    # Asked before any file is opened, so that a wrong name, address or label leaves nothing behind.
     description = client.describe(model)
     job = _job(description, parameters, output, roster)
+    with _signals_as_interrupts(plan.is_live):
+        outlets = Outlets(plan, Hints(description, parameters))
+        with outlets.open_files:
+            if problems:
+                outlets.fall_short(outputs.Ending.FLAWED)
+            _detect(client, job, sources, roster, outlets)
+    return outlets.went_well
+
+
+@contextmanager
+def _signals_as_interrupts(is_live: bool) -> Iterator[None]:
+    """So that files are closed. A live run outlasts logrotate's SIGHUP, but not the loss of its terminal."""
+    had_terminal = os.isatty(2)
+
+    def hang_up(number: int, frame: object) -> None:
+        if not is_live or (had_terminal and not os.isatty(2)):
+            signal.raise_signal(signal.SIGTERM)
+
     with ExitStack() as stack:
-        # Files that are not closed cannot be read.
         stack.callback(
             signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler)
         )
-        outlets = Outlets(
-            stack.enter_context(records_file(None if job.draws else output.path, output.suffix == ".json")),
-            stack.enter_context(records_file(video.events)),
-            targets,
-            output.path if job.draws else None,
-            TileHint(description, parameters.tile_size),
-            stack.enter_context(progress_bar()),
-        )
-        return _detect(client, job, sources, roster, outlets) and not problems
+        if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, hang_up))
+        yield
 
 
-def _detect(client: Client, job: Job, sources: Sequence[Source], roster: Roster, outlets: Outlets) -> bool:
+def _detect(client: Client, job: Job, sources: Sequence[Source], roster: Roster, outlets: Outlets) -> None:
     """Pictures and files come in the order given. Live sources never end, so they come last."""
     if not roster.has_video:
-        return detect_pictures(client, job, sources, outlets)
+        detect_pictures(client, job, sources, outlets)
+        return
     # Here, so that pictures alone do not wait for FFmpeg to load.
     from boxwright_tools.detecting.video.watching import watching
 
-    finite, went_well = [source for source in sources if source.kind != "live"], []
+    finite = [source for source in sources if source.kind != "live"]
     groups = [list(alike) for _, alike in itertools.groupby(finite, lambda source: source.kind)]
     last_files = groups.pop() if groups and groups[-1][0].kind == "video" else []
     with watching(client, job, roster, outlets) as videos:
         for group in groups:
-            is_pictures = group[0].kind == "picture"
-            went_well.append(
-                detect_pictures(client, job, group, outlets) if is_pictures else videos.watch(group)
-            )
-        went_well.append(videos.watch(last_files, with_live=True))
-    return all(went_well)
+            if group[0].kind == "picture":
+                detect_pictures(client, job, group, outlets)
+            else:
+                videos.watch(group)
+        videos.watch(last_files, with_live=True)
+
+
+def _plan(sources: Sequence[Source], output: Output, video: VideoOptions) -> Plan:
+    drawn = output.path if output.draws else None
+    return Plan(
+        lines=output.path if output.suffix == ".jsonl" and not output.lines_are_printed else None,
+        coco_results=output.path if output.suffix == ".json" else None,
+        events=video.events,
+        summary=video.summary,
+        targets=annotated.plan_targets(drawn, sources) if drawn else {},
+        folder=drawn,
+        # A sources file may gain a camera at any time.
+        is_live=bool(video.sources_file) or any(source.kind == "live" for source in sources),
+    )
 
 
 def _job(model: ModelDescription, parameters: Parameters, output: Output, roster: Roster) -> Job:
     if roster.tracks and model.task == "classify":
         raise UsageError(f"{model.name} is a classifier: it finds no objects to track or count")
+    if parameters.classes is not None:
+        class_ids(parse_classes(parameters.classes), model.labels)
     written = "".join([*model.labels, *model.second_labels, *roster.place_names])
     if output.draws and (missing := missing_characters(written, output.font)):
         log.print(f"warning: the font lacks {missing[:20]}, which labels use; pass --font FILE")
     coco_ids = CocoIds(output.annotations, model.labels) if output.suffix == ".json" else None
-    wording = Wording(output.as_json, output.suffix == ".jsonl", coco_ids)
+    paths = (output.path, roster.options.events, roster.options.summary)
+    wording = Wording(
+        prints_json=output.as_json or output.lines_are_printed,
+        records_lines=output.suffix == ".jsonl",
+        coco_ids=coco_ids,
+        prints_words=not any(path and outputs.is_stdout(path) for path in paths),
+    )
     masks = output.as_json or output.path is not None
     return Job(
         model.name,
@@ -124,24 +165,30 @@ def _job(model: ModelDescription, parameters: Parameters, output: Output, roster
 def _check_usage(output: Output, video: VideoOptions) -> None:
     if output.annotations is not None and output.suffix != ".json":
         raise UsageError("--annotations gives the ids of COCO results, so it needs -o FILE.json")
-    if output.annotations and output.path and output.annotations.resolve() == output.path.resolve():
-        raise UsageError("the results would overwrite the annotations; choose another -o")
     if video.sources_file and output.path and output.draws and not annotated.is_folder(output.path):
         raise UsageError("each camera of --sources gets its own video, so name a folder", "--output")
 
 
-def _refuse_clashes(read: Sequence[Source], targets: list[Path], output: Output, video: VideoOptions) -> None:
+def _refuse_clashes(read: Sequence[Source], plan: Plan, output: Output, video: VideoOptions) -> None:
     written = {
-        "--output": None if output.draws else output.path,
-        "--summary": video.summary,
-        "--events": video.events,
+        "--output": plan.lines or plan.coco_results,
+        "--summary": plan.summary,
+        "--events": plan.events,
     }
     if not any(written.values()):
         return
-    paths = [source.path for source in read if source.kind != "live"]
-    taken = {path.resolve() for path in (*paths, *targets, video.sources_file, output.annotations) if path}
+    inputs = [source.path for source in read if source.kind != "live"]
+    others = (
+        *inputs,
+        video.sources_file,
+        output.annotations,
+        output.font,
+        plan.folder,
+        *plan.targets.values(),
+    )
+    taken = {outputs.identity(path) for path in others if path}
     for flag, path in written.items():
-        if path and not path.is_char_device():
-            if path.resolve() in taken:
+        if path and not (outputs.is_stdout(path) or path.is_char_device()):
+            if outputs.identity(path) in taken:
                 raise UsageError(f"it would overwrite {path}, which this command reads or writes", flag)
-            taken.add(path.resolve())
+            taken.add(outputs.identity(path))

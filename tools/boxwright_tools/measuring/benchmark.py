@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from boxwright.cache import cache_root, digest
+from boxwright.cache import cache_entry, digest
+from boxwright_client import Client
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.measuring import server_metrics, sweep
@@ -54,9 +55,12 @@ def run_benchmark(
     """With no `concurrencies`, go up until throughput levels off."""
     protocol, address = split_url(url)
     host, _, port = address.rpartition(":")
-    pictures = read_pictures(images)
+    with Client(url) as client:
+        pictures = read_pictures(images, client.describe(model).value_range)
     rate = sweep.probe_rate(url, model, pictures[0])
-    load = Load(url, model, write_input(pictures, _input_file(images)), seconds=seconds)
+    # The input outlives the run, because the printed command reads it.
+    with cache_entry("bench", digest(bytes(images.resolve()))) as folder:
+        load = Load(url, model, write_input(pictures, folder / "input.json"), seconds=seconds)
     metrics_url = _usable_metrics_url(model, metrics_url, host if port == _USUAL_PORTS[protocol] else None)
     points: list[Point] = []
     chosen = iter(concurrencies)
@@ -69,13 +73,6 @@ def run_benchmark(
         rate = points[-1].measurement.images_per_second
         log.print(f"concurrency {concurrency}: {rate:,.1f} images/s")
     return Benchmark(model, len(pictures), points)
-
-
-def _input_file(images: Path) -> Path:
-    """It outlives the run, because the printed command reads it."""
-    folder = cache_root() / "bench"
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder / f"{digest(bytes(images.resolve()))}.json"
 
 
 def _usable_metrics_url(model: str, given: str | None, usual_host: str | None) -> str | None:

@@ -16,8 +16,10 @@ from pathlib import Path
 from statistics import fmean
 
 from boxwright_client import contract
+from boxwright_client.connecting import without_login
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
+from boxwright_tools.outputs import write_whole
 from boxwright_tools.server import allocator
 
 # perf_analyzer always measures three windows, and sleeps 1.2 times the interval for each.
@@ -70,7 +72,7 @@ def write_input(pictures: Iterable[bytes], path: Path) -> Path:
     """Write encoded pictures as a file for `--input-data`. perf_analyzer sends them in turn."""
     tensors = (struct.pack("<I", len(picture)) + picture for picture in pictures)
     steps = [{contract.IMAGE: {"b64": base64.b64encode(tensor).decode()}} for tensor in tensors]
-    path.write_text(json.dumps({"data": steps}))
+    write_whole(path, json.dumps({"data": steps}).encode())
     return path
 
 
@@ -91,6 +93,7 @@ def scripts_folder() -> str:
 
 def split_url(url: str) -> tuple[str, str]:
     """perf_analyzer takes the protocol and HOST:PORT apart."""
+    url = without_login(url)
     scheme, _, address = url.strip().rpartition("://")
     if scheme not in ("", "grpc", "http"):
         raise BoxwrightError(f"cannot measure {url}: give an address without TLS, as HOST:PORT or http://")

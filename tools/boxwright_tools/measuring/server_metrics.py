@@ -8,6 +8,7 @@ from collections.abc import Collection
 from http.client import HTTPException
 from typing import NamedTuple
 
+from boxwright_client.connecting import without_login
 from boxwright_client.errors import BoxwrightError
 
 _MIB = 1 << 20
@@ -24,6 +25,7 @@ class Reading(NamedTuple):
 
 def read_metrics(url: str, model: str) -> Reading:
     """`url` is Triton's metrics address, as HOST:PORT or in full."""
+    url = without_login(url)
     address = url if "://" in url else f"http://{url}"
     address = address.rstrip("/").removesuffix("/metrics") + "/metrics"
     try:

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from boxwright.manifest import Limits
 from boxwright.pictures import decode_picture
 from boxwright_client.errors import BoxwrightError, InvalidInputError
+from boxwright_client.pixel_values import ValueRange
 from boxwright_tools.console import log
 from boxwright_tools.datasets.image_files import list_images
 
@@ -12,7 +14,7 @@ _MOST_PICTURES = 500
 _MOST_BYTES = 64_000_000
 
 
-def read_pictures(folder: Path) -> list[bytes]:
+def read_pictures(folder: Path, value_range: ValueRange | None = None) -> list[bytes]:
     """A folder's first files. One refused request ends a measurement, so bad files are left out."""
     pictures: list[bytes] = []
     size = 0
@@ -22,7 +24,7 @@ def read_pictures(folder: Path) -> list[bytes]:
             break
         content = path.read_bytes()
         try:
-            decode_picture(content)
+            decode_picture(content, Limits(value_range=value_range))
         except InvalidInputError as error:
             log.print(f"leaving out {path}: {error}")
             continue

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from boxwright_tools.cli.client_flags import url_option
+from boxwright_tools.cli.output_flags import Plot
 from boxwright_tools.console import log, out
 
 _MOST_CONCURRENCY = 4096
@@ -25,7 +26,7 @@ def command(
     seconds: Annotated[
         float, typer.Option(min=0.1, max=600, help="The least time for each concurrency.")
     ] = 3,
-    plot: Annotated[Path | None, typer.Option(help="Write a plot to this PNG, SVG or PDF file.")] = None,
+    plot: Plot = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False,
 ) -> None:
     """Measure a served model's throughput and latency with perf_analyzer."""
@@ -34,7 +35,7 @@ def command(
     from boxwright_tools.measuring import benchmark, perf_analyzer, plots, reports
 
     if plot:
-        plots.check_plot_path(plot)
+        plots.check_plot_path(plot, images)
     perf_analyzer.find_perf_analyzer()
     result = benchmark.run_benchmark(name, images, url, metrics_url, concurrencies, seconds)
     out.print(json.dumps(result.as_json()) if as_json else reports.benchmark_tables(result))

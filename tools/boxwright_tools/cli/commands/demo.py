@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from boxwright_tools.cli.client_flags import as_bad_parameter
+from boxwright_tools.cli.output_flags import local_path
 from boxwright_tools.cli.server_flags import DeviceName
 from boxwright_tools.web.settings import DEFAULT_PORT
 
@@ -15,7 +16,13 @@ def command(
     ] = None,
     output: Annotated[
         Path,
-        typer.Option("--output", "-o", help="A folder for the annotated pictures, or one picture's name."),
+        typer.Option(
+            "--output",
+            "-o",
+            parser=local_path,
+            metavar="PATH",
+            help="A folder for the annotated pictures, or one picture's name.",
+        ),
     ] = Path("demo-output"),
     device: Annotated[
         DeviceName, typer.Option(help="auto takes this machine's GPU if it can.")

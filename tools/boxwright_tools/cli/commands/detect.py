@@ -8,6 +8,7 @@ import typer
 
 from boxwright_client.contract import Parameters
 from boxwright_tools.cli import client_flags
+from boxwright_tools.cli.output_flags import file_or_stdout
 
 _DEFAULTS = Parameters()
 _VIDEO = "Video"
@@ -38,6 +39,8 @@ def command(
         typer.Option(
             "--output",
             "-o",
+            parser=file_or_stdout,
+            metavar="PATH",
             help="An annotated picture or video, a folder of them, .jsonl, or .json for COCO results.",
         ),
     ] = None,
@@ -72,12 +75,21 @@ def command(
         ),
     ] = None,
     summary: Annotated[
-        Path | None, typer.Option(help="A JSON file of counts, kept up to date.", rich_help_panel=_VIDEO)
+        Path | None,
+        typer.Option(
+            parser=file_or_stdout,
+            metavar="FILE",
+            help="A JSON file of counts. - is stdout.",
+            rich_help_panel=_VIDEO,
+        ),
     ] = None,
     events: Annotated[
         Path | None,
         typer.Option(
-            help="A file with a line of JSON for each crossing, entry and exit.", rich_help_panel=_VIDEO
+            parser=file_or_stdout,
+            metavar="FILE",
+            help="A file with a line of JSON for each crossing, entry and exit. - is stdout.",
+            rich_help_panel=_VIDEO,
         ),
     ] = None,
     max_fps: Annotated[
@@ -109,7 +121,8 @@ def command(
     Folders are searched to any depth, through links, in sorted order.
     In a glob, ** crosses folders.
     Annotated video has no sound: it is H.264, VP9 in .webm, or Motion JPEG in .avi.
-    An output never replaces an input.
+    An output never replaces an input, and only a whole result replaces an earlier one.
+    A run that stops early leaves NAME.partial.SUFFIX. A live run appends, and numbers its recordings.
     Without --annotations, COCO results use file names and class ids as ids.
     """
     # A bad file gets our one line, rather than pages from the decoders.
@@ -122,7 +135,9 @@ def command(
         raise typer.BadParameter("name at least one input, or pass --sources", param_hint="INPUT...")
     if max_fps is not None and not 0 < max_fps < math.inf:
         raise typer.BadParameter("it must be a number above 0", param_hint="--max-fps")
-    parameters = client_flags.checked_parameters(Parameters(score, iou, max_detections, classes, tile))
+    parameters = client_flags.checked_parameters(
+        Parameters(score, iou, max_detections, client_flags.joined(classes), tile)
+    )
     connect = functools.partial(
         client_flags.connect, url, timeout, (tls_ca, tls_cert, tls_key), shared_memory
     )

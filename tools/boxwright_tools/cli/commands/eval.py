@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from boxwright_client.contract import Parameters
+from boxwright_client.contract import SCORED_DETECTIONS, Parameters
 from boxwright_tools.cli import client_flags
+from boxwright_tools.cli.output_flags import local_path
 from boxwright_tools.console import out
 
 _DEFAULTS = Parameters()
@@ -61,6 +62,7 @@ def command(
     plots: Annotated[
         Path | None,
         typer.Option(
+            parser=local_path,
             metavar="DIR",
             help="Write precision-recall curves, a confusion matrix and the worst pictures here.",
         ),
@@ -91,8 +93,8 @@ def command(
         raise typer.BadParameter("give either --data, or --images and (for a detector) --annotations")
     if split is not None and data is None:
         raise typer.BadParameter("--split chooses a part of --data")
-    options = Options(score, iou, max_detections, classes, tile, max_per_class)
-    client_flags.checked_parameters(options.parameters(_DEFAULTS.score_threshold, _DEFAULTS.max_detections))
+    options = Options(score, iou, max_detections, client_flags.joined(classes), tile, max_per_class)
+    client_flags.checked_parameters(options.parameters(_DEFAULTS.score_threshold, SCORED_DETECTIONS))
     if plots is not None:
         from boxwright_tools.evaluation.plots import prepare_plots, write_plots
 

@@ -1,5 +1,5 @@
-from boxwright_tools.cli import second_stage_flags, source_flags
-from boxwright_tools.console import out
+from boxwright_tools.cli import precision_flags, second_stage_flags, source_flags
+from boxwright_tools.console import out, printable
 
 
 def command(
@@ -13,13 +13,30 @@ def command(
     then: second_stage_flags.Then = None,
     then_for: second_stage_flags.ThenFor = None,
     then_labels: second_stage_flags.ThenLabels = None,
+    check_images: precision_flags.CheckImages = None,
+    channel_order: source_flags.ChannelOrder = None,
+    mean: source_flags.Mean = None,
+    std: source_flags.Std = None,
+    anchor_sizes: source_flags.AnchorSizes = None,
+    anchor_ratios: source_flags.AnchorRatios = None,
 ) -> None:
     """Show a model's tensors, its family and recipe, and anything that TensorRT cannot build."""
     from boxwright_tools.building.inspection import inspect_source
 
     options = source_flags.source_options(
-        family, size, labels, skip_checks=skip_checks, keypoints=keypoints, oriented=oriented
+        family,
+        size,
+        labels,
+        skip_checks=skip_checks,
+        keypoints=keypoints,
+        oriented=oriented,
+        trial_images=check_images,
+        channel_order=channel_order,
+        mean=mean,
+        std=std,
+        anchor_sizes=anchor_sizes,
+        anchor_ratios=anchor_ratios,
     )
     second = second_stage_flags.second_stage_options(then, then_for, then_labels)
     for line in inspect_source(source, options, second):
-        out.print(line)
+        out.print(printable(line))

@@ -30,6 +30,7 @@ def command(
     keypoints: source_flags.Keypoints = None,
     oriented: source_flags.Oriented = False,
     skip_checks: source_flags.SkipChecks = False,
+    value_range: source_flags.ValueRangeFlag = None,
     calibration: precision_flags.Calibration = None,
     calibration_method: precision_flags.CalibrationMethod = precision_flags.DEFAULT_METHOD,
     max_loss: precision_flags.MaxLoss = None,
@@ -44,7 +45,13 @@ def command(
     rows = compare_precisions(
         source,
         source_flags.source_options(
-            family, size, labels, skip_checks=skip_checks, keypoints=keypoints, oriented=oriented
+            family,
+            size,
+            labels,
+            skip_checks=skip_checks,
+            keypoints=keypoints,
+            oriented=oriented,
+            value_range=value_range,
         ),
         [name.value for name in precision or ()],
         PrecisionOptions(calibration=calibration, method=calibration_method.value, max_loss=max_loss),

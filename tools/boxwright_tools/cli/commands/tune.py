@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.cli.output_flags import Plot
 from boxwright_tools.cli.server_flags import DEFAULT_REPO, Repo
 from boxwright_tools.console import out
 
@@ -31,7 +32,7 @@ def command(
     seconds: Annotated[
         float, typer.Option(max=600, callback=_above_zero, help="The least time for each measurement.")
     ] = 1.5,
-    plot: Annotated[Path | None, typer.Option(help="Write a plot to this PNG, SVG or PDF file.")] = None,
+    plot: Plot = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the winner, but do not write it.")] = False,
     http_port: _TrialPort = None,
     grpc_port: _TrialPort = None,
@@ -43,13 +44,14 @@ def command(
     from boxwright_tools.server.settings import Ports
 
     if plot:
-        plots.check_plot_path(plot)
+        plots.check_plot_path(plot, images)
     perf_analyzer.find_perf_analyzer()
     version = repository.current_version(repo, name)
     prepared = repository.open_model(repo, name)
     _ = prepared.manifest.detector  # refuses a --tensors model, which takes no images
     goal = tuner.Goal(max_p99_ms, budget_seconds, seconds, Ports(http_port, grpc_port, metrics_port))
-    trials = tuner.run_trials(prepared, workload.read_pictures(images), goal)
+    pictures = workload.read_pictures(images, prepared.manifest.serving.limits.value_range)
+    trials = tuner.run_trials(prepared, pictures, goal)
 
     won = search.winner(trials, max_p99_ms)
     out.print(reports.trials_table(trials, won, max_p99_ms) + "\n")

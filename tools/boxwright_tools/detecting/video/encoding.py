@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,8 @@ from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
 from boxwright_client import BoxwrightError
+from boxwright_tools.console import naming_failures
+from boxwright_tools.outputs import Appender, is_stream
 
 
 class _Encoder(NamedTuple):
@@ -38,11 +40,32 @@ _KEY_FRAME_S = 2
 _BT709 = 1
 
 
-class VideoFile:
-    """Its size is the first frame's. A live source's MP4 is in fragments, so it plays even after a crash."""
+class _Fragments:
+    """Takes a fragmented MP4's bytes. FFmpeg would not report a failure to write the last of them."""
 
-    def __init__(self, path: Path, frame_rate: float, is_live: bool) -> None:
-        self._path, self._encoder = path, _OTHERS_BY_SUFFIX.get(path.suffix.lower(), _H264)
+    def __init__(self, appender: Appender) -> None:
+        self.appender = appender
+        self.failure: BoxwrightError | None = None
+
+    def write(self, content: bytes) -> int:
+        try:
+            if self.failure is None:
+                self.appender.write(content)
+        except BoxwrightError as error:
+            self.failure = error
+        return len(content)
+
+
+class VideoFile:
+    """Its size is the first frame's. A live source's MP4 is in fragments, so it plays even after a crash.
+
+    Messages call it `name`.
+    """
+
+    def __init__(self, path: Path, frame_rate: float, is_live: bool, name: Path | None = None) -> None:
+        self.has_failed = False
+        self._name = name or path
+        self._encoder = _OTHERS_BY_SUFFIX.get(path.suffix.lower(), _H264)
         self._rate = Fraction(frame_rate).limit_denominator(1001)
         self._tick = 1 / self._rate if self._encoder.has_fixed_rate else _TICK
         self._stream: VideoStream | None = None
@@ -50,12 +73,18 @@ class VideoFile:
         self._thread = ThreadPoolExecutor(1)
         self._encoding: Future[None] | None = None
         self._start, self._latest = 0.0, -_MILLISECOND
-        flags = "frag_keyframe+delay_moov+default_base_moof" if is_live else "faststart"
-        options = {"movflags": flags} if path.suffix.lower() in (".mp4", ".mov") else {}
+        self._fragments: _Fragments | None = None
+        muxer = {".mp4": "mp4", ".mov": "mov"}.get(path.suffix.lower())
         with self._explained():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # Absolute, or FFmpeg would take the start of a name such as 12:30.mp4 for a protocol.
-            self._container = av.open(str(path.absolute()), "w", container_options=options)
+            # A pipe cannot be gone back over, to put the index in its place.
+            if muxer and (is_live or is_stream(path)):
+                self._fragments = _Fragments(Appender(path, name))
+                options = {"movflags": "frag_keyframe+delay_moov+default_base_moof"}
+                self._container = av.open(self._fragments, "w", muxer, container_options=options)
+            else:
+                options = {"movflags": "faststart"} if muxer else {}
+                # Absolute, or FFmpeg would take the start of a name such as 12:30.mp4 for a protocol.
+                self._container = av.open(str(path.absolute()), "w", container_options=options)
 
     def write(self, pixels: NDArray[np.uint8], time: float) -> None:
         """`pixels` are RGB. They are encoded while the next are drawn, so an error comes a frame late."""
@@ -64,7 +93,11 @@ class VideoFile:
 
     def close(self) -> None:
         self._thread.shutdown()  # Ctrl-C may have cut the last wait short
-        with self._explained(), self._container:
+        with (
+            self._fragments.appender if self._fragments else nullcontext(),
+            self._explained(),
+            self._container,
+        ):
             self._wait()
             if self._stream is not None:
                 self._mux(self._stream.encode(None))
@@ -113,11 +146,15 @@ class VideoFile:
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (av.FFmpegError, OSError) as error:
-            self._stream = None  # flushing it into a muxer that has failed would crash
-            raise BoxwrightError(f"cannot write {self._path}: {error.strerror}") from error
+        with naming_failures(self._name):
+            try:
+                yield
+            except (av.FFmpegError, OSError) as error:
+                self.has_failed = True
+                self._stream = None  # flushing it into a muxer that has failed would crash
+                raise OSError(error.errno, error.strerror) from error
+        if self._fragments and self._fragments.failure:
+            raise self._fragments.failure
 
 
 def _fitted(pixels: NDArray[Any], height: int, width: int) -> NDArray[Any]:

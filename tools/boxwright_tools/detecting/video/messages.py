@@ -6,6 +6,7 @@ from typing import NamedTuple
 from boxwright_tools.detecting.inputs import Source
 from boxwright_tools.detecting.video.cameras import Camera
 from boxwright_tools.detecting.video.summary import Entry
+from boxwright_tools.outputs import Ending
 
 
 class Watch(NamedTuple):
@@ -13,6 +14,7 @@ class Watch(NamedTuple):
 
     camera: Camera
     target: Path | None
+    is_recording: bool  # that video takes no earlier one's place
 
 
 class Drop(NamedTuple):
@@ -47,8 +49,14 @@ class Text(NamedTuple):
 class Problem(NamedTuple):
     name: str
     message: str
-    is_final: bool
+    ending: Ending | None  # of the source, unless it goes on
     has_opened: bool
+
+
+class Notice(NamedTuple):
+    """A line for stderr."""
+
+    text: str
 
 
 class Tally(NamedTuple):
@@ -62,4 +70,4 @@ class Ended(NamedTuple):
     source: Source
 
 
-Report = Started | Text | Problem | Tally | Ended
+Report = Started | Text | Problem | Notice | Tally | Ended

@@ -1,13 +1,10 @@
 """Each source's counts: in the `--summary` file, and in words."""
 
 import json
-import os
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from boxwright_client import BoxwrightError
 from boxwright_tools.detecting.records import counted
 
 Entry = dict[str, Any]  # of one source
@@ -17,29 +14,8 @@ NOTHING_YET: Entry = {**dict.fromkeys(FRAME_COUNTS, 0), "tracks": {}, "lines": {
 _MOST_LISTED = 8
 
 
-def write_summary(path: Path, entries: Mapping[str, Entry]) -> None:
-    """By one rename, so that a reader never finds half of it, and a full disk spares the last."""
-    text = json.dumps(entries, indent=2, ensure_ascii=False) + "\n"
-    target = path.resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        if is_stream(path):
-            with path.open("a", encoding="utf-8") as file:
-                file.write(text)
-            return
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_text(text, encoding="utf-8")
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise BoxwrightError(f"cannot write {path}: {error.strerror}") from error
-
-
-def is_stream(path: Path) -> bool:
-    """A pipe or a device, which cannot be rewritten."""
-    return path.parent == Path("/dev") or (path.exists() and not path.is_file() and not path.is_dir())
+def as_json(entries: Mapping[str, Entry]) -> str:
+    return json.dumps(entries, indent=2, ensure_ascii=False) + "\n"
 
 
 def closing_lines(entries: Mapping[str, Entry], seconds: float) -> list[str]:
@@ -53,6 +29,8 @@ def closing_lines(entries: Mapping[str, Entry], seconds: float) -> list[str]:
         numbers = ", ".join(_number(entry[key], key) for key in FRAME_COUNTS if entry[key])
         tracks = f"; tracks: {counted(entry['tracks'])}" if entry["tracks"] else ""
         lines += [f"{name}: {numbers or 'no frames'}{tracks}", *(f"  {line}" for line in place_lines(entry))]
+        if capped := entry.get("capped_frames"):
+            lines.append(f"  capped in {_number(capped, 'frames')}, so objects may have been missed")
     return [*lines, f"{_number(frames, 'frames')} in {seconds:.1f} s: {frames / seconds:,.1f} a second"]
 
 
@@ -77,6 +55,8 @@ def _number(count: int, plural: str) -> str:
 
 
 def _total(entries: Mapping[str, Entry]) -> Entry:
-    numbers = {key: sum(entry[key] for entry in entries.values()) for key in FRAME_COUNTS}
+    numbers = {
+        key: sum(entry.get(key, 0) for entry in entries.values()) for key in (*FRAME_COUNTS, "capped_frames")
+    }
     tracks: Counter[str] = sum((Counter(entry["tracks"]) for entry in entries.values()), Counter())
     return NOTHING_YET | numbers | {"tracks": tracks}

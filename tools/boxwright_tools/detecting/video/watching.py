@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from boxwright_client import Client, InvalidInputError
+from boxwright_tools import outputs
 from boxwright_tools.console import log
 from boxwright_tools.detecting.annotated import named_target
 from boxwright_tools.detecting.inputs import Source
@@ -16,7 +17,17 @@ from boxwright_tools.detecting.outlets import Outlets
 from boxwright_tools.detecting.video import summary
 from boxwright_tools.detecting.video.cameras import Camera, misplaced_shapes
 from boxwright_tools.detecting.video.in_order import InOrder
-from boxwright_tools.detecting.video.messages import Drop, Ended, Problem, Report, Started, Tally, Text, Watch
+from boxwright_tools.detecting.video.messages import (
+    Drop,
+    Ended,
+    Notice,
+    Problem,
+    Report,
+    Started,
+    Tally,
+    Text,
+    Watch,
+)
 from boxwright_tools.detecting.video.roster import Roster
 from boxwright_tools.detecting.video.workers import OwnWorker, WorkerProcesses, usual_processes
 
@@ -24,7 +35,7 @@ from boxwright_tools.detecting.video.workers import OwnWorker, WorkerProcesses, 
 _FILES_AT_ONCE = 16
 # Those that are done, but wait for a longer one before them, each hold a temporary file.
 _MOST_FILES_AHEAD = 128
-_LOOK_AT_SOURCES_S = 0.5
+_LOOK_AT_FILES_S = 0.5
 _SUMMARY_S = 2.0
 
 
@@ -41,7 +52,6 @@ class Watching:
     def __init__(self, client: Client, job: Job, roster: Roster, outlets: Outlets) -> None:
         self._roster, self._outlets, options = roster, outlets, roster.options
         self._entries: dict[str, summary.Entry] = {}
-        self._save_summary()  # a path that cannot be written is refused now, rather than after the work
         processes = options.processes or usual_processes()
         self._workers = (
             WorkerProcesses(options.connect, job, processes)
@@ -53,17 +63,18 @@ class Watching:
         self._running: dict[str, Camera] = {}
         self._sizes: dict[str, tuple[int, int]] = {}
         self._targets = {
-            source.name: path for source, path in outlets.targets.items() if source.kind != "picture"
+            source.name: path for source, path in outlets.plan.targets.items() if source.kind != "picture"
         }
-        self._taken_paths = set(outlets.targets.values())
+        plan = outlets.plan
+        self._taken_paths = set(filter(None, (*plan.targets.values(), plan.events, plan.summary)))
         self._never_opened: set[str] = set()
-        self._went_well, self._interrupted_at = True, 0.0
+        self._interrupted_at = 0.0
         self._task = outlets.progress.add_task("", total=None, visible=False)
         self._stated_frames = 0
         self._started = time.monotonic()
 
-    def watch(self, files: Sequence[Source], with_live: bool = False) -> bool:
-        """Until all have ended; whether none has failed so far. Ctrl-C is how live sources end."""
+    def watch(self, files: Sequence[Source], with_live: bool = False) -> None:
+        """Until all have ended. Ctrl-C is how live sources end."""
         roster, waiting = self._roster, deque(files)
         live = [camera for camera in roster.given.values() if with_live and camera.source.kind == "live"]
         follows_file = with_live and roster.options.sources_file is not None
@@ -77,15 +88,16 @@ class Watching:
                 self._start_files(waiting)
                 for report in self._workers.reports():
                     self._pass_on(report)
-                if follows_file and time.monotonic() > next_look:
-                    next_look = time.monotonic() + _LOOK_AT_SOURCES_S
-                    self._follow_sources_file()
+                if time.monotonic() > next_look:
+                    next_look = time.monotonic() + _LOOK_AT_FILES_S
+                    self._outlets.follow_rotation()
+                    if follows_file:
+                        self._follow_sources_file()
                 if time.monotonic() > next_summary:
                     next_summary = time.monotonic() + _SUMMARY_S
                     self._save_summary()
         if self._interrupted_at and not (live or follows_file):
             raise KeyboardInterrupt
-        return self._went_well
 
     def close(self) -> None:
         """However the run ends, its videos are closed and its counts are saved."""
@@ -94,13 +106,20 @@ class Watching:
             # All are read before any is passed on, since stdout may be what failed.
             last.extend(self._workers.stop())
         finally:
-            self._entries |= {each.name: each.entry for each in last if isinstance(each, Tally)}
-            self._save_summary(is_last=True)
+            # The frames' text comes last, for the same reason.
             for report in last:
-                self._pass_on(report)
+                if not isinstance(report, Text):
+                    self._pass_on(report)
+            try:
+                self._save_summary(is_last=True)
+            finally:
+                for report in last:
+                    if isinstance(report, Text):
+                        self._pass_on(report)
             self._in_order.end_all()
         if any(entry["frames"] for entry in self._entries.values()):
-            log.print("\n".join(summary.closing_lines(self._entries, time.monotonic() - self._started)))
+            for line in summary.closing_lines(self._entries, time.monotonic() - self._started):
+                log.print(line)
 
     @contextmanager
     def _noting_interrupts(self) -> Iterator[None]:
@@ -132,20 +151,17 @@ class Watching:
 
     def _start(self, camera: Camera) -> None:
         name = camera.source.name
-        if self._outlets.folder and name not in self._targets:
-            self._targets[name] = self._new_target(self._outlets.folder, name)
+        if self._outlets.plan.folder and name not in self._targets:
+            self._targets[name] = self._new_target(self._outlets.plan.folder, name)
         self._running[name] = camera
         self._entries.setdefault(name, summary.NOTHING_YET)
-        self._workers.tell(Watch(camera, self._targets.get(name)))
+        is_recording = camera.source.kind == "live" or name not in self._roster.given
+        self._workers.tell(Watch(camera, self._targets.get(name), is_recording))
         self._check_shapes(name)
 
     def _new_target(self, folder: Path, name: str) -> Path:
-        cameras = (*self._roster.given.values(), *self._roster.listed.values())
-        inputs = {camera.source.path.resolve() for camera in cameras if camera.source.kind == "video"}
-        while True:
-            self._taken_paths.add(target := named_target(folder, name, self._taken_paths))
-            if target.resolve() not in inputs:
-                return target
+        self._taken_paths.add(target := named_target(folder, name, self._taken_paths))
+        return target
 
     def _stop(self, name: str) -> None:
         self._workers.tell(Drop(name))
@@ -180,12 +196,17 @@ class Watching:
                 progress.advance(self._task, frames)
             case Tally(name, entry):
                 self._entries[name] = entry
+                if "capped_frames" in entry:
+                    self._outlets.hints.note_capped(name)
             case Started(name, image_size, stated_frames):
+                self._outlets.has_results = True
                 self._sizes[name] = image_size
-                self._outlets.tile_hint.check(name, image_size)
+                self._outlets.hints.check_size(name, image_size)
                 self._check_shapes(name)
                 self._stated_frames += stated_frames
                 progress.update(self._task, total=self._stated_frames or None, visible=True)
+            case Notice(text):
+                log.print(text)
             case Problem():
                 self._tell_problem(report)
             case Ended(source) if (camera := self._running.get(source.name)) and camera.source == source:
@@ -198,17 +219,24 @@ class Watching:
 
     def _tell_problem(self, problem: Problem) -> None:
         """Cameras are waited for, unless none of the command line's opens: that is more likely a slip."""
-        name, message, is_final, has_opened = problem
-        if not (has_opened or is_final or self._roster.options.sources_file):
+        name, message, ending, has_opened = problem
+        if not (has_opened or ending or self._roster.options.sources_file):
             self._never_opened.add(name)
             live = {name for name, camera in self._roster.given.items() if camera.source.kind == "live"}
-            if is_final := self._never_opened >= live and not live & self._sizes.keys():
+            if self._never_opened >= live and not live & self._sizes.keys():
+                ending = outputs.Ending.FLAWED
                 for each in live:
                     self._stop(each)
-        self._went_well &= not is_final
-        log.print(f"{'error' if is_final else 'warning'}: {name}: {message}")
+        if ending:
+            self._outlets.fall_short(ending)
+        log.print(f"{'error' if ending else 'warning'}: {name}: {message}")
 
     def _save_summary(self, is_last: bool = False) -> None:
-        path = self._roster.options.summary
-        if path and (is_last or not summary.is_stream(path)):
-            summary.write_summary(path, self._entries)
+        """A live run's takes the place of an earlier run's only once it has a frame to count."""
+        plan = self._outlets.plan
+        if plan.summary and (
+            not plan.is_live
+            or self._sizes
+            or (self._roster.options.sources_file and not plan.summary.exists())
+        ):
+            self._outlets.save_summary(summary.as_json(self._entries), is_last)

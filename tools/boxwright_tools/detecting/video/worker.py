@@ -19,6 +19,7 @@ from boxwright_tools.detecting.video.messages import (
     Tally,
     Watch,
 )
+from boxwright_tools.outputs import Ending
 
 IDLE_S = 0.05
 # Frames that are already waiting are reported together, for at most this long.
@@ -67,8 +68,10 @@ class Worker:
             self._take(frame)
             names.add(frame.source)
             frame = self._run.poll(0) if time.monotonic() < deadline else None
-        self._reports += [self._known[name].new_text() for name in names]
+        for name in names:
+            self._reports += [*self._known[name].new_notices(), self._known[name].new_text()]
         for name in [name for name in self._active if self._run.statistics[name].has_ended]:
+            self._active[name].ending = self._active[name].ending or Ending.WHOLE
             self._finish(name)
             self._reports.append(Ended(self._known[name].source))
         if time.monotonic() > self._next_tally:
@@ -96,7 +99,7 @@ class Worker:
             statistics = self._run.statistics[source.name]
             following = Following(command.camera, self._job, self._thresholds, statistics)
         following.change(command.camera)
-        following.target = command.target
+        following.target, following.is_recording = command.target, command.is_recording
         self._known[source.name] = self._active[source.name] = following
         self._reports += [following.new_text(), Tally(source.name, following.entry())]
 
@@ -108,7 +111,8 @@ class Worker:
             self._active[frame.source].take(frame)
         except InvalidInputError as error:
             self._run.remove(frame.source)
-            self._reports.append(Problem(frame.source, str(error), is_final=True, has_opened=True))
+            self._active[frame.source].ending = Ending.FLAWED
+            self._reports.append(Problem(frame.source, str(error), Ending.FLAWED, has_opened=True))
 
     def _finish(self, name: str) -> None:
         following = self._active.pop(name)
@@ -116,8 +120,12 @@ class Worker:
         try:
             following.finish()
         finally:
-            self._reports += [following.new_text(), Tally(name, following.entry())]
+            self._reports += [*following.new_notices(), following.new_text(), Tally(name, following.entry())]
 
     def _note_problem(self, name: str, error: BoxwrightError) -> None:
         statistics = self._run.statistics[name]
-        self._reports.append(Problem(name, str(error), statistics.has_failed, statistics.frame_rate > 0))
+        ending = None
+        if statistics.has_failed:
+            ending = Ending.FLAWED if isinstance(error, InvalidInputError) else Ending.STOPPED
+            self._active[name].ending = ending
+        self._reports.append(Problem(name, str(error), ending, statistics.frame_rate > 0))

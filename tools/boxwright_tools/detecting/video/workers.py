@@ -121,8 +121,8 @@ def _send(pipe: Connection, message: Command | list[Report] | BoxwrightError) ->
 
 def _work(pipe: Connection, connect: Connect, job: Job) -> None:
     # A terminal or a service manager signals the whole group, and the command decides when this ends.
-    for ending in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ending, signal.SIG_IGN)
+    for name in {"SIGINT", "SIGTERM", "SIGHUP"} & signal.Signals.__members__.keys():
+        signal.signal(signal.Signals[name], signal.SIG_IGN)
     try:
         with connect() as client:
             worker = Worker(client, job)

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from boxwright.manifest import Limits
 from boxwright.pictures import decode_picture
 from boxwright_client import oriented
+from boxwright_client.pixel_values import ValueRange
 from boxwright_tools.evaluation.classifier import Verdict
 from boxwright_tools.evaluation.comparison import Mark
 from boxwright_tools.evaluation.confusion import Tally
@@ -30,8 +31,10 @@ _MOST_CAPTIONS = 60
 _RIGHT, _MISSED, _FALSE = "#56b4e9", "#ffd500", "#ff4fa3"
 
 
-def marked_picture(path: Path, tally: Tally, names: Mapping[int, str], score: float) -> Figure:
-    figure, axes = _showing(path)
+def marked_picture(
+    path: Path, tally: Tally, names: Mapping[int, str], score: float, value_range: ValueRange | None
+) -> Figure:
+    figure, axes = _showing(path, value_range)
     key = []
     for marks, meaning, colour in (
         (tally.right, f"right above {score}", _RIGHT),
@@ -70,18 +73,22 @@ def marked_picture(path: Path, tally: Tally, names: Mapping[int, str], score: fl
     return figure
 
 
-def misclassified_picture(verdict: Verdict, names: Mapping[int, str]) -> Figure:
-    figure, axes = _showing(verdict.path)
+def misclassified_picture(
+    verdict: Verdict, names: Mapping[int, str], value_range: ValueRange | None
+) -> Figure:
+    figure, axes = _showing(verdict.path, value_range)
     found = f"{shortened(names[verdict.ranked[0]], 32)} {verdict.score:.2f}" if verdict.ranked else "nothing"
     axes.set_title(f"{shortened(names[verdict.truth], 32)}, taken for {found}", loc="left", size=11, x=0.01)
     return figure
 
 
-def _showing(path: Path) -> tuple[Figure, Axes]:
+def _showing(path: Path, value_range: ValueRange | None) -> tuple[Figure, Axes]:
     """The axes are in the upright picture's pixels."""
     data = path.read_bytes()
     # The server took it, perhaps under limits above the usual ones.
-    pixels = decode_picture(data, Limits(max_image_bytes=len(data), max_image_pixels=2**31))
+    pixels = decode_picture(
+        data, Limits(max_image_bytes=len(data), max_image_pixels=2**31, value_range=value_range)
+    )
     height, width = pixels.shape[:2]
     scale = float(np.clip(max(height, width), *_SIDES)) / max(height, width)
     size = max(1, round(width * scale)), max(1, round(height * scale))
