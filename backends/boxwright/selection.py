@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from boxwright.manifest import Detector, Plan, Select
+from boxwright.manifest import Detector, Select
 from boxwright_client.class_filter import class_ids, parse_classes
 from boxwright_client.contract import Thresholds
 
@@ -46,9 +46,7 @@ def gives_shortlist(detector: Detector) -> bool:
 
     So it is with an NMS-free head, a DETR's queries, a Mask R-CNN and an engine that ends in its own NMS.
     """
-    has_planes = detector.masks not in (None, "prototypes")
-    is_engine = any(isinstance(step, Plan) for step in detector.network)
-    return not detector.classifies and (not detector.nms or has_planes or is_engine)
+    return not detector.classifies and (not detector.nms or detector.own_iou_threshold is not None)
 
 
 def for_step(step: Select, request: Selection) -> Selection:

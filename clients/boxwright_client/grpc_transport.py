@@ -33,6 +33,8 @@ _CHANNEL_OPTIONS = (
     # A name with several addresses, such as a headless Kubernetes service, is balanced request by request.
     ("grpc.lb_policy_name", "round_robin"),
 )
+# How long a stream that has sent its last request may take to end, before it is cancelled.
+STREAM_END_S = 1.0
 _LENGTH_DELIMITED = 2
 _RAW_INPUT_TAG = bytes(
     [service_pb2.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER << 3 | _LENGTH_DELIMITED]
@@ -53,6 +55,8 @@ class GrpcTransport:
         else:
             credentials = grpc.ssl_channel_credentials(_read(tls.ca), _read(tls.key), _read(tls.certificate))
             self._channel = grpc.secure_channel(address, credentials, _CHANNEL_OPTIONS)
+        self._streams: set[Any] = set()
+        self._stream_ended = threading.Condition()
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._infer = self._channel.unary_unary(
             "/inference.GRPCInferenceService/ModelInfer",
@@ -67,9 +71,17 @@ class GrpcTransport:
     def open_stream(self, requests: Iterator[Any]) -> Any:
         """gRPC's own call, which iterates over the responses."""
         try:
-            return self._stub.ModelStreamInfer(requests)
+            stream = self._stub.ModelStreamInfer(requests)
         except ValueError as error:
             raise BoxwrightError("the client is closed") from error
+        self._streams.add(stream)
+        stream.add_done_callback(self._forget)
+        return stream
+
+    def _forget(self, stream: Any) -> None:
+        with self._stream_ended:
+            self._streams.discard(stream)
+            self._stream_ended.notify_all()
 
     def model_config(self, model: str, version: str, call: Call) -> ModelConfig:
         request = service_pb2.ModelConfigRequest(name=model, version=version)
@@ -93,6 +105,9 @@ class GrpcTransport:
         _send(self._stub.SystemSharedMemoryUnregister, request, call)
 
     def close(self) -> None:
+        # Closing cancels the streams that are still ending, which can keep Triton from unloading their model.
+        with self._stream_ended:
+            self._stream_ended.wait_for(lambda: not self._streams, STREAM_END_S)
         self._channel.close()
 
 

@@ -48,6 +48,8 @@ class _Connection(HTTPConnection):
     """Hangs up when its call is cancelled, which is the only way that HTTP has to tell the server."""
 
     def send(self, data: Any) -> None:
+        if self.sock is None:
+            self.connect()
         _CALL.get().on_cancel(self._hang_up)
         super().send(data)
 
@@ -132,7 +134,8 @@ class HttpTransport:
         self, path: str, call: Call, body: bytes | None = None, headers: dict[str, str] | None = None
     ) -> urllib3.BaseHTTPResponse:
         _CALL.set(call)
-        method, timeout = "GET" if body is None else "POST", urllib3.Timeout(total=call.remaining_s)
+        method = "GET" if body is None else "POST"
+        timeout = urllib3.Timeout(total=call.remaining_s, connect=call.timeout_s)
         try:
             return self._pool.request(
                 method,

@@ -37,7 +37,8 @@ _LONGEST_DEFAULT_PAUSE_S = 0.7
 _INFO_LIFETIME_S = 5.0
 # A server on its way out is ready, with no model, only for moments.
 _EMPTY_FOR_GOOD_S = 1.0
-_BETWEEN_RUNS = "it is starting or stopping, and the model is not loaded"
+_BETWEEN_RUNS = "it is starting or stopping, or could not load the model"
+_UNLOADED = "has no available versions"  # Triton's words for a model that it has had
 
 _Result = TypeVar("_Result")
 
@@ -113,7 +114,7 @@ class Session:
         server = f"the server at {self._url}"
         match error:
             case ModelNotFoundError():
-                return self._absence(model, call)
+                return self._absence(model, call, model in self._answered or _UNLOADED in str(error))
             case WrongPortError():
                 return WrongPortError(f"{self._url} is the wrong port, since {error}")
             case OverloadedError():
@@ -175,14 +176,16 @@ class Session:
         except (ModelNotFoundError, ServerUnavailableError, RequestTimeoutError) as error:
             raise self.explained(error, model, call) from error
 
-    def _absence(self, model: str, call: Call) -> BoxwrightError:
+    def _absence(self, model: str, call: Call, is_known: bool) -> BoxwrightError:
+        """One broken model keeps a server from being ready, so that alone does not excuse a wrong name."""
         try:
             served = [each.name for each in self._settled_models(call)]
+            is_coming = model in served or (is_known and not self._transport.is_ready(call))
         except ServerUnavailableError as error:
             return self.explained(error, model, call)
         except BoxwrightError:
-            served = []
-        if model in served:
+            served, is_coming = [], False
+        if is_coming:
             return self.explained(ServerUnavailableError(_BETWEEN_RUNS), model, call)
         hint = f" (it serves {', '.join(served)})" if served else ""
         return ModelNotFoundError(

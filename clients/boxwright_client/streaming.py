@@ -100,7 +100,7 @@ class Stream:
         """Send what has been gathered."""
         if self._gathered:
             # Long enough for every other request to go first. `patience_s` is the limit that counts.
-            call = Call(self._session.timeout_s * _MOST_REQUESTS, self._sender)
+            call = Call(self._session.timeout_s, self._sender, turns=_MOST_REQUESTS)
             if all(request.answer.done() for request in reversed(self._requests)):
                 self._progress_at = time.monotonic()
             answer = self._threads.submit(self._ask, self._gathered, call)

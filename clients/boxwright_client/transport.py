@@ -86,8 +86,12 @@ class Reply(NamedTuple):
 class Call:
     """One request's deadline, and the means for another thread to cancel it. The clock runs from `start`."""
 
-    def __init__(self, timeout_s: float, sender: Executor | None = None, *, cancellable: bool = True) -> None:
+    def __init__(
+        self, timeout_s: float, sender: Executor | None = None, *, cancellable: bool = True, turns: int = 1
+    ) -> None:
+        """A request that queues behind others of its client's gets the timeout for each of its `turns`."""
         self.timeout_s = timeout_s
+        self._turns = turns
         self.cancellable = cancellable
         self._sender = sender
         self.cancelled = threading.Event()
@@ -96,7 +100,7 @@ class Call:
         self.start()
 
     def start(self) -> None:
-        self._deadline = time.monotonic() + self.timeout_s
+        self._deadline = time.monotonic() + self.timeout_s * self._turns
 
     @property
     def remaining_s(self) -> float:

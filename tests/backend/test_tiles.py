@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from boxwright import tiling
 from boxwright.manifest import Limits, Recipe
@@ -9,6 +10,7 @@ from boxwright.pictures import admit
 from boxwright.refusal import RefusalError
 from boxwright_client import contract, rle
 from boxwright_client.contract import Thresholds
+from boxwright_tools.prepared import Prepared
 from tests.support.field_graphs import CORNER_POINTS, ORIENTED, with_fields
 from tests.support.graphs import blob_detector, blob_picture, known_detector
 
@@ -98,6 +100,8 @@ def test_too_many_tiles_are_refused_with_their_count():
 def test_a_model_is_cut_short_only_if_every_row_passes_and_the_request_wants_more(pipeline_of, tile_size):
     spots = [[x, 8, x + 1, 9, 0.9 - x / 100, x % 2] for x in range(8, 24)]
     shortlist, dense = (pipeline_of(known_detector(spots, RECIPE, nms=nms)) for nms in (False, True))
+    plain = known_detector(spots, RECIPE)
+    with_own_nms = replace(plain.manifest, model=replace(plain.manifest.detector, own_iou_threshold=0.7))
 
     def is_cut_short(pipeline, score, most, classes=None):
         thresholds = Thresholds(score, max_detections=most)
@@ -109,4 +113,5 @@ def test_a_model_is_cut_short_only_if_every_row_passes_and_the_request_wants_mor
     assert is_cut_short(shortlist, 0.5, 16, "green")
     assert not is_cut_short(shortlist, 0.5, 16)
     assert not is_cut_short(shortlist, 0.675, 17)
+    assert is_cut_short(pipeline_of(Prepared(with_own_nms, plain.graphs)), 0.5, 17)
     assert not is_cut_short(dense, 0.5, 17)

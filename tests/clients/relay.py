@@ -30,7 +30,7 @@ def relay(server, before_inference):
                 self.end_headers()
                 self.wfile.write(reply.data)
 
-        do_POST = do_GET  # noqa: N815
+        do_POST = do_GET
 
         def log_message(self, *_):
             pass
