@@ -51,10 +51,11 @@ def test_a_link_stays_and_its_file_keeps_its_owner_and_permissions(write, tmp_pa
 
 @pytest.mark.parametrize("write", [write_whole, through_a_draft, as_a_log])
 def test_what_the_shell_has_opened_is_added_to(write, tmp_path, capfd):
-    with (tmp_path / "log").open("ab", buffering=0) as file:
+    with (tmp_path / "log").open("wb", buffering=0) as file:
         file.write(b"earlier\n")
         write(Path(f"/dev/fd/{file.fileno()}"), b"new\n")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier\nnew\n"]
+        file.write(b"later\n")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier\nnew\nlater\n"]
     (tmp_path / "link").symlink_to("/dev/stdout")
     write(tmp_path / "link", b"printed\n")
     assert capfd.readouterr().out == "printed\n"

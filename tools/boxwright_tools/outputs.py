@@ -153,6 +153,9 @@ class Appender:
                 raise
 
     def _open(self, mode: int) -> io.FileIO:
+        if (descriptor := _descriptor(self._path)) is not None:
+            # Opened by name, it would have a position of its own, and the two would write over each other.
+            return io.FileIO(os.dup(descriptor), "w")
         if self._is_log:
             _writable_target(self._path)
         return io.FileIO(self._path, "a", opener=lambda path, flags: os.open(path, flags, mode))
@@ -191,14 +194,14 @@ def identity(path: Path) -> Hashable:
 
 def is_stdout(path: Path) -> bool:
     with suppress(OSError):
-        return path == STDOUT or (_names_a_descriptor(path) and identity(path) == _inode(os.fstat(1)))
+        return path == STDOUT or (_descriptor(path) is not None and identity(path) == _inode(os.fstat(1)))
     return False
 
 
 def is_stream(path: Path) -> bool:
     """A pipe, a device, or whatever the shell has opened: it can be neither rewritten nor renamed."""
     with suppress(OSError):
-        if path == STDOUT or _names_a_descriptor(path):
+        if path == STDOUT or _descriptor(path) is not None:
             return True
         return stat.S_IFMT(path.stat().st_mode) not in (stat.S_IFREG, stat.S_IFDIR)
     return False
@@ -210,16 +213,16 @@ def numbered(path: Path) -> Iterator[Path]:
     yield from (path.with_stem(f"{path.stem}-{copy}") for copy in itertools.count(2))
 
 
-def _names_a_descriptor(path: Path) -> bool:
-    """As /dev/stderr and /dev/fd/3 do."""
+def _descriptor(path: Path) -> int | None:
+    """The one that a name such as /dev/stderr or /dev/fd/3 stands for."""
     descriptors = os.path.realpath("/dev/fd")
     for _ in range(_MOST_LINKS):
         if path.name.isdecimal() and os.path.realpath(path.parent) == descriptors:
-            return True
+            return int(path.name)
         if not path.is_symlink():
             break
         path = path.parent / path.readlink()
-    return False
+    return None
 
 
 def _inode(status: os.stat_result) -> tuple[int, int]:

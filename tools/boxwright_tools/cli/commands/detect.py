@@ -41,7 +41,8 @@ def command(
             "-o",
             parser=file_or_stdout,
             metavar="PATH",
-            help="An annotated picture or video, a folder of them, .jsonl, or .json for COCO results.",
+            help="An annotated picture or video, a folder of them, .jsonl, or .json for COCO results. "
+            "- is JSON lines on stdout.",
         ),
     ] = None,
     font: Annotated[Path | None, typer.Option(help="A font file that has the labels' script.")] = None,
