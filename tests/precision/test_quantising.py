@@ -128,7 +128,7 @@ def test_ranges_are_cached_until_an_image_changes(tmp_path, cache, capsys):
 
     first, _ = peak()
     assert peak() == (first, True)
-    (cache_file,) = cache.glob("calibration/*.json")
+    (cache_file,) = cache.glob("calibration/*/*.json")
     cache_file.write_bytes(cache_file.read_bytes()[:20])
     assert peak() == (first, False)
     cv2.imwrite(str(images[0]), np.full((64, 64, 3), 255, np.uint8))

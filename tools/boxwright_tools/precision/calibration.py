@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnxruntime.quantization.calibrate import HistogramCollector
 
-from boxwright.cache import cache_root, digest, write_atomically
+from boxwright.cache import cache_entry, digest, write_atomically
 from boxwright_tools.console import log
 from boxwright_tools.datasets import sampling
 from boxwright_tools.precision import cpu_inference, samples
@@ -37,15 +37,17 @@ def calibrate(
     prepared: Prepared, tensors: Mapping[str, Sequence[str]], images: Sequence[Path], method: Method
 ) -> dict[str, dict[str, float]]:
     """The largest magnitude to represent, for each of `tensors`, which are listed by graph file."""
-    cache_file = _cache_file(prepared, tensors, images, method)
-    try:
-        limits = msgspec.json.decode(cache_file.read_bytes(), type=dict[str, float])
-        log.print("using the cached ranges of this graph on these images")
-    except (OSError, ValueError, msgspec.DecodeError):
-        histograms = list(_histograms(prepared, tensors, images).items())
-        limits = {key: choose_limit(h, method) for key, h in samples.progress(histograms, "choosing ranges")}
-        with suppress(OSError):  # a read-only cache only costs time
-            write_atomically(cache_file, msgspec.json.encode(limits))
+    with cache_entry("calibration", _cache_key(prepared, tensors, images, method)) as folder:
+        cache_file = folder / "ranges.json"
+        try:
+            limits = msgspec.json.decode(cache_file.read_bytes(), type=dict[str, float])
+            log.print("using the cached ranges of this graph on these images")
+        except (OSError, ValueError, msgspec.DecodeError):
+            histograms = list(_histograms(prepared, tensors, images).items())
+            choosing = samples.progress(histograms, "choosing ranges")
+            limits = {key: choose_limit(histogram, method) for key, histogram in choosing}
+            with suppress(OSError):  # a read-only cache only costs time
+                write_atomically(cache_file, msgspec.json.encode(limits))
     return {
         file: {n: limits[cpu_inference.qualified(file, n)] for n in names} for file, names in tensors.items()
     }
@@ -95,10 +97,10 @@ def _histograms(
     return histograms
 
 
-def _cache_file(
+def _cache_key(
     prepared: Prepared, tensors: Mapping[str, Sequence[str]], images: Sequence[Path], method: Method
-) -> Path:
+) -> str:
     graphs = [hashlib.sha256(graph.SerializeToString()).digest() for graph in prepared.graphs.values()]
     contents = sorted(hashlib.sha256(path.read_bytes()).digest() for path in images)
-    name = digest(graphs, prepared.manifest.model, tensors, contents, method, _PERCENTILE)
-    return cache_root() / "calibration" / f"{name}.json"
+    value_range = prepared.manifest.serving.limits.value_range
+    return digest(graphs, prepared.manifest.model, tensors, contents, value_range, method, _PERCENTILE)
