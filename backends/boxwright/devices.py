@@ -29,11 +29,15 @@ def open_workspace(manifest: Manifest, folder: Path, gpu_index: int = 0) -> Work
 
 
 def open_video_codec(manifest: Manifest, gpu_index: int, parameters: VideoParameters) -> "VideoCodec":
-    if manifest.serving.device == "gpu":
-        from boxwright.cuda.decoding.gpu_codec import GpuCodec
-
-        return GpuCodec(parameters, manifest.serving.limits, gpu_index)
     from boxwright.video_codec import SoftwareCodec, say_why_in_software
 
-    say_why_in_software("the model is served on the CPU")
-    return SoftwareCodec(parameters, manifest.serving.limits)
+    is_on_gpu, reason = manifest.serving.device == "gpu", "the model is served on the CPU"
+    if is_on_gpu:
+        from boxwright.cuda.decoding import gpu_codec, nvdec_check
+
+        if not (reason := nvdec_check.nvdec_fault(parameters.codec, gpu_index) or ""):
+            return gpu_codec.GpuCodec(parameters, manifest.serving.limits, gpu_index)
+    say_why_in_software(reason)
+    codec = SoftwareCodec(parameters, manifest.serving.limits)
+    codec.has_fallen_back = is_on_gpu
+    return codec

@@ -33,7 +33,7 @@ def test_each_precision_builds(rtx, precision, pictures):
         pytest.skip("TensorRT-RTX builds INT8 convolutions from 1.7 on")
     options = PrecisionOptions(precision=precision, calibration=pictures if precision == "int8" else None)
     graph = reduce_precision(cell_detector(), options).graphs["model.onnx"]
-    builder = BuilderOptions(workspace_mib=256, usual_batch=2, sparse_weights=True)
+    builder = BuilderOptions(workspace_mib=256, usual_batch=2, sparse_weights=True, timing_cache=True)
     assert engines.build_plan(graph.SerializeToString(), 4, builder)[1:4] == b"trt"
 
 
@@ -94,7 +94,6 @@ def test_a_missing_operator_is_named_with_a_remedy(rtx, node, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (BuilderOptions(timing_cache=True), "TensorRT-RTX .* has no timing cache"),
         (BuilderOptions(dla_core=0), "--dla-core 0: TensorRT-RTX .* finds 0 DLA cores"),
         (BuilderOptions(plugin_libraries=("missing.so",)), "cannot load the plugin library missing.so"),
     ],

@@ -17,7 +17,7 @@ def ap_lost(fp32, reduced, data_dir):
         data_dir / "coco/val", data_dir / "coco/instances.json", fp32.manifest.serving.limits
     )
     before, after = (
-        checkset.score(checkset.detect(prepared), fp32.manifest.detector.labels).box
+        checkset.score(checkset.detect(prepared), fp32.manifest.detector).box
         for prepared in (fp32, for_cpu(reduced))
     )
     print(f"fp32: {before}\n{reduced.manifest.precision}: {after}")

@@ -14,9 +14,14 @@ class CudaError(BoxwrightError):
     pass
 
 
+class OutOfMemoryError(CudaError):
+    pass
+
+
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """The function's result, if it has one."""
     status, *results = function(*arguments)
     if status:
-        raise CudaError(f"{function.__name__} failed with {status.name}")
+        kind = OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else CudaError
+        raise kind(f"{function.__name__} failed with {status.name}")
     return results[0] if results else None

@@ -1,18 +1,22 @@
 """The GPU memory that a detector needs, read from its engines, against what is free."""
 
 import math
-import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from boxwright import sizing
 from boxwright.cuda.driver import call, cu
-from boxwright.cuda.engines import plan_for
+from boxwright.cuda.engines import plan_cache, plan_for
 from boxwright.cuda.engines.execution import Engine
 from boxwright.cuda.engines.network import Engines
+from boxwright.cuda.engines.plan_cache import CachedEngine
+from boxwright.cuda.probe import Gpu
 from boxwright.cuda.stream import Stream
 from boxwright.manifest import Graph, Manifest, Plan
+from boxwright.progress import say
 from boxwright.sizing import MIB, Footprint, Lanes
+from boxwright_client.errors import BoxwrightError
 
 # TensorRT's kernels and execution contexts, and nvJPEG's fixed buffers.
 _LIBRARY_BYTES = 128 * MIB
@@ -29,23 +33,48 @@ def free_bytes(gpu_index: int) -> float:
 
 
 def load_engines(manifest: Manifest, folder: Path, gpu_index: int, free: float) -> tuple[Engines, Footprint]:
+    return _load(manifest, _plans(manifest, folder, Stream(gpu_index).gpu), free)
+
+
+def load_within_memory(manifest: Manifest, folder: Path, gpu_index: int) -> tuple[Engines, Lanes]:
+    """Free memory is read once the engines are built, since other models load in those minutes."""
     gpu = Stream(gpu_index).gpu
+    plans = _plans(manifest, folder, gpu)
+    # Another model's build takes memory only while it lasts, so a model that is short waits for its end.
+    is_crowded = plan_cache.is_building_on(gpu)
+    if is_crowded:
+        with suppress(BoxwrightError):
+            return _load_lanes(manifest, plans, gpu, _refuse)
+    with plan_cache.turn_on(gpu) if is_crowded else nullcontext():
+        return _load_lanes(manifest, plans, gpu, lambda shortfall: say(f"{folder.parent.name} {shortfall}"))
+
+
+def _plans(manifest: Manifest, folder: Path, gpu: Gpu) -> dict[str, CachedEngine]:
     steps = [step for step in manifest.steps if isinstance(step, Graph | Plan)]
-    plans = {step.file: plan_for(manifest, folder, step, gpu) for step in steps}
+    return {step.file: plan_for(manifest, folder, step, gpu) for step in steps}
+
+
+def _load_lanes(
+    manifest: Manifest, plans: Mapping[str, CachedEngine], gpu: Gpu, on_shortfall: Callable[[str], None]
+) -> tuple[Engines, Lanes]:
+    free = free_bytes(gpu.index)
+    engines, footprint = _load(manifest, plans, free)
+    choice = sizing.gpu_lanes(manifest.serving, footprint, free)
+    if shortfall := sizing.describe_shortfall(manifest.serving, footprint, choice):
+        on_shortfall(shortfall)
+    return engines, choice
+
+
+def _refuse(shortfall: str) -> None:
+    raise BoxwrightError(shortfall)
+
+
+def _load(manifest: Manifest, plans: Mapping[str, CachedEngine], free: float) -> tuple[Engines, Footprint]:
     shared = _LIBRARY_BYTES + sum(cached.plan.stat().st_size for cached in plans.values())
     # TensorRT would fail to load weights that do not fit, and not say why.
     sizing.gpu_lanes(manifest.serving, Footprint(shared, 0), free)
     engines = {file: Engine(cached, manifest.builder) for file, cached in plans.items()}
     return engines, Footprint(shared, _slot_bytes(engines.values()))
-
-
-def load_within_memory(manifest: Manifest, folder: Path, gpu_index: int) -> tuple[Engines, Lanes]:
-    free = free_bytes(gpu_index)
-    engines, footprint = load_engines(manifest, folder, gpu_index, free)
-    choice = sizing.gpu_lanes(manifest.serving, footprint, free)
-    if shortfall := sizing.describe_shortfall(manifest.serving, footprint, choice):
-        print(f"boxwright: {folder.parent.name} {shortfall}", file=sys.stderr)
-    return engines, choice
 
 
 def _slot_bytes(engines: Iterable[Engine]) -> int:

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from boxwright.cuda import quick_calls
 from boxwright.cuda.driver import CudaError, call, cu
 from boxwright.cuda.memory import DeviceArray
-from boxwright.cuda.probe import find_gpus
+from boxwright.cuda.probe import check_card, find_gpus
 
 
 class Stream:
     def __init__(self, gpu_index: int = 0) -> None:
         self.gpu = find_gpus()[gpu_index]
+        check_card(self.gpu)
         self.device = call(cu.cuDeviceGet, gpu_index)
         # The primary context is the one that TensorRT and the decoders use.
         self._context = call(cu.cuDevicePrimaryCtxRetain, self.device)
@@ -79,9 +80,9 @@ class Stream:
         packed = np.ascontiguousarray(values)
         self.copy(target, packed.ctypes.data, packed.nbytes)
 
-    def download(self, source: DeviceArray, slots: int | None = None) -> NDArray[Any]:
+    def download(self, source: DeviceArray, slots: int | None = None, first: int = 0) -> NDArray[Any]:
         values = np.empty((slots or source.shape[0], *source.shape[1:]), source.dtype)
-        self.copy(values.ctypes.data, source.pointer, values.nbytes)
+        self.copy(values.ctypes.data, source.slot(first), values.nbytes)
         self.synchronize()
         return values
 

@@ -131,6 +131,9 @@ class CudaWorkspace(Workspace):
         self.usage.count("non_finite_images", sum(map(any, zip(*flags, strict=True))))
         return self._select.results(images)
 
+    def all_passed(self, selections: Sequence[Selection]) -> list[bool]:
+        return self._select.all_passed(len(selections))
+
     def masks(self, kept: Sequence[Kept], placements: Sequence[Placement]) -> list[list[bytes]]:
         assert self._masks is not None
         self._clock.begin("masks")

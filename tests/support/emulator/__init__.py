@@ -1,12 +1,11 @@
 """A GPU for machines that have none: the real kernels and the real `boxwright.cuda`, run on the CPU."""
 
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 
 from boxwright.cuda import quick_calls
-from boxwright.cuda.decoding import SWITCH_VARIABLE, decoder
+from boxwright.cuda.decoding import SWITCH_VARIABLE, decoder, nvdec_check
 from boxwright.cuda.driver import cu
 from boxwright.cuda.engines import plans, tensorrt_api
 from boxwright.cuda.engines.plan_cache import CachedEngine
@@ -15,6 +14,8 @@ from tests.support.emulator.driver import Driver
 from tests.support.emulator.engines import TENSORRT, OnnxEngine
 from tests.support.emulator.kernels import compile_for_cpu
 from tests.support.programs import require
+
+_ENSURE_ENGINE = plans.ensure_engine
 
 
 @contextmanager
@@ -36,6 +37,18 @@ def emulated_gpu():
         reported = driver.fault
         driver.finish()
         assert driver.fault == reported, driver.fault
+
+
+def emulate_builds(patch, driver, spoil=lambda name, values: values):
+    """Engines then go through the real cache and its check. A plan is its largest batch and its graph."""
+
+    def load_engine(file, _):
+        plan = file.read_bytes()
+        return OnnxEngine(driver, plan[1:], plan[0], spoil)
+
+    patch.setattr(plans, "ensure_engine", _ENSURE_ENGINE)
+    patch.setattr(plans, "build_plan", lambda graph, max_batch, *_: bytes([max_batch]) + graph.read_bytes())
+    patch.setattr(plans, "load_engine", load_engine)
 
 
 def _replace_nvrtc(patch, driver):
@@ -61,7 +74,8 @@ def _replace_tensorrt(patch, driver):
 
 
 def _replace_nvjpeg(patch):
-    """Neither decoder takes any file, so all go through the host, and there is nothing to warm up."""
+    """There is neither decoder, so all files go through the host, and there is nothing to warm up."""
     patch.setenv(SWITCH_VARIABLE, "off")
-    patch.setattr(decoder, "HybridJpeg", lambda *_: SimpleNamespace(decode=lambda _: {}, close=lambda: None))
+    patch.setattr(decoder.Decoder, "_open_hybrid", lambda _: None)
     patch.setattr(decoder.Decoder, "_warm_up", lambda *_: None)
+    patch.setattr(nvdec_check, "nvdec_fault", lambda *_: None)

@@ -52,6 +52,12 @@ class Driver:
     cuCtxSetCurrent = cuCtxSetLimit = cuGraphDestroy = cuGraphExecDestroy = cuInit
     cuMemHostRegister = cuMemHostUnregister = cuInit
 
+    def cuDriverGetVersion(self):
+        return _OK, cu.CUDA_VERSION
+
+    def cuDeviceGetUuid(self, device):
+        return _OK, SimpleNamespace(bytes=bytes([device] * 16))
+
     def cuDeviceGetCount(self):
         return _OK, 1
 

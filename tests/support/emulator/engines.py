@@ -14,6 +14,7 @@ TENSORRT = SimpleNamespace(
     __version__="10.0 (emulated)",
     TensorIOMode=SimpleNamespace(INPUT="input"),
     ExecutionContextAllocationStrategy=SimpleNamespace(USER_MANAGED=None),
+    IOutputAllocator=object,
     nptype=np.dtype,
 )
 
@@ -22,9 +23,10 @@ class OnnxEngine:
     num_optimization_profiles = 1
     device_memory_size_v2 = 0
 
-    def __init__(self, driver, graph_file, max_batch):
-        self.driver = driver
-        self.session = open_session(graph_file)
+    def __init__(self, driver, graph, max_batch, spoil=lambda name, values: values):
+        """`spoil` changes each output, as a wrong engine would."""
+        self.driver, self.spoil = driver, spoil
+        self.session = open_session(graph)
         self.inputs = [port.name for port in self.session.get_inputs()]
         self.outputs = [port.name for port in self.session.get_outputs()]
         self._ports = {port.name: port for port in (*self.session.get_inputs(), *self.session.get_outputs())}
@@ -49,6 +51,9 @@ class OnnxEngine:
         batches = (1, self._max_batch, self._max_batch) if batch == -1 else (batch,) * 3
         return [(each, *sides) for each in batches]
 
+    def is_shape_inference_io(self, name):
+        return False
+
     def create_execution_context(self, strategy):
         return _Context(self)
 
@@ -60,8 +65,12 @@ class _Context:
 
     def set_input_shape(self, name, shape):
         smallest, _, largest = self._engine.get_tensor_profile_shape(name, 0)
+        self._shapes = {each: self._shapes[each] for each in self._engine.inputs if each in self._shapes}
         self._shapes[name] = shape
         return smallest[0] <= shape[0] <= largest[0] and shape[1:] == largest[1:]
+
+    def infer_shapes(self):
+        return []
 
     def get_tensor_shape(self, name):
         if name not in self._shapes:
@@ -98,4 +107,4 @@ class _Context:
         engine = self._engine
         results = engine.session.run(None, {name: arrays[name] for name in engine.inputs})
         for name, values in zip(engine.outputs, results, strict=True):
-            arrays[name][...] = values.reshape(arrays[name].shape)
+            arrays[name][...] = engine.spoil(name, values.reshape(arrays[name].shape))

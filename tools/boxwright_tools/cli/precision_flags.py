@@ -64,7 +64,8 @@ CheckImages = Annotated[
     typer.Option(
         "--check-images",
         metavar="DIR",
-        help="Images on which to compare the result with FP32. Default: the calibration images.",
+        help="Images that show the model's objects, on which to check its recipe and compare it with FP32. "
+        "Default: the calibration images.",
         rich_help_panel=_PRECISION,
     ),
 ]
@@ -132,11 +133,7 @@ Shapes = Annotated[
 ]
 TimingCache = Annotated[
     bool,
-    typer.Option(
-        "--timing-cache",
-        help="Reuse kernel timings between builds. Not in TensorRT-RTX.",
-        rich_help_panel=_BUILDER,
-    ),
+    typer.Option("--timing-cache", hidden=True),  # released; full TensorRT now always has one
 ]
 SparseWeights = Annotated[
     bool,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
 from boxwright.pipeline import Found
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import SCORED_DETECTIONS, Thresholds
 from boxwright_tools.precision.field_agreement import field_overlap
 
 CONFIDENT = Thresholds().score_threshold
@@ -23,7 +23,7 @@ _TIE = 0.9
 
 def thresholds(classifies: bool) -> Thresholds:
     """Those of the results to compare. A classifier has a top class however low it scores."""
-    return Thresholds(0 if classifies else FAINTEST)
+    return Thresholds(0 if classifies else FAINTEST, max_detections=SCORED_DETECTIONS)
 
 
 def confident_count(found: Found, classifies: bool = False) -> int:

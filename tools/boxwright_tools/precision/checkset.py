@@ -5,15 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from boxwright.manifest import Device, Limits
+from boxwright.manifest import Detector, Device, Limits
 from boxwright.pipeline import Found, open_pipeline
-from boxwright_client.contract import FIELDS, Thresholds
+from boxwright_client.contract import FIELDS, SCORED_DETECTIONS, Thresholds
 from boxwright_client.detections import Detections
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.masks import Masks
 from boxwright_tools import evaluation
 from boxwright_tools.console import log
 from boxwright_tools.datasets import sampling
+from boxwright_tools.datasets.annotated_images import find_images
 from boxwright_tools.datasets.image_files import list_images
 from boxwright_tools.precision import agreement, cpu_inference, samples
 from boxwright_tools.prepared import Prepared
@@ -34,17 +35,19 @@ class CheckSet:
         if self.annotations and classifies:
             raise BoxwrightError("a classifier is compared with FP32, not scored: leave out --annotations")
         thresholds = (
-            Thresholds(evaluation.SCORE_THRESHOLD) if self.annotations else agreement.thresholds(classifies)
+            Thresholds(evaluation.SCORE_THRESHOLD, max_detections=SCORED_DETECTIONS)
+            if self.annotations
+            else agreement.thresholds(classifies)
         )
         paths = samples.progress(self.images, doing) if doing else self.images
         with cpu_inference.saved(prepared) as folder, open_pipeline(folder, device) as pipeline:
             return [pipeline.detect([path.read_bytes()], thresholds, masks=True)[0] for path in paths]
 
-    def score(self, results: Sequence[Found], labels: Sequence[str]) -> evaluation.Scores:
+    def score(self, results: Sequence[Found], detector: Detector) -> evaluation.Scores:
         assert self.annotations is not None
-        pairs = zip(self.images, results, strict=True)
+        pairs, labels = zip(self.images, results, strict=True), detector.labels
         detections = {self.ids[path]: as_detections(found, labels) for path, found in pairs}
-        return evaluation.score(self.annotations, detections, labels)
+        return evaluation.score(self.annotations, detections, labels, keypoint_names=detector.keypoint_names)
 
 
 def open_checkset(
@@ -56,7 +59,10 @@ def open_checkset(
         checkset = CheckSet(sampling.readable(sampling.spread(paths, _MOST_UNLABELLED), limits))
     else:
         annotations = evaluation.read_annotations(annotations_file)
-        ids = {folder / image.path: image.id for image in annotations.images}
+        ids = {
+            path: image.id
+            for path, image in zip(find_images(folder, annotations.images), annotations.images, strict=True)
+        }
         annotated = [path for path in paths if path in ids]
         if not annotated:
             raise BoxwrightError(f"{annotations_file} annotates none of the images in {folder}")

@@ -60,7 +60,7 @@ def compare(
         if any(agreement.confident_count(found, classifies) for found in reference):
             row.agreement = 1 - agreement.disagreement(zip(reference, results, strict=True), classifies)
         if checkset.annotations:
-            row.ap, row.ap50 = checkset.score(results, fp32.manifest.detector.labels).box[:2]
+            row.ap, row.ap50 = checkset.score(results, fp32.manifest.detector).box[:2]
     return rows
 
 

@@ -15,7 +15,7 @@ from boxwright.cpu.letterbox import letterbox
 from boxwright.cpu.network import Arrays, CpuNetwork
 from boxwright.cpu.onnx_session import open_session
 from boxwright.cuda.engines import batch_limit
-from boxwright.cuda.engines.shapes import shape_range
+from boxwright.cuda.engines.shapes import made_up_inputs
 from boxwright.geometry import place
 from boxwright.manifest import Graph, Manifest, Tensors
 from boxwright.pictures import Pixels
@@ -114,16 +114,7 @@ def _with_probes(model: onnx.ModelProto, file: str) -> tuple[onnx.ModelProto, li
 def _run_tensors(graph: onnx.ModelProto, manifest: Manifest) -> Arrays:
     step = manifest.steps[0]
     assert isinstance(step, Graph)
-    random = np.random.default_rng(0)
-    feeds = {}
-    for value in graph.graph.input:
-        declared = editing.declared_shape(value)
-        shapes = shape_range(value.name, declared, batch_limit(manifest, step), manifest.builder)
-        shape = (*shapes.smallest[:1], *shapes.usual[1:])
-        dtype = helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-        # Other integers are likely to be indices or sizes, for which 1 is the safest guess.
-        scale, least = (255, 0) if dtype == np.uint8 else (1, 0) if dtype.kind == "f" else (0, 1)
-        feeds[value.name] = np.asarray(random.random(shape) * scale + least).astype(dtype)
+    feeds = made_up_inputs(graph, batch_limit(manifest, step), manifest.builder)
     try:
         session = open_session(graph.SerializeToString())
         names = [output.name for output in session.get_outputs()]

@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image
 
 from boxwright.pipeline import open_pipeline
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import SCORED_DETECTIONS, Thresholds
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.datasets import sampling
 from boxwright_tools.datasets.image_files import list_images
@@ -50,7 +50,7 @@ def _cut(images: Path, detector: Prepared, class_ids: tuple[int, ...] | None, ta
     count = 0
     with cpu_inference.saved(detector) as folder, open_pipeline(folder, "cpu") as pipeline:
         for picture in sampling.pictures(samples.progress(paths, "cutting out the detector's boxes"), limits):
-            (found,) = pipeline.detect([picture], Thresholds())
+            (found,) = pipeline.detect([picture], Thresholds(max_detections=SCORED_DETECTIONS))
             crops = [
                 picture[top:bottom, left:right]
                 for (left, top, right, bottom), class_id in zip(

@@ -8,10 +8,11 @@ from boxwright.cpu.network import Arrays
 from boxwright.cpu.select import select
 from boxwright.fields import field_values
 from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, Detector, Manifest
+from boxwright.photos import PHOTO_FILES
 from boxwright.pictures import Pixels
 from boxwright.pipeline import Found
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.datasets.trial_photos import PHOTO_FILES, collage, trial_photos
+from boxwright_tools.datasets.trial_photos import collage, trial_photos
 from boxwright_tools.precision import agreement, cpu_inference, samples
 from boxwright_tools.precision.conversion import for_cpu
 from boxwright_tools.prepared import Prepared

@@ -25,7 +25,7 @@ class Gate:
     def __init__(self, fp32: Prepared, checkset: CheckSet, options: PrecisionOptions) -> None:
         self._checkset = checkset
         detector = fp32.manifest.detector
-        self._labels, self._task, self._classifies = detector.labels, detector.task, detector.classifies
+        self._detector, self._task, self._classifies = detector, detector.task, detector.classifies
         self.measure = "AP" if checkset.annotations else "agreement with FP32"
         default = (_AP_BUDGETS if checkset.annotations else _AGREEMENT_BUDGETS)[options.quantises]
         self.budget = default if options.max_loss is None else options.max_loss
@@ -56,7 +56,7 @@ class Gate:
         return f"loses {loss:.4f} of {self.measure} on {images} images, and the budget is {self.budget:g}"
 
     def _aps(self, results: Sequence[Found]) -> list[float]:
-        scores = self._checkset.score(results, self._labels)
+        scores = self._checkset.score(results, self._detector)
         if not {"pose": scores.keypoints, "oriented": scores.oriented}.get(self._task, scores.box):
             raise BoxwrightError(
                 f"these annotations have only boxes, which is too little for the task {self._task}: "

@@ -40,7 +40,7 @@ def _kinds_of_gpu() -> list[Gpu | None]:
             raise BoxwrightError(
                 f"{tensorrt_api.version()} builds only on the GPU that will serve: {error}"
             ) from error
-        log.print(f"kernels will be compiled at the server's first start, because {error}")
+        log.print(f"the server's first start will compile and check the engines, because {error}")
         return [None]
 
 

@@ -29,7 +29,11 @@ def check_request(manifest: Manifest, asked: BuilderOptions, precision: Precisio
     if asked.shapes and isinstance(manifest.model, Detector):
         raise BoxwrightError("--shape is for --tensors; a detector has --size, --max-batch and --usual-batch")
     if precision == "fp8" and serving.target == "jetson":
-        raise BoxwrightError("fp8 needs compute capability 8.9 or later, and Jetson Orin has 8.7: use int8")
+        # JetPack 6's TensorRT 10.3 cannot build INT8 for a head that needs no NMS.
+        advice = "fp16" if isinstance(manifest.model, Detector) and not manifest.model.nms else "int8"
+        raise BoxwrightError(
+            f"fp8 needs compute capability 8.9 or later, and Jetson Orin has 8.7: use {advice}"
+        )
     if precision == "fp8" and _builds_here(manifest):
         gpu = find_gpus()[0]
         if gpu.capability < _FIRST_FP8_CAPABILITY:

@@ -45,7 +45,7 @@ def reduce_precision(prepared: Prepared, options: PrecisionOptions) -> Prepared:
     options = replace(options, precision=options.precision or _default_precision(prepared))
     assert options.precision is not None
     if options.precision == manifest.precision:
-        unused = replace(options, calibration=None) if prepared.checked else options
+        unused = replace(options, calibration=None, check_images=None) if prepared.checked else options
         _refuse_unused(unused, manifest.precision)
         return prepared
     _require_reducible(prepared, options)

@@ -1,25 +1,34 @@
 """Checks this machine against what a repository needs."""
 
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from contextlib import suppress
+from functools import partial
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from boxwright.cache import CACHE_VARIABLE, cache_root
+from boxwright.cache import CACHE_VARIABLE, GB, cache_root, limit_bytes, used_bytes
 from boxwright.cuda.engines import tensorrt_api
-from boxwright.cuda.probe import Gpu, find_gpus
+from boxwright.cuda.probe import Gpu, UnsupportedGpuError, check_card, describe_cuda, find_gpus
 from boxwright.manifest import Manifest
-from boxwright.sizing import MIB
+from boxwright.sizing import MIB, cores
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.repository.reading import current_folder, current_manifests, list_strays
+from boxwright_tools.repository.reading import (
+    current_folder,
+    current_manifests,
+    list_strays,
+    readable_manifests,
+)
 from boxwright_tools.server import gpu_memory, memory_needs
 from boxwright_tools.server.arguments import usable_gpus
 from boxwright_tools.server.guard.library import compile_guard
@@ -29,6 +38,9 @@ from boxwright_tools.server.triton_process import MISSING_LIBRARY, SHARED_MEMORY
 
 Level = Literal["ok", "note", "warning", "error"]
 _GPU_PACKAGES = {"nvidia.nvimgcodec": "nvImageCodec", "cuda.bindings.nvrtc": "cuda-bindings"}
+_REPORTED_PACKAGES = re.compile(
+    r"(av|boxwright|cuda-bindings|numpy|onnxruntime|pynvvideocodec)$|opencv|nvidia-(cuda-nvrtc|nvimgcodec|nvjpeg)"
+)
 
 
 class Finding(NamedTuple):
@@ -47,36 +59,58 @@ def examine(settings: Settings) -> Iterator[Finding]:
     except BoxwrightError as error:
         yield Finding("error" if settings.repo.exists() else "warning", "repository", str(error))
     manifests = models.values()
-    yield _attempt("Triton", _triton)
+    yield attempt("Triton", _triton)
     with suppress(BoxwrightError):
         yield _exposure(settings)
-        if not find_triton().is_mended:
-            yield _guard()
-    yield _attempt("NumPy", _numpy)
-    yield _attempt("ports", lambda: _ports(settings))
+        yield _guard()
+    yield attempt("NumPy", _numpy)
+    yield attempt("ports", lambda: _ports(settings))
 
     # What no model needs is only worth a note.
     level: Level = "error" if any(manifest.serving.device == "gpu" for manifest in manifests) else "note"
-    gpus = []
-    try:
-        gpus = find_gpus()
-        yield _attempt("driver", _driver, level)
-        yield Finding("ok", "GPU", "; ".join(map(_describe, gpus)))
-    except BoxwrightError as error:
-        yield Finding(level, "driver, GPU", f"{error}; only models built with --device cpu can run here")
-    yield _attempt("TensorRT", tensorrt_api.version, level)
+    gpus = yield from _gpu_stack(level)
     if gpus:
-        yield _attempt("CUDA packages", _gpu_packages, level)
-        yield _attempt("video", _video_decoder, "note")
-        yield _attempt("engine cache", _engine_cache, "warning")
+        yield attempt("CUDA packages", _gpu_packages, level)
+        yield attempt("video", _video_decoder, "note")
+        yield attempt("engine cache", _engine_cache, "warning")
         yield from _gpu_memory(settings.repo, models, gpus)
     yield shared_memory(manifests, len(gpus), shutil.disk_usage(SHARED_MEMORY).free)
 
 
+def describe_machine() -> Generator[Finding, None, list[Gpu]]:
+    """The head of a report for others to read, so it has no paths or names. Returns the GPUs."""
+    python = f"Python {platform.python_version()} on {platform.platform()}, with {cores()} cores"
+    yield Finding("ok", "machine", python)
+    names = {package.name.lower().replace("_", "-") for package in metadata.distributions()}
+    packages = (
+        f"{name} {metadata.version(name)}" for name in sorted(names) if _REPORTED_PACKAGES.match(name)
+    )
+    yield Finding("ok", "packages", ", ".join(packages))
+    return (yield from _gpu_stack("error"))
+
+
+def _gpu_stack(level: Level) -> Generator[Finding, None, list[Gpu]]:
+    """`level` is that of a part that is missing. Returns the GPUs."""
+    gpus = []
+    try:
+        gpus = find_gpus()
+        yield Finding("ok", "driver", _driver())
+    except BoxwrightError as error:
+        # Whoever has a card means to use it.
+        own = "warning" if level == "note" and isinstance(error, UnsupportedGpuError) else level
+        yield Finding(own, "driver, GPU", f"{error}; only models built with --device cpu can run here")
+    for gpu in gpus:
+        yield attempt(f"GPU {gpu.index}", partial(_describe, gpu), "warning")
+    yield attempt("TensorRT", tensorrt_api.version, level)
+    return gpus
+
+
 def serving_warnings(settings: Settings, *, supervised: bool = True) -> list[str]:
     """What a user should hear before a server starts, under `serve` or by its printed command."""
-    manifests = current_manifests(settings.repo).values()
-    gpus = usable_gpus(manifests)
+    manifests = readable_manifests(settings.repo).values()
+    gpus = []
+    with suppress(BoxwrightError):  # said when the model is loaded
+        gpus = usable_gpus(manifests)
     findings = [shared_memory(manifests, len(gpus), shutil.disk_usage(SHARED_MEMORY).free)]
     if not settings.is_local:
         findings += [_exposure(settings), *([] if find_triton().is_mended else [_guard()])]
@@ -108,7 +142,7 @@ def _gpu_memory(repo: Path, models: dict[str, Manifest], gpus: list[Gpu]) -> Ite
                 yield Finding(level, f"GPU {gpu.index} memory", text)
 
 
-def _attempt(subject: str, check: Callable[[], str], level: Level = "error") -> Finding:
+def attempt(subject: str, check: Callable[[], str], level: Level = "error") -> Finding:
     try:
         return Finding("ok", subject, check())
     except BoxwrightError as error:
@@ -158,19 +192,26 @@ def _exposure(settings: Settings) -> Finding:
         "Triton's version",
         f"{triton.version or 'unknown'}. Those before {FIRST_MENDED_VERSION} (container 25.07) are unsafe to "
         "expose: one HTTP request can overflow their stack (CVE-2025-23310, CVE-2025-23311), so `serve` "
-        "keeps their HTTP and metrics ports on loopback, behind its own proxy. Their gRPC port has only a "
+        "keeps their HTTP and metrics behind its own proxy. Their gRPC port has only a "
         "guard against known faults: open it only to clients that you trust (--tls-client-ca)",
     )
 
 
 def _guard() -> Finding:
-    harm = "an impossible shape or a BYTES output as a classification"
+    """The library that is preloaded into Triton."""
+    is_old = not find_triton().is_mended
+    harm, waste = (
+        "an impossible shape or a BYTES output as a classification",
+        "tiled requests that nobody waits for",
+    )
     try:
         with tempfile.TemporaryDirectory() as folder:
-            compile_guard(Path(folder))
+            compile_guard(Path(folder), checks=is_old)
     except BoxwrightError as error:
-        return Finding("warning", "gRPC guard", f"{error}. Without it, {harm} makes `serve` restart Triton")
-    return Finding("ok", "gRPC guard", f"refuses {harm}, which would end this Triton")
+        restart = f"{harm} makes `serve` restart Triton, and " if is_old else ""
+        return Finding("warning", "gRPC guard", f"{error}. Without it, {restart}an ensemble finishes {waste}")
+    refusal = f"refuses {harm}, which would end this Triton, and " if is_old else ""
+    return Finding("ok", "gRPC guard", f"{refusal}lets an ensemble stop {waste}")
 
 
 def _numpy() -> str:
@@ -189,11 +230,7 @@ def _ports(settings: Settings) -> str:
 def _driver() -> str:
     from boxwright.cuda.driver import call, cu
 
-    supported = call(cu.cuDriverGetVersion)
-    text = f"supports CUDA {supported // 1000}.{supported % 1000 // 10}"
-    if supported // 1000 < (needed := cu.CUDA_VERSION // 1000):
-        raise BoxwrightError(f"{text}, and the installed packages are for CUDA {needed}: upgrade the driver")
-    return text
+    return f"supports {describe_cuda(call(cu.cuDriverGetVersion))}"
 
 
 def _gpu_packages() -> str:
@@ -212,12 +249,12 @@ def _engine_cache() -> str:
         raise BoxwrightError(
             f"{error}: no engine can be built; set {CACHE_VARIABLE} to a writable folder"
         ) from error
-    return str(cache_root())
+    return f"{cache_root()} holds {used_bytes() / GB:.1f} GB, and keeps to {limit_bytes() / GB:g}"
 
 
 def _describe(gpu: Gpu) -> str:
-    major, minor = gpu.capability
-    return f"{gpu.name}, {gpu.memory_bytes // MIB} MiB, compute capability {major}.{minor}"
+    check_card(gpu)
+    return f"{gpu}, {gpu.memory_bytes // MIB} MiB"
 
 
 def _mib(size_bytes: int) -> int:

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import psutil
 
+from boxwright.progress import is_reporting
 from boxwright_client.errors import BoxwrightError
 
 # An idle worker polls its queues with well under this share of a core.
@@ -41,7 +42,7 @@ class WorkerWatch:
 
 
 class HangWatch:
-    """Tells a load that hangs from one that is slow, by whether its processes use the CPU."""
+    """Tells a load that hangs from a slow one, whose processes use the CPU, or report a build or a wait."""
 
     def __init__(self, timeout_s: float) -> None:
         self.verdict = f"loading did nothing for {timeout_s:g} s"
@@ -58,7 +59,7 @@ class HangWatch:
         self._wanted_cpu.append(wants_cpu)
         # A process that has just appeared is progress too.
         work_s = (used - self._cpu_s.get(process, -math.inf) for process, used in cpu_s.items())
-        if any(work > _IDLE_CORE_SHARE * self._timeout_s for work in work_s):
+        if any(work > _IDLE_CORE_SHARE * self._timeout_s for work in work_s) or self._is_reported(cpu_s):
             self._restart(cpu_s)
         if time.monotonic() - self._busy_at <= self._timeout_s:
             return False
@@ -66,6 +67,12 @@ class HangWatch:
         starved = 2 * sum(self._wanted_cpu) > len(self._wanted_cpu)
         self._restart(cpu_s)
         return not starved
+
+    def _is_reported(self, processes: Iterable[psutil.Process]) -> bool:
+        """Asking reads all their open files, so it is left until they have been quiet for a while."""
+        return time.monotonic() - self._busy_at > self._timeout_s / 10 and any(
+            is_reporting(process.pid) and _status(process) != psutil.STATUS_STOPPED for process in processes
+        )
 
     def _restart(self, cpu_s: dict[psutil.Process, float]) -> None:
         self._busy_at = time.monotonic()

@@ -1,40 +1,48 @@
 """Brings a batch of pictures onto the GPU.
 
-Plain JPEGs go to its JPEG engines or, where it has none, to nvImageCodec. OpenCV takes the rest.
+Plain JPEGs go to the best decoder that works: its JPEG engines, then nvImageCodec. OpenCV takes the rest.
 """
 
-# Each lane's, for the host's share of JPEG decoding and for the formats that only OpenCV reads.
-import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import cv2
 import numpy as np
 
 from boxwright.cuda.decoding.hardware_jpeg import HardwareJpeg, HardwareJpegError
 from boxwright.cuda.decoding.hybrid_jpeg import HybridJpeg
+from boxwright.cuda.decoding.jpeg_check import check_jpeg_decoder
 from boxwright.cuda.memory import DevicePicture, GrowingBuffers
 from boxwright.cuda.stream import Stream
 from boxwright.manifest import Limits
 from boxwright.pictures import DeviceFrame, Picture, admit, decode_or_refuse
+from boxwright.progress import say
 from boxwright.refusal import RefusalError
 from boxwright.sizing import cores
 from boxwright.usage import Usage
+from boxwright_client.errors import BoxwrightError
 
+# Each lane's, for the host's share of JPEG decoding and for the formats that only OpenCV reads.
 _THREADS = max(min(2, cores()), min(8, cores() // 2))
+_say_once = cache(say)
 
 
 class Decoder:
     def __init__(self, stream: Stream, retained_bytes: int, max_batch: int = 32) -> None:
         """It keeps up to `retained_bytes` for the next batch."""
-        self._stream = stream
+        self._stream, self._retained_bytes = stream, retained_bytes
         self._hardware = HardwareJpeg(stream, retained_bytes)
-        self.engines = self._hardware.count_engines()
-        self.has_engines = self._hardware.is_available
-        self._hybrid = None if self.has_engines else HybridJpeg(stream, _THREADS, retained_bytes)
+        self._hybrid: HybridJpeg | None = None
+        self._has_tried_hybrid = False
+        self._check_engines()
         self._threads = ThreadPoolExecutor(_THREADS)
         self._buffers = GrowingBuffers(retained_bytes)
         self._warm_up(max_batch)
+
+    @property
+    def has_engines(self) -> bool:
+        return self._hardware.is_available
 
     def decode(
         self, pictures: Sequence[Picture], usage: Usage
@@ -46,10 +54,7 @@ class Decoder:
             for index, picture in enumerate(pictures)
             if isinstance(picture.content, DeviceFrame)
         }
-        try:
-            results.update((self._hybrid or self._hardware).decode(plain))
-        except HardwareJpegError:
-            usage.count("decoder_failures", 1)
+        results.update(self._decode_jpegs(plain, usage))
         if rest := [index for index in range(len(pictures)) if index not in results]:
             decoded = self._through_host([pictures[index] for index in rest], usage)
             results.update(zip(rest, decoded, strict=True))
@@ -67,6 +72,37 @@ class Decoder:
         if self._hybrid:
             self._hybrid.close()
 
+    def _decode_jpegs(self, pictures: Mapping[int, Picture], usage: Usage) -> Mapping[int, DevicePicture]:
+        if self._hardware.is_available:
+            try:
+                return self._hardware.decode(pictures)
+            except HardwareJpegError:
+                usage.count("decoder_failures", 1)
+                self._check_engines()  # the cause may be no more than one damaged file
+        if not self._has_tried_hybrid:
+            self._open_hybrid()
+        return self._hybrid.decode(pictures) if self._hybrid else {}
+
+    def _check_engines(self) -> None:
+        try:
+            if self._hardware.is_available:
+                check_jpeg_decoder(self._hardware, self._stream)
+        except BoxwrightError as error:
+            self._hardware.close()
+            _say_once(f"nvJPEG's hardware decoder is left out, and nvImageCodec takes its place: {error}")
+        self.engines = self._hardware.count_engines()
+
+    def _open_hybrid(self) -> None:
+        self._has_tried_hybrid = True
+        try:
+            self._hybrid = HybridJpeg(self._stream, _THREADS, self._retained_bytes)
+            check_jpeg_decoder(self._hybrid, self._stream)
+        except BoxwrightError as error:
+            if self._hybrid:
+                self._hybrid.close()
+            self._hybrid = None
+            _say_once(f"nvImageCodec is left out, and the CPU takes its place: {error}")
+
     def _warm_up(self, max_batch: int) -> None:
         """The decoders stall whenever their buffers grow: noise makes the files large."""
         noise = np.random.default_rng(0).integers(0, 256, (640, 640, 3), np.uint8)
@@ -75,8 +111,6 @@ class Decoder:
         for batch in (max_batch, 1):
             self.decode([picture] * batch, usage)
             self._stream.synchronize()
-        if usage.counts.get("decoder_fallbacks"):
-            print("boxwright: nvJPEG does not work here, so JPEGs are decoded on the CPU", file=sys.stderr)
 
     def _through_host(self, pictures: Sequence[Picture], usage: Usage) -> list[DevicePicture | RefusalError]:
         files = sum(not isinstance(picture.content, np.ndarray) for picture in pictures)

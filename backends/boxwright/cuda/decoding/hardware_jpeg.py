@@ -6,7 +6,6 @@ for each picture. Here a batch is one call, into memory that is used again.
 
 import ctypes
 import math
-import os
 import struct
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
@@ -18,10 +17,10 @@ from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 from boxwright.cuda.decoding import SWITCH_VARIABLE
 from boxwright.cuda.driver import CudaError
 from boxwright.cuda.memory import DevicePicture, GrowingBuffers
+from boxwright.cuda.probe import is_switched_on
 from boxwright.cuda.stream import Stream
 from boxwright.jpeg import JpegLayout
 from boxwright.pictures import SIDEWAYS, Picture, Pixels
-from boxwright_client.errors import BoxwrightError
 
 # From nvjpeg.h. Every function returns 0 for success.
 _BACKEND_HARDWARE = 3
@@ -46,7 +45,7 @@ class HardwareJpeg:
         self._library, self._state, self._header = c_void_p(), c_void_p(), c_void_p()
         self._settings: list[c_void_p] = []
         self._precedents: set[bytes] = set()
-        self.is_available = _is_switched_on() and self._start()
+        self.is_available = is_switched_on(SWITCH_VARIABLE) and self._start()
 
     def decode(self, pictures: Mapping[int, Picture]) -> dict[int, DevicePicture]:
         """Queue those that the hardware takes. If one of them fails, all do, with `HardwareJpegError`.
@@ -167,13 +166,6 @@ class HardwareJpeg:
         _check(self._quick.nvjpegDecodeParamsSetExifOrientation(settings, layout.orientation))
         _check(self._quick.nvjpegDecodeParamsSetROI(settings, *region))
         return settings.value or 0
-
-
-def _is_switched_on() -> bool:
-    setting = os.environ.get(SWITCH_VARIABLE) or "on"
-    if setting not in ("on", "off"):
-        raise BoxwrightError(f"{SWITCH_VARIABLE} must be on or off, not {setting!r}")
-    return setting == "on"
 
 
 def _address(file: bytes | memoryview | Pixels) -> int:

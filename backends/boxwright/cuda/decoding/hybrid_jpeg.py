@@ -1,4 +1,4 @@
-"""JPEGs on a GPU that has no JPEG engine: nvImageCodec shares each one's decoding between host and GPU."""
+"""JPEGs where no JPEG engine works: nvImageCodec shares each one's decoding between host and GPU."""
 
 import ctypes
 import importlib.util
@@ -22,10 +22,13 @@ _CODECS_VARIABLE = "NVIMGCODEC_EXTENSIONS_PATH"
 
 class HybridJpeg:
     def __init__(self, stream: Stream, threads: int, retained_bytes: int) -> None:
-        nvimgcodec = _import_jpeg_codec()
-        backend = nvimgcodec.Backend(nvimgcodec.BackendKind.HYBRID_CPU_GPU)
+        try:
+            nvimgcodec = _import_jpeg_codec()
+            backend = nvimgcodec.Backend(nvimgcodec.BackendKind.HYBRID_CPU_GPU)
+            self._decoder = nvimgcodec.Decoder(stream.gpu.index, threads, [backend])
+        except (ImportError, OSError, RuntimeError) as error:
+            raise BoxwrightError(f"it does not start ({' '.join(str(error).split())})") from error
         self._stream = stream
-        self._decoder = nvimgcodec.Decoder(stream.gpu.index, threads, [backend])
         self._images: list[Any] = []
         # nvImageCodec allocates from the default pool, which otherwise empties at each synchronisation.
         self._pool = None

@@ -6,6 +6,6 @@ from boxwright.cuda.engines.plans import builds_slowly as builds_slowly
 from boxwright.cuda.engines.plans import check_options as check_options
 from boxwright.cuda.engines.plans import ensure_engine as ensure_engine
 from boxwright.cuda.engines.plans import load_engine as load_engine
-from boxwright.cuda.engines.plans import plan_for as plan_for
 from boxwright.cuda.engines.plans import refusal as refusal
 from boxwright.cuda.engines.plans import unsupported as unsupported
+from boxwright.cuda.engines.provision import plan_for as plan_for

@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
+from boxwright import progress
 from boxwright.cache import write_atomically
 from boxwright.cuda.engines import plans, tensorrt_api
 from boxwright.cuda.engines.plan_cache import CachedEngine
@@ -95,7 +95,10 @@ class Engine:
         if self._kernel_file and not self._load_kernels():
             # Instances start together: one compiles, and the rest wait for its result.
             with suppress(OSError):  # a read-only cache still serves
-                lock.enter_context(FileLock(self._kernel_file.with_name("compile.lock")))
+                lock_file = self._kernel_file.with_name("compile.lock")
+                lock.enter_context(
+                    progress.turn_at(lock_file, "another process to compile an engine's kernels")
+                )
             self._load_kernels()
         self._config.set_runtime_cache(self._kernels)
 

@@ -5,17 +5,19 @@ way in TensorRT 11 and RTX, and it works in 10.
 """
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from boxwright.cache import cache_root, digest, write_atomically
+from boxwright import progress
+from boxwright.cache import cache_entry, digest, write_atomically
 from boxwright.cuda.engines import plan_cache, tensorrt_api
-from boxwright.cuda.engines.plan_cache import CachedEngine, Origin
+from boxwright.cuda.engines.plan_cache import CachedEngine, Check, Origin
 from boxwright.cuda.engines.shapes import fixed_ranges, shape_ranges
-from boxwright.cuda.probe import Gpu, find_gpus
-from boxwright.manifest import BuilderOptions, Detector, Graph, Manifest, Plan
+from boxwright.cuda.probe import TURING, Gpu, describe_old_card, find_gpus
+from boxwright.manifest import BuilderOptions, Detector, Graph, Manifest
 from boxwright.sizing import MIB, batch_sizes
 from boxwright_client.errors import BoxwrightError
 
@@ -24,7 +26,6 @@ _DEFAULT_OPTIONS = BuilderOptions()
 _NOT_IN_RTX = ("NonMaxSuppression", "NonZero", "RoiAlign")
 _PLUGIN_REMEDY = "export the model without it, or name a library that implements it with --plugin"
 _SMALL_GRAPH_BYTES = 32 * MIB
-_TURING = (7, 5)
 
 
 def batch_limit(manifest: Manifest, step: Graph) -> int:
@@ -35,17 +36,7 @@ def batch_limit(manifest: Manifest, step: Graph) -> int:
     return 1 if isinstance(manifest.model, Detector) else 0
 
 
-def plan_for(manifest: Manifest, folder: Path, step: Graph | Plan, gpu: Gpu | None) -> CachedEngine:
-    """A step's engine, as it is served."""
-    file = folder / step.file
-    if isinstance(step, Plan):
-        return CachedEngine(file, None)
-    return ensure_engine(
-        file, batch_limit(manifest, step), manifest.builder, gpu, _fixed_batches(manifest, file, step)
-    )
-
-
-def _fixed_batches(manifest: Manifest, graph_file: Path, step: Graph) -> list[int]:
+def exact_batches(manifest: Manifest, graph_file: Path, step: Graph) -> list[int]:
     """Kernels for one exact shape are up to twice as fast on a small batch, but each copies the weights.
 
     Full TensorRT would also time its tactics anew for each, which takes minutes.
@@ -65,6 +56,7 @@ def ensure_engine(
     options: BuilderOptions,
     gpu: Gpu | None,
     fixed_batches: Sequence[int] = (),
+    check: Check | None = None,
 ) -> CachedEngine:
     """The cached engine, built first if need be. `gpu` must be the calling thread's current CUDA device.
 
@@ -72,17 +64,34 @@ def ensure_engine(
     """
     key = _key(graph_file, max_batch, options, fixed_batches)
     portable = Origin(tensorrt_api.version(), "any GPU from Ampere on")
-    origin = Origin(tensorrt_api.version(), _describe(gpu)) if gpu else portable
+    origin = Origin(tensorrt_api.version(), str(gpu)) if gpu else portable
+
+    is_rtx, turn = tensorrt_api.is_rtx(), ExitStack()
 
     def build() -> bytes:
-        ready = plan_cache.find(key, portable) if gpu and gpu.capability > _TURING else None
-        return (
-            ready.plan.read_bytes()
-            if ready
-            else build_plan(graph_file, max_batch, options, gpu, fixed_batches)
-        )
+        if is_rtx and gpu and gpu.capability > TURING and (ready := plan_cache.find(key, portable)):
+            return ready.plan.read_bytes()
+        if gpu:
+            turn.enter_context(plan_cache.turn_on(gpu))
+        with progress.reporting(f"building the engine of {graph_file}"):
+            plan = build_plan(graph_file, max_batch, options, gpu, fixed_batches)
+        if is_rtx:  # with full TensorRT, the check would spoil the next build's timings and lack its memory
+            turn.close()
+        return plan
 
-    return plan_cache.find_or_build(key, origin, build)
+    def check_or_forget_timings(built: CachedEngine) -> None:
+        assert check is not None
+        try:
+            check(built)
+        except BoxwrightError:
+            with _timing_file(gpu) as file:
+                file.unlink(missing_ok=True)  # or the next build would choose the same tactics
+            raise
+
+    with turn:
+        return plan_cache.find_or_build(
+            key, origin, build, check_or_forget_timings if check else None, graph_file
+        )
 
 
 def _key(graph_file: Path, max_batch: int, options: BuilderOptions, fixed_batches: Sequence[int] = ()) -> str:
@@ -91,7 +100,7 @@ def _key(graph_file: Path, max_batch: int, options: BuilderOptions, fixed_batche
 
 def builds_slowly(manifest: Manifest, folder: Path, gpu_index: int) -> bool:
     """Whether `plan_for` would take minutes: full TensorRT does, for a graph that is not in the cache."""
-    origin = Origin(tensorrt_api.version(), _describe(find_gpus()[gpu_index]))
+    origin = Origin(tensorrt_api.version(), str(find_gpus()[gpu_index]))
     return not tensorrt_api.is_rtx() and not all(
         plan_cache.find(_key(folder / step.file, batch_limit(manifest, step), manifest.builder), origin)
         for step in manifest.steps
@@ -118,16 +127,12 @@ def build_plan(
     _add_profiles(builder, network, config, max_batch, options, fixed_batches)
     if weakly_typed:
         _hold_types(network, config)
-    timing_file = cache_root() / "timing" / digest(tensorrt_api.version(), gpu and gpu.name)
-    timings = _attach_timings(config, timing_file) if options.timing_cache else None
-    with tensorrt_api.logged_lines() as errors:
+    with _saved_timings(config, gpu), tensorrt_api.logged_lines() as errors:
         plan = builder.build_serialized_network(network, config)
     del parser  # it owns the weights, so it had to live until here
     if plan is None:
         reasons = "; ".join(errors[:3]) or "it gave no reason"
         raise BoxwrightError(f"{tensorrt_api.version()} could not build an engine: {reasons}")
-    if timings:
-        write_atomically(timing_file, bytes(timings.serialize()))
     return bytes(plan)
 
 
@@ -148,8 +153,6 @@ def unsupported(graph: bytes | Path, plugin_libraries: Iterable[str] = ()) -> li
 def check_options(options: BuilderOptions) -> None:
     """Refuse an option that the installed TensorRT lacks, or would ignore."""
     tensorrt_api.load_plugins(options.plugin_libraries)
-    if options.timing_cache and tensorrt_api.is_rtx():
-        raise BoxwrightError(f"{tensorrt_api.version()} has no timing cache: leave out --timing-cache")
     if options.dla_core is not None:
         cores = 0 if tensorrt_api.is_rtx() else getattr(_new_builder(), "num_DLA_cores", 0)
         if not 0 <= options.dla_core < cores:
@@ -194,8 +197,16 @@ def _new_builder() -> Any:
 
 
 def _no_start() -> BoxwrightError:
+    """The driver is new enough for our CUDA packages, or `find_gpus` says so."""
+    try:
+        oldest = min(find_gpus(), key=lambda gpu: gpu.capability)
+    except BoxwrightError as error:
+        return BoxwrightError(f"{tensorrt_api.version()} does not start, since {error}")
+    if oldest.capability < TURING:
+        return BoxwrightError(f"{tensorrt_api.version()} does not start, since {describe_old_card(oldest)}")
     return BoxwrightError(
-        f"{tensorrt_api.version()} does not start on this machine, with {_installed_gpus()}"
+        f"{tensorrt_api.version()} does not start on this machine, with {_installed_gpus()}: see that it is "
+        "built for the driver's CUDA (`boxwright doctor` shows that; CUDA 13 needs driver 580 or later)"
     )
 
 
@@ -250,7 +261,7 @@ def _configure(builder: Any, options: BuilderOptions, gpu: Gpu | None) -> Any:
         config.default_device_type = trt.DeviceType.DLA
         config.DLA_core = options.dla_core
         config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
-    if tensorrt_api.is_rtx() and gpu and gpu.capability == _TURING:  # its usual engines start at Ampere
+    if tensorrt_api.is_rtx() and gpu and gpu.capability == TURING:  # its usual engines start at Ampere
         config.num_compute_capabilities = 1
         config.set_compute_capability(trt.ComputeCapability.SM75, 0)
     return config
@@ -289,13 +300,26 @@ def _add_profiles(
         config.add_optimization_profile(profile)
 
 
-def _attach_timings(config: Any, timing_file: Path) -> Any:
-    saved = timing_file.read_bytes() if timing_file.is_file() else b""
-    timings = config.create_timing_cache(saved)
-    if not (timings and config.set_timing_cache(timings, False)):  # damaged: start afresh
-        timings = config.create_timing_cache(b"")
-        config.set_timing_cache(timings, False)
-    return timings
+@contextmanager
+def _saved_timings(config: Any, gpu: Gpu | None) -> Iterator[None]:
+    """Full TensorRT's builds share their timings of tactics, which take most of a build. RTX times none."""
+    if tensorrt_api.is_rtx():
+        yield
+        return
+    with _timing_file(gpu) as file:
+        timings = config.create_timing_cache(file.read_bytes() if file.is_file() else b"")
+        if not (timings and config.set_timing_cache(timings, False)):  # damaged: start afresh
+            timings = config.create_timing_cache(b"")
+            config.set_timing_cache(timings, False)
+        yield
+        with suppress(OSError):  # that only costs the next build time
+            write_atomically(file, bytes(timings.serialize()))
+
+
+@contextmanager
+def _timing_file(gpu: Gpu | None) -> Iterator[Path]:
+    with cache_entry("timing", digest(tensorrt_api.version(), str(gpu))) as folder:
+        yield folder / "timings.cache"
 
 
 def _provenance(plan_file: Path, plan: bytes) -> str:
@@ -307,12 +331,8 @@ def _provenance(plan_file: Path, plan: bytes) -> str:
     return "it does not start as a TensorRT engine does"
 
 
-def _describe(gpu: Gpu) -> str:
-    return f"{gpu.name} (compute capability {gpu.capability[0]}.{gpu.capability[1]})"
-
-
 def _installed_gpus() -> str:
     try:
-        return ", ".join(dict.fromkeys(_describe(gpu) for gpu in find_gpus()))
+        return ", ".join(dict.fromkeys(map(str, find_gpus())))
     except BoxwrightError as error:
         return f"no usable GPU ({error})"

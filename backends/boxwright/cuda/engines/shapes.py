@@ -1,9 +1,16 @@
 """The input shapes that an engine is built to accept."""
 
 from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from boxwright.manifest import BuilderOptions, ShapeRange
 from boxwright_client.errors import BoxwrightError
+
+if TYPE_CHECKING:
+    import onnx
 
 
 def shape_ranges(
@@ -37,6 +44,28 @@ def shape_range(name: str, shape: tuple[int, ...], max_batch: int, options: Buil
         )
     usual = min(options.usual_batch or max_batch, max_batch)
     return ShapeRange((1, *shape[1:]), (usual, *shape[1:]), (max_batch, *shape[1:]))
+
+
+def made_up_inputs(
+    graph: "onnx.ModelProto", max_batch: int, options: BuilderOptions, batch: int = 1
+) -> dict[str, NDArray[Any]]:
+    """Noise of the usual shapes, with a first axis as near to `batch` as the engine takes."""
+    from onnx.helper import tensor_dtype_to_np_dtype  # here, because a warm start has no use for it
+
+    random, inputs = np.random.default_rng(batch), {}
+    weights = {weight.name for weight in graph.graph.initializer}
+    for value in (value for value in graph.graph.input if value.name not in weights):
+        declared = tuple(
+            side.dim_value if side.dim_value > 0 else -1 for side in value.type.tensor_type.shape.dim
+        )
+        shapes = shape_range(value.name, declared, max_batch, options)
+        first = np.clip(batch, shapes.smallest[:1], shapes.largest[:1]).tolist()
+        dtype = tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+        # Other integers are likely to be indices or sizes, for which 1 is the safest guess.
+        scale, least = (255, 0) if dtype == np.uint8 else (1, 0) if dtype.kind == "f" else (0, 1)
+        noise = random.random((*first, *shapes.usual[1:]))
+        inputs[value.name] = np.asarray(noise * scale + least).astype(dtype)
+    return inputs
 
 
 def _check_range(name: str, shape: tuple[int, ...], given: ShapeRange) -> None:
