@@ -2,7 +2,7 @@
 # Triton comes from NVIDIA's wheel, which needs NumPy 1 and so Python 3.12 at most.
 FROM python:3.12-slim-bookworm
 
-# `serve` compiles a small guard for this Triton's gRPC port.
+# `serve` compiles a small library for Triton.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists/*
 
 RUN --mount=target=/source \

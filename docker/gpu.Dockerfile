@@ -5,6 +5,11 @@ FROM nvcr.io/nvidia/tritonserver:26.07-py3
 # pip cannot replace the packages that the distribution installed. The base has virtualenv, but no venv.
 RUN python3 -m virtualenv /opt/boxwright
 ENV PATH=/opt/boxwright/bin:$PATH
+# The base's value puts DALI's own NumPy and nvImageCodec before ours.
+ENV PYTHONPATH=""
+
+# `serve` compiles a small library for Triton.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists/*
 
 # The base has TensorRT's libraries but not its Python API, which must be of the same version.
 RUN python3 -m pip install --no-cache-dir --no-deps \
@@ -23,7 +28,8 @@ ENV ORT_DISABLE_TELEMETRY=1
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility,video
 ENV BOXWRIGHT_CACHE_DIR=/cache
 EXPOSE 8000 8001 8002
-# A first start builds the engines.
-HEALTHCHECK --interval=30s --timeout=20s --start-period=20m CMD ["boxwright", "probe", "--repo", "/models"]
-ENTRYPOINT ["boxwright"]
+# A first start builds the engines. `serve` gives up by itself on one that hangs.
+HEALTHCHECK --interval=30s --timeout=20s --start-period=24h CMD ["boxwright", "probe", "--repo", "/models"]
+# NVIDIA's script sets up forward compatibility with an older driver, and then becomes the command.
+ENTRYPOINT ["/opt/nvidia/nvidia_entrypoint.sh", "boxwright"]
 CMD ["serve", "--repo", "/models", "--host", "0.0.0.0"]

@@ -3,10 +3,13 @@
 FROM nvcr.io/nvidia/l4t-jetpack:r36.4.0 AS jetpack
 FROM nvcr.io/nvidia/tritonserver:24.08-py3-igpu
 
+# Triton's images put DALI's own packages on this path, before ours.
+ENV PYTHONPATH=""
+
 # The base has TensorRT's libraries but not its Python API, and pip has none for JetPack 6.
 COPY --from=jetpack /usr/lib/python3.10/dist-packages/tensorrt /usr/lib/python3.10/dist-packages/tensorrt
 
-# `serve` compiles a small guard for this Triton's gRPC port.
+# `serve` compiles a small library for Triton.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists/*
 
 # The lock gives the tested versions, except of CUDA's packages: there it has CUDA 13.
@@ -29,6 +32,6 @@ ENV ORT_DISABLE_TELEMETRY=1
 ENV BOXWRIGHT_CACHE_DIR=/cache
 EXPOSE 8000 8001 8002
 # A first start builds the engines, slowly on a small board.
-HEALTHCHECK --interval=60s --timeout=30s --start-period=60m CMD ["boxwright", "probe", "--repo", "/models"]
+HEALTHCHECK --interval=60s --timeout=30s --start-period=24h CMD ["boxwright", "probe", "--repo", "/models"]
 ENTRYPOINT ["boxwright"]
 CMD ["serve", "--repo", "/models", "--host", "0.0.0.0"]

@@ -31,11 +31,12 @@ spec:
         resources:
           requests: { cpu: "4", memory: 8Gi }
           limits: { cpu: "16", memory: 24Gi, nvidia.com/gpu: "1" }
+        # A day, since a first start builds the engines. `serve` gives up by itself on one that hangs.
         startupProbe:
-          exec: { command: [boxwright, probe, --repo, /mnt/models] }
+          exec: { command: [boxwright, probe] }
           timeoutSeconds: 20
           periodSeconds: 5
-          failureThreshold: 240
+          failureThreshold: 17280
         readinessProbe:
           exec: { command: [boxwright, probe] }
           timeoutSeconds: 20

@@ -4,6 +4,7 @@ import re
 from tests.support.programs import CHECKOUT
 
 IMAGES = ("cpu", "gpu", "jetson")
+NVIDIA_ENTRYPOINT = "/opt/nvidia/nvidia_entrypoint.sh"
 
 
 class Dockerfile:
@@ -19,7 +20,9 @@ class Dockerfile:
 
     @property
     def start_command(self):
-        return json.loads(self.last("ENTRYPOINT")) + json.loads(self.last("CMD"))
+        """What runs once NVIDIA's script, if there is one, has handed over."""
+        words = json.loads(self.last("ENTRYPOINT")) + json.loads(self.last("CMD"))
+        return words[1:] if words[0] == NVIDIA_ENTRYPOINT else words
 
     @property
     def health_command(self):

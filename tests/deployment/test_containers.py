@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from boxwright_tools.repository import default_serving
 from boxwright_tools.server.memory_needs import shared_memory_need
 from boxwright_tools.server.settings import Settings
-from tests.deployment.dockerfiles import IMAGES, Dockerfile
+from tests.deployment.dockerfiles import IMAGES, NVIDIA_ENTRYPOINT, Dockerfile
 from tests.support.commands import parse_command
 from tests.support.graphs import blob_detector
 from tests.support.programs import CHECKOUT, require, run
@@ -57,9 +57,20 @@ def test_gpu_image_has_a_mended_triton_and_a_tensorrt_that_our_calls_are_checked
     assert f":= {bindings}\n" in (CHECKOUT / "Makefile").read_text()
 
 
-@pytest.mark.parametrize("image", ["cpu", "jetson"])
-def test_an_image_with_an_old_triton_can_compile_the_grpc_guard(image):
-    assert {"gcc", "libc6-dev"} <= set(Dockerfile(image).all("RUN")[0].split())
+@pytest.mark.parametrize("image", IMAGES)
+def test_image_can_compile_the_guard(image):
+    (step,) = (step for step in Dockerfile(image).all("RUN") if step.startswith("apt-get"))
+    assert {"gcc", "libc6-dev"} <= set(step.split())
+
+
+def test_gpu_image_keeps_nvidias_entrypoint():
+    assert json.loads(Dockerfile("gpu").last("ENTRYPOINT")) == [NVIDIA_ENTRYPOINT, "boxwright"]
+
+
+@pytest.mark.parametrize("image", ["gpu", "jetson"])
+def test_the_bases_python_path_is_dropped_before_anything_is_installed(image):
+    text = (CHECKOUT / "docker" / f"{image}.Dockerfile").read_text()
+    assert text.index('ENV PYTHONPATH=""') < text.index("pip install")
 
 
 def test_gpu_image_installs_into_a_virtual_environment():

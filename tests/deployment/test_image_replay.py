@@ -69,8 +69,8 @@ def test_image_installs_serves_and_stops(image, root):
     save_photo(root / "street.jpg")
     run("boxwright", "build", "yolo.onnx", "--repo=models", "--device=cpu", **options)
     ports = free_ports(3)
-    start = [moved(word, root) for word in dockerfile.start_command]
-    start += ["--host=127.0.0.1", *port_flags(*ports)]
+    start = [moved(word, root).replace("0.0.0.0", "127.0.0.1") for word in dockerfile.start_command]
+    start += port_flags(*ports)
     with in_background(start, lambda: is_listening(ports[2]), **options) as server:
         health = [moved(word, root) for word in dockerfile.health_command]
         assert run(*health, f"--url=localhost:{ports[0]}", **options) == "yolo answers\n"

@@ -120,7 +120,9 @@ def _check_commands(container):
     serve = parse_command(container["args"])
     assert serve["host"] == "0.0.0.0"
     assert container["ports"][0]["containerPort"] == serve["http_port"]
+    start = container["startupProbe"]
+    assert start["periodSeconds"] * start["failureThreshold"] >= 24 * 3600  # a slow build must end up served
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         program, *arguments = container[probe]["exec"]["command"]
         assert program == "boxwright"
-        parse_command(arguments)
+        assert parse_command(arguments)["repo"] is None  # one model that cannot load must end no pod

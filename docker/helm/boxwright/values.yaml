@@ -20,7 +20,8 @@ resources:
     cpu: "4"
     memory: 8Gi
 sharedMemory: 20Gi # the limit of /dev/shm; what is used counts as the pod's memory
-startupSeconds: 1200 # a first start builds the engines
+# A first start builds the engines, however long that takes. `serve` gives up by itself on one that hangs.
+startupSeconds: 86400
 extraArgs: [] # for `boxwright serve`
 
 runtimeClassName: ""

@@ -47,9 +47,9 @@ spec:
           {{- $gpus = dict "limits" (dict "nvidia.com/gpu" .Values.gpus) }}
           {{- end }}
           resources: {{ merge $gpus .Values.resources | toJson }}
-          # Triton's own health routes stay green when a worker has died.
+          # These ask only the models that have loaded, so one that cannot keeps no other down.
           startupProbe:
-            exec: { command: [boxwright, probe, --repo, /models] }
+            exec: { command: [boxwright, probe] }
             timeoutSeconds: 20
             periodSeconds: 5
             failureThreshold: {{ div .Values.startupSeconds 5 | max 1 }}
