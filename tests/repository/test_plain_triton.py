@@ -22,6 +22,7 @@ from boxwright_tools.server import running_server
 from boxwright_tools.server.installation import find_triton
 from boxwright_tools.server.supervisor import free_ports
 from tests.packaging.environments import pip_install
+from tests.server.exposure import assert_command_line_opens_nothing, shared_memory_modes
 from tests.server.serve_process import BOXWRIGHT, http_status
 from tests.support.graphs import blob_detector, blob_picture
 from tests.support.processes import is_gone, runners_of
@@ -43,7 +44,7 @@ def plain_triton(command, ports, env=None):
             wait_until(
                 lambda: triton.poll() is not None or http_status(http_url, "/v2/health/ready") == 200, 120
             )
-            yield SimpleNamespace(grpc_url=grpc_url, triton=triton)
+            yield SimpleNamespace(http_url=http_url, grpc_url=grpc_url, triton=triton)
         finally:
             triton.terminate()
 
@@ -108,6 +109,8 @@ def test_the_printed_command_works_by_itself_after_versions_and_a_killed_build(t
     )
     with plain_triton(shlex.split(printed), ports, env={"PATH": os.defpath}) as server:
         found = infer(server, "blobs", [PICTURE])
+        assert shared_memory_modes(server.triton.pid) == {0o600}
+        assert_command_line_opens_nothing(server.triton.pid, server.http_url, server.grpc_url)
     assert found["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
     assert "det_masks" not in found
 
@@ -142,6 +145,7 @@ def test_after_install_backend_triton_needs_only_the_repository(tmp_path, contai
     ports = free_ports(3)
     with plain_triton(bare_command(tmp_path / "repo", ports), ports, env=container) as server:
         assert infer(server, "blobs", [PICTURE])["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
+        assert shared_memory_modes(server.triton.pid) == {0o600}
 
 
 def test_a_plain_triton_replaces_a_runner_and_is_not_outlived_by_it(tmp_path, container):

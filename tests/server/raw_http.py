@@ -45,6 +45,28 @@ def send(url, path, body=b"", headers=(), chunk=None, method="POST"):
         return read_reply(connection)
 
 
+def grpc_call(url, method, message, header):
+    """All that the server sends back. gRPC's own clients check a header's name before they send it."""
+
+    def frame(kind, flags, stream, payload):
+        return len(payload).to_bytes(3, "big") + bytes([kind, flags]) + stream.to_bytes(4, "big") + payload
+
+    fields = {":method": "POST", ":scheme": "http", ":path": f"/inference.GRPCInferenceService/{method}"}
+    fields |= {":authority": "test", "content-type": "application/grpc", "te": "trailers", **header}
+    block = "".join(f"\0{len(name):c}{name}{len(value):c}{value}" for name, value in fields.items())
+    frames = [
+        frame(4, 0, 0, b""),
+        frame(1, 4, 1, block.encode()),
+        frame(0, 1, 1, bytes([0, 0, 0, 0, len(message)]) + message),
+    ]
+    with connect(url) as connection:
+        connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + b"".join(frames))
+        received = b""
+        while b"grpc-status" not in received and (part := connection.recv(4096)):
+            received += part
+        return received
+
+
 def picture_request(file, **fields):
     tensor = {"name": "image_base64", "datatype": "BYTES", "shape": [1, 1]}
     return json.dumps({"inputs": [tensor | {"data": [base64.b64encode(file).decode()]}], **fields}).encode()

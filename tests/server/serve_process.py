@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from http.client import HTTPConnection
 
 import psutil
+from tritonclient.grpc import InferenceServerClient
 
 from boxwright_tools.server import exit_with_parent
 from boxwright_tools.server.supervisor import free_ports
@@ -64,6 +65,11 @@ class Serve:
         return next(
             child for child in self.triton().children() if f"{group}_" in " ".join(child.cmdline()[-2:])
         )
+
+    def readiness(self):
+        """Of the whole server, over HTTP and over gRPC."""
+        with InferenceServerClient(self.grpc_url) as client:
+            return http_status(self.http_url, "/v2/health/ready") == 200, client.is_server_ready()
 
     def is_ready(self, model):
         return http_status(self.http_url, f"/v2/models/{model}/ready") == 200

@@ -46,8 +46,9 @@ def triton_on_path(tmp_path, monkeypatch):
 
 
 def test_probe_runs_every_public_model(run, shared_server, shared_repo):
-    for options in ([], ["--repo", shared_repo], ["--url", shared_server.grpc_url]):
-        result = run("probe", "--url", shared_server.http_url, *options)
+    http = ["--url", shared_server.http_url]
+    for options in (http, [*http, "--repo", shared_repo], ["--url", shared_server.grpc_url]):
+        result = run("probe", *options)
         assert result.status == 0
         names = ["blobs_ensemble", "blobs_fused", "known_ensemble", "known_fused", "short_queue"]
         assert result.out.splitlines() == [f"{name} answers" for name in names]
@@ -85,8 +86,8 @@ def test_a_gpu_model_with_no_gpu_is_an_error(run, repo, monkeypatch, command):
 
     for module in (diagnostics, arguments):
         monkeypatch.setattr(module, "find_gpus", no_gpu)
-    publish(repo, "fast", blob_detector(serving=Serving(device="gpu")))
-    result = run(command, "--repo", repo, *port_flags(*free_ports(3)))
+    publish(repo.with_name("gpu"), "fast", blob_detector(serving=Serving(device="gpu")))
+    result = run(command, "--repo", repo.with_name("gpu"), *port_flags(*free_ports(3)))
     assert (result.status, "--device cpu" in result.out + result.err) == (1, True)
 
 
@@ -140,7 +141,8 @@ def test_half_of_the_tls_options_is_wrong_usage(run, repo):
 
 def test_the_triton_on_path_keeps_its_backends_and_is_left_untouched(triton_on_path, tmp_path):
     assemble_backends(find_triton(), tmp_path / "ours")
-    assert {path.name for path in (tmp_path / "ours").iterdir()} == {"boxwright", "python", "tensorrt"}
+    folders = {path.name for path in (tmp_path / "ours").iterdir() if path.is_dir()}
+    assert folders == {"boxwright", "python", "tensorrt"}
     assert not (triton_on_path / "backends/boxwright").exists()
 
 

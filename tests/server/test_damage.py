@@ -11,6 +11,7 @@ from boxwright_client import Client
 from boxwright_tools.repository import list_models, publish
 from boxwright_tools.repository.reading import list_servable, list_strays
 from tests.clients.scenes import numbered_file
+from tests.server.exposure import assert_command_line_opens_nothing
 from tests.server.serve_process import serve
 from tests.server.traffic import Case, connection
 from tests.support.graphs import blob_detector
@@ -100,6 +101,11 @@ def test_without_the_guard_a_grpc_request_that_ends_an_old_tritons_worker_costs_
         assert send(Case(request.SerializeToString(), None)).exception()
         assert client.detect("sound", numbered_file(1)).labels == ["red"]
     assert answers(server, "sound")
+
+
+def test_without_the_guard_tritons_command_line_still_opens_nothing(server):
+    assert answers(server, "sound")
+    assert_command_line_opens_nothing(server.triton().pid, server.http_url, server.grpc_url)
 
 
 def test_a_deleted_model_is_unloaded_and_may_be_built_again(repo, server):

@@ -73,6 +73,16 @@ def test_service_comes_back_after_a_worker_is_lost(server, model, stage, number)
     assert not files()
 
 
+def test_a_stopped_triton_and_a_stopped_proxy_are_replaced(server):
+    stopped = [server.triton(), *server.proxies()]
+    server.lines.clear()
+    for process in stopped:
+        process.suspend()
+    wait_until(lambda: server.said("ready: "), 2 * RECOVERY_LIMIT_S)
+    wait_until(lambda: all(map(is_gone, stopped)) and server.is_ready("ensemble"), RECOVERY_LIMIT_S)
+    assert server.said("Triton has been stopped") and server.said("the HTTP proxy has been stopped")
+
+
 @pytest.mark.slow
 def test_triton_is_started_again_when_it_dies(server):
     workers, files = server.triton().children(recursive=True), shared_memory_files(server.triton())

@@ -123,6 +123,28 @@ def test_no_other_spelling_of_a_route_escapes_the_checks(server, action):
     assert send(server.http_url, f"/v2/models/fused/{action}", body).status in (400, 404, 405, 501)
 
 
+@pytest.mark.parametrize(
+    ("method", "path", "kind", "body"),
+    [
+        ("POST", "/detect/fused", "multipart/form-data; boundary=a", b"--a\r\n" + bytes(MIB)),
+        ("POST", "/v2/models/fused", FORM["Content-Type"], FILES[1] + bytes(MIB)),
+        ("POST", INFER, "multipart/form-data; boundary=a", b"--a\r\n" + FILES[1]),
+        ("POST", INFER, FORM["Content-Type"], FILES[0]),
+        ("PUT", INFER, "application/octet-stream", FILES[1]),
+        ("GET", "/", "text/plain", b""),
+    ],
+    ids=range(6),
+)
+def test_an_upload_is_pointed_to_the_gateway(server, method, path, kind, body):
+    reply = send(server.http_url, path, body, {"Content-Type": kind}, method=method)
+    assert (reply.status // 100, "`boxwright web`" in json.loads(reply.body)["error"]) == (4, True)
+
+
+def test_a_mistake_in_tritons_own_protocol_is_not_pointed_to_the_gateway(server):
+    reply = send(server.http_url, INFER, GOOD[:-1])
+    assert (reply.status, b"boxwright web" in reply.body) == (400, False)
+
+
 def test_the_metrics_port_is_guarded_too(server):
     assert send(server.metrics_url, "/metrics", b"a" * 9 * MIB, FORM).status == 413
     assert b"nv_inference_count" in send(server.metrics_url, "/metrics", method="GET").body

@@ -1,7 +1,9 @@
 """What a client can and cannot reach on our own test servers."""
 
 import shutil
+import stat
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,8 +15,15 @@ from boxwright_tools.repository import publish
 from boxwright_tools.server.arguments import plain_arguments
 from boxwright_tools.server.diagnostics import serving_warnings
 from boxwright_tools.server.settings import Settings, Tls
+from tests.server.exposure import (
+    assert_command_line_opens_nothing,
+    headers_in,
+    loads_over_grpc,
+    shared_memory_modes,
+)
 from tests.server.serve_process import http_status
 from tests.support.graphs import blob_detector, blob_picture
+from tests.support.programs import require
 from tests.support.server import picture_input, serving, with_serving
 from tests.support.waiting import wait_until
 
@@ -33,10 +42,29 @@ def self_signed(folder, name):
     return certificate, key
 
 
-def test_every_port_is_on_loopback(shared_server):
+def test_tritons_only_port_is_grpcs_on_loopback(shared_server):
     connections = psutil.Process(shared_server.pid).net_connections()
     addresses = [each.laddr.ip.removeprefix("::ffff:") for each in connections if each.status == "LISTEN"]
-    assert addresses == ["127.0.0.1"] * 3
+    assert addresses == ["127.0.0.1"]
+
+
+def test_no_other_user_can_open_the_servers_files_or_sockets(shared_server):
+    assert shared_memory_modes(shared_server.pid) == {0o600}
+    triton = psutil.Process(shared_server.pid)
+    options = dict(word.partition("=")[::2] for word in triton.cmdline())
+    for option in ("--http-address", "--metrics-address"):
+        socket = Path(options[option].replace("unix:/proc/self", f"/proc/{triton.pid}"))
+        assert socket.is_socket() and stat.S_IMODE(socket.parent.stat().st_mode) == 0o700
+
+
+def test_nothing_in_tritons_command_line_opens_a_closed_route(shared_server):
+    assert_command_line_opens_nothing(shared_server.pid, shared_server.http_url, shared_server.grpc_url)
+
+
+def test_the_key_that_loads_over_grpc_is_in_tritons_environment(shared_server):
+    require("cc")
+    (header,) = headers_in([psutil.Process(shared_server.pid).environ()["BOXWRIGHT_KEYED_RULE"]])
+    assert loads_over_grpc(shared_server.grpc_url, *header)
 
 
 @pytest.mark.parametrize(
@@ -82,9 +110,7 @@ def test_a_wide_address_warns_without_tls_and_keeps_http_local_with_it(tmp_path)
     assert warns(Settings(tmp_path, host="0.0.0.0"))
     assert not warns(Settings(tmp_path, host="localhost"))
     assert not warns(secured)
-    assert {"--http-address=127.0.0.1", "--grpc-address=0.0.0.0"} <= set(
-        plain_arguments(secured, tmp_path, "k")
-    )
+    assert {"--http-address=127.0.0.1", "--grpc-address=0.0.0.0"} <= set(plain_arguments(secured, tmp_path))
 
 
 def test_a_key_that_does_not_match_its_certificate_is_refused(tmp_path):

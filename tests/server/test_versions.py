@@ -3,27 +3,36 @@
 import dataclasses
 import os
 import re
-from contextlib import closing
+import stat
+import time
+from contextlib import closing, suppress
 from http.client import HTTPConnection
+from pathlib import Path
 
 import pytest
 from tritonclient.utils import InferenceServerException
 
 from boxwright.manifest import Limits, Recipe
+from boxwright_client.grpc_transport import GrpcTransport
+from boxwright_client.video.decoding import RawPacket
+from boxwright_client.video.sequence import PacketSequence
 from boxwright_tools.repository import publish
-from boxwright_tools.repository.writing import use_version
+from boxwright_tools.repository.writing import remove_model, use_version
 from boxwright_tools.server.installation import find_triton
 from tests.server.serve_process import serve
 from tests.server.traffic import Load
 from tests.support.graphs import blob_detector, blob_picture, parse_graph
+from tests.support.processes import is_gone, runners_of
 from tests.support.programs import require
 from tests.support.server import infer, with_serving
 from tests.support.waiting import wait_until
+from tests.video.clips import packets_of, write_clip
 
 # The same tensor shapes, so Triton would let these two versions' steps mix; but a picture placed for one and
 # mapped back by the other gets wrong boxes.
 CENTRED = blob_detector(Recipe(height=128, width=128))
 STRETCHED = blob_detector(Recipe(height=128, width=128, resize="stretch"))
+NONSENSE = parse_graph("g (float[1] x) => (float[1] y) { y = NoSuchOperator(x) }")
 FUSED_WITH_MASKS = with_serving(blob_detector(masks=True), layout="fused")
 
 
@@ -70,11 +79,11 @@ def test_switches_under_load_lose_and_mix_nothing(repo, server):
 
 
 def test_a_version_that_cannot_load_leaves_the_old_one_serving(repo, server):
-    nonsense = parse_graph("g (float[1] x) => (float[1] y) { y = NoSuchOperator(x) }")
     with Load(server.grpc_url, "blobs") as load:
-        publish(repo, "blobs", dataclasses.replace(CENTRED, graphs={"model.onnx": nonsense}))
+        publish(repo, "blobs", dataclasses.replace(CENTRED, graphs={"model.onnx": NONSENSE}))
         wait_until(lambda: server.said("did not load, and version 1 serves on"))
         load.wait_for_right_answers(version="1")
+        assert server.readiness() == (True, True)
         wait_until(lambda: worker_count(server) == 4)
         server.lines.clear()
         use_version(repo, "blobs", 1)
@@ -98,11 +107,46 @@ def test_a_version_whose_load_hangs_leaves_the_old_one_serving(repo, server):
     assert set(load.verdicts) == {"right"}
 
 
-def test_a_model_built_after_the_start_is_served(repo, server):
+def test_a_model_built_after_the_start_is_served_and_its_shared_memory_is_never_open(repo, server):
+    (option,) = (word for word in server.triton().cmdline() if "shm-region-prefix-name=" in word)
+    first_modes = {}
     publish(repo, "late", FUSED_WITH_MASKS)
-    wait_until(lambda: server.is_ready("late"))
+    while not server.said("late: serving") and not server.said("ERROR: late"):
+        for path in Path("/dev/shm").glob(option.rpartition("=")[2] + "*"):
+            with suppress(FileNotFoundError):
+                first_modes.setdefault(path, stat.S_IMODE(path.stat().st_mode))
+        time.sleep(0.005)
+    assert len(first_modes) >= worker_count(server) and set(first_modes.values()) == {0o600}
     picture = blob_picture(128, 128, ((8, 16, 40, 64), (255, 0, 0)))
     assert infer(server, "late", [picture])["det_boxes"].tolist() == [[[8, 16, 40, 64]]]
+
+
+def test_streams_that_clients_cancel_keep_no_old_runner_alive(repo, server, tmp_path):
+    publish(repo, "filmed", FUSED_WITH_MASKS)
+    wait_until(lambda: server.said("filmed: serving version 1"))
+    (runner,) = runners_of(server.triton().pid, "filmed")
+    packets = [RawPacket(*packet) for packet in packets_of(write_clip(tmp_path / "clip.ts", 8))]
+    with closing(GrpcTransport(server.grpc_url, None)) as transport:
+        for _ in range(100):
+            sequence = PacketSequence(transport, "_filmed_v1_video", (), 60)
+            for packet in packets:
+                sequence.send([packet], {"codec": "h264"})
+            sequence.send([], {"codec": "h264"}, is_last=True)
+            sequence.receive()
+            sequence._responses.cancel()  # as when its process is killed
+            sequence.close()
+    remove_model(repo, "filmed")
+    wait_until(lambda: is_gone(runner), 20)
+    assert not server.said("did not finish in time")
+
+
+def test_a_new_model_that_cannot_load_makes_the_server_unready_until_it_is_removed(repo, server):
+    require("cc")
+    publish(repo, "broken", dataclasses.replace(FUSED_WITH_MASKS, graphs={"model.onnx": NONSENSE}))
+    wait_until(lambda: server.readiness() == (False, False))
+    assert server.is_ready("blobs")
+    remove_model(repo, "broken")
+    wait_until(lambda: server.readiness() == (True, True))
 
 
 def test_the_grpc_guard_learns_the_limits_of_a_model_built_after_the_start(repo, server):

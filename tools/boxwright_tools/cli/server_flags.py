@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from boxwright_tools.cli.output_flags import local_path
+
 DEFAULT_REPO = Path("model_repository")
 
 
@@ -15,5 +17,5 @@ class DeviceName(str, Enum):
     gpu = "gpu"
 
 
-Repo = Annotated[Path, typer.Option(help="The model repository.")]
+Repo = Annotated[Path, typer.Option(parser=local_path, metavar="DIR", help="The model repository.")]
 Port = Annotated[int, typer.Option(min=1, max=65535)]

@@ -30,7 +30,7 @@ _JETSON_BATCH = 4
 _USUAL_PIXELS = 640 * 640
 _HEAVY_BATCH_DIVISOR = 8
 _HEAVY_INSTANCES = 4
-_JETSON_LIMITS = Limits(decode_budget_bytes=64_000_000)
+_JETSON_LIMITS = Limits(decode_budget_bytes=64_000_000, max_queue_bytes=128_000_000)
 
 
 def default_serving(

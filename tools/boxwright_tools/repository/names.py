@@ -6,12 +6,14 @@ from boxwright.manifest import Stage
 from boxwright_client.errors import BoxwrightError
 
 CONFIG_FILE = "config.pbtxt"
+# Starts a line of a model's config that lists the versions to fall back on, if they are not all the lower.
+EARLIER_COMMENT = "# Falls back on:"
 # A step's own version never changes: the model's version is in the step's name.
 STEP_VERSION = 1
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}")
 _STEP = re.compile(r"(?P<owner>.+)_v[1-9][0-9]*_(preprocess|engine|postprocess|masks)")
-_VIDEO = re.compile(r"_(?P<owner>.+)_v[1-9][0-9]*_video")
+_VIDEO = re.compile(r"_(?P<owner>.+)_v(?P<version>[1-9][0-9]*)_video")
 
 
 def check_name(name: str) -> None:
@@ -31,6 +33,12 @@ def step_name(name: str, version: int, stage: Stage) -> str:
 def video_name(name: str, version: int) -> str:
     """No model's name could ever start with an underscore."""
     return f"_{step_name(name, version, 'video')}"
+
+
+def video_version(folder_name: str) -> int | None:
+    """The version that a video model of this name belongs to. None for any other name."""
+    match = _VIDEO.fullmatch(folder_name)
+    return int(match["version"]) if match else None
 
 
 def step_owner(folder_name: str) -> str | None:

@@ -6,6 +6,7 @@ NAME_vN_STAGE/       the ensemble steps of the current version alone, since plai
 _NAME_vN_video/      the current version's video model
 """
 
+import re
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -19,7 +20,7 @@ from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.prepared import Prepared
 from boxwright_tools.repository.configs import ModelConfig
-from boxwright_tools.repository.names import CONFIG_FILE, check_name, step_owner, video_name
+from boxwright_tools.repository.names import CONFIG_FILE, EARLIER_COMMENT, check_name, step_owner, video_name
 
 
 def list_servable(repo: Path) -> list[str]:
@@ -80,6 +81,18 @@ def current_version(repo: Path, name: str) -> int:
     require_model(repo, name)
     named: list[int] = read_config(repo / name).version_policy.specific.versions
     return max(named or list_versions(repo, name))
+
+
+def earlier_versions(repo: Path, name: str) -> list[int]:
+    """Those that can stand in for the current version, the latest first. Empty for a damaged config."""
+    try:
+        current, versions = current_version(repo, name), list_versions(repo, name)
+        text = (repo / name / CONFIG_FILE).read_text("utf-8")
+    except (BoxwrightError, OSError):
+        return []
+    listed = re.search(rf"^{EARLIER_COMMENT}([ 0-9]*)$", text, re.MULTILINE)
+    earlier = map(int, listed[1].split()) if listed else range(current - 1, 0, -1)
+    return [version for version in earlier if version in versions]
 
 
 def current_folder(repo: Path, name: str) -> Path:

@@ -2,19 +2,25 @@
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
 from boxwright.manifest import MANIFEST_FILE, Manifest, read_manifest
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.console import log
+from boxwright_tools.console import log, naming_failures
 from boxwright_tools.prepared import Prepared
 from boxwright_tools.repository import configs, reading
 from boxwright_tools.repository.claims import wait_until_unclaimed
-from boxwright_tools.repository.names import CONFIG_FILE, STEP_VERSION, check_name, step_owner
+from boxwright_tools.repository.names import (
+    CONFIG_FILE,
+    EARLIER_COMMENT,
+    STEP_VERSION,
+    check_name,
+    step_owner,
+)
 
 _LOCK_FILE = ".lock"
 _STAGING = ".staging"
@@ -30,7 +36,7 @@ def publish(repo: Path, name: str, prepared: Prepared) -> int:
         folder = staging / name / str(version)
         folder.mkdir(parents=True)
         prepared.save(folder)
-        steps = _stage_configs(staging, name, version, folder)
+        steps = _stage_configs(repo, staging, name, version, folder)
         if version > 1:
             folder.rename(repo / name / folder.name)
         _switch(repo, name, staging, steps)
@@ -41,7 +47,7 @@ def use_version(repo: Path, name: str, version: int) -> None:
     """Make an existing version the current one."""
     reading.require_model(repo, name)
     with _changing(repo, name) as staging:
-        steps = _stage_configs(staging, name, version, _version_folder(repo, name, version))
+        steps = _stage_configs(repo, staging, name, version, _version_folder(repo, name, version))
         _switch(repo, name, staging, steps)
 
 
@@ -73,6 +79,23 @@ def remove_model(repo: Path, name: str) -> None:
         _flush(repo)
         if not wait_until_unclaimed(moved, _UNLOAD_TIMEOUT_S):
             log.print(f"warning: a server still has {name} loaded after {_UNLOAD_TIMEOUT_S} s; see its log")
+
+
+def link_steps(repo: Path, name: str, version: int, second_repo: Path) -> None:
+    """Put a version's steps in another repository, so that Triton can load it with no change to `repo`."""
+    source = (repo / name / str(version)).resolve()
+    with naming_failures(second_repo):
+        for step in _parts(second_repo, name):
+            shutil.rmtree(step)
+        _write_steps(second_repo, name, version, source, os.symlink)
+    unlink_repeated_steps(repo, name, second_repo)
+
+
+def unlink_repeated_steps(repo: Path, name: str, second_repo: Path) -> None:
+    """Triton refuses a model that both repositories have."""
+    for step in _parts(second_repo, name):
+        if (repo / step.name).exists():
+            shutil.rmtree(step)
 
 
 def _parts(repo: Path, name: str) -> list[Path]:
@@ -117,20 +140,38 @@ def _version_folder(repo: Path, name: str, version: int) -> Path:
     return repo / name / str(version)
 
 
-def _stage_configs(staging: Path, name: str, version: int, source: Path) -> list[str]:
+def _stage_configs(repo: Path, staging: Path, name: str, version: int, source: Path) -> list[str]:
     """Write the model's config and its steps' folders, flush all that is staged, and name the steps."""
-    manifest = read_manifest(source)
+    config = configs.render(configs.model_config(name, version, read_manifest(source)))
     (staging / name).mkdir(exist_ok=True)
-    (staging / name / CONFIG_FILE).write_bytes(configs.render(configs.model_config(name, version, manifest)))
+    (staging / name / CONFIG_FILE).write_bytes(config + _earlier_comment(repo, name, version))
+    steps = _write_steps(staging, name, version, source, _link_or_copy)
+    for path in staging.rglob("*"):
+        _flush(path)
+    return steps
+
+
+def _earlier_comment(repo: Path, name: str, version: int) -> bytes:
+    """Keeps `serve` from falling back on a version that the user has gone back from."""
+    with suppress(BoxwrightError):  # a new model, or a damaged config
+        were_current = [reading.current_version(repo, name), *reading.earlier_versions(repo, name)]
+        earlier = [each for each in were_current if each < version]
+        if earlier != [each for each in reversed(reading.list_versions(repo, name)) if each < version]:
+            return " ".join([EARLIER_COMMENT, *map(str, earlier)]).encode() + b"\n"
+    return b""
+
+
+def _write_steps(
+    target: Path, name: str, version: int, source: Path, link: Callable[[Path, Path], None]
+) -> list[str]:
+    manifest = read_manifest(source)
     steps = configs.step_configs(name, version, manifest) | configs.video_configs(name, version, manifest)
     for stage, config in steps.items():
-        folder = staging / config.name / str(STEP_VERSION)
+        folder = target / config.name / str(STEP_VERSION)
         folder.mkdir(parents=True)
         (folder.parent / CONFIG_FILE).write_bytes(configs.render(config))
         for file in {MANIFEST_FILE, *(_network_files(manifest) if stage == "engine" else ())}:
-            _link_or_copy(source / file, folder / file)
-    for path in staging.rglob("*"):
-        _flush(path)
+            link(source / file, folder / file)
     return [config.name for config in steps.values()]
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,11 +11,11 @@ from boxwright.cuda.probe import Gpu, find_gpus
 from boxwright.manifest import Manifest
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.reading import list_servable, readable_manifests, video_models
-from boxwright_tools.server.control import KEY_HEADER
 from boxwright_tools.server.installation import find_triton
 from boxwright_tools.server.memory_needs import pool_options
 from boxwright_tools.server.request_size import max_http_bytes
-from boxwright_tools.server.settings import LOOPBACK, Settings, Tls
+from boxwright_tools.server.run_folder import RunFolder
+from boxwright_tools.server.settings import HTTP_ENDPOINTS, KEY_HEADER, LOOPBACK, Settings, Tls
 
 # Options that are there for speed and memory alone. The user's own come after them, and win.
 SPEED_OPTIONS = (
@@ -24,46 +24,50 @@ SPEED_OPTIONS = (
     # Makes Triton heed the instances' priorities, where it would take them in turn.
     "--rate-limit=execution_count",
 )
+# Any local user can read a command line. But no request can carry this, since a header's name has no colon.
+_IMPOSSIBLE_HEADER = "closed:always=1"
 
 
-def plain_arguments(
-    settings: Settings, backends: Path, key: str, local_ports: Mapping[str, int] | None = None
+def plain_arguments(settings: Settings, backends: Path) -> list[str]:
+    """Enough to serve the repository as it is now. Nothing can open the closed routes."""
+    endpoints = settings.endpoints
+    if not find_triton().is_mended:  # there is no proxy here to protect its HTTP server
+        endpoints |= {name: (LOOPBACK, endpoints[name][1]) for name in HTTP_ENDPOINTS}
+    return [
+        *_shared_arguments(settings, backends),
+        *(option for name, address in endpoints.items() for option in _listen(name, *address)),
+        f"--http-restricted-api={_rule(settings, _IMPOSSIBLE_HEADER)}",
+    ]
+
+
+def supervised_arguments(
+    settings: Settings, folder: RunFolder, models: Collection[str], shm_prefix: str, http_key: str
 ) -> list[str]:
-    """Enough to serve the repository as it is now. Only requests that carry `key` reach closed routes.
-
-    The endpoints in `local_ports` listen there, on loopback.
-    """
-    manifests = readable_manifests(settings.repo)
-    local = {endpoint: (LOOPBACK, port) for endpoint, port in (local_ports or {}).items()}
-    arguments = [
-        f"--model-repository={_repository(settings.repo, backends)}",
-        f"--backend-directory={backends}",
-    ]
-    for endpoint, (host, port) in (settings.endpoints | local).items():
-        arguments += [f"--{endpoint}-address={host}", f"--{endpoint}-port={port}"]
-    all_ours = list(manifests) == list_servable(settings.repo)
-    if all_ours:
-        # Our configs are complete, and completing one starts a Python process.
-        arguments.append("--disable-auto-complete-config")
+    """Others can read `http_key`, but it opens only a socket in `folder`, and the proxy drops it."""
     return [
-        *arguments,
-        *_closed_routes(settings, key),
-        *_newer_options(settings, manifests.values()),
-        *(_tls(settings.tls) if settings.tls else ()),
-        *_gpu_options(manifests.values(), all_ours),
-        *SPEED_OPTIONS,
-    ]
-
-
-def supervised_arguments(settings: Settings, models: Collection[str], shm_prefix: str) -> list[str]:
-    return [
+        *_shared_arguments(settings, folder.backends),
+        f"--model-repository={folder.earlier_steps}",
+        *_listen("grpc", *settings.endpoints["grpc"]),
+        *(f"--{name}-address=unix:{folder.socket(name)}" for name in HTTP_ENDPOINTS),
+        f"--http-restricted-api={_rule(settings, f'{KEY_HEADER}={http_key}')}",
         *load_only(settings.repo, models),
         f"--backend-config=python,shm-region-prefix-name={shm_prefix}",
         f"--exit-on-error={str(settings.must_load_all).lower()}",
+        # Strict readiness never forgets a failed load. The folder's ready file takes its place.
+        "--strict-readiness=false",
         # The models have drained by then, so this is only how long idle HTTP connections hold up the exit.
         "--exit-timeout-secs=3",
         f"--log-info={str(settings.verbose).lower()}",
     ]
+
+
+def supervised_environment(settings: Settings, folder: RunFolder, grpc_key: str) -> dict[str, str]:
+    """For guard/supervision.c. Without the guard, gRPC's closed routes stay closed to `serve` too."""
+    return {
+        "BOXWRIGHT_CLOSED_RULE": _rule(settings, _IMPOSSIBLE_HEADER),
+        "BOXWRIGHT_KEYED_RULE": _rule(settings, f"{KEY_HEADER}={grpc_key}"),
+        "BOXWRIGHT_READY_FILE": str(folder.ready_file),
+    }
 
 
 def load_only(repo: Path, models: Collection[str]) -> list[str]:
@@ -81,6 +85,26 @@ def usable_gpus(manifests: Collection[Manifest]) -> list[Gpu]:
         raise BoxwrightError(
             f"a model was built for the GPU, but {error}; build it with --device cpu to serve it here"
         ) from error
+
+
+def _shared_arguments(settings: Settings, backends: Path) -> list[str]:
+    manifests = readable_manifests(settings.repo)
+    arguments = [
+        f"--model-repository={_repository(settings.repo, backends)}",
+        f"--backend-directory={backends}",
+    ]
+    all_ours = list(manifests) == list_servable(settings.repo)
+    if all_ours:
+        # Our configs are complete, and completing one starts a Python process.
+        arguments.append("--disable-auto-complete-config")
+    return [
+        *arguments,
+        f"--grpc-restricted-protocol={_rule(settings, _IMPOSSIBLE_HEADER)}",
+        *_newer_options(settings, manifests.values()),
+        *(_tls(settings.tls) if settings.tls else ()),
+        *_gpu_options(manifests.values(), all_ours),
+        *SPEED_OPTIONS,
+    ]
 
 
 def _repository(repo: Path, backends: Path) -> Path:
@@ -103,10 +127,14 @@ def _is_plain(path: Path) -> bool:
     return re.fullmatch(r"[\w@%+=:,./-]+", str(path)) is not None
 
 
-def _closed_routes(settings: Settings, key: str) -> list[str]:
+def _listen(endpoint: str, host: str, port: int) -> list[str]:
+    return [f"--{endpoint}-address={host}", f"--{endpoint}-port={port}"]
+
+
+def _rule(settings: Settings, header: str) -> str:
+    """Closes the routes that could do harm to every request that lacks the header."""
     routes = "model-repository,logging,trace" + ("" if settings.allow_shared_memory else ",shared-memory")
-    rule = f"{routes}:{KEY_HEADER}={key}"
-    return [f"--http-restricted-api={rule}", f"--grpc-restricted-protocol={rule}"]
+    return f"{routes}:{header}"
 
 
 def _newer_options(settings: Settings, manifests: Collection[Manifest]) -> list[str]:
@@ -130,7 +158,9 @@ def _tls(tls: Tls) -> list[str]:
 
 
 def _gpu_options(manifests: Collection[Manifest], all_ours: bool) -> list[str]:
-    gpus = usable_gpus(manifests)
+    gpus = []
+    with suppress(BoxwrightError):  # it is said of each model that needs one
+        gpus = usable_gpus(manifests)
     return [
         *(["--allow-gpu-metrics=false"] if manifests and not gpus else []),
         *(pool_options(gpu.index for gpu in gpus) if all_ours else []),

@@ -1,20 +1,26 @@
 """Triton's model-control routes."""
 
 import json
+import secrets
+import socket
+import threading
 from contextlib import closing
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
 from typing import NamedTuple
 from urllib.parse import quote
 
+from google.protobuf import json_format
 from tritonclient.grpc import InferenceServerClient, InferenceServerException
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.server.settings import LOOPBACK, Settings
+from boxwright_tools.repository.configs import ModelConfig
+from boxwright_tools.server.settings import KEY_HEADER, Settings
 
-KEY_HEADER = "boxwright-key"
 _TIMEOUT_S = 5
 _ATTEMPTS = 4
+# As many as Triton works on. Over HTTP each blocks one of its eight threads.
+_LOADS_AT_ONCE = 4
 
 
 class ModelState(NamedTuple):
@@ -23,26 +29,46 @@ class ModelState(NamedTuple):
     state: str  # READY, LOADING or UNLOADING
 
 
-class Control:
-    def __init__(self, settings: Settings, key: str, http_port: int) -> None:
-        """`http_port` is Triton's own, behind the proxy."""
-        self._http_port = http_port
-        self._settings = settings
-        self._key = key
+class _UnixConnection(HTTPConnection):
+    def __init__(self, path: str, timeout_s: float | None) -> None:
+        super().__init__("triton")
+        self._path, self._timeout_s = path, timeout_s
 
-    def load(self, name: str) -> None:
-        """Returns when the model is ready, which can take minutes. On failure its old version serves on."""
-        # Over HTTP a load blocks a thread that other connections share. Under TLS we hold no certificate for
-        # gRPC, but then HTTP is closed to clients.
-        if self._settings.tls:
-            self._call("POST", f"repository/models/{quote(name)}/load", timeout_s=None)
-            return
-        url, options = self._settings.url("grpc"), [("grpc.enable_http_proxy", 0)]
-        try:
-            with InferenceServerClient(url, channel_args=options) as client:
-                client.load_model(name, headers={f"triton-grpc-protocol-{KEY_HEADER}": self._key})
-        except InferenceServerException as error:
-            raise BoxwrightError(error.message().strip()) from error
+    def connect(self) -> None:
+        self.sock = socket.socket(socket.AF_UNIX)
+        self.sock.settimeout(self._timeout_s)
+        self.sock.connect(self._path)
+
+
+class Control:
+    """For one run of Triton. Its keys keep a call that comes late from acting on the next."""
+
+    def __init__(self, settings: Settings, http_socket: str) -> None:
+        self.http_key, self.grpc_key = secrets.token_hex(16), secrets.token_hex(16)
+        self._http_socket = http_socket
+        self._settings = settings
+        self._http_loads = threading.Semaphore(_LOADS_AT_ONCE)
+
+    def load(self, name: str, config: ModelConfig | None = None) -> None:
+        """Returns when the model is ready, which can take minutes. On failure its old version serves on.
+
+        `config` takes the place of the one in the model's folder.
+        """
+        text = config and json_format.MessageToJson(config, preserving_proto_field_name=True)
+        # gRPC is better, since over HTTP a load blocks a thread that other connections share. But under TLS
+        # we hold no certificate for it, and only the guard can tell Triton its key.
+        if not self._settings.tls:
+            url, options = self._settings.url("grpc"), [("grpc.enable_http_proxy", 0)]
+            try:
+                with InferenceServerClient(url, channel_args=options) as client:
+                    client.load_model(name, {f"triton-grpc-protocol-{KEY_HEADER}": self.grpc_key}, text)
+                return
+            except InferenceServerException as error:
+                if "protocol is restricted" not in error.message():
+                    raise BoxwrightError(error.message().strip()) from error
+        body = text and json.dumps({"parameters": {"config": text}})
+        with self._http_loads:
+            self._call("POST", f"repository/models/{quote(name)}/load", body, timeout_s=None)
 
     def unload(self, name: str) -> None:
         """Returns at once. The model takes no more requests, and finishes those that it has."""
@@ -63,18 +89,20 @@ class Control:
         groups = json.loads(self._call("GET", f"models/{quote(name)}/config"))["instance_group"]
         return sum(group["count"] * max(1, len(group["gpus"])) for group in groups)
 
-    def _call(self, method: str, route: str, timeout_s: float | None = _TIMEOUT_S) -> bytes:
+    def _call(
+        self, method: str, route: str, body: str | None = None, timeout_s: float | None = _TIMEOUT_S
+    ) -> bytes:
         for _ in range(_ATTEMPTS):
             try:
-                with closing(HTTPConnection(LOOPBACK, self._http_port, timeout=timeout_s)) as connection:
-                    connection.request(method, f"/v2/{route}", headers={KEY_HEADER: self._key})
+                with closing(_UnixConnection(self._http_socket, timeout_s)) as connection:
+                    connection.request(method, f"/v2/{route}", body, {KEY_HEADER: self.http_key})
                     response = connection.getresponse()
-                    body = response.read()
+                    reply = response.read()
             except TimeoutError:
                 continue  # another connection may get a thread that no load is blocking
             except (OSError, HTTPException) as error:
                 raise BoxwrightError(f"Triton does not answer: {error}") from error
             if response.status != HTTPStatus.OK:
-                raise BoxwrightError(json.loads(body)["error"].strip())
-            return body
+                raise BoxwrightError(json.loads(reply)["error"].strip())
+            return reply
         raise BoxwrightError("Triton does not answer in time")

@@ -1,6 +1,34 @@
-"""How a process ended, in words."""
+"""How a process ended, in words, and whether one has been stopped."""
 
 import signal
+import time
+from contextlib import suppress
+
+import psutil
+
+# A profiler or a debugger may stop a process for a moment.
+_STOPPED_LIMIT_S = 3
+
+
+class StoppedWatch:
+    """A process that SIGSTOP has reached keeps its ports open, and answers nothing."""
+
+    def __init__(self, pid: int) -> None:
+        self._process = psutil.Process(pid)
+        self._stopped_at: float | None = None
+
+    def is_overdue(self) -> bool:
+        """To be called several times a second."""
+        with suppress(psutil.NoSuchProcess):
+            if self._process.status() == psutil.STATUS_STOPPED:
+                self._stopped_at = self._stopped_at or time.monotonic()
+                return time.monotonic() - self._stopped_at > _STOPPED_LIMIT_S
+        self._stopped_at = None
+        return False
+
+    def resume(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._process.resume()
 
 
 def describe_exit(status: int) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from boxwright_client import contract
-from boxwright_client.connecting import open_transport
-from boxwright_client.errors import BoxwrightError, WrongPortError
+from boxwright_client.connecting import open_transport, without_login
+from boxwright_client.errors import OVERLOADED, BoxwrightError, WrongPortError
 from boxwright_client.transport import Call, InputTensor, Query, Transport
 from boxwright_tools.server.served_models import loaded_configs, served_name
 
@@ -32,7 +32,7 @@ class Probe:
         """The models that clients call, taking an ensemble's step for its ensemble."""
         configs = self._ask(lambda transport, _: loaded_configs(transport, self._timeout_s))
         if not configs:
-            raise BoxwrightError(f"the server at {self._url} has no model loaded")
+            raise BoxwrightError(f"the server at {without_login(self._url)} has no model loaded")
         return sorted({served_name(name, config) for name, config in configs.items()})
 
     def check(self, name: str) -> str:
@@ -43,7 +43,7 @@ class Probe:
         try:
             reply = self._ask(lambda transport, call: transport.infer(Query(name, {}), _GREY_FRAME, call))
         except BoxwrightError as error:
-            if "Exceeds maximum queue size" in str(error):
+            if OVERLOADED in str(error) or "Exceeds maximum queue size" in str(error):
                 return "is busy"  # restarting an overloaded server only makes matters worse
             raise BoxwrightError(f"{name}: {error}") from error
         size = list(struct.unpack("<2i", reply.outputs[contract.IMAGE_SIZE]))
@@ -56,7 +56,7 @@ class Probe:
             return question(self._transport, Call(self._timeout_s, cancellable=False))
         except BoxwrightError as error:
             if not (self._may_be_grpc and isinstance(error, WrongPortError)):
-                raise BoxwrightError(f"the server at {self._url} failed: {error}") from error
+                raise BoxwrightError(f"the server at {without_login(self._url)} failed: {error}") from error
         self._transport.close()
         self._transport, self._may_be_grpc = open_transport(self._url, None), False
         return self._ask(question)

@@ -16,6 +16,7 @@ from importlib import metadata, resources
 from pathlib import Path
 
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import naming_failures
 from boxwright_tools.repository.configs import BACKEND
 from boxwright_tools.server import allocator
 from boxwright_tools.server.guard.library import compile_guard
@@ -110,9 +111,8 @@ def assemble_backends(triton: Triton, backends: Path) -> None:
             if backend.name != BACKEND and not (backends / backend.name).is_symlink():
                 (backends / backend.name).symlink_to(backend)
     install_backend(backends)
-    if not triton.is_mended:
-        with suppress(BoxwrightError):  # `doctor` tells of it, as does a `serve` that others can reach
-            compile_guard(backends)
+    with suppress(BoxwrightError):  # `doctor` tells of it, as does a `serve` that others can reach
+        compile_guard(backends, checks=not triton.is_mended)
 
 
 def _numbers(version: str) -> list[int]:
@@ -161,9 +161,10 @@ def _check_stub(stub: Path) -> None:
 
 def _write(path: Path, content: bytes, mode: int = 0o644) -> None:
     """By a rename, since a running server may be using the file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder) / path.name
-        draft.write_bytes(content)
-        draft.chmod(mode)
-        draft.replace(path)
+    with naming_failures(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder) / path.name
+            draft.write_bytes(content)
+            draft.chmod(mode)
+            draft.replace(path)

@@ -4,7 +4,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from boxwright_client.connecting import open_transport
+from boxwright_client.connecting import open_transport, without_login
 from boxwright_client.description import describe
 from boxwright_client.errors import BoxwrightError, ServerError
 from boxwright_client.transport import ModelConfig, Tls
@@ -18,7 +18,9 @@ def server_rows(url: str, tls: Tls | None, timeout_s: float) -> list[Row]:
         try:
             configs = loaded_configs(transport, timeout_s)
         except BoxwrightError as error:
-            raise BoxwrightError(f"cannot list the models of the server at {url}: {error}") from error
+            raise BoxwrightError(
+                f"cannot list the models of the server at {without_login(url)}: {error}"
+            ) from error
     return [
         _config_row(name, config) for name, config in configs.items() if served_name(name, config) == name
     ]

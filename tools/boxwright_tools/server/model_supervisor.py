@@ -13,21 +13,32 @@ from typing import get_args
 
 import psutil
 
-from boxwright.manifest import Stage
+from boxwright.manifest import Stage, read_manifest
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.claims import Claim
-from boxwright_tools.repository.names import CONFIG_FILE, step_owner
-from boxwright_tools.repository.reading import list_versions, read_config, video_models
+from boxwright_tools.repository.configs import ModelConfig, model_config, video_configs
+from boxwright_tools.repository.names import CONFIG_FILE, step_owner, video_version
+from boxwright_tools.repository.reading import (
+    current_folder,
+    earlier_versions,
+    list_versions,
+    read_config,
+    video_models,
+)
+from boxwright_tools.repository.writing import link_steps, unlink_repeated_steps
+from boxwright_tools.server.arguments import usable_gpus
 from boxwright_tools.server.control import ModelState
 from boxwright_tools.server.settings import Settings
 from boxwright_tools.server.triton_process import TritonProcess
-from boxwright_tools.server.worker_health import HangWatch, WorkerWatch, brief, with_descendants
+from boxwright_tools.server.worker_health import HangWatch, WorkerWatch, with_descendants
 
 CHECK_INTERVAL_S = 0.2
 _RETRY_INTERVAL_S = 10
 _ABANDON_TIMEOUT_S = 5
 # Long enough for a folder to be swapped for another.
 _DELETED_AFTER_S = 2
+# Longer than Triton takes to dismiss a worker by itself.
+_ABANDONED_AFTER_S = 3
 
 Stamp = tuple[int, int] | None
 
@@ -44,6 +55,28 @@ def _device_of(folder: Path) -> int | None:
     with suppress(OSError):
         return folder.stat().st_dev
     return None
+
+
+class _UnloadedVideo:
+    """The workers of a video model that Triton has been told to unload.
+
+    Triton may never let them go: a stream that its client cancels can keep its hold on the model for good.
+    They get no new requests, so once they and their runners are idle, they have finished.
+    """
+
+    def __init__(self, triton: TritonProcess, model: str, version: int) -> None:
+        self._triton = triton
+        self._workers = triton.workers(rf"{re.escape(model)}_v{version}_video")
+        self._runners = triton.runners(model, version)
+        self._watch = HangWatch(_ABANDONED_AFTER_S)
+
+    def lingers(self) -> bool:
+        """To be called several times a second. It ends them when they have finished."""
+        self._workers = [worker for worker in self._workers if worker.is_running()]
+        if self._workers and self._watch.has_hung(self._workers + self._runners):
+            while self._workers:
+                self._triton.dismiss(self._workers.pop())
+        return bool(self._workers)
 
 
 class ModelSupervisor(threading.Thread):
@@ -67,11 +100,18 @@ class ModelSupervisor(threading.Thread):
         self._say = say
         self._version: int | None = None
         self.drained = False
+        self.has_tried = False  # to get some version served
+        self.failure: str | None = None  # why the current version is not served
+        self._unloaded_videos: list[_UnloadedVideo] = []
         self._retry_at = math.inf
         self._workers = WorkerWatch()
         self._device = _device_of(settings.repo)
         self._seen_at = time.monotonic()
         self._claim = Claim(settings.repo / model)
+
+    @property
+    def is_serving(self) -> bool:
+        return self._version is not None
 
     def run(self) -> None:
         try:
@@ -88,9 +128,11 @@ class ModelSupervisor(threading.Thread):
     def _watch(self) -> None:
         self._adopt_workers()
         if self._version is None:
-            self._stamp = None  # Triton may have given up on it only because another model failed
+            self._switch()  # Triton may have given up on it only because another model failed
+        self.has_tried = True
         while not self._leave.wait(CHECK_INTERVAL_S):
             self._workers.check()
+            self._videos_linger()
             if self._is_deleted():
                 self._withdraw()
                 continue
@@ -116,35 +158,57 @@ class ModelSupervisor(threading.Thread):
                 time.sleep(CHECK_INTERVAL_S / 4)
             self._say(f"{self._model}: unloaded, since its folder is gone")
         self._stamp, self._version, self._retry_at, self._workers = None, None, math.inf, WorkerWatch()
+        self.failure = None
         self._claim.close()
 
     def _switch(self) -> None:
         self._say(f"{self._model}: loading")
         self._claim.renew()
-        failure = self._load()
+        self._stamp = config_stamp(self._settings.repo, self._model)
+        failure = self._load(self._load_current)
         if self._leave.is_set():
             return
-        self._retire_leftovers()
-        version = self._served_version()
-        if failure is None or version is None:
+        had_none = self._served_version() is None
+        if failure and had_none:
+            self._fall_back()
+        if failure is None or had_none:
             self._adopt_workers()
+        self.failure = failure
         if failure is None:
             self._triton.follow_limits()
-            self._say(f"{self._model}: serving version {version}")
+            self._say(f"{self._model}: serving version {self._version}")
+        elif self._version is None:
+            self._say(f"ERROR: {self._model}: the new version did not load, and none is served: {failure}")
         else:
-            outcome = f"version {version} serves on" if version else "none is served"
-            self._say(f"{self._model}: the new version did not load, and {outcome}: {failure}")
+            self._say(
+                f"ERROR: {self._model}: the new version did not load, "
+                f"and version {self._version} serves on: {failure}"
+            )
 
-    def _load(self) -> str | None:
-        """Load what the repository now holds. Returns why that failed, if it did."""
-        self._stamp = config_stamp(self._settings.repo, self._model)
+    def _fall_back(self) -> None:
+        """Serves the latest earlier version that loads. The repository stays as it is."""
+        for version in earlier_versions(self._settings.repo, self._model):
+            failure = self._load(partial(self._load_earlier, version))
+            if failure is None or self._leave.is_set():
+                return
+            self._say(f"{self._model}: version {version} did not load in its place: {failure}")
+
+    def _load(self, load: Callable[[], None]) -> str | None:
+        """Loads a version, and unloads what is then not served. Returns why it failed, if it did."""
+        failure = self._watch_load(load)
+        if not self._leave.is_set():
+            self._retire_leftovers()
+        return failure
+
+    def _watch_load(self, load: Callable[[], None]) -> str | None:
         old = set(self._find_workers())
         watch = HangWatch(self._settings.hang_timeout_s)
         pool = ThreadPoolExecutor(1)
-        loading = pool.submit(self._load_steps_then_model)
+        loading = pool.submit(load)
         pool.shutdown(wait=False)
         while not wait([loading], CHECK_INTERVAL_S).done:
             self._watch_while_loading()
+            self._videos_linger()
             new = set(self._find_workers()) - old
             # Another backend's model loads inside Triton itself.
             busy = with_descendants(new) if self._is_ours() else self._triton.family()
@@ -152,17 +216,34 @@ class ModelSupervisor(threading.Thread):
                 self._abandon(loading, old)
                 return "its load was ended" if self._leave.is_set() else watch.verdict
         error = loading.exception()
-        return brief(str(error)) if error else None
+        return self._triton.explained(str(error)) if error else None
 
-    def _load_steps_then_model(self) -> None:
-        """Triton withdraws a serving ensemble when asked to load a new one whose step fails."""
-        config = read_config(self._settings.repo / self._model)
+    def _load_current(self) -> None:
+        repo = self._settings.repo
+        if self._is_ours():
+            usable_gpus([read_manifest(current_folder(repo, self._model))])
+        unlink_repeated_steps(repo, self._model, self._triton.folder.earlier_steps)
+        if self._stamp:  # some backends' models need no config
+            self._load_steps(read_config(repo / self._model), video_models(repo, self._model))
+        self._control.load(self._model)
+
+    def _load_earlier(self, version: int) -> None:
+        repo = self._settings.repo
+        manifest = read_manifest(repo / self._model / str(version))
+        usable_gpus([manifest])
+        link_steps(repo, self._model, version, self._triton.folder.earlier_steps)
+        config = model_config(self._model, version, manifest)
+        videos = video_configs(self._model, version, manifest).values()
+        self._load_steps(config, [video.name for video in videos])
+        self._control.load(self._model, config)
+
+    def _load_steps(self, config: ModelConfig, videos: list[str]) -> None:
+        """First, as Triton withdraws a serving ensemble when asked to load a new one whose step fails."""
         steps = {step.model_name for step in config.ensemble_scheduling.step}
         with ThreadPoolExecutor() as pool:
-            list(pool.map(self._control.load, [*steps, *video_models(self._settings.repo, self._model)]))
+            list(pool.map(self._control.load, [*steps, *videos]))
         if config_stamp(self._settings.repo, self._model) != self._stamp:
             raise BoxwrightError("another has taken its place")
-        self._control.load(self._model)
 
     def _watch_while_loading(self) -> None:
         """A cold load takes minutes, and the old version may lose a worker meanwhile."""
@@ -188,8 +269,9 @@ class ModelSupervisor(threading.Thread):
         self._control.unload(self._model)
         self._wait_until_gone(lambda row: row.name == self._model, deadline)
         for step in {row.name for row in self._resident()}:
-            self._control.unload(step)
-        self._wait_until_gone(lambda row: True, deadline)
+            self._unload_step(step)
+        self._wait_until_gone(lambda row: not video_version(row.name), deadline)
+        self._wait_while(self._videos_linger, deadline)
 
     def _retire_leftovers(self) -> None:
         """Unload the steps of every version but the served one. A request under way keeps its own steps."""
@@ -199,10 +281,22 @@ class ModelSupervisor(threading.Thread):
             self._wait_until_gone(lambda row: row.name == self._model and row.state == "UNLOADING", deadline)
         for row in self._resident():
             if row.name != self._model and not row.name.removeprefix("_").startswith(kept):
-                self._control.unload(row.name)
+                self._unload_step(row.name)
+
+    def _unload_step(self, name: str) -> None:
+        if version := video_version(name):
+            self._unloaded_videos.append(_UnloadedVideo(self._triton, self._model, version))
+        self._control.unload(name)
+
+    def _videos_linger(self) -> bool:
+        self._unloaded_videos = [video for video in self._unloaded_videos if video.lingers()]
+        return bool(self._unloaded_videos)
 
     def _wait_until_gone(self, matches: Callable[[ModelState], bool], deadline: float) -> None:
-        while any(map(matches, self._resident())):
+        self._wait_while(lambda: any(map(matches, self._resident())), deadline)
+
+    def _wait_while(self, is_busy: Callable[[], bool], deadline: float) -> None:
+        while is_busy():
             if time.monotonic() > deadline:
                 raise BoxwrightError("its requests did not finish in time")
             time.sleep(CHECK_INTERVAL_S / 4)

@@ -10,6 +10,9 @@ from typing import NamedTuple
 from boxwright_client.errors import BoxwrightError
 
 LOOPBACK = "127.0.0.1"
+HTTP_ENDPOINTS = ("http", "metrics")
+# Carries the key that opens Triton's closed routes to `serve`.
+KEY_HEADER = "boxwright-key"
 
 
 class Ports(NamedTuple):
@@ -60,7 +63,7 @@ class Settings:
     # A load that does no work for this long has hung. One that is building an engine is never idle.
     hang_timeout_s: float = 120
     drain_timeout_s: float = 25
-    must_load_all: bool = True
+    must_load_all: bool = False  # at the first start, fail unless every current version loads
     triton_args: tuple[str, ...] = ()
     max_http_bytes: int | None = None  # by default, what the repository's models can use
 

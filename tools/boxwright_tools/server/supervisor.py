@@ -6,7 +6,6 @@ enough: the worker may have died holding locks that it shares with Triton, and t
 
 import signal
 import socket
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -24,10 +23,12 @@ from boxwright_tools.repository.reading import (
     list_versions,
     readable_manifests,
 )
+from boxwright_tools.server.arguments import usable_gpus
 from boxwright_tools.server.installation import assemble_backends, find_triton
 from boxwright_tools.server.model_supervisor import CHECK_INTERVAL_S, ModelSupervisor, Stamp, config_stamp
 from boxwright_tools.server.proxy.process import Proxy
 from boxwright_tools.server.request_size import max_http_bytes
+from boxwright_tools.server.run_folder import run_folder
 from boxwright_tools.server.settings import ANY_PORTS, LOOPBACK, Ports, Settings, Tls, check_ports
 from boxwright_tools.server.triton_process import TritonProcess
 from boxwright_tools.server.worker_health import HangWatch
@@ -50,8 +51,9 @@ class Server:
         self.pid = 0  # tritonserver's
         self.ready = threading.Event()
         self._settings = settings
-        self._say = say
-        self._hung_last_time = False
+        self._log = say
+        self._has_served = self._hung_last_time = False
+        self._failed: set[str] = set()  # the models whose current version did not load
         self._strays: set[str] = set()
         self._drains = True
         self._stopping = False  # not an Event, whose lock a signal handler must not take
@@ -75,29 +77,32 @@ class Server:
         )
         settings = replace(self._settings, max_http_bytes=limit)
         with (
-            tempfile.TemporaryDirectory(prefix="boxwright-") as folder,
-            Proxy(settings, limit, self._say) as proxy,
+            run_folder() as folder,
+            Proxy(settings, folder, limit, self._say) as proxy,
             closing(Claim(settings.repo)),
         ):
-            backends = Path(folder)
-            assemble_backends(found, backends)
-            has_served = load_later = False
+            assemble_backends(found, folder.backends)
+            load_later = False
             while not self._stopping:
-                models = self._loadable_models(backends)
-                if not models and not has_served:
+                models = self._loadable_models(folder.backends)
+                if not models and not self._has_served:
                     raise BoxwrightError(
                         f"{settings.repo} has no model to serve: run `boxwright build`, or give --repo"
                     )
-                at_start = {} if load_later else models
-                triton = TritonProcess(found, backends, settings, proxy.triton_ports, at_start, self._say)
+                if self._has_served:
+                    settings = replace(settings, must_load_all=False)
+                # The rest are loaded one by one once Triton is up, so that they hold up no other.
+                doubtful = models if load_later else self._doubtful_models(settings)
+                at_start = {name: stamp for name, stamp in models.items() if name not in doubtful}
+                triton = TritonProcess(found, folder, settings, at_start, self._say)
                 self.pid = triton.pid
                 try:
-                    if self._wait_until_ready(triton, list(models)):
-                        # From now on one model that cannot load must not keep the others down.
-                        settings, has_served, load_later = replace(settings, must_load_all=False), True, False
+                    if self._wait_until_up(triton, list(models)):
+                        load_later = False
                         self._supervise(triton, proxy, dict.fromkeys(models) | at_start)
                 except _StartError as error:
-                    if load_later or not has_served:
+                    no_model_can_load = triton.lacks_a_library() and not self._has_served
+                    if load_later or settings.must_load_all or no_model_can_load:
                         raise
                     self._say(f"{error}; starting it again, to load each model by itself")
                     load_later = True
@@ -107,6 +112,21 @@ class Server:
                         proxy.stop()  # its idle connections would hold up Triton's exit
                     triton.stop(gently=gently)
                     self.ready.clear()
+
+    def _say(self, line: str) -> None:
+        with suppress(OSError):  # a full disk is no reason to stop serving
+            self._log(line)
+
+    def _doubtful_models(self, settings: Settings) -> set[str]:
+        doubtful = set(self._failed)
+        for name, manifest in readable_manifests(settings.repo).items():
+            try:
+                usable_gpus([manifest])
+            except BoxwrightError:
+                if settings.must_load_all:
+                    raise
+                doubtful.add(name)
+        return doubtful
 
     def _loadable_models(self, backends: Path) -> dict[str, Stamp]:
         repo = self._settings.repo
@@ -129,8 +149,8 @@ class Server:
                 self._say(f"warning: {name} is left out, since {strays[name]}")
             self._strays = set(strays)
 
-    def _wait_until_ready(self, triton: TritonProcess, models: list[str]) -> bool:
-        """Triton opens its ports once every model has loaded. False if this run of it is given up."""
+    def _wait_until_up(self, triton: TritonProcess, models: list[str]) -> bool:
+        """Triton opens its ports once every model has loaded or failed. False if this run is given up."""
         self._say(f"loading {', '.join(models)}")
         watch = HangWatch(self._settings.hang_timeout_s)
         while not self._stopping:
@@ -141,6 +161,9 @@ class Server:
             if not triton.running:
                 triton.stop(gently=False)
                 raise _StartError(f"Triton did not start: {triton.complaint() or f'it {triton.ending}'}")
+            if triton.stopped.is_overdue():
+                self._say("Triton has been stopped; starting it again")
+                return False
             if triton.lacks_a_library() or watch.has_hung(triton.family()):
                 reason = triton.complaint() or watch.verdict
                 if self._hung_last_time:
@@ -155,7 +178,6 @@ class Server:
 
     def _supervise(self, triton: TritonProcess, proxy: Proxy, loaded: dict[str, Stamp]) -> None:
         """Returns when we are told to stop, or when Triton needs starting again."""
-        proxy.keep_open()
         leave = threading.Event()
         supervisors: dict[str, ModelSupervisor] = {}
         left_out = {
@@ -170,17 +192,53 @@ class Server:
                 supervisors[name].start()
 
         supervise_new_models()
+        first = dict(supervisors)
+        try:
+            while not self._stopping and triton.running:
+                if triton.stopped.is_overdue():
+                    self._say("Triton has been stopped; starting it again")
+                    leave.set()
+                    return
+                self._warn_of_strays()
+                supervise_new_models()
+                has_tried = all(each.has_tried for each in first.values())
+                self._has_served |= any(each.is_serving for each in supervisors.values())
+                # A model that is built later counts once it has been tried, so adding one upsets no balancer.
+                is_down = any(each.failure and not each.is_serving for each in supervisors.values())
+                triton.folder.show_readiness(has_tried and not is_down)
+                if self._has_served:
+                    proxy.keep_open()
+                if has_tried and not self.ready.is_set():
+                    self._announce(first)
+                if leave.wait(CHECK_INTERVAL_S if self.ready.is_set() else CHECK_INTERVAL_S / 8):
+                    break
+            if not (self._has_served or self._stopping):
+                raise BoxwrightError(f"Triton did not start: {triton.complaint() or 'it failed in a load'}")
+        except BaseException:
+            leave.set()
+            raise
+        finally:
+            triton.folder.show_readiness(False)
+            self._failed = {name for name, each in supervisors.items() if each.failure}
+        self._drain(triton, supervisors, leave)
+
+    def _announce(self, supervisors: dict[str, ModelSupervisor]) -> None:
+        """Every model that Triton started with has had its turn."""
+        if not self._has_served:
+            failures = (f"{name}: {each.failure}" for name, each in supervisors.items() if each.failure)
+            raise BoxwrightError(f"Triton did not start any model. {'; '.join(failures)}")
         self._say(f"ready: gRPC on {self.grpc_url}, HTTP on {self.http_url}, metrics on {self.metrics_url}")
         self.ready.set()
-        while not self._stopping and triton.running and not leave.wait(CHECK_INTERVAL_S):
-            proxy.keep_open()
-            self._warn_of_strays()
-            supervise_new_models()
+
+    def _drain(
+        self, triton: TritonProcess, supervisors: dict[str, ModelSupervisor], leave: threading.Event
+    ) -> None:
         stopping = self._stopping
         if not self._drains:
             leave.set()
             return
         self._say("finishing the requests under way" if stopping else "starting Triton again")
+        triton.stopped.resume()
         leave.set()
         deadline = time.monotonic() + (self._settings.drain_timeout_s if stopping else _FAULT_DRAIN_S)
         for name, supervisor in supervisors.items():

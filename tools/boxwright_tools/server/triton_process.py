@@ -7,33 +7,39 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.server import arguments, exit_with_parent
+from boxwright_tools.server import arguments, exit_with_parent, private_files
 from boxwright_tools.server.control import Control
-from boxwright_tools.server.exit_status import describe_exit
+from boxwright_tools.server.exit_status import StoppedWatch, describe_exit
 from boxwright_tools.server.guard.library import guard_environment, write_limits
 from boxwright_tools.server.installation import STUB, Triton
-from boxwright_tools.server.settings import Settings
+from boxwright_tools.server.run_folder import SHARED_MEMORY as SHARED_MEMORY
+from boxwright_tools.server.run_folder import RunFolder, remove_shared_memory
+from boxwright_tools.server.settings import HTTP_ENDPOINTS, Settings
 from boxwright_tools.server.worker_health import brief, with_descendants
 
-SHARED_MEMORY = Path("/dev/shm")
 MISSING_LIBRARY = "error while loading shared libraries: "
-# Newer Tritons refuse a client that tries to register a file whose name starts so.
-_RESERVED_SHM_PREFIX = "triton_python_backend_shm_region_"
 _EXIT_TIMEOUT_S = 5
 _LOG_LINES_KEPT = 2000
+_LOG_DELAY_S = 0.2
 _LOG_PREFIX = re.compile(r'^[EWI]\d{4} \S+ \d+ \S+\] "?|"$')
-# What Triton says on every machine that has no GPU, whether or not any model wants one.
-_NO_GPU_NOISE = re.compile(
-    r"CUDA driver version is insufficient|no CUDA-capable device|CudaDriverHelper|no pinned memory pool"
+# Triton says these on any machine whose GPU it cannot use, so they are kept until a model wants one.
+_NO_GPU_CAUSE = re.compile(r"(CUDA driver version is insufficient|no CUDA-capable device)[^\"]*")
+_NO_GPU_FOR_MODEL = re.compile(r"no GPUs are available|unsupported gpu id")
+_GPU_REMEDY = (
+    "A GPU model needs NVIDIA driver 580 or later and a Turing or later card (T4, RTX 20): upgrade them, "
+    "or build it with --device cpu"
 )
+_NOISE = re.compile(r"CudaDriverHelper|no pinned memory pool|NODELAY NOT SUPPORTED")
+_UNREADABLE_MODEL = re.compile(r"failed to load '(.+)', failed to poll")
 _TRACEBACK = re.compile(r"At:$|;$|  /.*\(\d+\): ")
 
 
@@ -41,26 +47,34 @@ class TritonProcess:
     def __init__(
         self,
         triton: Triton,
-        backends: Path,
+        folder: RunFolder,
         settings: Settings,
-        local_ports: Mapping[str, int],
         models: Collection[str],
         on_log: Callable[[str], None],
     ) -> None:
-        key = secrets.token_hex(16)
-        self._shm_prefix = f"{_RESERVED_SHM_PREFIX}boxwright_{secrets.token_hex(6)}_"
-        self.control = Control(settings, key, local_ports["http"])
-        self._backends, self._repo = backends, settings.repo
+        self.folder, self._repo = folder, settings.repo
+        self.control = Control(settings, folder.socket("http"))
+        self._shm_prefix = f"{folder.shm_prefix}{secrets.token_hex(3)}_"
+        self._can_exit_gently = True
+        self._no_gpu_cause = "Triton sees no card that it supports"
         self.follow_limits()
+        for endpoint in HTTP_ENDPOINTS:
+            Path(folder.socket(endpoint)).unlink(missing_ok=True)  # the last run's
         self._log: deque[str] = deque(maxlen=_LOG_LINES_KEPT)
         self._child = subprocess.Popen(
             [
-                *(sys.executable, "-I", "-S", exit_with_parent.__file__, triton.executable),
-                *arguments.plain_arguments(settings, backends, key, local_ports),
-                *arguments.supervised_arguments(settings, models, self._shm_prefix),
+                *(sys.executable, "-I", "-S", exit_with_parent.__file__),
+                *(sys.executable, "-I", "-S", private_files.__file__, triton.executable),
+                *arguments.supervised_arguments(
+                    settings, folder, models, self._shm_prefix, self.control.http_key
+                ),
                 *settings.triton_args,
             ],
-            env=os.environ | triton.environment() | guard_environment(backends),
+            env=os.environ
+            | triton.environment()
+            | guard_environment(folder.backends)
+            | arguments.supervised_environment(settings, folder, self.control.grpc_key),
+            pass_fds=[folder.descriptor],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -68,6 +82,7 @@ class TritonProcess:
             start_new_session=True,  # Ctrl-C must reach us alone, so that we can drain first
         )
         self.pid = self._child.pid
+        self.stopped = StoppedWatch(self.pid)
         self._reader = threading.Thread(target=self._read_log, args=(on_log, settings.verbose), daemon=True)
         self._reader.start()
 
@@ -83,7 +98,7 @@ class TritonProcess:
     def follow_limits(self) -> None:
         """Tells the guard what the repository's models now accept."""
         with suppress(BoxwrightError, OSError):
-            write_limits(self._backends, self._repo)
+            write_limits(self.folder.backends, self._repo)
 
     def family(self) -> list[psutil.Process]:
         """Triton, its workers and the processes that they have started."""
@@ -101,6 +116,34 @@ class TritonProcess:
                 if words and words[0].endswith(STUB) and any(map(instance.fullmatch, words)):
                     found.append(child)
         return found
+
+    def runners(self, model: str, version: int) -> list[psutil.Process]:
+        """Those too whose starting worker has gone, which only their process group ties to Triton."""
+        folder = re.compile(rf".*/{re.escape(model)}(/{version}|_v{version}_engine/1)")
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if os.getpgid(process.pid) == self.pid and any(map(folder.fullmatch, process.cmdline())):
+                    found.append(process)
+        return found
+
+    def dismiss(self, worker: psutil.Process) -> None:
+        """Ends a worker of a model that Triton cannot finish unloading, and would wait for at its exit."""
+        self._can_exit_gently = False
+        with suppress(psutil.NoSuchProcess):
+            regions = [word for word in worker.cmdline() if word.startswith(self._shm_prefix)]
+            worker.kill()
+            for region in regions:
+                remove_shared_memory(region)
+
+    def explained(self, load_error: str) -> str:
+        """Triton's error for a failed load, with the cause that it gives only in its log."""
+        if unreadable := _UNREADABLE_MODEL.search(load_error):
+            time.sleep(_LOG_DELAY_S)
+            for line in reversed(list(self._log)):
+                if f"Poll failed for model directory '{unreadable[1]}'" in line:
+                    return brief(_LOG_PREFIX.sub("", line))
+        return self._with_gpu_remedy(brief(load_error))
 
     def lacks_a_library(self) -> bool:
         """Triton then waits for ever on a worker that never ran."""
@@ -121,7 +164,7 @@ class TritonProcess:
         return None
 
     def stop(self, *, gently: bool) -> None:
-        if gently:
+        if gently and self._can_exit_gently:
             self._child.terminate()
             with suppress(subprocess.TimeoutExpired):
                 self._child.wait(_EXIT_TIMEOUT_S)
@@ -129,14 +172,19 @@ class TritonProcess:
             os.killpg(self.pid, signal.SIGKILL)
         self._child.wait()
         self._reader.join(_EXIT_TIMEOUT_S)  # the pipe closes when the last worker has gone
-        for path in SHARED_MEMORY.glob(f"{self._shm_prefix}*"):
-            path.unlink(missing_ok=True)
+        remove_shared_memory(self._shm_prefix)
+
+    def _with_gpu_remedy(self, line: str) -> str:
+        return _NO_GPU_FOR_MODEL.sub(lambda found: f"{found[0]} ({self._no_gpu_cause}. {_GPU_REMEDY})", line)
 
     def _read_log(self, on_log: Callable[[str], None], verbose: bool) -> None:
         assert self._child.stdout is not None
         with self._child.stdout as lines:
             for line in map(str.rstrip, lines):
-                if line and not _NO_GPU_NOISE.search(line):
+                if cause := _NO_GPU_CAUSE.search(line):
+                    self._no_gpu_cause = cause[0]
+                elif line and not _NOISE.search(line):
+                    line = self._with_gpu_remedy(line)
                     self._log.append(line)
                     if verbose or not _TRACEBACK.match(line):
                         on_log(line if verbose else brief(line))

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from boxwright_tools.cli.output_flags import local_path
 from boxwright_tools.console import log, out
 
 
@@ -10,7 +11,9 @@ def command(
     backend_dir: Annotated[
         Path | None,
         typer.Argument(
-            file_okay=False, help="Triton's backend directory; by default that of the one on PATH."
+            parser=local_path,
+            metavar="[DIR]",
+            help="Triton's backend directory; by default that of the one on PATH.",
         ),
     ] = None,
 ) -> None:

@@ -23,13 +23,15 @@ def command(
     tls_key: client_flags.TlsKey = None,
 ) -> None:
     """List the models of a repository, or of a running server."""
+    from boxwright_client.connecting import without_login
     from boxwright_tools.server import listing
 
     source = context.get_parameter_source("url")
     if repo and source and source.name == "COMMANDLINE":
         raise typer.BadParameter("give --repo or --url, not both")
     if url and not repo:
-        place, rows = url, listing.server_rows(url, client_flags.tls_of((tls_ca, tls_cert, tls_key)), timeout)
+        place = without_login(url)
+        rows = listing.server_rows(url, client_flags.tls_of((tls_ca, tls_cert, tls_key)), timeout)
     else:
         place, rows = str(repo or DEFAULT_REPO), listing.repository_rows(repo or DEFAULT_REPO)
     if as_json:

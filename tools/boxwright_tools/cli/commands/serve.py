@@ -1,14 +1,22 @@
+import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from boxwright_tools.cli.server_flags import DEFAULT_REPO, Port, Repo
-from boxwright_tools.console import log, out
+from boxwright_tools.console import log, out, printable
 
 
 def _pem(help: str) -> object:
     return typer.Option(exists=True, dir_okay=False, help=help, rich_help_panel="Security")
+
+
+def _say(line: str) -> None:
+    """With no buffer, so a line that a full disk or a closed pipe refuses is lost, and does no other harm."""
+    with suppress(OSError):
+        os.write(2, f"{printable(line)}\n".encode(errors="backslashreplace"))
 
 
 def command(
@@ -73,11 +81,12 @@ def command(
         triton_args=tuple(triton_arg or ()),
         max_http_bytes=max_http_bytes,
     )
+    say = log.print if print_command else _say
     for warning in serving_warnings(settings, supervised=not print_command):
-        log.print(f"warning: {warning}")
+        say(f"warning: {warning}")
     if print_command:
         out.print(plain_command(settings))
         return
-    server = Server(settings, log.print)
+    server = Server(settings, say)
     server.stop_on_signals()
     server.run()

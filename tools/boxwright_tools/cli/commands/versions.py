@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from boxwright_tools.cli.server_flags import DEFAULT_REPO, Repo
-from boxwright_tools.console import out
+from boxwright_tools.console import out, printable
 
 
 def command(
@@ -27,6 +27,6 @@ def command(
         manifest = read_manifest(repo / name / str(version))
         serving = manifest.serving
         out.print(
-            f"{'*' if version == current else ' '} {version}  {manifest.provenance.source}  "
+            f"{'*' if version == current else ' '} {version}  {printable(manifest.provenance.source)}  "
             f"{serving.layout}, {serving.device}, {manifest.precision}, batch {serving.max_batch}"
         )

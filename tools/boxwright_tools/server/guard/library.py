@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 from boxwright.cache import write_atomically
+from boxwright.cancellations import TABLE_VARIABLE
 from boxwright.manifest import Detector
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
@@ -38,11 +39,16 @@ def compile_guard(folder: Path, checks: bool = True) -> None:
 
 
 def guard_environment(folder: Path) -> dict[str, str]:
-    """Nothing, if the folder has no guard."""
+    """If the folder has no guard, only the proxy writes to the table of cancellations."""
+    table = {TABLE_VARIABLE: str(cancellations_file(folder))}
     if not (folder / _LIBRARY).exists():
-        return {}
+        return table
     preloaded = filter(None, [os.environ.get("LD_PRELOAD"), str(folder / _LIBRARY)])
-    return {"LD_PRELOAD": ":".join(preloaded), "BOXWRIGHT_GUARD_LIMITS": str(folder / _LIMITS)}
+    return table | {"LD_PRELOAD": ":".join(preloaded), "BOXWRIGHT_GUARD_LIMITS": str(folder / _LIMITS)}
+
+
+def cancellations_file(folder: Path) -> Path:
+    return folder / "cancellations"
 
 
 def write_limits(folder: Path, repo: Path) -> None:

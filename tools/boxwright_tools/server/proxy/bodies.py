@@ -54,8 +54,11 @@ _decode_shape = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0)]]).d
 _decode_outputs = msgspec.json.Decoder(list[Output]).decode
 
 
-def checked_inference(body: bytearray, length: int) -> tuple[bytes, list[str]]:
-    """The JSON that a body starts with, and the outputs that it wants as classifications."""
+def checked_inference(body: bytearray, length: int, number: int) -> tuple[bytes, list[str]]:
+    """The JSON that a body starts with, and the outputs that it wants as classifications.
+
+    A request that is in no sequence gets `number` as its id, by which it can be cancelled.
+    """
     try:
         if length > MAX_DESCRIPTION_BYTES:
             _limit_objects(body, length)
@@ -63,6 +66,7 @@ def checked_inference(body: bytearray, length: int) -> tuple[bytes, list[str]]:
         _limit_description(request)
         for tensor in request.inputs:
             _check_shape(tensor)
+        request.parameters = _numbered(bytes(request.parameters) or b"{}", number)
         classified: list[str] = []
         if request.outputs:
             request.outputs, classified = _checked_outputs(bytes(request.outputs))
@@ -83,6 +87,13 @@ def without_repeated_parameters(reply: bytes) -> bytes:
     """An ensemble's reply has the `sequence_*` parameters once for each step that gave it an output."""
     head, outputs, rest = reply.partition(b',"outputs":[')
     return _REPEATED_SEQUENCE.sub(rb"\1", head) + outputs + rest
+
+
+def _numbered(parameters: bytes, number: int) -> Raw:
+    if not parameters.startswith(b"{") or b'"sequence_' in parameters:
+        return Raw(parameters)
+    rest = parameters[1:].lstrip()
+    return Raw(b'{"sequence_id":%d%b%b' % (number, b"" if rest == b"}" else b",", rest))
 
 
 @lru_cache(maxsize=32)

@@ -4,12 +4,14 @@ import asyncio
 import logging
 import resource
 import sys
+from pathlib import Path
 
 import msgspec
 import uvloop
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from boxwright.cancellations import Cancellations
 from boxwright_tools.server.proxy.relay import Relay
 from boxwright_tools.server.proxy.upstream import Upstream
 
@@ -20,12 +22,14 @@ _LAST_REPLIES_S = 5
 class Route(msgspec.Struct):
     host: str
     port: int
-    triton_port: int
+    triton_socket: str
 
 
 class Options(msgspec.Struct):
     routes: list[Route]
     max_body_bytes: int
+    cancellations_file: str
+    ready_file: str
 
 
 async def _serve(options: Options) -> None:
@@ -33,11 +37,13 @@ async def _serve(options: Options) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # A malformed request is answered, and is not worth a traceback in the server's log.
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    cancellations, ready_file = Cancellations(Path(options.cancellations_file)), Path(options.ready_file)
     runners = []
     for route in options.routes:
-        relay = Relay(Upstream(route.triton_port), options.max_body_bytes)
+        relay = Relay(Upstream(route.triton_socket), options.max_body_bytes, cancellations, ready_file)
         # aiohttp's own inflating leaves a handler waiting after a fault in the middle of a body.
-        server = web.Server(relay, access_log=None, auto_decompress=False)
+        # A handler is cancelled when its client goes, so that it can tell the model.
+        server = web.Server(relay, access_log=None, auto_decompress=False, handler_cancellation=True)
         runners.append(runner := web.ServerRunner(server, shutdown_timeout=_LAST_REPLIES_S))
         await runner.setup()
         await web.TCPSite(runner, route.host, route.port, backlog=_BACKLOG, reuse_port=True).start()

@@ -5,14 +5,17 @@ import re
 import zlib
 from functools import lru_cache
 from http import HTTPStatus
+from pathlib import Path
 
 import msgspec
 from aiohttp import StreamReader, hdrs, web
 from aiohttp.http import HttpProcessingError
 
+from boxwright.cancellations import Cancellations
 from boxwright_tools.server.proxy import bodies
 from boxwright_tools.server.proxy.bodies import BadRequestError
 from boxwright_tools.server.proxy.upstream import Reply, UnreachableError, Upstream
+from boxwright_tools.server.settings import KEY_HEADER
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _PATH = re.compile(r"(/[\w.~%:@+=,-]*){1,8}", re.ASCII)
@@ -27,7 +30,15 @@ _NOT_PASSED_ON = frozenset(
     {
         *("connection", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade", "expect", "host"),
         *("content-length", "content-type", "content-encoding", "accept-encoding", _JSON_LENGTH.lower()),
+        KEY_HEADER,  # any local user can read the key, so it is for `serve`'s own connections alone
     }
+)
+_TRITONS_ROUTES = ("/v2", "/metrics")
+_UPLOAD_TYPES = ("multipart/", "image/", "video/")
+_JSON_START = re.compile(rb"\s*([{\[]|$)")
+_USE_THE_GATEWAY = (
+    "This port speaks Triton's own protocol. To upload a picture, run `boxwright web`, "
+    "and send it to that port's /detect/NAME"
 )
 _BODIES_HELD = 4  # of the largest size
 _SMALL_BODY_BYTES = 1 << 20
@@ -44,8 +55,12 @@ class _RefusalError(Exception):
 class Relay:
     """An aiohttp handler for one of Triton's ports. Its own errors have the form of Triton's."""
 
-    def __init__(self, triton: Upstream, max_body_bytes: int) -> None:
+    def __init__(
+        self, triton: Upstream, max_body_bytes: int, cancellations: Cancellations, ready_file: Path
+    ) -> None:
+        self._cancellations = cancellations
         self._triton = triton
+        self._ready_file = ready_file
         self._max_body_bytes = max_body_bytes
         self._held_bytes = 0
 
@@ -54,9 +69,9 @@ class Relay:
         try:
             return await self._answer(request, received)
         except BadRequestError as error:
-            return _error(HTTPStatus.BAD_REQUEST, str(error))
+            return _error(HTTPStatus.BAD_REQUEST, _with_advice(error, request, received))
         except _RefusalError as error:
-            return _error(error.status, str(error))
+            return _error(error.status, _with_advice(error, request, received))
         except UnreachableError:
             return _error(HTTPStatus.SERVICE_UNAVAILABLE, "Triton is starting again, or stopping")
         finally:
@@ -66,16 +81,26 @@ class Relay:
         path = request.rel_url.raw_path
         model = _inferring_model(request.method, path)
         headers = "".join(map(_header_line, request.raw_headers))
+        number = 0
         if model and request.method == hdrs.METH_POST:
             await self._read(request, self._max_body_bytes, received)
-            body, json_length, classified = _checked_inference(received, request.headers.get(_JSON_LENGTH))
+            number = self._cancellations.new_number()
+            stated_length = request.headers.get(_JSON_LENGTH)
+            body, json_length, classified = _checked_inference(received, stated_length, number)
             headers += f"{_JSON_LENGTH}: {json_length}\r\n"
             if classified:
                 await self._refuse_classified_bytes(model, classified, headers)
+        elif path == "/v2/health/ready" and not self._ready_file.exists():
+            raise BadRequestError("not every model is being served: see the server's log")
         else:
             await self._read(request, bodies.MAX_DESCRIPTION_BYTES, received)
             body = bodies.checked_json(bytes(received))
-        reply = await self._triton.send(request.method, path, headers, body)
+        try:
+            reply = await self._triton.send(request.method, path, headers, body)
+        except asyncio.CancelledError:
+            if number:  # Triton does not notice that a connection has closed
+                self._cancellations.cancel(number)
+            raise
         if model and b'"sequence_id"' in reply.body and reply.status == HTTPStatus.OK:
             reply = _mended(reply)
         response = web.Response(status=reply.status, headers=reply.headers, body=reply.body)
@@ -127,7 +152,7 @@ async def _next_part(content: StreamReader) -> bytes:
 @lru_cache(maxsize=256)
 def _inferring_model(method: str, path: str) -> str | None:
     """The model's own route, if the path is its `infer`. Raises for what Triton is not to get."""
-    if not _PATH.fullmatch(path):
+    if not (_PATH.fullmatch(path) and path.startswith(_TRITONS_ROUTES)):
         raise _RefusalError(HTTPStatus.NOT_FOUND, "Not Found")
     if method not in (hdrs.METH_GET, hdrs.METH_POST):
         raise _RefusalError(HTTPStatus.METHOD_NOT_ALLOWED, "Method Not Allowed")
@@ -159,14 +184,14 @@ def _check_size(size: int, limit: int) -> None:
         raise _RefusalError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body is over {limit:,} bytes{fix}")
 
 
-def _checked_inference(body: bytearray, stated: str | None) -> tuple[bytes, int, list[str]]:
+def _checked_inference(body: bytearray, stated: str | None, number: int) -> tuple[bytes, int, list[str]]:
     """The body for Triton, the length of its JSON, and the outputs that it wants as classifications."""
     if stated is not None and not (_NUMBER.fullmatch(stated) and int(stated) <= len(body)):
         raise BadRequestError(f"{_JSON_LENGTH} must be from 0 to {len(body)}, not {stated!r:.40}")
     length = len(body) if stated is None else int(stated)
     if not length:  # the whole body is one tensor
         return bytes(body), 0, []
-    text, classified = bodies.checked_inference(body, length)
+    text, classified = bodies.checked_inference(body, length, number)
     whole = text if length == len(body) else b"".join([text, memoryview(body)[length:]])
     return whole, len(text), classified
 
@@ -176,6 +201,19 @@ def _mended(reply: Reply) -> Reply:
     text = bodies.without_repeated_parameters(reply.body[:length])
     headers = reply.headers | ({_JSON_LENGTH: str(len(text))} if _JSON_LENGTH in reply.headers else {})
     return Reply(reply.status, headers, text + reply.body[length:])
+
+
+def _with_advice(error: Exception, request: web.BaseRequest, received: bytearray) -> str:
+    """For someone who has taken this port for the gateway's."""
+    is_too_large = isinstance(error, _RefusalError) and error.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+    is_upload = _JSON_LENGTH not in request.headers and (
+        request.content_type.startswith(_UPLOAD_TYPES)
+        or not _JSON_START.match(received)
+        or request.method == hdrs.METH_PUT
+        or (is_too_large and not received)
+    )
+    is_lost = not request.path.startswith(_TRITONS_ROUTES)
+    return f"{error}. {_USE_THE_GATEWAY}" if is_upload or is_lost else str(error)
 
 
 def _error(status: HTTPStatus, message: str) -> web.Response:

@@ -1,4 +1,4 @@
-"""Connections to one of Triton's HTTP ports.
+"""Connections to one of Triton's HTTP sockets.
 
 aiohttp's client would cost a small model over a quarter of its throughput. Little of it is needed:
 Triton is the only peer, and gives the length of every reply that the proxy asks for.
@@ -56,8 +56,8 @@ class _Connection(asyncio.Protocol):
 
 
 class Upstream:
-    def __init__(self, port: int) -> None:
-        self._port = port
+    def __init__(self, path: str) -> None:
+        self._path = path
         self._idle: list[_Connection] = []
 
     async def send(self, method: str, path: str, headers: str, body: bytes = b"") -> Reply:
@@ -78,7 +78,7 @@ class Upstream:
                 return connection
         loop = asyncio.get_running_loop()
         try:
-            _, connection = await loop.create_connection(_Connection, "127.0.0.1", self._port)
+            _, connection = await loop.create_unix_connection(_Connection, self._path)
         except OSError as error:
             raise UnreachableError from error
         return connection
