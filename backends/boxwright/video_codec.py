@@ -12,7 +12,9 @@ import av
 from boxwright.manifest import Limits
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
-from boxwright_client.video.decoding import RawPacket, RgbConverter, open_software_codec
+from boxwright_client.video.conversion import RgbConverter
+from boxwright_client.video.decoding import RawPacket, open_software_codec
+from boxwright_client.video.display import Display
 from boxwright_client.video.protocol import VideoParameters
 
 # 8K. A decoder holds up to 16 frames, so the limit for pictures is too generous.
@@ -27,6 +29,11 @@ class VideoCodec(ABC):
 
     has_fallen_back = False  # from NVDEC to software
 
+    @property
+    @abstractmethod
+    def sample_aspect_ratio(self) -> Any:
+        """As the client's `Codec`."""
+
     @abstractmethod
     def expect(self, packets: Sequence[RawPacket]) -> None:
         """Those that `decode` is about to be given."""
@@ -36,8 +43,8 @@ class VideoCodec(ABC):
         """As the client's `Codec`. It raises `RefusalError` for frames past the pixel limit."""
 
     @abstractmethod
-    def picture(self, frame: Any, rotation: int) -> Picture:
-        """One of its frames, turned upright. The picture lasts as long as it is kept."""
+    def picture(self, frame: Any, display: Display) -> Picture:
+        """One of its frames, as it is shown. The picture lasts as long as it is kept."""
 
     @abstractmethod
     def close(self) -> None: ...
@@ -50,6 +57,10 @@ class SoftwareCodec(VideoCodec):
         self._converter = RgbConverter()
         self._has_decoded = False
 
+    @property
+    def sample_aspect_ratio(self) -> Any:
+        return self.context.sample_aspect_ratio
+
     def expect(self, packets: Sequence[RawPacket]) -> None:
         """FFmpeg takes one at a time."""
 
@@ -57,7 +68,7 @@ class SoftwareCodec(VideoCodec):
         try:
             frames: list[av.VideoFrame] = self.context.decode(packet.to_av() if packet else None)
         except av.FFmpegError as error:
-            self._check_size(self.context.width, self.context.height)
+            self.check_size(self.context.width, self.context.height)
             # So the guard shows itself in the decoders that keep no size when it stops them.
             if error.errno in _GUARD_ERRORS and not (self._has_decoded or self.context.width):
                 raise self._refusal("too large, or their header is damaged") from None
@@ -65,19 +76,21 @@ class SoftwareCodec(VideoCodec):
         finally:
             if packet is None:
                 self.context.flush_buffers()  # or it would take no more
-        self._check_size(self.context.width, self.context.height)
+        self.check_size(self.context.width, self.context.height)
         for frame in frames:
-            self._check_size(frame.width, frame.height)
+            self.check_size(frame.width, frame.height)
         self._has_decoded = True
         return frames
 
-    def picture(self, frame: Any, rotation: int) -> Picture:
-        return Picture(self._converter.upright(frame, rotation), frame.width * frame.height)
+    def picture(self, frame: Any, display: Display) -> Picture:
+        height, width = display.shape(frame.height, frame.width)
+        self.check_size(width, height)
+        return Picture(self._converter.shown(frame, display), width * height)
 
     def close(self) -> None:
         """FFmpeg's decoder is freed with it."""
 
-    def _check_size(self, width: int, height: int) -> None:
+    def check_size(self, width: int, height: int) -> None:
         if width * height > self._most_pixels:
             raise self._refusal(f"{width}x{height} pixels")
 

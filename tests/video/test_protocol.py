@@ -86,6 +86,8 @@ def test_packets_before_a_key_frame_and_junk_are_damage(video_server, packets):
     [
         ({"codec": None}, "a stream starts with the parameter codec"),
         ({"codec": "hls"}, "codec must be one of h264, hevc"),
+        ({"mirrored": 1}, "mirrored must be true or false"),
+        ({"pixel_aspect": 1000}, "pixel_aspect must be a number from 0.1 to 10"),
         ({"rotation": 45}, "rotation must be 0, 90, 180 or 270"),
         ({"newest": 33}, "newest must be a whole number from 0 to 32"),
         ({"max_fps": "fast"}, "max_fps must be a number above 0"),

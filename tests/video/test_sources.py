@@ -44,6 +44,15 @@ def test_a_cameras_clock_may_jump(jump):
     assert 120_000 <= placed[3] < 5_000_000 and placed[5] - placed[3] == 80_000
 
 
+@pytest.mark.parametrize("error", [-3_600_000_000, 3_600_000_000])
+def test_a_cameras_stray_display_time_moves_no_other(error):
+    timeline = Timeline()
+    own = [5_000_000_000 + 40_000 * number for number in range(6)]
+    placed = [timeline.place(time + error * (at == 3), time, 40_000, True) for at, time in enumerate(own)]
+    assert placed[:3] + placed[4:] == [0, 40_000, 80_000, 160_000, 200_000]
+    assert 80_000 < placed[3] < 5_000_000
+
+
 def test_history_starts_at_the_newest_key_frame_that_has_been_reported():
     def times(parts):
         return [[packet.pts for packet in part] for part in parts]

@@ -1,6 +1,7 @@
 """The link for what the server cannot decode: frames are decoded here, and sent as pictures."""
 
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 
@@ -11,10 +12,11 @@ from boxwright_client.detections import Detections
 from boxwright_client.session import Session
 from boxwright_client.transport import Call, Query
 from boxwright_client.video.choosing import FrameChooser
-from boxwright_client.video.decoding import Decoded, PacketDecoder, RgbConverter, upright_turn
+from boxwright_client.video.conversion import RgbConverter, orientation_of
+from boxwright_client.video.decoding import Decoded, PacketDecoder
 from boxwright_client.video.demuxing import Demuxer
+from boxwright_client.video.display import Display, usable_aspect
 from boxwright_client.video.link import USUAL_RUNS, Run, Seen
-from boxwright_client.video.protocol import MICROSECONDS
 from boxwright_client.wire import load_payload
 
 _REQUEST_BYTES = 16_000_000
@@ -27,23 +29,28 @@ class ClientDecoding:
     ) -> None:
         self._session, self._query, self._keeps_pixels = session, query, keeps_pixels
         max_batch = session.describe(query.model, Call(session.timeout_s)).max_batch
-        frame_bytes = 3 * demuxer.context.width * demuxer.context.height
+        aspect = demuxer.pixel_aspect or usable_aspect(float(demuxer.context.sample_aspect_ratio or 0))
+        frame_bytes = round(3 * demuxer.context.width * demuxer.context.height * aspect)
         self.most_frames = max(1, min(max_batch, _REQUEST_BYTES // (frame_bytes or _REQUEST_BYTES)))
         self.most_runs = USUAL_RUNS
-        self._decoder = PacketDecoder(demuxer.context)
+        self._decoder = PacketDecoder(demuxer.context, demuxer.pixel_aspect)
         self._chooser = FrameChooser(max_fps)
         self._converter = RgbConverter()
-        self._interval = None if demuxer.has_display_times else MICROSECONDS / demuxer.frame_rate
-        self._first_timestamp: int | None = None
-        self._count = 0
+        self._orientation: Display | None = None
+        self._has_display_times, self._interval = demuxer.has_display_times, demuxer.interval
+        self._latest = -demuxer.interval
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="boxwright-video")
         self._sent: deque[tuple[list[Seen], Future[list[Detections]], Call]] = deque()
 
     def send(self, run: Run) -> None:
-        frames = map(self._timed, self._decoder.decode_all(run.packets, run.is_last))
+        frames = (
+            self._decoder.decode_all(run.packets, run.is_last)
+            if self._has_display_times
+            else self._timed(run)
+        )
         seen = [
-            Seen(timestamp, fate, None, frame and self._converter.upright(frame, upright_turn(frame)))
-            for timestamp, fate, frame in self._chooser.choose(frames, run.newest)
+            Seen(each.timestamp, each.fate, None, each.frame and self._shown(each))
+            for each in self._chooser.choose(frames, run.newest)
         ]
         call = Call(self._session.timeout_s)
         pictures = [each.pixels for each in seen if each.pixels is not None]
@@ -67,13 +74,19 @@ class ClientDecoding:
             call.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _timed(self, decoded: Decoded) -> Decoded:
-        if self._interval is None:
-            return decoded
-        if self._first_timestamp is None:
-            self._first_timestamp = decoded.timestamp
-        self._count += 1
-        return decoded._replace(timestamp=self._first_timestamp + round((self._count - 1) * self._interval))
+    def _timed(self, run: Run) -> Iterator[Decoded]:
+        """As in FFmpeg, a frame gets the time of the packet that brings it out, or else follows the last."""
+        for packet in [*run.packets, *[None] * run.is_last]:
+            due = packet.pts or 0 if packet else self._latest
+            for decoded in self._decoder.decode(packet) if packet else self._decoder.finish():
+                self._latest = due if due > self._latest else self._latest + self._interval
+                yield decoded._replace(timestamp=self._latest)
+
+    def _shown(self, decoded: Decoded) -> NDArray[np.uint8]:
+        self._orientation = self._orientation or orientation_of(decoded.frame)
+        return self._converter.shown(
+            decoded.frame, self._orientation._replace(pixel_aspect=decoded.pixel_aspect)
+        )
 
     def _detect(self, pictures: list[NDArray[np.uint8]], call: Call) -> list[Detections]:
         found: list[Detections] = []

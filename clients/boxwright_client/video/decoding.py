@@ -4,12 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import av
-import cv2
-import numpy as np
 from av.video.codeccontext import VideoCodecContext
-from av.video.reformatter import ColorRange, VideoReformatter
-from numpy.typing import NDArray
+from av.video.reformatter import ColorRange
 
+from boxwright_client.video.display import usable_aspect
 from boxwright_client.video.protocol import Fate, VideoParameters
 
 Packet: TypeAlias = "av.Packet[Any]"
@@ -17,7 +15,6 @@ Packet: TypeAlias = "av.Packet[Any]"
 # No decoder holds more frames than this, so an older packet will give none.
 _MOST_HELD = 64
 _DECODERS = {"av1": "libdav1d"}  # FFmpeg's own needs a GPU
-_TURNS = {90: cv2.ROTATE_90_COUNTERCLOCKWISE, 180: cv2.ROTATE_180, 270: cv2.ROTATE_90_CLOCKWISE}
 
 
 class UndecodableError(Exception):
@@ -53,9 +50,14 @@ class Decoded(NamedTuple):
     timestamp: int
     fate: Fate
     frame: Any = None  # only if it is to be detected
+    pixel_aspect: float = 1.0
 
 
 class Codec(Protocol):
+    @property
+    def sample_aspect_ratio(self) -> Any:
+        """What the bitstream last said, if anything. PyAV's frames do not show their own."""
+
     def decode(self, packet: Any, /) -> Sequence[Any]:
         """Frames in display order, each with `pts` and `is_corrupt`. None asks for those that it holds."""
 
@@ -63,14 +65,15 @@ class Codec(Protocol):
 class _Place(NamedTuple):
     group: int  # of pictures
     number: int
+    pixel_aspect: float = 1.0
 
 
 class PacketDecoder:
     """A damaged packet costs its frame, and those that are decoded after it, up to the next key frame."""
 
-    def __init__(self, codec: Codec) -> None:
-        """It must be given the kind of packet that `codec` takes."""
-        self._codec = codec
+    def __init__(self, codec: Codec, pixel_aspect: float | None = None) -> None:
+        """Give it the kind of packet that `codec` takes. `pixel_aspect` overrules the bitstream's."""
+        self._codec, self._stated_aspect = codec, pixel_aspect
         self._place = _Place(0, 0)
         self._key_timestamp = 0
         self._held: dict[int, _Place] = {}  # by timestamp
@@ -78,14 +81,17 @@ class PacketDecoder:
 
     def decode(self, packet: _AnyPacket) -> Iterator[Decoded]:
         timestamp = packet.pts or 0
-        self._place = place = _Place(self._place.group + packet.is_keyframe, self._place.number + 1)
+        group, number, aspect = self._place
+        group += packet.is_keyframe
+        frames = self._frames(packet) if packet.size and group else None
         if packet.is_keyframe:
             self._key_timestamp = timestamp
-        elif place.group and timestamp < self._key_timestamp:
+            aspect = usable_aspect(self._stated_aspect or float(self._codec.sample_aspect_ratio or 0))
+        self._place = place = _Place(group, number + 1, aspect)
+        if group and timestamp < self._key_timestamp:
             # It leads an open group, so it may lack its references, and no later frame needs it.
-            place = _Place(-place.group, place.number)
+            place = place._replace(group=-group)
         self._held[timestamp] = place
-        frames = self._frames(packet) if packet.size and place.group else None
         if frames is None:
             self._note_damage(place)
         yield from self._account_for(frames or ())
@@ -115,8 +121,10 @@ class PacketDecoder:
             if frame.is_corrupt:
                 self._note_damage(place)
             yield from self._give_up(sorted(held for held in self._held if held < timestamp))
-            is_damaged = self._is_damaged(place)
-            yield Decoded(timestamp, Fate.DAMAGED) if is_damaged else Decoded(timestamp, Fate.DETECTED, frame)
+            if self._is_damaged(place):
+                yield Decoded(timestamp, Fate.DAMAGED)
+            else:
+                yield Decoded(timestamp, Fate.DETECTED, frame, place.pixel_aspect)
 
     def _give_up(self, timestamps: list[int]) -> Iterator[Decoded]:
         """A sound packet may give no frame too: a second field, or a reference that is never shown."""
@@ -137,26 +145,10 @@ def open_software_codec(parameters: VideoParameters, most_pixels: int | None = N
     context = av.CodecContext.create(_DECODERS.get(parameters.codec, parameters.codec), "r")
     assert isinstance(context, VideoCodecContext)
     context.colorspace = parameters.matrix
+    context.color_trc, context.color_primaries = parameters.transfer, parameters.primaries
     context.color_range = ColorRange.JPEG if parameters.full_range else ColorRange.UNSPECIFIED
     # Threads that work on several frames would report damage late, and hold each frame longer.
     context.thread_count = 1
     if most_pixels:
         context.options = {"max_pixels": str(most_pixels)}
     return context
-
-
-def upright_turn(frame: av.VideoFrame) -> int:
-    """In degrees, anticlockwise, to the nearest quarter turn."""
-    return round(frame.rotation / 90) % 4 * 90
-
-
-class RgbConverter:
-    """For one thread at a time. It follows each frame's colour matrix and range."""
-
-    def __init__(self) -> None:
-        self._reformatter = VideoReformatter()  # setting one up takes longer than converting a small frame
-
-    def upright(self, frame: av.VideoFrame, rotation: int) -> NDArray[np.uint8]:
-        pixels = self._reformatter.reformat(frame, format="rgb24", threads=1).to_ndarray()
-        turn = _TURNS.get(rotation)
-        return np.ascontiguousarray(pixels if turn is None else cv2.rotate(pixels, turn), np.uint8)

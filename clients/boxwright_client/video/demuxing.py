@@ -1,43 +1,36 @@
 """One opening of a source: what it holds, and its packets."""
 
-import itertools
-import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
 import av
-from av.container import InputContainer
-from av.stream import Disposition
+from av.format import Flags
 
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.video.bitstream import Bitstream
+from boxwright_client.video.containers import main_stream, open_container, reason_for
 from boxwright_client.video.decoding import Packet
+from boxwright_client.video.display import usable_aspect
 from boxwright_client.video.protocol import MICROSECONDS
+from boxwright_client.video.recorded_times import RecordedTimes, Stamp, steady_interval
 from boxwright_client.video.sources import Source
 from boxwright_client.video.timeline import Timeline
 from boxwright_client.video.truncation import missing_bytes
 
-_OPEN_TIMEOUT_S = 6.0
-_SILENCE_S = 4.0
-# HLS is silent between its segments.
-_PLAYLIST_SILENCE_S = 12.0
-_NETWORK_OPTIONS = {
-    "rtsp_flags": "prefer_tcp",  # UDP loses packets when a hundred cameras share a link
-    "allowed_media_types": "video",
-    "live_start_index": "-1",
-    # By default FFmpeg studies a stream for 5 s before it gives the first packet.
-    "analyzeduration": "500000",
-    "fpsprobesize": "0",
-}
-# Before version 19, which dropped this argument, PyAV refuses a video with a tag that is not UTF-8.
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
-_WEBCAM_BY_PLATFORM = {"linux": ("v4l2", "/dev/video{}"), "darwin": ("avfoundation", "{}")}
 _USUAL_FRAME_RATE = 30.0
+# A source that does not know its rate gives 0, or its clock's: 90,000, or in a bitstream 1,000 or 600.
+_HIGHEST_RATE, _HIGHEST_BITSTREAM_RATE = 1000, 300
+_RATE_TOLERANCE = 0.02
 # FFmpeg makes up 25 frames a second for these, whatever the camera sends.
 _UNTIMED_FORMATS = ("mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc")
-# These hold no times of display, so their packets' timestamps are out of place where frames are reordered.
-_UNORDERED_FORMATS = ("avi", "h264", "hevc", "m4v", "mpegvideo")
+# These hold no times of display. FFmpeg guesses a `pts`, and wrongly where frames are reordered.
+_UNORDERED_FORMATS = ("asf", "avi", "h264", "hevc", "m4v", "mpegvideo")
+# How far a recording is read ahead. Codecs that never reorder need less, and may have huge packets.
+_PACKETS_AHEAD, _PACKETS_AHEAD_IN_ORDER = 64, 12
+# FFmpeg too takes a longer step for an error in formats such as MPEG-TS. Others may hold a still screen.
+_LONGEST_BROADCAST_PAUSE, _LONGEST_PAUSE = 10 * MICROSECONDS, 600 * MICROSECONDS
 
 
 class Demuxer:
@@ -45,78 +38,126 @@ class Demuxer:
 
     def __init__(self, source: Source, timeline: Timeline) -> None:
         self._source, self._timeline = source, timeline
-        self._container = container = _open(source)
-        streams = [
-            each for each in container.streams.video if not each.disposition & Disposition.attached_pic
-        ]
-        if not streams or streams[0].codec_context is None:
+        self._container = container = open_container(source)
+        try:
+            self._stream = stream = main_stream(container)
+        except InvalidInputError:
             container.close()
-            raise InvalidInputError("its codec has no decoder here" if streams else "it holds no video")
-        self._stream = stream = streams[0]
+            raise
         self.context = stream.codec_context
         self.bitstream = Bitstream(stream)
+        shown, coded = float(stream.sample_aspect_ratio or 0), float(self.context.sample_aspect_ratio or 0)
+        # Only where the container overrules the bitstream, whose own ratio may change along the way.
+        self.pixel_aspect = usable_aspect(shown) if usable_aspect(shown) != usable_aspect(coded) else None
         # Over HTTP, what has a length is a recording.
         is_recording = source.address.startswith("http") and bool(container.duration)
         self.is_live = source.kind != "file" and not is_recording
-        rate = float(stream.average_rate or stream.guessed_rate or 0)
-        # A source that does not know its rate gives 0, or its clock's 90,000.
-        self.frame_rate = rate if 0 < rate <= 1000 else _USUAL_FRAME_RATE
-        self.stated_frames = stream.frames or round((container.duration or 0) / av.time_base * rate)
-        self._is_untimed = self.is_live and container.format.name in _UNTIMED_FORMATS
-        self.has_display_times = not (
-            container.format.name in _UNORDERED_FORMATS and self.context.has_b_frames
+        self._tick = float(stream.time_base or 0) * MICROSECONDS
+        self._problem: str | None = None
+        self._ahead = _PACKETS_AHEAD if self.context.codec.reorder else _PACKETS_AHEAD_IN_ORDER
+        unread = self._read()
+        opening = [] if self.is_live else list(islice(unread, self._ahead))
+        self._packets = chain(iter(opening), unread)
+        self._uses_dts = container.format.name in _UNORDERED_FORMATS or (
+            self.context.has_b_frames and any(packet.pts is None for packet in opening)
         )
+        self.has_display_times = not (
+            self.context.has_b_frames and (self._uses_dts or self._is_timed_in_decoding_order(opening))
+        )
+        self.frame_rate = self._stated_rate()
+        # A header's rate may be a guess or a clock's, so evenly spaced frames overrule it.
+        steady = steady_interval(stamp.time for stamp in self._stamps(opening))
+        if steady and abs(steady / self.interval - 1) > _RATE_TOLERANCE:
+            self.frame_rate = round(MICROSECONDS / steady, 3)
+        # AVI counts the ticks of its clock as frames.
+        counted = 0 if container.format.name == "avi" else stream.frames
+        self.stated_frames = counted or round((container.duration or 0) / av.time_base * self.frame_rate)
         timeline.reconnect()
+
+    @property
+    def interval(self) -> int:
+        """The usual time between frames, in microseconds."""
+        return round(MICROSECONDS / self.frame_rate)
 
     def packets(self) -> Iterator[Packet]:
         """From the first key frame, with `pts` on the timeline. A cut file raises at its end."""
-        scale = float(self._stream.time_base or 0) * MICROSECONDS
-        interval = round(MICROSECONDS / self.frame_rate)
-        problem = None
-        try:
-            filled = (packet for packet in self._container.demux(self._stream) if packet.size)
-            for packet in itertools.dropwhile(lambda packet: not packet.is_keyframe, filled):
-                own = (None, None) if self._is_untimed else (packet.pts, packet.dts)
-                shown_at, decoded_at = (None if ticks is None else round(ticks * scale) for ticks in own)
-                packet.pts = self._timeline.place(shown_at, decoded_at, interval, self.is_live)
-                packet.dts = None
-                yield packet
-        except av.FFmpegError as error:
-            problem = _reason(error)
+        interval = self.interval
+        for packet, shown_at, decoded_at in self._live_times() if self.is_live else self._recorded_times():
+            packet.pts = self._timeline.place(shown_at, decoded_at, interval, self.is_live)
+            packet.dts = None
+            yield packet
         if self._source.kind == "file" and (
             missing := missing_bytes(self._stream, Path(self._source.address))
         ):
             raise InvalidInputError(f"it is cut short: its last {missing:,} bytes are missing")
+        problem = self._problem
         if self.is_live:
             raise InvalidInputError("it has stopped sending frames" + (f" ({problem})" if problem else ""))
         if problem:
             raise InvalidInputError(f"it cannot be read to its end ({problem})")
 
     def close(self) -> None:
+        self._packets = chain()  # what was read ahead goes now, and not with the next garbage collection
         self._container.close()
 
+    def _read(self) -> Iterator[Packet]:
+        try:
+            filled = (packet for packet in self._container.demux(self._stream) if packet.size)
+            yield from dropwhile(lambda packet: not packet.is_keyframe, filled)
+        except av.FFmpegError as error:
+            self._problem = reason_for(error)
 
-def _open(source: Source) -> InputContainer:
-    address = source.address
-    settings: dict[str, Any] = {}
-    if source.kind == "url":
-        silence = _PLAYLIST_SILENCE_S if ".m3u8" in address else _SILENCE_S
-        settings = {"options": dict(_NETWORK_OPTIONS), "timeout": (max(_OPEN_TIMEOUT_S, silence), silence)}
-    elif source.kind == "webcam":
-        if sys.platform not in _WEBCAM_BY_PLATFORM:
-            raise InvalidInputError("webcams are read on Linux and macOS only")
-        driver, device = _WEBCAM_BY_PLATFORM[sys.platform]
-        address, settings = device.format(address), {"format": driver}
-    try:
-        container: InputContainer = av.open(address, "r", **settings, **_ANY_TAGS)
-        return container
-    except av.FFmpegError as error:
-        reason, is_unreadable = _reason(error), isinstance(error, OSError)
-    # Raised out here, so that FFmpeg's error is not kept as its context.
-    if source.kind != "file":
-        raise InvalidInputError(f"cannot open it: check that it is on, and any password ({reason})")
-    raise InvalidInputError(f"cannot read it: {reason}" if is_unreadable else "not a video, or a damaged one")
+    def _has_flag(self, flag: Any) -> bool:
+        return bool(self._container.format.flags & flag.value)
 
+    def _stated_rate(self) -> float:
+        stream = self._stream
+        # A raw stream's average is FFmpeg's default of 25. Its guess heeds the bitstream.
+        if self._has_flag(Flags.no_timestamps):
+            rate, highest = float(stream.guessed_rate or 0), _HIGHEST_BITSTREAM_RATE
+        else:
+            rate, highest = float(stream.average_rate or stream.guessed_rate or 0), _HIGHEST_RATE
+        return rate if 0 < rate <= highest else _USUAL_FRAME_RATE
 
-def _reason(error: av.FFmpegError) -> str:
-    return "no answer in time" if isinstance(error, av.error.ExitError) else str(error.strerror)
+    def _is_timed_in_decoding_order(self, opening: Sequence[Packet]) -> bool:
+        """As a raw stream with B-frames is, once it has been copied into a container."""
+        times = [packet.pts or 0 for packet in opening]
+        if not opening or times != sorted(times):
+            return False
+        try:
+            packets = [*opening[:_PACKETS_AHEAD_IN_ORDER], None]
+            times = [frame.pts or 0 for packet in packets for frame in self.context.decode(packet)]
+        except av.FFmpegError:
+            return False
+        finally:
+            self.context.flush_buffers()
+        return times != sorted(times)
+
+    def _live_times(self) -> Iterator[tuple[Packet, int | None, int | None]]:
+        is_untimed = self._container.format.name in _UNTIMED_FORMATS
+        for packet in self._packets:
+            own = (None, None) if is_untimed else (self._own_time(packet), packet.dts)
+            shown_at, decoded_at = (None if ticks is None else round(ticks * self._tick) for ticks in own)
+            yield packet, shown_at, decoded_at
+
+    def _recorded_times(self) -> Iterator[tuple[Packet, int, None]]:
+        times = RecordedTimes(
+            self._stamps(self._packets),
+            self._ahead,
+            self.interval,
+            _LONGEST_BROADCAST_PAUSE if self._has_flag(Flags.ts_discont) else _LONGEST_PAUSE,
+            self.has_display_times and self.context.has_b_frames,
+        )
+        return ((packet, time, None) for packet, time in times)
+
+    def _stamps(self, packets: Iterable[Packet]) -> Iterator[Stamp]:
+        """A packet with no time follows the last. In a raw stream, none has one."""
+        due, usual = 0.0, MICROSECONDS / self.frame_rate
+        for packet in packets:
+            time = due if (ticks := self._own_time(packet)) is None else ticks * self._tick
+            lasts = (packet.duration or 0) * self._tick
+            due = time + (lasts if lasts * _HIGHEST_BITSTREAM_RATE >= MICROSECONDS else usual)
+            yield Stamp(round(time), packet.is_keyframe, packet)
+
+    def _own_time(self, packet: Packet) -> int | None:
+        return packet.dts if self._uses_dts else packet.pts

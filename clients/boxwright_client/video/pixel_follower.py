@@ -6,19 +6,15 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright_client.video.decoding import (
-    Decoded,
-    PacketDecoder,
-    RawPacket,
-    RgbConverter,
-    open_software_codec,
-)
+from boxwright_client.video.conversion import RgbConverter
+from boxwright_client.video.decoding import Decoded, PacketDecoder, RawPacket, open_software_codec
+from boxwright_client.video.display import Display
 from boxwright_client.video.protocol import VideoParameters
 
 
 class PixelFollower:
     def __init__(self, parameters: VideoParameters) -> None:
-        self._decoder = PacketDecoder(open_software_codec(parameters))
+        self._decoder = PacketDecoder(open_software_codec(parameters), parameters.pixel_aspect)
         self._converter = RgbConverter()
         self._packets: deque[RawPacket] = deque()
         self._frames: deque[Decoded] = deque()
@@ -45,8 +41,9 @@ class PixelFollower:
             else:
                 return False
 
-    def pixels(self, timestamp: int, rotation: int) -> NDArray[np.uint8] | None:
+    def pixels(self, timestamp: int, orientation: Display) -> NDArray[np.uint8] | None:
         """Of the frame that was reached, unless this decoder found it damaged."""
         if self._frames and self._frames[0].timestamp == timestamp and self._frames[0].frame:
-            return self._converter.upright(self._frames[0].frame, rotation)
+            _, _, frame, pixel_aspect = self._frames[0]
+            return self._converter.shown(frame, orientation._replace(pixel_aspect=pixel_aspect))
         return None

@@ -6,6 +6,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 from boxwright_client.errors import InvalidInputError
+from boxwright_client.video.display import WIDEST_PIXEL
 
 MICROSECONDS = 1_000_000
 
@@ -29,7 +30,9 @@ REFUSED = "refused: "
 FULL = "full: "
 FAILED = "failed: "
 
-_UNSPECIFIED_MATRIX = 2
+# Matrices, transfer functions and primaries have their numbers in ITU-T H.273.
+UNSPECIFIED = 2
+HDR_TRANSFERS = PQ, HLG = 16, 18
 
 
 class Fate(IntEnum):
@@ -42,15 +45,19 @@ class Fate(IntEnum):
 
 
 class VideoParameters(NamedTuple):
-    """A request's parameters besides the detector's own. The first five are read as a stream starts."""
+    """A request's parameters besides the detector's own. All but the last three are read at the start."""
 
     codec: str = ""
-    # For a bitstream that does not say. The matrix has its number in ITU-T H.273.
-    matrix: int = _UNSPECIFIED_MATRIX
+    # These four are for a bitstream that does not say.
+    matrix: int = UNSPECIFIED
     full_range: bool = False
+    transfer: int = UNSPECIFIED
+    primaries: int = UNSPECIFIED
+    pixel_aspect: float | None = None  # a container's, which overrules the bitstream's
     low_latency: bool = False
     max_fps: float | None = None
     rotation: int = 0  # degrees, anticlockwise
+    mirrored: bool = False  # left to right, once it is turned
     newest: int | None = None
 
     def to_wire(self) -> dict[str, float | int | str]:
@@ -61,9 +68,16 @@ _RULES: dict[str, tuple[str, Callable[[Any], bool]]] = {
     "codec": (f"one of {', '.join(CODECS)}", lambda value: value in CODECS),
     "matrix": ("a whole number from 0 to 17", lambda value: type(value) is int and 0 <= value <= 17),
     "full_range": ("true or false", lambda value: type(value) is bool),
+    "transfer": ("a whole number from 0 to 18", lambda value: type(value) is int and 0 <= value <= 18),
+    "primaries": ("a whole number from 0 to 22", lambda value: type(value) is int and 0 <= value <= 22),
+    "pixel_aspect": (
+        f"a number from {1 / WIDEST_PIXEL} to {WIDEST_PIXEL}",
+        lambda value: type(value) in (int, float) and 1 / WIDEST_PIXEL <= value <= WIDEST_PIXEL,
+    ),
     "low_latency": ("true or false", lambda value: type(value) is bool),
     "max_fps": ("a number above 0", lambda value: type(value) in (int, float) and 0 < value < math.inf),
     "rotation": ("0, 90, 180 or 270", lambda value: type(value) is int and value in (0, 90, 180, 270)),
+    "mirrored": ("true or false", lambda value: type(value) is bool),
     "newest": (
         f"a whole number from 0 to {MOST_NEWEST}",
         lambda value: type(value) is int and 0 <= value <= MOST_NEWEST,

@@ -5,6 +5,7 @@ import struct
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
@@ -18,7 +19,7 @@ from boxwright_client.errors import (
     ServerError,
     ServerUnavailableError,
 )
-from boxwright_client.grpc_transport import GrpcTransport, set_parameters
+from boxwright_client.grpc_transport import STREAM_END_S, GrpcTransport, set_parameters
 from boxwright_client.transport import Reply
 from boxwright_client.video import protocol
 from boxwright_client.video.decoding import RawPacket
@@ -42,7 +43,7 @@ class PacketSequence:
         self._id = secrets.randbits(62) + 1  # clients that share an id share a decoder
         self._has_started = self._has_ended = self._is_waiting = self._has_timed_out = False
         self._used_at = time.monotonic()
-        self._sending = threading.Lock()
+        self._sending, self._reading = threading.Lock(), threading.Lock()
         self._requests: SimpleQueue[Any] = SimpleQueue()
         self._closed = threading.Event()
         self._responses = transport.open_stream(iter(self._requests.get, None))
@@ -79,7 +80,8 @@ class PacketSequence:
         """The oldest request's outputs, without their batch axis."""
         self._used_at, self._is_waiting = time.monotonic(), True
         try:
-            response = next(self._responses)
+            with self._reading:
+                response = next(self._responses)
         except (grpc.RpcError, StopIteration) as error:
             if self._has_timed_out:
                 raise RequestTimeoutError(
@@ -111,11 +113,14 @@ class PacketSequence:
             if time.monotonic() - self._used_at > (self._timeout_s if self._is_waiting else _IDLE_S):
                 self._has_timed_out = self._is_waiting
                 self.close()
-        # Cancelling at once could lose the request that ends the sequence.
-        has_finished = threading.Event()
-        if self._responses.add_callback(has_finished.set):
-            has_finished.wait(_CHECK_INTERVAL_S)
-        self._responses.cancel()
+        # A cancelled stream can lose the request that ends the sequence, and Triton may then never unload
+        # the model. A stream ends by itself only once all its answers have been read.
+        deadline = threading.Timer(STREAM_END_S, self._responses.cancel)
+        deadline.start()
+        with self._reading, suppress(grpc.RpcError):
+            for _ in self._responses:
+                pass
+        deadline.cancel()
 
 
 def _error(message: str) -> BoxwrightError:

@@ -18,8 +18,10 @@ from boxwright_client.grpc_transport import GrpcTransport
 from boxwright_client.session import Session
 from boxwright_client.transport import Call, Query, Reply
 from boxwright_client.video import protocol
-from boxwright_client.video.decoding import Packet, RawPacket, upright_turn
+from boxwright_client.video.conversion import orientation_of
+from boxwright_client.video.decoding import Packet, RawPacket
 from boxwright_client.video.demuxing import Demuxer
+from boxwright_client.video.display import Display
 from boxwright_client.video.history import History
 from boxwright_client.video.link import MOST_RUN_BYTES, USUAL_RUNS, Run, Seen
 from boxwright_client.video.pixel_follower import PixelFollower
@@ -62,9 +64,8 @@ class ServerDecoding:
         self.most_runs = USUAL_RUNS if keeps_pixels else protocol.MOST_UNANSWERED
         self._session, self._query = session, query
         self._bitstream, self._context = demuxer.bitstream, demuxer.context
-        colour = int(self._context.colorspace), self._context.color_range == _FULL_RANGE
-        self._parameters = VideoParameters(self._bitstream.codec, *colour, demuxer.is_live, max_fps)
-        self._rotation: int | None = None
+        self._parameters = _parameters_of(demuxer, max_fps)
+        self._orientation: Display | None = None
         self._follower = PixelFollower(self._parameters) if keeps_pixels else None
         self._awaiting_pixels: deque[Seen] = deque()
         self._hidden: set[int] = set()  # a clip that was trimmed without encoding starts with such frames
@@ -76,8 +77,9 @@ class ServerDecoding:
         self._model, self._sequence = self._open(session.describe(query.model, Call(session.timeout_s)))
 
     def send(self, run: Run) -> None:
-        if self._rotation is None:
-            self._rotation = self._find_rotation(run.packets)
+        if self._orientation is None and (found := self._find_orientation(run.packets)):
+            self._orientation = found
+            self._parameters = self._parameters._replace(rotation=found.rotation, mirrored=found.mirrored)
         self._hidden.update(packet.pts or 0 for packet in run.packets if packet.is_discard)
         sent = _Sent(list(map(self._bitstream.take, run.packets)), run.newest, run.is_last)
         if self._follower:
@@ -95,7 +97,7 @@ class ServerDecoding:
         fates = list(map(Fate, reply.outputs[protocol.FRAME_FATES]))
         self._history.add(self._unanswered.popleft().packets, times)
         reply = reply._replace(version=self._model.versions[0])
-        found = iter(wire.read_detections(reply, self._model) if Fate.DETECTED in fates else ())
+        found = iter(wire.read_detections(reply, self._model, self._query) if Fate.DETECTED in fates else ())
         seen = [
             Seen(timestamp, fate, next(found) if fate == Fate.DETECTED else None)
             for timestamp, fate in zip(times, fates, strict=True)
@@ -123,7 +125,7 @@ class ServerDecoding:
         return model, PacketSequence(transport, model.video_model, outputs, self._session.timeout_s)
 
     def _transmit(self, sent: _Sent) -> None:
-        own = self._parameters._replace(rotation=self._rotation or 0, newest=sent.newest)
+        own = self._parameters._replace(newest=sent.newest)
         packets = self._with_header(sent.packets, self._needs_header)
         self._needs_header = self._needs_header and not packets
         self._sequence.send(packets, {**self._query.parameters, **own.to_wire()}, sent.is_last)
@@ -160,13 +162,13 @@ class ServerDecoding:
             self._transmit(sent)
         return self._sequence.receive()
 
-    def _find_rotation(self, packets: Sequence[Packet]) -> int | None:
+    def _find_orientation(self, packets: Sequence[Packet]) -> Display | None:
         """PyAV shows it only on a decoded frame."""
         for packet in packets:
             if packet.is_keyframe:
                 with suppress(av.FFmpegError):
                     for frame in [*self._context.decode(packet), *self._context.decode(None)]:
-                        return upright_turn(frame)
+                        return orientation_of(frame)
                 self._context.flush_buffers()
         return None
 
@@ -178,10 +180,25 @@ class ServerDecoding:
             each = waiting.popleft()
             if each.detections is None:
                 yield each
-            elif (pixels := follower.pixels(each.timestamp, self._rotation or 0)) is None:
+            elif (pixels := follower.pixels(each.timestamp, self._orientation or Display())) is None:
                 yield Seen(each.timestamp, Fate.DAMAGED)
             else:
                 yield each._replace(pixels=pixels)
+
+
+def _parameters_of(demuxer: Demuxer, max_fps: float | None) -> VideoParameters:
+    context = demuxer.context
+    parameters = VideoParameters(
+        demuxer.bitstream.codec,
+        int(context.colorspace),
+        context.color_range == _FULL_RANGE,
+        pixel_aspect=demuxer.pixel_aspect,
+        low_latency=demuxer.is_live,
+        max_fps=max_fps,
+    )
+    if context.color_trc not in protocol.HDR_TRANSFERS:
+        return parameters
+    return parameters._replace(transfer=int(context.color_trc), primaries=int(context.color_primaries))
 
 
 def _in_runs(packets: list[RawPacket]) -> Iterator[list[RawPacket]]:

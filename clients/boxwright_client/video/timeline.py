@@ -24,13 +24,19 @@ class Timeline:
         self._shift = self._decoded_at = None
 
     def place(self, shown_at: int | None, decoded_at: int | None, interval: int, is_live: bool) -> int:
-        """From a packet's own times, if it has them. `interval` is the usual time between frames."""
+        """From a packet's own times, if it has them. `interval` is the usual time between frames.
+
+        Give a recording's packets no `decoded_at`: `RecordedTimes` has already dealt with their jumps.
+        """
         now = time.monotonic()
         waited = round((now - self._arrived) * MICROSECONDS) if is_live else interval
+        # A packet whose two times disagree so far has a stray one.
+        if shown_at is not None and decoded_at is not None and abs(shown_at - decoded_at) > _JUMP:
+            shown_at = decoded_at = None
         if shown_at is None:
             placed = 0 if self._latest is None else self._latest + waited
         else:
-            if self._shift is None or self._has_jumped(decoded_at, waited, is_live):
+            if self._shift is None or self._has_jumped(decoded_at, waited):
                 self._shift = (0 if self._latest is None else self._latest + max(waited, interval)) - shown_at
             placed = shown_at + self._shift
         if placed == self._latest:  # a frame is known by its timestamp
@@ -41,8 +47,8 @@ class Timeline:
         self._latest, self._decoded_at = max(placed, self._latest or 0), decoded_at
         return placed
 
-    def _has_jumped(self, decoded_at: int | None, waited: int, is_live: bool) -> bool:
+    def _has_jumped(self, decoded_at: int | None, waited: int) -> bool:
         if decoded_at is None or self._decoded_at is None:
             return False
         step = decoded_at - self._decoded_at
-        return step < -_STEP_BACK or (is_live and step > waited + _JUMP)
+        return step < -_STEP_BACK or step > waited + _JUMP

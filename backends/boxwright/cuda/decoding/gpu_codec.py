@@ -14,6 +14,7 @@ from boxwright.manifest import Limits
 from boxwright.pictures import Picture
 from boxwright.video_codec import SoftwareCodec, VideoCodec, say_why_in_software
 from boxwright_client.video.decoding import RawPacket, UndecodableError
+from boxwright_client.video.display import Display
 from boxwright_client.video.protocol import VideoParameters
 
 # VP9 and AV1 may change size at any frame, which NVDEC would hide by scaling. These say so in such a unit.
@@ -36,11 +37,16 @@ class GpuCodec(VideoCodec):
         self._software = SoftwareCodec(parameters, limits)
         self._hardware: Nvdec | None = None
         self._sequence_parameters = b""
+        self._probed_aspect: Any = None
         self._expected: deque[RawPacket] = deque()
         if parameters.codec not in _SEQUENCE_PARAMETERS:
             self._fall_back(f"NVDEC is used only for H.264 and HEVC, and a stream is {parameters.codec}")
         elif nvdec.load_library() is None:
             self._fall_back(None)
+
+    @property
+    def sample_aspect_ratio(self) -> Any:
+        return self._software.sample_aspect_ratio if self.has_fallen_back else self._probed_aspect
 
     def expect(self, packets: Sequence[RawPacket]) -> None:
         self._expected = deque(packets)
@@ -56,11 +62,13 @@ class GpuCodec(VideoCodec):
             raise UndecodableError
         return self._hardware.decode(packet, self._expected) if packet else self._hardware.flush()
 
-    def picture(self, frame: Any, rotation: int) -> Picture:
+    def picture(self, frame: Any, display: Display) -> Picture:
         if not isinstance(frame, Frame):
-            return self._software.picture(frame, rotation)
+            return self._software.picture(frame, display)
         assert frame.pixels is not None  # a damaged one is not detected
-        frame.pixels.rotation = rotation
+        frame.pixels.display = display
+        if display.pixel_aspect > 1:
+            self._software.check_size(*frame.pixels.shape[::-1])
         return Picture(frame.pixels, 0)
 
     def close(self) -> None:
@@ -86,14 +94,13 @@ class GpuCodec(VideoCodec):
         except (av.FFmpegError, ValueError):
             self._sequence_parameters = b""
             raise UndecodableError from None
-        held = self._retire()
+        held, self._probed_aspect = self._retire(), probe.sample_aspect_ratio
         if sample.format.name not in _SAMPLE_BYTES or sample.interlaced_frame:
             self._fall_back("NVDEC is used only for progressive 4:2:0 of 8 or 10 bits")
         else:
             full_range = sample.color_range == ColorRange.JPEG
-            shown = Format(
-                sample.height, sample.width, _SAMPLE_BYTES[sample.format.name], sample.colorspace, full_range
-            )
+            colours = sample.colorspace, full_range, sample.color_trc, sample.color_primaries
+            shown = Format(sample.height, sample.width, _SAMPLE_BYTES[sample.format.name], *colours)
             has_b_frames = bool(probe.context.has_b_frames)
             kind = Kind(self._parameters.codec, self._sequence_parameters, shown, has_b_frames)
             try:

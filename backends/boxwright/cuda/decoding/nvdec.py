@@ -37,6 +37,8 @@ class Format(NamedTuple):
     sample_bytes: int
     matrix: int
     full_range: bool
+    transfer: int
+    primaries: int
 
 
 class Kind(NamedTuple):

@@ -1,5 +1,5 @@
 // Resizes, then pads or crops, a batch of pictures or regions of them. Reference: cpu/letterbox.py.
-// A video's frames are read as they were decoded. Their reference is FFmpeg's conversion to RGB, and then that.
+// A video's frames are read as they were decoded. Their reference is the client's video/conversion.py, and then that.
 
 struct Picture {
     const unsigned char* pixels;
@@ -19,15 +19,29 @@ struct Conversion {
 // NV12 or P010: a plane of luma, then one with a pair of U and V for every four pixels.
 struct Frame {
     const unsigned char* samples;
-    int slot, stored_height, stored_width, sample_bytes, rotation;
-    int region_top, region_left;  // in the upright picture
+    int slot, stored_height, stored_width, sample_bytes;
+    int is_sideways, flips_rows, flips_columns;  // the rows and columns are the stored ones
+    int region_top, region_left;                 // in the shown picture
     int source_height, source_width, height, width, top, left;
     Conversion conversion;
+    int unused;  // or compilers would differ on whether a derived struct starts in the padding
 };
 
 struct Frames {
     Frame at[32];
 };
+
+// HDR, or with pixels that are not square. These have a kernel of their own, so that plain frames pay nothing.
+struct AdjustedFrame : Frame {
+    int stretched_width, transfer;
+    float to_bt709[3][3];
+};
+
+struct AdjustedFrames {
+    AdjustedFrame at[16];
+};
+
+enum Transfer { PQ = 16, HLG = 18 };
 
 struct Rgb {
     unsigned char at[3];
@@ -75,17 +89,28 @@ __device__ float sample_at(const Frame& frame, size_t index) {
     return frame.sample_bytes == 1 ? frame.samples[index] : ((const unsigned short*)frame.samples)[index] / 256.0f;
 }
 
-__device__ Rgb pixel_at(const Frame& frame, int y, int x) {
+// The stored row and column, as `y` and `x`, in a frame of that many columns.
+__device__ int2 stored_position(const Frame& frame, int y, int x, int columns) {
     y += frame.region_top, x += frame.region_left;
-    const int last_row = frame.stored_height - 1, last_column = frame.stored_width - 1, turn = frame.rotation;
-    const int row = turn == 0 ? y : turn == 90 ? x : turn == 180 ? last_row - y : last_row - x;
-    const int column = turn == 0 ? x : turn == 90 ? last_column - y : turn == 180 ? last_column - x : y;
+    const int row = frame.is_sideways ? x : y, column = frame.is_sideways ? y : x;
+    return make_int2(frame.flips_columns ? columns - 1 - column : column,
+                     frame.flips_rows ? frame.stored_height - 1 - row : row);
+}
+
+// Red, green and blue on the scale of 8 bits, neither rounded nor clipped.
+__device__ float3 signal_at(const Frame& frame, int row, int column) {
     const size_t pair = (size_t)(frame.stored_height + row / 2) * frame.stored_width + column / 2 * 2;
     const Conversion& by = frame.conversion;
     const float luma = (sample_at(frame, (size_t)row * frame.stored_width + column) - by.black) * by.luma_gain;
     const float u = sample_at(frame, pair) - 128, v = sample_at(frame, pair + 1) - 128;
-    return {{to_byte(luma + by.red_by_v * v), to_byte(luma + by.green_by_u * u + by.green_by_v * v),
-             to_byte(luma + by.blue_by_u * u)}};
+    return make_float3(luma + by.red_by_v * v, luma + by.green_by_u * u + by.green_by_v * v, luma + by.blue_by_u * u);
+}
+
+__device__ Rgb to_bytes(float3 signal) { return {{to_byte(signal.x), to_byte(signal.y), to_byte(signal.z)}}; }
+
+__device__ Rgb pixel_at(const Frame& frame, int y, int x) {
+    const int2 stored = stored_position(frame, y, x, frame.stored_width);
+    return to_bytes(signal_at(frame, stored.y, stored.x));
 }
 
 // Two neighbours along one axis, with weights in 2048ths.
@@ -102,6 +127,51 @@ __device__ Pair pair_for(int index, int length, int source_length, bool is_acros
     const float share = centre - first;
     return {{max(first, 0), min(first + 1, source_length - 1)},
             {(int)rintf((1 - share) * 2048), (int)rintf(share * 2048)}};
+}
+
+// With diffuse white at 1. The client's video/tone_mapping.py explains this and the next.
+__device__ float light_of(float level, int transfer) {
+    const float signal = fminf(fmaxf(level / 255, 0.0f), 1.0f), white_nits = 203;
+    if (transfer == PQ) {
+        const float power = powf(signal, 1 / 78.84375f);
+        const float ratio = fmaxf(power - 0.8359375f, 0.0f) / (18.8515625f - 18.6875f * power);
+        return 10000 / white_nits * powf(ratio, 1 / 0.1593017578125f);
+    }
+    const float bright = (expf((signal - 0.55991073f) / 0.17883277f) + 0.28466892f) / 12;
+    return 1000 / white_nits * powf(signal <= 0.5f ? signal * signal / 3 : bright, 1.2f);
+}
+
+__device__ unsigned char code_of(float light) {
+    const float knee = 0.5f, excess = fmaxf(light - knee, 0.0f);
+    const float squeezed = fminf(fmaxf(light, 0.0f), knee) + (1 - knee) * excess / (excess + 1 - knee);
+    return to_byte(255 * powf(squeezed, 1 / 2.4f));
+}
+
+__device__ Rgb tone_mapped(const AdjustedFrame& frame, float3 signal) {
+    const float red = light_of(signal.x, frame.transfer), green = light_of(signal.y, frame.transfer);
+    const float blue = light_of(signal.z, frame.transfer);
+    Rgb pixel;
+    for (int c = 0; c < 3; ++c) {
+        const float* shares = frame.to_bt709[c];
+        pixel.at[c] = code_of(shares[0] * red + shares[1] * green + shares[2] * blue);
+    }
+    return pixel;
+}
+
+// Not inlined: a copy at every tap of every filter would take seconds to compile.
+__device__ __attribute__((noinline)) Rgb pixel_at(const AdjustedFrame& frame, int y, int x) {
+    const int2 stored = stored_position(frame, y, x, frame.stretched_width);
+    const Pair columns = frame.stretched_width == frame.stored_width
+                             ? Pair{{stored.x, stored.x}, {2048, 0}}
+                             : pair_for(stored.x, frame.stretched_width, frame.stored_width, true);
+    int sums[3] = {0, 0, 0};
+    for (int i = 0; i < 2; ++i) {
+        if (!columns.weights[i]) continue;
+        const float3 signal = signal_at(frame, stored.y, columns.at[i]);
+        const Rgb pixel = frame.transfer == PQ || frame.transfer == HLG ? tone_mapped(frame, signal) : to_bytes(signal);
+        for (int c = 0; c < 3; ++c) sums[c] += columns.weights[i] * pixel[c];
+    }
+    return to_bytes(make_float3(sums[0] / 2048.0f, sums[1] / 2048.0f, sums[2] / 2048.0f));
 }
 
 // In OpenCV's fixed point. It rounds down a little, and exact arithmetic would move YOLOv8n's AP.
@@ -184,7 +254,7 @@ __device__ void fill(const Source picture, unsigned char* canvases, int slot, in
     }
 }
 
-// Grid, for both: (output pixels, pictures).
+// Grid, for all three: (output pixels, pictures).
 extern "C" __global__ void letterbox(const Pictures pictures, unsigned char* canvases, int first_slot, int height,
                                      int width, int method, int pad) {
     fill(pictures.at[blockIdx.y], canvases, first_slot + blockIdx.y, height, width, method, pad);
@@ -192,5 +262,10 @@ extern "C" __global__ void letterbox(const Pictures pictures, unsigned char* can
 
 extern "C" __global__ void letterbox_frames(const Frames frames, unsigned char* canvases, int height, int width,
                                             int method, int pad) {
+    fill(frames.at[blockIdx.y], canvases, frames.at[blockIdx.y].slot, height, width, method, pad);
+}
+
+extern "C" __global__ void letterbox_adjusted_frames(const AdjustedFrames frames, unsigned char* canvases, int height,
+                                                     int width, int method, int pad) {
     fill(frames.at[blockIdx.y], canvases, frames.at[blockIdx.y].slot, height, width, method, pad);
 }

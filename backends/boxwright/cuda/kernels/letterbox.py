@@ -13,12 +13,16 @@ from boxwright.geometry import Placement, place
 from boxwright.manifest import Recipe
 from boxwright.pictures import DeviceFrame
 from boxwright.workspace import Region
+from boxwright_client.video.protocol import HDR_TRANSFERS
+from boxwright_client.video.tone_mapping import to_bt709
 
 _PICTURE = struct.Struct("Q7i4x")
 # Their table is an argument of the launch, which saves a copy, and CUDA takes 4 kB of arguments.
 _PICTURES_A_LAUNCH = 64
-_FRAME = struct.Struct("Q13i6f4x")
+_FRAME = struct.Struct("Q15i6f4x")
 _FRAMES_A_LAUNCH = 32
+_ADJUSTMENTS = struct.Struct("2i9f4x")
+_ADJUSTED_FRAMES_A_LAUNCH = 16
 # The shares of red and blue in luma, by the matrix's number. Like FFmpeg, it takes any other for BT.601.
 _BT601 = (0.299, 0.114)
 _LUMA_SHARES = {
@@ -40,7 +44,7 @@ class Source(NamedTuple):
 
 
 class FrameSource(NamedTuple):
-    """A region of a video's frame, by its corner in the upright picture, and where it goes."""
+    """A region of a video's frame, by its corner in the shown picture, and where it goes."""
 
     frame: DeviceFrame
     top: int
@@ -67,26 +71,36 @@ class Letterbox:
         self._stream, self._canvases = stream, canvases
         self._kernel = Kernel(stream, "letterbox", "letterbox", threads=256)
         self._frames_kernel = Kernel(stream, "letterbox", "letterbox_frames", threads=256)
+        self._adjusted_kernel = Kernel(stream, "letterbox", "letterbox_adjusted_frames", threads=256)
         self._blocks = math.ceil(recipe.height * recipe.width / self._kernel.threads)
         pad = int.from_bytes(bytes(recipe.pad), "little")
         self._settings = (recipe.height, recipe.width, _METHODS.index(recipe.interpolation), pad)
 
     def run(self, sources: Sequence[Source | FrameSource], first_slot: int = 0) -> None:
-        frames, marks = [], {}
+        frames, adjusted, marks = [], [], {}
         for slot, each in enumerate(sources, first_slot):
             if isinstance(each, FrameSource):
-                frames.append(_pack(each, slot))
+                if each.frame.transfer in HDR_TRANSFERS or each.frame.display.pixel_aspect != 1:
+                    adjusted.append(_pack(each, slot) + _pack_adjustments(each.frame))
+                else:
+                    frames.append(_pack(each, slot))
                 marks[id(each.frame.written)], each.frame.written = each.frame.written, None
         for mark in filter(None, marks.values()):
             self._stream.wait_for(mark)
-        if len(frames) < len(sources):
+        if len(frames) + len(adjusted) < len(sources):
             self._run_pictures(
                 [each if isinstance(each, Source) else NO_PICTURE for each in sources], first_slot
             )
-        for start in range(0, len(frames), _FRAMES_A_LAUNCH):
-            some = frames[start : start + _FRAMES_A_LAUNCH]
-            table = b"".join(some).ljust(_FRAMES_A_LAUNCH * _FRAME.size, b"\0")
-            self._frames_kernel.launch((self._blocks, len(some)), table, self._canvases, *self._settings)
+        if frames:
+            self._run_frames(self._frames_kernel, frames, _FRAMES_A_LAUNCH)
+        if adjusted:
+            self._run_frames(self._adjusted_kernel, adjusted, _ADJUSTED_FRAMES_A_LAUNCH)
+
+    def _run_frames(self, kernel: Kernel, frames: Sequence[bytes], a_launch: int) -> None:
+        for start in range(0, len(frames), a_launch):
+            some = frames[start : start + a_launch]
+            table = b"".join(some).ljust(a_launch * len(some[0]), b"\0")
+            kernel.launch((self._blocks, len(some)), table, self._canvases, *self._settings)
 
     def _run_pictures(self, pictures: Sequence[Source], first_slot: int) -> None:
         for start in range(0, len(pictures), _PICTURES_A_LAUNCH):
@@ -100,8 +114,19 @@ class Letterbox:
 
 def _pack(source: FrameSource, slot: int) -> bytes:
     frame, top, left, placement = source
-    layout = frame.stored_height, frame.stored_width, frame.sample_bytes, frame.rotation, top, left
+    rotation, mirrored, _ = frame.display
+    # Which way the picture's axes run along the stored ones. Turned a quarter, its x runs down the rows.
+    is_sideways = rotation in (90, 270)
+    flips_rows = (rotation in (180, 270)) != (mirrored and is_sideways)
+    flips_columns = (rotation in (90, 180)) != (mirrored and not is_sideways)
+    orientation = is_sideways, flips_rows, flips_columns
+    layout = frame.stored_height, frame.stored_width, frame.sample_bytes, *orientation, top, left
     return _FRAME.pack(frame.pointer, slot, *layout, *placement, *_conversion(frame.matrix, frame.full_range))
+
+
+def _pack_adjustments(frame: DeviceFrame) -> bytes:
+    width = frame.display.stretched_width(frame.stored_width)
+    return _ADJUSTMENTS.pack(width, frame.transfer, *to_bt709(frame.primaries).flat)
 
 
 @cache

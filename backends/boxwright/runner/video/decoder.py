@@ -9,6 +9,7 @@ from boxwright.runner.messages import VideoRun
 from boxwright.tiling import check_tiles
 from boxwright_client.video.choosing import FrameChooser
 from boxwright_client.video.decoding import PacketDecoder, RawPacket
+from boxwright_client.video.display import Display
 from boxwright_client.video.protocol import Fate, VideoParameters
 
 
@@ -16,13 +17,15 @@ class StreamDecoder:
     def __init__(self, manifest: Manifest, device: int, parameters: VideoParameters) -> None:
         self._detector = manifest.detector
         self._codec = open_video_codec(manifest, device, parameters)
-        self._decoder, self._chooser = PacketDecoder(self._codec), FrameChooser(parameters.max_fps)
+        self._decoder = PacketDecoder(self._codec, parameters.pixel_aspect)
+        self._chooser = FrameChooser(parameters.max_fps)
 
     def frames(self, run: VideoRun) -> Iterator[tuple[int, Fate, Picture | None]]:
         self._codec.expect(packets := list(map(RawPacket, run.packets, run.times, run.keys)))
         decoded = self._decoder.decode_all(packets, run.ends)
-        for timestamp, fate, frame in self._chooser.choose(decoded, run.parameters.newest):
-            picture = self._codec.picture(frame, run.parameters.rotation) if fate == Fate.DETECTED else None
+        for timestamp, fate, frame, pixel_aspect in self._chooser.choose(decoded, run.parameters.newest):
+            display = Display(run.parameters.rotation, run.parameters.mirrored, pixel_aspect)
+            picture = self._codec.picture(frame, display) if fate == Fate.DETECTED else None
             if picture and run.job.tile_size:
                 check_tiles(self._detector, [picture], run.job.tile_size)
             yield timestamp, fate, picture
