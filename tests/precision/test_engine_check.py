@@ -174,6 +174,12 @@ def test_a_graph_that_onnx_runtime_cannot_run_is_served_with_a_word(load, emulat
     assert list(cache.rglob("engine.plan.json"))
 
 
+def test_a_graph_that_draws_random_numbers_is_served_with_a_word(load, capsys):
+    text = "g (float[B,500] x) => (float[B,500] y) { y = RandomUniformLike<seed=1.0>(x) }"
+    load(as_tensors(text), lambda _, values: 1 - values)
+    assert "is not checked, since it draws random numbers" in capsys.readouterr().err
+
+
 def ranked(scores, order):
     """The best 100 of these boxes and their coefficients, with ties broken in `order`."""
     random = np.random.default_rng(0)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import onnx
@@ -25,6 +26,8 @@ from boxwright.manifest import CANDIDATES, Detector, Graph, Manifest, Provenance
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.server.diagnostics import Finding, attempt
 from boxwright_tools.server.kernel_checks import KERNEL_CHECKS
+
+_Result = TypeVar("_Result")
 
 _SIDE, _CELLS, _KEPT = 128, 256, 100
 # A detector in small: FP16 convolutions, then FP32 boxes, of which a TopK keeps the best.
@@ -68,24 +71,24 @@ def try_gpu(gpu: Gpu) -> Iterator[Finding]:
     for codec in nvdec_check.ENCODERS:
         yield _decoder(f"NVDEC, {codec}", partial(nvdec_check.check_nvdec, codec, gpu.index))
     try:
-        yield from _small_engine(gpu)
+        yield from _whatever_it_raises(partial(_small_engine, gpu))
     except BoxwrightError as error:
         yield Finding("error", "engine", str(error))
 
 
-def _whatever_it_raises(check: Callable[[], str]) -> str:
-    """A wrong kernel's results can break the code that reads them, and the report must go on."""
+def _whatever_it_raises(check: Callable[[], _Result]) -> _Result:
+    """On a machine that we have never seen, anything may go wrong, and the report must go on."""
     try:
         return check()
     except BoxwrightError:
         raise
     except Exception as error:
-        raise BoxwrightError(repr(error)) from error
+        raise BoxwrightError(f"{type(error).__name__}: {error}") from error
 
 
 def _decoder(subject: str, check: Callable[[], str]) -> Finding:
     try:
-        return Finding("ok", subject, check())
+        return Finding("ok", subject, _whatever_it_raises(check))
     except nvdec_check.UntriedError as error:
         return Finding("note", subject, str(error))
     except BoxwrightError as error:
@@ -106,7 +109,7 @@ def _hybrid_jpeg(stream: Stream) -> str:
         return check_jpeg_decoder(hybrid, stream)
 
 
-def _small_engine(gpu: Gpu) -> Iterator[Finding]:
+def _small_engine(gpu: Gpu) -> list[Finding]:
     """Built as a model's is, but never taken from the cache."""
     step = Graph(file="model.onnx")
     detector = Detector(
@@ -128,8 +131,7 @@ def _small_engine(gpu: Gpu) -> Iterator[Finding]:
         with plan_cache.turn_on(gpu):
             built.plan.write_bytes(engines.plans.build_plan(graph_file, limit, manifest.builder, gpu, sizes))
         comparisons = list(compare_engine(manifest, folder, step, built, gpu.index))
-    for each in comparisons:
-        yield Finding("ok" if each.agrees else "error", "engine", str(each))
+    return [Finding("ok" if each.agrees else "error", "engine", str(each)) for each in comparisons]
 
 
 def _small_graph() -> onnx.ModelProto:

@@ -57,13 +57,11 @@ def check_nvdec(codec: str, gpu_index: int) -> str:
     if [frame.pts for frame in found if frame.pixels] != [frame.pts for frame in expected]:
         raise BoxwrightError(f"it loses or reorders some of {_FRAMES} frames")
     for number, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-        if wrong := np.count_nonzero(_download(stream, ours.pixels) != as_nv12(theirs).ravel()):
+        if wrong := np.count_nonzero(
+            _download(stream, ours.pixels) != theirs.to_ndarray(format="nv12").ravel()
+        ):
             raise BoxwrightError(f"it gives {wrong:,} wrong samples in frame {number}")
     return f"{_FRAMES} frames are the same as FFmpeg's"
-
-
-def as_nv12(frame: av.VideoFrame) -> NDArray[np.uint8]:
-    return np.asarray(frame.to_ndarray(format="nv12"), np.uint8)
 
 
 @cache

@@ -42,6 +42,7 @@ from boxwright_client.errors import BoxwrightError
 _TOLERANCE, _QUANTISED_TOLERANCE = (0.08, 1), (0.3, 2)
 _NOISE_SHARE, _NOISE_DRAWS = 1 / 256, 3
 _RANKING_OPERATORS = {"TopK", "NonMaxSuppression", "NonZero", "Compress", "Unique"}
+_RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")  # by how their names start
 _TENSOR_BATCH = 3
 # With no threshold, a two-stage network's later graphs get boxes to work on.
 _EVERYTHING = Thresholds(score_threshold=0.0)
@@ -102,7 +103,10 @@ class _Reference:
         self, file: Path, graph: onnx.ModelProto, make_inputs: Callable[[], list[Arrays]], measure: _Measure
     ) -> None:
         self._graph, self._measure = graph, measure
-        is_quantised = "DequantizeLinear" in _operators(graph)
+        operators = _operators(graph)
+        if any(name.startswith(_RANDOM_OPERATORS) for name in operators):
+            raise NoReferenceError("it draws random numbers")
+        is_quantised = "DequantizeLinear" in operators
         self._tolerance, self._noise_factor = _QUANTISED_TOLERANCE if is_quantised else _TOLERANCE
         try:
             session = open_session(file)
