@@ -10,6 +10,7 @@ import numpy as np
 from av.codec.codec import UnknownCodecError
 from numpy.typing import NDArray
 
+from boxwright.cuda.decoding import nvdec
 from boxwright.cuda.decoding.gpu_codec import GpuCodec
 from boxwright.cuda.stream import Stream
 from boxwright.manifest import Limits
@@ -43,6 +44,8 @@ def nvdec_fault(codec: str, gpu_index: int) -> str | None:
 
 def check_nvdec(codec: str, gpu_index: int) -> str:
     """Says what agreed, or raises."""
+    if nvdec.load_library() is None:
+        raise UntriedError("PyNvVideoCodec does not load, so video is decoded in software")
     parameters, packets, stream = VideoParameters(codec), _clip(codec), Stream(gpu_index)
     software = SoftwareCodec(parameters, Limits())
     expected = [frame for packet in (*packets, None) for frame in software.decode(packet)]
