@@ -67,7 +67,7 @@ def main(
         endings, _ = run(partial(_closed_loop, in_flight // processes), capacity_seconds)
         patient = Counter(status for _, status, _ in endings)
         capacity = patient["OK"] / max(at for at, _, _ in endings)
-        before, idle_gib = _latencies_ms(server.grpc_url, requests), _host_gib(server)
+        before, idle_gib = _latencies_ms(server.grpc_url, requests), server.memory()["host_gib"]
         with ThreadPoolExecutor(1) as thread:
             later = thread.submit(_latencies_ms, server.grpc_url, requests, _SET_UP_S + seconds + 1)
             endings, memory = run(
@@ -185,13 +185,8 @@ def _latencies_ms(url: str, requests: Sequence[bytes], delay_s: float = 0) -> li
 def _memory_until(clients: Sequence[Future[list[Ending]]], server: Served) -> list[float]:
     samples = []
     while wait(clients, _WINDOW_S).not_done:
-        samples.append(_host_gib(server))
+        samples.append(server.memory()["host_gib"])
     return samples
-
-
-def _host_gib(server: Served) -> float:
-    """Resident sizes, with shared pages counted in each process: reading finer figures stalls the server."""
-    return round(sum(process.memory_info().rss for process in server.family()) / (1 << 30), 2)
 
 
 if __name__ == "__main__":

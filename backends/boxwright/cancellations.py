@@ -19,9 +19,9 @@ _MARK, _MARK_SHIFT = 0x5B, 56
 
 class Cancellations:
     def __init__(self, path: Path) -> None:
-        """The first to open the table makes it."""
+        """The first to open the table makes it. A sparse one would mean SIGBUS on a full disk."""
         with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
-            file.truncate(8 * _ENTRIES)
+            os.posix_fallocate(file.fileno(), 0, 8 * _ENTRIES)
             self._numbers = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
         # From a random start, since several processes count, and the table outlasts them.
         self._unused = itertools.count((_MARK << _MARK_SHIFT) + secrets.randbits(_MARK_SHIFT - 1))

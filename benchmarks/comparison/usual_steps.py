@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from boxwright_client import contract
 
-_THRESHOLDS = contract.Thresholds()
+_THRESHOLDS = contract.Thresholds(max_detections=contract.SCORED_DETECTIONS)
 _PAD = (114, 114, 114)
 
 

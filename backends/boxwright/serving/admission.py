@@ -75,13 +75,16 @@ class Admission:
         if not self._is_full or now - self._left_at > _QUICK_S:
             self._kept_up_at = now
         unfinished, oldest_s = handler.unfinished()
-        expected_s = (unfinished + sum(counts)) * self._main.seconds_a_picture
-        if (
-            self._room.pictures
-            or max(expected_s, oldest_s) > _QUICK_S
-            or now - self._kept_up_at > self._backlog_s
-        ):
+        expected_s = (self._room.pictures + unfinished + sum(counts)) * self._main.seconds_a_picture
+        if max(expected_s, oldest_s) > _QUICK_S or now - self._kept_up_at > self._backlog_s:
             return []
+        if self._room.pictures:
+            # A steady load would never leave the room, whose answers cost more to send.
+            with self._changed:
+                if self._room.is_strained(now) or not self._changed.wait_for(
+                    lambda: not self._room.pictures, _QUICK_S
+                ):
+                    return []
         return [request for request in requests if not handler.is_tiled(request)]
 
     def answer_now(

@@ -58,6 +58,10 @@ class WaitingRoom:
         self.pictures += waiter.pictures
         self.nbytes += waiter.nbytes
 
+    def is_strained(self, now: float) -> bool:
+        """Whether clients have lately given up, or been turned away."""
+        return now - max(self._last_given_up_at, self._shed_at) < _PATIENCE_LASTS_S
+
     def sheds(self, seconds_a_picture: float, now: float) -> bool:
         """Whether to turn a newcomer away, because clients keep giving up sooner than it would start."""
         if now - self._shed_at > _CALM_S + self._patience_s or not self.waiters:
@@ -71,8 +75,7 @@ class WaitingRoom:
         self, seconds_a_picture: float, most_pictures: float, most_bytes: int, now: float
     ) -> list[Waiter]:
         """The next batch, which has at least one request if any waits."""
-        is_recent = now - max(self._last_given_up_at, self._shed_at) < _PATIENCE_LASTS_S
-        patience_s = self._patience_s if is_recent else math.inf
+        patience_s = self._patience_s if self.is_strained(now) else math.inf
         seconds = min(_LONGEST_BATCH_S, max(_SHORTEST_BATCH_S, _BATCH_SHARE * patience_s))
         most_pictures = min(most_pictures, seconds / seconds_a_picture)
         batch: list[Waiter] = []

@@ -28,7 +28,7 @@ Error* TRITONSERVER_ServerOptionsNew(void** options) {
   int file = path ? open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600) : -1;
   size_t bytes = ENTRIES * sizeof *cancelled_numbers;
   uint64_t start;
-  if (file >= 0 && !ftruncate(file, bytes) && getrandom(&start, sizeof start, 0) == sizeof start) {
+  if (file >= 0 && !posix_fallocate(file, 0, bytes) && getrandom(&start, sizeof start, 0) == sizeof start) {
     void* table = mmap(NULL, bytes, PROT_WRITE, MAP_SHARED, file, 0);
     if (table != MAP_FAILED) cancelled_numbers = table;
     next_number = ((uint64_t)MARK << MARK_SHIFT) + (start >> (65 - MARK_SHIFT));
