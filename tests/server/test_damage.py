@@ -3,6 +3,7 @@
 import os
 import queue
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from tritonclient.grpc import InferenceServerClient, service_pb2
@@ -12,9 +13,11 @@ from boxwright_tools.repository import list_models, publish
 from boxwright_tools.repository.reading import list_servable, list_strays
 from tests.clients.scenes import numbered_file
 from tests.server.exposure import assert_command_line_opens_nothing
+from tests.server.raw_http import picture_request, send
 from tests.server.serve_process import serve
 from tests.server.traffic import Case, connection
 from tests.support.graphs import blob_detector
+from tests.support.processes import runners_of
 from tests.support.server import picture_input, with_serving
 from tests.support.stand_in import save_yolov8
 from tests.support.waiting import wait_until
@@ -96,9 +99,9 @@ def test_after_a_kill_the_log_names_the_signal_and_damaged_models_keep_no_other_
 def test_without_the_guard_a_grpc_request_that_ends_an_old_tritons_worker_costs_only_a_restart(server):
     request = service_pb2.ModelInferRequest(model_name="sound", raw_input_contents=[b""])
     request.inputs.add(name="frame", datatype="UINT8", shape=[1, 2**32, 2**32, 3])
-    with Client(server.grpc_url, timeout_s=200) as client, connection(server.grpc_url) as send:
+    with Client(server.grpc_url, timeout_s=200) as client, connection(server.grpc_url) as send_grpc:
         client.model_info("sound")
-        assert send(Case(request.SerializeToString(), None)).exception()
+        assert send_grpc(Case(request.SerializeToString(), None)).exception()
         assert client.detect("sound", numbered_file(1)).labels == ["red"]
     assert answers(server, "sound")
 
@@ -106,6 +109,30 @@ def test_without_the_guard_a_grpc_request_that_ends_an_old_tritons_worker_costs_
 def test_without_the_guard_tritons_command_line_still_opens_nothing(server):
     assert answers(server, "sound")
     assert_command_line_opens_nothing(server.triton().pid, server.http_url, server.grpc_url)
+
+
+def test_without_the_guard_a_long_load_holds_up_no_http_request(repo, server):
+    request = picture_request(numbered_file(1))
+
+    def all_are_answered():
+        with ThreadPoolExecutor(32) as pool:  # so the proxy has connections on each of Triton's threads
+            replies = pool.map(lambda _: send(server.http_url, "/v2/models/sound/infer", request), range(64))
+            return {reply.status for reply in replies} == {200}
+
+    assert answers(server, "sound") and all_are_answered()
+    publish(repo.with_name("aside"), "slow", FUSED)
+    graph = repo.with_name("aside") / "slow" / "1" / "model.onnx"
+    graph.unlink()
+    os.mkfifo(graph)  # reading it never ends
+    for folder in sorted(graph.parents[2].glob("*slow*")):
+        folder.rename(repo / folder.name)
+    wait_until(lambda: runners_of(server.triton().pid, "slow"))
+    assert all_are_answered() and not server.said("ERROR: slow")
+    for folder in repo.glob("*slow*"):
+        shutil.rmtree(folder)
+    for runner in runners_of(server.triton().pid, "slow"):
+        runner.kill()
+    wait_until(lambda: server.said("ERROR: slow"))
 
 
 def test_a_deleted_model_is_unloaded_and_may_be_built_again(repo, server):

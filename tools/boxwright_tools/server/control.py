@@ -4,7 +4,7 @@ import json
 import secrets
 import socket
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from tritonclient.grpc import InferenceServerClient, InferenceServerException
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.configs import ModelConfig
+from boxwright_tools.server.run_folder import RunFolder
 from boxwright_tools.server.settings import KEY_HEADER, Settings
 
 _TIMEOUT_S = 5
@@ -43,9 +44,9 @@ class _UnixConnection(HTTPConnection):
 class Control:
     """For one run of Triton. Its keys keep a call that comes late from acting on the next."""
 
-    def __init__(self, settings: Settings, http_socket: str) -> None:
+    def __init__(self, settings: Settings, folder: RunFolder) -> None:
         self.http_key, self.grpc_key = secrets.token_hex(16), secrets.token_hex(16)
-        self._http_socket = http_socket
+        self._folder = folder
         self._settings = settings
         self._http_loads = threading.Semaphore(_LOADS_AT_ONCE)
 
@@ -68,6 +69,8 @@ class Control:
                     raise BoxwrightError(error.message().strip()) from error
         body = text and json.dumps({"parameters": {"config": text}})
         with self._http_loads:
+            with suppress(OSError):
+                self._folder.load_file.touch()
             self._call("POST", f"repository/models/{quote(name)}/load", body, timeout_s=None)
 
     def unload(self, name: str) -> None:
@@ -94,7 +97,7 @@ class Control:
     ) -> bytes:
         for _ in range(_ATTEMPTS):
             try:
-                with closing(_UnixConnection(self._http_socket, timeout_s)) as connection:
+                with closing(_UnixConnection(self._folder.socket("http"), timeout_s)) as connection:
                     connection.request(method, f"/v2/{route}", body, {KEY_HEADER: self.http_key})
                     response = connection.getresponse()
                     reply = response.read()

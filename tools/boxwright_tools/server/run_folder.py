@@ -36,6 +36,11 @@ class RunFolder:
         return self.path / "ready"
 
     @property
+    def load_file(self) -> Path:
+        """It is touched before each load over HTTP."""
+        return self.path / "load"
+
+    @property
     def shm_prefix(self) -> str:
         return _shm_prefix(self.path)
 

@@ -53,7 +53,7 @@ class TritonProcess:
         on_log: Callable[[str], None],
     ) -> None:
         self.folder, self._repo = folder, settings.repo
-        self.control = Control(settings, folder.socket("http"))
+        self.control = Control(settings, folder)
         self._shm_prefix = f"{folder.shm_prefix}{secrets.token_hex(3)}_"
         self._can_exit_gently = True
         self._no_gpu_cause = "Triton sees no card that it supports"

@@ -29,6 +29,7 @@ class Options(msgspec.Struct):
     routes: list[Route]
     max_body_bytes: int
     cancellations_file: str
+    load_file: str
     ready_file: str
 
 
@@ -38,9 +39,11 @@ async def _serve(options: Options) -> None:
     # A malformed request is answered, and is not worth a traceback in the server's log.
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     cancellations, ready_file = Cancellations(Path(options.cancellations_file)), Path(options.ready_file)
-    runners = []
+    runners, watches = [], []
     for route in options.routes:
-        relay = Relay(Upstream(route.triton_socket), options.max_body_bytes, cancellations, ready_file)
+        upstream = Upstream(route.triton_socket, Path(options.load_file))
+        watches.append(asyncio.create_task(upstream.keep_clear_of_loads()))
+        relay = Relay(upstream, options.max_body_bytes, cancellations, ready_file)
         # aiohttp's own inflating leaves a handler waiting after a fault in the middle of a body.
         # A handler is cancelled when its client goes, so that it can tell the model.
         server = web.Server(relay, access_log=None, auto_decompress=False, handler_cancellation=True)

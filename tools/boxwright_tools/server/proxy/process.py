@@ -99,6 +99,7 @@ class Proxy:
             "routes": routes,
             "max_body_bytes": self._max_body_bytes,
             "cancellations_file": str(cancellations_file(self._folder.backends)),
+            "load_file": str(self._folder.load_file),
             "ready_file": str(self._folder.ready_file),
         }
         with suppress(BrokenPipeError):

@@ -95,8 +95,13 @@ class Relay:
         else:
             await self._read(request, bodies.MAX_DESCRIPTION_BYTES, received)
             body = bodies.checked_json(bytes(received))
+
+        def can_repeat() -> bool:
+            """A request that is part of a sequence has not been given our number."""
+            return request.method == hdrs.METH_GET or (number > 0 and b"%d" % number in body)
+
         try:
-            reply = await self._triton.send(request.method, path, headers, body)
+            reply = await self._triton.send(request.method, path, headers, body, can_repeat)
         except asyncio.CancelledError:
             if number:  # Triton does not notice that a connection has closed
                 self._cancellations.cancel(number)
@@ -131,7 +136,7 @@ class Relay:
 
     async def _refuse_classified_bytes(self, model: str, names: list[str], headers: str) -> None:
         """Triton would divide by the size of an element, which for BYTES is 0."""
-        reply = await self._triton.send(hdrs.METH_GET, model, headers)
+        reply = await self._triton.send(hdrs.METH_GET, model, headers, b"", lambda: True)
         metadata = msgspec.json.decode(reply.body)
         if reply.status != HTTPStatus.OK:
             raise _RefusalError(HTTPStatus(reply.status), metadata["error"])

@@ -5,11 +5,21 @@ Triton is the only peer, and gives the length of every reply that the proxy asks
 """
 
 import asyncio
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import NamedTuple, cast
+
+_PATIENCE_S = 1.0
+# From `serve`'s note of a load until Triton has begun it.
+_LOAD_START_S = 0.5
 
 
 class UnreachableError(Exception):
+    pass
+
+
+class _BlockedError(Exception):
     pass
 
 
@@ -24,6 +34,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
+        self.made_at = time.time()
         self._received = bytearray()
         self._head: tuple[int, dict[str, str]] | None = None
         self._length = 0
@@ -51,26 +62,61 @@ class _Connection(asyncio.Protocol):
             self._received, self._head, self._reply = bytearray(), None, None
 
     def connection_lost(self, error: Exception | None) -> None:
+        self.fail(UnreachableError())
+
+    def fail(self, error: Exception) -> None:
         if self._reply and not self._reply.done():
-            self._reply.set_exception(UnreachableError())
+            self._reply.set_exception(error)
 
 
 class Upstream:
-    def __init__(self, path: str) -> None:
-        self._path = path
-        self._idle: list[_Connection] = []
+    """A load over HTTP blocks one of Triton's threads, maybe for minutes, and every connection that it has.
 
-    async def send(self, method: str, path: str, headers: str, body: bytes = b"") -> Reply:
+    That thread takes no new ones. So a request that waits on a connection older than the latest such load,
+    whose time `load_file` has, is sent again.
+    """
+
+    def __init__(self, path: str, load_file: Path) -> None:
+        self._path = path
+        self._load_file = load_file
+        self._idle: list[_Connection] = []
+        self._waiting: dict[_Connection, tuple[float, Callable[[], bool]]] = {}
+
+    async def send(
+        self, method: str, path: str, headers: str, body: bytes, can_repeat: Callable[[], bool]
+    ) -> Reply:
         """The path and the lines of `headers` must be printable ASCII."""
         head = f"{method} {path} HTTP/1.1\r\nHost: triton\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
-        connection = await self._connection()
-        try:
-            reply = await connection.exchange([head.encode(), body])
-        except BaseException:
-            connection.transport.close()
-            raise
-        self._idle.append(connection)
-        return reply
+        while True:
+            connection = await self._connection()
+            self._waiting[connection] = time.time(), can_repeat
+            try:
+                reply = await connection.exchange([head.encode(), body])
+            except _BlockedError:
+                connection.transport.close()
+            except BaseException:
+                connection.transport.close()
+                raise
+            else:
+                self._idle.append(connection)
+                return reply
+            finally:
+                del self._waiting[connection]
+
+    async def keep_clear_of_loads(self) -> None:
+        """Runs until it is cancelled."""
+        while True:
+            await asyncio.sleep(_PATIENCE_S / 4)
+            try:
+                safe_from = self._load_file.stat().st_mtime + _LOAD_START_S
+            except FileNotFoundError:  # there has been none
+                continue
+            for connection in self._idle:
+                if connection.made_at < safe_from:
+                    connection.transport.close()
+            for connection, (sent_at, can_repeat) in self._waiting.items():
+                if connection.made_at < safe_from and time.time() > sent_at + _PATIENCE_S and can_repeat():
+                    connection.fail(_BlockedError())
 
     async def _connection(self) -> _Connection:
         while self._idle:
