@@ -1,6 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 from boxwright_client.errors import BoxwrightError
@@ -77,3 +78,22 @@ def test_any_other_plugin_is_refused_with_its_name_and_a_remedy(domain, prepare)
 def test_nms_with_a_background_class_is_not_cut_wrongly(prepare):
     with pytest.raises(BoxwrightError, match=r"cannot cut off EfficientNMS_TRT.*background.*without NMS"):
         prepare(exports.end_to_end(background_class=0), family="yolov6")
+
+
+def test_an_nms_inside_a_branch_stays_and_limits_iou_threshold(prepare):
+    net = exports.Network(batch=1)
+    boxes, table = net.emit(exports.corners()), net.emit(exports.scores().T)
+    limits = net.integers(10), net.constant([0.45])
+    branch = onnx.helper.make_graph(
+        [onnx.helper.make_node("NonMaxSuppression", [boxes, table, *limits], ["picks"])],
+        "branch",
+        [],
+        [onnx.helper.make_tensor_value_info("picks", onnx.TensorProto.INT64, None)],
+    )
+    picks = net.op("If", net.constant(True, bool), then_branch=branch, else_branch=branch)
+    nothing = net.op("Mul", net.op("ReduceSum", net.cast(picks)), 0.0)
+    export = net.finish(rows=net.op("Add", net.emit(exports.OBJECTS[[0, 2]]), nothing))
+
+    detector = prepare(export, family="yolo-e2e").manifest.detector
+
+    assert (detector.nms, detector.own_iou_threshold) == (True, 0.45)

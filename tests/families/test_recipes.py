@@ -12,6 +12,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.families.family import IMAGENET
 from tests.families import exports
 from tests.families.exports import CELLS, HEIGHT, NAMES, WIDTH, Network
+from tests.support.task_exports import pose_export
 
 PICTURE = np.zeros((HEIGHT, WIDTH, 3), np.uint8)
 
@@ -121,3 +122,18 @@ def test_rfdetrs_last_coco_class_is_the_toothbrush(columns, classes, prepare, de
 
     assert [prepared.manifest.detector.labels[number] for number in found.class_ids] == ["toothbrush"]
     assert recipe_of(prepared) == Recipe(height=HEIGHT, width=WIDTH, resize="stretch", **IMAGENET)
+
+
+@pytest.mark.parametrize(
+    ("stated", "names"),
+    [
+        ("{0: ['nose', 'tail'], 2: ['beak', 'wing']}", (("nose", "tail"), (), ("beak", "wing"))),
+        ("{0: ['nose']}", ()),
+        ("{0: [", ()),
+    ],
+)
+def test_keypoint_names_come_from_the_metadata(stated, names, prepare):
+    export = pose_export(points=2)
+    export.metadata_props.add(key="kpt_names", value=stated)
+
+    assert prepare(export).manifest.detector.keypoint_names == names

@@ -1,3 +1,8 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from boxwright_tools.prepared.source_options import SourceOptions
@@ -20,3 +25,16 @@ def model():
     from tests.maskrcnn.models import small_v1
 
     return small_v1()
+
+
+@pytest.fixture(scope="package")
+def shapes(request, tmp_path_factory):
+    from benchmarks import train_shapes
+
+    if given := os.environ.get("BOXWRIGHT_SHAPES"):
+        return Path(given)
+    if not request.config.getoption("--slow"):
+        pytest.skip("needs a trained model: set BOXWRIGHT_SHAPES, or train one with --slow")
+    folder = tmp_path_factory.mktemp("shapes")
+    subprocess.run([sys.executable, train_shapes.__file__, folder], check=True)
+    return folder

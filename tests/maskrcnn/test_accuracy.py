@@ -1,10 +1,6 @@
 """A trained Mask R-CNN's served AP against torchvision's. BOXWRIGHT_SHAPES is train_shapes.py's folder."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import cv2
 import pytest
@@ -23,17 +19,6 @@ TOLERANCE = 0.005
 THRESHOLDS = {"score_threshold": train_shapes.SCORE_THRESHOLD, "iou_threshold": train_shapes.IOU_THRESHOLD}
 
 pytestmark = pytest.mark.timeout(1800)
-
-
-@pytest.fixture(scope="module")
-def shapes(request, tmp_path_factory):
-    if given := os.environ.get("BOXWRIGHT_SHAPES"):
-        return Path(given)
-    if not request.config.getoption("--slow"):
-        pytest.skip("needs a trained model: set BOXWRIGHT_SHAPES, or train one with --slow")
-    folder = tmp_path_factory.mktemp("shapes")
-    subprocess.run([sys.executable, train_shapes.__file__, folder], check=True)
-    return folder
 
 
 @pytest.fixture(scope="module")

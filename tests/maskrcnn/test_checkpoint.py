@@ -7,7 +7,9 @@ import onnx
 import pytest
 import torch
 from torchvision.models import detection
+from torchvision.models.detection.anchor_utils import AnchorGenerator
 
+from benchmarks.train_shapes import small_maskrcnn
 from boxwright.cpu.onnx_session import open_session
 from boxwright.cuda import engines
 from boxwright.cuda.engines.tensorrt_api import load_tensorrt
@@ -18,6 +20,7 @@ from boxwright_tools.building.from_source import prepare_stages
 from boxwright_tools.building.second_stage import SecondStageOptions
 from boxwright_tools.maskrcnn import prepare_checkpoint
 from boxwright_tools.maskrcnn.weights import read_weights
+from boxwright_tools.repository import open_model
 from tests.maskrcnn.models import PICTURE, assert_same, detect, enlivened, small_v2, torchvision_answer
 from tests.support.task_exports import classifier_export
 
@@ -64,6 +67,20 @@ def test_stock_resnet_50_gives_torchvisions_detections(stock, prepare, tmp_path)
     torch.manual_seed(0)
     model = enlivened(stock(weights_backbone=None, min_size=160, max_size=224))
     assert_same(*detect(prepare(model.state_dict(), labels="coco"), tmp_path), torchvision_answer(model))
+
+
+def test_anchors_as_they_are_written_in_python_give_torchvisions_detections(boxwright, labels_file, tmp_path):
+    sizes, ratios = ((12, 20), (30, 40), (50, 70), (90, 120), (160, 200)), ((0.4, 1.5),) * 5
+    torch.manual_seed(0)
+    model = enlivened(small_maskrcnn(rpn_anchor_generator=AnchorGenerator(sizes, ratios)))
+    torch.save(model.state_dict(), tmp_path / "own.pth")
+    build = ["build", "own.pth", "--size", "160x224", "--labels", labels_file, "--device", "cpu"]
+
+    assert "4 anchors a cell, which --anchor-sizes 32,64" in boxwright(*build).err
+    assert "above 0" in boxwright(*build, "--anchor-sizes", "16,-32").err
+    assert boxwright(*build, "--anchor-sizes", sizes, "--anchor-ratios", ratios).status == 0
+    (found,) = detect(open_model(tmp_path / "model_repository", "own"), tmp_path / "built")
+    assert_same(found, torchvision_answer(model))
 
 
 def test_nothing_is_found_in_the_padding(model, prepare, tmp_path):
@@ -205,3 +222,12 @@ def test_a_checkpoint_cut_short_is_refused(model, options, tmp_path, kept_bytes)
     path.write_bytes(path.read_bytes()[:kept_bytes])
     with pytest.raises(BoxwrightError, match="damaged"):
         prepare_checkpoint(path, options)
+
+
+def test_anchors_that_no_picture_confirms_are_asked_for(model, prepare, capsys):
+    blind = {**model.state_dict(), "rpn.head.cls_logits.bias": torch.full((3,), -30.0)}
+
+    with pytest.raises(BoxwrightError, match=r"too little .* to confirm them.*\n--anchor-sizes 32,64"):
+        prepare(blind)
+    prepare(blind, anchor_sizes=(16, 32, 64, 128, 256))
+    assert "to confirm the anchors that were given" in capsys.readouterr().err

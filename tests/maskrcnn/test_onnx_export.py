@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import numpy as np
@@ -6,6 +7,8 @@ import pytest
 import torch
 
 from benchmarks.train_shapes import as_tensor
+from boxwright.manifest import MANIFEST_FILE, read_manifest
+from boxwright.serving.requests import options_reader
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.graphs.editing import all_nodes
 from boxwright_tools.maskrcnn import prepare_onnx, recognises
@@ -122,6 +125,40 @@ def test_an_export_that_gives_no_rows_finds_nothing(prepare, tmp_path):
     counts = [len(found.masks) for found in detect(prepare(path), tmp_path, pictures)]
     assert counts == [len(torchvision_answer(model, picture)["scores"]) for picture in pictures]
     assert counts[0] > counts[1] == 0
+
+
+def iou_for(detector, **parameters):
+    return options_reader(detector)(json.dumps(parameters)).thresholds.iou_threshold
+
+
+def test_the_limit_of_iou_threshold_is_the_graphs_last_nms(prepare, tmp_path):
+    model = small_v1()
+    model.roi_heads.nms_thresh = 0.85
+    path = exports.export_torchvision(model, as_tensor(PICTURE), tmp_path / "export.onnx")
+    detector = prepare(path).manifest.detector
+
+    assert [iou_for(detector, **each) for each in ({}, {"iou_threshold": 0.85}, {"iou_threshold": 0.7})] == [
+        0.85,
+        0.85,
+        0.7,
+    ]
+    with pytest.raises(BoxwrightError, match=r"at most 0\.85"):
+        iou_for(detector, iou_threshold=0.86)
+
+
+def test_a_stored_model_that_does_not_state_its_nms_takes_its_exporters(mmdeploy_file, prepare, tmp_path):
+    prepare(mmdeploy_file).save(tmp_path)
+    stored = json.loads((tmp_path / MANIFEST_FILE).read_text())
+    del stored["model"]["own_iou_threshold"]
+    stored["model"]["nms"] = False
+    (tmp_path / MANIFEST_FILE).write_text(json.dumps(stored))
+    detector = read_manifest(tmp_path).detector
+
+    assert detector.nms
+    assert iou_for(detector, iou_threshold=0.3) == 0.3
+    assert iou_for(detector, score_threshold=0.25, iou_threshold=0.7, max_detections=100) == 0.7
+    with pytest.raises(BoxwrightError, match=r"at most 0\.5"):
+        iou_for(detector, score_threshold=0.25, iou_threshold=0.6, max_detections=100)
 
 
 def test_mmdeploys_plugins_are_refused_with_the_export_setting(mmdeploy_file, prepare):

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 import torch
 import tritonclient.grpc
+from torchvision.ops import batched_nms
 
 from benchmarks.train_shapes import as_tensor
-from boxwright_client import Client
+from boxwright_client import Client, InvalidInputError
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.prepared.source_options import SourceOptions
 from boxwright_tools.server import running_server
@@ -28,6 +29,9 @@ def server(model, options, tmp_path_factory):
     export = exports.export_mmdeploy(model, as_tensor(PICTURE), folder / "end2end.onnx", full_size=True)
     as_tensors = BuildOptions(source=SourceOptions(tensors=True), device="cpu")
     build_model(str(export), "maskrcnn", folder / "repo", as_tensors)
+    build_model(
+        str(export), "own_nms", folder / "repo", BuildOptions(source=options, device="cpu", layout="fused")
+    )
     torch.save(model.state_dict(), folder / "model.pth")
     as_segmenter = BuildOptions(source=options, device="cpu", layout="fused")
     build_model(str(folder / "model.pth"), "shapes", folder / "repo", as_segmenter)
@@ -99,3 +103,18 @@ def test_our_sample_names_the_cause_of_a_failure(run_sample, words, cause, tmp_p
     assert finished.returncode == 1
     assert cause in message
     assert not (tmp_path / "test_out.jpg").exists()
+
+
+def test_iou_threshold_tightens_an_exports_own_nms_and_is_refused_where_it_cannot(server):
+    with Client(server.grpc_url) as client:
+        usual, same, tight = (
+            client.detect("own_nms", PICTURE, score_threshold=0.05, iou_threshold=iou)
+            for iou in (None, 0.5, 0.1)
+        )
+        with pytest.raises(InvalidInputError, match=r"iou_threshold can be at most 0\.5 .* not 0\.7"):
+            client.detect("own_nms", PICTURE, iou_threshold=0.7)
+
+    kept = batched_nms(*map(torch.tensor, (usual.boxes, usual.scores, usual.class_ids)), 0.1).numpy()
+    assert len(usual) == len(same) == exports.ROWS > len(tight)
+    np.testing.assert_array_equal(tight.boxes, usual.boxes[kept])
+    np.testing.assert_array_equal(tight.masks[-1], usual.masks[kept[-1]])

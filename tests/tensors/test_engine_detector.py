@@ -91,3 +91,10 @@ def test_the_batch_limit_is_the_engines(prepare):
 def test_an_engine_that_cannot_be_a_detector_is_refused_with_the_cause(prepare, model, options, cause):
     with pytest.raises(BoxwrightError, match=cause):
         prepare(model, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "limit"), [({}, 0.65), ({"family": "yolov7"}, 0.45), ({"engine_iou": 0.8}, 0.8)]
+)
+def test_the_engines_own_nms_limits_iou_threshold(options, limit, prepare):
+    assert prepare(end_to_end(), **options).manifest.detector.own_iou_threshold == limit

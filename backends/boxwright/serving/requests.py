@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from numpy.typing import NDArray
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from boxwright.manifest import Detector
 from boxwright.refusal import RefusalError
 from boxwright.selection import class_scores_for
-from boxwright.usage import Usage
 from boxwright_client.contract import Thresholds, parse_parameters
 from boxwright_client.errors import BoxwrightError, InvalidInputError
 
@@ -26,29 +25,6 @@ class Request(Struct):
 
 # Arrays by output name.
 Reply = Arrays | BoxwrightError
-
-
-class Later(NamedTuple):
-    """A reply that takes so long that the rest of its batch, and the next batches, should not wait for it."""
-
-    # For another thread. It gives a function for the handler's own turn, which makes the reply at once.
-    wait: Callable[[], Callable[[], Reply]]
-
-
-class Handler(Protocol):
-    """The work of one Triton model."""
-
-    usage: Usage
-
-    def handle(self, requests: Sequence[Request]) -> Sequence[Reply | Later]:
-        """Answer every request of a batch, in order. The arrays stay valid until the next batch."""
-
-    def release_spare_memory(self) -> None: ...
-
-    def is_usable(self) -> bool:
-        """After an error: whether the next batch can succeed in this process."""
-
-    def close(self) -> None: ...
 
 
 class Options(NamedTuple):
@@ -66,13 +42,32 @@ def options_reader(detector: Detector) -> Callable[[str], Options]:
 
 def _read_options(detector: Detector, text: str) -> Options:
     try:
-        given = parse_parameters(json.loads(text))
+        sent = json.loads(text)
+        given = parse_parameters(sent)
         scores = (
             class_scores_for(given.classes, given.score_threshold, detector.labels) if given.classes else b""
         )
-        return Options(given.thresholds, scores, given.tile_size)
+        thresholds = given.thresholds
+        if (own := detector.own_iou_threshold) is not None:
+            thresholds = thresholds._replace(iou_threshold=_iou_after(own, given.iou_threshold, sent))
+        return Options(thresholds, scores, given.tile_size)
     except InvalidInputError as error:
         raise RefusalError("parameter", str(error)) from None
     except ValueError:
         # Triton writes NaN and infinity in a way that is not JSON.
         raise RefusalError("parameter", "a parameter is NaN or infinite; thresholds go from 0 to 1") from None
+
+
+def _iou_after(own: float, asked: float | None, sent: Mapping[str, object]) -> float:
+    """The threshold for NMS after the network's `own`, whose losers cannot be brought back."""
+    if asked is not None and asked <= own:
+        return asked
+    usual = Thresholds().iou_threshold
+    # A client that always sends every threshold has not chosen the default.
+    if asked is None or (asked == usual and sent.keys() >= set(Thresholds._fields)):
+        return max(usual, own)
+    raise InvalidInputError(
+        f"iou_threshold can be at most {own:g} for this model, not {asked:g}, because its own NMS has "
+        "already dropped the boxes that overlap more; leave it out, or build an export with a higher "
+        "threshold (for an engine, state that with --engine-iou)"
+    )

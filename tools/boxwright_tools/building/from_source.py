@@ -60,7 +60,7 @@ def build_model(source: str, name: str, repo: Path, options: BuildOptions) -> Bu
     if options.builder.plugin_libraries:
         # A ready engine cannot be read without its plugins.
         tensorrt_api.load_plugins(options.builder.plugin_libraries)
-    source_options = replace(options.source, trial_images=options.precision.calibration)
+    source_options = replace(options.source, trial_images=options.precision.images)
     prepared = prepare_stages(source, source_options, options.second_stage)
     serving = _serving(prepared, _choose_device(prepared, options), options)
     prepared = replace(prepared, manifest=structs.replace(prepared.manifest, serving=serving))
@@ -124,7 +124,7 @@ def _serving(prepared: Prepared, device: Device, options: BuildOptions) -> Servi
     for stage in stages:
         if count := options.instances.get(stage, options.instances.get("")):
             instances[stage] = count
-    limits = structs.replace(usual.limits, **options.limits)
+    limits = structs.replace(usual.limits, value_range=options.source.value_range, **options.limits)
     serving = structs.replace(usual, instances=instances, limits=limits, **options.queue)
     if serving.lanes and "tensors" in stages:
         raise BoxwrightError("--lanes is for a detector; with --tensors, use --instances")

@@ -37,7 +37,8 @@ def inspect_source(
     if kind not in ("checkpoint", "engine"):
         model = load_onnx(kinds.model_file(source, options))
         yield from _describe_graph(model)
-        if not second and not kinds.is_maskrcnn(model, options):
+        has_anchors = options.anchor_sizes or options.anchor_ratios  # which `prepare_stages` refuses
+        if not (second or has_anchors or kinds.is_maskrcnn(model, options)):
             yield from _describe_family(
                 families.identify(model, options, kinds.companion_folder(source)), options
             )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from boxwright.manifest import Precision, Serving
+from boxwright.manifest import Limits, Precision, Serving
 from boxwright_tools import sources
 from boxwright_tools.precision import PrecisionOptions, comparing
 from boxwright_tools.precision.checkset import open_checkset
@@ -26,8 +26,9 @@ def compare_precisions(
     """With no `precisions`, all that `options` allow: the quantised ones need calibration images."""
     if not precisions:
         precisions = ["fp16", "int8", "fp8"] if options.calibration else ["fp16"]
-    serving = Serving(layout="fused", device="gpu", max_batch=max_batch)
+    limits = Limits(value_range=source_options.value_range)
+    serving = Serving(layout="fused", device="gpu", max_batch=max_batch, limits=limits)
     checkset = open_checkset(images, annotations, serving.limits)
-    prepared = sources.prepare(source, source_options)
+    prepared = sources.prepare(source, replace(source_options, trial_images=images))
     prepared = replace(prepared, manifest=structs.replace(prepared.manifest, serving=serving))
     return comparing.compare(prepared, precisions, checkset, options)

@@ -50,7 +50,9 @@ def with_second_stage(detector: Prepared, options: SecondStageOptions, first: So
     """Of the detector's options, `first`, only those about the checks hold for the classifier too."""
     class_ids = _class_ids(detector.manifest.detector, options.wanted_labels())
     log.print(f"The second stage, {options.source}:")
-    checks = SourceOptions(trial_images=first.trial_images, skip_checks=first.skip_checks)
+    checks = SourceOptions(
+        trial_images=first.trial_images, skip_checks=first.skip_checks, value_range=first.value_range
+    )
     with _blaming("--then", _WITH_FLAGS):
         classifier = _classifier(options, checks)
     model = classifier.manifest.model

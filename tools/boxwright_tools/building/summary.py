@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from boxwright.manifest import Detector, Field, Graph, Manifest, Plan, Precision, Recipe
 from boxwright_client import contract
+from boxwright_client.pixel_values import ValueRange
 
 _LABELS_SHOWN = 4
 
@@ -16,10 +17,19 @@ def describe_model(manifest: Manifest) -> list[str]:
     return [
         line("family", manifest.provenance.family),
         *describe_recipe(model.recipe),
+        *_describe_range(manifest.serving.limits.value_range),
         line("labels", describe_labels(model.labels)),
         describe_findings(model.task, model.fields, model.nms),
         describe_batching(_is_batched(model)),
         *_describe_second_stage(model, manifest.precision),
+    ]
+
+
+def _describe_range(value_range: ValueRange | None) -> list[str]:
+    if value_range is None:
+        return []
+    return [
+        line("range", "each picture's own" if value_range == "auto" else "{:g}:{:g}".format(*value_range))
     ]
 
 

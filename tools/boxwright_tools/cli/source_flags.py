@@ -2,11 +2,13 @@
 
 import re
 from enum import Enum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 if TYPE_CHECKING:
+    from boxwright_client.pixel_values import ValueRange
     from boxwright_tools.prepared.source_options import SourceOptions
 
 _LARGEST_SIDE = 8192
@@ -120,6 +122,29 @@ ChannelOrder = Annotated[OrderName | None, _recipe_option("The order that the ne
 Mean = Annotated[str | None, _recipe_option("Subtracted from 0-255 values, in the network's order.", "A,B,C")]
 Std = Annotated[str | None, _recipe_option("What they are then divided by; 255 gives 0-1.", "A,B,C")]
 MaskRule = Annotated[MaskRuleName | None, _recipe_option("Whose way to paste a Mask R-CNN's masks.")]
+AnchorSizes = Annotated[
+    str | None,
+    _recipe_option("A Mask R-CNN checkpoint's, finest level first. Default: 32,64,128,256,512.", "A,B,..."),
+]
+AnchorRatios = Annotated[
+    str | None, _recipe_option("Those anchors' heights over their widths. Default: 0.5,1,2.", "A,B,...")
+]
+ValueRangeFlag = Annotated[
+    str | None,
+    _recipe_option(
+        "The values that become black and white in 16-bit, signed and float files. "
+        "auto takes each picture's own.",
+        "auto|LOW:HIGH",
+    ),
+]
+EngineIou = Annotated[
+    float | None,
+    typer.Option(
+        min=0,
+        max=1,
+        help="The IoU threshold that a ready engine's NMS was exported with. Default: its exporter's.",
+    ),
+]
 
 
 def source_options(
@@ -133,6 +158,11 @@ def source_options(
     keypoints: str | None = None,
     oriented: bool = False,
     multi_label: bool | None = None,
+    anchor_sizes: str | None = None,
+    anchor_ratios: str | None = None,
+    engine_iou: float | None = None,
+    trial_images: Path | None = None,
+    value_range: str | None = None,
     **recipe: Enum | str | int | None,
 ) -> "SourceOptions":
     from boxwright_tools.prepared.source_options import SourceOptions
@@ -149,7 +179,34 @@ def source_options(
         keypoints=None if keypoints is None else _keypoints(keypoints),
         oriented=oriented,
         multi_label=multi_label,
+        anchor_sizes=None if anchor_sizes is None else _positive_numbers("--anchor-sizes", anchor_sizes),
+        anchor_ratios=None if anchor_ratios is None else _positive_numbers("--anchor-ratios", anchor_ratios),
+        engine_iou=engine_iou,
+        trial_images=trial_images,
+        value_range=None if value_range is None else _value_range(value_range),
     )
+
+
+def _value_range(text: str) -> "ValueRange":
+    from boxwright_client.errors import InvalidInputError
+    from boxwright_client.pixel_values import parse_value_range
+
+    try:
+        return parse_value_range(text)
+    except InvalidInputError as error:
+        raise typer.BadParameter(str(error), param_hint="--value-range") from error
+
+
+def _positive_numbers(flag: str, text: str) -> tuple[float, ...]:
+    """Brackets are let through, since these are copied from the Python that trained the model."""
+    try:
+        numbers = tuple(map(float, re.findall(r"[^\s,;()\[\]]+", text)))
+    except ValueError:
+        numbers = ()
+    if not numbers or not all(0 < number <= _LARGEST_SIDE for number in numbers):
+        message = f"give numbers above 0 and up to {_LARGEST_SIDE}, with commas between them"
+        raise typer.BadParameter(message, param_hint=flag)
+    return numbers
 
 
 def _keypoints(text: str) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from boxwright.manifest import WINDOW
 from boxwright_tools.families import yolo
 from boxwright_tools.families.export import Export
-from boxwright_tools.families.family import IMAGENET, Family, Match
+from boxwright_tools.families.family import IMAGENET, UNIT_RANGE, Family, Match
 from boxwright_tools.families.head import ClassScores, Head, HeadBuilder
 from boxwright_tools.families.picture_input import PIXEL_MASK
 from boxwright_tools.graphs.editing import MOVERS, attribute
@@ -128,4 +128,11 @@ def _rtdetr_recipe_changes(export: Export) -> Mapping[str, object]:
 
 _STRETCH = {"resize": "stretch", "interpolation": "antialiased"}
 DETR = Family("detr", _match_detr, _detr_head, _STRETCH | IMAGENET, _masked_recipe_changes, size=(800, 800))
-RTDETR = Family("rtdetr", _match_rtdetr, _rtdetr_head, _STRETCH, _rtdetr_recipe_changes)
+RTDETR = Family(
+    "rtdetr",
+    _match_rtdetr,
+    _rtdetr_head,
+    _STRETCH,
+    _rtdetr_recipe_changes,
+    trained_with=(UNIT_RANGE, IMAGENET),
+)

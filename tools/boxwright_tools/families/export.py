@@ -102,7 +102,7 @@ class Export:
             return tracer.run([0] * (self.fixed_batch or 1))
         except GraphRunError as error:
             hint = "" if height % 32 == width % 32 == 0 else " (most detectors need multiples of 32)"
-            raise BoxwrightError(f"at a size of {height}x{width}{hint}, {error}") from error
+            raise GraphRunError(f"at a size of {height}x{width}{hint}, {error}") from error
 
     def sample(self, output: str) -> NDArray[Any]:
         """What an output held for one made-up picture."""

@@ -1,5 +1,6 @@
 """What an export states about itself: in its metadata, or in PaddleDetection's `infer_cfg.yml`."""
 
+import ast
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -44,6 +45,17 @@ def stated_in_metadata(metadata: Mapping[str, str]) -> Stated:
         raise BoxwrightError(f"the model's boxwright.recipe is not a JSON object: {error}") from error
     family = metadata.get("boxwright.family")
     return Stated("the model's metadata", family, None, recipe, embedded_labels(metadata))
+
+
+def keypoint_names(metadata: Mapping[str, str], class_count: int, points: int) -> tuple[tuple[str, ...], ...]:
+    """Ultralytics' `kpt_names`, by class id. Empty unless each of its lists has a name for every point."""
+    try:
+        stated = msgspec.convert(ast.literal_eval(metadata["kpt_names"]), dict[int, list[str]], strict=False)
+    except (KeyError, SyntaxError, TypeError, ValueError, msgspec.ValidationError):
+        return ()
+    if {len(names) for names in stated.values()} != {points}:
+        return ()
+    return tuple(tuple(stated.get(class_id, ())) for class_id in range(class_count))
 
 
 def _stated_by_rfdetr(text: str) -> Stated:

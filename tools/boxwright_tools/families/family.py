@@ -7,8 +7,11 @@ from typing import NamedTuple
 from boxwright_tools.families.export import Export
 from boxwright_tools.families.head import Head, HeadBuilder
 
-# On the 0-255 scale.
-IMAGENET = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
+# A mean and a std for red, green and blue, on the 0-255 scale.
+Values = dict[str, tuple[float, float, float]]
+IMAGENET: Values = {"mean": (123.675, 116.28, 103.53), "std": (58.395, 57.12, 57.375)}
+UNIT_RANGE: Values = {"mean": (0, 0, 0), "std": (255, 255, 255)}
+UNSCALED: Values = {"mean": (0, 0, 0), "std": (1, 1, 1)}
 
 
 class Match(NamedTuple):
@@ -30,5 +33,8 @@ class Family:
     recipe: Mapping[str, object]  # the fields that differ from `Recipe`'s defaults
     recipe_changes: Callable[[Export], Mapping[str, object]] = _nothing  # for particular forms of export
     size: tuple[int, int] = (640, 640)  # for an export that leaves its size open
-    caution: str = ""  # shown when neither the export nor the user has stated the mean and std
+    caution: str = ""  # shown when the export, the user and the trial all leave the mean and std open
     decodes: bool = False  # whether `head` applies the grid to an export that has not
+    trained_with: tuple[Values, ...] = ()  # where its models differ in their mean and std
+    # Whether none of those may be assumed for an export, so that the trial or the user must choose.
+    leaves_values_open: Callable[[Export], bool] = lambda _: False

@@ -22,6 +22,7 @@ from boxwright_tools.families.export_metadata import (
 )
 from boxwright_tools.families.family import Family, Match
 from boxwright_tools.families.identified import Identified
+from boxwright_tools.families.other_tasks import other_task
 from boxwright_tools.families.picture_input import picture_input, take_floats
 from boxwright_tools.families.task import FLAGS_HINT, are_class_scores, contradiction, stated_task
 from boxwright_tools.graphs.editing import all_nodes, copy_of
@@ -56,14 +57,24 @@ _Matches = dict[str, tuple[Export, Match]]
 
 def identify(model: onnx.ModelProto, options: SourceOptions, folder: Path | None = None) -> Identified:
     """The reading that passes the checks. `folder` is where the export's companion files are."""
-    export, stated, size_is_open = _open_export(model, options, folder)
+    export = None
+    try:
+        export, stated, size_is_open = _open_export(model, options, folder)
+        return _read(export, stated, size_is_open, options)
+    except BoxwrightError as error:
+        if task := other_task(model, export):
+            raise BoxwrightError(f"this is {task}, and no family reads it; {_AS_IT_IS}") from error
+        raise
+
+
+def _read(export: Export, stated: Stated, size_is_open: bool, options: SourceOptions) -> Identified:
     asked = options.family or stated.family
     if export.task.name != "detect":
         _refuse_contradiction(export)
     if asked and asked != CLASSIFIER.name:
         _named(asked)
     matches = _matches(export, asked)
-    trial = Trial(trial_photos(options.trial_images))
+    trial = Trial(trial_photos(options.trial_images, options.value_range))
 
     def reading(name: str, evidence: str = "") -> Identified:
         family, (fitting, match) = _able(export)[name], matches[name]
@@ -81,14 +92,15 @@ def identify(model: onnx.ModelProto, options: SourceOptions, folder: Path | None
             _refuse_contradiction(export)
         raise _no_choice(export, asked, [attempt(reading(name)) for name in matches])
     found = reading(chosen, "--family" if options.family else stated.origin if asked else "")
-    if (
-        found.family.caution
-        and "std" not in {*stated.recipe, *options.recipe}
-        and "task" not in export.metadata
-        and not export.picture.integers
-    ):
+    values_stated = export.picture.integers or not {"mean", "std"}.isdisjoint(
+        {*stated.recipe, *options.recipe}
+    )
+    if options.skip_checks or "std" in stated.recipe:
+        outcome = attempt(found)._replace(values_settled=values_stated)
+    else:
+        outcome = trial.run_with_best_recipe(found, values_stated)
+    if found.family.caution and not outcome.values_settled and "task" not in export.metadata:
         log.print(found.family.caution)
-    outcome = attempt(found)
     if outcome.fault:
         if not options.labels and found.family in yolo.WITH_FIELDS and not export.cut:
             _refuse_contradiction(export)

@@ -2,12 +2,12 @@
 
 from boxwright_tools.families import yolo
 from boxwright_tools.families.export import Export
-from boxwright_tools.families.family import IMAGENET, Family, Match
+from boxwright_tools.families.family import IMAGENET, UNIT_RANGE, UNSCALED, Family, Match
 from boxwright_tools.families.head import Head, HeadBuilder
 
 _CAUTION = (
-    "There is no infer_cfg.yml beside the file, so ImageNet's mean and std are assumed. "
-    "PP-YOLOE+ needs --mean 0 --std 255."
+    "There is no infer_cfg.yml beside the file to state its recipe. "
+    "PP-YOLOE+ needs --mean 0 --std 255, and YOLOv3, PP-YOLOE and PicoDet ImageNet's values."
 )
 
 
@@ -47,5 +47,11 @@ def _head(head: HeadBuilder) -> Head:
 
 
 PADDLE = Family(
-    "paddle", _match, _head, {"resize": "stretch", "interpolation": "bicubic", **IMAGENET}, caution=_CAUTION
+    "paddle",
+    _match,
+    _head,
+    {"resize": "stretch", "interpolation": "bicubic", **IMAGENET},
+    trained_with=(IMAGENET, UNIT_RANGE, UNSCALED),
+    leaves_values_open=lambda _: True,
+    caution=_CAUTION,
 )

@@ -20,6 +20,7 @@ from boxwright.manifest import (
 )
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
+from boxwright_tools.families.export_metadata import keypoint_names
 from boxwright_tools.families.head import Head, HeadBuilder
 from boxwright_tools.families.identified import Correction, Identified
 from boxwright_tools.families.multi_label import with_labels
@@ -28,6 +29,7 @@ from boxwright_tools.families.yolo import WITH_FIELDS
 from boxwright_tools.graphs import editing
 from boxwright_tools.graphs.batching import settle_shapes
 from boxwright_tools.graphs.loading import stored_precision
+from boxwright_tools.graphs.nms import last_iou_threshold
 from boxwright_tools.prepared import Prepared
 from boxwright_tools.prepared.labels import choose_labels
 
@@ -53,15 +55,21 @@ def wrap(found: Identified, labels_option: str | None, provenance: Provenance) -
             f"the model gives class {found.highest_class}, but there are only {len(labels)} labels; "
             "give --labels with a name for every class from 0"
         )
+    task = found.export.task
+    names = keypoint_names(found.export.metadata, len(labels), task.shape[0]) if task.name == "pose" else ()
+    # An NMS inside a branch or a loop is not cut off.
+    own_iou = last_iou_threshold(model)
     detector = Detector(
         recipe=found.recipe,
         network=(Graph(file=GRAPH_FILE, batched=batched),),
         outputs=tuple(TensorSpec(name, "float32", shape) for name, shape in shapes.items()),
         labels=labels,
-        nms=head.nms,
+        nms=head.nms or own_iou is not None,
+        own_iou_threshold=own_iou,
         masks=head.masks,
         fields=head.fields,
-        classifies=found.export.task.name == "classify",
+        classifies=task.name == "classify",
+        keypoint_names=names,
     )
     manifest = Manifest(model=detector, precision=stored_precision(model), provenance=provenance)
     return Prepared(manifest, {GRAPH_FILE: model}, checked=bool(found.notes))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from boxwright_tools.families.export import Export
-from boxwright_tools.families.family import Family, Match
+from boxwright_tools.families.family import UNIT_RANGE, UNSCALED, Family, Match
 from boxwright_tools.families.head import Head, HeadBuilder
 from boxwright_tools.graphs.editing import descendants
 
@@ -37,10 +37,23 @@ def _head(head: HeadBuilder) -> Head:
     return head.boxes_and_scores()._replace(multi_label=True)
 
 
-def _recipe_changes(export: Export) -> Mapping[str, object]:
+def _scales_itself(export: Export) -> bool:
     stem = descendants(export.model, [export.picture.name], stop_at=("Conv", "QLinearConv", "Shape"))
-    scales_itself = any(node.output[0] in stem for node in (*export.nodes("Mul"), *export.nodes("Div")))
-    return {"margin": _COCO_MARGIN * (export.size == _COCO_SIZE), "std": (1 if scales_itself else 255,) * 3}
+    return any(node.output[0] in stem for node in (*export.nodes("Mul"), *export.nodes("Div")))
 
 
-YOLO_NAS = Family("yolo-nas", _match, _head, recipe={}, recipe_changes=_recipe_changes, caution=_CAUTION)
+def _recipe_changes(export: Export) -> Mapping[str, object]:
+    values = UNSCALED if _scales_itself(export) else UNIT_RANGE
+    return {"margin": _COCO_MARGIN * (export.size == _COCO_SIZE), **values}
+
+
+YOLO_NAS = Family(
+    "yolo-nas",
+    _match,
+    _head,
+    recipe={},
+    recipe_changes=_recipe_changes,
+    trained_with=(UNIT_RANGE, UNSCALED),
+    leaves_values_open=lambda export: not _scales_itself(export),
+    caution=_CAUTION,
+)

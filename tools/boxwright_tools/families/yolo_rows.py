@@ -7,7 +7,7 @@ import numpy as np
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.families import yolo
 from boxwright_tools.families.export import MOST_ANCHORS, Export
-from boxwright_tools.families.family import Family, Match
+from boxwright_tools.families.family import IMAGENET, UNSCALED, Family, Match
 from boxwright_tools.families.head import ClassScores, Head, HeadBuilder
 from boxwright_tools.graphs.editing import constant_value
 
@@ -114,5 +114,6 @@ YOLOX = Family(
     _match_anchor_free,
     _yolox_head,
     recipe={"rounding": "down", "placement": "top_left", "channel_order": "bgr", "std": (1, 1, 1)},
+    trained_with=(UNSCALED, IMAGENET),  # The second is for its legacy weights, which take RGB.
     decodes=True,
 )

@@ -1,8 +1,10 @@
 """Finds an export's own NMS and cuts the graph off in front of it."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import onnx
+from onnx import numpy_helper
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.graphs import editing
@@ -36,6 +38,30 @@ class Cut(NamedTuple):
 
 def nms_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
     return [node for node in model.graph.node if node.op_type == STANDARD_NMS or node.op_type in _PLUGINS]
+
+
+def last_iou_threshold(model: onnx.ModelProto) -> float | None:
+    """That of the last NMS, wherever it is nested. None if there is no NMS, and 0 if it cannot be read."""
+    nodes = list(_in_running_order(model.graph))
+    last = next((node for node in reversed(nodes) if node.op_type == STANDARD_NMS), None)
+    if last is None:
+        return None
+    producers = {name: node for node in nodes for name in node.output}
+    name = last.input[3] if last.input[3:] else ""
+    while name in producers and producers[name].op_type in {*_RESHAPERS, "Squeeze"}:
+        name = producers[name].input[0]
+    weights = (weight for graph in editing.all_graphs(model.graph) for weight in graph.initializer)
+    constant = _made_by(producers, name, "Constant")
+    value = attribute(constant, "value") if constant else next((w for w in weights if w.name == name), None)
+    # Rounding gives back the number that was typed, which FP32 does not hold.
+    return 0.0 if value is None else round(float(numpy_helper.to_array(value).item()), 6)
+
+
+def _in_running_order(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        for body in editing.subgraphs(node):
+            yield from _in_running_order(body)
+        yield node
 
 
 def cut_nms(model: onnx.ModelProto) -> Cut | None:

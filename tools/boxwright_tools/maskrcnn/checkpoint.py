@@ -15,16 +15,26 @@ from boxwright.manifest import (
     TensorSpec,
 )
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import log
+from boxwright_tools.datasets.trial_photos import trial_photos
 from boxwright_tools.maskrcnn import roi_heads
+from boxwright_tools.maskrcnn.anchor_check import check_anchors
 from boxwright_tools.maskrcnn.backbone import STRIDES
 from boxwright_tools.maskrcnn.class_names import labels_with_background
 from boxwright_tools.maskrcnn.layouts import FAMILY, IMAGENET
-from boxwright_tools.maskrcnn.proposals import FEATURES, SCORED_ANCHORS, proposal_graph
+from boxwright_tools.maskrcnn.proposals import FEATURES, SCORED_ANCHORS, anchors_for, proposal_graph
 from boxwright_tools.maskrcnn.weights import read_weights
 from boxwright_tools.prepared import Prepared
 from boxwright_tools.prepared.source_options import SourceOptions, provenance_of
 
 _PROPOSALS, _BOXES, _MASKS = (Graph(file=f"{name}.onnx") for name in ("proposals", "boxes", "masks"))
+_BOX_POOLING = RoiAlign(
+    features=FEATURES,
+    strides=STRIDES,
+    boxes=roi_heads.PROPOSALS,
+    output=roi_heads.BOX_FEATURES,
+    size=roi_heads.BOX_POOL,
+)
 _NETWORK = (
     _PROPOSALS,
     Select(
@@ -34,13 +44,7 @@ _NETWORK = (
         score_threshold=0.0,
         iou_threshold=0.7,
     ),
-    RoiAlign(
-        features=FEATURES,
-        strides=STRIDES,
-        boxes=roi_heads.PROPOSALS,
-        output=roi_heads.BOX_FEATURES,
-        size=roi_heads.BOX_POOL,
-    ),
+    _BOX_POOLING,
     _BOXES,
     Select(candidates=roi_heads.SCORED_BOXES, output=roi_heads.DETECTIONS, count=roi_heads.DETECTION_COUNT),
     RoiAlign(
@@ -66,13 +70,19 @@ def prepare_checkpoint(path: Path, options: SourceOptions) -> Prepared:
     provenance = provenance_of(path, FAMILY)
     weights = read_weights(path, provenance.sha256)
     labels = labels_with_background(options.labels, None, roi_heads.class_count(weights))
+    anchors = anchors_for(weights, options.anchor_sizes, options.anchor_ratios)
     graphs = {
-        _PROPOSALS.file: proposal_graph(weights, recipe),
+        _PROPOSALS.file: proposal_graph(weights, recipe, anchors),
         _BOXES.file: roi_heads.box_graph(weights),
         _MASKS.file: roi_heads.mask_graph(weights),
     }
     weights.require_all_used()
+    if not options.skip_checks:
+        stated = bool(options.anchor_sizes or options.anchor_ratios)
+        stages = graphs[_PROPOSALS.file], roi_heads.refinement_graph(weights)
+        photos = trial_photos(options.trial_images, options.value_range)
+        log.print(check_anchors(anchors, stated, stages, _BOX_POOLING, recipe, photos))
     detector = Detector(
         recipe=recipe, network=_NETWORK, outputs=_OUTPUTS, labels=labels, nms=False, masks="padded_box"
     )
-    return Prepared(Manifest(model=detector, provenance=provenance), graphs)
+    return Prepared(Manifest(model=detector, provenance=provenance), graphs, checked=not options.skip_checks)

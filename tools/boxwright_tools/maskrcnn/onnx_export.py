@@ -20,6 +20,7 @@ from boxwright_tools.graphs import editing
 from boxwright_tools.graphs.builder import HEAD, GraphBuilder
 from boxwright_tools.graphs.front import normalised_pixels, with_front
 from boxwright_tools.graphs.loading import metadata_of, normalised, stored_precision
+from boxwright_tools.graphs.nms import last_iou_threshold
 from boxwright_tools.graphs.tracing import Trace, Tracer
 from boxwright_tools.maskrcnn import box_decoding
 from boxwright_tools.maskrcnn.class_names import labels_with_background
@@ -41,7 +42,7 @@ def prepare_onnx(model: onnx.ModelProto, options: SourceOptions, provenance: Pro
     model = normalised(model)
     editing.rename(model, {name: f"export/{name}" for name in (CANDIDATES, MASK_PLANES)})
     layout, outputs = read_layout(model)
-    log.print(f"Recognised Mask R-CNN as {layout.name} exports it. Its own NMS and thresholds stay.")
+    log.print(f"Recognised Mask R-CNN as {layout.name} exports it. A request can only tighten its own NMS.")
     outputs = outputs._replace(masks=_before_pasting(model, layout) or outputs.masks)
     editing.keep_outputs(model, filter(None, outputs))
     _refuse_plugins(model)
@@ -56,7 +57,12 @@ def prepare_onnx(model: onnx.ModelProto, options: SourceOptions, provenance: Pro
         labels = choose_labels(options.labels, embedded, classes - 1)
     masks = "canvas" if specs[1].shape[1:] == (recipe.height, recipe.width) else layout.masks
     detector = Detector(
-        recipe=recipe, network=(_GRAPH,), outputs=specs, labels=labels, nms=False, masks=masks
+        recipe=recipe,
+        network=(_GRAPH,),
+        outputs=specs,
+        labels=labels,
+        masks=masks,
+        own_iou_threshold=last_iou_threshold(wrapped),
     )
     manifest = Manifest(model=detector, precision=stored_precision(wrapped), provenance=provenance)
     return Prepared(manifest, {_GRAPH.file: wrapped})

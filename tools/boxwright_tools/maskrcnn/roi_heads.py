@@ -33,14 +33,31 @@ def box_graph(weights: Weights) -> onnx.ModelProto:
     part = Part(
         "boxes", weights, float_inputs({BOX_FEATURES: pooled, PROPOSALS: (PROPOSAL_COUNT, 6), WINDOW: (4,)})
     )
-    hidden, classes = _box_trunk(part), class_count(weights)
-    logits = part.linear(hidden, weights.layer("roi_heads.box_predictor.cls_score"))
-    regression = weights.layer("roi_heads.box_predictor.bbox_pred")
-    offsets = part.linear(hidden, Layer(regression.weight[4:], regression.bias[4:]))
+    (logits, offsets), classes = _logits_and_offsets(part), class_count(weights)
     logits = part.body.reshape(logits, -1, PROPOSAL_COUNT, classes)
     offsets = part.body.reshape(offsets, -1, PROPOSAL_COUNT * (classes - 1), 4)
     _give_boxes(part, logits, offsets, classes - 1)
     return part.model
+
+
+def refinement_graph(weights: Weights) -> onnx.ModelProto:
+    """For the check of the anchors: each box of a batch gets its scores, and how each class would move it."""
+    pooled = (BOX_POOL, BOX_POOL, pyramid_channels(weights))
+    part = Part("refinement", weights, float_inputs({BOX_FEATURES: pooled}))
+    (logits, offsets), classes, head = _logits_and_offsets(part), class_count(weights), part.head
+    part.give(head, head.op("Softmax", logits, axis=1), "scores", (classes,))
+    part.give(
+        head, head.op("Mul", head.reshape(offsets, 0, -1, 4), _OFFSET_SCALES), "moves", (classes - 1, 4)
+    )
+    return part.model
+
+
+def _logits_and_offsets(part: Part) -> tuple[str, str]:
+    """A row for each box. The background has no offsets."""
+    hidden = _box_trunk(part)
+    logits = part.linear(hidden, part.weights.layer("roi_heads.box_predictor.cls_score"))
+    regression = part.weights.layer("roi_heads.box_predictor.bbox_pred")
+    return logits, part.linear(hidden, Layer(regression.weight[4:], regression.bias[4:]))
 
 
 def _box_trunk(part: Part) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.text import Text
 
-from boxwright.cache import cache_root, digest
+from boxwright.cache import cache_entry, digest
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 
@@ -35,14 +35,15 @@ def convert_folder(folder: Path) -> Path:
     folder = folder.resolve()
     program, weights = _find_model(folder)
     key = digest(_OPTIONS, [hashlib.sha256(file.read_bytes()).digest() for file in (program, weights)])
-    converted = cache_root() / "exports" / key / f"{folder.name}.onnx"
-    if not converted.is_file():
-        converter = _find_converter()
-        converted.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=converted.parent) as scratch:
-            partial = Path(scratch).resolve() / "model.onnx"
-            _convert(converter, program, weights, partial)
-            partial.replace(converted)
+    with cache_entry("exports", key) as entry:
+        converted = entry / f"{folder.name}.onnx"
+        if not converted.is_file():
+            converter = _find_converter()
+            entry.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=entry) as scratch:
+                partial = Path(scratch).resolve() / "model.onnx"
+                _convert(converter, program, weights, partial)
+                partial.replace(converted)
     return converted
 
 

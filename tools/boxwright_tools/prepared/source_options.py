@@ -11,6 +11,7 @@ import msgspec
 
 from boxwright.manifest import Provenance, Recipe
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.pixel_values import ValueRange
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class SourceOptions:
     keypoints: tuple[int, int] | None = None  # the points of each object, and the columns of each point
     oriented: bool = False
     multi_label: bool | None = None  # whether a box can have several labels; None is the model's own way
+    # A Mask R-CNN checkpoint's, where they are not torchvision's usual ones.
+    anchor_sizes: tuple[float, ...] | None = None  # from the finest level to the coarsest
+    anchor_ratios: tuple[float, ...] | None = None  # height over width
+    value_range: ValueRange | None = None  # how files of more than 8 bits a value are read
+    engine_iou: float | None = None  # the IoU threshold of a ready engine's NMS
 
     def override(self, recipe: Recipe) -> Recipe:
         """`recipe` with the user's changes. Its size is left alone, since a graph may fix it."""

@@ -13,16 +13,11 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.families.task import CLASSIFIER_FAMILY
 from boxwright_tools.sources import pretrained
+from boxwright_tools.sources.hub_tasks import read_config
 from boxwright_tools.sources.measured_recipe import Measured, crop_window, measure_recipe
 
 # In grey levels. Rounding stays under the first; another filter, such as Lanczos, under the second.
 _SAME, _ALIKE = 0.5, 8.0
-
-
-def is_classifier(name: str) -> bool:
-    config = _config(name)
-    is_timm = config.get("model_type") == "timm_wrapper"
-    return is_timm or "ForImageClassification" in str(config.get("architectures"))
 
 
 def export_classifier(name: str, size: tuple[int, int] | None = None) -> Path:
@@ -30,7 +25,7 @@ def export_classifier(name: str, size: tuple[int, int] | None = None) -> Path:
     import torch
 
     model, processor = pretrained.load(
-        name, "AutoModelForImageClassification", "classifier", **_mended(_config(name))
+        name, "AutoModelForImageClassification", "classifier", **_mended(read_config(name))
     )
     if model.config.problem_type == "regression" or not model.config.num_labels:
         raise BoxwrightError(f"{name} gives no class scores; export it to ONNX and build that with --tensors")
@@ -56,16 +51,6 @@ def export_classifier(name: str, size: tuple[int, int] | None = None) -> Path:
         size,
         lambda: pretrained.to_onnx(name, model, probabilities, examples, ["probabilities"]),
     )
-
-
-def _config(name: str) -> dict[str, Any]:
-    """Empty where it cannot be read, which loading the model then reports."""
-    import transformers
-
-    try:
-        return dict(transformers.PretrainedConfig.get_config_dict(name)[0])
-    except (OSError, ValueError, TypeError):
-        return {}
 
 
 def _mended(config: dict[str, Any]) -> dict[str, object]:

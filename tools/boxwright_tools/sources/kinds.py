@@ -13,7 +13,7 @@ from boxwright_tools.families.task import CLASSIFIER_FAMILY
 from boxwright_tools.graphs.loading import load_onnx, stored_precision
 from boxwright_tools.prepared import Prepared
 from boxwright_tools.prepared.source_options import SourceOptions, provenance_of
-from boxwright_tools.sources import hub_classifier, huggingface
+from boxwright_tools.sources import hub_classifier, hub_tasks, huggingface
 from boxwright_tools.sources.yolo_checkpoint import refuse_yolo_checkpoint
 
 Kind = Literal["onnx", "engine", "checkpoint", "paddle", "huggingface"]
@@ -36,6 +36,10 @@ def _prepare_by_kind(source: str, options: SourceOptions) -> Prepared:
     kind = kind_of(source)
     if options.tensors or kind in ("checkpoint", "engine"):
         _refuse_label_flags(options)
+    if (options.anchor_sizes or options.anchor_ratios) and kind != "checkpoint":
+        raise BoxwrightError("--anchor-sizes and --anchor-ratios are for a checkpoint; an export has its own")
+    if options.engine_iou is not None and (kind != "engine" or options.tensors):
+        raise BoxwrightError("--engine-iou is for a ready engine that is served as a detector")
     if kind == "checkpoint":
         return _prepare_checkpoint(Path(source), options)
     if kind == "engine" and not options.tensors:
@@ -68,7 +72,9 @@ def model_file(source: str, options: SourceOptions) -> Path:
         return paddle.convert_folder(Path(source))
     if kind != "huggingface":
         return Path(source)
-    if options.family == CLASSIFIER_FAMILY or hub_classifier.is_classifier(source):
+    config, as_classifier = hub_tasks.read_config(source), options.family == CLASSIFIER_FAMILY
+    hub_tasks.refuse_other_task(source, config, as_classifier)
+    if as_classifier or hub_tasks.is_classifier(config):
         return hub_classifier.export_classifier(source, options.size)
     return huggingface.export_model(source, options.size)
 

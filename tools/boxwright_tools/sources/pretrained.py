@@ -10,7 +10,7 @@ from typing import Any
 
 import onnx
 
-from boxwright.cache import cache_root, write_atomically
+from boxwright.cache import cache_entry, write_atomically
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 
@@ -58,13 +58,15 @@ def cached_export(
 ) -> Path:
     """The file of what `export` gives, with `metadata` added. It is called once for a model and size."""
     height, width = size
-    folder = cache_root() / "exports" / f"{_fingerprint(model, metadata)}-{height}x{width}"
-    path = folder / f"{Path(name).name}.onnx"
-    if not path.is_file():
-        log.print(f"Exporting {name} to ONNX at {height}x{width}; this is done once")
-        graph = export()
-        graph.metadata_props.extend(onnx.StringStringEntryProto(key=k, value=v) for k, v in metadata.items())
-        write_atomically(path, graph.SerializeToString())
+    with cache_entry("exports", f"{_fingerprint(model, metadata)}-{height}x{width}") as folder:
+        path = folder / f"{Path(name).name}.onnx"
+        if not path.is_file():
+            log.print(f"Exporting {name} to ONNX at {height}x{width}; this is done once")
+            graph = export()
+            graph.metadata_props.extend(
+                onnx.StringStringEntryProto(key=k, value=v) for k, v in metadata.items()
+            )
+            write_atomically(path, graph.SerializeToString())
     return path
 
 

@@ -17,6 +17,7 @@ from boxwright.manifest import (
     Serving,
     ShapeRange,
     TensorSpec,
+    with_usual_own_iou,
 )
 from boxwright_client.contract import DET_BOXES, DET_CLASSES, DET_SCORES, NUM_DETS
 from boxwright_client.errors import BoxwrightError
@@ -61,11 +62,12 @@ def prepare_engine_detector(path: Path, options: SourceOptions) -> Prepared:
         outputs=(TensorSpec(CANDIDATES, "float32", (count, 6)),),
         labels=labels,
         nms=True,  # again, so that a request can ask for a stricter IoU than the engine's
+        own_iou_threshold=options.engine_iou,
     )
     serving = Serving(device="gpu", max_batch=ports.max_batch) if ports.batched else Serving(device="gpu")
     manifest = Manifest(model=detector, serving=serving, provenance=provenance_of(path, options.family))
     graphs = {_FRONT_FILE: front_graph(image, recipe), _BACK_FILE: back_graph(results)}
-    return Prepared(manifest, graphs, {PLAN_FILE: file.plan})
+    return Prepared(with_usual_own_iou(manifest), graphs, {PLAN_FILE: file.plan})
 
 
 def front_graph(image: TensorSpec, recipe: Recipe) -> onnx.ModelProto:

@@ -20,7 +20,7 @@ _FAMILY = "tensors"
 
 
 def prepare_tensors(path: Path, options: SourceOptions) -> Prepared:
-    if options.family or options.recipe:
+    if options.family or options.recipe or options.value_range:
         raise BoxwrightError("--tensors does no preprocessing, so it takes neither --family nor recipe flags")
     return _prepare_engine(path, options) if is_engine(path) else _prepare_graph(path, options)
 

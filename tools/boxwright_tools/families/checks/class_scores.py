@@ -18,7 +18,7 @@ def check_class_scores(runs: Sequence[Rows]) -> str:
     if (scores == scores[0]).all():
         return (
             f"warning: it gives the same scores for all {len(runs)} trial pictures. If they are not all one "
-            "class to it, see --mean and --std. --calibration DIR checks it on your own pictures."
+            "class to it, see --mean and --std. --check-images DIR checks it on your own pictures."
         )
     best = scores.max(axis=1)
     return f"Checked on {len(runs)} pictures, whose best classes score {best.min():.2f} to {best.max():.2f}."

@@ -7,7 +7,7 @@ import onnx
 from numpy.typing import NDArray
 
 from boxwright.manifest import Recipe
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import SCORED_DETECTIONS, Thresholds
 from boxwright_tools.families.checks.running import Canvas, GraphRunner
 from boxwright_tools.families.export import Export
 from boxwright_tools.families.picture_input import SIDE_INPUTS
@@ -16,7 +16,7 @@ from boxwright_tools.graphs.builder import PICK, GraphBuilder
 from boxwright_tools.graphs.nms import STANDARD_NMS
 from boxwright_tools.graphs.tracing import GraphRunError
 
-_USUAL = Thresholds()
+_USUAL = Thresholds(max_detections=SCORED_DETECTIONS)
 
 
 class Answer(NamedTuple):

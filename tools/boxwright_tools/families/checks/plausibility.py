@@ -12,7 +12,7 @@ from boxwright_tools.families.identified import Correction
 
 CONFIDENT = Thresholds().score_threshold
 # Wider than 0-1, for filler of -1 and for scores that are sums. Logits and coordinates go far beyond it.
-_SCORE_RANGE = (-1, 2)
+SCORE_RANGE = (-1, 2)
 # A box in fractions may hang over the edge, but one in pixels is never this small and this near the corner.
 _LARGEST_FRACTION = 4
 # A few weak boxes of a healthy head are inside out. Centres and sizes taken for corners mostly are.
@@ -37,7 +37,7 @@ def check_scores_and_classes(runs: Sequence[Rows], class_count: int | None) -> N
             "or the outputs are not in this family's form"
         )
     low, high = rows[finite, 4].min(), rows[finite, 4].max()
-    if low < _SCORE_RANGE[0] or high > _SCORE_RANGE[1]:
+    if low < SCORE_RANGE[0] or high > SCORE_RANGE[1]:
         raise ReadingError(
             f"scores run from {low:.3g} to {high:.3g}, not from 0 to 1, so they are logits, "
             "or the columns are in another order"

@@ -9,13 +9,14 @@ import numpy as np
 from boxwright.cpu.select import select
 from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES
 from boxwright.pictures import Pixels
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import SCORED_DETECTIONS, Thresholds
 from boxwright_tools.families.checks import comparison, plausibility
 from boxwright_tools.families.checks.class_scores import check_class_scores
 from boxwright_tools.families.checks.fault import ReadingError
 from boxwright_tools.families.checks.field_values import check_fields
 from boxwright_tools.families.checks.movement import follows_picture
 from boxwright_tools.families.checks.original import Answer, Original
+from boxwright_tools.families.checks.recipe_choice import choose_recipe, family_recipes, flags_of
 from boxwright_tools.families.checks.running import Canvas, GraphRunner, Rows, canvas_of
 from boxwright_tools.families.export import UNDECODED, Export
 from boxwright_tools.families.identified import Correction, Identified
@@ -33,11 +34,28 @@ class Outcome(NamedTuple):
     reading: Identified  # with its corrections and notes
     fault: str | None = None
     crowded: bool = False  # it finds something nearly everywhere
+    values_settled: bool = False  # its mean and std were stated, or shown to be right
 
 
 class Trial:
     def __init__(self, pictures: Sequence[Pixels]) -> None:
         self._pictures = pictures
+
+    def run_with_best_recipe(self, reading: Identified, values_stated: bool) -> Outcome:
+        """Raises where the user must choose the recipe."""
+        first = passed = self.run(reading)
+        # A wrong recipe can itself make a network fail the check.
+        for recipe in [] if values_stated else family_recipes(reading)[1:]:
+            passed = self.run(replace(reading, recipe=recipe)) if passed.fault else passed
+        if passed.fault:
+            return first
+        recipe, settled = choose_recipe(passed.reading, self._pictures, values_stated)
+        if recipe == reading.recipe:
+            return first._replace(values_settled=settled)
+        outcome = self.run(replace(reading, recipe=recipe, recipe_origin="the trial pictures"))
+        note = f"Its recipe is not {reading.family.name}'s usual one. The trial chose {flags_of(recipe)}."
+        noted = replace(outcome.reading, notes=(*outcome.reading.notes, note))
+        return outcome._replace(reading=noted, values_settled=settled)
 
     def run(self, reading: Identified) -> Outcome:
         while True:
@@ -85,7 +103,10 @@ class Trial:
         if not head.nms and not export.states_family:
             plausibility.check_duplicates(runs, oriented_column)
 
-        found = sum(len(select(run, Thresholds(), head.nms, oriented_column)) for run in runs)
+        found = sum(
+            len(select(run, Thresholds(max_detections=SCORED_DETECTIONS), head.nms, oriented_column))
+            for run in runs
+        )
         crowded = plausibility.is_crowded(runs)
         notes = (*reading.notes, *compared, *_coarse_outputs(export), _findings(found, len(runs), crowded))
         checked = replace(reading, notes=notes, highest_class=int(rows[:, 5].max(initial=0)))
@@ -151,5 +172,5 @@ def _findings(found: int, pictures: int, crowded: bool) -> str:
         return f"Checked on {pictures} pictures, in which it finds {found} plausible objects."
     return (
         f"It finds nothing in the {pictures} trial pictures, which is right if it knows other objects. "
-        "If not, see --mean, --std and --channel-order. --calibration DIR checks it on your own pictures."
+        "If not, see --mean, --std and --channel-order. --check-images DIR checks it on your own pictures."
     )
