@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from tritonclient.grpc import InferenceServerClient, InferenceServerException, InferInput
 
 from boxwright.manifest import Graph, Limits, Serving, Tensors, TensorSpec
+from boxwright_client import Client
 from boxwright_tools.prepared import Prepared
 from boxwright_tools.repository import publish
 from tests.server.serve_process import serve
@@ -21,6 +22,7 @@ from tests.support.graphs import blob_detector, parse_graph
 from tests.support.processes import is_gone
 from tests.support.server import with_serving
 from tests.support.waiting import wait_until
+from tests.video.clips import write_clip
 
 RECOVERY_LIMIT_S = 30
 
@@ -172,6 +174,19 @@ def test_stopping_answers_every_accepted_request_and_leaves_nothing(tmp_path, nu
         assert server.wait() == 0
     assert all(map(is_gone, family))
     assert not files()
+
+
+@pytest.mark.slow
+def test_videos_that_are_closed_early_do_not_hold_up_the_exit(tmp_path):
+    publish(tmp_path / "repo", "fused", with_serving(blob_detector(), layout="fused"))
+    clip = write_clip(tmp_path / "clip.mp4", 60)
+    with serve(tmp_path / "repo") as server:
+        family = server.triton().children(recursive=True)
+        for _ in range(80):
+            with Client(server.grpc_url) as client, client.detect_video("fused", clip) as frames:
+                next(frames)
+    assert server.process.returncode == 0 and not server.said("still busy")
+    assert all(map(is_gone, family))
 
 
 @pytest.mark.slow
