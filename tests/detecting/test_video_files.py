@@ -4,6 +4,7 @@ import resource
 import subprocess
 import sys
 from collections import Counter
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -12,7 +13,7 @@ import pytest
 from tests.clients.scenes import BLUE, RED
 from tests.detecting.files import lines, times_of, write_pictures
 from tests.support.graphs import blob_picture
-from tests.video.clips import RATE, box_of, damage_packet, frames_of, write_clip
+from tests.video.clips import RATE, box_of, damage_packet, frames_of, numbered, write_clip, write_hdr_clip
 
 FAINT = (100, 20, 20)  # it scores 0.31
 PLACES = ["--line", "gate=64,0,64,128", "--zone", "bay=30,0,90,0,90,60,30,60"]
@@ -48,6 +49,23 @@ def test_a_video_gives_every_frame_in_order_and_an_annotated_video(boxwright, tm
         assert "track_id" not in line["detections"][0]
         assert np.flatnonzero(frame[14, :, 1] > 135)[0] == pytest.approx(4 * number, abs=2)
         assert frame[80, 64] == pytest.approx([114] * 3, abs=4)
+
+
+def test_an_annotated_video_is_as_its_source_is_shown_and_timed(boxwright, tmp_path):
+    stored = [each[:, ::-2].copy() for each in numbered(10)]
+    write_clip(tmp_path / "wide.mp4", stored, mirrored=True, sample_aspect_ratio=Fraction(2))
+    write_hdr_clip(tmp_path / "hdr.mp4", numbered(10), transfer=16)
+    write_clip(tmp_path / "raw.h264", 10, rate=10)
+    write_clip(tmp_path / "quickening.mkv", 90, times=[*range(0, 14_000, 200), *range(14_000, 14_400, 20)])
+    assert boxwright("detect", "blobs", "wide.mp4", "hdr.mp4", "raw.h264", "-o", "out").returncode == 0
+    for name, rate in [("wide", RATE), ("hdr", RATE), ("raw", 10)]:
+        (output,) = (tmp_path / "out").glob(f"{name}*")
+        assert times_of(output) == pytest.approx([number / rate for number in range(10)])
+        for number, frame in enumerate(frames_of(output)):
+            assert frame.shape == (96, 128, 3) and frame[80, 64] == pytest.approx([114] * 3, abs=4)
+            assert np.flatnonzero(frame[14, :, 1] > 135)[0] == pytest.approx(4 * number, abs=3)
+    assert boxwright("detect", "blobs", "quickening.mkv", "-o", "fixed.avi").returncode == 0
+    assert times_of(tmp_path / "fixed.avi")[-1] == pytest.approx(14.38, abs=0.4)
 
 
 def test_tracks_are_counted_in_the_summary_the_events_and_the_last_words(boxwright, tmp_path):

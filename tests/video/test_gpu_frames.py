@@ -1,5 +1,6 @@
 """A stream's frames on the GPU. Without one, the kernels run in the emulator and NVDEC has a stand-in."""
 
+from fractions import Fraction
 from types import SimpleNamespace
 
 import av
@@ -18,14 +19,15 @@ from boxwright.runner.video.decoder import StreamDecoder
 from boxwright.video_codec import say_why_in_software
 from boxwright.workspace import Region
 from boxwright_client.contract import Thresholds
-from boxwright_client.video.decoding import RgbConverter
-from boxwright_client.video.protocol import MICROSECONDS, Fate, VideoParameters
+from boxwright_client.video.conversion import RgbConverter
+from boxwright_client.video.display import Display
+from boxwright_client.video.protocol import HLG, MICROSECONDS, PQ, Fate, VideoParameters
 from tests.support.graphs import blob_detector
-from tests.video.clips import frames_of, numbered, packets_of, run_of, write_clip
+from tests.video.clips import frames_of, numbered, packets_of, run_of, write_clip, write_hdr_clip
 
 pytest.importorskip("cuda.bindings")
 
-from boxwright.cuda.decoding import nvdec
+from boxwright.cuda.decoding import nvdec, nvdec_check
 from boxwright.cuda.kernels.letterbox import Letterbox, Source, source_of
 from boxwright.cuda.memory import DeviceArray
 from boxwright.cuda.stream import Stream
@@ -68,11 +70,17 @@ def test_the_kernel_agrees_with_ffmpeg(gpu, pixel_format, matrix, full_range, ro
     decoded = colourful_frame(pixel_format, matrix, full_range)
     samples = uploaded(stream, semi_planar(decoded))
     frame = DeviceFrame(
-        samples.pointer, 300, 400, samples.dtype.itemsize, MATRICES[matrix], full_range, rotation
+        samples.pointer,
+        300,
+        400,
+        samples.dtype.itemsize,
+        MATRICES[matrix],
+        full_range,
+        display=Display(rotation),
     )
     # By default FFmpeg's arithmetic is up to three levels low.
     exactly = Interpolation.POINT | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-    upright = RgbConverter().upright(decoded.reformat(format="rgb24", interpolation=exactly), rotation)
+    upright = RgbConverter().shown(decoded.reformat(format="rgb24", interpolation=exactly), frame.display)
     assert frame.shape == upright.shape[:2]
     areas = [Rectangle(0, 0, *frame.shape[::-1]), Rectangle(101, 77, 64, 48), Rectangle(93, 121, 151, 90)]
     picture = uploaded(stream, upright)
@@ -91,6 +99,8 @@ def test_the_kernel_agrees_with_ffmpeg(gpu, pixel_format, matrix, full_range, ro
 def hardware(gpu, monkeypatch):
     if "Emulated" in Stream().gpu.name:
         monkeypatch.setattr(nvdec, "load_library", lambda: LIBRARY)
+    # It would open a decoder of its own, and tests here count them.
+    monkeypatch.setattr(nvdec_check, "nvdec_fault", lambda *_: None)
     nvdec._pool_of.cache_clear()
     say_why_in_software.cache_clear()
 
@@ -133,6 +143,60 @@ def test_frames_share_a_batch_with_pictures_across_a_change_of_size(hardware, tm
             assert found.boxes == pytest.approx(expected.boxes, abs=2.1)
         tiled = [pipeline.run_tiled(each, Thresholds(), False, 128).kept.copy() for each in both]
     assert len(tiled[0]) and tiled[0][:, :4] == pytest.approx(tiled[1][:, :4], abs=2.1)
+
+
+def gradient(brightest=255):
+    corners = np.array([[[230, 90, 70], [80, 220, 90]], [[70, 90, 235], [brightest] * 3]], np.float32)
+    return cv2.resize(corners, (192, 160))
+
+
+def assert_shown_as_on_the_cpu(path, parameters, shapes):
+    """Whole, and in a region. Twenty at once are more than one launch takes of HDR."""
+    packets = [(data, 40_000 * at, is_key) for at, (data, _, is_key) in enumerate(packets_of(path))]
+    frames, in_software = decode(packets, **parameters)
+    on_cpu = StreamDecoder(blob_detector().manifest, 0, VideoParameters(**parameters))
+    expected = [picture.content for _, _, picture in on_cpu.frames(run_of(packets, **parameters))]
+    assert not in_software
+    assert [picture.size for _, picture in frames] == [each.shape[:2] for each in expected] == shapes
+    stream, recipe = Stream(), Recipe(height=24, width=32)
+    for (_, picture), pixels in zip(frames, expected, strict=True):
+        areas = [Rectangle(0, 0, *picture.size[::-1]), Rectangle(11, 37, 32, 24)] * 10
+        canvases = stream.zeros((len(areas), 24, 32, 3), np.uint8)
+        sources = [source_of(Region(picture.content, area), recipe) for area in areas]
+        Letterbox(stream, recipe, canvases).run(sources)
+        for canvas, (left, top, width, height) in zip(stream.download(canvases), areas, strict=True):
+            reference = letterbox(pixels[top : top + height, left : left + width], recipe)
+            # By default FFmpeg's arithmetic is up to three levels low.
+            error = np.abs(canvas.astype(int) - reference)
+            assert error.max() <= 5 and error.mean() < 1.6
+
+
+@pytest.mark.parametrize("pixel_aspect", [None, 1.5, 0.75])
+def test_every_orientation_and_pixel_shape_is_as_on_the_cpu(hardware, tmp_path, pixel_aspect):
+    path, width = write_clip(tmp_path / "clip.ts", [gradient().astype(np.uint8)]), 192 * (pixel_aspect or 1)
+    for rotation in (0, 90, 180, 270):
+        for mirrored in (False, True):
+            parameters = {"rotation": rotation, "mirrored": mirrored, "pixel_aspect": pixel_aspect}
+            shape = (width, 160) if rotation % 180 else (160, width)
+            assert_shown_as_on_the_cpu(path, {"codec": "h264", **parameters}, [shape])
+
+
+def test_the_pixels_shape_follows_the_bitstream(hardware, tmp_path):
+    parts = [
+        write_clip(tmp_path / "part.ts", [gradient().astype(np.uint8)] * 2, **tags).read_bytes()
+        for tags in ({"sample_aspect_ratio": Fraction(4, 3)}, {})
+    ]
+    (path := tmp_path / "joined.ts").write_bytes(b"".join(parts))
+    assert_shown_as_on_the_cpu(path, {"codec": "h264"}, [(160, 256)] * 2 + [(160, 192)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("transfer", "primaries", "pixel_aspect"), [(PQ, 9, None), (HLG, 9, 2), (PQ, 12, None)]
+)
+def test_hdr_is_tone_mapped_as_on_the_cpu(hardware, tmp_path, transfer, primaries, pixel_aspect):
+    path = write_hdr_clip(tmp_path / "clip.ts", [gradient(480)], transfer, color_primaries=primaries)
+    parameters = {"codec": "hevc", "pixel_aspect": pixel_aspect}
+    assert_shown_as_on_the_cpu(path, parameters, [(160, 192 * (pixel_aspect or 1))])
 
 
 @pytest.mark.parametrize(("codec", "form"), [("h264", {}), ("hevc", {"codec": "libx265"})])

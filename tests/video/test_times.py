@@ -39,6 +39,11 @@ def test_a_stream_without_display_times_has_its_own_rate(client, tmp_path, name,
     assert_evenly_timed(client, write_clip(tmp_path / name, FRAMES, rate=10, **form), 10)
 
 
+def test_max_fps_thins_a_raw_stream_as_it_does_a_container(client, tmp_path):
+    path = write_clip(tmp_path / "clip.h264", FRAMES, rate=10, b_frames=3)
+    assert [frame.index for frame in client.detect_video("blobs", path, max_fps=1)] == [0, 10, 20]
+
+
 @pytest.mark.parametrize("b_frames", [0, 3])
 def test_an_avi_that_states_its_clock_as_its_rate(client, tmp_path, b_frames):
     def tick_faster(stream):
@@ -117,7 +122,7 @@ def decoding_order(rng, count, b_frames):
 
 def mended(times, order, b_frames):
     stamps = (Stamp(time + 2 * HOUR, is_key, None) for time, (_, is_key) in zip(times, order, strict=True))
-    return [time for _, time in RecordedTimes(stamps, 64, STEP, 10 * SECOND, b_frames > 0)]
+    return [time for _, time in RecordedTimes(stamps, 64, STEP, 10 * SECOND, b_frames > 0).starting_at(0)]
 
 
 @pytest.mark.parametrize("b_frames", [0, 3, 16])

@@ -39,6 +39,7 @@ class ClientDecoding:
         self._orientation: Display | None = None
         self._has_display_times, self._interval = demuxer.has_display_times, demuxer.interval
         self._latest = -demuxer.interval
+        self._delay: int | None = None
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="boxwright-video")
         self._sent: deque[tuple[list[Seen], Future[list[Detections]], Call]] = deque()
 
@@ -80,7 +81,9 @@ class ClientDecoding:
             due = packet.pts or 0 if packet else self._latest
             for decoded in self._decoder.decode(packet) if packet else self._decoder.finish():
                 self._latest = due if due > self._latest else self._latest + self._interval
-                yield decoded._replace(timestamp=self._latest)
+                if self._delay is None:  # it would shift the periods of `max_fps`
+                    self._delay = self._latest - decoded.timestamp
+                yield decoded._replace(timestamp=self._latest - self._delay)
 
     def _shown(self, decoded: Decoded) -> NDArray[np.uint8]:
         self._orientation = self._orientation or orientation_of(decoded.frame)

@@ -81,10 +81,8 @@ class Demuxer:
 
     def packets(self) -> Iterator[Packet]:
         """From the first key frame, with `pts` on the timeline. A cut file raises at its end."""
-        interval = self.interval
-        for packet, shown_at, decoded_at in self._live_times() if self.is_live else self._recorded_times():
-            packet.pts = self._timeline.place(shown_at, decoded_at, interval, self.is_live)
-            packet.dts = None
+        for packet, time in self._live_times() if self.is_live else self._recorded_times():
+            packet.pts, packet.dts = time, None
             yield packet
         if self._source.kind == "file" and (
             missing := missing_bytes(self._stream, Path(self._source.address))
@@ -133,14 +131,14 @@ class Demuxer:
             self.context.flush_buffers()
         return times != sorted(times)
 
-    def _live_times(self) -> Iterator[tuple[Packet, int | None, int | None]]:
-        is_untimed = self._container.format.name in _UNTIMED_FORMATS
+    def _live_times(self) -> Iterator[tuple[Packet, int]]:
+        is_untimed, interval = self._container.format.name in _UNTIMED_FORMATS, self.interval
         for packet in self._packets:
-            own = (None, None) if is_untimed else (self._own_time(packet), packet.dts)
+            own = (None, None) if is_untimed else (packet.dts if self._uses_dts else packet.pts, packet.dts)
             shown_at, decoded_at = (None if ticks is None else round(ticks * self._tick) for ticks in own)
-            yield packet, shown_at, decoded_at
+            yield packet, self._timeline.place(shown_at, decoded_at, interval, is_live=True)
 
-    def _recorded_times(self) -> Iterator[tuple[Packet, int, None]]:
+    def _recorded_times(self) -> Iterator[tuple[Packet, int]]:
         times = RecordedTimes(
             self._stamps(self._packets),
             self._ahead,
@@ -148,16 +146,14 @@ class Demuxer:
             _LONGEST_BROADCAST_PAUSE if self._has_flag(Flags.ts_discont) else _LONGEST_PAUSE,
             self.has_display_times and self.context.has_b_frames,
         )
-        return ((packet, time, None) for packet, time in times)
+        return times.starting_at(self._timeline.place(0, None, self.interval, is_live=False))
 
     def _stamps(self, packets: Iterable[Packet]) -> Iterator[Stamp]:
         """A packet with no time follows the last. In a raw stream, none has one."""
-        due, usual = 0.0, MICROSECONDS / self.frame_rate
+        due, usual, tick, uses_dts = 0.0, MICROSECONDS / self.frame_rate, self._tick, self._uses_dts
         for packet in packets:
-            time = due if (ticks := self._own_time(packet)) is None else ticks * self._tick
-            lasts = (packet.duration or 0) * self._tick
+            ticks = packet.dts if uses_dts else packet.pts
+            time = due if ticks is None else ticks * tick
+            lasts = (packet.duration or 0) * tick
             due = time + (lasts if lasts * _HIGHEST_BITSTREAM_RATE >= MICROSECONDS else usual)
             yield Stamp(round(time), packet.is_keyframe, packet)
-
-    def _own_time(self, packet: Packet) -> int | None:
-        return packet.dts if self._uses_dts else packet.pts

@@ -54,14 +54,15 @@ class RecordedTimes:
         self._window: list[int] = []  # the times of both, sorted
         self._latest = 0
 
-    def __iter__(self) -> Iterator[tuple[Any, int]]:
-        """Each packet, and its time from the first one's."""
-        ahead, behind, window, shift = self._ahead, self._behind, self._window, 0
-        for stamp in islice(self._stamps, self._neighbours):
-            self._add(stamp)
+    def starting_at(self, start: int) -> Iterator[tuple[Any, int]]:
+        """Each packet and its time, where the first one's is `start`."""
+        ahead, behind, window, shift = self._ahead, self._behind, self._window, start
+        ahead += islice(self._stamps, self._neighbours)
+        window += sorted(stamp.time for stamp in ahead)
         while ahead:
             if following := next(self._stamps, None):
-                self._add(following)
+                ahead.append(following)
+                insort(window, following.time)
             time, is_key, packet = ahead.popleft()
             if not self._is_plainly_in_place(time):
                 if self._is_set_back(time, is_key, islice(ahead, _LONGEST_BURST)):
@@ -78,12 +79,9 @@ class RecordedTimes:
             elif len(behind) == self._neighbours:
                 window.remove(behind.popleft())
             behind.append(time)
-            self._latest = max(self._latest, time)
+            if time > self._latest:
+                self._latest = time
             yield packet, time + shift
-
-    def _add(self, stamp: Stamp) -> None:
-        self._ahead.append(stamp)
-        insort(self._window, stamp.time)
 
     def _is_plainly_in_place(self, time: int) -> bool:
         """The quick test, which nearly every packet passes."""

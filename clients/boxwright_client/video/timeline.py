@@ -26,7 +26,7 @@ class Timeline:
     def place(self, shown_at: int | None, decoded_at: int | None, interval: int, is_live: bool) -> int:
         """From a packet's own times, if it has them. `interval` is the usual time between frames.
 
-        Give a recording's packets no `decoded_at`: `RecordedTimes` has already dealt with their jumps.
+        A recording places only its first packet here.
         """
         now = time.monotonic()
         waited = round((now - self._arrived) * MICROSECONDS) if is_live else interval

@@ -111,6 +111,9 @@ class VideoFile:
         with self._explained():
             if self._stream is None:
                 self._stream, self._start = self._add_stream(*pixels.shape[:2]), time
+            due = round((time - self._start) / self._tick)
+            if self._encoder.has_fixed_rate and due < self._latest:
+                return  # a source that is faster than this rate would otherwise play in slow motion
             context = self._stream.codec_context
             fitted = _fitted(pixels, context.height, context.width)
             matrix, value_range = self._encoder.colours
@@ -121,7 +124,7 @@ class VideoFile:
                 dst_color_range=value_range,
             )
             closest = 1 if self._encoder.has_fixed_rate else _MILLISECOND
-            self._latest = max(round((time - self._start) / self._tick), self._latest + closest)
+            self._latest = max(due, self._latest + closest)
             frame.pts, frame.time_base = self._latest, self._tick
             self._mux(self._stream.encode(frame))
 
