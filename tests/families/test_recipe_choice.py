@@ -185,3 +185,12 @@ def test_a_classifier_that_has_lost_its_metadata_is_asked_about(data_dir):
 
     with pytest.raises(BoxwrightError, match=r"far more.*\n--channel-order rgb --mean 0 --std 255\n"):
         families.identify(model, SourceOptions(family="classifier"))
+
+
+@pytest.mark.slow
+def test_pictures_of_other_objects_change_nothing(data_dir):
+    model = load_onnx(data_dir / "models" / "picodet_xs.onnx")
+
+    with_aerial = identified(model, "picodet_xs", trial_images=data_dir / "dota" / "images" / "val")
+
+    assert with_aerial == identified(model, "picodet_xs")

@@ -66,7 +66,11 @@ def compare(ours: Rows, answer: Answer, size: tuple[int, int], labels_a_box: int
             "no box and score that the graph gives after its NMS is among those that go into it, "
             "so it changes them afterwards"
         )
-    _check_classes(theirs.others[same[0]], ours[same[1], 5], same[0])
+    # A label that we leave out can tie with one that we keep, and then only looks like the same detection.
+    told = [
+        labels_a_box == 1 or not _may_be_left_out(theirs, row, ours, size, labels_a_box) for row in same[0]
+    ]
+    _check_classes(theirs.others[same[0][told]], ours[same[1][told], 5], same[0][told])
     _check_none_missing(theirs, ours, size, set(same[0]), labels_a_box)
     _check_none_added(theirs, ours, answer, size)
     return Agreement(len(set(same[0])), theirs.swapped)
@@ -125,17 +129,20 @@ def _check_none_missing(
     theirs: _Layout, ours: Rows, size: tuple[int, int], shared: set[int], labels_a_box: int
 ) -> None:
     """Each of theirs is one of ours, or a weaker label of one of our boxes than any that we keep."""
-    boxes, scores = theirs.boxes[:_COMPARED], theirs.scores[:_COMPARED]
-    missing = sum(
-        _are_near(box, ours[ours[:, 4] >= score * (1 - _SCORES_APART), :4], size).sum() < labels_a_box
-        for row, (box, score) in enumerate(zip(boxes, scores, strict=True))
-        if row not in shared
-    )
+    boxes = theirs.boxes[:_COMPARED]
+    others = set(range(len(boxes))) - shared
+    missing = sum(not _may_be_left_out(theirs, row, ours, size, labels_a_box) for row in others)
     if missing > (1 - _LEAST_SHARED) * len(boxes):
         raise ReadingError(
             f"{missing} of the graph's own best {len(boxes)} detections in a picture are lost without its "
             "NMS, so it changes boxes or scores afterwards"
         )
+
+
+def _may_be_left_out(theirs: _Layout, row: int, ours: Rows, size: tuple[int, int], labels_a_box: int) -> bool:
+    """Whether we have all the labels that we keep for that row's box, at its score or above."""
+    as_good = ours[ours[:, 4] >= theirs.scores[row] * (1 - _SCORES_APART), :4]
+    return bool(_are_near(theirs.boxes[row], as_good, size).sum() >= labels_a_box)
 
 
 def _check_none_added(theirs: _Layout, ours: Rows, answer: Answer, size: tuple[int, int]) -> None:
