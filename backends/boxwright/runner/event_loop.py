@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from boxwright.runner import messages, sockets
 from boxwright.runner.batcher import Task
 from boxwright.runner.channel import Channel
-from boxwright.runner.ledger import create_ledger
+from boxwright.runner.ledger import create_ledger, post_pace
 from boxwright.runner.messages import AskStatus, Call, Cancel, Outcome, Phase, Status, VideoAnswer, VideoCall
 from boxwright.runner.picture_memory import PictureReader
 from boxwright.usage import Usage
@@ -90,6 +90,7 @@ class EventLoop:
                     return
                 if self.scheduler:
                     self.scheduler.keep_house()
+                    post_pace(self._ledger, self.scheduler.seconds_a_picture)
                 if self.video:
                     self.video.keep_house()
                 checked_at = time.monotonic()

@@ -28,6 +28,7 @@ class Scheduler:
         self.results = Results(first.serving.limits.lease_seconds)
         self.pinned = first.pinned
         self.heap = Heap()
+        self.seconds_a_picture = 0.0  # in the last batch that was not tiled
         self._model, self._wake = model, wake
         self._batcher = Batcher(first.slots, recipe.height * recipe.width)
         self._lanes: list[Lane] = []
@@ -113,6 +114,8 @@ class Scheduler:
         return False
 
     def _finish(self, lane: Lane) -> None:
+        if lane.tasks and not lane.is_tiling:
+            self.seconds_a_picture = (time.monotonic() - lane.started_at) / len(lane.tasks)
         tasks, lane.tasks = lane.tasks, ()
         # Polling would keep Python's lock from a lane's thread.
         if lane.is_polled and not self._batcher.waiting and sum([each.is_busy for each in self._lanes]) == 1:

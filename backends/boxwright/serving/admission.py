@@ -174,8 +174,13 @@ class Admission:
                 if not room.waiters:
                     return
             self._settle(room, [], self._take(room.take_cancelled))
-            limits = worker.seconds_a_picture, most_pictures, _BATCH_BYTES
-            self._answer(worker, room, self._take(partial(room.take, *limits, time.monotonic())))
+            seconds, now = worker.seconds_a_picture, time.monotonic()
+            if not room.is_strained(now):
+                # The wait behind video or other fronts must not shrink this front's share of the runner.
+                seconds = min(seconds, self._ledger.seconds_a_picture())
+            self._answer(
+                worker, room, self._take(partial(room.take, seconds, most_pictures, _BATCH_BYTES, now))
+            )
 
     def _take(self, take: Callable[[], list[Waiter]]) -> list[Waiter]:
         with self._changed:
