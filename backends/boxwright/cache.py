@@ -34,7 +34,7 @@ _MOST_TRIES = 5
 _held: dict[Path, BinaryIO] = {}
 
 
-class _Entry(NamedTuple):
+class _CacheEntry(NamedTuple):
     used_at: float
     path: Path
     size_bytes: int
@@ -143,13 +143,13 @@ def _evict(path: Path) -> bool:
     return True
 
 
-def _entries() -> Iterator[_Entry]:
+def _entries() -> Iterator[_CacheEntry]:
     for kind in get_args(Kind):
         for path in (cache_root() / kind).glob("*"):
             with suppress(OSError):
                 if _ENTRY_NAME.fullmatch(path.name) and not path.is_symlink():
                     dated = path / _IN_USE if (path / _IN_USE).exists() else path
-                    yield _Entry(dated.stat().st_mtime, path, _size_bytes(path))
+                    yield _CacheEntry(dated.stat().st_mtime, path, _size_bytes(path))
 
 
 def _size_bytes(path: Path) -> int:

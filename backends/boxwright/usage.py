@@ -48,7 +48,7 @@ class Usage(Struct):
         return total
 
 
-class Tally:
+class SharedUsage:
     """What a process's threads have counted, on its way to the metrics. They hold `lock` to use `usage`."""
 
     def __init__(self) -> None:

@@ -36,7 +36,7 @@ _PACKETS = (
 _FRAMES = (TensorSpec(protocol.FRAME_TIMES, "int64", (-1,)), TensorSpec(protocol.FRAME_FATES, "uint8", (-1,)))
 
 
-class Ports(NamedTuple):
+class StagePorts(NamedTuple):
     """Shapes leave out the batch axis. In an ensemble a tensor has the same name in every step."""
 
     inputs: tuple[TensorSpec, ...]
@@ -55,27 +55,29 @@ def stages(manifest: Manifest) -> tuple[Stage, ...]:
     return (*steps, "masks") if manifest.model.masks else steps
 
 
-def ports(manifest: Manifest, stage: Stage) -> Ports:
+def ports(manifest: Manifest, stage: Stage) -> StagePorts:
     """An ensemble shows clients the same ports as "fused"."""
     model = manifest.model
     if isinstance(model, Tensors):
-        return Ports(model.inputs, model.outputs)
+        return StagePorts(model.inputs, model.outputs)
     if stage == "video":
         each_frame = (
             TensorSpec(each.name, each.dtype, (-1, *each.shape)) for each in ports(manifest, "fused").outputs
         )
-        return Ports(_PACKETS, (*_FRAMES, *each_frame))
+        return StagePorts(_PACKETS, (*_FRAMES, *each_frame))
     # Between steps these are flat, and hold either the tensor or a token (serving/tokens.py).
     pixels, candidates, *mask_sources = (
         TensorSpec(spec.name, spec.dtype, (-1,)) for spec in (model.pixels, *model.outputs)
     )
     objects = (*_BOXES, *map(_field_output, model.served_fields))
     return {
-        "fused": Ports(_PICTURES, (*objects, _IMAGE_SIZE, *([_MASKS] if model.masks else []))),
-        "preprocess": Ports(_PICTURES, (pixels, _IMAGE_SIZE)),
-        "engine": Ports((pixels,), (candidates, *mask_sources), (_IMAGE_SIZE,)),
-        "postprocess": Ports((candidates,), (*objects, *([_KEPT] if model.masks else [])), (_IMAGE_SIZE,)),
-        "masks": Ports((_KEPT, *mask_sources), (_MASKS,), (_IMAGE_SIZE,)),
+        "fused": StagePorts(_PICTURES, (*objects, _IMAGE_SIZE, *([_MASKS] if model.masks else []))),
+        "preprocess": StagePorts(_PICTURES, (pixels, _IMAGE_SIZE)),
+        "engine": StagePorts((pixels,), (candidates, *mask_sources), (_IMAGE_SIZE,)),
+        "postprocess": StagePorts(
+            (candidates,), (*objects, *([_KEPT] if model.masks else [])), (_IMAGE_SIZE,)
+        ),
+        "masks": StagePorts((_KEPT, *mask_sources), (_MASKS,), (_IMAGE_SIZE,)),
     }[stage]
 
 

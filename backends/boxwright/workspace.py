@@ -20,7 +20,7 @@ from boxwright_client.contract import Thresholds
 Kept = NDArray[np.float32]
 
 
-class Decoded(Protocol):
+class DecodedPicture(Protocol):
     """An upright picture in its device's memory."""
 
     @property
@@ -31,11 +31,11 @@ class Decoded(Protocol):
 class Region(NamedTuple):
     """What fills one slot: a whole picture, a tile, or a box for a second stage."""
 
-    picture: Decoded
+    picture: DecodedPicture
     area: Rectangle
 
 
-def whole(picture: Decoded) -> Region:
+def whole(picture: DecodedPicture) -> Region:
     return Region(picture, Rectangle(0, 0, picture.shape[1], picture.shape[0]))
 
 
@@ -57,7 +57,7 @@ class Workspace(ABC):
         """Decode and letterbox into PIXELS. A picture that fails keeps its slot, with any content."""
 
     @abstractmethod
-    def decode(self, pictures: Sequence[Picture]) -> Sequence[Decoded | RefusalError]:
+    def decode(self, pictures: Sequence[Picture]) -> Sequence[DecodedPicture | RefusalError]:
         """For pictures that are needed more than once. They are valid until the next are decoded."""
 
     @abstractmethod

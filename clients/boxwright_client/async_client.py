@@ -10,15 +10,15 @@ from boxwright_client.class_filter import Classes
 from boxwright_client.contract import Thresholds
 from boxwright_client.description import ModelDescription
 from boxwright_client.detections import Detections
-from boxwright_client.session import DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
-from boxwright_client.streaming import (
+from boxwright_client.picture_stream import (
     DEFAULT_IN_FLIGHT,
     Outcome,
-    Stream,
+    PictureStream,
     checked,
     load_or_refuse,
     refuse_single_picture,
 )
+from boxwright_client.session import DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
 from boxwright_client.transport import Call, ModelInfo, Tls
 from boxwright_client.wire import ChannelOrder, Picture, load_payload, make_query
 
@@ -134,7 +134,7 @@ class AsyncClient:
         refuse_single_picture(pictures)
         query = make_query(model, score_threshold, iou_threshold, max_detections, classes, tile_size, masks)
         max_batch = (await self.model_info(model)).max_batch
-        with closing(Stream(self._session, query, max_batch, max_in_flight)) as stream:
+        with closing(PictureStream(self._session, query, max_batch, max_in_flight)) as stream:
             async with aclosing(_outcomes(stream, pictures, channel_order)) as outcomes:
                 async for outcome in outcomes:
                     yield checked(outcome, return_errors)
@@ -149,7 +149,7 @@ class AsyncClient:
 
 
 async def _outcomes(
-    stream: Stream, pictures: Pictures, channel_order: ChannelOrder
+    stream: PictureStream, pictures: Pictures, channel_order: ChannelOrder
 ) -> AsyncGenerator[Outcome, None]:
     fed, taken = asyncio.Event(), asyncio.Event()
 

@@ -10,15 +10,15 @@ from boxwright_client.contract import Thresholds
 from boxwright_client.description import ModelDescription
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
-from boxwright_client.session import DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
-from boxwright_client.streaming import (
+from boxwright_client.picture_stream import (
     DEFAULT_IN_FLIGHT,
     Outcome,
-    Stream,
+    PictureStream,
     checked,
     load_or_refuse,
     refuse_single_picture,
 )
+from boxwright_client.session import DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
 from boxwright_client.transport import Call, ModelInfo, Tls
 from boxwright_client.video.sources import Locations, name_sources
 from boxwright_client.wire import ChannelOrder, Picture, load_payload, make_query
@@ -149,7 +149,7 @@ class Client:
         refuse_single_picture(pictures)
         query = make_query(model, score_threshold, iou_threshold, max_detections, classes, tile_size, masks)
         max_batch = self.model_info(model).max_batch
-        with closing(Stream(self._session, query, max_batch, max_in_flight)) as stream:
+        with closing(PictureStream(self._session, query, max_batch, max_in_flight)) as stream:
             for outcome in _outcomes(stream, pictures, channel_order):
                 yield checked(outcome, return_errors)
 
@@ -206,7 +206,7 @@ class Client:
 
 
 def _outcomes(
-    stream: Stream, pictures: Iterable[Picture], channel_order: ChannelOrder
+    stream: PictureStream, pictures: Iterable[Picture], channel_order: ChannelOrder
 ) -> Generator[Outcome, None, None]:
     source, failure = iter(pictures), None
     while True:

@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from boxwright_client import contract, wire
-from boxwright_client.connecting import open_transport, without_login
 from boxwright_client.description import ModelDescription, describe
 from boxwright_client.detections import Detections
 from boxwright_client.errors import (
@@ -21,6 +20,7 @@ from boxwright_client.errors import (
     ServerUnavailableError,
     WrongPortError,
 )
+from boxwright_client.server_urls import open_transport, without_login
 from boxwright_client.shared_frames import SharedFrames
 from boxwright_client.transport import Call, Query, Tls, Transport
 

@@ -3,8 +3,8 @@ from contextlib import ExitStack
 import pytest
 from msgspec.structs import replace
 
-from boxwright.pipeline import open_pipeline
-from boxwright_tools.prepared import Prepared
+from boxwright.pipeline.detection import open_pipeline
+from boxwright_tools.repository.prepared_model import Prepared
 
 
 @pytest.fixture

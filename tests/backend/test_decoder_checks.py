@@ -18,7 +18,7 @@ from tests.support.graphs import blob_detector
 pytest.importorskip("cuda.bindings")
 
 from boxwright.cuda.decoding import decoder, jpeg_check, nvdec, nvdec_check
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from tests.support.emulator.jpeg import StandInJpeg
 from tests.video import nvdec_stand_in
 
@@ -40,7 +40,7 @@ def open_decoder(gpu, monkeypatch):
     def open_(engines, hybrid):
         monkeypatch.setattr(decoder, "HardwareJpeg", engines)
         monkeypatch.setattr(decoder, "HybridJpeg", hybrid)
-        return closing(decoder.Decoder(Stream(), 1 << 20, max_batch=1))
+        return closing(decoder.Decoder(CudaStream(), 1 << 20, max_batch=1))
 
     return open_
 
@@ -88,7 +88,7 @@ def test_engines_that_go_on_failing_are_not_asked_again(open_decoder, capsys):
 
 @pytest.mark.gpu
 def test_the_real_nvimagecodec_takes_over_from_the_real_engines(monkeypatch):
-    with closing(decoder.Decoder(Stream(), 1 << 20)) as opened:
+    with closing(decoder.Decoder(CudaStream(), 1 << 20)) as opened:
         if not opened.has_engines:
             pytest.skip("this GPU has no JPEG engine")
         monkeypatch.setattr(opened._hardware._slow, "nvjpegDecodeBatchedEx", lambda *_: 6)

@@ -10,7 +10,7 @@ pytest.importorskip("cuda.bindings")
 from boxwright.cuda.driver import CudaError
 from boxwright.cuda.kernels import compiler
 from boxwright.cuda.memory import DeviceArray, PinnedArray
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from tests.support.emulator import emulated_gpu
 
 
@@ -18,7 +18,7 @@ from tests.support.emulator import emulated_gpu
 def stream(monkeypatch):
     monkeypatch.setattr(compiler, "SOURCES", Path(__file__).parent)
     with emulated_gpu():
-        yield Stream()
+        yield CudaStream()
 
 
 def launch(stream, name, *arguments, grid=(1,)):

@@ -17,16 +17,16 @@ from tests.backend.cases import MASK_KINDS, MASK_RECIPE, mask_case, random_candi
 pytest.importorskip("cuda.bindings")
 
 from boxwright.cuda.kernels import compiler, masks
-from boxwright.cuda.kernels.letterbox import NO_PICTURE, Letterbox, Source, source_of
+from boxwright.cuda.kernels.letterbox import NO_PICTURE, Letterbox, LetterboxSource, source_of
 from boxwright.cuda.kernels.roi_align import RoiAlignStep
 from boxwright.cuda.kernels.select import FinalSelect, SelectStep
 from boxwright.cuda.memory import DeviceArray, DevicePicture
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 
 
 @pytest.fixture
 def stream(gpu):
-    return Stream()
+    return CudaStream()
 
 
 def on_gpu(stream, values):
@@ -51,7 +51,10 @@ def test_letterbox_is_within_one_level_of_the_reference(stream, interpolation, s
     pictures = [np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8) for size in sizes]
     sources = [on_gpu(stream, picture) for picture in pictures]
     canvases = stream.zeros((len(sizes) + 2, 61, 96, 3), np.uint8)
-    placed = [Source(source.pointer, source.shape[1], place(recipe, *source.shape[:2])) for source in sources]
+    placed = [
+        LetterboxSource(source.pointer, source.shape[1], place(recipe, *source.shape[:2]))
+        for source in sources
+    ]
     Letterbox(stream, recipe, canvases).run([*placed, NO_PICTURE], first_slot=1)
     untouched, *found, blank = stream.download(canvases).astype(int)
     assert not untouched.any()
@@ -91,7 +94,7 @@ def test_antialiasing_rounds_as_pillow_does(stream, interpolation):
     recipe = Recipe(height=48, width=64, resize="stretch", interpolation=interpolation)
     picture = np.random.default_rng(0).integers(0, 256, (103, 137, 3), np.uint8)
     source, canvases = on_gpu(stream, picture), stream.zeros((1, 48, 64, 3), np.uint8)
-    Letterbox(stream, recipe, canvases).run([Source(source.pointer, 137, place(recipe, 103, 137))])
+    Letterbox(stream, recipe, canvases).run([LetterboxSource(source.pointer, 137, place(recipe, 103, 137))])
     assert (stream.download(canvases)[0] != letterbox(picture, recipe)).mean() < 0.01
 
 
@@ -110,7 +113,9 @@ def test_bilinear_gives_opencvs_very_bytes(stream, resize):
     for height, width in sizes:
         picture = random.integers(0, 256, (height, width, 3), np.uint8)
         source = on_gpu(stream, picture)
-        Letterbox(stream, recipe, canvases).run([Source(source.pointer, width, place(recipe, height, width))])
+        Letterbox(stream, recipe, canvases).run(
+            [LetterboxSource(source.pointer, width, place(recipe, height, width))]
+        )
         assert np.array_equal(stream.download(canvases)[0], letterbox(picture, recipe)), (height, width)
 
 
@@ -119,7 +124,7 @@ def test_letterbox_takes_more_pictures_than_one_launch_holds(stream):
     pictures = np.random.default_rng(0).integers(0, 256, (130, 4, 4, 3), np.uint8)
     sources, canvases = on_gpu(stream, pictures), stream.zeros(pictures.shape, np.uint8)
     Letterbox(stream, recipe, canvases).run(
-        [Source(sources.slot(slot), 4, place(recipe, 4, 4)) for slot in range(130)]
+        [LetterboxSource(sources.slot(slot), 4, place(recipe, 4, 4)) for slot in range(130)]
     )
     assert np.array_equal(stream.download(canvases), pictures)
 

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 
-from boxwright.pipeline import open_pipeline
+from boxwright.pipeline.detection import open_pipeline
 from boxwright_client import Detections
 from boxwright_client.contract import Thresholds
 from boxwright_tools import evaluation

@@ -55,9 +55,9 @@ def decoded(device):
         yield decode_picture
         return
     from boxwright.cuda.decoding.decoder import Decoder
-    from boxwright.cuda.stream import Stream
+    from boxwright.cuda.stream import CudaStream
 
-    stream = Stream()
+    stream = CudaStream()
 
     def decode_on_gpu(data):
         (picture,) = decoder.decode([admit(data, Limits())], Usage())
@@ -108,7 +108,7 @@ def test_a_jpegs_orientation_is_read_in_either_byte_order(endian):
 @pytest.mark.gpu
 def test_the_jpeg_engines_take_a_mixed_batch_and_leave_what_they_cannot_do():
     from boxwright.cuda.decoding.hardware_jpeg import HardwareJpeg
-    from boxwright.cuda.stream import Stream
+    from boxwright.cuda.stream import CudaStream
 
     def mixed_batch(seed):
         chance, files = random.Random(seed), [saved("JPEG", progressive=True), saved("JPEG", "L")]
@@ -120,7 +120,7 @@ def test_the_jpeg_engines_take_a_mixed_batch_and_leave_what_they_cannot_do():
             files.append(file.getvalue())
         return files
 
-    stream = Stream()
+    stream = CudaStream()
     with contextlib.closing(HardwareJpeg(stream)) as hardware:
         if not hardware.is_available:
             pytest.skip("this GPU has no JPEG engine")
@@ -136,9 +136,9 @@ def test_the_jpeg_engines_take_a_mixed_batch_and_leave_what_they_cannot_do():
 @pytest.mark.gpu
 def test_a_jpeg_larger_than_we_read_it_to_be_stays_within_its_room():
     from boxwright.cuda.decoding.hardware_jpeg import HardwareJpeg
-    from boxwright.cuda.stream import Stream
+    from boxwright.cuda.stream import CudaStream
 
-    honest, stream = admit(saved("JPEG"), Limits()), Stream()
+    honest, stream = admit(saved("JPEG"), Limits()), CudaStream()
     misread = honest._replace(jpeg_layout=honest.jpeg_layout._replace(height=32))
     with contextlib.closing(HardwareJpeg(stream)) as hardware:
         if not hardware.is_available:

@@ -9,7 +9,7 @@ from boxwright.pictures import admit
 from boxwright.refusal import RefusalError
 from boxwright_client import rle
 from boxwright_client.contract import Thresholds
-from boxwright_tools.prepared import Prepared
+from boxwright_tools.repository.prepared_model import Prepared
 from tests.support.graphs import blob_detector, blob_picture, known_detector
 
 RED, GREEN = (230, 0, 0), (0, 128, 0)

@@ -12,7 +12,7 @@ import pytest
 from boxwright.refusal import RefusalError
 from boxwright.runner import sockets
 from boxwright.runner.watchdog import Watchdog
-from boxwright.serving.fronts import Fused
+from boxwright.serving.fronts import FusedFront
 from boxwright.serving.requests import Request
 from boxwright.serving.runners import Runners
 from tests.server.traffic import jpeg
@@ -28,7 +28,7 @@ def front(tmp_path_factory):
     address_of = partial(sockets.address_of, os.getpid(), str(folder), b"")
     with closing(Watchdog(address_of(0), "refusing", [folder], 0, os.getpid(), 120)) as watchdog:
         watchdog.wait_until_loaded()
-        with closing(Fused(prepared.manifest, Runners(address_of, 0, True), False)) as front:
+        with closing(FusedFront(prepared.manifest, Runners(address_of, 0, True), False)) as front:
             yield front
 
 

@@ -4,13 +4,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from boxwright import tiling
 from boxwright.manifest import Limits, Recipe
 from boxwright.pictures import admit
+from boxwright.pipeline import tiling
 from boxwright.refusal import RefusalError
 from boxwright_client import contract, rle
 from boxwright_client.contract import Thresholds
-from boxwright_tools.prepared import Prepared
+from boxwright_tools.repository.prepared_model import Prepared
 from tests.support.field_graphs import CORNER_POINTS, ORIENTED, with_fields
 from tests.support.graphs import blob_detector, blob_picture, known_detector
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import onnx
 import pytest
 
-from boxwright.pipeline import open_pipeline
+from boxwright.pipeline.detection import open_pipeline
 from boxwright_client.contract import DET_SECOND_CLASSES
 from boxwright_tools import repository
 from tests.families.altering import restated

@@ -11,7 +11,7 @@ from PIL import Image
 
 from boxwright.manifest import Limits, read_manifest
 from boxwright_tools import repository
-from boxwright_tools.precision.calibration import calibrate
+from boxwright_tools.building.precision.calibration import calibrate
 from tests.clients.scenes import RED, encoded, tiff
 from tests.evaluation.datasets import SIDE, box_line, write_yolo
 from tests.precision.tiny import cell_detector, write_pictures

@@ -10,7 +10,7 @@ from boxwright.manifest import Recipe, Serving
 from boxwright_client import AsyncClient, Client, Tracker
 from boxwright_client.counting import TrackCounter
 from boxwright_client.wire import make_query
-from boxwright_tools.prepared import Prepared
+from boxwright_tools.repository.prepared_model import Prepared
 from tests.clients.scenes import encoded
 from tests.support.graphs import blob_detector, blob_picture, known_detector
 from tests.support.server import infer, serving

@@ -8,7 +8,7 @@ import pytest
 from boxwright_client import Detections, InvalidInputError, Masks, draw, rle
 from boxwright_client.drawing import Canvas, TrackColours
 from boxwright_client.drawing.colours import object_colours
-from boxwright_client.drawing.placing import LabelPlaces
+from boxwright_client.drawing.label_placement import LabelPlaces
 
 SIZE = (300, 400)
 GREY = np.full((*SIZE, 3), 100, np.uint8)

@@ -9,7 +9,7 @@ import pytest
 
 from boxwright.manifest import Serving
 from boxwright_client import Client, InvalidInputError, ServerError, ServerUnavailableError, Tls
-from boxwright_tools.server.settings import Tls as ServerTls
+from boxwright_tools.server.settings import ServerTls
 from tests.clients.scenes import (
     free_port,
     numbered_box,

@@ -6,7 +6,7 @@ import traceback
 import pytest
 
 from boxwright_client import BoxwrightError, Client, Tls
-from boxwright_client.connecting import without_login
+from boxwright_client.server_urls import without_login
 from tests.clients.relay import relay
 from tests.clients.scenes import free_port, numbered_file
 from tests.web.gateways import running_gateway

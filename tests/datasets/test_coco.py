@@ -8,8 +8,8 @@ from boxwright.manifest import Limits
 from boxwright_client import Detections, Masks, rle
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import evaluation
+from boxwright_tools.building.precision.checkset import open_checkset
 from boxwright_tools.datasets.annotated_images import open_coco
-from boxwright_tools.precision.checkset import open_checkset
 from tests.clients.scenes import numbered_file
 
 BOX = [10, 10, 40, 40]

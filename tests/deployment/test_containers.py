@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from boxwright_tools.repository import default_serving
 from boxwright_tools.server.memory_needs import shared_memory_need
-from boxwright_tools.server.settings import Settings
+from boxwright_tools.server.settings import ServerSettings
 from tests.deployment.dockerfiles import IMAGES, NVIDIA_ENTRYPOINT, Dockerfile
 from tests.support.commands import parse_command
 from tests.support.graphs import blob_detector
@@ -47,7 +47,7 @@ def test_compose_service_matches_its_image(image):
     cache = dockerfile.last("ENV").removeprefix("BOXWRIGHT_CACHE_DIR=")
     assert [volume["target"] for volume in service["volumes"]] == [repo, cache]
     assert int(service["shm_size"]) >= 512 << 20
-    assert int(re.fullmatch(r"(\d+)s", service["stop_grace_period"])[1]) > Settings.drain_timeout_s
+    assert int(re.fullmatch(r"(\d+)s", service["stop_grace_period"])[1]) > ServerSettings.drain_timeout_s
 
 
 def test_gpu_image_has_a_mended_triton_and_a_tensorrt_that_our_calls_are_checked_against():

@@ -2,7 +2,7 @@ import pytest
 
 from boxwright.manifest import BuilderOptions, Serving
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.precision.readiness import check_request
+from boxwright_tools.building.precision.tensorrt_support import check_request
 from tests.support.graphs import blob_detector
 
 

@@ -7,7 +7,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from boxwright_tools.server.settings import Settings
+from boxwright_tools.server.settings import ServerSettings
 from tests.deployment.chart import CHART, REQUIRED, flags, pod_of, render
 from tests.support.commands import parse_command
 from tests.support.programs import CHECKOUT, require, run
@@ -69,7 +69,7 @@ def test_server_pod_runs_real_commands_and_outlasts_its_drain(objects):
     assert set(mounts) == {str(parse_command(container["args"])["repo"]), "/cache", "/dev/shm", "/tmp"}
     assert set(mounts.values()) == {volume["name"] for volume in pod["volumes"]}
     pause = container["lifecycle"]["preStop"]["sleep"]["seconds"]
-    assert pod["terminationGracePeriodSeconds"] > pause + Settings.drain_timeout_s
+    assert pod["terminationGracePeriodSeconds"] > pause + ServerSettings.drain_timeout_s
 
 
 @pytest.mark.parametrize(

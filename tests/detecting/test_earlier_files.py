@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from boxwright_tools.detecting.annotated import plan_targets
-from boxwright_tools.detecting.inputs import Source
+from boxwright_tools.detecting.inputs import InputSource
 from tests.clients.scenes import free_port
 from tests.detecting.files import lines, times_of, write_pictures
 from tests.detecting.test_live_sources import detecting
@@ -115,7 +115,7 @@ def test_an_input_is_known_under_another_name(boxwright, tmp_path, words):
 
 def test_no_two_inputs_share_a_target_or_a_draft(tmp_path):
     kinds = {"a.heic": "picture", "a.heic.jpg": "picture", "b.mp4": "video", "b.partial.mp4": "video"}
-    targets = plan_targets(tmp_path, [Source(kind, name, name) for name, kind in kinds.items()])
+    targets = plan_targets(tmp_path, [InputSource(kind, name, name) for name, kind in kinds.items()])
     assert [path.name for path in targets.values()] == [
         "a.heic.jpg",
         "a.heic-2.jpg",

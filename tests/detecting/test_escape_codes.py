@@ -4,11 +4,9 @@ import numpy as np
 import pytest
 
 from boxwright_client import Detections
-from boxwright_tools.console import log, out
-from boxwright_tools.console.tables import markdown_table
-from boxwright_tools.detecting.inputs import Source
-from boxwright_tools.detecting.records import summary_line
-from boxwright_tools.detecting.results import Result
+from boxwright_tools.console import log, markdown_table, out
+from boxwright_tools.detecting.inputs import InputSource
+from boxwright_tools.detecting.records import PictureResult, summary_line
 from tests.video.clips import write_clip
 
 LABEL = "猫\x1b[2J\x9b31m\r\u202e"
@@ -18,7 +16,10 @@ AS_TEXT = r"猫\x1b[2J\x9b31m\r\u202e"
 def test_a_summary_is_one_line_of_text():
     found = Detections(np.zeros((1, 4), np.float32), np.float32([1]), np.int32([0]), [LABEL], (9, 9))
 
-    assert summary_line(Result(Source("picture", "", "a\nb.jpg"), found)) == rf"a\nb.jpg: 1 {AS_TEXT}"
+    assert (
+        summary_line(PictureResult(InputSource("picture", "", "a\nb.jpg"), found))
+        == rf"a\nb.jpg: 1 {AS_TEXT}"
+    )
 
 
 @pytest.mark.parametrize(("console", "newline"), [(log, r"\n"), (out, "\n")])

@@ -8,7 +8,7 @@ from boxwright_client import Client
 from boxwright_client.contract import Parameters
 from boxwright_client.counting import Line, Zone
 from boxwright_tools.building import BuildOptions, build_model
-from boxwright_tools.detecting.run import Output, run
+from boxwright_tools.detecting.run import RunOutputs, run
 from boxwright_tools.detecting.video.cameras import VideoOptions
 from boxwright_tools.server import running_server
 
@@ -22,7 +22,7 @@ def summary_of(data_dir, tmp_path_factory):
 
     def summarise(name, classes, lines, zones):
         video = VideoOptions(lines=lines, zones=zones, summary=folder / "summary.json")
-        clip, output = str(data_dir / "video" / name), Output(False, None, None, None)
+        clip, output = str(data_dir / "video" / name), RunOutputs(False, None, None, None)
         assert run(client, "yolo", [clip], Parameters(classes=classes), output, video)
         return json.loads(video.summary.read_text())[clip]
 

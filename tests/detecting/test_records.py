@@ -1,9 +1,8 @@
 import numpy as np
 
 from boxwright_client import Detections
-from boxwright_tools.detecting.inputs import Source
-from boxwright_tools.detecting.records import summary_line
-from boxwright_tools.detecting.results import Result
+from boxwright_tools.detecting.inputs import InputSource
+from boxwright_tools.detecting.records import PictureResult, summary_line
 
 
 def line_of(labels, **further):
@@ -12,7 +11,7 @@ def line_of(labels, **further):
     found = Detections(
         np.zeros((count, 4), np.float32), scores, np.zeros(count, np.int32), labels, (9, 9), **further
     )
-    return summary_line(Result(Source("picture", "a.jpg", "a.jpg"), found))
+    return summary_line(PictureResult(InputSource("picture", "a.jpg", "a.jpg"), found))
 
 
 def test_a_classifier_shows_its_top_classes_with_scores():

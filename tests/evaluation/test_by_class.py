@@ -6,8 +6,8 @@ import pytest
 from PIL import ExifTags, Image
 
 from boxwright_client import Client
-from boxwright_tools.evaluation.asking import Options
 from boxwright_tools.evaluation.comparison import Mark
+from boxwright_tools.evaluation.predictions import Options
 from boxwright_tools.evaluation.served_model import DatasetFiles, judge
 from boxwright_tools.evaluation.thresholds import Ranking
 from tests.clients.scenes import RED, encoded

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from boxwright_tools.evaluation.comparison import Mark
-from boxwright_tools.evaluation.confusion import Tally, confusion_of
-from boxwright_tools.evaluation.plots.lettering import lettering
-from boxwright_tools.evaluation.plots.matrix import confusion_matrix
+from boxwright_tools.evaluation.confusion import ConfusionCounts, confusion_of
+from boxwright_tools.evaluation.plots.charts import confusion_matrix
+from boxwright_tools.evaluation.plots.fonts import lettering
 from tests.clients.scenes import GREEN, RED
 from tests.evaluation.datasets import box_line, write_yolo
 
@@ -45,7 +45,7 @@ def test_a_false_find_on_a_missed_object_is_a_confusion():
     def mark(category, x, score=0.0):
         return Mark(0, category, (x, 0, 10, 10), score, False)
 
-    tally = Tally(
+    tally = ConfusionCounts(
         [mark(1, 90)], [mark(1, 0), mark(2, 30)], [mark(3, 0, 0.5), mark(2, 1, 0.9), mark(2, 36, 0.7)]
     )
     assert confusion_of({0: tally}) == {(1, 1): 1, (1, 2): 1, (None, 3): 1, (None, 2): 1, (2, None): 1}

@@ -8,7 +8,7 @@ import pytest
 
 from boxwright_client import BoxwrightError, Detections, oriented
 from boxwright_tools import evaluation
-from boxwright_tools.datasets.coco import Annotations, Category, Image, Instance
+from boxwright_tools.datasets.coco import AnnotatedObject, Annotations, Category, Image
 from boxwright_tools.datasets.yolo import in_pixels, open_yolo
 from tests.clients.scenes import BLUE, GREEN, RED, encoded
 from tests.evaluation.datasets import SIDE, box_line, report_of, write_yolo
@@ -80,7 +80,7 @@ def test_a_yolo_datasets_keypoints_are_matched_to_the_exports_by_name(evaluate, 
 def named_points_ap(names, order, count, model_names=(), sigmas=None, slip=0):
     """`order` gives the model's point that each of the dataset's `names` lies on. Its first point slips."""
     points = task_exports.keypoints_of(np.array([0, 0, 100, 100]), count)
-    instance = Instance(0, 1, (0, 0, 100, 100), 10_000, keypoints=points[order].ravel().tolist())
+    instance = AnnotatedObject(0, 1, (0, 0, 100, 100), 10_000, keypoints=points[order].ravel().tolist())
     points[0, 0] += slip
     found = {0: detections([0, 0, 100, 100], [0.9], keypoints=points[None])}
     annotations = Annotations([Image(0, "")], [Category(1, "a", keypoints=names)], [instance], sigmas)
@@ -145,7 +145,7 @@ def test_17_points_take_cocos_sigmas():
     def ap(point):
         truth = np.zeros((17, 3))
         truth[point] = 50, 50, 2
-        instance = Instance(0, 1, (0, 0, 100, 100), 10_000, keypoints=truth.ravel().tolist())
+        instance = AnnotatedObject(0, 1, (0, 0, 100, 100), 10_000, keypoints=truth.ravel().tolist())
         found = detections([0, 0, 100, 100], [0.9], keypoints=np.full((1, 17, 3), (55, 50, 1), np.float32))
         annotations = Annotations([Image(0, "")], [Category(1, "person")], [instance])
         return evaluation.score(annotations, {0: found}, ["person"]).keypoints.ap

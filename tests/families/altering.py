@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 
-from boxwright_tools.graphs import editing
-from boxwright_tools.graphs.builder import GraphBuilder
+from boxwright_tools.building.graphs import surgery
+from boxwright_tools.building.graphs.builder import GraphBuilder
 
 
 def restated(export, **changes):
@@ -16,7 +16,7 @@ def restated(export, **changes):
 
 def rewritten(export, change):
     builder = GraphBuilder(export, "/changed/")
-    editing.keep_outputs(export, [change(builder, "output0")])
+    surgery.keep_outputs(export, [change(builder, "output0")])
     return export
 
 

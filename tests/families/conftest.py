@@ -3,10 +3,10 @@ import itertools
 import onnx
 import pytest
 
-from boxwright.pipeline import open_pipeline
+from boxwright.pipeline.detection import open_pipeline
 from boxwright_client.contract import Thresholds
-from boxwright_tools import sources
-from boxwright_tools.prepared.source_options import SourceOptions
+from boxwright_tools.building import sources
+from boxwright_tools.building.source_options import SourceOptions
 from tests.families.exports import NAMES
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from boxwright_tools.graphs.builder import GraphBuilder
-from boxwright_tools.graphs.editing import declare
+from boxwright_tools.building.graphs.builder import GraphBuilder
+from boxwright_tools.building.graphs.surgery import declare
 
 HEIGHT, WIDTH = 64, 96
 STRIDES = (8, 16, 32)

@@ -7,9 +7,9 @@ from boxwright.cuda.engines import tensorrt_api
 from boxwright.manifest import BuilderOptions
 from boxwright_client import rle
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools import families
+from boxwright_tools.building import families
+from boxwright_tools.building.precision import PrecisionOptions, reduce_precision
 from boxwright_tools.cli.source_flags import FamilyName
-from boxwright_tools.precision import PrecisionOptions, reduce_precision
 from tests.families import exports
 from tests.families.exports import HEIGHT, LAYOUTS, NAMES, OBJECTS, WIDTH, Network
 

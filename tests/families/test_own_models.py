@@ -9,9 +9,9 @@ import yaml
 from onnx import numpy_helper
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools import sources
-from boxwright_tools.graphs import batching
-from boxwright_tools.prepared.source_options import SourceOptions
+from boxwright_tools.building import sources
+from boxwright_tools.building.graphs import dynamic_batch
+from boxwright_tools.building.source_options import SourceOptions
 from tests.families import exports
 from tests.families.exports import CELLS, HEIGHT, WIDTH, Network
 
@@ -69,8 +69,8 @@ def test_a_tie_at_the_end_of_a_top_k_is_no_sign_of_wrong_batching():
     alone = list(batch.copy())
     alone[0][-1, :4] += 1000
     alone[1][-1, :4] += 1000
-    assert batching._agree(batch, alone, [0, 1])
-    assert not batching._agree(batch[::-1], alone, [0, 1])
+    assert dynamic_batch._agree(batch, alone, [0, 1])
+    assert not dynamic_batch._agree(batch[::-1], alone, [0, 1])
 
 
 def test_a_larger_fixed_batch_that_cannot_be_freed_is_refused(prepare):

@@ -7,14 +7,14 @@ import pytest
 
 from boxwright.cuda import engines
 from boxwright.manifest import BuilderOptions
-from boxwright.pipeline import open_pipeline
+from boxwright.pipeline.detection import open_pipeline
 from boxwright_client.contract import Thresholds
-from boxwright_tools import evaluation, families, sources
-from boxwright_tools.building import BuildOptions, build_model
-from boxwright_tools.graphs.loading import load_onnx
-from boxwright_tools.precision import PrecisionOptions, reduce_precision
-from boxwright_tools.precision.checkset import as_detections
-from boxwright_tools.prepared.source_options import SourceOptions
+from boxwright_tools import evaluation
+from boxwright_tools.building import BuildOptions, build_model, families, sources
+from boxwright_tools.building.graphs.onnx_file import load_onnx
+from boxwright_tools.building.precision import PrecisionOptions, reduce_precision
+from boxwright_tools.building.precision.checkset import as_detections
+from boxwright_tools.building.source_options import SourceOptions
 from boxwright_tools.repository import current_folder
 
 

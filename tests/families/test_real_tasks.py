@@ -9,14 +9,14 @@ from PIL import Image
 
 from boxwright.cuda import engines
 from boxwright.manifest import BuilderOptions
-from boxwright.pipeline import open_pipeline
+from boxwright.pipeline.detection import open_pipeline
 from boxwright_client.contract import Thresholds
-from boxwright_tools import evaluation, sources
-from boxwright_tools.building import BuildOptions, build_model
+from boxwright_tools import evaluation
+from boxwright_tools.building import BuildOptions, build_model, sources
+from boxwright_tools.building.precision import PrecisionOptions, reduce_precision
+from boxwright_tools.building.precision.checkset import as_detections
 from boxwright_tools.datasets.annotated_images import open_coco
 from boxwright_tools.datasets.yolo import in_pixels, open_yolo
-from boxwright_tools.precision import PrecisionOptions, reduce_precision
-from boxwright_tools.precision.checkset import as_detections
 from boxwright_tools.repository import current_folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]

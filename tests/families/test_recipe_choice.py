@@ -7,13 +7,13 @@ import pytest
 
 from boxwright.manifest import Recipe
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools import families
-from boxwright_tools.families.family import IMAGENET, UNIT_RANGE, UNSCALED
-from boxwright_tools.families.picture_input import picture_input
-from boxwright_tools.graphs import editing
-from boxwright_tools.graphs.builder import GraphBuilder
-from boxwright_tools.graphs.loading import load_onnx, normalised
-from boxwright_tools.prepared.source_options import SourceOptions
+from boxwright_tools.building import families
+from boxwright_tools.building.families.family import IMAGENET, UNIT_RANGE, UNSCALED
+from boxwright_tools.building.families.picture_input import picture_input
+from boxwright_tools.building.graphs import surgery
+from boxwright_tools.building.graphs.builder import GraphBuilder
+from boxwright_tools.building.graphs.onnx_file import load_onnx, normalised
+from boxwright_tools.building.source_options import SourceOptions
 from tests.families.exports import NAMES, Network
 
 SIDE = 64
@@ -61,7 +61,7 @@ def blob_finder(layout, order="rgb", values=UNIT_RANGE, colour=(1, 0, -1), lead=
     boxes = net.op("Pad", net.concat([*near, *far], 2), net.integers(0, 0, 0, 0, CELLS - 1, 0))
     scores = net.op("Pad", score, net.integers(0, 0, 0, 0, CELLS - 1, len(NAMES) - 1))
     export = net.finish(boxes=boxes, scores=net.transpose(scores, 0, 2, 1) if layout == "paddle" else scores)
-    editing.prune(export)
+    surgery.prune(export)
     return trained_on(export, Recipe(height=SIDE, width=SIDE), order, values)
 
 

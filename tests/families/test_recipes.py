@@ -9,7 +9,7 @@ from onnx import helper
 from boxwright.geometry import place
 from boxwright.manifest import Recipe
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.families.family import IMAGENET
+from boxwright_tools.building.families.family import IMAGENET
 from tests.families import exports
 from tests.families.exports import CELLS, HEIGHT, NAMES, WIDTH, Network
 from tests.support.task_exports import pose_export

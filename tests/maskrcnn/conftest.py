@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from boxwright_tools.prepared.source_options import SourceOptions
+from boxwright_tools.building.source_options import SourceOptions
 
 
 @pytest.fixture(scope="package")

@@ -15,7 +15,7 @@ from torchvision.ops import box_iou
 
 from benchmarks.maskrcnn_speed import standardise_layers
 from benchmarks.train_shapes import HEIGHT, WIDTH, as_tensor, draw_scene, small_maskrcnn
-from boxwright.pipeline import open_pipeline
+from boxwright.pipeline.detection import open_pipeline
 from boxwright_client import rle
 from boxwright_client.contract import Thresholds
 

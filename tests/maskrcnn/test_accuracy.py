@@ -10,8 +10,8 @@ from benchmarks import train_shapes
 from boxwright_client import Client
 from boxwright_tools import evaluation
 from boxwright_tools.building import BuildOptions, build_model
-from boxwright_tools.precision import PrecisionOptions
-from boxwright_tools.prepared.source_options import SourceOptions
+from boxwright_tools.building.precision import PrecisionOptions
+from boxwright_tools.building.source_options import SourceOptions
 from boxwright_tools.server import running_server
 from tests.maskrcnn import exports
 

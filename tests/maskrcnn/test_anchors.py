@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.maskrcnn import prepare_checkpoint
+from boxwright_tools.building.maskrcnn import prepare_checkpoint
 
 SIZES, RATIOS = np.array([32, 64, 128, 256, 512]), np.array([0.5, 1, 2])
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]

@@ -10,16 +10,16 @@ from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 from benchmarks.train_shapes import small_maskrcnn
-from boxwright.cpu.onnx_session import open_session
+from boxwright.cpu.network import open_session
 from boxwright.cuda import engines
 from boxwright.cuda.engines.tensorrt_api import load_tensorrt
 from boxwright.manifest import BuilderOptions
 from boxwright_client.contract import DET_SECOND_SCORES, Thresholds
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.building.from_source import prepare_stages
+from boxwright_tools.building.maskrcnn import prepare_checkpoint
+from boxwright_tools.building.maskrcnn.weights import read_weights
+from boxwright_tools.building.model_build import prepare_stages
 from boxwright_tools.building.second_stage import SecondStageOptions
-from boxwright_tools.maskrcnn import prepare_checkpoint
-from boxwright_tools.maskrcnn.weights import read_weights
 from boxwright_tools.repository import open_model
 from tests.maskrcnn.models import PICTURE, assert_same, detect, enlivened, small_v2, torchvision_answer
 from tests.support.task_exports import classifier_export

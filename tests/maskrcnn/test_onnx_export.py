@@ -10,9 +10,9 @@ from benchmarks.train_shapes import as_tensor
 from boxwright.manifest import MANIFEST_FILE, read_manifest
 from boxwright.serving.requests import options_reader
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.graphs.editing import all_nodes
-from boxwright_tools.maskrcnn import prepare_onnx, recognises
-from boxwright_tools.prepared.source_options import provenance_of
+from boxwright_tools.building.graphs.surgery import all_nodes
+from boxwright_tools.building.maskrcnn import prepare_onnx, recognises
+from boxwright_tools.building.source_options import provenance_of
 from boxwright_tools.repository import open_model
 from tests.maskrcnn import exports
 from tests.maskrcnn.models import PICTURE, assert_same, detect, small_v1, torchvision_answer

@@ -14,7 +14,7 @@ from torchvision.ops import batched_nms
 from benchmarks.train_shapes import as_tensor
 from boxwright_client import Client, InvalidInputError
 from boxwright_tools.building import BuildOptions, build_model
-from boxwright_tools.prepared.source_options import SourceOptions
+from boxwright_tools.building.source_options import SourceOptions
 from boxwright_tools.server import running_server
 from tests.maskrcnn import exports
 from tests.maskrcnn.models import PICTURE

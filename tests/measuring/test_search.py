@@ -2,8 +2,8 @@ from msgspec.structs import replace
 
 from boxwright.manifest import Serving
 from boxwright_tools.measuring.perf_analyzer import Measurement
-from boxwright_tools.measuring.search import Space, Trial, next_serving, winner
-from boxwright_tools.measuring.sweep import next_concurrency
+from boxwright_tools.measuring.search import Space, TuningTrial, next_serving, winner
+from boxwright_tools.measuring.workload import next_concurrency
 from tests.support.graphs import blob_detector
 
 SPACE = Space(
@@ -18,7 +18,7 @@ def point(rate, p99_ms=10, concurrency=1):
 def search(start, points_of, max_p99_ms=None):
     trials, serving = [], SPACE.spelled_out(start)
     while serving:
-        trials.append(Trial(serving, points_of(serving)))
+        trials.append(TuningTrial(serving, points_of(serving)))
         serving = next_serving(SPACE, trials, max_p99_ms)
     return winner(trials, max_p99_ms).serving, [trial.serving for trial in trials]
 
@@ -53,13 +53,16 @@ def test_jetson_stays_fused_and_other_settings_are_kept():
 
 
 def test_a_gain_within_the_noise_or_a_failure_does_not_win():
-    present = Trial(Serving(), [point(100)])
-    others = [Trial(replace(Serving(), max_batch=1), [point(104)]), Trial(Serving(), failure="out of memory")]
+    present = TuningTrial(Serving(), [point(100)])
+    others = [
+        TuningTrial(replace(Serving(), max_batch=1), [point(104)]),
+        TuningTrial(Serving(), failure="out of memory"),
+    ]
     assert winner([present, *others], None) is present
 
 
 def test_a_trials_best_point_keeps_to_the_limit():
-    trial = Trial(Serving(), [point(100, 5), point(200, 10), point(300, 20)])
+    trial = TuningTrial(Serving(), [point(100, 5), point(200, 10), point(300, 20)])
     assert [trial.best(limit) for limit in (None, 10, 1)] == [point(300, 20), point(200, 10), None]
 
 

@@ -1,9 +1,9 @@
 import numpy as np
 
 from benchmarks.tasks import without_fields
-from boxwright.pipeline import open_pipeline
+from boxwright.pipeline.detection import open_pipeline
 from boxwright_client.contract import Thresholds
-from boxwright_tools.precision.cpu_inference import saved
+from boxwright_tools.building.precision.cpu_inference import saved
 from tests.support.graphs import blob_picture
 from tests.support.task_exports import pose_export, prepared_from
 

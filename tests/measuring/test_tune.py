@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from boxwright.manifest import Serving
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.cli import make_app
-from boxwright_tools.measuring import search, sweep
+from boxwright_tools.measuring import search, workload
 from boxwright_tools.repository import current_version, open_model, publish
 from tests.support.graphs import blob_detector
 
@@ -23,7 +23,7 @@ def repo(tmp_path):
 
 @pytest.fixture
 def tune(perf_analyzer, repo, photos, monkeypatch):
-    monkeypatch.setattr(sweep, "_MOST_CONCURRENCY", 1)
+    monkeypatch.setattr(workload, "_MOST_CONCURRENCY", 1)
 
     def run(*options):
         words = ["tune", "blobs", "--images", photos, "--repo", repo, "--seconds", 0.6, *options]

@@ -3,7 +3,7 @@ import typer
 from PIL import Image
 
 from boxwright_client import BoxwrightError
-from boxwright_tools.measuring.plots import check_plot_path
+from boxwright_tools.measuring.reports import check_plot_path
 from tests.clients.scenes import BLUE, RED
 from tests.support.commands import subcommands
 from tests.support.graphs import blob_picture

@@ -3,7 +3,7 @@
 import pytest
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.paddle import convert_folder, is_inference_folder
+from boxwright_tools.building.sources.paddle import convert_folder, is_inference_folder
 
 # Joins the program and the weights that it was pointed at, and counts its runs.
 CONVERTS = """

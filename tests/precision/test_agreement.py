@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from boxwright.pipeline import Found
+from boxwright.pipeline.detection import Found
 from boxwright_client import rle
 from boxwright_client.contract import DET_KEYPOINTS, DET_ORIENTED
-from boxwright_tools.precision.agreement import disagreement
+from boxwright_tools.building.precision.agreement import disagreement
 
 BOX = (0, 0, 10, 10)
 

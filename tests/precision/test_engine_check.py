@@ -29,7 +29,7 @@ from boxwright.manifest import (
 )
 from boxwright.serving.tensor_handler import open_tensor_model
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.prepared import Prepared
+from boxwright_tools.repository.prepared_model import Prepared
 from tests.support.graphs import blob_detector, known_detector, parse_graph
 from tests.support.waiting import wait_until
 

@@ -3,11 +3,17 @@
 import pytest
 
 from boxwright.cuda import engines
-from boxwright_tools import sources
-from boxwright_tools.precision import PrecisionOptions, cpu_inference, layers, reduce_precision, samples
-from boxwright_tools.precision.checkset import open_checkset
-from boxwright_tools.precision.conversion import for_cpu
-from boxwright_tools.prepared.source_options import SourceOptions
+from boxwright_tools.building import sources
+from boxwright_tools.building.precision import (
+    PrecisionOptions,
+    cpu_inference,
+    layers,
+    reduce_precision,
+    samples,
+)
+from boxwright_tools.building.precision.checkset import open_checkset
+from boxwright_tools.building.precision.conversion import for_cpu
+from boxwright_tools.building.source_options import SourceOptions
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 

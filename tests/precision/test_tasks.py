@@ -8,11 +8,11 @@ from boxwright.cuda import engines
 from boxwright.manifest import BuilderOptions
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import repository
-from boxwright_tools.graphs.builder import HEAD
-from boxwright_tools.precision import PrecisionOptions, default_check, half_policy, reduce_precision
-from boxwright_tools.precision.layers import Seen, element_types
-from boxwright_tools.precision.prebuilding import build_engines
-from boxwright_tools.prepared import stages
+from boxwright_tools.building.graphs.builder import HEAD
+from boxwright_tools.building.precision import PrecisionOptions, default_check, half_policy, reduce_precision
+from boxwright_tools.building.precision.layers import TensorSummary, element_types
+from boxwright_tools.building.precision.prebuilt_engines import build_engines
+from boxwright_tools.repository import prepared_model
 from tests.families.altering import rewritten
 from tests.precision.test_half import half_nodes
 from tests.precision.tiny import cell_detector
@@ -53,7 +53,7 @@ def test_an_angles_sigmoid_stays_fp32_although_it_looks_like_a_score():
     )
     for node in model.graph.node:
         node.name = node.output[0]
-    survey = dict.fromkeys(("score", "turn"), Seen(1.0, (1, 1, 21504)))
+    survey = dict.fromkeys(("score", "turn"), TensorSummary(1.0, (1, 1, 21504)))
 
     assert half_policy.choose_half(model, element_types(model), survey, ()) == {"logits", "score"}
 
@@ -105,7 +105,7 @@ def classifier():
 
 
 def test_a_second_stage_is_checked_on_the_boxes_that_it_will_get(classifier, pictures, capsys):
-    both = stages.joined(cell_detector(), classifier, (0, 2))
+    both = prepared_model.joined(cell_detector(), classifier, (0, 2))
     annotations = pictures / "instances.json"
 
     reduced = reduce_precision(
@@ -128,7 +128,8 @@ def test_a_second_stage_is_calibrated_and_quantised_too(pictures):
     wide = prepared_from(rewritten(classifier_export(softmax=False), widened))
 
     reduced = reduce_precision(
-        stages.joined(cell_detector(), wide, None), PrecisionOptions(precision="int8", calibration=pictures)
+        prepared_model.joined(cell_detector(), wide, None),
+        PrecisionOptions(precision="int8", calibration=pictures),
     )
 
     assert len(reduced.graphs) == 2
@@ -137,14 +138,14 @@ def test_a_second_stage_is_calibrated_and_quantised_too(pictures):
 
 
 def test_images_with_none_of_its_objects_cannot_check_a_second_stage(classifier, pictures):
-    both = stages.joined(cell_detector(), classifier, ())
+    both = prepared_model.joined(cell_detector(), classifier, ())
 
     with pytest.raises(BoxwrightError, match=r"the second stage: .* only 0 boxes"):
         reduce_precision(both, PrecisionOptions(precision="fp16", check_images=pictures))
 
 
 def test_a_pattern_may_be_for_either_network_but_not_for_neither(classifier):
-    both = stages.joined(cell_detector(), classifier, None)
+    both = prepared_model.joined(cell_detector(), classifier, None)
 
     half = half_nodes(
         reduce_precision(both, PrecisionOptions(precision="fp16", keep_fp32=("stem", "/model/*")))
@@ -158,7 +159,7 @@ def test_a_pattern_may_be_for_either_network_but_not_for_neither(classifier):
 
 
 def test_both_networks_get_their_engines_ahead_of_time(classifier, rtx, no_gpu, tmp_path):
-    both = with_serving(stages.joined(cell_detector(), classifier, None), device="gpu")
+    both = with_serving(prepared_model.joined(cell_detector(), classifier, None), device="gpu")
     repository.publish(tmp_path / "repo", "both", both)
 
     plans = {graph.name: plan for graph, plan in build_engines(tmp_path / "repo", "both")}

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 
 from boxwright.manifest import CANDIDATES, Detector, Graph, Manifest, Provenance, Recipe, Serving, TensorSpec
-from boxwright_tools.prepared import Prepared
+from boxwright_tools.repository.prepared_model import Prepared
 from tests.support.graphs import COLOURS, parse_graph
 
 SIDE, CELL, CELLS = 64, 8, 64

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.prepared.labels import choose_labels, embedded_labels, read_labels
+from boxwright_tools.datasets.label_files import choose_labels, embedded_labels, read_labels
 
 NAMES = ("traffic light", "no", "007", "猫", "señal, azul")
 CATEGORIES = [{"id": number + 1, "name": name} for number, name in reversed(list(enumerate(NAMES)))]

@@ -60,7 +60,7 @@ python:
   boxwright.pictures:
     - Picture(content, pixel_count, is_plain_jpeg=, orientation=, jpeg_layout=)
     - admit(content, limits)
-  boxwright.pipeline:
+  boxwright.pipeline.detection:
     - open_pipeline(folder, device=)
     - Pipeline
     - Pipeline.detect_batch(pictures, thresholds, want_masks)
@@ -118,22 +118,22 @@ python:
     - Thresholds(score_threshold=, iou_threshold=, max_detections=)
   boxwright_tools.cli:
     - main()
-  boxwright_tools.families:
+  boxwright_tools.building.families:
     - FAMILIES
     - Identified(export, family, evidence, recipe, recipe_origin, labels)
     - identify(model, options, folder=)
     - recipe_for(family, size, options)
     - wrap(found, labels_option, provenance)
     - wrap_graph(found)
-  boxwright_tools.families.export:
+  boxwright_tools.building.families.export:
     - Export
     - Export.outputs
     - Export.shapes
-  boxwright_tools.families.family:
+  boxwright_tools.building.families.family:
     - IMAGENET
     - Family(name, match, head, recipe, recipe_changes=, size=, caution=)
     - Match(evidence, certain=)
-  boxwright_tools.families.head:
+  boxwright_tools.building.families.head:
     - Head(candidates, class_count, nms=, coefficients=, prototypes=)
     - HeadBuilder
     - HeadBuilder.export
@@ -149,17 +149,17 @@ python:
     - HeadBuilder.separate(corners, scores, class_axis, logits=)
     - HeadBuilder.before_nms()
     - HeadBuilder.ranked_class_count()
-  boxwright_tools.maskrcnn:
+  boxwright_tools.building.maskrcnn:
     - prepare_checkpoint(path, options)
     - prepare_onnx(model, options, provenance)
     - recognises(model)
     - with_mask_rule(prepared, rule)
   boxwright_tools.measuring.install:
     - main()
-  boxwright_tools.paddle:
+  boxwright_tools.building.sources.paddle:
     - convert_folder(folder)
     - is_inference_folder(path)
-  boxwright_tools.precision:
+  boxwright_tools.building.precision:
     - PrecisionOptions(*, precision=, calibration=, method=, check_images=, annotations=, max_loss=,
       keep_fp32=, keep_fp16=)
     - PrecisionOptions.images
@@ -168,7 +168,7 @@ python:
     - PrecisionOptions.check()
     - apply_options(prepared, options, builder)
     - reduce_precision(prepared, options)
-  boxwright_tools.prepared:
+  boxwright_tools.repository.prepared_model:
     - Prepared(manifest, graphs=, plans=)
     - Prepared.save(folder)
   boxwright_tools.repository:
@@ -198,11 +198,11 @@ python:
     - Settings.is_exposed
     - Settings.url(endpoint)
     - Tls(certificate, key, client_ca=)
-  boxwright_tools.sources:
+  boxwright_tools.building.sources:
     - SourceOptions(family=, size=, labels=, recipe=, tensors=, mask_rule=)
     - SourceOptions.override(recipe)
     - prepare(source, options)
-  boxwright_tools.tensors:
+  boxwright_tools.building.tensors:
     - describe_engine(path)
     - is_engine(path)
     - prepare_engine_detector(path, options)

@@ -17,7 +17,7 @@ from tritonclient.utils import InferenceServerException
 
 from boxwright_client import Client
 from boxwright_tools.repository import open_model, publish
-from boxwright_tools.repository.writing import use_version
+from boxwright_tools.repository.changes import use_version
 from boxwright_tools.server import running_server
 from boxwright_tools.server.installation import find_triton
 from boxwright_tools.server.supervisor import free_ports

@@ -11,8 +11,8 @@ import pytest
 from boxwright.manifest import read_manifest
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository import current_folder, current_version, list_models, open_model, publish
-from boxwright_tools.repository.reading import list_versions, read_config
-from boxwright_tools.repository.writing import remove_version, use_version
+from boxwright_tools.repository.changes import remove_version, use_version
+from boxwright_tools.repository.contents import list_versions, read_config
 from tests.support.graphs import blob_detector
 from tests.support.server import with_serving
 

@@ -10,7 +10,7 @@ from tritonclient.grpc import InferenceServerClient, service_pb2
 
 from boxwright_client import Client
 from boxwright_tools.repository import list_models, publish
-from boxwright_tools.repository.reading import list_servable, list_strays
+from boxwright_tools.repository.contents import list_servable, list_strays
 from tests.clients.scenes import numbered_file
 from tests.server.exposure import assert_command_line_opens_nothing
 from tests.server.raw_http import picture_request, send

@@ -13,8 +13,8 @@ from tritonclient.grpc import InferenceServerClient, InferenceServerException, I
 
 from boxwright.manifest import Graph, Limits, Serving, Tensors, TensorSpec
 from boxwright_client import Client
-from boxwright_tools.prepared import Prepared
 from boxwright_tools.repository import publish
+from boxwright_tools.repository.prepared_model import Prepared
 from tests.server.serve_process import serve
 from tests.server.test_soak import model_for
 from tests.server.traffic import Load, connection, judge, make_case

@@ -7,8 +7,8 @@ from importlib import metadata
 import pytest
 
 from boxwright_client import Client, ServerError, ServerUnavailableError
+from boxwright_tools.building.tensors.native import native_config
 from boxwright_tools.repository import configs, list_models, publish
-from boxwright_tools.tensors.native import native_config
 from tests.support.commands import subcommands
 from tests.support.graphs import blob_detector
 from tests.support.server import with_serving

@@ -8,8 +8,8 @@ import pytest
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository import publish
-from boxwright_tools.repository.reading import earlier_versions
-from boxwright_tools.repository.writing import remove_version, use_version
+from boxwright_tools.repository.changes import remove_version, use_version
+from boxwright_tools.repository.contents import earlier_versions
 from boxwright_tools.server.run_folder import SHARED_MEMORY, run_folder
 from boxwright_tools.server.supervisor import free_ports, running_server
 from tests.server.serve_process import BOXWRIGHT, http_status, serve

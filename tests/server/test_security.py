@@ -14,7 +14,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository import publish
 from boxwright_tools.server.arguments import plain_arguments
 from boxwright_tools.server.diagnostics import serving_warnings
-from boxwright_tools.server.settings import Settings, Tls
+from boxwright_tools.server.settings import ServerSettings, ServerTls
 from tests.server.exposure import (
     assert_command_line_opens_nothing,
     headers_in,
@@ -106,9 +106,9 @@ def test_a_wide_address_warns_without_tls_and_keeps_http_local_with_it(tmp_path)
     def warns(settings):
         return any("no TLS" in warning for warning in serving_warnings(settings))
 
-    secured = Settings(tmp_path, host="0.0.0.0", tls=Tls(*self_signed(tmp_path, "server")))
-    assert warns(Settings(tmp_path, host="0.0.0.0"))
-    assert not warns(Settings(tmp_path, host="localhost"))
+    secured = ServerSettings(tmp_path, host="0.0.0.0", tls=ServerTls(*self_signed(tmp_path, "server")))
+    assert warns(ServerSettings(tmp_path, host="0.0.0.0"))
+    assert not warns(ServerSettings(tmp_path, host="localhost"))
     assert not warns(secured)
     assert {"--http-address=127.0.0.1", "--grpc-address=0.0.0.0"} <= set(plain_arguments(secured, tmp_path))
 
@@ -116,16 +116,16 @@ def test_a_wide_address_warns_without_tls_and_keeps_http_local_with_it(tmp_path)
 def test_a_key_that_does_not_match_its_certificate_is_refused(tmp_path):
     (certificate, key), (_, other_key) = (self_signed(tmp_path, name) for name in ("one", "other"))
     with pytest.raises(BoxwrightError, match="not a PEM certificate and its plain key"):
-        Tls(certificate, other_key)
+        ServerTls(certificate, other_key)
     with pytest.raises(BoxwrightError, match="holds no PEM certificate"):
-        Tls(certificate, key, client_ca=key)
+        ServerTls(certificate, key, client_ca=key)
 
 
 def test_mutual_tls_admits_only_known_clients_and_versions_still_switch(tmp_path):
     own, known, stranger = (self_signed(tmp_path, name) for name in ("server", "known", "stranger"))
     repo = tmp_path / "repo"
     with serving(
-        repo, {"blobs": FUSED}, tls=Tls(*own, client_ca=known[0]), allow_shared_memory=True
+        repo, {"blobs": FUSED}, tls=ServerTls(*own, client_ca=known[0]), allow_shared_memory=True
     ) as server:
 
         def version(identity=(None, None), ssl=True):

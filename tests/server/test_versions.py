@@ -17,7 +17,7 @@ from boxwright_client.grpc_transport import GrpcTransport
 from boxwright_client.video.decoding import RawPacket
 from boxwright_client.video.sequence import PacketSequence
 from boxwright_tools.repository import publish
-from boxwright_tools.repository.writing import remove_model, use_version
+from boxwright_tools.repository.changes import remove_model, use_version
 from boxwright_tools.server.installation import find_triton
 from tests.server.serve_process import serve
 from tests.server.traffic import Load

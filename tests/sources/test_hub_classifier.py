@@ -6,11 +6,11 @@ import transformers
 from PIL import Image
 from skimage import data
 
-from boxwright.pipeline import open_pipeline
+from boxwright.pipeline.detection import open_pipeline
 from boxwright_client import BoxwrightError
 from boxwright_client.contract import Thresholds
-from boxwright_tools import sources
-from boxwright_tools.sources.measured_recipe import measure_recipe
+from boxwright_tools.building import sources
+from boxwright_tools.building.sources.measured_recipe import measure_recipe
 
 LABELS = ["cup", "猫", "crane, the bird"]
 SQUARE = {"height": 32, "width": 32}

@@ -7,15 +7,15 @@ import transformers
 from PIL import Image
 from skimage import data
 
-from boxwright.pipeline import open_pipeline
+from boxwright.pipeline.detection import open_pipeline
 from boxwright_client import BoxwrightError, Client, Detections
 from boxwright_client.contract import Thresholds
-from boxwright_tools import evaluation, sources
-from boxwright_tools.building import BuildOptions, build_model
+from boxwright_tools import evaluation
+from boxwright_tools.building import BuildOptions, build_model, sources
+from boxwright_tools.building.sources import huggingface
 from boxwright_tools.cli import make_app
 from boxwright_tools.demo import walkthrough
 from boxwright_tools.server import running_server
-from boxwright_tools.sources import huggingface
 
 LABELS = ["cup", "猫", 'a "quoted", odd name']
 

@@ -6,7 +6,7 @@ from onnx import compose
 
 from boxwright.manifest import CANDIDATES, Detector, Field, Graph, Recipe, SecondStage, TensorSpec
 from boxwright_client import contract
-from boxwright_tools.prepared import Prepared
+from boxwright_tools.repository.prepared_model import Prepared
 from tests.support.graphs import parse_graph
 
 SHADES = ("dark", "bright, or white")

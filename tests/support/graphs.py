@@ -16,7 +16,7 @@ from boxwright.manifest import (
     Serving,
     TensorSpec,
 )
-from boxwright_tools.prepared import Prepared
+from boxwright_tools.repository.prepared_model import Prepared
 
 COLOURS = ("red", "green", "blue")
 _HEADER = '<ir_version: 8, opset_import: ["": 17]>'

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from PIL import Image
 
-from boxwright_tools.prepared.labels import COCO
+from boxwright_tools.datasets.label_files import COCO
 from tests.support.graphs import blob_picture, parse_graph
 
 _SIDE = 640

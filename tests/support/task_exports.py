@@ -11,9 +11,9 @@ import onnx
 from onnx import helper
 
 from boxwright.manifest import Recipe
-from boxwright_tools import sources
-from boxwright_tools.graphs import editing
-from boxwright_tools.graphs.builder import GraphBuilder
+from boxwright_tools.building import sources
+from boxwright_tools.building.graphs import surgery
+from boxwright_tools.building.graphs.builder import GraphBuilder
 from tests.support.graphs import COLOURS, blob_detector, parse_graph
 
 SIDE = 128
@@ -71,7 +71,7 @@ class _Blobs(GraphBuilder):
         super().__init__(blobs, "/model/")
         body = [node for node in blobs.graph.node if node.output[0] not in ("values", "planes")]
         del blobs.graph.node[:]
-        editing.replace_all(blobs.graph.input, [editing.declare("images", "float32", (3, SIDE, SIDE))])
+        surgery.replace_all(blobs.graph.input, [surgery.declare("images", "float32", (3, SIDE, SIDE))])
         self.op("Conv", "images", 255 * np.eye(3, dtype=np.float32)[..., None, None], output="planes")
         blobs.graph.node.extend(body)
         for index, node in enumerate(blobs.graph.node):
@@ -93,7 +93,7 @@ class _Blobs(GraphBuilder):
 
 def _finished(net, head, **metadata):
     net.op("Identity", head, output="output0")
-    editing.keep_outputs(net.model, ["output0"])
+    surgery.keep_outputs(net.model, ["output0"])
     metadata = {"author": "Ultralytics", "imgsz": [SIDE, SIDE], "names": dict(enumerate(COLOURS))} | metadata
     helper.set_model_props(net.model, {key: str(value) for key, value in metadata.items()})
     return net.model

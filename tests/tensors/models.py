@@ -9,9 +9,9 @@ from tritonclient.utils import np_to_triton_dtype
 
 from boxwright.cuda import engines
 from boxwright.manifest import ShapeRange, TensorSpec
-from boxwright_tools.graphs.editing import declared_shape
-from boxwright_tools.tensors.engine_ports import EnginePorts
-from boxwright_tools.tensors.signature import Signature
+from boxwright_tools.building.graphs.surgery import declared_shape
+from boxwright_tools.building.tensors.engine_ports import EnginePorts
+from boxwright_tools.building.tensors.signature import Signature
 from tests.support.graphs import parse_graph
 from tests.support.server import arrays
 

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from boxwright.cpu.onnx_session import open_session
+from boxwright.cpu.network import open_session
 from boxwright.cuda import engines
 from boxwright.manifest import Graph
-from boxwright.pipeline import open_pipeline
+from boxwright.pipeline.detection import open_pipeline
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.prepared.source_options import SourceOptions
-from boxwright_tools.tensors import engine_detector, prepare_engine_detector
+from boxwright_tools.building.source_options import SourceOptions
+from boxwright_tools.building.tensors import engine_detector, prepare_engine_detector
 from tests.support.graphs import parse_graph
 from tests.tensors.models import BOXES, NAMES, end_to_end, ports_of
 

@@ -7,10 +7,10 @@ import pytest
 from boxwright.cuda import engines
 from boxwright.cuda.engines import tensorrt_api
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.prepared.labels import embedded_labels
-from boxwright_tools.prepared.source_options import SourceOptions
-from boxwright_tools.tensors import describe_engine, is_engine, prepare_tensors
-from boxwright_tools.tensors.engine_file import read_engine_file
+from boxwright_tools.building.source_options import SourceOptions
+from boxwright_tools.building.tensors import describe_engine, is_engine, prepare_tensors
+from boxwright_tools.building.tensors.engine_file import read_engine_file
+from boxwright_tools.datasets.label_files import embedded_labels
 from tests.tensors.models import HEADER, NAMES, end_to_end, from_version, with_header
 
 

@@ -5,15 +5,15 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from boxwright.cuda.engines import tensorrt_api
-from boxwright.pipeline import open_pipeline
+from boxwright.pipeline.detection import open_pipeline
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building import BuildOptions, build_model
-from boxwright_tools.prepared.source_options import SourceOptions
+from boxwright_tools.building.source_options import SourceOptions
+from boxwright_tools.building.tensors import prepare_tensors
+from boxwright_tools.building.tensors.engine_file import read_engine_file
+from boxwright_tools.building.tensors.engine_ports import read_ports
 from boxwright_tools.repository import current_folder
 from boxwright_tools.server import running_server
-from boxwright_tools.tensors import prepare_tensors
-from boxwright_tools.tensors.engine_file import read_engine_file
-from boxwright_tools.tensors.engine_ports import read_ports
 from tests.tensors.models import (
     BOXES,
     NAMES,

@@ -8,8 +8,8 @@ import pytest
 
 from boxwright.manifest import ShapeRange, TensorSpec
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.prepared.source_options import SourceOptions
-from boxwright_tools.tensors import prepare_tensors, with_shape_ranges
+from boxwright_tools.building.source_options import SourceOptions
+from boxwright_tools.building.tensors import prepare_tensors, with_shape_ranges
 from tests.support.server import with_serving
 from tests.tensors.models import save
 

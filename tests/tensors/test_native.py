@@ -8,9 +8,9 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.building.tensors import publish_native
+from boxwright_tools.building.tensors.native import native_config
 from boxwright_tools.repository import publish
-from boxwright_tools.tensors import publish_native
-from boxwright_tools.tensors.native import native_config
 from tests.support.graphs import blob_detector
 from tests.support.programs import run
 from tests.tensors.models import HEADER, end_to_end, ports_of

@@ -7,7 +7,7 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from boxwright_tools.building import BuildOptions, build_model
-from boxwright_tools.prepared.source_options import SourceOptions
+from boxwright_tools.building.source_options import SourceOptions
 from boxwright_tools.server import running_server
 from tests.support.server import statistics
 from tests.tensors.models import call, save

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from boxwright_tools.building import BuildOptions, build_model
-from boxwright_tools.prepared.source_options import SourceOptions
+from boxwright_tools.building.source_options import SourceOptions
 from boxwright_tools.server import running_server
 from tests.support.programs import run
 from tests.support.stand_in import save_photo, save_yolov8

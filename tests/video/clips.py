@@ -6,7 +6,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from boxwright.runner.messages import Job, VideoRun
+from boxwright.runner.messages import Job, PacketRun
 from boxwright_client.contract import Thresholds
 from boxwright_client.video.protocol import VideoParameters
 from tests.support.graphs import blob_picture
@@ -165,7 +165,7 @@ def packets_of(path):
 def run_of(packets, **parameters):
     """A whole stream in one request, as the runner gets it."""
     columns = map(list, zip(*packets, strict=True))
-    return VideoRun(
+    return PacketRun(
         0, 1, True, True, VideoParameters(**parameters), Job(b"", "fused", Thresholds()), *columns
     )
 

@@ -14,7 +14,7 @@ from boxwright.cpu.letterbox import letterbox
 from boxwright.geometry import Rectangle, place
 from boxwright.manifest import Recipe
 from boxwright.pictures import DeviceFrame, admit
-from boxwright.pipeline import open_pipeline
+from boxwright.pipeline.detection import open_pipeline
 from boxwright.runner.video.decoder import StreamDecoder
 from boxwright.video_codec import say_why_in_software
 from boxwright.workspace import Region
@@ -28,9 +28,9 @@ from tests.video.clips import frames_of, numbered, packets_of, run_of, write_cli
 pytest.importorskip("cuda.bindings")
 
 from boxwright.cuda.decoding import nvdec, nvdec_check
-from boxwright.cuda.kernels.letterbox import Letterbox, Source, source_of
+from boxwright.cuda.kernels.letterbox import Letterbox, LetterboxSource, source_of
 from boxwright.cuda.memory import DeviceArray
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from tests.video.nvdec_stand_in import LIBRARY, semi_planar
 
 MATRICES = {"ITU601": 6, "ITU709": 1, "BT2020": 9}
@@ -66,7 +66,7 @@ def colourful_frame(pixel_format, matrix, full_range):
     ],
 )
 def test_the_kernel_agrees_with_ffmpeg(gpu, pixel_format, matrix, full_range, rotation, interpolation):
-    stream, recipe = Stream(), Recipe(height=48, width=64, interpolation=interpolation)
+    stream, recipe = CudaStream(), Recipe(height=48, width=64, interpolation=interpolation)
     decoded = colourful_frame(pixel_format, matrix, full_range)
     samples = uploaded(stream, semi_planar(decoded))
     frame = DeviceFrame(
@@ -86,7 +86,7 @@ def test_the_kernel_agrees_with_ffmpeg(gpu, pixel_format, matrix, full_range, ro
     picture = uploaded(stream, upright)
     sources = [source_of(Region(frame, area), recipe) for area in areas]
     canvases = stream.zeros((5, 48, 64, 3), np.uint8)
-    as_picture = Source(picture.pointer, upright.shape[1], place(recipe, *frame.shape))
+    as_picture = LetterboxSource(picture.pointer, upright.shape[1], place(recipe, *frame.shape))
     Letterbox(stream, recipe, canvases).run([sources[0], as_picture, *sources[1:]], first_slot=1)
     untouched, *found = stream.download(canvases).astype(int)
     assert not untouched.any()
@@ -97,7 +97,7 @@ def test_the_kernel_agrees_with_ffmpeg(gpu, pixel_format, matrix, full_range, ro
 
 @pytest.fixture
 def hardware(gpu, monkeypatch):
-    if "Emulated" in Stream().gpu.name:
+    if "Emulated" in CudaStream().gpu.name:
         monkeypatch.setattr(nvdec, "load_library", lambda: LIBRARY)
     # It would open a decoder of its own, and tests here count them.
     monkeypatch.setattr(nvdec_check, "nvdec_fault", lambda *_: None)
@@ -158,7 +158,7 @@ def assert_shown_as_on_the_cpu(path, parameters, shapes):
     expected = [picture.content for _, _, picture in on_cpu.frames(run_of(packets, **parameters))]
     assert not in_software
     assert [picture.size for _, picture in frames] == [each.shape[:2] for each in expected] == shapes
-    stream, recipe = Stream(), Recipe(height=24, width=32)
+    stream, recipe = CudaStream(), Recipe(height=24, width=32)
     for (_, picture), pixels in zip(frames, expected, strict=True):
         areas = [Rectangle(0, 0, *picture.size[::-1]), Rectangle(11, 37, 32, 24)] * 10
         canvases = stream.zeros((len(areas), 24, 32, 3), np.uint8)
@@ -307,7 +307,7 @@ def test_no_frame_gets_the_time_of_one_that_is_missing(hardware, tmp_path, kept_
 
 
 def samples_of(frame):
-    stream, samples = Stream(), np.empty(frame.nbytes, np.uint8)
+    stream, samples = CudaStream(), np.empty(frame.nbytes, np.uint8)
     stream.wait_for(frame.written)
     stream.copy(samples.ctypes.data, frame.pointer, frame.nbytes)
     stream.synchronize()

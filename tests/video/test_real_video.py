@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from boxwright_client import Client, InvalidInputError
-from boxwright_tools import sources
+from boxwright_tools.building import sources
+from boxwright_tools.building.source_options import SourceOptions
 from boxwright_tools.datasets.image_files import list_images
-from boxwright_tools.prepared.source_options import SourceOptions
 from tests.support.server import serving, with_serving
 from tests.video.clips import frames_of, write_clip
 

@@ -4,8 +4,7 @@ import pytest
 
 pytest.importorskip("cuda.bindings")
 
-from boxwright.cuda.decoding.spares import Spares
-from boxwright.cuda.decoding.video_pool import VideoPool
+from boxwright.cuda.decoding.video_pool import Spares, VideoPool
 
 
 @pytest.mark.parametrize(("size", "kept"), [((64, 64), 32), ((1080, 1920), 32), ((2160, 3840), 8)])

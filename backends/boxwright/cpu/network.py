@@ -1,13 +1,14 @@
-"""Runs a detector's network steps with ONNX Runtime and NumPy."""
+"""ONNX Runtime sessions, and a detector's network steps run with them and NumPy."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime
 from numpy.typing import NDArray
 
-from boxwright.cpu.onnx_session import open_session
 from boxwright.cpu.roi_align import roi_align
 from boxwright.cpu.select import select
 from boxwright.manifest import PIXELS, WINDOW, Detector, Graph, Plan, RoiAlign, Select
@@ -15,7 +16,25 @@ from boxwright.pictures import Pixels
 from boxwright.selection import Selection, for_step
 from boxwright_client.errors import BoxwrightError
 
+THREADS_VARIABLE = "BOXWRIGHT_CPU_THREADS"
+# Version 1.23, the last for Python 3.10, has an optimizer that crashes on an FP16 weight listed as an input.
+_IS_1_23 = onnxruntime.__version__.startswith("1.23.")
+_UNSAFE_OPTIMIZERS = ["FuseFp16InitializerToFp32NodeTransformer"] if _IS_1_23 else []
 Arrays = dict[str, NDArray[Any]]
+
+
+def open_session(graph: Path | bytes, instances: int = 1) -> onnxruntime.InferenceSession:
+    """`instances` is how many such sessions share the machine's cores."""
+    options = onnxruntime.SessionOptions()
+    share = max(1, len(os.sched_getaffinity(0)) // instances)
+    options.intra_op_num_threads = int(os.environ.get(THREADS_VARIABLE, share))
+    # Threads that spin on after a run take the cores that decoding and Triton need next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.log_severity_level = 3
+    source = graph if isinstance(graph, bytes) else str(graph)
+    return onnxruntime.InferenceSession(
+        source, options, providers=["CPUExecutionProvider"], disabled_optimizers=_UNSAFE_OPTIMIZERS
+    )
 
 
 class CpuNetwork:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
-from boxwright.cpu.onnx_session import open_session
+from boxwright.cpu.network import open_session
 from boxwright.manifest import Graph, Manifest
 from boxwright.refusal import RefusalError
 from boxwright_client.errors import BoxwrightError

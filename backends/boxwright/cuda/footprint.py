@@ -12,7 +12,7 @@ from boxwright.cuda.engines.execution import Engine
 from boxwright.cuda.engines.network import Engines
 from boxwright.cuda.engines.plan_cache import CachedEngine
 from boxwright.cuda.probe import Gpu
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.manifest import Graph, Manifest, Plan
 from boxwright.progress import say
 from boxwright.sizing import MIB, Footprint, Lanes
@@ -24,7 +24,7 @@ _LIBRARY_BYTES = 128 * MIB
 
 def free_bytes(gpu_index: int) -> float:
     """On this GPU, which becomes the calling thread's, once this process has its CUDA context."""
-    device = Stream(gpu_index).device
+    device = CudaStream(gpu_index).device
     # CUDA sets aside 1 kB of stack for each thread that the GPU can hold, and adds more if a kernel needs it.
     cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, 0)
     if call(cu.cuDeviceGetAttribute, cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_INTEGRATED, device):
@@ -33,12 +33,12 @@ def free_bytes(gpu_index: int) -> float:
 
 
 def load_engines(manifest: Manifest, folder: Path, gpu_index: int, free: float) -> tuple[Engines, Footprint]:
-    return _load(manifest, _plans(manifest, folder, Stream(gpu_index).gpu), free)
+    return _load(manifest, _plans(manifest, folder, CudaStream(gpu_index).gpu), free)
 
 
 def load_within_memory(manifest: Manifest, folder: Path, gpu_index: int) -> tuple[Engines, Lanes]:
     """Free memory is read once the engines are built, since other models load in those minutes."""
-    gpu = Stream(gpu_index).gpu
+    gpu = CudaStream(gpu_index).gpu
     plans = _plans(manifest, folder, gpu)
     # Another model's build takes memory only while it lasts, so a model that is short waits for its end.
     is_crowded = plan_cache.is_building_on(gpu)

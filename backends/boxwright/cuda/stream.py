@@ -1,7 +1,8 @@
-"""A GPU and the one stream that a lane queues its work on."""
+"""A GPU, the one stream that a lane queues its work on, and the clock that times that work."""
 
 import weakref
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ from boxwright.cuda import quick_calls
 from boxwright.cuda.driver import CudaError, call, cu
 from boxwright.cuda.memory import DeviceArray
 from boxwright.cuda.probe import check_card, find_gpus
+from boxwright.usage import Usage
 
 
-class Stream:
+class CudaStream:
     def __init__(self, gpu_index: int = 0) -> None:
         self.gpu = find_gpus()[gpu_index]
         check_card(self.gpu)
@@ -109,3 +111,38 @@ class Stream:
 
         weakref.finalize(replay, cu.cuGraphExecDestroy, executable).atexit = False
         return replay
+
+
+class StageClock:
+    def __init__(self, stream: CudaStream, usage: Usage) -> None:
+        self._stream = stream
+        self._usage = usage
+        self._spare: list[Any] = []
+        self._marks: list[tuple[str, Any]] = []
+        self._passed: list[tuple[str, Any]] = []
+
+    def begin(self, stage: str) -> None:
+        """Work queued from here on counts towards `stage`, or towards nothing if that is empty."""
+        if self._marks and self._marks[-1][0] == stage:
+            return
+        event = self._spare.pop() if self._spare else call(cu.cuEventCreate, 0)
+        call(quick_calls.cuEventRecord, event, self._stream.handle)
+        self._marks.append((stage, event))
+
+    def wait(self, sleep: bool) -> None:
+        """Wait for the stream. Stages that nobody adds up first are during the next wait, at no cost."""
+        self.begin("")
+        marks, self._marks = self._marks, []
+        self.add_up()
+        if sleep:
+            self._stream.sleep_until_idle()
+        else:
+            self._stream.synchronize()
+        self._passed = marks
+
+    def add_up(self) -> None:
+        marks, self._passed = self._passed, []
+        self._spare += [event for _, event in marks]
+        for (stage, start), (_, stop) in pairwise(marks):
+            if stage:
+                self._usage.spend(stage, call(quick_calls.cuEventElapsedTime, start, stop) / 1000)

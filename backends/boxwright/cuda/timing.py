@@ -8,7 +8,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from boxwright.cuda.decoding.decoder import Decoder
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.cuda.workspace import open_cuda_lanes
 from boxwright.manifest import Limits, Manifest
 from boxwright.pictures import admit
@@ -31,7 +31,7 @@ def time_network(
 
 def time_decoder(jpegs: Sequence[bytes], batch: int, seconds: float = 1.0) -> float:
     """Images a second, in one process."""
-    stream, limits = Stream(), Limits()
+    stream, limits = CudaStream(), Limits()
     pictures = cycle([admit(jpeg, limits) for jpeg in jpegs])
     # It keeps all its memory: a batch past a server's budget would otherwise be timed allocating.
     with closing(Decoder(stream, stream.gpu.memory_bytes, batch)) as decoder:
@@ -40,7 +40,7 @@ def time_decoder(jpegs: Sequence[bytes], batch: int, seconds: float = 1.0) -> fl
         )
 
 
-def _seconds_per_run(stream: Stream, enqueue: Callable[[], object], seconds: float) -> float:
+def _seconds_per_run(stream: CudaStream, enqueue: Callable[[], object], seconds: float) -> float:
     for _ in range(_WARM_UP_RUNS):
         enqueue()
         stream.synchronize()

@@ -10,21 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxwright import sizing
-from boxwright.cuda.classifier import CudaClassifier
 from boxwright.cuda.decoding.decoder import Decoder
 from boxwright.cuda.driver import cu
 from boxwright.cuda.engines.network import CudaNetwork, Engines
 from boxwright.cuda.footprint import load_within_memory
 from boxwright.cuda.kernels.compiler import compile_source
-from boxwright.cuda.kernels.letterbox import NO_PICTURE, FrameSource, Letterbox, Source, source_of
+from boxwright.cuda.kernels.letterbox import NO_PICTURE, FrameSource, Letterbox, LetterboxSource, source_of
 from boxwright.cuda.kernels.masks import MaskEncoder
-from boxwright.cuda.kernels.select import FinalSelect, Suppressor
-from boxwright.cuda.memory import DevicePicture
+from boxwright.cuda.kernels.select import BestRow, FinalSelect, Suppressor
+from boxwright.cuda.memory import Address, DevicePicture, GrowingBuffers
 from boxwright.cuda.probe import find_gpus
-from boxwright.cuda.stage_clock import StageClock
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream, StageClock
 from boxwright.geometry import Placement, place
-from boxwright.manifest import CANDIDATES, PIXELS, Manifest
+from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, PIXELS, Detector, Manifest
 from boxwright.pictures import DeviceFrame, Picture, within_budget
 from boxwright.refusal import RefusalError
 from boxwright.selection import Selection
@@ -33,6 +31,7 @@ from boxwright.workspace import Kept, Region, Workspace, whole
 from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
 
+_ROW_BYTES = 4 * CANDIDATE_COLUMNS
 # A batch under half full costs the GPU and Python much the same whatever it holds. One decodes while another
 # is in the network, and a third does better to wait and grow.
 _LIGHT_LANES = 2
@@ -44,6 +43,28 @@ _ENOUGH_DECODED_BYTES = 64_000_000
 _USUAL_PIXELS = 1_000_000
 
 
+class CudaClassifier:
+    def __init__(
+        self, stream: CudaStream, classifier: Detector, engines: Engines, sizes: Sequence[int]
+    ) -> None:
+        self._recipe, self._slots = classifier.recipe, sizes[-1]
+        tensors = {PIXELS: stream.zeros((self._slots, *classifier.pixels.shape), classifier.pixels.dtype)}
+        self._network = CudaNetwork(stream, classifier, engines, sizes, tensors)
+        self._letterbox = Letterbox(stream, classifier.recipe, tensors[PIXELS])
+        self._best = BestRow(stream, tensors[CANDIDATES])
+        self._buffers = GrowingBuffers()
+
+    def queue(self, regions: Sequence[Region]) -> NDArray[np.float32]:
+        """Once the stream is idle, the array has each region's best candidate."""
+        best = self._buffers.pinned("best", len(regions) * _ROW_BYTES)
+        for start in range(0, len(regions), self._slots):
+            some = regions[start : start + self._slots]
+            self._letterbox.run([source_of(region, self._recipe) for region in some])
+            self._network.replay(len(some))
+            self._best.run(len(some), Address(best.pointer + start * _ROW_BYTES))
+        return np.ndarray((len(regions), CANDIDATE_COLUMNS), np.float32, best.array.data)
+
+
 def open_cuda_lanes(manifest: Manifest, folder: Path, gpu_index: int) -> Iterator["CudaWorkspace"]:
     """Those that never get a light batch come first, as they have fewer sizes to open."""
     with ThreadPoolExecutor(1) as compiler:
@@ -53,13 +74,15 @@ def open_cuda_lanes(manifest: Manifest, folder: Path, gpu_index: int) -> Iterato
     light_lanes = _LIGHT_LANES
     for rank in reversed(range(lanes)):
         sizes = sizing.batch_sizes(batch, 1 if rank < light_lanes else batch // 2)
-        yield (workspace := CudaWorkspace(manifest, engines, Stream(gpu_index), sizes))
+        yield (workspace := CudaWorkspace(manifest, engines, CudaStream(gpu_index), sizes))
         if not workspace.has_jpeg_engines:
             light_lanes = lanes  # they wait for the CPU, so a further one is worth having
 
 
 class CudaWorkspace(Workspace):
-    def __init__(self, manifest: Manifest, engines: Engines, stream: Stream, sizes: Sequence[int]) -> None:
+    def __init__(
+        self, manifest: Manifest, engines: Engines, stream: CudaStream, sizes: Sequence[int]
+    ) -> None:
         super().__init__(manifest, sizes[-1])
         detector = self.detector
         self.stream = stream
@@ -86,11 +109,11 @@ class CudaWorkspace(Workspace):
         for run in within_budget(pictures, budget, _ENOUGH_DECODED_BYTES, self._decoder.engines):
             if run.start:
                 self._finish(len(pictures))  # the last run's pictures are about to be overwritten
-            sources: list[Source | FrameSource] = []
+            sources: list[LetterboxSource | FrameSource] = []
             for decoded in self.decode(pictures[run]):
                 if isinstance(decoded, DevicePicture):
                     placement = place(self.detector.recipe, decoded.height, decoded.width)
-                    sources.append(Source(decoded.pointer, decoded.width, placement))
+                    sources.append(LetterboxSource(decoded.pointer, decoded.width, placement))
                     outcomes.append(placement)
                 elif isinstance(decoded, DeviceFrame):
                     sources.append(source_of(whole(decoded), self.detector.recipe))

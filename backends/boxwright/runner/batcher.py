@@ -9,7 +9,7 @@ from boxwright.runner.messages import Job
 from boxwright.runner.picture_memory import PictureReader
 
 
-class Task(NamedTuple):
+class QueuedJob(NamedTuple):
     job: Job
     memory: PictureReader | None  # of the front that sent the job's picture
     frame: Picture | None = None  # of a video, in place of that picture
@@ -22,16 +22,16 @@ class Batcher:
     """Jobs run in the order that they came. Tiled ones have a queue of their own, and go one at a time."""
 
     def __init__(self, slots: int, network_pixels: int) -> None:
-        self.waiting: deque[Task] = deque()
-        self.tiled: deque[Task] = deque()
+        self.waiting: deque[QueuedJob] = deque()
+        self.tiled: deque[QueuedJob] = deque()
         self._slots = slots
         self._network_pixels = network_pixels
 
-    def add(self, tasks: Iterable[Task]) -> None:
+    def add(self, tasks: Iterable[QueuedJob]) -> None:
         for task in tasks:
             (self.tiled if task.job.tile_size else self.waiting).append(task)
 
-    def remove(self, tokens: Container[bytes]) -> list[Task]:
+    def remove(self, tokens: Container[bytes]) -> list[QueuedJob]:
         removed = [task for task in (*self.waiting, *self.tiled) if task.job.token in tokens]
         self.waiting, self.tiled = (
             deque(task for task in queue if task.job.token not in tokens)
@@ -39,7 +39,7 @@ class Batcher:
         )
         return removed
 
-    def next_batch(self, may_be_light: bool) -> list[Task]:
+    def next_batch(self, may_be_light: bool) -> list[QueuedJob]:
         """Jobs of one stage; or none, if those that are waiting are too few."""
         waiting = self.waiting
         if not waiting or (not may_be_light and self._is_light()):

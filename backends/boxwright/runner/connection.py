@@ -8,13 +8,13 @@ from contextlib import suppress
 
 from boxwright.pictures import Picture
 from boxwright.runner import messages, sockets
-from boxwright.runner.channel import Channel
+from boxwright.runner.busy_wait import BusyWait
 from boxwright.runner.ledger import Ledger
 from boxwright.runner.messages import (
     AskStatus,
-    Call,
     Cancel,
     Job,
+    JobCall,
     Lost,
     Outcome,
     Status,
@@ -22,7 +22,7 @@ from boxwright.runner.messages import (
     VideoCall,
 )
 from boxwright.runner.picture_memory import PictureWriter
-from boxwright.runner.vigil import Vigil
+from boxwright.runner.sockets import Channel
 from boxwright_client.errors import ServerUnavailableError
 
 # A runner that has only just been started answers once Python is up.
@@ -55,7 +55,7 @@ class RunnerConnection:
         One that sends pictures has `ledger` follow its runner's.
         """
         self._address, self._ledger = address, ledger
-        self._polls, self._vigil = polls, Vigil()
+        self._polls, self._vigil = polls, BusyWait()
         self._sends_pictures = sends_pictures
         self._connection: Channel | None = None
         self._memory: PictureWriter | None = None
@@ -68,8 +68,8 @@ class RunnerConnection:
         keep: bool = False,
         is_wanted: Callable[[], bool] | None = None,
     ) -> list[Outcome]:
-        """As `Call`. `pictures` has one for each job, or none. They end if `is_wanted` says no."""
-        call = Call(jobs, list(collect), keep)
+        """As `JobCall`. `pictures` has one for each job, or none. They end if `is_wanted` says no."""
+        call = JobCall(jobs, list(collect), keep)
         try:
             try:
                 connection = self._send(call, pictures)
@@ -120,7 +120,7 @@ class RunnerConnection:
                 return True
         return False
 
-    def _send(self, call: Call, pictures: Sequence[Picture]) -> Channel:
+    def _send(self, call: JobCall, pictures: Sequence[Picture]) -> Channel:
         connection = self.connect()
         if pictures and self._memory:
             self._memory.write(call.jobs, pictures)

@@ -11,11 +11,20 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from boxwright.runner import messages, sockets
-from boxwright.runner.batcher import Task
-from boxwright.runner.channel import Channel
+from boxwright.runner.batcher import QueuedJob
 from boxwright.runner.ledger import create_ledger, post_pace
-from boxwright.runner.messages import AskStatus, Call, Cancel, Outcome, Phase, Status, VideoAnswer, VideoCall
+from boxwright.runner.messages import (
+    AskStatus,
+    Cancel,
+    JobCall,
+    Outcome,
+    Phase,
+    Status,
+    VideoAnswer,
+    VideoCall,
+)
 from boxwright.runner.picture_memory import PictureReader
+from boxwright.runner.sockets import Channel
 from boxwright.usage import Usage
 
 if TYPE_CHECKING:
@@ -60,7 +69,7 @@ class EventLoop:
         self.scheduler: Scheduler | None = None
         self.video: VideoStreams | None = None
         self._listener = listener
-        self._early: list[tuple[_Front, Call]] = []  # calls for jobs that have not been read yet
+        self._early: list[tuple[_Front, JobCall]] = []  # calls for jobs that have not been read yet
         self._selector = selectors.DefaultSelector()
         self._wakings = os.eventfd(0)
         self._ledger = create_ledger()
@@ -145,7 +154,7 @@ class EventLoop:
         else:
             self._early.append((front, request))
 
-    def _call_after_its_jobs(self, front: _Front, call: Call) -> None:
+    def _call_after_its_jobs(self, front: _Front, call: JobCall) -> None:
         """A token can come through Triton before its job is read, but not before that is sent."""
         while self.scheduler and not self.scheduler.results.knows(call.collect):
             senders = [key.data for key, _ in self._selector.select(0) if key.data and key.data.memory]
@@ -167,10 +176,10 @@ class EventLoop:
             os.getpid(), phase, self.problem, busy_seconds, usage, self.video.count if self.video else 0
         )
 
-    def _call(self, front: _Front, call: Call) -> None:
+    def _call(self, front: _Front, call: JobCall) -> None:
         scheduler = self.scheduler
         assert scheduler is not None  # a front asks for the status before it calls
         if call.jobs:
-            scheduler.submit([Task(job, front.memory) for job in call.jobs])
+            scheduler.submit([QueuedJob(job, front.memory) for job in call.jobs])
         if call.collect:
             scheduler.results.collect(call.collect, call.keep, front.reply)

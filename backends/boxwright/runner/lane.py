@@ -6,9 +6,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 from boxwright.heap import RELEASE_INTERVAL_S, Heap
-from boxwright.pipeline import Pipeline
+from boxwright.pipeline.detection import Pipeline
 from boxwright.runner import stages
-from boxwright.runner.batcher import Task
+from boxwright.runner.batcher import QueuedJob
 from boxwright.runner.messages import Outcome
 from boxwright.workspace import Workspace
 
@@ -24,7 +24,7 @@ class Lane:
     def __init__(self, workspace: Workspace, wake: Callable[[], object]) -> None:
         """`wake` is called from the lane's thread when that has finished."""
         self.workspace = workspace
-        self.tasks: Sequence[Task] = ()
+        self.tasks: Sequence[QueuedJob] = ()
         self.started_at = self._released_at = time.monotonic()
         self.is_busy = False
         self.is_polled = False  # the GPU has the batch, and nothing will say when it is done
@@ -35,7 +35,7 @@ class Lane:
         self._is_done: Callable[[], bool] = bool
         self._finish: Finish = tuple
 
-    def start(self, tasks: Sequence[Task]) -> None:
+    def start(self, tasks: Sequence[QueuedJob]) -> None:
         self._begin(tasks)
         self._pipeline.is_cancelled = False
         jobs = [task.job for task in tasks]
@@ -84,7 +84,7 @@ class Lane:
         self.is_busy = self.is_polled = False
         return finish()
 
-    def _begin(self, tasks: Sequence[Task]) -> None:
+    def _begin(self, tasks: Sequence[QueuedJob]) -> None:
         self.tasks, self.started_at, self.is_busy = tasks, time.monotonic(), True
 
     def _on_device(self, start: Callable[[], Finish]) -> None:

@@ -51,7 +51,7 @@ class Job(Struct, array_like=True, gc=False):
         return selection_of(self.thresholds, self.class_scores)
 
 
-class Call(_Message):
+class JobCall(_Message):
     """Queues `jobs`. If it has tokens to `collect`, it is answered with their outcomes once all are there."""
 
     jobs: list[Job]
@@ -66,7 +66,7 @@ class Cancel(_Message):
     tokens: list[bytes]
 
 
-class VideoRun(Struct, array_like=True, gc=False):
+class PacketRun(Struct, array_like=True, gc=False):
     """One request's packets. Each of their frames gets a copy of `job`."""
 
     number: int  # which its answer repeats
@@ -83,7 +83,7 @@ class VideoRun(Struct, array_like=True, gc=False):
 class VideoCall(_Message):
     """Each run is answered by itself, when it is done."""
 
-    runs: list[VideoRun]
+    runs: list[PacketRun]
     broken: list[int | str]  # sequences that end because the front has refused a request
 
 
@@ -137,7 +137,7 @@ class Status(Struct):
 
 
 encode = msgpack.encode
-decode_request = msgpack.Decoder(Call | Cancel | VideoCall | AskStatus).decode
+decode_request = msgpack.Decoder(JobCall | Cancel | VideoCall | AskStatus).decode
 decode_outcomes = msgpack.Decoder(list[Outcome]).decode
 decode_video_answers = msgpack.Decoder(list[VideoAnswer]).decode
 decode_status = msgpack.Decoder(Status).decode

@@ -6,11 +6,11 @@ import traceback
 from collections.abc import Callable, Container, Sequence
 
 from boxwright.heap import Heap
-from boxwright.runner.batcher import Batcher, Task
+from boxwright.runner.batcher import Batcher, QueuedJob
+from boxwright.runner.busy_wait import BusyWait
 from boxwright.runner.lane import Lane
 from boxwright.runner.messages import Lost, Outcome
 from boxwright.runner.result_store import Results
-from boxwright.runner.vigil import Vigil
 from boxwright.usage import Count, Usage
 from boxwright.workspace import Workspace
 
@@ -33,7 +33,7 @@ class Scheduler:
         self._batcher = Batcher(first.slots, recipe.height * recipe.width)
         self._lanes: list[Lane] = []
         self._release_is_due = self._tiled_went_last = False
-        self._vigil = Vigil()  # for the next picture of a client that sends one after another
+        self._vigil = BusyWait()  # for the next picture of a client that sends one after another
         self._usage = Usage()
         self._warnings = dict(_WARNINGS)
         self.add_lane(first)
@@ -42,7 +42,7 @@ class Scheduler:
         """The last to be added is the first to get work."""
         self._lanes = [Lane(workspace, self._wake), *self._lanes]
 
-    def submit(self, tasks: Sequence[Task]) -> None:
+    def submit(self, tasks: Sequence[QueuedJob]) -> None:
         self._vigil.end()
         self.results.expect([task.job.token for task in tasks])
         self._batcher.add(tasks)
@@ -130,7 +130,7 @@ class Scheduler:
         self._settle(tasks, outcomes)
         lane.workspace.take_usage(self._usage)
 
-    def _settle(self, tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> None:
+    def _settle(self, tasks: Sequence[QueuedJob], outcomes: Sequence[Outcome]) -> None:
         for job, memory, _ in tasks:
             if memory and job.picture:
                 memory.release(job.picture)

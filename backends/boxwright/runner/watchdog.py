@@ -16,9 +16,9 @@ import psutil
 
 from boxwright.manifest import MANIFEST_FILE
 from boxwright.runner import messages, sockets
-from boxwright.runner.channel import Channel
 from boxwright.runner.connection import open_connection
 from boxwright.runner.messages import AskStatus, Status
+from boxwright.runner.sockets import Channel
 from boxwright.usage import Usage
 from boxwright_client.errors import BoxwrightError
 

@@ -28,8 +28,8 @@ from boxwright.serving.runners import BATCH_FAILED, CancelledRequestError, Runne
 from boxwright.serving.tensor_handler import TensorsHandler, open_tensor_model
 from boxwright.serving.video_front import VideoFront, VideoRequest
 from boxwright.serving.video_intake import Place
-from boxwright.serving.workers import Handler, Worker
-from boxwright.usage import Tally, Usage
+from boxwright.serving.workers import BatchWorker, Handler
+from boxwright.usage import SharedUsage, Usage
 from boxwright_client.errors import BoxwrightError, ServerError, ServerUnavailableError
 
 _HOUSEKEEPING_INTERVAL_S = 0.25
@@ -49,7 +49,7 @@ class TritonPythonModel:
         self._watchdog = None if isinstance(manifest.model, Tensors) else instance.watchdog()
         if self._watchdog:
             self._watchdog.wait_until_loaded()
-        self._tally, table = Tally(), os.environ.get(TABLE_VARIABLE)
+        self._tally, table = SharedUsage(), os.environ.get(TABLE_VARIABLE)
         self._cancellations = Cancellations(Path(table)) if table else None
         self._front: VideoFront | Admission
         if instance.stage == "video":
@@ -59,7 +59,7 @@ class TritonPythonModel:
             self._front = Admission(
                 manifest,
                 instance.stage,
-                lambda: Worker(_open_handler(instance, ledger), self._tally, _report_failure),
+                lambda: BatchWorker(_open_handler(instance, ledger), self._tally, _report_failure),
                 ledger,
                 self._tally,
             )

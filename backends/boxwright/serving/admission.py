@@ -18,8 +18,8 @@ from boxwright.runner.ledger import Ledger
 from boxwright.serving.requests import Reply, Request
 from boxwright.serving.runners import CancelledRequestError
 from boxwright.serving.waiting_room import Waiter, WaitingRoom
-from boxwright.serving.workers import Worker
-from boxwright.usage import Tally
+from boxwright.serving.workers import BatchWorker
+from boxwright.usage import SharedUsage
 from boxwright_client.errors import OVERLOADED, OverloadedError
 
 MOST_WAITING_REQUESTS = 16_384
@@ -43,9 +43,9 @@ class Admission:
         self,
         manifest: Manifest,
         stage: Stage,
-        open_worker: Callable[[], Worker],
+        open_worker: Callable[[], BatchWorker],
         ledger: Ledger,
-        tally: Tally,
+        tally: SharedUsage,
     ) -> None:
         serving, model = manifest.serving, manifest.model
         self._workers = [open_worker()]  # those for tiles join it when they are needed
@@ -162,12 +162,12 @@ class Admission:
             sheds = room.sheds(seconds_a_picture, time.monotonic())
         return "requests are waiting for longer than their clients do" if sheds else ""
 
-    def _start_thread(self, worker: Worker, room: WaitingRoom, most_pictures: int) -> threading.Thread:
+    def _start_thread(self, worker: BatchWorker, room: WaitingRoom, most_pictures: int) -> threading.Thread:
         thread = threading.Thread(target=self._work, args=(worker, room, most_pictures), daemon=True)
         thread.start()
         return thread
 
-    def _work(self, worker: Worker, room: WaitingRoom, most_pictures: int) -> None:
+    def _work(self, worker: BatchWorker, room: WaitingRoom, most_pictures: int) -> None:
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: room.waiters or self._is_closing)
@@ -188,7 +188,7 @@ class Admission:
             self._post()
         return taken
 
-    def _answer(self, worker: Worker, room: WaitingRoom, batch: list[Waiter]) -> None:
+    def _answer(self, worker: BatchWorker, room: WaitingRoom, batch: list[Waiter]) -> None:
         live, given_up = _split_cancelled(batch)
         self._settle(room, [], given_up)
         if not live:

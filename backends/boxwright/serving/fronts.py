@@ -12,13 +12,13 @@ from typing import ClassVar
 import numpy as np
 
 from boxwright.manifest import CANDIDATES, KEPT_COLUMNS, PIXELS, Manifest, Stage, TensorSpec
+from boxwright.pipeline.tiling import check_tiles
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Result
 from boxwright.serving import intake, replies, tokens
+from boxwright.serving.replies import ResultReader
 from boxwright.serving.requests import Arrays, Options, Reply, Request, options_reader
-from boxwright.serving.results import ResultReader
-from boxwright.serving.runners import Runners, Work
-from boxwright.tiling import check_tiles
+from boxwright.serving.runners import RequestWork, Runners
 from boxwright.usage import Usage
 from boxwright.wiring import KEPT
 from boxwright_client import contract
@@ -45,7 +45,7 @@ class Front(ABC):
 
     def handle(self, requests: Sequence[Request], is_wanted: Callable[[], bool] | None = None) -> list[Reply]:
         batch = [self._work_or_reply(request) for request in requests]
-        works = [work for work in batch if isinstance(work, Work)]
+        works = [work for work in batch if isinstance(work, RequestWork)]
         if self.replies_early and not is_wanted:
             for work in works:
                 # The reply gives the size, so it must wait for a picture whose header does not settle that.
@@ -53,7 +53,8 @@ class Front(ABC):
                     work.collect = ()
         outcomes = iter(self._runners.run(works, self._keeps_results, is_wanted) if works else ())
         return [
-            self._reply_or_error(work, next(outcomes)) if isinstance(work, Work) else work for work in batch
+            self._reply_or_error(work, next(outcomes)) if isinstance(work, RequestWork) else work
+            for work in batch
         ]
 
     def unfinished(self) -> tuple[int, float]:
@@ -78,22 +79,22 @@ class Front(ABC):
         self._runners.close()
 
     @abstractmethod
-    def _work(self, request: Request) -> Work | Arrays:
+    def _work(self, request: Request) -> RequestWork | Arrays:
         """Arrays are a reply that needs no runner."""
 
     @abstractmethod
-    def _reply(self, work: Work, results: list[Result]) -> Reply: ...
+    def _reply(self, work: RequestWork, results: list[Result]) -> Reply: ...
 
-    def _work_or_reply(self, request: Request) -> Work | Reply:
+    def _work_or_reply(self, request: Request) -> RequestWork | Reply:
         try:
             return self._work(request)
         except RefusalError as refusal:
             return refusal.detached()
 
-    def _reply_or_error(self, work: Work, outcome: list[Result] | BoxwrightError) -> Reply:
+    def _reply_or_error(self, work: RequestWork, outcome: list[Result] | BoxwrightError) -> Reply:
         return outcome if isinstance(outcome, BoxwrightError) else self._reply(work, outcome)
 
-    def _picture_work(self, request: Request, stage: Stage, masks: bool) -> Work:
+    def _picture_work(self, request: Request, stage: Stage, masks: bool) -> RequestWork:
         options = self._read_options(request.parameters)
         pictures = intake.read_pictures(request, self._serving.limits)
         if options.tile_size:
@@ -101,9 +102,9 @@ class Front(ABC):
                 raise RefusalError("parameter", _NO_TILES_WITH_TENSORS)
             check_tiles(self._detector, pictures, options.tile_size)
         jobs = [self._new_job(stage, options, masks) for _ in pictures]
-        return Work(jobs, pictures, [job.token for job in jobs])
+        return RequestWork(jobs, pictures, [job.token for job in jobs])
 
-    def _tensor_work(self, request: Request, specs: Sequence[TensorSpec]) -> Work:
+    def _tensor_work(self, request: Request, specs: Sequence[TensorSpec]) -> RequestWork:
         options = self._read_options(request.parameters)
         if options.tile_size:
             raise RefusalError("parameter", _NO_TILES_WITH_TENSORS)
@@ -113,7 +114,7 @@ class Front(ABC):
         for slot, size in enumerate(intake.read_sizes(request, self._serving.limits)):
             jobs.append(job := self._new_job(self.stage, options, masks=False))
             job.size, job.tensors = size, intake.read_tensors(request, specs, slot)
-        return Work(jobs, (), [job.token for job in jobs])
+        return RequestWork(jobs, (), [job.token for job in jobs])
 
     def _new_job(self, stage: Stage, options: Options, masks: bool) -> Job:
         token, (thresholds, class_scores, tile_size) = tokens.new_token(self._runners.device), options
@@ -128,18 +129,18 @@ class Front(ABC):
         }
 
 
-class Fused(Front):
+class FusedFront(Front):
     stage = "fused"
     sends_pictures = True
 
-    def _work(self, request: Request) -> Work:
+    def _work(self, request: Request) -> RequestWork:
         return self._picture_work(request, "fused", contract.DET_MASKS in request.outputs)
 
-    def _reply(self, work: Work, results: list[Result]) -> Reply:
+    def _reply(self, work: RequestWork, results: list[Result]) -> Reply:
         return replies.all_outputs(self._results.found(results))
 
 
-class Preprocess(Front):
+class PreprocessFront(Front):
     stage = "preprocess"
     sends_pictures = True
 
@@ -147,44 +148,44 @@ class Preprocess(Front):
         super().__init__(manifest, runners, flat_outputs)
         self._keeps_results = self.replies_early = flat_outputs
 
-    def _work(self, request: Request) -> Work:
+    def _work(self, request: Request) -> RequestWork:
         if not self._flat_outputs:
             return self._picture_work(request, "preprocess", masks=False)
         # No step can tell whether masks are wanted, and encoded they take far less room than their sources.
         return self._picture_work(request, "fused", self._detector.masks is not None)
 
-    def _reply(self, work: Work, results: list[Result]) -> Reply:
+    def _reply(self, work: RequestWork, results: list[Result]) -> Reply:
         sizes = [each.placement[:2] for each in results] or [each.size or (0, 0) for each in work.pictures]
         if self._flat_outputs:
             return {PIXELS: tokens.to_tensor([job.token for job in work.jobs])} | replies.size_output(sizes)
         return self._tensor_outputs([self._detector.pixels], results) | replies.size_output(sizes)
 
 
-class Engine(Front):
+class EngineFront(Front):
     stage = "engine"
 
-    def _work(self, request: Request) -> Work | Arrays:
+    def _work(self, request: Request) -> RequestWork | Arrays:
         pixels = request.inputs[PIXELS]
         if self._flat_outputs and tokens.from_tensor(pixels):
             return {spec.name: pixels.view(spec.dtype) for spec in self._detector.outputs}
         return self._tensor_work(request, [self._detector.pixels])
 
-    def _reply(self, work: Work, results: list[Result]) -> Reply:
+    def _reply(self, work: RequestWork, results: list[Result]) -> Reply:
         return self._tensor_outputs(self._detector.outputs, results)
 
 
-class Postprocess(Front):
+class PostprocessFront(Front):
     stage = "postprocess"
 
     def __init__(self, manifest: Manifest, runners: Runners, flat_outputs: bool) -> None:
         super().__init__(manifest, runners, flat_outputs)
         self._keeps_results = self._detector.masks is not None
 
-    def _work(self, request: Request) -> Work:
+    def _work(self, request: Request) -> RequestWork:
         given = tokens.from_tensor(request.inputs[CANDIDATES])
-        return Work(collect=given) if given else self._tensor_work(request, self._detector.outputs[:1])
+        return RequestWork(collect=given) if given else self._tensor_work(request, self._detector.outputs[:1])
 
-    def _reply(self, work: Work, results: list[Result]) -> Reply:
+    def _reply(self, work: RequestWork, results: list[Result]) -> Reply:
         outputs = replies.box_outputs(self._results.found(results))
         if self._detector.masks:
             outputs[KEPT] = replies.pad_rows(
@@ -193,24 +194,24 @@ class Postprocess(Front):
         return outputs
 
 
-class Masks(Front):
+class MasksFront(Front):
     stage = "masks"
 
-    def _work(self, request: Request) -> Work:
+    def _work(self, request: Request) -> RequestWork:
         candidates, *sources = self._detector.outputs
         if given := tokens.from_tensor(request.inputs[sources[0].name]):
-            return Work(collect=given)
+            return RequestWork(collect=given)
         work = self._tensor_work(request, sources)
         for job, rows in zip(work.jobs, request.inputs[KEPT], strict=True):
             job.tensors[KEPT] = intake.read_kept(rows, candidates.shape[0])
         return work
 
-    def _reply(self, work: Work, results: list[Result]) -> Reply:
+    def _reply(self, work: RequestWork, results: list[Result]) -> Reply:
         return replies.mask_output(
             [result.masks or [] for result in results], any(result.cut_short for result in results)
         )
 
 
 FRONTS: dict[Stage, type[Front]] = {
-    front.stage: front for front in (Fused, Preprocess, Engine, Postprocess, Masks)
+    front.stage: front for front in (FusedFront, PreprocessFront, EngineFront, PostprocessFront, MasksFront)
 }

@@ -1,4 +1,4 @@
-"""Lays out one request's results as output tensors."""
+"""Turns the runner's results into a request's output tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,8 +6,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.found import Found
+from boxwright.manifest import Detector
+from boxwright.pipeline.source_pixels import Found, to_found
+from boxwright.runner.messages import Result
+from boxwright.usage import Usage
+from boxwright.workspace import Kept
 from boxwright_client import contract
+
+
+class ResultReader:
+    def __init__(self, detector: Detector, usage: Usage) -> None:
+        self._fields, self._kept_columns = detector.served_fields, detector.kept_columns
+        self._usage = usage
+
+    def found(self, results: Sequence[Result]) -> list[Found]:
+        found = [
+            to_found(self.kept(each), each.placement, each.masks, self._fields, each.cut_short)
+            for each in results
+        ]
+        self._usage.count("detections", sum([len(each.scores) for each in found]))
+        return found
+
+    def kept(self, result: Result) -> Kept:
+        return np.frombuffer(result.kept, np.float32).reshape(-1, self._kept_columns)
 
 
 def all_outputs(results: Sequence[Found]) -> dict[str, NDArray[Any]]:

@@ -21,7 +21,7 @@ class CancelledRequestError(BoxwrightError):
         super().__init__("the request was cancelled")
 
 
-class Work(Struct):
+class RequestWork(Struct):
     """What one request needs of the runners: new `jobs`, and then the results of `collect`."""
 
     jobs: Sequence[Job] = ()
@@ -44,7 +44,7 @@ class Runners:
         self._others: dict[int, RunnerConnection] = {}
 
     def run(
-        self, batch: Sequence[Work], keep: bool, is_wanted: Callable[[], bool] | None
+        self, batch: Sequence[RequestWork], keep: bool, is_wanted: Callable[[], bool] | None
     ) -> list[list[Result] | BoxwrightError]:
         """Each request's results. It fails as a whole when any of its pictures does."""
         by_device: dict[int, list[bytes]] = {self.device: []}
@@ -82,7 +82,9 @@ class Runners:
         return outcomes
 
 
-def _results(work: Work, outcomes: dict[bytes, Outcome | BoxwrightError]) -> list[Result] | BoxwrightError:
+def _results(
+    work: RequestWork, outcomes: dict[bytes, Outcome | BoxwrightError]
+) -> list[Result] | BoxwrightError:
     if work.jobs and isinstance(unsent := outcomes.get(work.jobs[0].token), BoxwrightError):
         return unsent
     results = []

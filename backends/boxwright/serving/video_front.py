@@ -13,8 +13,8 @@ from boxwright.refusal import RefusalError
 from boxwright.runner.connection import VideoConnection
 from boxwright.runner.messages import Lost, Refused, VideoAnswer, VideoCall
 from boxwright.serving import replies
+from boxwright.serving.replies import ResultReader
 from boxwright.serving.requests import Arrays, Reply, Request
-from boxwright.serving.results import ResultReader
 from boxwright.serving.runners import BATCH_FAILED
 from boxwright.serving.video_intake import Place, VideoIntake
 from boxwright.usage import Usage

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from boxwright.manifest import Detector, Limits
 from boxwright.refusal import RefusalError
-from boxwright.runner.messages import Job, VideoRun
+from boxwright.runner.messages import Job, PacketRun
 from boxwright.serving.requests import Options, Request, options_reader
 from boxwright_client import contract
 from boxwright_client.errors import InvalidInputError
@@ -30,7 +30,7 @@ class VideoIntake:
         self._limits = limits
         self._read_parameters = lru_cache(maxsize=1024)(partial(_read_parameters, options_reader(detector)))
 
-    def read(self, number: int, request: Request, place: Place) -> VideoRun:
+    def read(self, number: int, request: Request, place: Place) -> PacketRun:
         (thresholds, class_scores, tile_size), parameters = self._read_parameters(request.parameters)
         if place.starts and not parameters.codec:
             codecs = ", ".join(protocol.CODECS)
@@ -47,7 +47,7 @@ class VideoIntake:
             raise RefusalError("too_large", f"the packets have {nbytes:,} bytes, and the limit is {limit:,}")
         masks = contract.DET_MASKS in request.outputs
         job = Job(b"", "fused", thresholds, masks, class_scores=class_scores, tile_size=tile_size)
-        return VideoRun(number, *place, parameters, job, packets, times, keys)
+        return PacketRun(number, *place, parameters, job, packets, times, keys)
 
 
 def _read_parameters(read_options: Callable[[str], Options], text: str) -> tuple[Options, VideoParameters]:

@@ -10,7 +10,7 @@ from boxwright.heap import RELEASE_INTERVAL_S
 from boxwright.refusal import RefusalError
 from boxwright.serving.requests import Reply, Request
 from boxwright.serving.runners import BATCH_FAILED, CancelledRequestError
-from boxwright.usage import Tally, Usage
+from boxwright.usage import SharedUsage, Usage
 from boxwright_client.errors import ServerError
 
 _HAND_OVER_INTERVAL_S = 0.5
@@ -47,10 +47,12 @@ class Handler(Protocol):
     def close(self) -> None: ...
 
 
-class Worker:
+class BatchWorker:
     """Whoever calls `answer` holds `turn` until it is done with the replies."""
 
-    def __init__(self, handler: Handler, tally: Tally, report_failure: Callable[[Handler], None]) -> None:
+    def __init__(
+        self, handler: Handler, tally: SharedUsage, report_failure: Callable[[Handler], None]
+    ) -> None:
         """`report_failure` is called while an unforeseen exception is being handled."""
         self.handler = handler
         self.turn = threading.Lock()

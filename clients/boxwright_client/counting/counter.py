@@ -5,9 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from boxwright_client.counting.objects import Object, Objects, Sighting, foot
+from boxwright_client.counting.objects import Object, Objects, Side, Sighting, foot
 from boxwright_client.counting.shapes import Line, Zone
-from boxwright_client.counting.sides import Side
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.tracking.tracker import LONGEST_UNSEEN_S

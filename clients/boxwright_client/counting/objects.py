@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from boxwright_client.counting.shapes import Point
-from boxwright_client.counting.sides import Side
 
 Box = Sequence[float]
 
@@ -17,6 +16,26 @@ Box = Sequence[float]
 _SAME_BOX, _NEXT_BOX, _PARTED = 0.8, 0.6, 0.5
 _FRAMES_LOOKED_BACK = 10
 _MOST_TRACKS = 8  # of one object, which may stay for days
+
+
+@dataclass(slots=True)
+class Side:
+    is_positive: bool  # as counted
+    is_clear: bool  # it has been clear of the border since it was last counted
+    strayed_at: float | None = None  # when it went over, if that is not yet counted
+
+    def move(self, is_positive: bool, is_clear: bool, time: float) -> float | None:
+        """If it has now changed sides, the time at which it went over."""
+        if is_positive == self.is_positive:
+            self.is_clear |= is_clear
+            self.strayed_at = None
+            return None
+        crossed_at = time if self.strayed_at is None else self.strayed_at
+        if not (is_clear or self.is_clear):
+            self.strayed_at = crossed_at
+            return None
+        self.is_positive, self.is_clear, self.strayed_at = is_positive, is_clear, None
+        return crossed_at
 
 
 @dataclass(slots=True, eq=False)

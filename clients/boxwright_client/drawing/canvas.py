@@ -12,7 +12,7 @@ from boxwright_client import oriented
 from boxwright_client.detections import Detections
 from boxwright_client.drawing import shapes
 from boxwright_client.drawing.colours import WHITE, Colour, ink_for, object_colours
-from boxwright_client.drawing.placing import Box, LabelPlaces
+from boxwright_client.drawing.label_placement import Box, LabelPlaces
 from boxwright_client.drawing.shapes import Pixels
 from boxwright_client.drawing.text import Coverage, FontFile, font_path, write_row
 from boxwright_client.errors import InvalidInputError

@@ -8,7 +8,7 @@ from functools import lru_cache
 import numpy as np
 
 from boxwright_client.detections import Detections
-from boxwright_client.drawing.placing import touching
+from boxwright_client.drawing.label_placement import touching
 
 Colour = tuple[int, int, int]  # red, green, blue
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from boxwright_client.drawing.colours import WHITE, Colour
-from boxwright_client.drawing.placing import Box
+from boxwright_client.drawing.label_placement import Box
 from boxwright_client.masks import Masks
 
 Pixels = NDArray[np.uint8]

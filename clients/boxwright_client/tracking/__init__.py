@@ -1,6 +1,6 @@
 """Follows objects from frame to frame by their motion."""
 
+from boxwright_client.tracking.thresholds import TrackingThresholds
 from boxwright_client.tracking.tracker import Tracker
-from boxwright_client.tracking.weak import TrackingThresholds
 
 __all__ = ["Tracker", "TrackingThresholds"]

@@ -2,14 +2,38 @@
 
 import math
 
+import lap
 import numpy as np
 from numpy.typing import NDArray
 
 from boxwright_client.contract import Thresholds
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
-from boxwright_client.tracking.assignment import Indices, cheapest_pairs
 from boxwright_client.tracking.motion import Motion, Table, measure
+
+Indices = NDArray[np.intp]
+
+
+def cheapest_pairs(tracks: Indices, rows: Indices, costs: NDArray[np.float64]) -> tuple[Indices, Indices]:
+    """Those with the least total cost that use no track or row twice, in their order. Costs are below 0."""
+    # Most pairs have no rival, and the solver's time grows with the square of its table.
+    is_contested = (np.bincount(tracks)[tracks] + np.bincount(rows)[rows]) > 2
+    (contested,) = is_contested.nonzero()
+    if not len(contested):
+        return tracks, rows
+    (down, height), (across, width) = _renumbered(tracks[contested]), _renumbered(rows[contested])
+    table = np.zeros((max(height, width),) * 2)  # a pair that costs nothing is no pair
+    table[down, across] = costs[contested]
+    is_chosen = ~is_contested
+    is_chosen[contested] = lap.lapjv(table, return_cost=False)[0][down] == across
+    return tracks[is_chosen], rows[is_chosen]
+
+
+def _renumbered(indices: Indices) -> tuple[Indices, int]:
+    """From 0, with no gaps; and how many differ."""
+    numbers: dict[int, int] = {}
+    return np.array([numbers.setdefault(each, len(numbers)) for each in indices.tolist()]), len(numbers)
+
 
 # No track outlasts this long in frames that lack its object.
 LONGEST_UNSEEN_S = 5.0

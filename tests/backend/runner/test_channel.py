@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from boxwright.runner.channel import Channel
+from boxwright.runner.sockets import Channel
 
 
 def test_messages_arrive_whole_and_in_order_and_then_the_end():

@@ -16,9 +16,9 @@ import pytest
 from boxwright import sizing
 from boxwright.manifest import Limits, Serving
 from boxwright.pictures import admit
-from boxwright.pipeline import open_pipeline
+from boxwright.pipeline.detection import open_pipeline
 from boxwright.refusal import RefusalError
-from boxwright.runner import picture_memory, sockets, vigil, watchdog
+from boxwright.runner import busy_wait, picture_memory, sockets, watchdog
 from boxwright.runner.connection import RunnerConnection
 from boxwright.runner.messages import Job, Lost, Refused, Result
 from boxwright.runner.watchdog import Watchdog
@@ -97,7 +97,7 @@ def expected_of(pipeline, pictures, thresholds, want_masks):
 
 def test_a_front_that_polls_gets_its_results_and_notices_a_dead_runner(fronts, monkeypatch):
     monkeypatch.setattr(sizing, "cores", lambda: 16)
-    monkeypatch.setattr(vigil, "_LONGEST_S", 3600)
+    monkeypatch.setattr(busy_wait, "_LONGEST_S", 3600)
     save_blobs(fronts.folder)
     fronts.start()
     connection, call = fronts.connection(polls=True), [column[:1] for column in mixed_batch(0)]

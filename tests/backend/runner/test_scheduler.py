@@ -10,8 +10,8 @@ from boxwright.cpu.network import CpuNetwork
 from boxwright.cpu.workspace import CpuWorkspace
 from boxwright.manifest import Limits, Recipe
 from boxwright.pictures import admit
-from boxwright.runner import vigil
-from boxwright.runner.batcher import Task
+from boxwright.runner import busy_wait
+from boxwright.runner.batcher import QueuedJob
 from boxwright.runner.messages import Job, Lost, Result
 from boxwright.runner.picture_memory import PictureReader, PictureWriter
 from boxwright.runner.scheduler import Scheduler
@@ -55,7 +55,7 @@ class Runner:
             for number in range(pictures)
         ]
         self._writer.write(jobs, [admit(blob_picture(SIDE, enlarged * SIDE), Limits())] * pictures)
-        self.scheduler.submit([Task(job, self._reader) for job in jobs])
+        self.scheduler.submit([QueuedJob(job, self._reader) for job in jobs])
         self.scheduler.results.collect(
             [job.token for job in jobs], False, lambda own: self.replies.update({name: own})
         )
@@ -113,7 +113,7 @@ def test_a_large_request_is_split_and_answered_when_all_of_it_is_done(runner):
 
 def test_it_stays_awake_for_a_lone_client_but_not_after_a_crowd(monkeypatch, request):
     monkeypatch.setattr(sizing, "cores", lambda: 16)
-    monkeypatch.setattr(vigil, "_LONGEST_S", 3600)
+    monkeypatch.setattr(busy_wait, "_LONGEST_S", 3600)
     runner = request.getfixturevalue("runner")
     for number in range(10):
         runner.submit(f"lone{number}", 1)

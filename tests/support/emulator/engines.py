@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import onnx
 
-from boxwright.cpu.onnx_session import open_session
+from boxwright.cpu.network import open_session
 
 TENSORRT = SimpleNamespace(
     __name__="tensorrt",

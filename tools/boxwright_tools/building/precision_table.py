@@ -7,10 +7,10 @@ from pathlib import Path
 from msgspec import structs
 
 from boxwright.manifest import Limits, Precision, Serving
-from boxwright_tools import sources
-from boxwright_tools.precision import PrecisionOptions, comparing
-from boxwright_tools.precision.checkset import open_checkset
-from boxwright_tools.prepared.source_options import SourceOptions
+from boxwright_tools.building import sources
+from boxwright_tools.building.precision import PrecisionOptions, comparison
+from boxwright_tools.building.precision.checkset import open_checkset
+from boxwright_tools.building.source_options import SourceOptions
 
 
 def compare_precisions(
@@ -22,7 +22,7 @@ def compare_precisions(
     images: Path,
     annotations: Path | None,
     max_batch: int,
-) -> list[comparing.Row]:
+) -> list[comparison.Row]:
     """With no `precisions`, all that `options` allow: the quantised ones need calibration images."""
     if not precisions:
         precisions = ["fp16", "int8", "fp8"] if options.calibration else ["fp16"]
@@ -31,4 +31,4 @@ def compare_precisions(
     checkset = open_checkset(images, annotations, serving.limits)
     prepared = sources.prepare(source, replace(source_options, trial_images=images))
     prepared = replace(prepared, manifest=structs.replace(prepared.manifest, serving=serving))
-    return comparing.compare(prepared, precisions, checkset, options)
+    return comparison.compare(prepared, precisions, checkset, options)

@@ -10,13 +10,15 @@ from msgspec import structs
 from boxwright.manifest import Detector, Manifest
 from boxwright_client import class_filter
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools import repository, sources
+from boxwright_tools import repository
+from boxwright_tools.building import sources
+from boxwright_tools.building.source_options import SourceOptions
+from boxwright_tools.building.sources import kinds
 from boxwright_tools.console import log
-from boxwright_tools.prepared import Prepared, stages
-from boxwright_tools.prepared.labels import choose_labels
-from boxwright_tools.prepared.source_options import SourceOptions
-from boxwright_tools.repository.reading import list_versions
-from boxwright_tools.sources import kinds
+from boxwright_tools.datasets.label_files import choose_labels
+from boxwright_tools.repository import prepared_model
+from boxwright_tools.repository.contents import list_versions
+from boxwright_tools.repository.prepared_model import Prepared
 
 _WITH_FLAGS = "A classifier that needs flags is built by itself first, and then named as --then REPO/NAME"
 
@@ -59,7 +61,7 @@ def with_second_stage(detector: Prepared, options: SecondStageOptions, first: So
     if not (isinstance(model, Detector) and model.classifies):
         found = f"its task is {model.task}" if isinstance(model, Detector) else "it was built with --tensors"
         raise BoxwrightError(f"--then takes a classifier, and {options.source} is none: {found}")
-    return stages.joined(detector, classifier, class_ids)
+    return prepared_model.joined(detector, classifier, class_ids)
 
 
 def _class_ids(detector: Detector, labels: list[str] | None) -> tuple[int, ...] | None:

@@ -10,8 +10,7 @@ import typer
 from boxwright_client.contract import Parameters, Thresholds, parse_parameters
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.transport import Tls
-from boxwright_tools.console import printable
-from boxwright_tools.detecting.usage_error import UsageError
+from boxwright_tools.console import UsageError, printable
 
 if TYPE_CHECKING:
     from boxwright_client.client import Client

@@ -9,10 +9,12 @@ import typer
 
 if TYPE_CHECKING:
     from boxwright_client.pixel_values import ValueRange
-    from boxwright_tools.prepared.source_options import SourceOptions
+    from boxwright_tools.building.source_options import SourceOptions
 
 _LARGEST_SIDE = 8192
 _TIMES = "[xX*,\N{MULTIPLICATION SIGN}]"
+if TYPE_CHECKING:
+    from boxwright_tools.building.second_stage import SecondStageOptions
 
 
 class FamilyName(str, Enum):
@@ -165,7 +167,7 @@ def source_options(
     value_range: str | None = None,
     **recipe: Enum | str | int | None,
 ) -> "SourceOptions":
-    from boxwright_tools.prepared.source_options import SourceOptions
+    from boxwright_tools.building.source_options import SourceOptions
 
     changes = {name: _recipe_value(name, value) for name, value in recipe.items() if value is not None}
     return SourceOptions(
@@ -243,3 +245,29 @@ def _three_numbers(name: str, text: str) -> list[float]:
     if name == "std" and max(numbers) < 1:
         raise typer.BadParameter("mean and std are on the 0-255 scale: multiply by 255", param_hint="--std")
     return numbers * (3 // len(numbers))
+
+
+def _option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Second stage")
+
+
+Then = Annotated[
+    str | None, _option("CLASSIFIER", "Classify each box with this source, or with a built REPO/NAME.")
+]
+ThenFor = Annotated[
+    list[str] | None, _option("LABEL,...", "Only the boxes with these labels; repeatable. Default: all.")
+]
+ThenLabels = Annotated[str | None, _option("FILE", "The classifier's class names.")]
+
+
+def second_stage_options(
+    then: str | None, then_for: list[str] | None, labels: str | None
+) -> "SecondStageOptions | None":
+    from boxwright_tools.building.second_stage import SecondStageOptions
+
+    if then is None:
+        if then_for or labels is not None:
+            flag = "--then-for" if then_for else "--then-labels"
+            raise typer.BadParameter("it needs --then CLASSIFIER", param_hint=flag)
+        return None
+    return SecondStageOptions(then, ",".join(then_for) if then_for else None, labels)

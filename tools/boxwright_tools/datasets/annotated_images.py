@@ -1,9 +1,9 @@
-"""Picture files with their annotations, whichever format they were read from."""
+"""Picture files with their annotations, in any format, and the names that tools give to a dataset's parts."""
 
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
@@ -16,6 +16,8 @@ from boxwright_tools.datasets.coco import Annotations, Image, name_some, read_an
 
 # Label Studio puts this before the name of a file that it stores.
 _STORAGE_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")
+DEFAULT_SPLIT = "val"
+_SPELLINGS = {"valid": "val", "validation": "val", "training": "train", "testing": "test"}
 
 
 class AnnotatedImages(NamedTuple):
@@ -80,3 +82,22 @@ def require_files(paths: list[Path], advice: str) -> None:
         raise BoxwrightError(
             f"{len(missing)} of the {len(paths)} annotated images are missing, such as {missing[0]}; {advice}"
         )
+
+
+def is_usual_split(name: str) -> bool:
+    return _usual_spelling(name) in _SPELLINGS.values()
+
+
+def choose_split(wanted: str, splits: Collection[str], place: object) -> str:
+    """Roboflow calls `val` `valid`, and CVAT calls it `Validation`. No other split ever stands in for it."""
+    if wanted in splits:
+        return wanted
+    alike = [name for name in splits if _usual_spelling(name) == _usual_spelling(wanted)]
+    if len(alike) != 1:
+        choice = f"choose one of {name_some(list(splits))} with --split" if splits else "it has none at all"
+        raise BoxwrightError(f"{place} has no split called {wanted!r}; {choice}")
+    return alike[0]
+
+
+def _usual_spelling(name: str) -> str:
+    return _SPELLINGS.get(name.casefold(), name.casefold())

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
+from boxwright_tools.datasets.annotated_images import DEFAULT_SPLIT, choose_split, is_usual_split
 from boxwright_tools.datasets.image_files import LeftOut, list_images
-from boxwright_tools.datasets.splits import DEFAULT_SPLIT, choose_split, is_usual_split
 
 _CVAT_UNLABELLED = "no_label"
 

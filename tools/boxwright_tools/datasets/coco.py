@@ -13,7 +13,7 @@ import numpy as np
 from boxwright_client import oriented
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
-from boxwright_tools.prepared.labels import has_roboflow_heading
+from boxwright_tools.datasets.label_files import has_roboflow_heading
 
 
 class Image(msgspec.Struct):
@@ -35,7 +35,7 @@ class Category(msgspec.Struct):
     keypoints: Any = None  # their names
 
 
-class Instance(msgspec.Struct):
+class AnnotatedObject(msgspec.Struct):
     image_id: int | str
     category_id: int
     bbox: tuple[float, float, float, float]
@@ -54,7 +54,7 @@ class Annotations(msgspec.Struct):
 
     images: list[Image]
     categories: list[Category]
-    annotations: list[Instance] = []  # a test set has none
+    annotations: list[AnnotatedObject] = []  # a test set has none
     kpt_oks_sigmas: list[float] | None = None  # Ultralytics' name for each keypoint's tolerance
 
     @property
@@ -95,7 +95,7 @@ def name_some(names: Sequence[str]) -> str:
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if len(names) > shown else "")
 
 
-def _rotation(instance: Instance) -> float | None:
+def _rotation(instance: AnnotatedObject) -> float | None:
     """CVAT's, in degrees clockwise about the box's centre. NaN if it is no number."""
     degrees = instance.attributes.get("rotation") if isinstance(instance.attributes, dict) else None
     # An outline is saved as it lies, with the box around it.
@@ -107,7 +107,7 @@ def _rotation(instance: Instance) -> float | None:
         return math.nan
 
 
-def _apply_rotation(instance: Instance, image: Image) -> None:
+def _apply_rotation(instance: AnnotatedObject, image: Image) -> None:
     if (degrees := _rotation(instance)) is None:
         return
     x, y, width, height = instance.bbox
@@ -163,11 +163,11 @@ def _doubts(annotations: Annotations) -> Iterator[str]:
         )
 
 
-def _is_beyond(instance: Instance, image: Image) -> bool:
+def _is_beyond(instance: AnnotatedObject, image: Image) -> bool:
     x, y, width, height = instance.bbox
     return x + width > 1.1 * (image.width or math.inf) or y + height > 1.1 * (image.height or math.inf)
 
 
-def name_instance(index: int, instance: Instance) -> str:
+def name_instance(index: int, instance: AnnotatedObject) -> str:
     place = f"annotations[{index}]"
     return place if instance.id is None else f"annotation {instance.id} ({place})"

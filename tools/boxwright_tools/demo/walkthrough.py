@@ -13,8 +13,8 @@ from boxwright_client.contract import Parameters
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.console import log
 from boxwright_tools.detecting.annotated import plan_targets
-from boxwright_tools.detecting.inputs import Source, find_sources
-from boxwright_tools.detecting.run import Output, run
+from boxwright_tools.detecting.inputs import InputSource, find_sources
+from boxwright_tools.detecting.run import RunOutputs, run
 from boxwright_tools.server import running_server
 
 MODEL = "facebook/detr-resnet-50"
@@ -29,14 +29,14 @@ def run_demo(images: Sequence[Path], output: Path, device: Device | Literal["aut
     # What is wrong with the inputs or the output shows now, rather than after the download.
     targets = list(plan_targets(output, checked_sources(inputs)).values())
     with served_model(device) as url, Client(url) as client:
-        succeeded = run(client, NAME, inputs, PARAMETERS, Output(False, output, None, None))
+        succeeded = run(client, NAME, inputs, PARAMETERS, RunOutputs(False, output, None, None))
     if succeeded:
         log.print(f"Wrote {targets[0] if len(targets) == 1 else output}. To keep this model and serve it:")
         log.print(f"boxwright build {MODEL} --name {NAME} && boxwright serve")
     return succeeded
 
 
-def checked_sources(inputs: Sequence[str]) -> list[Source]:
+def checked_sources(inputs: Sequence[str]) -> list[InputSource]:
     sources, problems = find_sources(inputs)
     if problems:
         raise problems[0]

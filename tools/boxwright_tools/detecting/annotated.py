@@ -11,16 +11,16 @@ from PIL import Image
 from boxwright_client.drawing import draw
 from boxwright_client.errors import InvalidInputError
 from boxwright_tools import outputs
+from boxwright_tools.console import UsageError
 from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, WRITABLE_SUFFIXES
-from boxwright_tools.detecting.inputs import Source
-from boxwright_tools.detecting.results import Result
-from boxwright_tools.detecting.usage_error import UsageError
+from boxwright_tools.detecting.inputs import InputSource
+from boxwright_tools.detecting.records import PictureResult
 
 WRITABLE_VIDEO_SUFFIXES = (".mp4", ".webm", ".mkv", ".mov", ".avi")
 _JPEG_QUALITY = 92
 
 
-def plan_targets(output: Path, sources: Sequence[Source]) -> dict[Source, Path]:
+def plan_targets(output: Path, sources: Sequence[InputSource]) -> dict[InputSource, Path]:
     """`output` is one picture, one video or a folder. No target is an input, or another's target."""
     distinct = list(dict.fromkeys(sources))
     if is_folder(output):
@@ -49,7 +49,7 @@ def _untaken(target: Path, taken: Container[Path]) -> Path:
     return next(each for each in outputs.numbered(target) if each not in taken)
 
 
-def _check_single_file(output: Path, sources: Sequence[Source]) -> None:
+def _check_single_file(output: Path, sources: Sequence[InputSource]) -> None:
     suffix = output.suffix.lower()
     if suffix not in IMAGE_SUFFIXES | VIDEO_SUFFIXES:
         raise _wrong(f"{suffix} is not a picture, a video, .json or .jsonl; if it is a folder, make it first")
@@ -61,11 +61,11 @@ def _check_single_file(output: Path, sources: Sequence[Source]) -> None:
         raise _wrong(f"a video cannot be saved as {suffix}; use {', '.join(WRITABLE_VIDEO_SUFFIXES)}")
 
 
-def _in_folder(folder: Path, sources: Sequence[Source]) -> dict[Source, Path]:
+def _in_folder(folder: Path, sources: Sequence[InputSource]) -> dict[InputSource, Path]:
     """Files keep their paths below the folder that they share, so that equal names do not collide."""
     paths = {source: Path(os.path.abspath(source.path)) for source in sources if source.kind != "live"}  # noqa: PTH100
     shared = os.path.commonpath([path.parent for path in paths.values()]) if paths else ""
-    targets: dict[Source, Path] = {}
+    targets: dict[InputSource, Path] = {}
     taken: set[Path] = set()
     pictures: dict[Path, Path] = {}  # one may be named twice, in two ways
     for source, path in paths.items():
@@ -94,7 +94,7 @@ def _wrong(message: str) -> UsageError:
     return UsageError(message, flag="--output")
 
 
-def save_picture(result: Result, target: Path, font: Path | None) -> None:
+def save_picture(result: PictureResult, target: Path, font: Path | None) -> None:
     pixels = draw(result.source.path, result.found, font=font)
     encoded, image_format = io.BytesIO(), Image.registered_extensions()[target.suffix.lower()]
     try:

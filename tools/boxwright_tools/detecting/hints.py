@@ -4,7 +4,7 @@ from boxwright_client import ModelDescription
 from boxwright_client.contract import Parameters
 from boxwright_client.picture_files import count_pages
 from boxwright_tools.console import log
-from boxwright_tools.detecting.inputs import Source
+from boxwright_tools.detecting.inputs import InputSource
 
 _MOST_SHRINKING = 4
 
@@ -39,7 +39,7 @@ class Hints:
             self._cap_remedy = None
 
 
-def warn_of_further_pages(source: Source) -> None:
+def warn_of_further_pages(source: InputSource) -> None:
     # JPEGs come by the thousand each second, and a pipe cannot be read again.
     if source.name.lower().endswith((".jpg", ".jpeg")) or not source.path.is_file():
         return

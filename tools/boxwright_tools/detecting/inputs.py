@@ -18,7 +18,7 @@ _URL = re.compile(r"\s*[a-z][a-z0-9+]*://", re.IGNORECASE)
 _CREDENTIALS = re.compile(r".*:.*@", re.DOTALL)
 
 
-class Source(NamedTuple):
+class InputSource(NamedTuple):
     kind: Literal["picture", "video", "live"]
     location: str | int  # a path, a stream's URL or a camera's number
     name: str  # for results and messages: it holds no password
@@ -28,9 +28,9 @@ class Source(NamedTuple):
         return Path(str(self.location))
 
 
-def find_sources(words: Iterable[str]) -> tuple[list[Source], list[BoxwrightError]]:
+def find_sources(words: Iterable[str]) -> tuple[list[InputSource], list[BoxwrightError]]:
     """The sources in order, and what is wrong with the words that give none."""
-    sources: list[Source] = []
+    sources: list[InputSource] = []
     video_names: set[str] = set()
     problems = []
     for word in words:
@@ -45,12 +45,12 @@ def find_sources(words: Iterable[str]) -> tuple[list[Source], list[BoxwrightErro
     return sources, problems
 
 
-def live_source(word: str) -> Source | None:
+def live_source(word: str) -> InputSource | None:
     """If the word is a URL, or names a webcam."""
     if not (camera := _CAMERA.fullmatch(word)) and not _URL.match(word):
         return None
     location = int(camera[1]) if camera else word
-    return Source("live", location, parse_source(location).name)
+    return InputSource("live", location, parse_source(location).name)
 
 
 def without_password(word: str) -> str:
@@ -64,7 +64,7 @@ def _unused(name: str, taken: Container[str]) -> str:
     return next(each for each in itertools.chain([name], numbered) if each not in taken)
 
 
-def _sources_of(word: str) -> list[Source]:
+def _sources_of(word: str) -> list[InputSource]:
     path = Path(word)
     if (live := live_source(word)) and not (word.isdecimal() and path.exists()):
         return [live]
@@ -75,7 +75,7 @@ def _sources_of(word: str) -> list[Source]:
     return _matching(word)
 
 
-def _matching(word: str) -> list[Source]:
+def _matching(word: str) -> list[InputSource]:
     files, left_out = [], LeftOut()
     for match in sorted(map(Path, glob.glob(word, recursive=True))):  # noqa: PTH207 (Path.glob takes no absolute pattern)
         if match.is_dir():
@@ -111,7 +111,7 @@ def _is_video(path: Path) -> bool:
     return is_video(path)
 
 
-def _file(path: Path, kind: Literal["picture", "video"]) -> Source:
+def _file(path: Path, kind: Literal["picture", "video"]) -> InputSource:
     # A name in another encoding could not be printed, or written as JSON.
     name = str(path).encode(errors="surrogateescape").decode(errors="replace")
-    return Source(kind, str(path), name)
+    return InputSource(kind, str(path), name)

@@ -7,23 +7,22 @@ from typing import NamedTuple
 
 from boxwright_client import BoxwrightError
 from boxwright_tools import outputs
-from boxwright_tools.console import log, write_stdout
-from boxwright_tools.console.progress import progress_bar
+from boxwright_tools.console import log, progress_bar, write_stdout
 from boxwright_tools.detecting.hints import Hints
-from boxwright_tools.detecting.inputs import Source
+from boxwright_tools.detecting.inputs import InputSource
 from boxwright_tools.outputs import Appender, Draft, Ending, Recording
 
 _Write = Callable[[str], None]
 
 
-class Plan(NamedTuple):
+class OutputPlan(NamedTuple):
     """A run's outputs, which have been checked against each other and its inputs."""
 
     lines: Path | None  # a line of JSON for each picture or frame
     coco_results: Path | None
     events: Path | None
     summary: Path | None
-    targets: dict[Source, Path]  # of annotated pictures and videos
+    targets: dict[InputSource, Path]  # of annotated pictures and videos
     folder: Path | None  # for the videos of a sources file's cameras
     is_live: bool  # it has no end, so it adds to what earlier runs wrote
 
@@ -31,7 +30,7 @@ class Plan(NamedTuple):
 class Outlets:
     """Results are written as they come, so that memory stays flat."""
 
-    def __init__(self, plan: Plan, hints: Hints) -> None:
+    def __init__(self, plan: OutputPlan, hints: Hints) -> None:
         self.plan, self.hints = plan, hints
         self.has_results = False
         self._ending = Ending.WHOLE

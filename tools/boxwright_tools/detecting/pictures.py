@@ -7,14 +7,15 @@ from boxwright_client import Client, InvalidInputError
 from boxwright_tools.console import log
 from boxwright_tools.detecting.annotated import save_picture
 from boxwright_tools.detecting.hints import warn_of_further_pages
-from boxwright_tools.detecting.inputs import Source
-from boxwright_tools.detecting.job import Job
+from boxwright_tools.detecting.inputs import InputSource
 from boxwright_tools.detecting.outlets import Outlets
-from boxwright_tools.detecting.results import Result
+from boxwright_tools.detecting.records import PictureResult, RunSettings
 from boxwright_tools.outputs import Ending
 
 
-def detect_pictures(client: Client, job: Job, sources: Sequence[Source], outlets: Outlets) -> None:
+def detect_pictures(
+    client: Client, job: RunSettings, sources: Sequence[InputSource], outlets: Outlets
+) -> None:
     paths, done = (source.path for source in sources), 0
     outcomes = client.detect_many(
         job.model, paths, masks=job.masks, return_errors=True, **job.parameters._asdict()
@@ -26,7 +27,7 @@ def detect_pictures(client: Client, job: Job, sources: Sequence[Source], outlets
                 try:
                     if isinstance(outcome, InvalidInputError):
                         raise outcome
-                    _give(Result(source, outcome), job, outlets)
+                    _give(PictureResult(source, outcome), job, outlets)
                 except InvalidInputError as error:
                     log.print(f"error: {source.name}: {error}")
                     outlets.fall_short(Ending.FLAWED)
@@ -38,7 +39,7 @@ def detect_pictures(client: Client, job: Job, sources: Sequence[Source], outlets
     outlets.progress.remove_task(task)
 
 
-def _give(result: Result, job: Job, outlets: Outlets) -> None:
+def _give(result: PictureResult, job: RunSettings, outlets: Outlets) -> None:
     source = result.source
     outlets.hints.check_size(source.name, result.found.image_size)
     texts = job.wording.texts(result)

@@ -1,4 +1,4 @@
-"""Results as text: a summary line, JSON lines, or a COCO results file."""
+"""What a picture or frame gave, and its forms as text: a summary line, JSON lines or COCO results."""
 
 import json
 from collections import Counter
@@ -7,14 +7,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from boxwright_client import Detections
+from boxwright_client.contract import Parameters
 from boxwright_client.errors import InvalidInputError
 from boxwright_tools.console import printable
-from boxwright_tools.detecting.results import Result
+from boxwright_tools.detecting.inputs import InputSource
 
 _TOP_CLASSES = 5
 
 
-def summary_line(result: Result) -> str:
+class PictureResult(NamedTuple):
+    source: InputSource
+    found: Detections
+    frame: int | None = None
+    time: float = 0.0  # of a frame, in seconds from the first
+
+
+def summary_line(result: PictureResult) -> str:
     where = result.source.name if result.frame is None else f"{result.source.name} frame {result.frame}"
     capped = "; capped, so there may be more" * result.found.capped
     return printable(f"{where}: {_in_words(result.found) or 'nothing found'}{capped}")
@@ -36,7 +44,7 @@ def _in_words(found: Detections) -> str:
     return ", ".join(phrases)
 
 
-def json_line(result: Result) -> str:
+def json_line(result: PictureResult) -> str:
     frame = {} if result.frame is None else {"frame": result.frame, "time": result.time}
     return json_record(result.source.name, result.found, **frame)
 
@@ -71,7 +79,7 @@ class CocoIds:
             self._images = {image.path.as_posix(): image.id for image in annotations.images}
             self.categories = evaluation.match_and_report(labels, annotations).category_ids
 
-    def image(self, result: Result) -> int | str:
+    def image(self, result: PictureResult) -> int | str:
         if self._annotations_file is None:
             return result.source.name if result.frame is None else f"{result.source.name}#{result.frame}"
         parts = result.source.path.absolute().parts
@@ -89,7 +97,7 @@ class Wording(NamedTuple):
     coco_ids: CocoIds | None = None
     prints_words: bool = True  # unless it prints JSON
 
-    def texts(self, result: Result) -> tuple[str, str]:
+    def texts(self, result: PictureResult) -> tuple[str, str]:
         """For stdout, and for the file of `-o`."""
         line = json_line(result) + "\n" if self.prints_json or self.records_lines else ""
         printed = line if self.prints_json else summary_line(result) + "\n" if self.prints_words else ""
@@ -97,3 +105,14 @@ class Wording(NamedTuple):
             return printed, line if self.records_lines else ""
         rows = result.found.to_coco(self.coco_ids.image(result), self.coco_ids.categories)
         return printed, "".join(f",\n{json.dumps(row)}" for row in rows)
+
+
+class RunSettings(NamedTuple):
+    model: str
+    parameters: Parameters
+    masks: bool
+    track: bool
+    max_fps: float | None
+    wording: Wording
+    draws: bool
+    font: Path | None

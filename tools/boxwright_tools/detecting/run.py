@@ -13,15 +13,13 @@ from boxwright_client.class_filter import class_ids, parse_classes
 from boxwright_client.contract import Parameters
 from boxwright_client.drawing import missing_characters
 from boxwright_tools import outputs
-from boxwright_tools.console import log
+from boxwright_tools.console import UsageError, log
 from boxwright_tools.detecting import annotated
 from boxwright_tools.detecting.hints import Hints
-from boxwright_tools.detecting.inputs import Source, find_sources
-from boxwright_tools.detecting.job import Job
-from boxwright_tools.detecting.outlets import Outlets, Plan
+from boxwright_tools.detecting.inputs import InputSource, find_sources
+from boxwright_tools.detecting.outlets import Outlets, OutputPlan
 from boxwright_tools.detecting.pictures import detect_pictures
-from boxwright_tools.detecting.records import CocoIds, Wording
-from boxwright_tools.detecting.usage_error import UsageError
+from boxwright_tools.detecting.records import CocoIds, RunSettings, Wording
 from boxwright_tools.detecting.video.cameras import VideoOptions
 from boxwright_tools.detecting.video.roster import Roster
 
@@ -29,7 +27,7 @@ _RECORD_SUFFIXES = (".json", ".jsonl")
 _PLAIN_VIDEO = VideoOptions()
 
 
-class Output(NamedTuple):
+class RunOutputs(NamedTuple):
     as_json: bool
     path: Path | None
     font: Path | None
@@ -56,7 +54,7 @@ def run(
     model: str,
     words: Sequence[str],
     parameters: Parameters,
-    output: Output,
+    output: RunOutputs,
     video: VideoOptions = _PLAIN_VIDEO,
 ) -> bool:
     """Whether every input gave its results."""
@@ -99,7 +97,9 @@ def _signals_as_interrupts(is_live: bool) -> Iterator[None]:
         yield
 
 
-def _detect(client: Client, job: Job, sources: Sequence[Source], roster: Roster, outlets: Outlets) -> None:
+def _detect(
+    client: Client, job: RunSettings, sources: Sequence[InputSource], roster: Roster, outlets: Outlets
+) -> None:
     """Pictures and files come in the order given. Live sources never end, so they come last."""
     if not roster.has_video:
         detect_pictures(client, job, sources, outlets)
@@ -119,9 +119,9 @@ def _detect(client: Client, job: Job, sources: Sequence[Source], roster: Roster,
         videos.watch(last_files, with_live=True)
 
 
-def _plan(sources: Sequence[Source], output: Output, video: VideoOptions) -> Plan:
+def _plan(sources: Sequence[InputSource], output: RunOutputs, video: VideoOptions) -> OutputPlan:
     drawn = output.path if output.draws else None
-    return Plan(
+    return OutputPlan(
         lines=output.path if output.suffix == ".jsonl" and not output.lines_are_printed else None,
         coco_results=output.path if output.suffix == ".json" else None,
         events=video.events,
@@ -133,7 +133,7 @@ def _plan(sources: Sequence[Source], output: Output, video: VideoOptions) -> Pla
     )
 
 
-def _job(model: ModelDescription, parameters: Parameters, output: Output, roster: Roster) -> Job:
+def _job(model: ModelDescription, parameters: Parameters, output: RunOutputs, roster: Roster) -> RunSettings:
     if roster.tracks and model.task == "classify":
         raise UsageError(f"{model.name} is a classifier: it finds no objects to track or count")
     if parameters.classes is not None:
@@ -150,7 +150,7 @@ def _job(model: ModelDescription, parameters: Parameters, output: Output, roster
         prints_words=not any(path and outputs.is_stdout(path) for path in paths),
     )
     masks = output.as_json or output.path is not None
-    return Job(
+    return RunSettings(
         model.name,
         parameters,
         masks,
@@ -162,14 +162,16 @@ def _job(model: ModelDescription, parameters: Parameters, output: Output, roster
     )
 
 
-def _check_usage(output: Output, video: VideoOptions) -> None:
+def _check_usage(output: RunOutputs, video: VideoOptions) -> None:
     if output.annotations is not None and output.suffix != ".json":
         raise UsageError("--annotations gives the ids of COCO results, so it needs -o FILE.json")
     if video.sources_file and output.path and output.draws and not annotated.is_folder(output.path):
         raise UsageError("each camera of --sources gets its own video, so name a folder", "--output")
 
 
-def _refuse_clashes(read: Sequence[Source], plan: Plan, output: Output, video: VideoOptions) -> None:
+def _refuse_clashes(
+    read: Sequence[InputSource], plan: OutputPlan, output: RunOutputs, video: VideoOptions
+) -> None:
     written = {
         "--output": plan.lines or plan.coco_results,
         "--summary": plan.summary,

@@ -11,7 +11,7 @@ import numpy as np
 from boxwright_client.detections import Detections
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
-from boxwright_tools.datasets.coco import Annotations, Image, Instance, id_key
+from boxwright_tools.datasets.coco import AnnotatedObject, Annotations, Image, id_key
 from boxwright_tools.evaluation import keypoints
 from boxwright_tools.evaluation.categories import match_categories
 from boxwright_tools.evaluation.comparison import AveragePrecision, Comparison, Kind, Row, compare
@@ -108,7 +108,7 @@ def _check_size(image: Image, detections: Detections) -> None:
         )
 
 
-def _coco_instance(instance: Instance) -> dict[str, Any]:
+def _coco_instance(instance: AnnotatedObject) -> dict[str, Any]:
     # Some tools write an area of 0 for every object, which would make all of them small.
     area = instance.area or instance.bbox[2] * instance.bbox[3]
     outline = instance.segmentation

@@ -10,8 +10,8 @@ from boxwright_client import BoxwrightError, Client
 from boxwright_client.description import ModelDescription
 from boxwright_tools.console import log
 from boxwright_tools.datasets.class_folders import read_class_folders
-from boxwright_tools.evaluation.asking import Options, answers
 from boxwright_tools.evaluation.folder_names import match_folders
+from boxwright_tools.evaluation.predictions import Options, answers
 
 _TOP = 5
 

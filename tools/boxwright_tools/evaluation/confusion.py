@@ -13,7 +13,7 @@ Confusion = Counter[tuple[int | None, int | None]]
 _LEAST_OVERLAP = 0.5
 
 
-class Tally(NamedTuple):
+class ConfusionCounts(NamedTuple):
     """One image at one score threshold."""
 
     right: list[Mark]
@@ -21,11 +21,11 @@ class Tally(NamedTuple):
     false: list[Mark]
 
 
-def tally_images(comparison: Comparison, score: float) -> dict[int, Tally]:
+def tally_images(comparison: Comparison, score: float) -> dict[int, ConfusionCounts]:
     def is_kept(mark: Mark) -> bool:
         return bool(np.float32(mark.score) > np.float32(score))
 
-    tallies: defaultdict[int, Tally] = defaultdict(lambda: Tally([], [], []))
+    tallies: defaultdict[int, ConfusionCounts] = defaultdict(lambda: ConfusionCounts([], [], []))
     for find in filter(is_kept, comparison.finds):
         tally = tallies[find.image]
         (tally.right if find.is_paired else tally.false).append(find)
@@ -35,11 +35,11 @@ def tally_images(comparison: Comparison, score: float) -> dict[int, Tally]:
     return dict(tallies)
 
 
-def confusion_of(tallies: dict[int, Tally]) -> Confusion:
+def confusion_of(tallies: dict[int, ConfusionCounts]) -> Confusion:
     return Counter(pair for tally in tallies.values() for pair in _pairs(tally))
 
 
-def _pairs(tally: Tally) -> Iterator[tuple[int | None, int | None]]:
+def _pairs(tally: ConfusionCounts) -> Iterator[tuple[int | None, int | None]]:
     """Right answers are paired first, so the diagonal agrees with precision and recall."""
     yield from ((mark.category_id, mark.category_id) for mark in tally.right)
     finds = sorted(tally.false, key=lambda find: -find.score)

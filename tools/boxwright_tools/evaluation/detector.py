@@ -16,7 +16,6 @@ from boxwright_tools.datasets.annotated_images import AnnotatedImages
 from boxwright_tools.datasets.coco import Annotations, id_key
 from boxwright_tools.datasets.yolo import in_pixels
 from boxwright_tools.evaluation import average_precision, keypoints
-from boxwright_tools.evaluation.asking import Options, answers
 from boxwright_tools.evaluation.categories import (
     Matching,
     match_and_report,
@@ -24,6 +23,7 @@ from boxwright_tools.evaluation.categories import (
     only_categories,
 )
 from boxwright_tools.evaluation.comparison import AveragePrecision, Comparison, Kind
+from boxwright_tools.evaluation.predictions import Options, answers
 from boxwright_tools.evaluation.thresholds import OperatingPoint, Ranking
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
-from boxwright_tools.datasets.coco import Annotations, Category, Instance, name_instance, name_some
+from boxwright_tools.datasets.coco import AnnotatedObject, Annotations, Category, name_instance, name_some
 
 # COCO counts this many detections of a class in an image.
 COCO_MOST_POSES = 20
@@ -91,7 +91,7 @@ def _plain_names(names: Sequence[object]) -> list[str]:
     return [] if all(map(str.isdigit, plain)) or len(set(plain)) < len(plain) else plain
 
 
-def _points(index: int, instance: Instance) -> NDArray[np.float64]:
+def _points(index: int, instance: AnnotatedObject) -> NDArray[np.float64]:
     try:
         return np.asarray_chkfinite(instance.keypoints or [], float).reshape(-1, 3)
     except (TypeError, ValueError):

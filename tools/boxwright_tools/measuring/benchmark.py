@@ -10,7 +10,7 @@ from boxwright.cache import cache_entry, digest
 from boxwright_client import Client
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
-from boxwright_tools.measuring import server_metrics, sweep
+from boxwright_tools.measuring import server_metrics, workload
 from boxwright_tools.measuring.perf_analyzer import (
     Load,
     Measurement,
@@ -57,7 +57,7 @@ def run_benchmark(
     host, _, port = address.rpartition(":")
     with Client(url) as client:
         pictures = read_pictures(images, client.describe(model).value_range)
-    rate = sweep.probe_rate(url, model, pictures[0])
+    rate = workload.probe_rate(url, model, pictures[0])
     # The input outlives the run, because the printed command reads it.
     with cache_entry("bench", digest(bytes(images.resolve()))) as folder:
         load = Load(url, model, write_input(pictures, folder / "input.json"), seconds=seconds)
@@ -65,10 +65,10 @@ def run_benchmark(
     points: list[Point] = []
     chosen = iter(concurrencies)
     while concurrency := (
-        next(chosen, None) if concurrencies else sweep.next_concurrency([p.measurement for p in points])
+        next(chosen, None) if concurrencies else workload.next_concurrency([p.measurement for p in points])
     ):
         points.append(
-            _measure_point(sweep.long_enough(replace(load, concurrency=concurrency), rate), metrics_url)
+            _measure_point(workload.long_enough(replace(load, concurrency=concurrency), rate), metrics_url)
         )
         rate = points[-1].measurement.images_per_second
         log.print(f"concurrency {concurrency}: {rate:,.1f} images/s")

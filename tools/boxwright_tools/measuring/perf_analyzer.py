@@ -16,8 +16,8 @@ from pathlib import Path
 from statistics import fmean
 
 from boxwright_client import contract
-from boxwright_client.connecting import without_login
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.server_urls import without_login
 from boxwright_tools.console import log
 from boxwright_tools.outputs import write_whole
 from boxwright_tools.server import allocator

@@ -15,7 +15,7 @@ _QUEUE_DELAYS_US = (0, 500, 2000)
 
 
 @dataclass(frozen=True)
-class Trial:
+class TuningTrial:
     serving: Serving
     points: Sequence[Measurement] = ()
     failure: str | None = None
@@ -67,7 +67,7 @@ def _with_batch(serving: Serving, batch: int) -> Serving:
     return replace(serving, max_batch=batch, lane_batch=batch)
 
 
-def winner(trials: Sequence[Trial], max_p99_ms: float | None) -> Trial:
+def winner(trials: Sequence[TuningTrial], max_p99_ms: float | None) -> TuningTrial:
     """A later trial must clearly beat the one before. While none keeps to the limit, the nearest leads."""
     leader = trials[0]
     for trial in trials[1:]:
@@ -80,11 +80,11 @@ def winner(trials: Sequence[Trial], max_p99_ms: float | None) -> Trial:
     return leader
 
 
-def lowest_p99_ms(trial: Trial) -> float:
+def lowest_p99_ms(trial: TuningTrial) -> float:
     return min((point.p99_ms for point in trial.points), default=float("inf"))
 
 
-def next_serving(space: Space, trials: Sequence[Trial], max_p99_ms: float | None) -> Serving | None:
+def next_serving(space: Space, trials: Sequence[TuningTrial], max_p99_ms: float | None) -> Serving | None:
     """Climb from the winner so far. None: all of its neighbours have been tried."""
     tried = [trial.serving for trial in trials]
     neighbours = space.neighbours(winner(trials, max_p99_ms).serving)

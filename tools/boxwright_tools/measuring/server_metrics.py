@@ -8,8 +8,8 @@ from collections.abc import Collection
 from http.client import HTTPException
 from typing import NamedTuple
 
-from boxwright_client.connecting import without_login
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.server_urls import without_login
 
 _MIB = 1 << 20
 

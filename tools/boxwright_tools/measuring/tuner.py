@@ -13,13 +13,13 @@ from msgspec.structs import replace
 from boxwright.manifest import Serving
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
-from boxwright_tools.measuring import search, sweep
+from boxwright_tools.measuring import search, workload
 from boxwright_tools.measuring.perf_analyzer import Load, Measurement, measure, write_input
-from boxwright_tools.measuring.search import Space, Trial
-from boxwright_tools.prepared import Prepared
+from boxwright_tools.measuring.search import Space, TuningTrial
 from boxwright_tools.repository import current_version, default_serving, publish
+from boxwright_tools.repository.prepared_model import Prepared
 from boxwright_tools.server import running_server
-from boxwright_tools.server.settings import ANY_PORTS, Ports
+from boxwright_tools.server.settings import ANY_PORTS, ServerPorts
 
 _TRIAL_NAME = "trial"
 _MOST_BATCH = 128
@@ -30,14 +30,14 @@ class Goal:
     max_p99_ms: float | None
     budget_seconds: float
     seconds: float  # of each measurement
-    ports: Ports = ANY_PORTS  # of the trials' servers
+    ports: ServerPorts = ANY_PORTS  # of the trials' servers
 
 
-def run_trials(prepared: Prepared, pictures: Sequence[bytes], goal: Goal) -> list[Trial]:
+def run_trials(prepared: Prepared, pictures: Sequence[bytes], goal: Goal) -> list[TuningTrial]:
     """The first trial is the model as it stands, and always runs to its end."""
     deadline = time.monotonic() + goal.budget_seconds
     space = space_of(prepared)
-    trials: list[Trial] = []
+    trials: list[TuningTrial] = []
     serving: Serving | None = space.spelled_out(prepared.manifest.serving)
     with tempfile.TemporaryDirectory(prefix="boxwright-tune-") as scratch:
         input_file = write_input(pictures, Path(scratch, "input.json"))
@@ -46,12 +46,12 @@ def run_trials(prepared: Prepared, pictures: Sequence[bytes], goal: Goal) -> lis
             candidate = _with_serving(prepared, serving)
             try:
                 points = _try(candidate, pictures[0], input_file, goal, deadline if trials else float("inf"))
-                trials.append(Trial(serving, points))
+                trials.append(TuningTrial(serving, points))
             except BoxwrightError as error:
                 if not trials:
                     raise
                 log.print(f"  that failed: {error}")
-                trials.append(Trial(serving, failure=str(error)))
+                trials.append(TuningTrial(serving, failure=str(error)))
             serving = search.next_serving(space, trials, goal.max_p99_ms)
             if serving is not None and time.monotonic() >= deadline:
                 log.print("the time is up, with settings left untried; --budget-seconds allows more")
@@ -100,7 +100,7 @@ def _try(
     with tempfile.TemporaryDirectory(dir=input_file.parent) as folder:
         publish(Path(folder), _TRIAL_NAME, prepared)
         with running_server(Path(folder), drain=False, ports=goal.ports) as server:
-            rate = sweep.probe_rate(server.grpc_url, _TRIAL_NAME, picture)
+            rate = workload.probe_rate(server.grpc_url, _TRIAL_NAME, picture)
             load = Load(server.grpc_url, _TRIAL_NAME, input_file, seconds=goal.seconds)
             for point in _climb(load, rate, goal.max_p99_ms):
                 points.append(point)
@@ -115,9 +115,9 @@ def _climb(load: Load, rate: float, max_p99_ms: float | None) -> Iterator[Measur
 
     def measure_at(concurrency: int) -> Measurement:
         known_rate = points[-1].images_per_second if points else rate
-        return measure(sweep.long_enough(dataclasses.replace(load, concurrency=concurrency), known_rate))
+        return measure(workload.long_enough(dataclasses.replace(load, concurrency=concurrency), known_rate))
 
-    while concurrency := sweep.next_concurrency(points):
+    while concurrency := workload.next_concurrency(points):
         points.append(measure_at(concurrency))
         yield points[-1]
         if max_p99_ms is not None and points[-1].p99_ms > max_p99_ms:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from boxwright.manifest import Detector, Device, Layout, Limits, Manifest, Plan, RoiAlign, Serving, Stage
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.prepared import Prepared
+from boxwright_tools.repository.prepared_model import Prepared
 
 Target = Literal["server", "jetson"]
 

@@ -1,21 +1,24 @@
-"""Every option that we give `tritonserver`."""
+"""Every option that we give `tritonserver`, and the shell command that runs it without `serve`."""
 
 import os
 import re
+import shlex
+import sys
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from boxwright.cache import CACHE_VARIABLE, digest
+from boxwright.cache import CACHE_VARIABLE, cache_root, digest
 from boxwright.cuda.probe import Gpu, find_gpus
 from boxwright.manifest import Manifest
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.repository.reading import list_servable, readable_manifests, video_models
-from boxwright_tools.server.installation import find_triton
-from boxwright_tools.server.memory_needs import pool_options
-from boxwright_tools.server.request_size import max_http_bytes
+from boxwright_tools.repository.contents import list_servable, list_strays, readable_manifests, video_models
+from boxwright_tools.server import private_files
+from boxwright_tools.server.guard.library import guard_environment
+from boxwright_tools.server.installation import assemble_backends, find_triton
+from boxwright_tools.server.memory_needs import max_http_bytes, pool_options
 from boxwright_tools.server.run_folder import RunFolder
-from boxwright_tools.server.settings import HTTP_ENDPOINTS, KEY_HEADER, LOOPBACK, Settings, Tls
+from boxwright_tools.server.settings import HTTP_ENDPOINTS, KEY_HEADER, LOOPBACK, ServerSettings, ServerTls
 
 # Options that are there for speed and memory alone. The user's own come after them, and win.
 SPEED_OPTIONS = (
@@ -28,7 +31,7 @@ SPEED_OPTIONS = (
 _IMPOSSIBLE_HEADER = "closed:always=1"
 
 
-def plain_arguments(settings: Settings, backends: Path) -> list[str]:
+def plain_arguments(settings: ServerSettings, backends: Path) -> list[str]:
     """Enough to serve the repository as it is now. Nothing can open the closed routes."""
     endpoints = settings.endpoints
     if not find_triton().is_mended:  # there is no proxy here to protect its HTTP server
@@ -41,7 +44,7 @@ def plain_arguments(settings: Settings, backends: Path) -> list[str]:
 
 
 def supervised_arguments(
-    settings: Settings, folder: RunFolder, models: Collection[str], shm_prefix: str, http_key: str
+    settings: ServerSettings, folder: RunFolder, models: Collection[str], shm_prefix: str, http_key: str
 ) -> list[str]:
     """Others can read `http_key`, but it opens only a socket in `folder`, and the proxy drops it."""
     return [
@@ -61,7 +64,7 @@ def supervised_arguments(
     ]
 
 
-def supervised_environment(settings: Settings, folder: RunFolder, grpc_key: str) -> dict[str, str]:
+def supervised_environment(settings: ServerSettings, folder: RunFolder, grpc_key: str) -> dict[str, str]:
     """For guard/supervision.c. Without the guard, gRPC's closed routes stay closed to `serve` too."""
     return {
         "BOXWRIGHT_CLOSED_RULE": _rule(settings, _IMPOSSIBLE_HEADER),
@@ -87,7 +90,7 @@ def usable_gpus(manifests: Collection[Manifest]) -> list[Gpu]:
         ) from error
 
 
-def _shared_arguments(settings: Settings, backends: Path) -> list[str]:
+def _shared_arguments(settings: ServerSettings, backends: Path) -> list[str]:
     manifests = readable_manifests(settings.repo)
     arguments = [
         f"--model-repository={_repository(settings.repo, backends)}",
@@ -131,13 +134,13 @@ def _listen(endpoint: str, host: str, port: int) -> list[str]:
     return [f"--{endpoint}-address={host}", f"--{endpoint}-port={port}"]
 
 
-def _rule(settings: Settings, header: str) -> str:
+def _rule(settings: ServerSettings, header: str) -> str:
     """Closes the routes that could do harm to every request that lacks the header."""
     routes = "model-repository,logging,trace" + ("" if settings.allow_shared_memory else ",shared-memory")
     return f"{routes}:{header}"
 
 
-def _newer_options(settings: Settings, manifests: Collection[Manifest]) -> list[str]:
+def _newer_options(settings: ServerSettings, manifests: Collection[Manifest]) -> list[str]:
     options = {
         "--http-max-input-size": settings.max_http_bytes or max_http_bytes(manifests),
         "--allow-client-shm": str(settings.allow_shared_memory).lower(),
@@ -146,7 +149,7 @@ def _newer_options(settings: Settings, manifests: Collection[Manifest]) -> list[
     return [f"{option}={value}" for option, value in options.items() if triton.has_option(option)]
 
 
-def _tls(tls: Tls) -> list[str]:
+def _tls(tls: ServerTls) -> list[str]:
     arguments = [
         "--grpc-use-ssl=true",
         f"--grpc-server-cert={tls.certificate.resolve()}",
@@ -165,3 +168,20 @@ def _gpu_options(manifests: Collection[Manifest], all_ours: bool) -> list[str]:
         *(["--allow-gpu-metrics=false"] if manifests and not gpus else []),
         *(pool_options(gpu.index for gpu in gpus) if all_ours else []),
     ]
+
+
+def plain_command(settings: ServerSettings) -> str:
+    """The backend directory that it names is made in the cache, one for each Triton and Python."""
+    triton = find_triton()
+    usable_gpus(readable_manifests(settings.repo).values())  # a plain Triton would not start without them
+    backends = cache_root().resolve() / "backends" / digest(str(triton.executable), sys.prefix)
+    assemble_backends(triton, backends)
+    environment = triton.environment() | guard_environment(backends)
+    variables = [f"{name}={value}" for name, value in environment.items()]
+    arguments = plain_arguments(settings, backends)
+    if list_strays(settings.repo):
+        arguments += load_only(settings.repo, list_servable(settings.repo))
+    launcher = [sys.executable, "-I", "-S", private_files.__file__]
+    return shlex.join(
+        ["env", *variables, *launcher, str(triton.executable), *arguments, *settings.triton_args]
+    )

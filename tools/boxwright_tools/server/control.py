@@ -16,7 +16,7 @@ from tritonclient.grpc import InferenceServerClient, InferenceServerException
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.configs import ModelConfig
 from boxwright_tools.server.run_folder import RunFolder
-from boxwright_tools.server.settings import KEY_HEADER, Settings
+from boxwright_tools.server.settings import KEY_HEADER, ServerSettings
 
 _TIMEOUT_S = 5
 _ATTEMPTS = 4
@@ -44,7 +44,7 @@ class _UnixConnection(HTTPConnection):
 class Control:
     """For one run of Triton. Its keys keep a call that comes late from acting on the next."""
 
-    def __init__(self, settings: Settings, folder: RunFolder) -> None:
+    def __init__(self, settings: ServerSettings, folder: RunFolder) -> None:
         self.http_key, self.grpc_key = secrets.token_hex(16), secrets.token_hex(16)
         self._folder = folder
         self._settings = settings

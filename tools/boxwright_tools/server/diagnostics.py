@@ -23,7 +23,7 @@ from boxwright.cuda.probe import Gpu, UnsupportedGpuError, check_card, describe_
 from boxwright.manifest import Manifest
 from boxwright.sizing import MIB, cores
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.repository.reading import (
+from boxwright_tools.repository.contents import (
     current_folder,
     current_manifests,
     list_strays,
@@ -33,7 +33,7 @@ from boxwright_tools.server import gpu_memory, memory_needs
 from boxwright_tools.server.arguments import usable_gpus
 from boxwright_tools.server.guard.library import compile_guard
 from boxwright_tools.server.installation import FIRST_MENDED_VERSION, STUB, assemble_backends, find_triton
-from boxwright_tools.server.settings import Settings, check_ports
+from boxwright_tools.server.settings import ServerSettings, check_ports
 from boxwright_tools.server.triton_process import MISSING_LIBRARY, SHARED_MEMORY
 
 Level = Literal["ok", "note", "warning", "error"]
@@ -49,7 +49,7 @@ class Finding(NamedTuple):
     text: str  # with the fix, unless all is well
 
 
-def examine(settings: Settings) -> Iterator[Finding]:
+def examine(settings: ServerSettings) -> Iterator[Finding]:
     models: dict[str, Manifest] = {}
     try:
         models = current_manifests(settings.repo)
@@ -105,7 +105,7 @@ def _gpu_stack(level: Level) -> Generator[Finding, None, list[Gpu]]:
     return gpus
 
 
-def serving_warnings(settings: Settings, *, supervised: bool = True) -> list[str]:
+def serving_warnings(settings: ServerSettings, *, supervised: bool = True) -> list[str]:
     """What a user should hear before a server starts, under `serve` or by its printed command."""
     manifests = readable_manifests(settings.repo).values()
     gpus = []
@@ -183,7 +183,7 @@ def _triton() -> str:
     return str(triton.executable)
 
 
-def _exposure(settings: Settings) -> Finding:
+def _exposure(settings: ServerSettings) -> Finding:
     triton = find_triton()
     if triton.is_mended:
         return Finding("ok", "Triton's version", f"{triton.version}; `serve` checks HTTP requests for it")
@@ -222,7 +222,7 @@ def _numpy() -> str:
     return f"{np.__version__} on Python {sys.version.split()[0]}"
 
 
-def _ports(settings: Settings) -> str:
+def _ports(settings: ServerSettings) -> str:
     check_ports(settings)
     return ", ".join(str(port) for _, port in settings.endpoints.values()) + " are free"
 

@@ -2,18 +2,38 @@
 
 import struct
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 from boxwright_client import contract
-from boxwright_client.connecting import open_transport, without_login
-from boxwright_client.errors import OVERLOADED, BoxwrightError, WrongPortError
-from boxwright_client.transport import Call, InputTensor, Query, Transport
-from boxwright_tools.server.served_models import loaded_configs, served_name
+from boxwright_client.errors import (
+    OVERLOADED,
+    BoxwrightError,
+    InvalidInputError,
+    ModelNotFoundError,
+    WrongPortError,
+)
+from boxwright_client.server_urls import open_transport, without_login
+from boxwright_client.transport import Call, InputTensor, ModelConfig, Query, Transport
 
 _SIDE = 8
 _GREY_FRAME = InputTensor(contract.FRAME, "UINT8", (1, _SIDE, _SIDE, 3), [bytes([114]) * (_SIDE * _SIDE * 3)])
 
 _Result = TypeVar("_Result")
+
+
+def loaded_configs(transport: Transport, timeout_s: float) -> dict[str, ModelConfig]:
+    """By name, ensembles' steps included."""
+    configs = {}
+    for name in sorted(transport.model_names(Call(timeout_s, cancellable=False))):
+        with suppress(InvalidInputError, ModelNotFoundError):  # unloaded since
+            configs[name] = transport.model_config(name, "", Call(timeout_s, cancellable=False))
+    return configs
+
+
+def served_name(name: str, config: ModelConfig) -> str:
+    """The model that clients call, which for a step is its ensemble."""
+    return config.parameters.get("served_name", name)
 
 
 class Probe:

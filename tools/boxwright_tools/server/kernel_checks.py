@@ -16,7 +16,7 @@ from boxwright.cuda.kernels.masks import MaskEncoder
 from boxwright.cuda.kernels.roi_align import RoiAlignStep
 from boxwright.cuda.kernels.select import FinalSelect
 from boxwright.cuda.memory import DeviceArray, DevicePicture
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.geometry import place
 from boxwright.manifest import (
     CANDIDATE_COLUMNS,
@@ -29,7 +29,7 @@ from boxwright.manifest import (
 )
 from boxwright.photos import PHOTO_FILES
 from boxwright.pictures import DeviceFrame, Pixels, decode_picture
-from boxwright.workspace import Decoded, whole
+from boxwright.workspace import DecodedPicture, whole
 from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.video.display import Display
@@ -46,7 +46,7 @@ _RECIPES = (
 _BT601, _BT2020 = 6, 9  # in ITU-T H.273
 
 
-def _letterbox(stream: Stream) -> str:
+def _letterbox(stream: CudaStream) -> str:
     random = np.random.default_rng(0)
     pictures = [random.integers(0, 256, (*size, 3), np.uint8) for size in [(64, 96), (333, 517), (41, 30)]]
     arrays = [_on_gpu(stream, picture) for picture in pictures]
@@ -54,7 +54,7 @@ def _letterbox(stream: Stream) -> str:
     return _compare_resizing(stream, list(zip(sources, pictures, strict=True)), most_levels=1)
 
 
-def _video_letterbox(stream: Stream) -> str:
+def _video_letterbox(stream: CudaStream) -> str:
     height, width = 180, 320
     photo = np.ascontiguousarray(decode_picture(PHOTO_FILES[0].read_bytes())[:height, :width])
     planar = cv2.cvtColor(photo, cv2.COLOR_RGB2YUV_I420)
@@ -65,7 +65,7 @@ def _video_letterbox(stream: Stream) -> str:
     return _compare_resizing(stream, [(frame, shown)], most_levels=3)
 
 
-def _hdr_letterbox(stream: Stream) -> str:
+def _hdr_letterbox(stream: CudaStream) -> str:
     """With wide pixels too. The frame is grey, so that no decoder's rounding of colours comes into it."""
     height, width = 90, 160
     luma = decode_picture(PHOTO_FILES[0].read_bytes())[:height, :width, 1]
@@ -78,7 +78,9 @@ def _hdr_letterbox(stream: Stream) -> str:
     return _compare_resizing(stream, [(frame, shown)], most_levels=4)
 
 
-def _compare_resizing(stream: Stream, pairs: list[tuple[Decoded, Pixels]], most_levels: int) -> str:
+def _compare_resizing(
+    stream: CudaStream, pairs: list[tuple[DecodedPicture, Pixels]], most_levels: int
+) -> str:
     worst = 0
     for recipe in _RECIPES:
         canvases = stream.zeros((len(pairs), recipe.height, recipe.width, 3), np.uint8)
@@ -90,7 +92,7 @@ def _compare_resizing(stream: Stream, pairs: list[tuple[Decoded, Pixels]], most_
     return f"{len(_RECIPES)} kinds of resizing, within {worst} of the CPU's grey levels"
 
 
-def _select(stream: Stream) -> str:
+def _select(stream: CudaStream) -> str:
     random, count = np.random.default_rng(0), 0
     selections = [Thresholds(0.25, 0.7, 100), Thresholds(0, 0.4, 300), Thresholds(0.9, 0, 5)]
     rows = np.stack([_candidates(random, 1500, side=200) for _ in selections])
@@ -112,7 +114,7 @@ def _select(stream: Stream) -> str:
     return f"the same {count:,} boxes as the CPU keeps"
 
 
-def _masks(stream: Stream) -> str:
+def _masks(stream: CudaStream) -> str:
     random, count, placement = np.random.default_rng(0), 8, place(_RECIPE, 203, 301)
     kept = np.column_stack([_candidates(random, count, side=60), np.arange(count)]).astype(np.float32)
     for kind in get_args(MaskKind):
@@ -133,7 +135,7 @@ def _masks(stream: Stream) -> str:
     return f"the same {count * len(get_args(MaskKind))} masks as the CPU paints"
 
 
-def _roi_align(stream: Stream) -> str:
+def _roi_align(stream: CudaStream) -> str:
     random = np.random.default_rng(0)
     step = RoiAlign(
         features=("a", "b"), strides=(8, 16), boxes="boxes", output="out", size=3, canonical_side=64
@@ -158,13 +160,13 @@ def _candidates(random: np.random.Generator, count: int, side: int) -> NDArray[n
     return np.column_stack([corners, corners + sizes, scores, classes]).astype(np.float32)
 
 
-def _on_gpu(stream: Stream, values: NDArray[Any]) -> DeviceArray:
+def _on_gpu(stream: CudaStream, values: NDArray[Any]) -> DeviceArray:
     array = DeviceArray(values.shape, values.dtype)
     stream.upload(array.pointer, values)
     return array
 
 
-KERNEL_CHECKS: dict[str, Callable[[Stream], str]] = {
+KERNEL_CHECKS: dict[str, Callable[[CudaStream], str]] = {
     "letterbox": _letterbox,
     "video letterbox": _video_letterbox,
     "HDR letterbox": _hdr_letterbox,

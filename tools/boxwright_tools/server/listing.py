@@ -4,11 +4,11 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from boxwright_client.connecting import open_transport, without_login
 from boxwright_client.description import describe
 from boxwright_client.errors import BoxwrightError, ServerError
+from boxwright_client.server_urls import open_transport, without_login
 from boxwright_client.transport import ModelConfig, Tls
-from boxwright_tools.server.served_models import loaded_configs, served_name
+from boxwright_tools.server.health_check import loaded_configs, served_name
 
 Row = dict[str, Any]
 
@@ -31,14 +31,14 @@ def repository_rows(repo: Path) -> list[Row]:
     # A machine that has the client alone can still list a server.
     from boxwright.manifest import read_manifest
     from boxwright_client.grpc_transport import read_model_config
-    from boxwright_tools.repository import reading
+    from boxwright_tools.repository import contents
 
     rows = []
-    for name in reading.list_servable(repo):
+    for name in contents.list_servable(repo):
         try:
-            row = _config_row(name, read_model_config(reading.read_config(repo / name)))
-            if versions := reading.list_versions(repo, name):
-                manifest = read_manifest(reading.current_folder(repo, name))
+            row = _config_row(name, read_model_config(contents.read_config(repo / name)))
+            if versions := contents.list_versions(repo, name):
+                manifest = read_manifest(contents.current_folder(repo, name))
                 row |= {
                     "versions": versions,
                     "source": manifest.provenance.source,

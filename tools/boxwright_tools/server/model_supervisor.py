@@ -15,20 +15,20 @@ import psutil
 
 from boxwright.manifest import Stage, read_manifest
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.repository.changes import link_steps, unlink_repeated_steps
 from boxwright_tools.repository.claims import Claim
 from boxwright_tools.repository.configs import ModelConfig, model_config, video_configs
-from boxwright_tools.repository.names import CONFIG_FILE, step_owner, video_version
-from boxwright_tools.repository.reading import (
+from boxwright_tools.repository.contents import (
     current_folder,
     earlier_versions,
     list_versions,
     read_config,
     video_models,
 )
-from boxwright_tools.repository.writing import link_steps, unlink_repeated_steps
+from boxwright_tools.repository.names import CONFIG_FILE, step_owner, video_version
 from boxwright_tools.server.arguments import usable_gpus
 from boxwright_tools.server.control import ModelState
-from boxwright_tools.server.settings import Settings
+from boxwright_tools.server.settings import ServerSettings
 from boxwright_tools.server.triton_process import TritonProcess
 from boxwright_tools.server.worker_health import HangWatch, WorkerWatch, with_descendants
 
@@ -85,7 +85,7 @@ class ModelSupervisor(threading.Thread):
     def __init__(
         self,
         triton: TritonProcess,
-        settings: Settings,
+        settings: ServerSettings,
         model: str,
         loaded: Stamp,
         leave: threading.Event,

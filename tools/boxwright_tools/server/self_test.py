@@ -21,7 +21,7 @@ from boxwright.cuda.engines import plan_cache
 from boxwright.cuda.engines.plans import exact_batches
 from boxwright.cuda.engines.verification import compare_engine
 from boxwright.cuda.probe import Gpu, is_switched_on
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.manifest import CANDIDATES, Detector, Graph, Manifest, Provenance, Recipe, Serving, TensorSpec
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.server.diagnostics import Finding, attempt
@@ -60,7 +60,7 @@ trial (uint8[batch,{_SIDE},{_SIDE},3] pixels) => (float[batch,{_KEPT},6] candida
 
 def try_gpu(gpu: Gpu) -> Iterator[Finding]:
     try:
-        stream = Stream(gpu.index)
+        stream = CudaStream(gpu.index)
     except BoxwrightError as error:
         yield Finding("error", "CUDA context", str(error))
         return
@@ -95,7 +95,7 @@ def _decoder(subject: str, check: Callable[[], str]) -> Finding:
         return Finding("error", subject, f"{error}; `serve` leaves it out")
 
 
-def _jpeg_engines(stream: Stream) -> Finding:
+def _jpeg_engines(stream: CudaStream) -> Finding:
     if not is_switched_on(SWITCH_VARIABLE):
         return Finding("note", "JPEG engines", f"{SWITCH_VARIABLE} is off")
     with closing(HardwareJpeg(stream)) as hardware:
@@ -104,7 +104,7 @@ def _jpeg_engines(stream: Stream) -> Finding:
         return _decoder("JPEG engines", partial(check_jpeg_decoder, hardware, stream))
 
 
-def _hybrid_jpeg(stream: Stream) -> str:
+def _hybrid_jpeg(stream: CudaStream) -> str:
     with closing(HybridJpeg(stream, threads=2, retained_bytes=0)) as hybrid:
         return check_jpeg_decoder(hybrid, stream)
 

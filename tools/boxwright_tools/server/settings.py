@@ -15,7 +15,7 @@ HTTP_ENDPOINTS = ("http", "metrics")
 KEY_HEADER = "boxwright-key"
 
 
-class Ports(NamedTuple):
+class ServerPorts(NamedTuple):
     """None stands for any free port."""
 
     http: int | None = None
@@ -23,11 +23,11 @@ class Ports(NamedTuple):
     metrics: int | None = None
 
 
-ANY_PORTS = Ports()
+ANY_PORTS = ServerPorts()
 
 
 @dataclass(frozen=True)
-class Tls:
+class ServerTls:
     """PEM files for gRPC. With `client_ca`, clients must show a certificate that it signed."""
 
     certificate: Path
@@ -51,13 +51,13 @@ class Tls:
 
 
 @dataclass(frozen=True)
-class Settings:
+class ServerSettings:
     repo: Path
     host: str = LOOPBACK
     http_port: int = 8000
     grpc_port: int = 8001
     metrics_port: int = 8002
-    tls: Tls | None = None
+    tls: ServerTls | None = None
     allow_shared_memory: bool = False
     verbose: bool = False
     # A load that does no work for this long has hung. One that is building an engine is never idle.
@@ -101,7 +101,7 @@ class Settings:
         return address.is_loopback
 
 
-def check_ports(settings: Settings) -> None:
+def check_ports(settings: ServerSettings) -> None:
     """Triton finds out only after it has loaded every model."""
     if len({port for _, port in settings.endpoints.values()}) < len(settings.endpoints):
         raise BoxwrightError("the HTTP, gRPC and metrics ports must all differ")
@@ -109,7 +109,7 @@ def check_ports(settings: Settings) -> None:
         check_port(settings, endpoint)
 
 
-def check_port(settings: Settings, endpoint: str) -> None:
+def check_port(settings: ServerSettings, endpoint: str) -> None:
     host, port = settings.endpoints[endpoint]
     try:
         socket.create_server((host, port)).close()

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.claims import Claim
-from boxwright_tools.repository.reading import (
+from boxwright_tools.repository.contents import (
     is_native,
     list_servable,
     list_strays,
@@ -25,11 +25,18 @@ from boxwright_tools.repository.reading import (
 )
 from boxwright_tools.server.arguments import usable_gpus
 from boxwright_tools.server.installation import assemble_backends, find_triton
+from boxwright_tools.server.memory_needs import max_http_bytes
 from boxwright_tools.server.model_supervisor import CHECK_INTERVAL_S, ModelSupervisor, Stamp, config_stamp
 from boxwright_tools.server.proxy.process import Proxy
-from boxwright_tools.server.request_size import max_http_bytes
 from boxwright_tools.server.run_folder import run_folder
-from boxwright_tools.server.settings import ANY_PORTS, LOOPBACK, Ports, Settings, Tls, check_ports
+from boxwright_tools.server.settings import (
+    ANY_PORTS,
+    LOOPBACK,
+    ServerPorts,
+    ServerSettings,
+    ServerTls,
+    check_ports,
+)
 from boxwright_tools.server.triton_process import TritonProcess
 from boxwright_tools.server.worker_health import HangWatch
 
@@ -44,7 +51,7 @@ class _StartError(BoxwrightError):
 class Server:
     """`run` serves until `stop` is called, which a signal handler or another thread may do."""
 
-    def __init__(self, settings: Settings, say: Callable[[str], None] = lambda line: None) -> None:
+    def __init__(self, settings: ServerSettings, say: Callable[[str], None] = lambda line: None) -> None:
         self.grpc_url = settings.url("grpc")
         self.http_url = settings.url("http")
         self.metrics_url = settings.url("metrics")
@@ -117,7 +124,7 @@ class Server:
         with suppress(OSError):  # a full disk is no reason to stop serving
             self._log(line)
 
-    def _doubtful_models(self, settings: Settings) -> set[str]:
+    def _doubtful_models(self, settings: ServerSettings) -> set[str]:
         doubtful = set(self._failed)
         for name, manifest in readable_manifests(settings.repo).items():
             try:
@@ -260,11 +267,11 @@ class Server:
 def running_server(
     repo: Path,
     *,
-    tls: Tls | None = None,
+    tls: ServerTls | None = None,
     allow_shared_memory: bool = False,
     triton_args: Sequence[str] = (),
     drain: bool = True,
-    ports: Ports = ANY_PORTS,
+    ports: ServerPorts = ANY_PORTS,
     say: Callable[[str], None] = lambda line: None,
 ) -> Iterator[Server]:
     """What `boxwright serve` runs, on loopback, for as long as the block lasts.
@@ -274,7 +281,7 @@ def running_server(
     """
     spare = (port for port in free_ports(2 * len(ports)) if port not in ports)
     http, grpc, metrics = (port or next(spare) for port in ports)
-    settings = Settings(
+    settings = ServerSettings(
         repo, LOOPBACK, http, grpc, metrics, tls, allow_shared_memory, triton_args=tuple(triton_args)
     )
     server = Server(settings, say)

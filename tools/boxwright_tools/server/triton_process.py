@@ -18,12 +18,12 @@ import psutil
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.server import arguments, exit_with_parent, private_files
 from boxwright_tools.server.control import Control
-from boxwright_tools.server.exit_status import StoppedWatch, describe_exit
 from boxwright_tools.server.guard.library import guard_environment, write_limits
 from boxwright_tools.server.installation import STUB, Triton
+from boxwright_tools.server.process_status import StoppedWatch, describe_exit
 from boxwright_tools.server.run_folder import SHARED_MEMORY as SHARED_MEMORY
 from boxwright_tools.server.run_folder import RunFolder, remove_shared_memory
-from boxwright_tools.server.settings import HTTP_ENDPOINTS, Settings
+from boxwright_tools.server.settings import HTTP_ENDPOINTS, ServerSettings
 from boxwright_tools.server.worker_health import brief, with_descendants
 
 MISSING_LIBRARY = "error while loading shared libraries: "
@@ -48,7 +48,7 @@ class TritonProcess:
         self,
         triton: Triton,
         folder: RunFolder,
-        settings: Settings,
+        settings: ServerSettings,
         models: Collection[str],
         on_log: Callable[[str], None],
     ) -> None:

@@ -14,7 +14,7 @@ from boxwright.cuda.decoding.hardware_jpeg import HardwareJpeg, HardwareJpegErro
 from boxwright.cuda.decoding.hybrid_jpeg import HybridJpeg
 from boxwright.cuda.decoding.jpeg_check import check_jpeg_decoder
 from boxwright.cuda.memory import DevicePicture, GrowingBuffers
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.manifest import Limits
 from boxwright.pictures import DeviceFrame, Picture, admit, decode_or_refuse
 from boxwright.progress import say
@@ -29,7 +29,7 @@ _say_once = cache(say)
 
 
 class Decoder:
-    def __init__(self, stream: Stream, retained_bytes: int, max_batch: int = 32) -> None:
+    def __init__(self, stream: CudaStream, retained_bytes: int, max_batch: int = 32) -> None:
         """It keeps up to `retained_bytes` for the next batch."""
         self._stream, self._retained_bytes = stream, retained_bytes
         self._hardware = HardwareJpeg(stream, retained_bytes)

@@ -18,7 +18,7 @@ from boxwright.cuda.decoding import SWITCH_VARIABLE
 from boxwright.cuda.driver import CudaError
 from boxwright.cuda.memory import DevicePicture, GrowingBuffers
 from boxwright.cuda.probe import is_switched_on
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.jpeg import JpegLayout
 from boxwright.pictures import SIDEWAYS, Picture, Pixels
 
@@ -39,7 +39,7 @@ class HardwareJpegError(CudaError):
 
 
 class HardwareJpeg:
-    def __init__(self, stream: Stream, budget_bytes: float = math.inf) -> None:
+    def __init__(self, stream: CudaStream, budget_bytes: float = math.inf) -> None:
         self._stream = c_void_p(stream.handle)
         self._buffers = GrowingBuffers(budget_bytes)
         self._library, self._state, self._header = c_void_p(), c_void_p(), c_void_p()

@@ -13,7 +13,7 @@ import numpy as np
 
 from boxwright.cuda.driver import call, cu
 from boxwright.cuda.memory import DevicePicture
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.pictures import Picture
 from boxwright_client.errors import BoxwrightError
 
@@ -21,7 +21,7 @@ _CODECS_VARIABLE = "NVIMGCODEC_EXTENSIONS_PATH"
 
 
 class HybridJpeg:
-    def __init__(self, stream: Stream, threads: int, retained_bytes: int) -> None:
+    def __init__(self, stream: CudaStream, threads: int, retained_bytes: int) -> None:
         try:
             nvimgcodec = _import_jpeg_codec()
             backend = nvimgcodec.Backend(nvimgcodec.BackendKind.HYBRID_CPU_GPU)

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 from boxwright.cuda.memory import DevicePicture
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.manifest import Limits
 from boxwright.photos import PHOTO_FILES
 from boxwright.pictures import Picture, Pixels, admit, decode
@@ -32,7 +32,7 @@ class JpegDecoder(Protocol):
     def decode(self, pictures: Mapping[int, Picture]) -> Mapping[int, DevicePicture]: ...
 
 
-def check_jpeg_decoder(decoder: JpegDecoder, stream: Stream) -> str:
+def check_jpeg_decoder(decoder: JpegDecoder, stream: CudaStream) -> str:
     """Says how well it agrees, or raises. What it has decoded before is overwritten."""
     pictures, expected = zip(*_samples(), strict=True)
     try:
@@ -76,7 +76,7 @@ def _samples() -> list[tuple[Picture, Pixels]]:
     return [(picture, decode(picture)) for picture in pictures]
 
 
-def _download(stream: Stream, picture: DevicePicture) -> Pixels:
+def _download(stream: CudaStream, picture: DevicePicture) -> Pixels:
     pixels = np.empty((picture.height, picture.width, 3), np.uint8)
     stream.copy(pixels.ctypes.data, picture.pointer, pixels.nbytes)
     stream.synchronize()

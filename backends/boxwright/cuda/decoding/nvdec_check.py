@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from boxwright.cuda.decoding import nvdec
 from boxwright.cuda.decoding.gpu_codec import GpuCodec
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.manifest import Limits
 from boxwright.photos import PHOTO_FILES
 from boxwright.pictures import DeviceFrame, decode_picture
@@ -46,7 +46,7 @@ def check_nvdec(codec: str, gpu_index: int) -> str:
     """Says what agreed, or raises."""
     if nvdec.load_library() is None:
         raise UntriedError("PyNvVideoCodec does not load, so video is decoded in software")
-    parameters, packets, stream = VideoParameters(codec), _clip(codec), Stream(gpu_index)
+    parameters, packets, stream = VideoParameters(codec), _clip(codec), CudaStream(gpu_index)
     software = SoftwareCodec(parameters, Limits())
     expected = [frame for packet in (*packets, None) for frame in software.decode(packet)]
     try:
@@ -98,7 +98,7 @@ def _clip(codec: str) -> list[RawPacket]:
     ]
 
 
-def _download(stream: Stream, frame: DeviceFrame) -> NDArray[np.uint8]:
+def _download(stream: CudaStream, frame: DeviceFrame) -> NDArray[np.uint8]:
     samples = np.empty(frame.nbytes, np.uint8)
     stream.wait_for(frame.written)
     stream.copy(samples.ctypes.data, frame.pointer, samples.nbytes)

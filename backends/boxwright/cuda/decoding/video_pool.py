@@ -3,20 +3,51 @@
 import threading
 import time
 import weakref
+from collections import defaultdict, deque
 from collections.abc import Hashable, Sequence
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
-from boxwright.cuda.decoding.spares import Spares
 from boxwright.cuda.memory import DeviceArray
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.pictures import DeviceFrame
 
+Item = TypeVar("Item")
 _SPARE_SECONDS = 10
 _FRAMES_FREED_A_SECOND = 32
 # Closing one holds Python's lock for a tenth of a second.
 _DECODERS_CLOSED_A_SECOND = 1
 # A decoder of larger frames counts for more than one.
 _MOST_SPARE_DECODERS, _USUAL_PIXELS = 32, 1920 * 1080
+
+
+class Spares(Generic[Item]):
+    """For any thread. It takes no lock, since finalisers put things here."""
+
+    def __init__(self) -> None:
+        self._by_kind: defaultdict[Hashable, deque[tuple[float, Item]]] = defaultdict(deque)
+
+    def put(self, kind: Hashable, item: Item) -> None:
+        self._by_kind[kind].append((time.monotonic(), item))
+
+    def take(self, kind: Hashable) -> Item | None:
+        """The newest, so that those which are not needed grow old."""
+        try:
+            return self._by_kind[kind].pop()[1]
+        except IndexError:
+            return None
+
+    def items(self) -> list[Item]:
+        return [item for spares in list(self._by_kind.values()) for _, item in spares.copy()]
+
+    def drop_old(self, seconds: float, most: int) -> None:
+        oldest_kept = time.monotonic() - seconds
+        for kind, spares in self._by_kind.copy().items():
+            try:
+                while most and spares[0][0] < oldest_kept:
+                    spares.popleft()
+                    most -= 1
+            except IndexError:
+                self._by_kind.pop(kind, None)
 
 
 class SpareDecoder(Protocol):
@@ -38,17 +69,17 @@ class VideoPool:
 
     def __init__(self, gpu_index: int) -> None:
         self._gpu_index = gpu_index
-        self._streams: Spares[Stream] = Spares()
+        self._streams: Spares[CudaStream] = Spares()
         self._memory: Spares[tuple[DeviceArray, Any]] = Spares()
         self._decoders: Spares[SpareDecoder] = Spares()
         threading.Thread(target=self._free_spares, name="video-pool", daemon=True).start()
 
-    def lend_stream(self, borrower: object) -> Stream:
-        stream = self._streams.take(None) or Stream(self._gpu_index)
+    def lend_stream(self, borrower: object) -> CudaStream:
+        stream = self._streams.take(None) or CudaStream(self._gpu_index)
         weakref.finalize(borrower, self._streams.put, None, stream).atexit = False
         return stream
 
-    def fill(self, frames: Sequence[PooledFrame], sources: Sequence[int], stream: Stream) -> None:
+    def fill(self, frames: Sequence[PooledFrame], sources: Sequence[int], stream: CudaStream) -> None:
         """Give each frame memory, and queue a copy into it."""
         for frame, source in zip(frames, sources, strict=True):
             memory, unread = self._memory.take(frame.nbytes) or (DeviceArray((frame.nbytes,), "uint8"), None)

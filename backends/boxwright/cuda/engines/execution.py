@@ -10,7 +10,7 @@ from boxwright import progress
 from boxwright.cache import write_atomically
 from boxwright.cuda.engines import plans, tensorrt_api
 from boxwright.cuda.engines.plan_cache import CachedEngine
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.manifest import BuilderOptions
 from boxwright_client.errors import BoxwrightError
 
@@ -57,7 +57,7 @@ class Engine:
             with suppress(OSError):
                 write_atomically(self._kernel_file, bytes(self._kernels.serialize()))
 
-    def new_context(self, stream: Stream, batch: int | None = None) -> Any:
+    def new_context(self, stream: CudaStream, batch: int | None = None) -> Any:
         """One that takes a batch of this size, if any does. It has no working memory yet."""
         context = self.engine.create_execution_context(
             self._config or self._trt.ExecutionContextAllocationStrategy.USER_MANAGED
@@ -70,7 +70,7 @@ class Engine:
                 context.set_optimization_profile_async(profile, stream.handle)
         return context
 
-    def enqueue(self, context: Any, stream: Stream) -> None:
+    def enqueue(self, context: Any, stream: CudaStream) -> None:
         if not context.execute_async_v3(stream.handle):
             raise BoxwrightError(f"{tensorrt_api.version()} failed to run the engine; see its log")
 

@@ -12,7 +12,7 @@ from boxwright.cuda.engines.execution import Engine
 from boxwright.cuda.kernels.roi_align import RoiAlignStep
 from boxwright.cuda.kernels.select import SelectStep
 from boxwright.cuda.memory import DeviceArray, PinnedArray
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.geometry import Placement
 from boxwright.manifest import WINDOW, Detector, Graph, Plan, RoiAlign, Select
 from boxwright.selection import Selection
@@ -26,7 +26,7 @@ class CudaNetwork:
 
     def __init__(
         self,
-        stream: Stream,
+        stream: CudaStream,
         detector: Detector,
         engines: Engines,
         sizes: Sequence[int],
@@ -84,7 +84,7 @@ def _enqueue(steps: Sequence["EngineStep | SelectStep | RoiAlignStep"], batch: i
 class EngineStep:
     def __init__(
         self,
-        stream: Stream,
+        stream: CudaStream,
         engine: Engine,
         batched: bool,
         sizes: Sequence[int],

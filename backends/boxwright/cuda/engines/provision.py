@@ -34,7 +34,7 @@ def _check(manifest: Manifest, folder: Path, step: Graph, gpu: Gpu, built: Cache
     except verification.NoReferenceError as error:
         progress.say(f"the engine of {file} is not checked, since {error}")
         return
-    worst = max(comparisons, key=verification.Comparison.share_of_tolerance)
+    worst = max(comparisons, key=verification.EngineComparison.share_of_tolerance)
     if not worst.agrees:
         remedy = "" if manifest.precision == "fp32" else "build with --precision fp32, or "
         raise BoxwrightError(

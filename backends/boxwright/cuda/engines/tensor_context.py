@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 from boxwright.cuda.engines import tensorrt_api
 from boxwright.cuda.engines.execution import Engine
 from boxwright.cuda.memory import DeviceArray, GrowingBuffers
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.refusal import RefusalError
 
 Arrays = dict[str, NDArray[Any]]
 
 
 class TensorContext:
-    def __init__(self, stream: Stream, engine: Engine) -> None:
+    def __init__(self, stream: CudaStream, engine: Engine) -> None:
         self._stream, self._engine = stream, engine
         self._buffers = GrowingBuffers()
         self._allocator = _output_allocator(self._buffers)

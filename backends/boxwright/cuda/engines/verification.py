@@ -16,8 +16,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from boxwright.cpu.letterbox import letterbox
-from boxwright.cpu.network import Arrays, CpuNetwork
-from boxwright.cpu.onnx_session import open_session
+from boxwright.cpu.network import Arrays, CpuNetwork, open_session
 from boxwright.cuda.driver import OutOfMemoryError
 from boxwright.cuda.engines.differences import detector_differences, tensor_differences
 from boxwright.cuda.engines.execution import Engine
@@ -26,7 +25,7 @@ from boxwright.cuda.engines.plan_cache import CachedEngine
 from boxwright.cuda.engines.plans import batch_limit
 from boxwright.cuda.engines.shapes import made_up_inputs
 from boxwright.cuda.engines.tensor_context import TensorContext
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.geometry import place
 from boxwright.manifest import CANDIDATES, Detector, Graph, Manifest, Plan, Select
 from boxwright.photos import PHOTO_FILES
@@ -54,7 +53,7 @@ class NoReferenceError(BoxwrightError):
     """Nothing can be said of the engine, as when its graph has a plugin's operator."""
 
 
-class Comparison(NamedTuple):
+class EngineComparison(NamedTuple):
     """The output that came nearest to its tolerance, or went furthest past it, at one batch size."""
 
     batch: int
@@ -78,8 +77,8 @@ class Comparison(NamedTuple):
 
 def compare_engine(
     manifest: Manifest, folder: Path, step: Graph, built: CachedEngine, gpu_index: int
-) -> Iterator[Comparison]:
-    stream = Stream(gpu_index)
+) -> Iterator[EngineComparison]:
+    stream = CudaStream(gpu_index)
     engine, graph = Engine(built, manifest.builder), onnx.load(folder / step.file)
     if not isinstance(detector := manifest.model, Detector):
         return _compare_tensors(manifest, folder, step, graph, TensorContext(stream, engine))
@@ -118,22 +117,24 @@ class _Reference:
                 f"ONNX Runtime cannot run it ({' '.join(str(error).split()):.200})"
             ) from error
 
-    def judge(self, batch: int, outputs: Iterable[tuple[int, Arrays]]) -> Comparison:
+    def judge(self, batch: int, outputs: Iterable[tuple[int, Arrays]]) -> EngineComparison:
         """`outputs` are an engine's, each with the number of its input."""
         worst: dict[str, dict[int, float]] = defaultdict(dict)
         for number, found in outputs:
             for name, difference in self._measure(self._outputs[number], found).items():
                 worst[name][number] = max(difference, worst[name].get(number, 0))
         comparisons = (each for name in worst for each in self._judge_output(batch, name, worst[name]))
-        return max(comparisons, key=Comparison.share_of_tolerance)
+        return max(comparisons, key=EngineComparison.share_of_tolerance)
 
-    def _judge_output(self, batch: int, name: str, differences: Mapping[int, float]) -> list[Comparison]:
-        def compared(number: int, noise_from: Iterable[int]) -> Comparison:
+    def _judge_output(
+        self, batch: int, name: str, differences: Mapping[int, float]
+    ) -> list[EngineComparison]:
+        def compared(number: int, noise_from: Iterable[int]) -> EngineComparison:
             tolerance = self._tolerance
             if differences[number] > tolerance:
                 noise = max(draw[other][name] for other in noise_from for draw in self._noise)
                 tolerance = max(tolerance, self._noise_factor * noise)
-            return Comparison(batch, name, differences[number], tolerance)
+            return EngineComparison(batch, name, differences[number], tolerance)
 
         comparisons = {number: compared(number, [number]) for number in differences}
         # Rounding may tip a close choice that a few draws of noise did not. One input may have such luck.
@@ -159,8 +160,8 @@ def _run(session: onnxruntime.InferenceSession, inputs: Arrays) -> Arrays:
 
 
 def _compare_batches(
-    stream: Stream, detector: Detector, engine: Engine, sizes: Sequence[int], reference: _Reference
-) -> Iterator[Comparison]:
+    stream: CudaStream, detector: Detector, engine: Engine, sizes: Sequence[int], reference: _Reference
+) -> Iterator[EngineComparison]:
     for size in sizes:
         try:
             yield reference.judge(size, _run_batches(stream, detector, engine, size, reference.inputs))
@@ -171,7 +172,7 @@ def _compare_batches(
 
 
 def _run_batches(
-    stream: Stream, detector: Detector, engine: Engine, size: int, inputs: Sequence[Arrays]
+    stream: CudaStream, detector: Detector, engine: Engine, size: int, inputs: Sequence[Arrays]
 ) -> Iterator[tuple[int, Arrays]]:
     """As a lane runs it, until every slot and every input has been used."""
     tensors = {name: stream.zeros((size, *each.shape[1:]), each.dtype) for name, each in inputs[0].items()}
@@ -190,7 +191,7 @@ def _run_batches(
 
 def _compare_tensors(
     manifest: Manifest, folder: Path, step: Graph, graph: onnx.ModelProto, context: TensorContext
-) -> Iterator[Comparison]:
+) -> Iterator[EngineComparison]:
     limit = batch_limit(manifest, step)
     batches = sorted({1, min(_TENSOR_BATCH, limit or 1)})
     reference = _Reference(

@@ -13,7 +13,7 @@ from cuda.bindings import nvrtc
 from boxwright.cuda import quick_calls
 from boxwright.cuda.driver import CudaError, call, cu
 from boxwright.cuda.memory import Address, DeviceArray, PinnedArray
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 
 SOURCES = Path(__file__).parent
 
@@ -47,7 +47,7 @@ def _load(name: str, gpu_index: int, capability: tuple[int, int]) -> Any:
 
 
 class Kernel:
-    def __init__(self, stream: Stream, source: str, name: str, threads: int) -> None:
+    def __init__(self, stream: CudaStream, source: str, name: str, threads: int) -> None:
         self.threads = threads
         self._stream = stream
         module = _load(source, stream.gpu.index, stream.gpu.capability)

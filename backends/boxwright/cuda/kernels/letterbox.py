@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from boxwright.cuda.kernels.compiler import Kernel
 from boxwright.cuda.memory import DeviceArray, DevicePicture
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.geometry import Placement, place
 from boxwright.manifest import Recipe
 from boxwright.pictures import DeviceFrame
@@ -35,7 +35,7 @@ _LUMA_SHARES = {
 _METHODS = ("bilinear", "bicubic", "antialiased", "antialiased_bicubic")
 
 
-class Source(NamedTuple):
+class LetterboxSource(NamedTuple):
     """RGB on the GPU, and where it goes."""
 
     pointer: int
@@ -53,21 +53,21 @@ class FrameSource(NamedTuple):
 
 
 # Fills its whole slot with padding.
-NO_PICTURE = Source(0, 0, Placement(0, 0, 0, 0, 0, 0))
+NO_PICTURE = LetterboxSource(0, 0, Placement(0, 0, 0, 0, 0, 0))
 
 
-def source_of(region: Region, recipe: Recipe) -> Source | FrameSource:
+def source_of(region: Region, recipe: Recipe) -> LetterboxSource | FrameSource:
     picture, (left, top, width, height) = region
     if isinstance(picture, DeviceFrame):
         return FrameSource(picture, top, left, place(recipe, height, width))
     assert isinstance(picture, DevicePicture)
-    return Source(
+    return LetterboxSource(
         picture.pointer + 3 * (top * picture.width + left), picture.width, place(recipe, height, width)
     )
 
 
 class Letterbox:
-    def __init__(self, stream: Stream, recipe: Recipe, canvases: DeviceArray) -> None:
+    def __init__(self, stream: CudaStream, recipe: Recipe, canvases: DeviceArray) -> None:
         self._stream, self._canvases = stream, canvases
         self._kernel = Kernel(stream, "letterbox", "letterbox", threads=256)
         self._frames_kernel = Kernel(stream, "letterbox", "letterbox_frames", threads=256)
@@ -76,7 +76,7 @@ class Letterbox:
         pad = int.from_bytes(bytes(recipe.pad), "little")
         self._settings = (recipe.height, recipe.width, _METHODS.index(recipe.interpolation), pad)
 
-    def run(self, sources: Sequence[Source | FrameSource], first_slot: int = 0) -> None:
+    def run(self, sources: Sequence[LetterboxSource | FrameSource], first_slot: int = 0) -> None:
         frames, adjusted, marks = [], [], {}
         for slot, each in enumerate(sources, first_slot):
             if isinstance(each, FrameSource):
@@ -89,7 +89,7 @@ class Letterbox:
             self._stream.wait_for(mark)
         if len(frames) + len(adjusted) < len(sources):
             self._run_pictures(
-                [each if isinstance(each, Source) else NO_PICTURE for each in sources], first_slot
+                [each if isinstance(each, LetterboxSource) else NO_PICTURE for each in sources], first_slot
             )
         if frames:
             self._run_frames(self._frames_kernel, frames, _FRAMES_A_LAUNCH)
@@ -102,7 +102,7 @@ class Letterbox:
             table = b"".join(some).ljust(a_launch * len(some[0]), b"\0")
             kernel.launch((self._blocks, len(some)), table, self._canvases, *self._settings)
 
-    def _run_pictures(self, pictures: Sequence[Source], first_slot: int) -> None:
+    def _run_pictures(self, pictures: Sequence[LetterboxSource], first_slot: int) -> None:
         for start in range(0, len(pictures), _PICTURES_A_LAUNCH):
             some = pictures[start : start + _PICTURES_A_LAUNCH]
             table = b"".join([_PICTURE.pack(pointer, row, *placement) for pointer, row, placement in some])

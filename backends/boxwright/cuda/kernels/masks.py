@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from boxwright.cuda.kernels.compiler import Kernel
 from boxwright.cuda.memory import DeviceArray, GrowingBuffers
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.geometry import Placement
 from boxwright.manifest import COEFFICIENTS, MASK_PLANES, PROTOTYPES, MaskKind, Recipe
 from boxwright.mask_geometry import MaskGeometry, locate_masks
@@ -31,7 +31,7 @@ _FIRST_RUN_CAPACITY = 1 << 20
 
 class MaskEncoder:
     def __init__(
-        self, stream: Stream, kind: MaskKind, recipe: Recipe, tensors: Mapping[str, DeviceArray]
+        self, stream: CudaStream, kind: MaskKind, recipe: Recipe, tensors: Mapping[str, DeviceArray]
     ) -> None:
         self._stream = stream
         self._kind = kind

@@ -4,7 +4,7 @@ import numpy as np
 
 from boxwright.cuda.kernels.compiler import Kernel
 from boxwright.cuda.memory import DeviceArray
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.manifest import RoiAlign
 
 _LEVEL = np.dtype(
@@ -13,7 +13,7 @@ _LEVEL = np.dtype(
 
 
 class RoiAlignStep:
-    def __init__(self, stream: Stream, step: RoiAlign, tensors: dict[str, DeviceArray]) -> None:
+    def __init__(self, stream: CudaStream, step: RoiAlign, tensors: dict[str, DeviceArray]) -> None:
         self._features = [tensors[name] for name in step.features]
         boxes, finest = tensors[step.boxes], self._features[0]
         levels = [

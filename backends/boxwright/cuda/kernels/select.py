@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from boxwright.cuda.kernels.compiler import Kernel
 from boxwright.cuda.memory import Address, DeviceArray, GrowingBuffers, PinnedArray
-from boxwright.cuda.stream import Stream
+from boxwright.cuda.stream import CudaStream
 from boxwright.manifest import CANDIDATE_COLUMNS, Select
 from boxwright.selection import MOST_ROUNDS, ByClass, Selection, for_step
 from boxwright.workspace import Kept
@@ -24,7 +24,7 @@ _Memory = DeviceArray | PinnedArray | Address
 class _Launcher:
     """The kernel reads its thresholds from host memory, so set them only once its last launch is over."""
 
-    def __init__(self, stream: Stream, slots: int, nms: bool, oriented_column: int, classes: int) -> None:
+    def __init__(self, stream: CudaStream, slots: int, nms: bool, oriented_column: int, classes: int) -> None:
         self._kernel = Kernel(stream, "select", "select_detections", threads=512)
         self._thresholds = PinnedArray((slots,), _THRESHOLDS)
         self._class_scores = PinnedArray((slots, classes), np.float32)
@@ -54,7 +54,12 @@ class _Selector(_Launcher):
     """For one of a network's tensors."""
 
     def __init__(
-        self, stream: Stream, candidates: DeviceArray, nms: bool, oriented_column: int = 0, classes: int = 0
+        self,
+        stream: CudaStream,
+        candidates: DeviceArray,
+        nms: bool,
+        oriented_column: int = 0,
+        classes: int = 0,
     ) -> None:
         slots, count, width = candidates.shape
         super().__init__(stream, slots, nms, oriented_column, classes)
@@ -66,7 +71,12 @@ class FinalSelect(_Selector):
     """Writes straight to host memory, so that only the rows kept cross the bus."""
 
     def __init__(
-        self, stream: Stream, candidates: DeviceArray, nms: bool, oriented_column: int = 0, classes: int = 0
+        self,
+        stream: CudaStream,
+        candidates: DeviceArray,
+        nms: bool,
+        oriented_column: int = 0,
+        classes: int = 0,
     ) -> None:
         super().__init__(stream, candidates, nms, oriented_column, classes)
         slots, _, width = candidates.shape
@@ -91,7 +101,7 @@ class FinalSelect(_Selector):
 
 class SelectStep(_Selector):
     def __init__(
-        self, stream: Stream, step: Select, tensors: dict[str, DeviceArray], classes: int = 0
+        self, stream: CudaStream, step: Select, tensors: dict[str, DeviceArray], classes: int = 0
     ) -> None:
         candidates = tensors[step.candidates]
         super().__init__(stream, candidates, nms=True, classes=classes)
@@ -109,7 +119,7 @@ class SelectStep(_Selector):
 class BestRow(_Selector):
     """Its thresholds never change, so batches may be queued one behind another."""
 
-    def __init__(self, stream: Stream, candidates: DeviceArray) -> None:
+    def __init__(self, stream: CudaStream, candidates: DeviceArray) -> None:
         super().__init__(stream, candidates, nms=False)
         self._set([Thresholds(0, 0, 1)] * candidates.shape[0])
 
@@ -121,7 +131,7 @@ class BestRow(_Selector):
 class Suppressor(_Launcher):
     """NMS of any number of rows from the host."""
 
-    def __init__(self, stream: Stream, is_oriented: bool) -> None:
+    def __init__(self, stream: CudaStream, is_oriented: bool) -> None:
         super().__init__(stream, 1, True, CANDIDATE_COLUMNS if is_oriented else 0, classes=0)
         self._stream = stream
         self._buffers = GrowingBuffers()

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from boxwright.devices import open_video_codec
 from boxwright.manifest import Manifest
 from boxwright.pictures import Picture
-from boxwright.runner.messages import VideoRun
-from boxwright.tiling import check_tiles
+from boxwright.pipeline.tiling import check_tiles
+from boxwright.runner.messages import PacketRun
 from boxwright_client.video.choosing import FrameChooser
 from boxwright_client.video.decoding import PacketDecoder, RawPacket
 from boxwright_client.video.display import Display
@@ -20,7 +20,7 @@ class StreamDecoder:
         self._decoder = PacketDecoder(self._codec, parameters.pixel_aspect)
         self._chooser = FrameChooser(parameters.max_fps)
 
-    def frames(self, run: VideoRun) -> Iterator[tuple[int, Fate, Picture | None]]:
+    def frames(self, run: PacketRun) -> Iterator[tuple[int, Fate, Picture | None]]:
         self._codec.expect(packets := list(map(RawPacket, run.packets, run.times, run.keys)))
         decoded = self._decoder.decode_all(packets, run.ends)
         for timestamp, fate, frame, pixel_aspect in self._chooser.choose(decoded, run.parameters.newest):

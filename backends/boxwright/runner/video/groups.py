@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from boxwright.runner.messages import VideoRun
+from boxwright.runner.messages import PacketRun
 from boxwright_client.video.protocol import VideoParameters
 
 # A new decoder can start at a packet that has both sequence parameters and an IDR picture.
@@ -25,7 +25,7 @@ class GroupCutter:
         self._units = _UNITS.get(parameters.codec, ()) if is_wanted else ()
         self._packets_this_turn = 0
 
-    def parts(self, run: VideoRun, may_cut: bool) -> Iterator[VideoRun]:
+    def parts(self, run: PacketRun, may_cut: bool) -> Iterator[PacketRun]:
         """Each but the last `ends` its decoder's turn."""
         start = 0
         if may_cut and self._units and run.parameters.newest is None:
@@ -38,5 +38,5 @@ class GroupCutter:
         yield _part(run, slice(start, None), run.ends)
 
 
-def _part(run: VideoRun, span: slice, ends: bool) -> VideoRun:
+def _part(run: PacketRun, span: slice, ends: bool) -> PacketRun:
     return replace(run, packets=run.packets[span], times=run.times[span], keys=run.keys[span], ends=ends)

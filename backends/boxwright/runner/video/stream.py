@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from boxwright.manifest import Manifest
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
-from boxwright.runner.messages import Lost, Outcome, Refused, VideoRun
+from boxwright.runner.messages import Lost, Outcome, PacketRun, Refused
 from boxwright.runner.video.frame_budget import FrameBudget
 from boxwright.runner.video.groups import GroupCutter
 from boxwright_client.video.protocol import Fate, VideoParameters
@@ -19,7 +19,7 @@ from boxwright_client.video.protocol import Fate, VideoParameters
 class Work:
     """A decoder's part of a run. That decoder's thread writes the frames, and the loop the outcomes."""
 
-    run: VideoRun
+    run: PacketRun
     decoder: "DecoderThread"
     times: list[int] = field(default_factory=list)
     fates: bytearray = field(default_factory=bytearray)
@@ -40,7 +40,7 @@ class Stream:
         self._cutter, self._new_decoder = GroupCutter(parameters), new_decoder
         self._decoders = [new_decoder()]
 
-    def put(self, run: VideoRun, may_take_turns: bool) -> list[Work]:
+    def put(self, run: PacketRun, may_take_turns: bool) -> list[Work]:
         works: list[Work] = []
         for part in self._cutter.parts(run, may_take_turns):
             if works:
@@ -70,7 +70,7 @@ class DecoderThread:
         self._is_abandoned = False
         threading.Thread(target=self._run, name="video", daemon=True).start()
 
-    def put(self, run: VideoRun) -> Work:
+    def put(self, run: PacketRun) -> Work:
         self._queue.put(work := Work(run, self))
         return work
 

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from boxwright.manifest import Manifest
 from boxwright.pictures import Picture
-from boxwright.runner.batcher import Task
-from boxwright.runner.messages import Lost, Outcome, Refused, Result, VideoAnswer, VideoCall, VideoRun
+from boxwright.runner.batcher import QueuedJob
+from boxwright.runner.messages import Lost, Outcome, PacketRun, Refused, Result, VideoAnswer, VideoCall
 from boxwright.runner.scheduler import Scheduler
 from boxwright.runner.video.frame_budget import FrameBudget
 from boxwright.runner.video.stream import DecoderThread, Stream, Work
@@ -34,13 +34,13 @@ _GATHERING_S = 0.003
 _MOST_STREAMS_WITH_TWO_DECODERS = 3
 
 
-class VideoFront(Hashable, Protocol):
+class FrontLink(Hashable, Protocol):
     def reply(self, message: list[VideoAnswer]) -> None: ...
 
 
 @dataclass(slots=True)
 class _Entry:
-    front: VideoFront
+    front: FrontLink
     sequence: int | str
     unanswered: deque[list[Work]] = field(default_factory=deque)  # the parts of each run
     answered_at: float = 0.0
@@ -57,10 +57,10 @@ class VideoStreams:
         self._batch = manifest.serving.largest_lane_batch
         self._budget = FrameBudget(_BATCHES_AHEAD * limits.decode_budget_bytes, _BATCHES_AHEAD * self._batch)
         self._unanswered, self._taken_at = 0, 0.0
-        self._open: dict[tuple[VideoFront, int | str], Stream] = {}
+        self._open: dict[tuple[FrontLink, int | str], Stream] = {}
         self._entries: dict[Stream, _Entry] = {}  # those too that have ended, and owe answers
         self._handed_over: deque[tuple[Stream, Work, Picture | None]] = deque()
-        self._answers: dict[VideoFront, list[VideoAnswer]] = {}
+        self._answers: dict[FrontLink, list[VideoAnswer]] = {}
         self._tokens = itertools.count()
 
     @property
@@ -72,7 +72,7 @@ class VideoStreams:
         """Then it must be asked for frames: waking the loop for each would pass Python's lock to and fro."""
         return self._unanswered > 0
 
-    def submit(self, front: VideoFront, call: VideoCall) -> None:
+    def submit(self, front: FrontLink, call: VideoCall) -> None:
         for run in call.runs:
             if failure := self._admit(front, run):
                 self._answer(front, VideoAnswer(run.number, failure=failure))
@@ -97,7 +97,7 @@ class VideoStreams:
             front, answers = self._answers.popitem()
             front.reply(answers)
 
-    def drop_front(self, front: VideoFront) -> None:
+    def drop_front(self, front: FrontLink) -> None:
         for (owner, _), stream in list(self._open.items()):
             if owner is front:
                 self._end(stream, abandon=True)
@@ -110,7 +110,7 @@ class VideoStreams:
                 self._end(stream, abandon=True)
                 self.usage.count("video_streams_expired", 1)
 
-    def _admit(self, front: VideoFront, run: VideoRun) -> Refused | Lost | None:
+    def _admit(self, front: FrontLink, run: PacketRun) -> Refused | Lost | None:
         stream = self._open.get((front, run.sequence))
         if run.starts:
             if stream:
@@ -150,7 +150,7 @@ class VideoStreams:
     def _detect(self, stream: Stream, work: Work, picture: Picture) -> None:
         # No front's token has this form, so no client can ask for the result.
         job = replace(work.run.job, token=b"frame %d" % next(self._tokens))
-        self._scheduler.submit([Task(job, None, picture)])
+        self._scheduler.submit([QueuedJob(job, None, picture)])
         detected = partial(self._detected, stream, work, picture, len(work.outcomes))
         work.outcomes.append(None)
         work.unfinished += 1
@@ -189,7 +189,7 @@ class VideoStreams:
         if not entry.unanswered:
             del self._entries[stream]
 
-    def _answer(self, front: VideoFront, answer: VideoAnswer) -> None:
+    def _answer(self, front: FrontLink, answer: VideoAnswer) -> None:
         self._answers.setdefault(front, []).append(answer)
 
 

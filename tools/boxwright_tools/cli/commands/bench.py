@@ -32,15 +32,15 @@ def command(
     """Measure a served model's throughput and latency with perf_analyzer."""
     concurrencies = _parse_concurrencies(concurrency) if concurrency is not None else []
 
-    from boxwright_tools.measuring import benchmark, perf_analyzer, plots, reports
+    from boxwright_tools.measuring import benchmark, perf_analyzer, reports
 
     if plot:
-        plots.check_plot_path(plot, images)
+        reports.check_plot_path(plot, images)
     perf_analyzer.find_perf_analyzer()
     result = benchmark.run_benchmark(name, images, url, metrics_url, concurrencies, seconds)
     out.print(json.dumps(result.as_json()) if as_json else reports.benchmark_tables(result))
     if plot:
-        plots.plot_trade_off({name: [point.measurement for point in result.points]}, plot)
+        reports.plot_trade_off({name: [point.measurement for point in result.points]}, plot)
         log.print(f"wrote {plot}")
 
 

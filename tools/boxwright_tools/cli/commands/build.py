@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from boxwright_tools.cli import precision_flags, second_stage_flags, source_flags
+from boxwright_tools.cli import precision_flags, source_flags
 from boxwright_tools.cli.server_flags import DEFAULT_REPO, DeviceName
 from boxwright_tools.console import out, printable
 
@@ -80,9 +80,9 @@ def command(
     std: source_flags.Std = None,
     value_range: source_flags.ValueRangeFlag = None,
     mask_rule: source_flags.MaskRule = None,
-    then: second_stage_flags.Then = None,
-    then_for: second_stage_flags.ThenFor = None,
-    then_labels: second_stage_flags.ThenLabels = None,
+    then: source_flags.Then = None,
+    then_for: source_flags.ThenFor = None,
+    then_labels: source_flags.ThenLabels = None,
     precision: precision_flags.PrecisionFlag = None,
     calibration: precision_flags.Calibration = None,
     calibration_method: precision_flags.CalibrationMethod = precision_flags.DEFAULT_METHOD,
@@ -109,10 +109,10 @@ def command(
 ) -> None:
     """Turn a detector's or classifier's export into a model in a Triton repository."""
     from boxwright_tools import building
-    from boxwright_tools.building import summary
-    from boxwright_tools.precision import PrecisionOptions
+    from boxwright_tools.building import inspection
+    from boxwright_tools.building.precision import PrecisionOptions
+    from boxwright_tools.building.tensors import publish_native
     from boxwright_tools.repository.claims import is_claimed
-    from boxwright_tools.tensors import publish_native
 
     options = building.BuildOptions(
         source=source_flags.source_options(
@@ -140,7 +140,7 @@ def command(
             anchor_ratios=anchor_ratios,
             engine_iou=engine_iou,
         ),
-        second_stage=second_stage_flags.second_stage_options(then, then_for, then_labels),
+        second_stage=source_flags.second_stage_options(then, then_for, then_labels),
         layout=layout.value if layout else None,
         device=device.value,
         target=target.value,
@@ -183,7 +183,7 @@ def command(
         next_command = ["tritonserver", f"--model-repository={repo}"]
     else:
         version, manifest = building.build_model(source, name, repo, options)
-        lines = [*summary.describe_model(manifest), summary.describe_serving(manifest)]
+        lines = [*inspection.describe_model(manifest), inspection.describe_serving(manifest)]
         out.print("\n".join(map(printable, lines)))
         next_command = ["boxwright", "serve", *([] if repo == DEFAULT_REPO else ["--repo", str(repo)])]
     is_followed = not native and is_claimed(repo)

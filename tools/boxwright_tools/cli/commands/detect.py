@@ -129,7 +129,7 @@ def command(
     # A bad file gets our one line, rather than pages from the decoders.
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     from boxwright_client.counting import Line, Zone
-    from boxwright_tools.detecting.run import Output, run
+    from boxwright_tools.detecting.run import RunOutputs, run
     from boxwright_tools.detecting.video.cameras import VideoOptions, parse_shapes
 
     if not inputs and not sources:
@@ -145,5 +145,7 @@ def command(
     with connect() as client, client_flags.as_bad_parameter():
         lines, zones = parse_shapes(line or (), Line, "--line"), parse_shapes(zone or (), Zone, "--zone")
         video = VideoOptions(track, lines, zones, sources, summary, events, max_fps, processes, connect)
-        if not run(client, name, inputs or (), parameters, Output(as_json, output, font, annotations), video):
+        if not run(
+            client, name, inputs or (), parameters, RunOutputs(as_json, output, font, annotations), video
+        ):
             raise typer.Exit(1)

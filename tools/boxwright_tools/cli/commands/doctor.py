@@ -27,11 +27,11 @@ def command(
 ) -> None:
     """Check that this machine can serve the repository, and say how to fix what is wrong."""
     from boxwright_tools.server.diagnostics import examine
-    from boxwright_tools.server.settings import Settings
+    from boxwright_tools.server.settings import ServerSettings
 
     errors = 0
     for finding in (
-        _self_test() if self_test else examine(Settings(repo, host, http_port, grpc_port, metrics_port))
+        _self_test() if self_test else examine(ServerSettings(repo, host, http_port, grpc_port, metrics_port))
     ):
         out.print(f"{finding.level:<8}{finding.subject}: {finding.text}")
         errors += finding.level == "error"

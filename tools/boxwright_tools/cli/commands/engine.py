@@ -11,7 +11,7 @@ def command(
     repo: Repo = DEFAULT_REPO,
 ) -> None:
     """Build a repository's TensorRT engines now, so that the server starts quickly."""
-    from boxwright_tools.precision.prebuilding import build_engines
+    from boxwright_tools.building.precision.prebuilt_engines import build_engines
 
     for graph_file, plan in build_engines(repo, name):
         out.print(f"{graph_file} -> {plan} ({plan.stat().st_size / 2**20:.1f} MiB)")

@@ -85,7 +85,7 @@ def command(
     A missing, unreadable or resized image stops the run, as does a bad annotation.
     Annotations of no listed image are left out, with a warning.
     """
-    from boxwright_tools.evaluation.asking import Options
+    from boxwright_tools.evaluation.predictions import Options
     from boxwright_tools.evaluation.report_text import describe
     from boxwright_tools.evaluation.served_model import DatasetFiles, judge
 

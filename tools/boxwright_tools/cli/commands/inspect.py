@@ -1,4 +1,4 @@
-from boxwright_tools.cli import precision_flags, second_stage_flags, source_flags
+from boxwright_tools.cli import precision_flags, source_flags
 from boxwright_tools.console import out, printable
 
 
@@ -10,9 +10,9 @@ def command(
     keypoints: source_flags.Keypoints = None,
     oriented: source_flags.Oriented = False,
     skip_checks: source_flags.SkipChecks = False,
-    then: second_stage_flags.Then = None,
-    then_for: second_stage_flags.ThenFor = None,
-    then_labels: second_stage_flags.ThenLabels = None,
+    then: source_flags.Then = None,
+    then_for: source_flags.ThenFor = None,
+    then_labels: source_flags.ThenLabels = None,
     check_images: precision_flags.CheckImages = None,
     channel_order: source_flags.ChannelOrder = None,
     mean: source_flags.Mean = None,
@@ -37,6 +37,6 @@ def command(
         anchor_sizes=anchor_sizes,
         anchor_ratios=anchor_ratios,
     )
-    second = second_stage_flags.second_stage_options(then, then_for, then_labels)
+    second = source_flags.second_stage_options(then, then_for, then_labels)
     for line in inspect_source(source, options, second):
         out.print(printable(line))

@@ -6,8 +6,7 @@ import typer
 
 from boxwright_tools.cli import client_flags
 from boxwright_tools.cli.server_flags import DEFAULT_REPO
-from boxwright_tools.console import log, out
-from boxwright_tools.console.tables import markdown_table
+from boxwright_tools.console import log, markdown_table, out
 
 
 def command(
@@ -23,7 +22,7 @@ def command(
     tls_key: client_flags.TlsKey = None,
 ) -> None:
     """List the models of a repository, or of a running server."""
-    from boxwright_client.connecting import without_login
+    from boxwright_client.server_urls import without_login
     from boxwright_tools.server import listing
 
     source = context.get_parameter_source("url")

@@ -37,8 +37,8 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")] = False,
 ) -> None:
     """Compare a detector's speed, memory and accuracy in each precision."""
+    from boxwright_tools.building.precision import PrecisionOptions, comparison
     from boxwright_tools.building.precision_table import compare_precisions
-    from boxwright_tools.precision import PrecisionOptions, comparing
 
     if not calibration and {PrecisionName.int8, PrecisionName.fp8}.intersection(precision or ()):
         raise typer.BadParameter("int8 and fp8 need --calibration DIR", param_hint="--precision")
@@ -59,4 +59,4 @@ def command(
         annotations=annotations,
         max_batch=max_batch,
     )
-    out.print(json.dumps(list(map(asdict, rows))) if as_json else comparing.as_table(rows, max_batch))
+    out.print(json.dumps(list(map(asdict, rows))) if as_json else comparison.as_table(rows, max_batch))

@@ -60,20 +60,20 @@ def command(
     ] = None,
 ) -> None:
     """Serve a repository on Triton, follow its new versions, and recover from faults."""
+    from boxwright_tools.server.arguments import plain_command
     from boxwright_tools.server.diagnostics import serving_warnings
-    from boxwright_tools.server.plain_command import plain_command
-    from boxwright_tools.server.settings import Settings, Tls
+    from boxwright_tools.server.settings import ServerSettings, ServerTls
     from boxwright_tools.server.supervisor import Server
 
     if (tls_cert or tls_key or tls_client_ca) and not (tls_cert and tls_key):
         raise typer.BadParameter("TLS needs both --tls-cert and --tls-key")
-    settings = Settings(
+    settings = ServerSettings(
         repo=repo,
         host=host,
         http_port=http_port,
         grpc_port=grpc_port,
         metrics_port=metrics_port,
-        tls=Tls(tls_cert, tls_key, tls_client_ca) if tls_cert and tls_key else None,
+        tls=ServerTls(tls_cert, tls_key, tls_client_ca) if tls_cert and tls_key else None,
         allow_shared_memory=allow_shared_memory,
         verbose=verbose,
         hang_timeout_s=hang_timeout,

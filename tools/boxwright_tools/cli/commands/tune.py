@@ -40,23 +40,23 @@ def command(
 ) -> None:
     """Find the fastest layout, instance counts, batch size and queue delay for this machine."""
     from boxwright_tools import repository
-    from boxwright_tools.measuring import perf_analyzer, plots, reports, search, tuner, workload
-    from boxwright_tools.server.settings import Ports
+    from boxwright_tools.measuring import perf_analyzer, reports, search, tuner, workload
+    from boxwright_tools.server.settings import ServerPorts
 
     if plot:
-        plots.check_plot_path(plot, images)
+        reports.check_plot_path(plot, images)
     perf_analyzer.find_perf_analyzer()
     version = repository.current_version(repo, name)
     prepared = repository.open_model(repo, name)
     _ = prepared.manifest.detector  # refuses a --tensors model, which takes no images
-    goal = tuner.Goal(max_p99_ms, budget_seconds, seconds, Ports(http_port, grpc_port, metrics_port))
+    goal = tuner.Goal(max_p99_ms, budget_seconds, seconds, ServerPorts(http_port, grpc_port, metrics_port))
     pictures = workload.read_pictures(images, prepared.manifest.serving.limits.value_range)
     trials = tuner.run_trials(prepared, pictures, goal)
 
     won = search.winner(trials, max_p99_ms)
     out.print(reports.trials_table(trials, won, max_p99_ms) + "\n")
     if plot:
-        plots.plot_trade_off({tuner.describe(t.serving): t.points for t in trials if t.points}, plot)
+        reports.plot_trade_off({tuner.describe(t.serving): t.points for t in trials if t.points}, plot)
     best = won.best(max_p99_ms)
     if best is None:
         raise BoxwrightError(

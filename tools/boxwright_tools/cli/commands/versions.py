@@ -16,14 +16,14 @@ def command(
 ) -> None:
     """List a model's versions, with * at the current one; go back to one, or remove one."""
     from boxwright.manifest import read_manifest
-    from boxwright_tools.repository import reading, writing
+    from boxwright_tools.repository import changes, contents
 
     if use is not None:
-        writing.use_version(repo, name, use)
+        changes.use_version(repo, name, use)
     for version in remove or ():
-        writing.remove_version(repo, name, version)
-    current = reading.current_version(repo, name)
-    for version in reading.list_versions(repo, name):
+        changes.remove_version(repo, name, version)
+    current = contents.current_version(repo, name)
+    for version in contents.list_versions(repo, name):
         manifest = read_manifest(repo / name / str(version))
         serving = manifest.serving
         out.print(

@@ -9,10 +9,16 @@ import msgspec
 import yaml
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.datasets.yolo.text_files import read_text
-from boxwright_tools.prepared.labels import labels_in
+from boxwright_tools.datasets.label_files import labels_in
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BoxwrightError(f"{path} is not UTF-8 text; save it as UTF-8") from error
 
 
 class _Settings(msgspec.Struct):

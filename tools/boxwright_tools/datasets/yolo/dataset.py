@@ -9,9 +9,8 @@ from numpy.typing import ArrayLike
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
-from boxwright_tools.datasets.annotated_images import AnnotatedImages
-from boxwright_tools.datasets.coco import Annotations, Category, Image, Instance
-from boxwright_tools.datasets.splits import DEFAULT_SPLIT, choose_split
+from boxwright_tools.datasets.annotated_images import DEFAULT_SPLIT, AnnotatedImages, choose_split
+from boxwright_tools.datasets.coco import AnnotatedObject, Annotations, Category, Image
 from boxwright_tools.datasets.yolo import locations
 from boxwright_tools.datasets.yolo.data_yaml import DataYaml, read_data_yaml
 from boxwright_tools.datasets.yolo.label_lines import Label, could_be_keypoints, read_label_file
@@ -55,8 +54,8 @@ def in_pixels(annotations: Annotations, sizes: Mapping[int | str, tuple[int, int
     )
 
 
-def _instance(image: int, label: Label) -> Instance:
-    return Instance(
+def _instance(image: int, label: Label) -> AnnotatedObject:
+    return AnnotatedObject(
         image,
         label.class_id,
         label.box,
@@ -65,7 +64,7 @@ def _instance(image: int, label: Label) -> Instance:
     )
 
 
-def _scaled(instance: Instance, height: int, width: int) -> Instance:
+def _scaled(instance: AnnotatedObject, height: int, width: int) -> AnnotatedObject:
     def times(values: ArrayLike, *factors: int) -> list[float]:
         scaled: list[float] = (np.reshape(values, (-1, len(factors))) * factors).ravel().tolist()
         return scaled

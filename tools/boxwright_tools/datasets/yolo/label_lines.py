@@ -13,8 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.datasets.yolo.data_yaml import DataYaml
-from boxwright_tools.datasets.yolo.text_files import read_text
+from boxwright_tools.datasets.yolo.data_yaml import DataYaml, read_text
 
 # Objects reach past the edge, as a rotated box's corners do, but not by half a picture.
 _LOWEST, _HIGHEST = -0.5, 1.5

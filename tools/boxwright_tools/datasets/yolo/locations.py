@@ -8,8 +8,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.datasets.annotated_images import require_files
 from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, list_images
-from boxwright_tools.datasets.yolo.data_yaml import DataYaml
-from boxwright_tools.datasets.yolo.text_files import read_text
+from boxwright_tools.datasets.yolo.data_yaml import DataYaml, read_text
 
 _LABELS_FOR = {"images": "labels", "Images": "Labels"}
 # Label files, and what Ultralytics caches beside pictures.

@@ -7,14 +7,14 @@ from typing import NamedTuple, TypeVar
 
 from boxwright_client import Client, InvalidInputError
 from boxwright_client.counting import Line, Zone
-from boxwright_tools.detecting.inputs import Source
-from boxwright_tools.detecting.usage_error import UsageError
+from boxwright_tools.console import UsageError
+from boxwright_tools.detecting.inputs import InputSource
 
 Shape = TypeVar("Shape", Line, Zone)
 
 
 class Camera(NamedTuple):
-    source: Source
+    source: InputSource
     lines: Mapping[str, Line]
     zones: Mapping[str, Zone]
 

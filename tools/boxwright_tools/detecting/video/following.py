@@ -8,8 +8,7 @@ from pathlib import Path
 from boxwright_client.counting import Event, TrackCounter
 from boxwright_client.tracking import Tracker, TrackingThresholds
 from boxwright_client.video.frames import SourceStatistics, VideoFrame
-from boxwright_tools.detecting.job import Job
-from boxwright_tools.detecting.results import Result
+from boxwright_tools.detecting.records import PictureResult, RunSettings
 from boxwright_tools.detecting.video.cameras import Camera
 from boxwright_tools.detecting.video.encoding import VideoFile
 from boxwright_tools.detecting.video.messages import Notice, Text
@@ -22,7 +21,11 @@ class Following:
     """It lasts as long as the command, so counts carry on and ids stay unique whatever befalls the source."""
 
     def __init__(
-        self, camera: Camera, job: Job, thresholds: TrackingThresholds | None, statistics: SourceStatistics
+        self,
+        camera: Camera,
+        job: RunSettings,
+        thresholds: TrackingThresholds | None,
+        statistics: SourceStatistics,
     ) -> None:
         self.source = camera.source
         self.target: Path | None = None
@@ -55,7 +58,9 @@ class Following:
             found = found if wanted.all() else found[wanted]
         else:
             self._counter.capped_frames += found.capped
-        printed, recorded = self._job.wording.texts(Result(self.source, found, frame.index, frame.time))
+        printed, recorded = self._job.wording.texts(
+            PictureResult(self.source, found, frame.index, frame.time)
+        )
         self._printed.append(printed)
         self._recorded.append(recorded)
         if self.target and frame.pixels is not None:

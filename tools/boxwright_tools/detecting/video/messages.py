@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from boxwright_tools.detecting.inputs import Source
+from boxwright_tools.detecting.inputs import InputSource
 from boxwright_tools.detecting.video.cameras import Camera
 from boxwright_tools.detecting.video.summary import Entry
 from boxwright_tools.outputs import Ending
@@ -67,7 +67,7 @@ class Tally(NamedTuple):
 class Ended(NamedTuple):
     """By itself, and not by a command."""
 
-    source: Source
+    source: InputSource
 
 
 Report = Started | Text | Problem | Notice | Tally | Ended

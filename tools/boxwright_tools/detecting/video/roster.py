@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from boxwright_client import InvalidInputError
-from boxwright_tools.detecting.inputs import Source
-from boxwright_tools.detecting.usage_error import UsageError
+from boxwright_tools.console import UsageError
+from boxwright_tools.detecting.inputs import InputSource
 from boxwright_tools.detecting.video.cameras import Camera, VideoOptions
 from boxwright_tools.detecting.video.sources_file import SourcesFile
 
 
 class Roster:
-    def __init__(self, sources: Sequence[Source], options: VideoOptions) -> None:
+    def __init__(self, sources: Sequence[InputSource], options: VideoOptions) -> None:
         self.options = options
         # By name: those of the command line, and those of the file.
         self.given = {

@@ -14,7 +14,7 @@ from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from boxwright_client import BoxwrightError, InvalidInputError
 from boxwright_client.counting import Line, Zone
-from boxwright_tools.detecting.inputs import Source, live_source, without_password
+from boxwright_tools.detecting.inputs import InputSource, live_source, without_password
 from boxwright_tools.detecting.video.cameras import Camera, Shape, split_numbers
 
 _MOST_BYTES = 1_000_000
@@ -126,7 +126,7 @@ def _numbers(node: Node, depth: int = 0) -> Iterator[str]:
         yield from split_numbers(node.value) if isinstance(node, ScalarNode) else [""]
 
 
-def _source(name: str, url: ScalarNode, folder: Path) -> Source:
+def _source(name: str, url: ScalarNode, folder: Path) -> InputSource:
     text = url.value.strip()
 
     def expand(variable: re.Match[str]) -> str:
@@ -147,7 +147,7 @@ def _source(name: str, url: ScalarNode, folder: Path) -> Source:
         pass
     else:
         if os.path.exists(path := folder / os.path.expanduser(location)):  # noqa: PTH110, PTH111 (they never raise)
-            return Source("video", str(path), name)
+            return InputSource("video", str(path), name)
     raise _wrong(url, f"{name}'s url is not an rtsp, rtmp or http address, a webcam's number or a file")
 
 

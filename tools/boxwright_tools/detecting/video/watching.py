@@ -11,9 +11,9 @@ from boxwright_client import Client, InvalidInputError
 from boxwright_tools import outputs
 from boxwright_tools.console import log
 from boxwright_tools.detecting.annotated import named_target
-from boxwright_tools.detecting.inputs import Source
-from boxwright_tools.detecting.job import Job
+from boxwright_tools.detecting.inputs import InputSource
 from boxwright_tools.detecting.outlets import Outlets
+from boxwright_tools.detecting.records import RunSettings
 from boxwright_tools.detecting.video import summary
 from boxwright_tools.detecting.video.cameras import Camera, misplaced_shapes
 from boxwright_tools.detecting.video.in_order import InOrder
@@ -40,7 +40,7 @@ _SUMMARY_S = 2.0
 
 
 @contextmanager
-def watching(client: Client, job: Job, roster: Roster, outlets: Outlets) -> Iterator["Watching"]:
+def watching(client: Client, job: RunSettings, roster: Roster, outlets: Outlets) -> Iterator["Watching"]:
     videos = Watching(client, job, roster, outlets)
     try:
         yield videos
@@ -49,7 +49,7 @@ def watching(client: Client, job: Job, roster: Roster, outlets: Outlets) -> Iter
 
 
 class Watching:
-    def __init__(self, client: Client, job: Job, roster: Roster, outlets: Outlets) -> None:
+    def __init__(self, client: Client, job: RunSettings, roster: Roster, outlets: Outlets) -> None:
         self._roster, self._outlets, options = roster, outlets, roster.options
         self._entries: dict[str, summary.Entry] = {}
         processes = options.processes or usual_processes()
@@ -73,7 +73,7 @@ class Watching:
         self._stated_frames = 0
         self._started = time.monotonic()
 
-    def watch(self, files: Sequence[Source], with_live: bool = False) -> None:
+    def watch(self, files: Sequence[InputSource], with_live: bool = False) -> None:
         """Until all have ended. Ctrl-C is how live sources end."""
         roster, waiting = self._roster, deque(files)
         live = [camera for camera in roster.given.values() if with_live and camera.source.kind == "live"]
@@ -139,7 +139,7 @@ class Watching:
             for each, handler in earlier.items():
                 signal.signal(each, handler)
 
-    def _start_files(self, waiting: deque[Source]) -> None:
+    def _start_files(self, waiting: deque[InputSource]) -> None:
         while (
             waiting
             and self._in_order.unended < self._files_at_once

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from boxwright_client import BoxwrightError, Client, InvalidInputError
 from boxwright_client.tracking import TrackingThresholds
 from boxwright_client.video.frames import VideoFrame
-from boxwright_tools.detecting.job import Job
+from boxwright_tools.detecting.records import RunSettings
 from boxwright_tools.detecting.video.following import Following
 from boxwright_tools.detecting.video.messages import (
     Command,
@@ -28,7 +28,7 @@ _TALLY_S = 1.0
 
 
 class Worker:
-    def __init__(self, client: Client, job: Job) -> None:
+    def __init__(self, client: Client, job: RunSettings) -> None:
         self.has_stopped = False
         self._job = job
         self._thresholds: TrackingThresholds | None = None

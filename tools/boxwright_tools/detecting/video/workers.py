@@ -11,7 +11,7 @@ from multiprocessing.process import BaseProcess
 from typing import cast
 
 from boxwright_client import BoxwrightError, Client
-from boxwright_tools.detecting.job import Job
+from boxwright_tools.detecting.records import RunSettings
 from boxwright_tools.detecting.video.messages import Command, Drop, Ended, Report, Stop, Watch
 from boxwright_tools.detecting.video.worker import IDLE_S, Worker
 
@@ -28,7 +28,7 @@ def usual_processes() -> int:
 
 
 class OwnWorker:
-    def __init__(self, client: Client, job: Job) -> None:
+    def __init__(self, client: Client, job: RunSettings) -> None:
         self._worker = Worker(client, job)
 
     def tell(self, command: Watch | Drop) -> None:
@@ -48,7 +48,7 @@ class OwnWorker:
 class WorkerProcesses:
     """They start as they are needed. A name stays with its process, which holds its tracks and counts."""
 
-    def __init__(self, connect: Connect, job: Job, most: int) -> None:
+    def __init__(self, connect: Connect, job: RunSettings, most: int) -> None:
         self._connect, self._job, self._most = connect, job, most
         self._processes: dict[Connection, BaseProcess] = {}
         self._homes: dict[str, Connection] = {}
@@ -119,7 +119,7 @@ def _send(pipe: Connection, message: Command | list[Report] | BoxwrightError) ->
         pipe.send(message)
 
 
-def _work(pipe: Connection, connect: Connect, job: Job) -> None:
+def _work(pipe: Connection, connect: Connect, job: RunSettings) -> None:
     # A terminal or a service manager signals the whole group, and the command decides when this ends.
     for name in {"SIGINT", "SIGTERM", "SIGHUP"} & signal.Signals.__members__.keys():
         signal.signal(signal.Signals[name], signal.SIG_IGN)

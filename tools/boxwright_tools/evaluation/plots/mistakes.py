@@ -19,8 +19,8 @@ from boxwright_client import oriented
 from boxwright_client.pixel_values import ValueRange
 from boxwright_tools.evaluation.classifier import Verdict
 from boxwright_tools.evaluation.comparison import Mark
-from boxwright_tools.evaluation.confusion import Tally
-from boxwright_tools.evaluation.plots.lettering import shortened
+from boxwright_tools.evaluation.confusion import ConfusionCounts
+from boxwright_tools.evaluation.plots.fonts import shortened
 
 _DPI = 100
 _HEADER = 70  # pixels
@@ -32,7 +32,7 @@ _RIGHT, _MISSED, _FALSE = "#56b4e9", "#ffd500", "#ff4fa3"
 
 
 def marked_picture(
-    path: Path, tally: Tally, names: Mapping[int, str], score: float, value_range: ValueRange | None
+    path: Path, tally: ConfusionCounts, names: Mapping[int, str], score: float, value_range: ValueRange | None
 ) -> Figure:
     figure, axes = _showing(path, value_range)
     key = []

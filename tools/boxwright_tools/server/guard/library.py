@@ -11,8 +11,8 @@ from boxwright.cancellations import TABLE_VARIABLE
 from boxwright.manifest import Detector
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.repository.reading import readable_manifests
-from boxwright_tools.server.request_size import largest_file
+from boxwright_tools.repository.contents import readable_manifests
+from boxwright_tools.server.memory_needs import largest_file
 
 _LIBRARY = "guard.so"
 _LIMITS = "guard-limits"

@@ -33,7 +33,7 @@ class _Input(msgspec.Struct, omit_defaults=True):
     data: Raw = _ABSENT
 
 
-class _Request(msgspec.Struct, omit_defaults=True):
+class _InferRequest(msgspec.Struct, omit_defaults=True):
     inputs: list[_Input]
     id: str | UnsetType = UNSET
     parameters: Raw = _ABSENT
@@ -44,14 +44,14 @@ class _OutputParameters(msgspec.Struct):
     classification: int = 0
 
 
-class Output(msgspec.Struct):
+class RequestedOutput(msgspec.Struct):
     name: str
     parameters: _OutputParameters = msgspec.field(default_factory=_OutputParameters)
 
 
-_decode_request = msgspec.json.Decoder(_Request).decode
+_decode_request = msgspec.json.Decoder(_InferRequest).decode
 _decode_shape = msgspec.json.Decoder(list[Annotated[int, msgspec.Meta(ge=0)]]).decode
-_decode_outputs = msgspec.json.Decoder(list[Output]).decode
+_decode_outputs = msgspec.json.Decoder(list[RequestedOutput]).decode
 
 
 def checked_inference(body: bytearray, length: int, number: int) -> tuple[bytes, list[str]]:
@@ -123,7 +123,7 @@ def _limit_objects(body: bytearray, length: int) -> None:
     raise BadRequestError(f"the request's JSON has over {_MAX_OBJECTS} braces: send tensors as binary data")
 
 
-def _limit_description(request: _Request) -> None:
+def _limit_description(request: _InferRequest) -> None:
     size = len(request.id or "") + len(request.parameters) + len(request.outputs)
     for tensor in request.inputs:
         size += len(tensor.name) + len(tensor.datatype) + len(tensor.shape) + len(tensor.parameters)

@@ -25,7 +25,7 @@ class Route(msgspec.Struct):
     triton_socket: str
 
 
-class Options(msgspec.Struct):
+class ProxyOptions(msgspec.Struct):
     routes: list[Route]
     max_body_bytes: int
     cancellations_file: str
@@ -33,7 +33,7 @@ class Options(msgspec.Struct):
     ready_file: str
 
 
-async def _serve(options: Options) -> None:
+async def _serve(options: ProxyOptions) -> None:
     # Each client takes two sockets.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # A malformed request is answered, and is not worth a traceback in the server's log.
@@ -61,4 +61,4 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 
 
 if __name__ == "__main__" and (line := sys.stdin.readline()):
-    uvloop.run(_serve(msgspec.json.decode(line, type=Options)))
+    uvloop.run(_serve(msgspec.json.decode(line, type=ProxyOptions)))

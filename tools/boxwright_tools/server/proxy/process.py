@@ -10,10 +10,10 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.server.exit_status import StoppedWatch, describe_exit
 from boxwright_tools.server.guard.library import cancellations_file
+from boxwright_tools.server.process_status import StoppedWatch, describe_exit
 from boxwright_tools.server.run_folder import RunFolder
-from boxwright_tools.server.settings import HTTP_ENDPOINTS, Settings, check_port
+from boxwright_tools.server.settings import HTTP_ENDPOINTS, ServerSettings, check_port
 
 _CORES_A_PROCESS = 4
 _MOST_PROCESSES = 4
@@ -45,7 +45,7 @@ class Proxy:
     """A context manager. Triton is to listen on the folder's sockets, whose names outlast its restarts."""
 
     def __init__(
-        self, settings: Settings, folder: RunFolder, max_body_bytes: int, say: Callable[[str], None]
+        self, settings: ServerSettings, folder: RunFolder, max_body_bytes: int, say: Callable[[str], None]
     ) -> None:
         self._settings = settings
         self._folder = folder

@@ -14,7 +14,7 @@ from aiohttp.http import HttpProcessingError
 from boxwright.cancellations import Cancellations
 from boxwright_tools.server.proxy import bodies
 from boxwright_tools.server.proxy.bodies import BadRequestError
-from boxwright_tools.server.proxy.upstream import Reply, UnreachableError, Upstream
+from boxwright_tools.server.proxy.upstream import UnreachableError, Upstream, UpstreamReply
 from boxwright_tools.server.settings import KEY_HEADER
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
@@ -201,11 +201,11 @@ def _checked_inference(body: bytearray, stated: str | None, number: int) -> tupl
     return whole, len(text), classified
 
 
-def _mended(reply: Reply) -> Reply:
+def _mended(reply: UpstreamReply) -> UpstreamReply:
     length = int(reply.headers.get(_JSON_LENGTH, len(reply.body)))
     text = bodies.without_repeated_parameters(reply.body[:length])
     headers = reply.headers | ({_JSON_LENGTH: str(len(text))} if _JSON_LENGTH in reply.headers else {})
-    return Reply(reply.status, headers, text + reply.body[length:])
+    return UpstreamReply(reply.status, headers, text + reply.body[length:])
 
 
 def _with_advice(error: Exception, request: web.BaseRequest, received: bytearray) -> str:

@@ -23,13 +23,13 @@ class _BlockedError(Exception):
     pass
 
 
-class Reply(NamedTuple):
+class UpstreamReply(NamedTuple):
     status: int
     headers: dict[str, str]  # without Content-Length
     body: bytes
 
 
-class _Connection(asyncio.Protocol):
+class _TritonConnection(asyncio.Protocol):
     """One request at a time. asyncio's streams would wake the handler once more for each."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -38,9 +38,9 @@ class _Connection(asyncio.Protocol):
         self._received = bytearray()
         self._head: tuple[int, dict[str, str]] | None = None
         self._length = 0
-        self._reply: asyncio.Future[Reply] | None = None
+        self._reply: asyncio.Future[UpstreamReply] | None = None
 
-    def exchange(self, parts: Iterable[bytes]) -> asyncio.Future[Reply]:
+    def exchange(self, parts: Iterable[bytes]) -> asyncio.Future[UpstreamReply]:
         if self.transport.is_closing():
             raise UnreachableError
         self._reply = asyncio.get_running_loop().create_future()
@@ -58,7 +58,7 @@ class _Connection(asyncio.Protocol):
             self._head = int(first.split()[1]), headers
             del self._received[: end + 4]
         if len(self._received) >= self._length and self._reply and not self._reply.done():
-            self._reply.set_result(Reply(*self._head, bytes(self._received)))
+            self._reply.set_result(UpstreamReply(*self._head, bytes(self._received)))
             self._received, self._head, self._reply = bytearray(), None, None
 
     def connection_lost(self, error: Exception | None) -> None:
@@ -79,12 +79,12 @@ class Upstream:
     def __init__(self, path: str, load_file: Path) -> None:
         self._path = path
         self._load_file = load_file
-        self._idle: list[_Connection] = []
-        self._waiting: dict[_Connection, tuple[float, Callable[[], bool]]] = {}
+        self._idle: list[_TritonConnection] = []
+        self._waiting: dict[_TritonConnection, tuple[float, Callable[[], bool]]] = {}
 
     async def send(
         self, method: str, path: str, headers: str, body: bytes, can_repeat: Callable[[], bool]
-    ) -> Reply:
+    ) -> UpstreamReply:
         """The path and the lines of `headers` must be printable ASCII."""
         head = f"{method} {path} HTTP/1.1\r\nHost: triton\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
         while True:
@@ -118,13 +118,13 @@ class Upstream:
                 if connection.made_at < safe_from and time.time() > sent_at + _PATIENCE_S and can_repeat():
                     connection.fail(_BlockedError())
 
-    async def _connection(self) -> _Connection:
+    async def _connection(self) -> _TritonConnection:
         while self._idle:
             if not (connection := self._idle.pop()).transport.is_closing():
                 return connection
         loop = asyncio.get_running_loop()
         try:
-            _, connection = await loop.create_unix_connection(_Connection, self._path)
+            _, connection = await loop.create_unix_connection(_TritonConnection, self._path)
         except OSError as error:
             raise UnreachableError from error
         return connection

@@ -1,0 +1,1 @@
+"""From decoded pictures to detections: their regions, tiles and second stage, on either device."""

@@ -1,0 +1,131 @@
+"""Puts the front and the family's head around an export."""
+
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from boxwright.manifest import (
+    CANDIDATES,
+    COEFFICIENTS,
+    MASK_PLANES,
+    PROTOTYPES,
+    Detector,
+    Field,
+    Graph,
+    Manifest,
+    Provenance,
+    TensorSpec,
+)
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.building.families.export_metadata import keypoint_names
+from boxwright_tools.building.families.family import Correction, Identified
+from boxwright_tools.building.families.head import Head, HeadBuilder
+from boxwright_tools.building.families.multi_label import with_labels
+from boxwright_tools.building.families.task import FLAGS_HINT
+from boxwright_tools.building.families.yolo import WITH_FIELDS
+from boxwright_tools.building.graphs import surgery
+from boxwright_tools.building.graphs.dynamic_batch import settle_shapes
+from boxwright_tools.building.graphs.nms import last_iou_threshold
+from boxwright_tools.building.graphs.onnx_file import stored_precision
+from boxwright_tools.console import log
+from boxwright_tools.datasets.label_files import choose_labels
+from boxwright_tools.repository.prepared_model import Prepared
+
+GRAPH_FILE = "model.onnx"
+
+
+class Wrapped(NamedTuple):
+    model: onnx.ModelProto
+    head: Head
+    batched: bool
+
+
+def wrap(found: Identified, labels_option: str | None, provenance: Provenance) -> Prepared:
+    model, head, batched = wrap_graph(found)
+    if head.multi_label:
+        log.print("A box can have several labels; --one-label keeps only its best.")
+    class_count = head.class_count or (len(found.labels) if found.labels else None)
+    shapes = {output.name: surgery.declared_shape(output)[1:] for output in model.graph.output}
+    hint = FLAGS_HINT if found.export.leaves_task_open and found.family in WITH_FIELDS else ""
+    labels = choose_labels(labels_option, found.labels, class_count, hint)
+    if found.highest_class >= len(labels):
+        raise BoxwrightError(
+            f"the model gives class {found.highest_class}, but there are only {len(labels)} labels; "
+            "give --labels with a name for every class from 0"
+        )
+    task = found.export.task
+    names = keypoint_names(found.export.metadata, len(labels), task.shape[0]) if task.name == "pose" else ()
+    # An NMS inside a branch or a loop is not cut off.
+    own_iou = last_iou_threshold(model)
+    detector = Detector(
+        recipe=found.recipe,
+        network=(Graph(file=GRAPH_FILE, batched=batched),),
+        outputs=tuple(TensorSpec(name, "float32", shape) for name, shape in shapes.items()),
+        labels=labels,
+        nms=head.nms or own_iou is not None,
+        own_iou_threshold=own_iou,
+        masks=head.masks,
+        fields=head.fields,
+        classifies=task.name == "classify",
+        keypoint_names=names,
+    )
+    manifest = Manifest(model=detector, precision=stored_precision(model), provenance=provenance)
+    return Prepared(manifest, {GRAPH_FILE: model}, checked=bool(found.notes))
+
+
+def wrap_graph(found: Identified) -> Wrapped:
+    model, head = with_head(found)
+    model, batched = settle_shapes(model, found.export.fixed_batch)
+    return Wrapped(model, head, batched)
+
+
+def with_head(found: Identified) -> tuple[onnx.ModelProto, Head]:
+    """The wrapped graph, still with the export's own batch size."""
+    model = found.export.with_front(found.recipe)
+    builder = HeadBuilder(found.export, model, found.options)
+    head = _corrected(builder, found.family.head(builder), found.corrections)
+    head = with_labels(builder, head)
+    candidates = builder.exact.concat([head.candidates, *filter(None, [head.field_values])], 2)
+    results = {
+        CANDIDATES: candidates,
+        COEFFICIENTS: head.coefficients,
+        PROTOTYPES: head.prototypes,
+        MASK_PLANES: head.mask_planes,
+    }
+    names = {builder.exact.op("Identity", tensor): name for name, tensor in results.items() if tensor}
+    surgery.rename(model, names | {name: f"export/{name}" for name in names.values()})
+    surgery.keep_outputs(model, names.values())
+    return model, head
+
+
+def _corrected(builder: HeadBuilder, head: Head, corrections: frozenset[Correction]) -> Head:
+    head = head._replace(nms=head.nms or Correction.NMS in corrections)
+    if corrections <= {Correction.NMS}:
+        return head
+    exact = builder.exact
+    boxes = exact.slice(head.candidates, 2, 0, 4)
+    if Correction.CORNERS in corrections:
+        # Undoes the family's own conversion.
+        near, far = (exact.slice(boxes, 2, start, start + 2) for start in (0, 2))
+        middle = exact.op("Mul", exact.op("Add", near, far), 0.5)
+        boxes = exact.concat([middle, exact.op("Sub", far, near)], 2)
+    if Correction.CENTRES in corrections:
+        boxes = builder.corners(boxes, 2)
+    if Correction.Y_FIRST in corrections:
+        boxes = exact.op("Gather", boxes, exact.integers(1, 0, 3, 2), axis=2)
+    if Correction.FRACTIONS in corrections:
+        boxes = exact.op("Mul", boxes, np.array(builder.export.size[::-1] * 2, np.float32))
+        if head.field_values:
+            scales = np.concatenate([_pixels_in(field, builder.export.size) for field in head.fields])
+            head = head._replace(field_values=exact.op("Mul", head.field_values, scales))
+    return head._replace(candidates=exact.concat([boxes, exact.slice(head.candidates, 2, 4, 6)], 2))
+
+
+def _pixels_in(field: Field, size: tuple[int, int]) -> NDArray[np.float32]:
+    """What takes each of a field's columns from fractions of the input to pixels."""
+    scales = np.ones(field.shape, np.float32)
+    if pairs := {"none": 0, "points": 1, "oriented_box": 2}[field.geometry]:
+        scales[..., : 2 * pairs] = size[::-1] * pairs
+    return scales.ravel()

@@ -1,0 +1,197 @@
+"""Finds an export's own NMS and cuts the graph off in front of it."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import onnx
+from onnx import numpy_helper
+
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.building.graphs import surgery
+from boxwright_tools.building.graphs.surgery import attribute
+
+STANDARD_NMS = "NonMaxSuppression"
+# TensorRT plugins, each with the attribute that names its background class.
+_PLUGINS = {
+    "EfficientNMS_TRT": "background_class",
+    "BatchedNMS_TRT": "backgroundLabelId",
+    "BatchedNMSDynamic_TRT": "backgroundLabelId",
+    "TRTBatchedNMS": "background_label_id",
+}
+_GATHERERS = {"Gather", "GatherElements", "GatherND"}
+_RESHAPERS = {"Cast", "Identity", "Reshape", "Transpose", "Unsqueeze"}
+_Producers = dict[str, onnx.NodeProto]
+
+
+class NmsInputs(NamedTuple):
+    boxes: str  # [B,A,4] or [B,A,1,4]
+    scores: str  # [B,C,A] or [B,A,C]
+    class_axis: int
+    centred: bool = False  # cx, cy, w, h rather than corners
+    logits: bool = False
+
+
+class Cut(NamedTuple):
+    operator: str
+    inputs: NmsInputs | None  # None: the graph now ends at its raw head, as if exported without NMS
+
+
+def nms_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
+    return [node for node in model.graph.node if node.op_type == STANDARD_NMS or node.op_type in _PLUGINS]
+
+
+def last_iou_threshold(model: onnx.ModelProto) -> float | None:
+    """That of the last NMS, wherever it is nested. None if there is no NMS, and 0 if it cannot be read."""
+    nodes = list(_in_running_order(model.graph))
+    last = next((node for node in reversed(nodes) if node.op_type == STANDARD_NMS), None)
+    if last is None:
+        return None
+    producers = {name: node for node in nodes for name in node.output}
+    name = last.input[3] if last.input[3:] else ""
+    while name in producers and producers[name].op_type in {*_RESHAPERS, "Squeeze"}:
+        name = producers[name].input[0]
+    weights = (weight for graph in surgery.all_graphs(model.graph) for weight in graph.initializer)
+    constant = _made_by(producers, name, "Constant")
+    value = attribute(constant, "value") if constant else next((w for w in weights if w.name == name), None)
+    # Rounding gives back the number that was typed, which FP32 does not hold.
+    return 0.0 if value is None else round(float(numpy_helper.to_array(value).item()), 6)
+
+
+def _in_running_order(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        for body in surgery.subgraphs(node):
+            yield from _in_running_order(body)
+        yield node
+
+
+def cut_nms(model: onnx.ModelProto) -> Cut | None:
+    """Change `model` in place so that it ends where its NMS began. None if it has no NMS."""
+    nodes = nms_nodes(model)
+    if not nodes:
+        return None
+    first, producers = nodes[0], surgery.producers(model)
+    if any(node.op_type.endswith("RoiAlign") for node in model.graph.node):
+        raise _cannot_cut(first, "it belongs to a two-stage detector")
+    if first.input[0] in _after(model, "NonZero"):
+        _end_at_raw_head(model, first, producers)
+        return Cut(first.op_type, None)
+    if len(nodes) > 1:
+        raise _cannot_cut(first, f"the graph has {len(nodes)} of them")
+    inputs = (
+        _standard_inputs(model, first, producers) if first.op_type == STANDARD_NMS else _plugin_inputs(first)
+    )
+    inputs = _before_shortlist(model, inputs, producers)
+    surgery.keep_outputs(model, [inputs.boxes, inputs.scores])
+    return Cut(first.op_type, inputs)
+
+
+def _cannot_cut(node: onnx.NodeProto, reason: str) -> BoxwrightError:
+    return BoxwrightError(f"cannot cut off {node.op_type}, because {reason}; export the model without NMS")
+
+
+def _after(model: onnx.ModelProto, op_type: str) -> set[str]:
+    return surgery.descendants(
+        model, (node.output[0] for node in model.graph.node if node.op_type == op_type)
+    )
+
+
+def _made_by(producers: _Producers, tensor: str, op_type: str) -> onnx.NodeProto | None:
+    node = producers.get(tensor)
+    return node if node is not None and node.op_type == op_type else None
+
+
+def _end_at_raw_head(model: onnx.ModelProto, nms: onnx.NodeProto, producers: _Producers) -> None:
+    """Ultralytics filters each image by score before its NMS, so the cut must come earlier."""
+    filtered = _after(model, "NonZero")
+    joins = [
+        node
+        for node in model.graph.node
+        if node.op_type == "Concat"
+        and node.output[0] not in filtered
+        and any(_made_by(producers, name, "Sigmoid") for name in node.input)
+    ]
+    if not joins:
+        raise _cannot_cut(nms, "its boxes are filtered first")
+    # Keypoints are joined with their confidences too, but along another axis.
+    heads = [node.output[0] for node in sorted(joins, key=lambda node: attribute(node, "axis") == 1)]
+    # Mask coefficients and keypoints may be joined on in a second step.
+    heads += [n.output[0] for n in model.graph.node if n.op_type == "Concat" and n.input[0] == heads[-1]]
+    others = [output.name for output in model.graph.output if output.name not in filtered]
+    surgery.keep_outputs(model, [heads[-1], *others])
+
+
+def _plugin_inputs(node: onnx.NodeProto) -> NmsInputs:
+    if len(node.input) != 2:
+        raise _cannot_cut(node, "it decodes the boxes from anchors too")
+    if attribute(node, _PLUGINS[node.op_type], -1) not in (-1, [-1]):
+        raise _cannot_cut(node, "it has a background class")
+    centred, logits = (bool(attribute(node, name, 0)) for name in ("box_coding", "score_activation"))
+    return NmsInputs(node.input[0], node.input[1], 2, centred, logits)
+
+
+def _standard_inputs(model: onnx.ModelProto, node: onnx.NodeProto, producers: _Producers) -> NmsInputs:
+    boxes, scores = node.input[:2]
+    centred = bool(attribute(node, "center_point_box", 0))
+    turned = _made_by(producers, scores, "Transpose")
+    best = turned and _made_by(producers, turned.input[0], "ReduceMax")
+    if best:
+        return NmsInputs(_without_class_offset(model, boxes, producers), best.input[0], 2, centred)
+    return NmsInputs(_without_extra_pixel(boxes, producers), scores, 1, centred)
+
+
+def _before_shortlist(model: onnx.ModelProto, inputs: NmsInputs, producers: _Producers) -> NmsInputs:
+    """MMDeploy and super-gradients give their NMS only the best few thousand boxes.
+
+    Ours needs no such list. MMDeploy's is too long for TensorRT, and super-gradients' fixes the batch size.
+    """
+    for ranking in (node for node in model.graph.node if node.op_type == "TopK"):
+        best = _made_by(producers, ranking.input[0], "ReduceMax")
+        if not best or _reduced_axes(model, best) not in ([2], [-1]):
+            continue
+        listed = surgery.descendants(model, ranking.output)
+        boxes, scores = (_gathered_from(name, listed, producers) for name in (inputs.boxes, inputs.scores))
+        if boxes and scores and scores == best.input[0]:
+            return inputs._replace(boxes=boxes, scores=scores, class_axis=2)
+    return inputs
+
+
+def _reduced_axes(model: onnx.ModelProto, node: onnx.NodeProto) -> list[int]:
+    axes = surgery.constant_value(model, node.input[1]) if node.input[1:] else attribute(node, "axes")
+    return [] if axes is None else list(axes)
+
+
+def _gathered_from(tensor: str, listed: set[str], producers: _Producers) -> str | None:
+    """What `tensor` takes its rows from, where nothing else was done to them."""
+    node = None
+    while tensor in listed:
+        node = producers[tensor]
+        if node.op_type not in _GATHERERS | _RESHAPERS:
+            return None
+        tensor = node.input[0]
+    if node is None or node.op_type not in _GATHERERS:
+        return None
+    if node.op_type != "Gather" or attribute(node, "axis", 0):
+        return tensor
+    # Exporters index the rows of all pictures at once, having flattened them.
+    flattened = _made_by(producers, tensor, "Flatten") or _made_by(producers, tensor, "Reshape")
+    return flattened and flattened.input[0]
+
+
+def _without_class_offset(model: onnx.ModelProto, boxes: str, producers: _Producers) -> str:
+    """YOLOv7 keeps classes apart by shifting each class's boxes."""
+    shift = _made_by(producers, boxes, "Add")
+    by_class = _after(model, "ArgMax")
+    plain = [name for name in shift.input if name not in by_class] if shift else []
+    return plain[0] if len(plain) == 1 else boxes
+
+
+def _without_extra_pixel(boxes: str, producers: _Producers) -> str:
+    """For overlaps alone, paddle2onnx splits the corners, adds 1 to the far two, and joins them again."""
+    joined = _made_by(producers, boxes, "Concat")
+    if not joined or len(joined.input) != 4:
+        return boxes
+    split = _made_by(producers, joined.input[0], "Split")
+    grown = [_made_by(producers, name, "Add") for name in joined.input[2:]]
+    if split and [*joined.input[:2], *(node and node.input[0] for node in grown)] == list(split.output):
+        return str(split.input[0])
+    return boxes

@@ -1,0 +1,82 @@
+"""The check of an FP16 model for which the user gave no images."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from boxwright.cpu.network import Arrays
+from boxwright.cpu.select import select
+from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, Detector, Manifest
+from boxwright.photos import PHOTO_FILES
+from boxwright.pictures import Pixels
+from boxwright.pipeline.detection import Found
+from boxwright.pipeline.source_pixels import field_values
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.building.precision import agreement, cpu_inference, samples
+from boxwright_tools.building.precision.conversion import for_cpu
+from boxwright_tools.datasets.sample_pictures import collage, trial_photos
+from boxwright_tools.repository.prepared_model import Prepared
+
+# Wider than the budget for the user's images: among a few objects, one changed box weighs much.
+_BUDGET = 0.15
+# With fewer, one tie that rounds the other way would fail a sound model.
+_FEWEST_OBJECTS = 3
+_ADVICE = "--check-images DIR compares its detections with FP32's on your own pictures"
+
+
+def survey_pictures(manifest: Manifest) -> list[Pixels]:
+    """Our photos, for a detector in one picture, then made-up ones that reach larger values."""
+    model = manifest.model
+    if not isinstance(model, Detector):
+        return []
+    photos = trial_photos() if model.classifies else [collage()]
+    return [*photos, *samples.made_up_pictures(model.recipe.height, model.recipe.width)]
+
+
+def check_half(fp32: Prepared, half: Prepared, pictures: Sequence[Pixels], compare: bool) -> str:
+    """Raises if FP16 overflows, or finds other objects in the photos. Returns what the check is worth."""
+    model = fp32.manifest.model
+    classifies = isinstance(model, Detector) and model.classifies
+    photos = pictures[: len(PHOTO_FILES) if classifies else 1]
+    references, runs = (list(cpu_inference.run_all(each, photos)) for each in (fp32, for_cpu(half)))
+    if names := _not_finite(runs) - _not_finite(references):
+        raise BoxwrightError(
+            f"in FP16, {min(names)!r} holds infinities or NaNs: use --precision fp32, or --keep-fp32 PATTERN"
+        )
+    little = "FP16 was only checked for overflow, which says little about accuracy"
+    if not pictures:
+        return little
+    before, after = ([_found(run, fp32.manifest.detector) for run in each] for each in (references, runs))
+    count = sum(agreement.confident_count(found, classifies) for found in before)
+    if not compare or count < _FEWEST_OBJECTS:
+        return f"{little}; {_ADVICE}"
+    if (loss := agreement.disagreement(zip(before, after, strict=True), classifies)) > _BUDGET:
+        raise BoxwrightError(
+            f"in FP16 the model loses {loss:.2f} of agreement with FP32 on the trial photos, and the budget "
+            f"is {_BUDGET}: use --precision fp32, or give --check-images DIR so that the sensitive layers "
+            "can be found; --skip-checks builds it all the same"
+        )
+    return (
+        f"FP16 agrees with FP32 to {1 - loss:.3f} on {count} objects in the trial photos, "
+        f"which says little about accuracy on others; {_ADVICE}"
+    )
+
+
+def _not_finite(runs: Sequence[Arrays]) -> set[str]:
+    return {
+        name
+        for run in runs
+        for name, values in run.items()
+        if values.dtype.kind == "f" and not np.isfinite(values).all()
+    }
+
+
+def _found(run: Arrays, detector: Detector) -> Found:
+    """In network pixels."""
+    rows = run[CANDIDATES][0]
+    chosen = select(rows, agreement.thresholds(detector.classifies), detector.nms, detector.oriented_column)
+    kept = np.insert(rows[chosen], CANDIDATE_COLUMNS, chosen, axis=1)
+    size = (detector.recipe.height, detector.recipe.width)
+    found = Found(kept[:, :4], kept[:, 4], kept[:, 5].astype(np.int32), size)
+    found.fields = {field.output: values for field, values in field_values(kept, detector.fields)}
+    return found

@@ -1,0 +1,88 @@
+"""Exports a Hugging Face or timm classifier to ONNX. The graph gives probabilities, and states its recipe."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from boxwright.pictures import Pixels
+from boxwright_client.errors import BoxwrightError
+from boxwright_tools.building.families.task import CLASSIFIER_FAMILY
+from boxwright_tools.building.sources import pretrained
+from boxwright_tools.building.sources.hub_tasks import read_config
+from boxwright_tools.building.sources.measured_recipe import Measured, crop_window, measure_recipe
+from boxwright_tools.console import log
+
+# In grey levels. Rounding stays under the first; another filter, such as Lanczos, under the second.
+_SAME, _ALIKE = 0.5, 8.0
+
+
+def export_classifier(name: str, size: tuple[int, int] | None = None) -> Path:
+    """The cached export of a hub model or a folder. Another `size` keeps the share that is cropped away."""
+    import torch
+
+    model, processor = pretrained.load(
+        name, "AutoModelForImageClassification", "classifier", **_mended(read_config(name))
+    )
+    if model.config.problem_type == "regression" or not model.config.num_labels:
+        raise BoxwrightError(f"{name} gives no class scores; export it to ONNX and build that with --tensors")
+    measured = _measured(name, processor)
+    recipe, crop, _ = _resized(measured, size) if size else measured
+    size = recipe.height, recipe.width
+    fields = {k: v for k, v in msgspec.structs.asdict(recipe).items() if k not in ("height", "width")}
+    metadata = pretrained.metadata_for(model, fields) | {"boxwright.family": CLASSIFIER_FAMILY}
+    # The rule of transformers' own pipeline.
+    independent = model.config.problem_type == "multi_label_classification" or model.config.num_labels == 1
+
+    def probabilities(network: Any, pixel_values: Any) -> list[Any]:
+        rows, columns = crop_window(size, crop)
+        kept = pixel_values if crop == size else pixel_values[..., rows, columns]
+        logits = network(pixel_values=kept).logits
+        return [logits.sigmoid() if independent else logits.softmax(1)]
+
+    examples = {"pixel_values": torch.zeros(2, 3, *size)}
+    return pretrained.cached_export(
+        name,
+        model,
+        metadata | {"boxwright.crop": str(list(crop))},
+        size,
+        lambda: pretrained.to_onnx(name, model, probabilities, examples, ["probabilities"]),
+    )
+
+
+def _mended(config: dict[str, Any]) -> dict[str, object]:
+    """timm saves a fine-tuned model's class count among its arguments too, and transformers passes both."""
+    arguments = config.get("model_args")
+    if not isinstance(arguments, dict):
+        return {}
+    return {"model_args": {key: value for key, value in arguments.items() if key != "num_classes"}}
+
+
+def _measured(name: str, processor: Any) -> Measured:
+    def preprocess(rgb: Pixels) -> NDArray[np.float32]:
+        return np.asarray(processor(images=Image.fromarray(rgb), return_tensors="pt")["pixel_values"][0])
+
+    remedy = "export it to ONNX, and build that with --family classifier and the recipe's flags"
+    try:
+        measured = measure_recipe(preprocess)
+    except (BoxwrightError, RuntimeError, ValueError) as error:
+        raise BoxwrightError(f"cannot follow {name}'s preprocessing: {error}; {remedy}") from error
+    gap = f"the nearest recipe is {measured.difference:.1f} grey levels from {name}'s own, on average"
+    if not measured.difference <= _ALIKE:
+        raise BoxwrightError(f"{gap}; {remedy}")
+    if measured.difference > _SAME:
+        log.print(f"warning: {gap}, so its scores will differ a little.")
+    return measured
+
+
+def _resized(measured: Measured, size: tuple[int, int]) -> Measured:
+    recipe, crop, _ = measured
+    down, across = (new / old for new, old in zip(size, (recipe.height, recipe.width), strict=True))
+    short_side = recipe.short_side * max(size) // max(recipe.height, recipe.width)
+    return measured._replace(
+        recipe=msgspec.structs.replace(recipe, height=size[0], width=size[1], short_side=short_side),
+        crop=(round(crop[0] * down), round(crop[1] * across)),
+    )

@@ -1,7 +1,0 @@
-"""Detector families. Each wraps an export so that it takes the pipeline's pixels and gives candidates."""
-
-from boxwright_tools.families.identified import Identified
-from boxwright_tools.families.identify import FAMILIES, identify, recipe_for
-from boxwright_tools.families.wrapping import wrap, wrap_graph
-
-__all__ = ["FAMILIES", "Identified", "identify", "recipe_for", "wrap", "wrap_graph"]

@@ -1,6 +1,0 @@
-"""FP16, INT8 and FP8, written into the graph and checked against FP32."""
-
-from boxwright_tools.precision.options import PrecisionOptions
-from boxwright_tools.precision.reducing import apply_options, reduce_precision
-
-__all__ = ["PrecisionOptions", "apply_options", "reduce_precision"]

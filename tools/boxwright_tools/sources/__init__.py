@@ -1,6 +1,0 @@
-"""From a file, a folder or a model's name to a prepared model."""
-
-from boxwright_tools.prepared.source_options import SourceOptions
-from boxwright_tools.sources.kinds import prepare
-
-__all__ = ["SourceOptions", "prepare"]
