@@ -1,7 +1,7 @@
 """What a served detector takes and returns. The backend and every client read it from here."""
 
-from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from boxwright_client.class_filter import parse_classes
 from boxwright_client.errors import InvalidInputError
@@ -59,7 +59,6 @@ SCORED_DETECTIONS = 100
 # In `det_classes`, the class of the row after a picture's last, where the model itself ran out of rows.
 # An output of its own would cost every request time, and the configs of stored models could not give it.
 CUT_SHORT = -1
-_TILE_SIZES = range(32, 65_537)
 
 # Triton and its tools attach these to requests by themselves.
 _TRITON_PARAMETERS = frozenset(
@@ -79,14 +78,83 @@ class Thresholds(NamedTuple):
 _DEFAULTS = Thresholds()
 
 
+_KIND_IN_WORDS = {float: "a number", int: "a whole number", str: "a string", bool: "true or false"}
+
+
+class ParameterRule(NamedTuple):
+    """What a parameter means and which values it takes. Every check and the gateway's API follow from it."""
+
+    description: str
+    limits: tuple[int, int] | None = None  # of a number; the default is allowed even outside them
+    hint: str = ""  # a refusal says this after the kind and the limits
+    parse_list: Callable[[str], object] | None = None  # checks a string that is a list with commas
+    usual: object = None  # what a default of None amounts to, if that is always the same
+    # These two are filled in from the field of `Parameters`.
+    kind: type = object
+    default: Any = None
+
+    @property
+    def usual_value(self) -> object:
+        return self.usual if self.default is None else self.default
+
+    def checked(self, name: str, value: Any) -> Any:
+        if value is None and self.default is None:
+            return None
+        if not self._allows(value):
+            raise InvalidInputError(f"{name} must be {self._in_words()}, not {value!r:.80}")
+        if self.parse_list:
+            self.parse_list(value)
+        return self.kind(value)
+
+    def _allows(self, value: object) -> bool:
+        if self.kind not in (int, float):
+            return isinstance(value, self.kind)
+        if isinstance(value, bool) or not isinstance(value, int | float) or (self.kind is int and value % 1):
+            return False
+        return value == self.default or not self.limits or self.limits[0] <= value <= self.limits[1]
+
+    def _in_words(self) -> str:
+        words = _KIND_IN_WORDS[self.kind]
+        if self.limits:
+            least, most = self.limits
+            words = f"{words} from {least} to {most}"
+            if self.default is not None and not least <= self.default <= most:
+                words = f"{self.default}, or {words}"
+        return f"{words} {self.hint}".rstrip()
+
+
 class Parameters(NamedTuple):
     """A request's parameters, by their names on the wire and in the clients. None is not a choice."""
 
-    score_threshold: float = _DEFAULTS.score_threshold
-    iou_threshold: float | None = None
-    max_detections: int | None = None
-    classes: str | None = None  # as `class_filter` reads it
-    tile_size: int = 0
+    score_threshold: Annotated[float, ParameterRule("Keep the objects that score above this.", (0, 1))] = (
+        _DEFAULTS.score_threshold
+    )
+    iou_threshold: Annotated[
+        float | None,
+        ParameterRule(
+            "Drop a box that overlaps a better one by more than this.", (0, 1), usual=_DEFAULTS.iou_threshold
+        ),
+    ] = None
+    max_detections: Annotated[
+        int | None,
+        ParameterRule(
+            f"The most objects to give. By default all, up to {MOST_DETECTIONS:,}, "
+            f"or {MOST_TILED_DETECTIONS:,} with tiles.",
+            (1, MOST_TILED_DETECTIONS),
+        ),
+    ] = None
+    classes: Annotated[
+        str | None,
+        ParameterRule(
+            "Keep only these labels, each above its own score if it has one: person,car=0.6. "
+            "Put a label that holds a comma or = in double quotes.",
+            hint="such as 'person,car=0.6'",
+            parse_list=parse_classes,
+        ),
+    ] = None
+    tile_size: Annotated[
+        int, ParameterRule("Look at a large picture in tiles of this side. 0 is off.", (32, 65_536))
+    ] = 0
 
     @property
     def thresholds(self) -> Thresholds:
@@ -97,6 +165,20 @@ class Parameters(NamedTuple):
     def to_wire(self) -> dict[str, float | int | str]:
         """Only what was chosen, so that the server can tell a choice from a default."""
         return {name: value for name, value in self._asdict().items() if value != self._field_defaults[name]}
+
+
+def _declared_rule(name: str) -> ParameterRule:
+    annotation, rule = get_args(Parameters.__annotations__[name])
+    kind = (get_args(annotation) or [annotation])[0]  # without its `| None`
+    return ParameterRule(*rule)._replace(kind=kind, default=Parameters._field_defaults[name])
+
+
+PARAMETER_RULES = {name: _declared_rule(name) for name in Parameters._fields}
+_RULES_WITHOUT_TILES = PARAMETER_RULES | {
+    "max_detections": PARAMETER_RULES["max_detections"]._replace(
+        limits=(1, MOST_DETECTIONS), hint=f"(to {MOST_TILED_DETECTIONS} with tile_size)"
+    )
+}
 
 
 def most_detections(tile_size: int) -> int:
@@ -110,50 +192,7 @@ def parse_parameters(parameters: Mapping[str, object]) -> Parameters:
         if not (name in Parameters._fields or name in _TRITON_PARAMETERS or name.startswith(_TRITON_PREFIX)):
             known = ", ".join(Parameters._fields)
             raise InvalidInputError(f"unknown parameter {name!r:.80}; the parameters are {known}")
-    given = Parameters()._asdict() | dict(parameters)
-    tile_size, iou, count = _tile_size(given["tile_size"]), given["iou_threshold"], given["max_detections"]
+    rules = PARAMETER_RULES if parameters.get("tile_size") else _RULES_WITHOUT_TILES
     return Parameters(
-        _fraction("score_threshold", given["score_threshold"]),
-        None if iou is None else _fraction("iou_threshold", iou),
-        None if count is None else _max_detections(count, tile_size),
-        _classes(given["classes"]),
-        tile_size,
+        **{name: rules[name].checked(name, value) for name, value in parameters.items() if name in rules}
     )
-
-
-def _fraction(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value <= 1:
-        raise InvalidInputError(f"{name} must be a number from 0 to 1, not {value!r:.80}")
-    return float(value)
-
-
-def _max_detections(value: object, tile_size: int) -> int:
-    most = most_detections(tile_size)
-    if (count := _whole(value)) is not None and 1 <= count <= most:
-        return count
-    with_tiles = "" if tile_size else f" (to {MOST_TILED_DETECTIONS} with tile_size)"
-    raise InvalidInputError(
-        f"max_detections must be a whole number from 1 to {most}{with_tiles}, not {value!r:.80}"
-    )
-
-
-def _tile_size(value: object) -> int:
-    if (size := _whole(value)) is not None and (size == 0 or size in _TILE_SIZES):
-        return size
-    sizes = f"{_TILE_SIZES[0]} to {_TILE_SIZES[-1]}"
-    raise InvalidInputError(f"tile_size must be 0, or a whole number from {sizes}, not {value!r:.80}")
-
-
-def _classes(value: object) -> str | None:
-    if value is None:
-        return None
-    if not isinstance(value, str):
-        raise InvalidInputError(f"classes must be a string such as 'person,car=0.6', not {value!r:.80}")
-    parse_classes(value)
-    return value
-
-
-def _whole(value: object) -> int | None:
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    return value if isinstance(value, int) and not isinstance(value, bool) else None
