@@ -5,6 +5,7 @@ import inspect
 import re
 from enum import Enum
 from inspect import Parameter
+from operator import attrgetter
 from pathlib import Path
 from typing import get_args, get_type_hints
 
@@ -31,8 +32,8 @@ def command_breaks(command, released):
             param = next((p for p in command.params if names <= {*p.opts, *p.secondary_opts}), None)
         else:
             param = next(arguments, None)
-        if param is None or (param.param_type_name == "argument" and param.name.upper() != word["names"]):
-            yield f"{word['names']} is gone, or has moved"
+        if param is None:
+            yield f"{word['names']} is gone"
             continue
         if word["required"]:
             needed.discard(param.name)
@@ -68,20 +69,15 @@ def signature_breaks(parameters, released):
             yield f"{name} is now required"
 
 
-def name_breaks(module, entry):
-    path, bracket, released = entry.removesuffix(")").partition("(")
-    name, _, member = path.partition(".")
-    if not hasattr(module, name):
-        yield f"{name} is gone"
-    elif member and not _has_member(getattr(module, name), member):
-        yield f"{path} is gone"
-    elif bracket:
-        found = getattr(getattr(module, name), member) if member else getattr(module, name)
-        parameters = [p for p in inspect.signature(found).parameters.values() if p.name != "self"]
-        yield from (f"{path}: {problem}" for problem in signature_breaks(parameters, released))
-
-
-def _has_member(cls, member):
-    """An attribute that only `__init__` sets shows nowhere but in the source."""
-    sources = (inspect.getsource(base) for base in cls.__mro__ if base.__module__.startswith("boxwright"))
-    return hasattr(cls, member) or any(re.search(rf"self\.{member}(: .*)? = ", text) for text in sources)
+def name_breaks(owner, entries):
+    """`owner` is a module, or an object that a call returned."""
+    for entry in entries:
+        path, bracket, released = entry.removesuffix(")").partition("(")
+        try:
+            found = attrgetter(path)(owner)
+        except AttributeError:
+            yield f"{path} is gone"
+            continue
+        if bracket:
+            parameters = [p for p in inspect.signature(found).parameters.values() if p.name != "self"]
+            yield from (f"{path}: {problem}" for problem in signature_breaks(parameters, released))

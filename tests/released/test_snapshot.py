@@ -1,13 +1,16 @@
-"""Everything that has been released is still there. `tests/server/test_released_names.py` asks a server."""
+"""What the manual has shown is still there. `test_served_names.py` checks the names that need a server."""
 
 import importlib
 import inspect
 import pathlib
+import re
+from importlib.metadata import metadata
 
 import pytest
 
 from tests.released.interface import SNAPSHOT, command_breaks, name_breaks, signature_breaks
 from tests.support.commands import subcommands
+from tests.support.programs import CHECKOUT
 
 
 @pytest.mark.parametrize("name", SNAPSHOT["commands"])
@@ -17,8 +20,18 @@ def test_a_command_takes_what_it_took(name):
 
 @pytest.mark.parametrize("path", SNAPSHOT["python"])
 def test_a_module_offers_what_it_offered(path):
-    module = importlib.import_module(path)
-    assert [problem for entry in SNAPSHOT["python"][path] for problem in name_breaks(module, entry)] == []
+    assert list(name_breaks(importlib.import_module(path), SNAPSHOT["python"][path])) == []
+
+
+def test_the_extras_keep_their_names():
+    assert set(SNAPSHOT["extras"]) <= set(metadata("boxwright").get_all("Provides-Extra"))
+
+
+@pytest.mark.parametrize("folder", SNAPSHOT["variables"])
+def test_environment_variables_keep_their_names(folder):
+    files = [path for pattern in ("*.py", "compose.yaml") for path in (CHECKOUT / folder).rglob(pattern)]
+    text = "".join(path.read_text("utf-8") for path in files)
+    assert set(SNAPSHOT["variables"][folder]) <= set(re.findall(r'(?:"|\${)([A-Z_0-9]+)[":]', text))
 
 
 @pytest.mark.parametrize(
@@ -44,7 +57,7 @@ def test_a_function_may_gain_only_what_old_callers_do_not_notice(function, break
 
 @pytest.mark.parametrize("entry", ["Other", "Path.other", "Path.other()", "Path.with_name(other)"])
 def test_a_lost_name_is_noticed(entry):
-    assert any(name_breaks(pathlib, entry))
+    assert any(name_breaks(pathlib, [entry]))
 
 
 @pytest.mark.parametrize(
