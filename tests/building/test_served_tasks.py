@@ -8,7 +8,7 @@ from boxwright_client import Client
 from boxwright_client.contract import DET_KEYPOINTS, DET_ORIENTED, DET_SECOND_CLASSES, NUM_DETS
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.building.second_stage import SecondStageOptions
-from boxwright_tools.server import running_server
+from boxwright_tools.server.supervisor import running_server
 from tests.support.graphs import blob_picture
 from tests.support.server import infer
 from tests.support.task_exports import ANGLES, classifier_export, keypoints_of, oriented_export, pose_export

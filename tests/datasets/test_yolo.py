@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.datasets.yolo import in_pixels, open_yolo
+from boxwright_tools.datasets.yolo.dataset import in_pixels, open_yolo
 
 BOX = "1 0.5 0.25 0.2 0.1\n"
 NAMES = "names: [cat, 狗]\n"

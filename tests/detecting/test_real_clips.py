@@ -10,7 +10,7 @@ from boxwright_client.counting import Line, Zone
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.detecting.run import RunOutputs, run
 from boxwright_tools.detecting.video.cameras import VideoOptions
-from boxwright_tools.server import running_server
+from boxwright_tools.server.supervisor import running_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 

@@ -9,7 +9,7 @@ import pytest
 from boxwright_client import BoxwrightError, Detections, oriented
 from boxwright_tools import evaluation
 from boxwright_tools.datasets.coco import AnnotatedObject, Annotations, Category, Image
-from boxwright_tools.datasets.yolo import in_pixels, open_yolo
+from boxwright_tools.datasets.yolo.dataset import in_pixels, open_yolo
 from tests.clients.scenes import BLUE, GREEN, RED, encoded
 from tests.evaluation.datasets import SIDE, box_line, report_of, write_yolo
 from tests.support import task_exports

@@ -16,7 +16,7 @@ from boxwright_tools.building import BuildOptions, build_model, sources
 from boxwright_tools.building.precision import PrecisionOptions, reduce_precision
 from boxwright_tools.building.precision.checkset import as_detections
 from boxwright_tools.datasets.annotated_images import open_coco
-from boxwright_tools.datasets.yolo import in_pixels, open_yolo
+from boxwright_tools.datasets.yolo.dataset import in_pixels, open_yolo
 from boxwright_tools.repository import current_folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]

@@ -12,7 +12,7 @@ from boxwright_tools import evaluation
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.building.precision import PrecisionOptions
 from boxwright_tools.building.source_options import SourceOptions
-from boxwright_tools.server import running_server
+from boxwright_tools.server.supervisor import running_server
 from tests.maskrcnn import exports
 
 TOLERANCE = 0.005

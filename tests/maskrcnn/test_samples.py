@@ -15,7 +15,7 @@ from benchmarks.train_shapes import as_tensor
 from boxwright_client import Client, InvalidInputError
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.building.source_options import SourceOptions
-from boxwright_tools.server import running_server
+from boxwright_tools.server.supervisor import running_server
 from tests.maskrcnn import exports
 from tests.maskrcnn.models import PICTURE
 from tests.support.server import statistics

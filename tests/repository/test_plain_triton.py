@@ -18,9 +18,8 @@ from tritonclient.utils import InferenceServerException
 from boxwright_client import Client
 from boxwright_tools.repository import open_model, publish
 from boxwright_tools.repository.changes import use_version
-from boxwright_tools.server import running_server
 from boxwright_tools.server.installation import find_triton
-from boxwright_tools.server.supervisor import free_ports
+from boxwright_tools.server.supervisor import free_ports, running_server
 from tests.packaging.environments import pip_install
 from tests.server.exposure import assert_command_line_opens_nothing, shared_memory_modes
 from tests.server.serve_process import BOXWRIGHT, http_status

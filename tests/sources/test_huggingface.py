@@ -15,7 +15,7 @@ from boxwright_tools.building import BuildOptions, build_model, sources
 from boxwright_tools.building.sources import huggingface
 from boxwright_tools.cli import make_app
 from boxwright_tools.demo import walkthrough
-from boxwright_tools.server import running_server
+from boxwright_tools.server.supervisor import running_server
 
 LABELS = ["cup", "猫", 'a "quoted", odd name']
 

@@ -8,7 +8,7 @@ import tritonclient.grpc
 from msgspec.structs import replace
 
 from boxwright_tools.repository import publish
-from boxwright_tools.server import running_server
+from boxwright_tools.server.supervisor import running_server
 from tests.support.waiting import wait_until
 
 

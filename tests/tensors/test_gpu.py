@@ -13,7 +13,7 @@ from boxwright_tools.building.tensors import prepare_tensors
 from boxwright_tools.building.tensors.engine_file import read_engine_file
 from boxwright_tools.building.tensors.engine_ports import read_ports
 from boxwright_tools.repository import current_folder
-from boxwright_tools.server import running_server
+from boxwright_tools.server.supervisor import running_server
 from tests.tensors.models import (
     BOXES,
     NAMES,

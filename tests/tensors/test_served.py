@@ -8,7 +8,7 @@ from tritonclient.utils import InferenceServerException
 
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.building.source_options import SourceOptions
-from boxwright_tools.server import running_server
+from boxwright_tools.server.supervisor import running_server
 from tests.support.server import statistics
 from tests.tensors.models import call, save
 

@@ -11,7 +11,7 @@ import pytest
 
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.building.source_options import SourceOptions
-from boxwright_tools.server import running_server
+from boxwright_tools.server.supervisor import running_server
 from tests.support.programs import run
 from tests.support.stand_in import save_photo, save_yolov8
 

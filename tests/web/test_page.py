@@ -13,8 +13,7 @@ from PIL import ExifTags, Image
 from playwright.sync_api import expect, sync_playwright
 
 from boxwright_client.oriented import corners
-from boxwright_tools.server import running_server
-from boxwright_tools.server.supervisor import free_ports
+from boxwright_tools.server.supervisor import free_ports, running_server
 from tests.support.graphs import blob_detector
 from tests.support.programs import require, run
 from tests.support.server import serving, with_serving

@@ -6,7 +6,7 @@ from PIL import Image
 
 from boxwright.geometry import place
 from boxwright.manifest import Recipe
-from boxwright.pictures import Pixels
+from boxwright_client.pixel_values import Pixels
 
 _OPENCV = {"bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
 _PILLOW = {"antialiased": Image.Resampling.BILINEAR, "antialiased_bicubic": Image.Resampling.BICUBIC}

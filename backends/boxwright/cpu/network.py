@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from boxwright.cpu.roi_align import roi_align
 from boxwright.cpu.select import select
 from boxwright.manifest import PIXELS, WINDOW, Detector, Graph, Plan, RoiAlign, Select
-from boxwright.pictures import Pixels
 from boxwright.selection import Selection, for_step
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.pixel_values import Pixels
 
 THREADS_VARIABLE = "BOXWRIGHT_CPU_THREADS"
 # Version 1.23, the last for Python 3.10, has an optimizer that crashes on an FP16 weight listed as an input.

@@ -15,12 +15,13 @@ from boxwright.cpu.network import CpuNetwork
 from boxwright.cpu.select import has_non_finite, select
 from boxwright.geometry import Placement, place
 from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, PIXELS, Manifest, Select
-from boxwright.pictures import Picture, Pixels, decode_or_refuse
+from boxwright.pictures import Picture, decode_or_refuse
 from boxwright.refusal import RefusalError
 from boxwright.selection import Selection, for_step
 from boxwright.sizing import cpu_lanes
 from boxwright.workspace import Kept, Region, Workspace
 from boxwright_client.contract import Thresholds
+from boxwright_client.pixel_values import Pixels
 
 _BEST = Thresholds(0, 0, 1)
 _BLANK = np.zeros((1, 1, 3), np.uint8)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from boxwright.devices import open_workspace
 from boxwright.geometry import Placement, place, unmoved
 from boxwright.manifest import Device, Limits, read_manifest
-from boxwright.pictures import Picture, Pixels, admit, within_budget
+from boxwright.pictures import Picture, admit, within_budget
 from boxwright.pipeline import tiling
 from boxwright.pipeline.second_stage import with_second_classes
 from boxwright.pipeline.source_pixels import Found as Found
@@ -25,6 +25,7 @@ from boxwright.selection import Selection, class_scores_for, selection_of
 from boxwright.usage import Usage
 from boxwright.workspace import DecodedPicture, Kept, Region, Workspace, whole
 from boxwright_client.contract import Parameters, Thresholds
+from boxwright_client.pixel_values import Pixels
 
 
 class Selected(NamedTuple):

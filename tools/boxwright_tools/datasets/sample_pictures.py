@@ -9,9 +9,9 @@ import numpy as np
 
 from boxwright.manifest import Limits
 from boxwright.photos import PHOTO_FILES
-from boxwright.pictures import Pixels, decode_picture
+from boxwright.pictures import decode_picture
 from boxwright_client.errors import BoxwrightError, InvalidInputError
-from boxwright_client.pixel_values import ValueRange
+from boxwright_client.pixel_values import Pixels, ValueRange
 from boxwright_tools.console import log
 from boxwright_tools.datasets.image_files import list_images
 

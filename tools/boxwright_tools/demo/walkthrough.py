@@ -15,7 +15,7 @@ from boxwright_tools.console import log
 from boxwright_tools.detecting.annotated import plan_targets
 from boxwright_tools.detecting.inputs import InputSource, find_sources
 from boxwright_tools.detecting.run import RunOutputs, run
-from boxwright_tools.server import running_server
+from boxwright_tools.server.supervisor import running_server
 
 MODEL = "facebook/detr-resnet-50"
 NAME = "detr"

@@ -14,7 +14,7 @@ from boxwright_client.description import ModelDescription
 from boxwright_tools.console import log
 from boxwright_tools.datasets.annotated_images import AnnotatedImages
 from boxwright_tools.datasets.coco import Annotations, id_key
-from boxwright_tools.datasets.yolo import in_pixels
+from boxwright_tools.datasets.yolo.dataset import in_pixels
 from boxwright_tools.evaluation import average_precision, keypoints
 from boxwright_tools.evaluation.categories import (
     Matching,

@@ -7,7 +7,7 @@ from boxwright_client import BoxwrightError, Client
 from boxwright_client.contract import Thresholds
 from boxwright_tools.datasets.annotated_images import open_coco
 from boxwright_tools.datasets.class_folders import split_folder
-from boxwright_tools.datasets.yolo import open_yolo
+from boxwright_tools.datasets.yolo.dataset import open_yolo
 from boxwright_tools.evaluation.classifier import ClassifierOutcome, judge_classifier
 from boxwright_tools.evaluation.detector import DetectorOutcome, judge_detector
 from boxwright_tools.evaluation.predictions import Options

@@ -18,8 +18,8 @@ from boxwright_tools.measuring.perf_analyzer import Load, Measurement, measure, 
 from boxwright_tools.measuring.search import Space, TuningTrial
 from boxwright_tools.repository import current_version, default_serving, publish
 from boxwright_tools.repository.prepared_model import Prepared
-from boxwright_tools.server import running_server
 from boxwright_tools.server.settings import ANY_PORTS, ServerPorts
+from boxwright_tools.server.supervisor import running_server
 
 _TRIAL_NAME = "trial"
 _MOST_BATCH = 128

@@ -28,10 +28,11 @@ from boxwright.manifest import (
     RoiAlign,
 )
 from boxwright.photos import PHOTO_FILES
-from boxwright.pictures import DeviceFrame, Pixels, decode_picture
+from boxwright.pictures import DeviceFrame, decode_picture
 from boxwright.workspace import DecodedPicture, whole
 from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.pixel_values import Pixels
 from boxwright_client.video.display import Display
 from boxwright_client.video.protocol import HLG
 from boxwright_client.video.tone_mapping import tone_map

@@ -20,7 +20,9 @@ from boxwright.cuda.memory import DevicePicture, GrowingBuffers
 from boxwright.cuda.probe import is_switched_on
 from boxwright.cuda.stream import CudaStream
 from boxwright.jpeg import JpegLayout
-from boxwright.pictures import SIDEWAYS, Picture, Pixels
+from boxwright.pictures import Picture
+from boxwright_client.picture_files import SIDEWAYS
+from boxwright_client.pixel_values import Pixels
 
 # From nvjpeg.h. Every function returns 0 for success.
 _BACKEND_HARDWARE = 3

@@ -12,8 +12,9 @@ from boxwright.cuda.memory import DevicePicture
 from boxwright.cuda.stream import CudaStream
 from boxwright.manifest import Limits
 from boxwright.photos import PHOTO_FILES
-from boxwright.pictures import Picture, Pixels, admit, decode
+from boxwright.pictures import Picture, admit, decode
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.pixel_values import Pixels
 
 # Mode, chroma, EXIF orientation and size: what cameras and phones write, with sides that end inside a block.
 _FORMS = (

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from boxwright.cpu.roi_align import roi_align
 from boxwright.manifest import Recipe, RoiAlign
-from boxwright.pictures import Pixels
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.pixel_values import Pixels
 from boxwright_tools.building.families.checks.photo_runs import GraphRunner, PaddedPicture, canvas_of
 from boxwright_tools.building.graphs import surgery
 from boxwright_tools.building.graphs.shape_trace import open_quietly

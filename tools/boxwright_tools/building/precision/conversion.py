@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from boxwright.manifest import RoiAlign
-from boxwright.pictures import Pixels
+from boxwright_client.pixel_values import Pixels
 from boxwright_tools.building.graphs.onnx_file import normalised
 from boxwright_tools.building.precision import cpu_inference, half_policy, layers, quantisation
 from boxwright_tools.building.precision.calibration import calibrate

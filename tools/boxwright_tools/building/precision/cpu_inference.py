@@ -17,9 +17,9 @@ from boxwright.cuda.engines import batch_limit
 from boxwright.cuda.engines.shapes import made_up_inputs
 from boxwright.geometry import place
 from boxwright.manifest import Graph, Manifest, Tensors
-from boxwright.pictures import Pixels
 from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.pixel_values import Pixels
 from boxwright_tools.building.graphs import surgery
 from boxwright_tools.building.graphs.builder import GraphBuilder
 from boxwright_tools.building.precision.layers import Survey, TensorSummary, element_types

@@ -8,10 +8,10 @@ from boxwright.cpu.network import Arrays
 from boxwright.cpu.select import select
 from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, Detector, Manifest
 from boxwright.photos import PHOTO_FILES
-from boxwright.pictures import Pixels
 from boxwright.pipeline.detection import Found
 from boxwright.pipeline.source_pixels import field_values
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.pixel_values import Pixels
 from boxwright_tools.building.precision import agreement, cpu_inference, samples
 from boxwright_tools.building.precision.conversion import for_cpu
 from boxwright_tools.datasets.sample_pictures import collage, trial_photos

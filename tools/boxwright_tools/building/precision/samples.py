@@ -6,7 +6,7 @@ from typing import TypeVar
 import numpy as np
 from rich.progress import track
 
-from boxwright.pictures import Pixels
+from boxwright_client.pixel_values import Pixels
 from boxwright_tools.console import log
 
 Item = TypeVar("Item")

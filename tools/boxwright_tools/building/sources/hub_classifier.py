@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from boxwright.pictures import Pixels
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.pixel_values import Pixels
 from boxwright_tools.building.families.task import CLASSIFIER_FAMILY
 from boxwright_tools.building.sources import pretrained
 from boxwright_tools.building.sources.hub_tasks import read_config

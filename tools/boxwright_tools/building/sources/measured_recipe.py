@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from boxwright.cpu.letterbox import letterbox
 from boxwright.manifest import Recipe
-from boxwright.pictures import Pixels
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.pixel_values import Pixels
 from boxwright_tools.datasets.sample_pictures import collage
 
 Preprocess = Callable[[Pixels], NDArray[np.float32]]  # RGB to [3,H,W]

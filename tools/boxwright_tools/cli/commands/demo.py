@@ -39,7 +39,7 @@ def command(
         with as_bad_parameter():
             run_web_demo(images or [], port, device.value)
         return
-    from boxwright_tools.demo import run_demo
+    from boxwright_tools.demo.walkthrough import run_demo
 
     with as_bad_parameter():
         succeeded = run_demo(images or [], output, device.value)

@@ -96,7 +96,7 @@ def command(
     options = Options(score, iou, max_detections, client_flags.joined(classes), tile, max_per_class)
     client_flags.checked_parameters(options.parameters(_DEFAULTS.score_threshold, SCORED_DETECTIONS))
     if plots is not None:
-        from boxwright_tools.evaluation.plots import prepare_plots, write_plots
+        from boxwright_tools.evaluation.plots.plot_files import prepare_plots, write_plots
 
         prepare_plots(plots, font)
     with client_flags.connect(url, timeout, (tls_ca, tls_cert, tls_key)) as client:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from boxwright.cpu.letterbox import letterbox
 from boxwright.geometry import place
 from boxwright.manifest import PIXELS, WINDOW, Recipe
-from boxwright.pictures import Pixels
+from boxwright_client.pixel_values import Pixels
 from boxwright_tools.building.families.family import Correction
 from boxwright_tools.building.graphs.shape_trace import open_quietly, run_error
 

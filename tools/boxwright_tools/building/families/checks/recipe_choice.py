@@ -17,9 +17,9 @@ from pycocotools import mask as coco_mask
 from boxwright.cpu.select import select
 from boxwright.manifest import CANDIDATES, Recipe
 from boxwright.photos import PHOTO_FILES
-from boxwright.pictures import Pixels
 from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.pixel_values import Pixels
 from boxwright_tools.building.families.checks.photo_runs import GraphRunner, PaddedPicture, Rows, canvas_of
 from boxwright_tools.building.families.checks.plausibility import CONFIDENT, SCORE_RANGE
 from boxwright_tools.building.families.export import Export

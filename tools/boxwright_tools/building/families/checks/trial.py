@@ -8,8 +8,8 @@ import numpy as np
 
 from boxwright.cpu.select import select
 from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES
-from boxwright.pictures import Pixels
 from boxwright_client.contract import SCORED_DETECTIONS, Thresholds
+from boxwright_client.pixel_values import Pixels
 from boxwright_tools.building.families.checks import own_nms, plausibility
 from boxwright_tools.building.families.checks.movement import follows_picture
 from boxwright_tools.building.families.checks.own_nms import Answer, Original
