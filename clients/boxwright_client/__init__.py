@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from boxwright_client.drawing import draw
     from boxwright_client.masks import Masks
     from boxwright_client.tracking import Tracker
-    from boxwright_client.transport import ModelInfo, Tls
+    from boxwright_client.transport import Tls
     from boxwright_client.video.frames import DamagedVideoError, SourceStatistics, VideoFrame
     from boxwright_client.video.run import VideoRun
 
@@ -37,7 +37,6 @@ __all__ = [
     "InvalidInputError",
     "Masks",
     "ModelDescription",
-    "ModelInfo",
     "ModelNotFoundError",
     "OverloadedError",
     "RequestTimeoutError",
@@ -58,7 +57,6 @@ _MODULE_BY_NAME = {
     "Detections": "detections",
     "Masks": "masks",
     "ModelDescription": "description",
-    "ModelInfo": "transport",
     "SourceStatistics": "video.frames",
     "Tls": "transport",
     "Tracker": "tracking",

@@ -2,14 +2,13 @@
 
 from boxwright_tools.repository.changes import publish
 from boxwright_tools.repository.contents import current_folder, current_version, list_models, open_model
-from boxwright_tools.repository.defaults import default_lanes, default_serving
+from boxwright_tools.repository.defaults import default_serving
 from boxwright_tools.repository.names import check_name
 
 __all__ = [
     "check_name",
     "current_folder",
     "current_version",
-    "default_lanes",
     "default_serving",
     "list_models",
     "open_model",

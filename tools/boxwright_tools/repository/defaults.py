@@ -34,14 +34,9 @@ _JETSON_LIMITS = Limits(decode_budget_bytes=64_000_000, max_queue_bytes=128_000_
 
 
 def default_serving(
-    layout: Layout | None,
-    device: Device,
-    target: Target,
-    max_batch: int | None,
-    model: Prepared | Manifest,
-    allow_hub: bool = True,
+    layout: Layout | None, device: Device, target: Target, max_batch: int | None, model: Prepared | Manifest
 ) -> Serving:
-    """`layout` and `max_batch` are the user's choices, or None. `allow_hub` has no effect."""
+    """`layout` and `max_batch` are the user's choices, or None."""
     manifest = model.manifest if isinstance(model, Prepared) else model
     if target == "jetson" and layout == "ensemble":
         raise BoxwrightError("Jetson cannot pass GPU tensors between ensemble steps: use the fused layout")
@@ -65,11 +60,6 @@ def default_serving(
             instances=_gpu_instances(manifest) if on_gpu else {},
         )
     return replace(serving, lane_batch=max_batch or 0)
-
-
-def default_lanes(serving: Serving, model: Prepared | Manifest) -> int:
-    """0, which leaves the choice to the runner: it knows the machine that serves."""
-    return 0
 
 
 def _batch(chosen: int | None, usual: int, manifest: Manifest) -> int:
