@@ -17,6 +17,7 @@ from typing import BinaryIO, Literal, NamedTuple, get_args
 import msgspec
 from filelock import FileLock
 
+from boxwright.atomic_files import flush_to_disk, replacing
 from boxwright_client.errors import BoxwrightError
 
 CACHE_VARIABLE = "BOXWRIGHT_CACHE_DIR"
@@ -74,19 +75,12 @@ def cache_entry(kind: Kind, name: str) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Whatever happens meanwhile, `path` ends with all of its old content or all of the new."""
+    """Writes a file of the cache. Even after a power cut, a file that is there is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    # One fixed name, under a lock, so that what a killed writer leaves is taken over by the next.
-    partial = path.with_name(f"{path.name}.partial")
-    with FileLock(path.with_name(f"{path.name}.lock")):
-        try:
-            with partial.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    # The draft has a fixed name, under a lock, so that the next writer reuses what a killed one has left.
+    with FileLock(f"{path}.lock"), replacing(path, Path(f"{path}.partial")) as draft:
+        draft.write_bytes(content)
+        flush_to_disk(draft)
 
 
 def digest(*parts: object) -> str:

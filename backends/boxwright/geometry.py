@@ -80,9 +80,3 @@ def way_back(placement: Placement) -> tuple[NDArray[np.float32], ...]:
     source = np.array([placement.source_width, placement.source_height] * 2, np.float32)
     placed = np.array([placement.width, placement.height] * 2, np.float32)
     return np.array([placement.left, placement.top] * 2, np.float32), source / placed, source
-
-
-def shared_area(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.float32]:
-    """Of boxes given by their corners, pair by pair."""
-    sides = np.minimum(first[..., 2:], second[..., 2:]) - np.maximum(first[..., :2], second[..., :2])
-    return np.asarray(np.maximum(sides[..., 0], 0) * np.maximum(sides[..., 1], 0))

@@ -3,7 +3,7 @@ import pytest
 
 from boxwright.cpu.select import select
 from boxwright_client.contract import Thresholds
-from boxwright_client.oriented import prob_iou
+from boxwright_client.overlap import prob_iou
 from tests.backend.cases import random_candidates
 
 

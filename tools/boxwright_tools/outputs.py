@@ -15,7 +15,6 @@ import errno
 import io
 import itertools
 import os
-import secrets
 import shutil
 import stat
 from collections.abc import Hashable, Iterable, Iterator
@@ -23,14 +22,13 @@ from contextlib import suppress
 from enum import IntEnum
 from pathlib import Path
 
+from boxwright.atomic_files import put_in_place, replacing, short_stem
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import naming_failures, write_stdout
 
 STDOUT = Path("/dev/stdout")
 PARTIAL = ".partial"
 _USUAL_MODE = 0o666
-# File systems allow 255 in a name, and a draft's is longer than its output's.
-_MOST_STEM_BYTES = 200
 _MOST_LINKS = 40
 
 
@@ -49,14 +47,8 @@ def write_whole(path: Path, content: bytes, name: Path | None = None) -> None:
         with Appender(path, name) as stream:
             stream.write(content)
         return
-    with naming_failures(name or path):
-        target = _writable_target(path)
-        hidden = _create([target.with_name(f".{_short_stem(target)}.{secrets.token_hex(6)}")], like=target)
-        try:
-            hidden.write_bytes(content)
-            _replace(hidden, target)
-        finally:
-            hidden.unlink(missing_ok=True)
+    with naming_failures(name or path), replacing(target := _writable_target(path)) as draft:
+        _create([draft], like=target).write_bytes(content)
 
 
 class Draft:
@@ -67,7 +59,7 @@ class Draft:
         if not is_stream(path):
             with naming_failures(path):
                 self._target = _writable_target(path)
-                partial = self._target.with_name(_short_stem(self._target) + PARTIAL + self._target.suffix)
+                partial = self._target.with_name(short_stem(self._target) + PARTIAL + self._target.suffix)
                 self.file = _create(numbered(partial), like=self._target)
 
     def finish(self, ending: Ending) -> str | None:
@@ -80,7 +72,7 @@ class Draft:
         has_earlier = self._target.exists()
         if ending == Ending.WHOLE or (ending == Ending.FLAWED and not has_earlier):
             try:
-                _replace(self.file, self._target)
+                put_in_place(self.file, self._target)
             except OSError as error:
                 raise BoxwrightError(
                     f"cannot write {self.name}: {error.strerror}; the result is in {self.file}"
@@ -233,10 +225,6 @@ def _link_target(path: Path) -> Path:
     return Path(os.path.realpath(path)) if path.is_symlink() else path
 
 
-def _short_stem(path: Path) -> str:
-    return os.fsencode(path.stem)[:_MOST_STEM_BYTES].decode(errors="ignore")
-
-
 def _check_earlier(path: Path) -> None:
     """A rename would replace even a file that its owner has made read-only."""
     with suppress(FileNotFoundError):
@@ -277,14 +265,6 @@ def _copy_access(earlier: Path, status: os.stat_result, new: Path) -> None:
         shutil.copystat(earlier, new)  # with any access list
         new.chmod(stat.S_IMODE(status.st_mode) | stat.S_IWUSR)
         new.touch()
-
-
-def _replace(new: Path, target: Path) -> None:
-    # Or a power cut could lose both. With no earlier file, there is nothing to wait for the disk for.
-    if target.exists():
-        with new.open("r+b") as file:
-            os.fsync(file.fileno())
-    new.replace(target)
 
 
 def _ends_within_a_line(path: Path) -> bool:

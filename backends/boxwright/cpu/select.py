@@ -3,9 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.geometry import shared_area
 from boxwright.selection import MOST_ROUNDS, ByClass, Selection
-from boxwright_client.oriented import prob_iou
+from boxwright_client.overlap import iou, prob_iou
 
 _Floats = NDArray[np.float32]
 
@@ -48,7 +47,7 @@ def _greedy_nms(boxes: _Floats, classes: _Floats, selection: Selection) -> list[
         kept.append(best)
         alive[best] = False
         rivals = np.flatnonzero(alive & (classes == classes[best]))
-        alive[rivals[_iou(boxes[best], boxes[rivals]) > np.float32(selection.iou_threshold)]] = False
+        alive[rivals[iou(boxes[best], boxes[rivals]) > np.float32(selection.iou_threshold)]] = False
     return kept
 
 
@@ -66,11 +65,3 @@ def _fast_nms(boxes: _Floats, classes: _Floats, selection: Selection) -> list[in
             kept.append(best)
         alive[overlapping] = alive[best] = False
     return kept
-
-
-def _iou(box: _Floats, others: _Floats) -> _Floats:
-    overlap = shared_area(box, others)
-    areas = (others[:, 2] - others[:, 0]) * (others[:, 3] - others[:, 1])
-    with np.errstate(divide="ignore", invalid="ignore"):  # two empty boxes give NaN, which suppresses nothing
-        iou: _Floats = overlap / ((box[2] - box[0]) * (box[3] - box[1]) + areas - overlap)
-    return iou

@@ -7,8 +7,10 @@ twice, or not at all. So boxes in the same place are one object, whatever their 
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 from boxwright_client.counting.shapes import Point
+from boxwright_client.overlap import pairwise_iou
 
 Box = Sequence[float]
 
@@ -81,7 +83,7 @@ class Objects:
         strangers = []
         for each in sightings:
             known = self._by_track.get(each.track_id)
-            if known and (known not in boxes or _overlap(boxes[known], each.box) > _PARTED):
+            if known and (known not in boxes or pairwise_iou(boxes[known], each.box).item() > _PARTED):
                 boxes.setdefault(known, each.box)
                 known.votes[each.track_id, each.label] += each.score
                 continue
@@ -89,8 +91,10 @@ class Objects:
                 known.votes.pop((each.track_id, each.label), None)
             strangers.append(each)
         missing = [each for each in self._in_last_frame if each not in boxes]
-        for each in strangers:
-            if owner := self._owner(each, boxes, missing):
+        overlaps = _overlaps([each.box for each in strangers], [each.box for each in missing])
+        for each, row in zip(strangers, overlaps, strict=True):
+            near = [lost for lost, overlap in zip(missing, row, strict=True) if overlap > _NEXT_BOX]
+            if owner := self._owner(each, boxes, near):
                 boxes.setdefault(owner, each.box)
                 if each.track_id:
                     self._join(owner, each)
@@ -106,15 +110,16 @@ class Objects:
             del self._by_track[key]
         return list(dict.fromkeys(gone.values()))
 
-    def _owner(self, stranger: Sighting, boxes: dict[Object, Box], missing: list[Object]) -> Object | None:
-        """Two boxes of one label in one frame are two objects, however close."""
-        places = [(each, each.box, _NEXT_BOX) for each in missing if each not in boxes]
-        if stranger.track_id:
-            places += [(each, box, _SAME_BOX) for each, box in boxes.items()]
-        for each, box, least in places:
-            if _overlap(box, stranger.box) > least and (each not in boxes or each.track[1] != stranger.label):
+    def _owner(self, stranger: Sighting, boxes: dict[Object, Box], near: list[Object]) -> Object | None:
+        """The object of a box with no known track. `near` are the missing objects last seen at its place."""
+        if returned := next((each for each in near if each not in boxes), None):
+            return returned
+        if not stranger.track_id:
+            return None
+        for each in compress(boxes, _is_over(stranger.box, [*boxes.values()], _SAME_BOX)):
+            if each.track[1] != stranger.label:  # two boxes of one label are two objects, however close
                 return each
-        return Object(self._origin(stranger.box)) if stranger.track_id else None
+        return Object(self._origin(stranger.box))
 
     def _join(self, owner: Object, stranger: Sighting) -> None:
         if len(owner.votes) >= _MOST_TRACKS:
@@ -126,8 +131,8 @@ class Objects:
     def _origin(self, box: Box) -> Box:
         """Where it was first seen, since it may have crossed a line while it waited for its id."""
         for untracked, owned in self._history:
-            earlier = next((each for each in untracked if _overlap(each, box) > _NEXT_BOX), None)
-            if earlier is None or any(_overlap(earlier, each) > _NEXT_BOX for each in owned):
+            earlier = next(compress(untracked, _is_over(box, untracked, _NEXT_BOX)), None)
+            if earlier is None or any(_is_over(earlier, owned, _NEXT_BOX)):
                 break
             box = earlier
         return box
@@ -137,10 +142,10 @@ def foot(box: Box) -> Point:
     return (box[0] + box[2]) / 2, box[3]
 
 
-def _overlap(one: Box, other: Box) -> float:
-    if (across := min(one[2], other[2]) - max(one[0], other[0])) <= 0:
-        return 0.0
-    if (down := min(one[3], other[3]) - max(one[1], other[1])) <= 0:
-        return 0.0
-    areas = (one[2] - one[0]) * (one[3] - one[1]) + (other[2] - other[0]) * (other[3] - other[1])
-    return across * down / (areas - across * down)
+def _overlaps(first: Sequence[Box], second: Sequence[Box]) -> list[list[float]]:
+    """Their table of IoUs. In most frames it is empty, and then NumPy's overhead is spared."""
+    return pairwise_iou(first, second).tolist() if first and second else [[] for _ in first]
+
+
+def _is_over(box: Box, others: Sequence[Box], least_iou: float) -> list[bool]:
+    return [overlap > least_iou for overlap in _overlaps([box], others)[0]]

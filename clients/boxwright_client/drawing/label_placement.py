@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from boxwright_client.overlap import area, shared_area
+
 Box = Sequence[int]  # left, top, right, bottom
 
 _MOST_ROWS_AWAY = 3
@@ -59,10 +61,6 @@ def _corners(box: Box, height: int, width: int, rows_away: int) -> Iterator[tupl
 
 
 def _hides_any(place: Box, objects: NDArray[Any]) -> bool:
-    """What a label covers over half of, it hides."""
-    if not len(rows := touching(objects, place)):
-        return False
-    left, top, right, bottom = objects[:, rows]
-    across = np.minimum(right, place[2]) - np.maximum(left, place[0])
-    down = np.minimum(bottom, place[3]) - np.maximum(top, place[1])
-    return bool((2 * across * down > (right - left) * (bottom - top)).any())
+    """Whether a label in this place would cover more than half of any object."""
+    touched = objects[:, touching(objects, place)].T
+    return len(touched) > 0 and bool((2 * shared_area(touched, np.array(place)) > area(touched)).any())

@@ -7,11 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval, Params
 
-from boxwright_client.oriented import prob_iou
+from boxwright_client.overlap import pairwise_iou, prob_iou
 
 Kind = Literal["box", "mask", "keypoints", "oriented"]
 Row = dict[str, Any]  # a COCO annotation or result
@@ -87,7 +86,8 @@ def overlaps(first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]
     if not first or not second:
         return np.zeros((len(first), len(second)))
     if len(first[0]) == 4:
-        return np.asarray(coco_mask.iou(np.array(first, float), np.array(second, float), [0] * len(second)))
+        rows, columns = ([(x, y, x + w, y + h) for x, y, w, h in boxes] for boxes in (first, second))
+        return pairwise_iou(rows, columns)
     return prob_iou(np.array(first, np.float32)[:, None], np.array(second, np.float32)[None])
 
 

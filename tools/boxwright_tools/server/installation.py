@@ -8,13 +8,13 @@ import site
 import subprocess
 import sys
 import sysconfig
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata, resources
 from pathlib import Path
 
+from boxwright.atomic_files import replacing
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import naming_failures
 from boxwright_tools.repository.configs import BACKEND
@@ -160,11 +160,6 @@ def _check_stub(stub: Path) -> None:
 
 
 def _write(path: Path, content: bytes, mode: int = 0o644) -> None:
-    """By a rename, since a running server may be using the file."""
-    with naming_failures(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / path.name
-            draft.write_bytes(content)
-            draft.chmod(mode)
-            draft.replace(path)
+    with naming_failures(path), replacing(path) as draft:  # a running server may be using the file
+        draft.write_bytes(content)
+        draft.chmod(mode)

@@ -43,6 +43,7 @@ __device__ bool is_finite(const float* values, int count) {
     return all;
 }
 
+// Reference: `iou` in boxwright_client/overlap.py.
 __device__ bool suppresses(const Candidate& a, const Candidate& b, float iou_threshold) {
     if (a.label != b.label) return false;
     const float overlap = fmaxf(fminf(a.x2, b.x2) - fmaxf(a.x1, b.x1), 0.0f) *
@@ -64,7 +65,7 @@ __device__ Gaussian gaussian_of(const float* values) {
             sqrtf(along * across)};
 }
 
-// Reference: boxwright_client/oriented.py.
+// Reference: boxwright_client/overlap.py.
 __device__ float prob_iou(const Gaussian& a, const Gaussian& b) {
     const float tiny = 1e-7f, xx = a.xx + b.xx, yy = a.yy + b.yy, xy = a.xy + b.xy, dx = a.x - b.x, dy = a.y - b.y;
     const float determinant = fmaxf(xx * yy - xy * xy, 0.0f);

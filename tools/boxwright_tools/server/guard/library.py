@@ -3,10 +3,9 @@
 import os
 import shlex
 import subprocess
-import tempfile
 from pathlib import Path
 
-from boxwright.cache import write_atomically
+from boxwright.atomic_files import replacing
 from boxwright.cancellations import TABLE_VARIABLE
 from boxwright.manifest import Detector
 from boxwright_client import contract
@@ -25,17 +24,14 @@ def compile_guard(folder: Path, checks: bool = True) -> None:
     compiler = os.environ.get("CC") or "cc"
     names = ["cancellation.c", "supervision.c", *(["checks.c"] if checks else [])]
     sources = [Path(__file__).with_name(name) for name in names]
-    # By a rename, since a running server may be using the file.
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        draft = Path(scratch, _LIBRARY)
-        try:
+    try:
+        with replacing(folder / _LIBRARY) as draft:  # a running server may be using the file
             command = [*shlex.split(compiler), *_FLAGS, *map(str, sources), "-ldl", "-o", str(draft)]
             subprocess.run(command, capture_output=True, check=True, timeout=_COMPILE_TIMEOUT_S)
-            draft.replace(folder / _LIBRARY)
-        except (OSError, ValueError, subprocess.SubprocessError) as error:
-            raise BoxwrightError(
-                f"{compiler!r} cannot compile it: install a C compiler (Debian: gcc libc6-dev), or set CC"
-            ) from error
+    except (OSError, ValueError, subprocess.SubprocessError) as error:
+        raise BoxwrightError(
+            f"{compiler!r} cannot compile it: install a C compiler (Debian: gcc libc6-dev), or set CC"
+        ) from error
 
 
 def guard_environment(folder: Path) -> dict[str, str]:
@@ -60,4 +56,5 @@ def write_limits(folder: Path, repo: Path) -> None:
             for port in contract.INPUTS:
                 most = 3 * limits.max_image_pixels if port == contract.FRAME else largest_file(limits)
                 lines.append(f"{name} {port} {most}\n")
-    write_atomically(folder / _LIMITS, os.fsencode("".join(lines)))
+    with replacing(folder / _LIMITS) as draft:
+        draft.write_bytes(os.fsencode("".join(lines)))
