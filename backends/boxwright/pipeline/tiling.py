@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.geometry import Placement, Rectangle, shared_area, to_source
+from boxwright.geometry import Placement, Rectangle, to_source
 from boxwright.manifest import CANDIDATE_COLUMNS, KEPT_COLUMNS, Detector
 from boxwright.pictures import Picture, stored_size
 from boxwright.pipeline.source_pixels import field_values, move_to_source
@@ -21,6 +21,7 @@ from boxwright.selection import Selection
 from boxwright.workspace import Kept, Workspace
 from boxwright_client import rle
 from boxwright_client.contract import MOST_DETECTIONS, Thresholds
+from boxwright_client.overlap import shared_area
 
 MOST_TILES = 2000
 # These are shares of a tile's side.
