@@ -8,9 +8,9 @@ import urllib3
 from msgspec.structs import replace
 from PIL import Image
 
-from boxwright_tools.prepared import Prepared
-from boxwright_tools.web import listening
-from boxwright_tools.web.settings import Settings
+from boxwright_tools.repository.prepared_model import Prepared
+from boxwright_tools.web import http_server
+from boxwright_tools.web.settings import GatewaySettings
 from tests.support.graphs import blob_picture
 
 HTML_LABEL = "<img src=x onerror=alert(1)>"
@@ -36,7 +36,7 @@ def relabelled(prepared, labels):
 class Gateway:
     def __init__(self, listener):
         self.port = listener.getsockname()[1]
-        self.url = listening.page_url(listener)
+        self.url = http_server.page_url(listener)
 
     def get(self, path, method="GET", **options):
         return urllib3.request(method, self.url + path, retries=False, timeout=60, **options)
@@ -47,9 +47,11 @@ class Gateway:
 
 
 @contextmanager
-def running_gateway(url, timeout_s=60, **settings):
-    server = listening.make_server(listening.connect(url, timeout_s), Settings(**settings))
-    with listening.listen("127.0.0.1", 0) as listener:
+def running_gateway(url, timeout_s=60, routers=(), **settings):
+    server = http_server.make_server(
+        http_server.connect(url, timeout_s), GatewaySettings(**settings), routers
+    )
+    with http_server.listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from boxwright_client import Client, draw
-from boxwright_client.contract import Parameters
+from boxwright_client.contract import PARAMETER_RULES
 from boxwright_tools.web import uploads
 from tests.web.gateways import HEIGHT, ODD_LABELS, WIDTH, photo, running_gateway
 
@@ -174,7 +174,7 @@ def test_the_description_is_valid_and_has_every_parameter(gateway):
     description = gateway.get("openapi.json").json()
     openapi_spec_validator.validate(description)
     parameters = description["paths"]["/detect/{name}"]["post"]["parameters"]
-    assert set(Parameters._fields) <= {each["name"] for each in parameters}
+    assert set(PARAMETER_RULES) <= {each["name"] for each in parameters}
 
 
 def test_many_callers_each_get_their_own_answer(gateway):

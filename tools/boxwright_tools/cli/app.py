@@ -19,7 +19,7 @@ from boxwright_tools.console import MultilineError, log, out
 _EXTRA_BY_MODULE = {
     "server": ("filelock", "matplotlib", "msgspec", "onnx", "onnxruntime", "psutil", "pycocotools"),
     "export": ("onnxscript", "skimage", "timm", "torch", "torchvision", "transformers"),
-    "web": ("anyio", "httptools", "pybase64", "python_multipart", "starlette", "uvicorn"),
+    "web": ("fastapi", "httptools", "pybase64", "pydantic", "python_multipart", "starlette", "uvicorn"),
     "gpu": ("cuda", "nvidia"),
 }
 

@@ -8,19 +8,19 @@ from pathlib import Path
 from typing import Literal
 
 from boxwright.manifest import Device
+from boxwright_tools.console import UsageError
 from boxwright_tools.demo import walkthrough
-from boxwright_tools.detecting.usage_error import UsageError
-from boxwright_tools.web import listening
-from boxwright_tools.web.settings import DEFAULT_HOST, Settings, api_key_from_environment
+from boxwright_tools.web import http_server
+from boxwright_tools.web.settings import DEFAULT_HOST, GatewaySettings, api_key_from_environment
 
 
 def run_web_demo(images: Sequence[Path], port: int, device: Device | Literal["auto"]) -> None:
     """Until Ctrl-C. A wrong input or a port in use shows before the download."""
-    settings = Settings(api_key_from_environment(), samples=_samples(images))
+    settings = GatewaySettings(api_key_from_environment(), samples=_samples(images))
     query = f"?score_threshold={walkthrough.PARAMETERS.score_threshold}"
-    with listening.listen(DEFAULT_HOST, port) as listener, walkthrough.served_model(device) as url:
-        _open_browser(listening.page_url(listener) + query)
-        listening.serve(listener, listening.connect(url), settings, query)
+    with http_server.listen(DEFAULT_HOST, port) as listener, walkthrough.served_model(device) as url:
+        _open_browser(http_server.page_url(listener) + query)
+        http_server.serve(listener, http_server.connect(url), settings, query)
 
 
 def _samples(images: Sequence[Path]) -> tuple[Path, ...]:

@@ -1,158 +1,112 @@
-"""The gateway's routes."""
+"""The gateway's FastAPI app: its routers, the checks in front of them, and the page."""
 
-import asyncio
-import io
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from importlib import metadata
 from pathlib import Path
 
-from PIL import Image
-from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.middleware import Middleware
-from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import FileResponse, Response
-from starlette.routing import Mount, Route
-from starlette.staticfiles import StaticFiles
+from fastapi import APIRouter, FastAPI, HTTPException, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
 
-from boxwright_client import AsyncClient, Detections, InvalidInputError, ModelDescription, drawing
-from boxwright_tools.detecting.records import json_record
-from boxwright_tools.web import openapi, replies
-from boxwright_tools.web.access import SiteGuard, check_key
-from boxwright_tools.web.query import MEDIA_TYPES, Query, read_query
-from boxwright_tools.web.settings import Settings
-from boxwright_tools.web.uploads import Upload, read_upload, refuse_large_body
+from boxwright_client import AsyncClient, drawing
+from boxwright_client.contract import PARAMETER_RULES
+from boxwright_tools.web import replies
+from boxwright_tools.web.access import SiteGuard, key_check
+from boxwright_tools.web.detection import CAPPED_HEADER, detection_router
+from boxwright_tools.web.settings import GatewaySettings
 
 _PAGE = Path(__file__).with_name("page")
-# Further requests wait unread, so memory does not grow with the number of callers.
-_MOST_UPLOADS = 64
-# A decoded picture may take hundreds of megabytes.
-_MOST_DRAWINGS = 2
-_JPEG_QUALITY = 92
-_CAPPED_HEADER = "Boxwright-Capped"
-
-_Endpoint = Callable[[Request], Awaitable[Response]]
+_READING = ["GET", "HEAD"]
 
 
-def make_app(client: AsyncClient, settings: Settings) -> Starlette:
-    """It closes `client` when it stops."""
-    gateway = _Gateway(client, settings)
-
-    def keyed(path: str, endpoint: _Endpoint, method: str = "GET") -> Route:
-        async def checked(request: Request) -> Response:
-            check_key(request, settings.api_key)
-            return await endpoint(request)
-
-        return Route(path, checked, methods=[method])
+def make_app(client: AsyncClient, settings: GatewaySettings, routers: Sequence[APIRouter] = ()) -> FastAPI:
+    """Further `routers` get the same key, site checks, errors and API page. It closes `client` at its end."""
 
     @asynccontextmanager
-    async def lifespan(_: Starlette) -> AsyncIterator[None]:
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with client:
             yield
 
-    description = openapi.describe(needs_key=settings.api_key is not None)
-    routes = [
-        keyed("/detect/{name}", gateway.detect, "POST"),
-        keyed("/models", gateway.models),
-        keyed("/page/setup.json", gateway.page_setup),
-        keyed("/page/samples/{number:int}", gateway.sample),
-        Route("/openapi.json", lambda _: replies.json_response(description)),
-        Route("/health", lambda _: replies.json_response({"status": "ok"})),
-        Route("/", lambda _: FileResponse(_PAGE / "index.html")),
-        Route("/docs", lambda _: FileResponse(_PAGE / "reference.html")),
-        Mount("/page", StaticFiles(directory=_PAGE)),
-    ]
-    sharing = Middleware(
-        CORSMiddleware,
-        allow_origins=settings.origins,
-        allow_methods=("GET", "POST"),
-        allow_headers=("*",),
-        allow_private_network=True,
-        expose_headers=("Retry-After", "Server-Timing", _CAPPED_HEADER),
+    app = FastAPI(
+        title="Boxwright",
+        version=metadata.version("boxwright"),
+        # FastAPI's own API pages load their scripts from a CDN.
+        docs_url=None,
+        redoc_url=None,
+        # By default it reports requests to any OpenTelemetry that the environment sets up.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers=replies.HANDLERS,
+        lifespan=lifespan,
     )
-    middleware = [Middleware(SiteGuard, settings), *([sharing] if settings.origins else [])]
-    return Starlette(
-        routes=routes, middleware=middleware, exception_handlers=replies.HANDLERS, lifespan=lifespan
-    )
+    keyed = [detection_router(client, settings), _page_data_router(settings), *routers]
+    for router in keyed:
+        app.include_router(
+            router, dependencies=[key_check(settings.api_key)] if settings.api_key is not None else []
+        )
+    app.include_router(_open_router)
+    app.mount("/page", StaticFiles(directory=_PAGE))
+    if settings.origins:
+        methods = {
+            name for router in keyed for route in router.routes for name in getattr(route, "methods", ())
+        }
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.origins,
+            allow_methods=sorted(methods - {"HEAD"}),
+            allow_headers=("*",),
+            allow_private_network=True,
+            expose_headers=("Retry-After", "Server-Timing", CAPPED_HEADER),
+        )
+    app.add_middleware(SiteGuard, settings)  # the last to be added is the first to see a request
+    return app
 
 
-class _Gateway:
-    def __init__(self, client: AsyncClient, settings: Settings) -> None:
-        self._client = client
-        self._settings = settings
-        self._uploads = asyncio.Semaphore(_MOST_UPLOADS)
-        self._drawers = ThreadPoolExecutor(_MOST_DRAWINGS)
+def _page_data_router(settings: GatewaySettings) -> APIRouter:
+    router = APIRouter(prefix="/page", include_in_schema=False)
 
-    async def detect(self, request: Request) -> Response:
-        query, limit = read_query(request), self._settings.max_body_bytes
-        refuse_large_body(int(request.headers.get("content-length", 0)), limit)
-        async with self._uploads:
-            upload = await read_upload(request, limit)
-            return await _while_wanted(request, self._answer(request.path_params["name"], upload, query))
-
-    async def models(self, _: Request) -> Response:
-        served = await self._client.models()
-        return replies.json_response({"models": list(map(_listed, served))})
-
-    async def page_setup(self, _: Request) -> Response:
+    @router.api_route("/setup.json", methods=_READING)
+    async def setup() -> Response:
         return replies.json_response(
             {
-                "defaults": openapi.DEFAULTS,
-                "max_body_bytes": self._settings.max_body_bytes,
-                "samples": [path.name for path in self._settings.samples],
+                "defaults": {name: rule.usual_value for name, rule in PARAMETER_RULES.items()},
+                "max_body_bytes": settings.max_body_bytes,
+                "samples": [path.name for path in settings.samples],
                 "skeleton": drawing.COCO_SKELETON,
             }
         )
 
-    async def sample(self, request: Request) -> Response:
-        number = request.path_params["number"]
-        if number >= len(self._settings.samples):
+    @router.api_route("/samples/{number:int}", methods=_READING)
+    async def sample(number: int) -> Response:
+        if number >= len(settings.samples):
             raise HTTPException(404)
-        return FileResponse(self._settings.samples[number], media_type="application/octet-stream")
+        return FileResponse(settings.samples[number], media_type="application/octet-stream")
 
-    async def _answer(self, model: str, upload: Upload, query: Query) -> Response:
-        started = time.perf_counter()
-        found = await self._client.detect(model, upload.data, masks=query.masks, **query.parameters._asdict())
-        headers = {"Server-Timing": f"detect;dur={1000 * (time.perf_counter() - started):.1f}"}
-        if found.capped:  # a drawn picture has nowhere else to say so
-            headers[_CAPPED_HEADER] = "true"
-        if query.format == "json":
-            body = f"{json_record(upload.name, found)}\n".encode()
-        else:
-            # Only now, when the server has held the picture to its limits, is it safe to decode.
-            drawn = self._drawers.submit(self._drawn, upload.data, found, query.format)
-            body = await asyncio.wrap_future(drawn)
-        return Response(body, headers=headers, media_type=MEDIA_TYPES[query.format])
-
-    def _drawn(self, picture: bytes, found: Detections, image_format: str) -> bytes:
-        pixels, file = drawing.draw(picture, found, font=self._settings.font), io.BytesIO()
-        try:
-            Image.fromarray(pixels).save(file, image_format, quality=_JPEG_QUALITY)
-        except (OSError, ValueError) as error:
-            raise InvalidInputError(f"the picture is too large for {image_format}: use format=png") from error
-        return file.getvalue()
+    return router
 
 
-async def _while_wanted(request: Request, answer: Coroutine[None, None, Response]) -> Response:
-    """Cancels `answer`, and so the server's work on it, if the caller hangs up."""
-
-    async def hang_up() -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-
-    answering, watching = asyncio.create_task(answer), asyncio.create_task(hang_up())
-    try:
-        await asyncio.wait([answering, watching], return_when=asyncio.FIRST_COMPLETED)
-        if not answering.done():
-            raise ClientDisconnect
-        return answering.result()
-    finally:
-        answering.cancel()
-        watching.cancel()
+# These need no key, so that a probe can call them and the page can load and ask for it.
+_open_router = APIRouter()
 
 
-def _listed(model: ModelDescription) -> dict[str, object]:
-    return {key: getattr(model, key) for key in openapi.MODEL_PROPERTIES}
+@_open_router.head("/health", include_in_schema=False)
+@_open_router.get(
+    "/health",
+    summary="Check that the gateway is alive",
+    response_model=replies.Liveness,
+    response_description="The gateway is running. It does not ask the server.",
+)
+async def health() -> Response:
+    return replies.json_response({"status": "ok"})
+
+
+@_open_router.api_route("/", methods=_READING, include_in_schema=False)
+async def playground() -> Response:
+    return FileResponse(_PAGE / "index.html")
+
+
+@_open_router.api_route("/docs", methods=_READING, include_in_schema=False)
+async def reference() -> Response:
+    return FileResponse(_PAGE / "reference.html")

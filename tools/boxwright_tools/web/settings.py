@@ -18,7 +18,7 @@ _USUAL_PORTS = {"http": 80, "https": 443}
 
 
 @dataclass(frozen=True)
-class Settings:
+class GatewaySettings:
     api_key: str | None = field(default=None, repr=False)
     hosts: tuple[str, ...] = ()  # besides localhost and IP addresses
     origins: tuple[str, ...] = ()  # besides the gateway's own

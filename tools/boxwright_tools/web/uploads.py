@@ -1,20 +1,24 @@
-"""The picture in a request's body: a multipart file, JSON with Base64, or the file itself."""
+"""The picture in a request's body: a multipart file, JSON with Base64, or the file itself.
 
+FastAPI would read a declared body whole before the route runs. Here it is read only when the route has room
+for it, and only up to the limit.
+"""
+
+import asyncio
 import codecs
 import re
 from contextlib import suppress
 from typing import NamedTuple
 
-import anyio
 import msgspec
 import pybase64
+from fastapi import HTTPException, Request
+from pydantic import BaseModel, Field
 from starlette.datastructures import UploadFile
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.types import Message
 
 from boxwright_client.errors import InvalidInputError
-from boxwright_tools.web.replies import JSON
+from boxwright_tools.web.replies import FILE_SCHEMA, JSON
 
 UNNAMED = "upload"
 # An upload that stalls would keep its place from the others.
@@ -26,6 +30,29 @@ _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 _NO_FETCHING = "the gateway never fetches a URL: download the picture, and send its bytes"
 _HOW = "send a picture as in: curl -F image=@street.jpg"
 _IN_QUERY = "parameters go in the query, as in ?score_threshold=0.4"
+
+
+class FormUpload(BaseModel):
+    """One file, as curl -F image=@street.jpg sends it."""
+
+    image: str = Field(json_schema_extra={"format": "binary"})
+
+
+class JsonUpload(BaseModel):
+    """The "image" is Base64 or a data: URL, and "source" may name the picture."""
+
+    image: str
+    source: str = UNNAMED
+
+
+# For the API's description, since FastAPI does not see the body.
+BODY_CONTENT = {
+    "multipart/form-data": {"schema": FormUpload.model_json_schema()},
+    "application/octet-stream": {
+        "schema": FILE_SCHEMA | {"description": "The file itself. Any image/* type will do too."}
+    },
+    JSON: {"schema": JsonUpload.model_json_schema()},
+}
 
 
 class Upload(NamedTuple):
@@ -62,17 +89,30 @@ async def read_upload(request: Request, limit: int) -> Upload:
 
 
 def _capped(request: Request, limit: int) -> Request:
-    """A chunked body does not say its length beforehand."""
-    received = 0
+    """The same request, with limits on silence and on size, which a chunked body does not state."""
+    loop, reading = asyncio.get_running_loop(), asyncio.current_task()
+    assert reading is not None
+    received, stalled = 0, False
+
+    def give_up() -> None:
+        nonlocal stalled
+        stalled = True
+        reading.cancel()
 
     async def receive() -> Message:
         nonlocal received
+        # A bare timer, since AnyIO's timeout is slow and Python 3.10 has no asyncio.timeout.
+        timer = loop.call_later(SILENCE_S, give_up)
         try:
-            with anyio.fail_after(SILENCE_S):
-                message = await request.receive()
-        except TimeoutError as error:
-            cause = f"the upload stalled for {SILENCE_S:g} s"
-            raise HTTPException(408, cause, {"Connection": "close"}) from error
+            message = await request.receive()
+        except asyncio.CancelledError:
+            if not stalled:
+                raise
+            raise HTTPException(
+                408, f"the upload stalled for {SILENCE_S:g} s", {"Connection": "close"}
+            ) from None
+        finally:
+            timer.cancel()
         received += len(message.get("body", b""))
         refuse_large_body(received, limit)
         return message

@@ -5,7 +5,7 @@ import typer
 
 from boxwright_client.errors import InvalidInputError
 from boxwright_tools.cli import client_flags
-from boxwright_tools.cli.server_flags import Port
+from boxwright_tools.cli.common_flags import Port
 from boxwright_tools.web import settings
 
 
@@ -42,13 +42,15 @@ def command(
 
     If BOXWRIGHT_API_KEY is set, callers must send it as "Authorization: Bearer KEY".
     """
-    from boxwright_tools.web import listening
+    from boxwright_tools.web import http_server
 
     key = settings.api_key_from_environment()
     with client_flags.as_bad_parameter(InvalidInputError):
         names = [*(allow_host or ()), *([host] if host and ":" not in host else [])]
         hosts = tuple(map(settings.checked_host, names))
         origins = tuple(map(settings.checked_origin, allow_origin or ()))
-        client = listening.connect(url, timeout, client_flags.tls_of((tls_ca, tls_cert, tls_key)))
-    with listening.listen(host, port) as listener:
-        listening.serve(listener, client, settings.Settings(key, hosts, origins, max_body_bytes, font))
+        client = http_server.connect(url, timeout, client_flags.tls_of((tls_ca, tls_cert, tls_key)))
+    with http_server.listen(host, port) as listener:
+        http_server.serve(
+            listener, client, settings.GatewaySettings(key, hosts, origins, max_body_bytes, font)
+        )

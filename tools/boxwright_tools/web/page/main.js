@@ -1,12 +1,9 @@
 // Joins the parts: a change of model, picture or settings asks the gateway again, and its answer is shown.
 
 import * as camera from "./camera.js";
-import * as downloads from "./downloads.js";
-import * as files from "./files.js";
 import * as gateway from "./gateway.js";
-import { latest } from "./latest.js";
 import * as models from "./models.js";
-import * as pictures from "./picture.js";
+import * as pictures from "./pictures.js";
 import * as problem from "./problem.js";
 import * as results from "./results.js";
 import * as settings from "./settings.js";
@@ -17,9 +14,9 @@ const megabytes = (bytes) => `${(bytes / 1e6).toLocaleString("en")} MB`;
 
 let setup, newestFile, picture, answer;
 
-const request = latest(detect, (busy) => {
+const request = gateway.latest(detect, (busy) => {
   viewer.setBusy(busy);
-  downloads.offer(busy ? null : answer);
+  results.offerDownloads(busy ? null : answer);
 });
 
 async function detect(signal, isOutdated) {
@@ -89,7 +86,7 @@ async function connect() {
     if (!setup) {
       setup = await gateway.setup();
       viewer.useSkeleton(setup.skeleton);
-      files.offerSamples(setup.samples, open);
+      pictures.offerSamples(setup.samples, open);
     }
     if (models.list(await gateway.models())) useModel();
     else request();
@@ -103,7 +100,7 @@ async function connect() {
   }
 }
 
-files.onFile(open);
+pictures.onFile(open);
 camera.onStart(() => request({ discard: true }));
 models.onChange(useModel);
 settings.onChange(request);

@@ -4,12 +4,14 @@ import { byId, element } from "./dom.js";
 
 function typeOf(schema) {
   if (schema.$ref) return schema.$ref.split("/").pop();
+  if (schema.anyOf) return schema.anyOf.map(typeOf).join(" or ");
   if (schema.items) return `list of ${typeOf(schema.items)}`;
-  return schema.enum?.join(", ") ?? [schema.format ?? schema.type].flat().join(" or ");
+  return schema.enum?.join(", ") ?? schema.format ?? schema.type;
 }
 
 function meaning(schema, description = schema.description ?? "") {
-  const type = typeOf(schema) + ("default" in schema ? `, default ${schema.default}` : "");
+  const limits = "maximum" in schema ? ` from ${schema.minimum} to ${schema.maximum}` : "";
+  const type = typeOf(schema) + limits + ("default" in schema ? `, default ${schema.default}` : "");
   return [description, " ", element("code", { className: "quiet" }, type)];
 }
 

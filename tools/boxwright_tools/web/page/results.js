@@ -1,10 +1,12 @@
 // What was found, as counts and a list. Pointing at a row, or reaching it with the arrows, picks out its object.
 
-import { byId, counted, element, name } from "./dom.js";
+import { byId, counted, element, name, stem } from "./dom.js";
 import { colourOf } from "./overlay.js";
+import { asJpeg } from "./viewer.js";
 
 const MOST_ROWS = 300;
 const MOST_COUNTS = 12;
+const KEEP_MS = 60_000; // time for a download to start
 
 const list = byId("objects");
 let objects = [];
@@ -80,4 +82,17 @@ function item(object, ...rest) {
   const made = element("li", {}, element("span", { className: "dot" }), name(object.label), ...rest);
   made.style.setProperty("--colour", colourOf(object.class_id));
   return made;
+}
+
+// `answer` is null while what is shown does not answer the settings.
+export function offerDownloads(answer) {
+  byId("save-json").disabled = byId("save-picture").disabled = !answer;
+  byId("save-json").onclick = () => save(answer.json, `${stem(answer.source)}.json`);
+  byId("save-picture").onclick = async () => save(await asJpeg(), `${stem(answer.source)}-detected.jpg`);
+}
+
+function save(blob, download) {
+  const href = URL.createObjectURL(blob);
+  element("a", { href, download }).click();
+  setTimeout(() => URL.revokeObjectURL(href), KEEP_MS);
 }

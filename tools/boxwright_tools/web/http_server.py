@@ -1,11 +1,14 @@
 """The gateway's socket, and Uvicorn on it."""
 
+import gc
 import ipaddress
 import signal
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 
 import uvicorn
+from fastapi import APIRouter
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from boxwright_client import AsyncClient, BoxwrightError, Tls
@@ -13,16 +16,16 @@ from boxwright_client.drawing import missing_characters
 from boxwright_client.session import DEFAULT_TIMEOUT_S
 from boxwright_tools.console import log
 from boxwright_tools.web.app import make_app
-from boxwright_tools.web.settings import API_KEY_VARIABLE, Settings
+from boxwright_tools.web.settings import API_KEY_VARIABLE, GatewaySettings
 
-# About 0.3 s in all. The client's default waits out a restart, where a web caller expects a prompt 503.
+# These take about 0.3 s. By default the client waits out a restart, but a web caller expects a prompt 503.
 _RETRIES = 10
 _DRAIN_S = 10
 _MOST_HEAD_BYTES = 1 << 20
 
 
 class _BoundedHttp(HttpToolsProtocol):
-    """Uvicorn's quicker parser, which by itself would keep a request's head however long it grew."""
+    """Uvicorn's quicker HTTP parser, with the limit on the size of a request's headers that it lacks."""
 
     _in_head = True
     _head_bytes = 0
@@ -61,10 +64,12 @@ def page_url(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/"
 
 
-def make_server(client: AsyncClient, settings: Settings) -> uvicorn.Server:
+def make_server(
+    client: AsyncClient, settings: GatewaySettings, routers: Sequence[APIRouter] = ()
+) -> uvicorn.Server:
     missing_characters("", settings.font)  # so that a bad font stops the start, rather than a request
     config = uvicorn.Config(
-        make_app(client, settings),
+        make_app(client, settings, routers),
         http=_BoundedHttp,
         ws="none",
         log_level="warning",
@@ -76,11 +81,18 @@ def make_server(client: AsyncClient, settings: Settings) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def serve(listener: socket.socket, client: AsyncClient, settings: Settings, query: str = "") -> None:
+def serve(
+    listener: socket.socket,
+    client: AsyncClient,
+    settings: GatewaySettings,
+    query: str = "",
+    routers: Sequence[APIRouter] = (),
+) -> None:
     """Returns after Ctrl-C or SIGTERM, once the requests under way have their answers."""
-    server = make_server(client, settings)
+    server = make_server(client, settings, routers)
     if settings.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         log.print(f"warning: anyone who can reach this port can use the models; set {API_KEY_VARIABLE}")
+    gc.freeze()  # spares each full collection the walk over everything that start-up made
     # Uvicorn raises the signal again when it has stopped, which would skip the caller's cleaning up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
