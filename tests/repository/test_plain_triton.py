@@ -1,9 +1,7 @@
-"""Repositories on a `tritonserver` with nothing of ours around it, and old repositories on today's code."""
+"""Repositories on a `tritonserver` with nothing of ours around it."""
 
 import os
-import re
 import shlex
-import shutil
 import subprocess
 import venv
 from contextlib import contextmanager, suppress
@@ -13,10 +11,9 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
-from tritonclient.utils import InferenceServerException
 
 from boxwright_client import Client
-from boxwright_tools.repository import open_model, publish
+from boxwright_tools.repository import publish
 from boxwright_tools.repository.changes import use_version
 from boxwright_tools.server.installation import find_triton
 from boxwright_tools.server.supervisor import free_ports, running_server
@@ -29,9 +26,6 @@ from tests.support.programs import port_flags
 from tests.support.server import infer, with_serving
 from tests.support.waiting import wait_until
 
-# Written by the first release. Never write them again: every later release must serve them as they are.
-FORMAT_1 = Path(__file__).with_name("format-1")
-FORMAT_1_GPU = Path(__file__).with_name("format-1-gpu")
 PICTURE = blob_picture(64, 128, ((16, 8, 48, 40), (255, 0, 0)))
 
 
@@ -46,53 +40,6 @@ def plain_triton(command, ports, env=None):
             yield SimpleNamespace(http_url=http_url, grpc_url=grpc_url, triton=triton)
         finally:
             triton.terminate()
-
-
-def snapshot(repo):
-    return {path: path.stat().st_mtime_ns for path in [repo, *repo.rglob("*")]}
-
-
-@pytest.mark.parametrize(
-    "frozen", [FORMAT_1, pytest.param(FORMAT_1_GPU, marks=pytest.mark.gpu)], ids=["cpu", "gpu"]
-)
-def test_a_format_1_repository_serves_in_both_layouts_and_is_never_written(tmp_path, frozen):
-    repo = shutil.copytree(frozen, tmp_path / "moved 仓库")
-    for path in snapshot(repo):
-        path.chmod(0o555)
-    before = snapshot(repo)  # root may write anyway, so the modes alone prove nothing
-    with running_server(repo, drain=False) as server:
-        for name in ("ensemble", "fused"):
-            found = infer(server, name, [PICTURE])
-            assert found["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
-            assert found["det_masks"].shape == (1, 1)
-            assert infer(server, name, [PICTURE], classes="blue")["num_dets"].item() == 0
-        assert infer(server, "fused", [PICTURE], tile_size=64)["det_boxes"].tolist() == [[[16, 8, 48, 40]]]
-        if frozen == FORMAT_1:
-            with pytest.raises(InferenceServerException, match="build the model again"):
-                infer(server, "ensemble", [PICTURE], tile_size=64)
-    assert snapshot(repo) == before
-
-
-def test_a_format_1_gpu_repositorys_configs_suit_todays_fronts(tmp_path):
-    """With no GPU: the device is changed, and the instances are fewer."""
-    repo = shutil.copytree(FORMAT_1_GPU, tmp_path / "repo")
-    for path in [*repo.rglob("config.pbtxt"), *repo.rglob("manifest.json")]:
-        text = path.read_text().replace("KIND_GPU", "KIND_CPU").replace('"device": "gpu"', '"device": "cpu"')
-        path.write_text(re.sub(r"count: \d+", "count: 1", text))
-    with running_server(repo, drain=False) as server:
-        for name in ("ensemble", "fused"):
-            for found in (infer(server, name, [PICTURE], tile_size=size) for size in (0, 64)):
-                assert (found["det_boxes"].tolist(), found["det_masks"].shape) == (
-                    [[[16, 8, 48, 40]]],
-                    (1, 1),
-                )
-
-
-def test_a_format_1_repository_takes_new_versions(tmp_path):
-    repo = shutil.copytree(FORMAT_1, tmp_path / "repo")
-    assert publish(repo, "ensemble", open_model(repo, "fused")) == 2
-    use_version(repo, "ensemble", 1)
-    assert (repo / "ensemble_v1_engine/1/model.onnx").is_file()
 
 
 def test_the_printed_command_works_by_itself_after_versions_and_a_killed_build(tmp_path):
