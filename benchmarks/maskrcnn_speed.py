@@ -1,45 +1,34 @@
-"""Served Mask R-CNN ResNet-50 against torchvision's own FP16 model. docs/speed.md has the method."""
+"""Served Mask R-CNN ResNet-50 against torchvision's own FP16 model."""
 
-import json
 import math
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
-from typing import Annotated, Any
 
 import cv2
 import numpy as np
 import torch
-import typer
-from comparison.servers import Launch, python_for, serving
-from comparison.study import REPEATS
 from msgspec import structs
 from torch import nn
 from torchvision.models.detection import MaskRCNN, maskrcnn_resnet50_fpn
 
-from boxwright.manifest import Layout
+from benchmarks.servers import run_boxwright
+from benchmarks.study import Study, in_own_process
 from boxwright_client import BoxwrightError, Client
 from boxwright_client.contract import Thresholds
 from boxwright_tools import repository
-from boxwright_tools.console import log, out
-from boxwright_tools.datasets.image_files import list_images
-from boxwright_tools.measuring.perf_analyzer import Load, find_perf_analyzer, measure, write_input
+from boxwright_tools.measuring.perf_analyzer import write_input
 
-NAME = "maskrcnn"
 # perf_analyzer cannot send fractions, so both sides use a request's default thresholds.
 THRESHOLDS = Thresholds(max_detections=100)  # torchvision's, and so the served model's
 PICTURES, HEIGHT, WIDTH = 16, 800, 1333
 TORCHVISION_BATCHES = (1, 2, 4, 8, 16)
 
 
-def photographs(folder: Path, height: int, width: int) -> list[bytes]:
+def photographs(paths: Sequence[Path], height: int, width: int) -> list[bytes]:
     """JPEGs stretched to one size, so that both sides give their networks the same number of pixels."""
-    resized = (cv2.resize(cv2.imread(str(path)), (width, height)) for path in list_images(folder)[:PICTURES])
+    resized = (cv2.resize(cv2.imread(str(path)), (width, height)) for path in paths)
     return [cv2.imencode(".jpg", picture, [cv2.IMWRITE_JPEG_QUALITY, 90])[1].tobytes() for picture in resized]
 
 
@@ -108,83 +97,49 @@ def time_torchvision(model: MaskRCNN, batch: list[torch.Tensor], seconds: float)
     return images / (time.perf_counter() - start)
 
 
-def build(weights: Path, folder: Path, options: Sequence[str], other: Path | None) -> dict[str, Launch]:
-    """Each layout with its defaults, and another Python's `fused`. All serve the graphs of one build."""
+def time_and_save(jpegs: list[bytes], device: str, seconds: float, weights: Path) -> dict[int, float]:
+    """torchvision's images a second, by batch size."""
+    pictures = [as_tensor(jpeg, device) for jpeg in jpegs]
+    model = busy_model(pictures[0])
+    batches = (size for size in TORCHVISION_BATCHES if size <= len(pictures))
+    rates = {size: round(time_torchvision(model, pictures[:size], seconds), 1) for size in batches}
+    torch.save(model.cpu().state_dict(), weights)
+    return rates
 
-    def boxwright(python: Path, repo: str, *words: str) -> None:
-        command = [str(python), "-m", "boxwright_tools", *words, f"--repo={folder / repo}"]
-        subprocess.run(command, stdout=sys.stderr, check=True)
 
-    ours = Path(sys.executable)
-    boxwright(other or ours, "built", "build", str(weights), f"--name={NAME}", "--layout=fused", *options)
-    built = repository.open_model(folder / "built", NAME)
-    launches = {"other-fused": Launch(folder / "built", NAME, other)} if other else {}
-    layouts: tuple[Layout, ...] = ("ensemble", "fused")
-    for layout in layouts:
-        settings = built.manifest.serving
+def build(study: Study, weights: Path, size: str) -> list[str]:
+    """Each layout with its defaults, and another checkout's `fused`. All serve the graphs of one build."""
+    others = study.others(["maskrcnn-fused"])
+    first = study.launch(others[0] if others else "maskrcnn")
+    flags = [f"--name={first.model}", f"--size={size}", f"--device={study.options.device}"]
+    run_boxwright(first, "build", str(weights), "--layout=fused", "--labels=coco", *flags)
+    built = repository.open_model(first.repo, first.model)
+    settings, names = built.manifest.serving, {f"maskrcnn-{layout}": layout for layout in study.layouts}
+    for name, layout in names.items():
         usual = repository.default_serving(
             layout, settings.device, "server", settings.lane_batch or None, built
         )
         repository.publish(
-            folder / layout, NAME, replace(built, manifest=structs.replace(built.manifest, serving=usual))
+            study.scratch / name,
+            name,
+            replace(built, manifest=structs.replace(built.manifest, serving=usual)),
         )
-        launches[layout] = Launch(folder / layout, NAME)
-    return launches
+    return [*others, *names]
 
 
-def time_served(
-    launches: dict[str, Launch], jpegs: list[bytes], folder: Path, seconds: float
-) -> dict[str, Any]:
-    """They take turns, and each figure is a median."""
-    inputs = write_input(jpegs, folder / "input.json")
-    with serving(launches) as servers:
-        for server in servers.values():
-            with Client(server.grpc_url) as client:
-                answers = list(client.detect_many(NAME, jpegs))
-            require_full_load([len(found.masks or ()) for found in answers], "the server")
-        loads = [Load(server.grpc_url, NAME, inputs, 2 * len(jpegs), seconds) for server in servers.values()]
-        rounds = [[measure(load).images_per_second for load in loads] for _ in range(REPEATS)]
-        return {
-            name: {"images_per_second": median(rates), "runs": rates, **server.memory()}
-            for (name, server), rates in zip(servers.items(), zip(*rounds, strict=True), strict=True)
-        }
-
-
-def main(
-    images: Annotated[Path, typer.Option(help="A folder of photographs.")],
-    seconds: Annotated[float, typer.Option(help="For each run.")] = 5,
-    max_batch: int | None = None,
-    fused_only: bool = False,
-    against: Annotated[
-        Path | None, typer.Option(help="Another checkout of Boxwright, as a contender.")
-    ] = None,
-    rehearse: Annotated[bool, typer.Option(help="Check the script: tiny pictures, FP32, no GPU.")] = False,
-) -> None:
-    find_perf_analyzer()
-    height, width, device = (64, 96, "cpu") if rehearse else (HEIGHT, WIDTH, "cuda")
-    jpegs = photographs(images, height, width)[: 2 if rehearse else None]
-    pictures = [as_tensor(jpeg, device) for jpeg in jpegs]
-    model = busy_model(pictures[0])
-    batches = (size for size in TORCHVISION_BATCHES if size <= len(pictures))
-    rival = {size: time_torchvision(model, pictures[:size], seconds / 3) for size in batches}
-    log.print(f"torchvision, images/s by batch size: {rival}")
-    hardware = "CPU" if rehearse else torch.cuda.get_device_name()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        torch.save(model.cpu().state_dict(), folder / "model.pth")
-        torch.cuda.empty_cache()
-        options = ["--labels=coco", f"--size={height}x{32 * math.ceil(width / 32)}"]
-        options += [
-            f"--device={'cpu' if rehearse else 'gpu'}",
-            *([f"--max-batch={max_batch}"] if max_batch else []),
-        ]
-        launches = build(
-            folder / "model.pth", folder, options, against and python_for(against, folder / "other")
-        )
-        wanted = {name: launch for name, launch in launches.items() if "fused" in name or not fused_only}
-        served = time_served(wanted, jpegs, folder, seconds)
-    out.print(json.dumps({"hardware": hardware, "torchvision_by_batch": rival, **served}))
-
-
-if __name__ == "__main__":
-    typer.run(main)
+def race(study: Study) -> None:
+    """On the CPU this is only a rehearsal, with two tiny pictures."""
+    count, height, width, device = (PICTURES, HEIGHT, WIDTH, "cuda") if study.on_gpu else (2, 64, 96, "cpu")
+    jpegs, weights = photographs(study.photos[:count], height, width), study.scratch / "maskrcnn.pth"
+    seconds = study.options.seconds or 5
+    rival = in_own_process(time_and_save, jpegs, device, seconds / 3, weights)
+    study.record("maskrcnn-torchvision", images_per_second=max(rival.values()), by_batch=rival)
+    servers = study.serve(*build(study, weights, f"{height}x{32 * math.ceil(width / 32)}"))
+    for name, server in servers.items():
+        with Client(server.grpc_url) as client:
+            require_full_load([len(found.masks or ()) for found in client.detect_many(name, jpegs)], name)
+    inputs = write_input(jpegs, study.scratch / "maskrcnn.json")
+    loads = {name: study.load(server, 2 * len(jpegs), seconds) for name, server in servers.items()}
+    study.in_turns({name: replace(load, input_file=inputs) for name, load in loads.items()})
+    for name, server in servers.items():
+        study.record(name, **server.memory())

@@ -1,59 +1,51 @@
-"""What a server answers in time, and the memory that it takes, when it is offered more than it can serve.
+"""What a server answers in time, and the memory that it takes, when it is offered more than it can serve."""
 
-python benchmarks/overload.py model_repository yolo --images DIR --large
-"""
-
-import json
 import multiprocessing
 import random
 import statistics
-import struct
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
-from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from itertools import cycle
 from pathlib import Path
 from threading import Semaphore
-from typing import Annotated, Any
+from typing import Any
 
 import cv2
-import grpc
 import numpy as np
-import typer
-from comparison.servers import Launch, Served, serving
-from tritonclient.grpc import service_pb2
 
-from boxwright_client import contract
-from boxwright_tools.datasets.image_files import list_images
+from benchmarks.clients import PATIENT_S, infer_method, ready_made_request
+from benchmarks.servers import Launch, Served, serving
+from benchmarks.study import Study, StudyOptions
 
 _LARGE_SIZE, _LARGE_BYTES = (4000, 3000), 4_000_000
 _SET_UP_S, _WINDOW_S = 0.5, 5
-_PATIENT_S = 120
 _SINGLE_REQUESTS = 9
 # When a request ended, from the start of the load; its status; and how long it took.
 Ending = tuple[float, str, float]
 
 
-def main(
-    repo: Path,
-    name: str,
-    images: Annotated[Path, typer.Option(help="The first eight are sent in turn.")],
-    large: Annotated[bool, typer.Option(help="Blow each up to 12 megapixels and 4 MB.")] = False,
-    seconds: int = 60,
-    deadline: float = 2,
-    times_capacity: float = 2,
-    in_flight: Annotated[int, typer.Option(help="For measuring the capacity.")] = 32,
-    capacity_seconds: int = 10,
-    processes: Annotated[int, typer.Option(help="Clients, which share the load.")] = 1,
-) -> None:
-    files = [_large(path) if large else path.read_bytes() for path in list_images(images)[:8]]
-    requests = [_request(name, file) for file in files]
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
-    with pool, serving({name: Launch(repo, name)}) as servers:
-        server = servers[name]
+def overload(study: Study) -> None:
+    """Each layout in turn gets a new server, and is sent the first eight pictures again and again."""
+    options = study.options
+    files = [_large(path) if options.large else path.read_bytes() for path in study.photos[:8]]
+    builds = {layout: f"sized-{layout}" if options.size else layout for layout in study.layouts}
+    study.build(*builds.values())
+    for layout, build in builds.items():
+        name = "-".join(filter(None, ["overload", layout, options.size, "large" if options.large else ""]))
+        with study.attempting(name):
+            study.record(name, **_overload(study.launch(build), files, options))
+
+
+def _overload(launch: Launch, files: Sequence[bytes], options: StudyOptions) -> dict[str, Any]:
+    seconds, processes = options.duration, options.processes or 1
+    requests = [ready_made_request(launch.model, file) for file in files]
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), import_module, (__name__,))
+    list(pool.map(time.sleep, [0] * processes))  # so that the clients' imports do not use up the warm-up
+    with pool, serving(launch) as server:
 
         def run(load: Callable[..., list[Ending]], duration: float) -> tuple[list[Ending], list[float]]:
             start = time.monotonic() + _SET_UP_S
@@ -63,20 +55,22 @@ def main(
             memory = _memory_until(clients, server)
             return [ending for client in clients for ending in client.result()], memory
 
-        run(partial(_closed_loop, in_flight // processes), 2)
-        endings, _ = run(partial(_closed_loop, in_flight // processes), capacity_seconds)
+        run(partial(_closed_loop, options.capacity_in_flight // processes), 2)
+        endings, _ = run(
+            partial(_closed_loop, options.capacity_in_flight // processes), options.capacity_seconds
+        )
         patient = Counter(status for _, status, _ in endings)
         capacity = patient["OK"] / max(at for at, _, _ in endings)
         before, idle_gib = _latencies_ms(server.grpc_url, requests), server.memory()["host_gib"]
         with ThreadPoolExecutor(1) as thread:
             later = thread.submit(_latencies_ms, server.grpc_url, requests, _SET_UP_S + seconds + 1)
             endings, memory = run(
-                partial(_open_loop, times_capacity * capacity / processes, deadline), seconds
+                partial(_open_loop, options.times_capacity * capacity / processes, options.deadline), seconds
             )
         after = later.result()
     in_time = Counter(int(at // _WINDOW_S) for at, status, _ in endings if status == "OK")
     refusals = sorted(took for _, status, took in endings if status == "UNAVAILABLE")
-    report = {
+    return {
         "mean_file_mb": round(statistics.mean(map(len, files)) / 1e6, 2),
         "capacity": round(capacity, 1),
         "patient": patient,
@@ -92,7 +86,6 @@ def main(
         "single_ms_before": [before[0], statistics.median(before)],
         "single_ms_after": [after[0], statistics.median(after)],
     }
-    print(json.dumps(report))
 
 
 def _large(path: Path) -> bytes:
@@ -104,20 +97,6 @@ def _large(path: Path) -> bytes:
         cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, quality])[1] for quality in range(88, 101)
     )
     return next(file for file in files if len(file) > 0.95 * _LARGE_BYTES).tobytes()
-
-
-def _request(model: str, file: bytes) -> bytes:
-    request = service_pb2.ModelInferRequest(model_name=model)
-    request.inputs.add(name=contract.IMAGE, datatype="BYTES", shape=[1, 1])
-    request.raw_input_contents.append(struct.pack("<I", len(file)) + file)
-    return bytes(request.SerializeToString())
-
-
-@contextmanager
-def _method(url: str) -> Iterator[Any]:
-    with grpc.insecure_channel(url) as channel:
-        grpc.channel_ready_future(channel).result()
-        yield channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
 
 
 def _send_until(
@@ -137,7 +116,7 @@ def _send_until(
         endings.append((now - start, call.code().name, now - sent_at))
         on_end()
 
-    with _method(url) as method:
+    with infer_method(url) as method:
         time.sleep(max(0, start - time.monotonic()))
         for request in cycle(requests):
             pace()
@@ -154,7 +133,7 @@ def _closed_loop(
     in_flight: int, url: str, requests: Sequence[bytes], start: float, seconds: float
 ) -> list[Ending]:
     room = Semaphore(in_flight)
-    return _send_until(url, requests, start, seconds, _PATIENT_S, room.acquire, room.release)
+    return _send_until(url, requests, start, seconds, PATIENT_S, room.acquire, room.release)
 
 
 def _open_loop(
@@ -174,10 +153,10 @@ def _open_loop(
 def _latencies_ms(url: str, requests: Sequence[bytes], delay_s: float = 0) -> list[float]:
     time.sleep(delay_s)
     latencies = []
-    with _method(url) as method:
+    with infer_method(url) as method:
         for _ in range(_SINGLE_REQUESTS):
             started = time.monotonic()
-            method(requests[0], timeout=_PATIENT_S)
+            method(requests[0], timeout=PATIENT_S)
             latencies.append(round(1000 * (time.monotonic() - started), 1))
     return latencies
 
@@ -187,7 +166,3 @@ def _memory_until(clients: Sequence[Future[list[Ending]]], server: Served) -> li
     while wait(clients, _WINDOW_S).not_done:
         samples.append(server.memory()["host_gib"])
     return samples
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -1,114 +1,122 @@
-"""Tiles, a second stage and class filters on a running server, each against doing the same in the client.
+"""Tiles, a second stage and class filters, each against doing without the server's help."""
 
-python benchmarks/regions.py tiles yolo mosaic.jpg small.jpg
-python benchmarks/regions.py second-stage yolo_then_resnet yolo resnet --images DIR
-python benchmarks/regions.py classes yolo --images DIR
-"""
-
-import json
+import math
 import multiprocessing
 import statistics
-import tempfile
-import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import cv2
 import numpy as np
-import typer
-from turns import rates_in_turns
 
-from boxwright import tiling
+from benchmarks.servers import Served, serving
+from benchmarks.study import Study
 from boxwright.cpu.select import select
-from boxwright.pictures import Pixels, decode_picture
+from boxwright.manifest import Limits
+from boxwright.pictures import decode_picture
+from boxwright.pipeline import tiling
 from boxwright.sizing import cores
 from boxwright_client import Client, Detections
 from boxwright_client.class_filter import format_classes
 from boxwright_client.contract import Thresholds
-from boxwright_client.session import DEFAULT_URL
-from boxwright_tools.datasets.image_files import list_images
-from boxwright_tools.measuring.perf_analyzer import Load, write_input
-from boxwright_tools.measuring.workload import read_pictures
+from boxwright_client.pixel_values import Pixels
+from boxwright_tools.measuring.server_metrics import gpu_memory_mib_of
 
 IN_FLIGHT = 32
 TILED: dict[str, Any] = {"score_threshold": 0.3, "max_detections": 1000}
+_SHARES_OF_THE_PIXEL_LIMIT = (0.05, 0.2, 0.5, 1)
 
-app = typer.Typer(add_completion=False)
 Way = Callable[[Client, bytes], object]
 
 
-@app.command()
-def tiles(
-    name: str, large: Path, small: Path, tile: int = 640, repeats: int = 20, url: str = DEFAULT_URL
-) -> None:
+def tiles(study: Study) -> None:
     """One large JPEG: in the server, in the client, and beside small requests."""
-    jpeg, small_jpeg = large.read_bytes(), small.read_bytes()
-    with Client(url, timeout_s=3600) as client:
+    server, jpeg = study.server("ensemble"), study.path("mosaic").read_bytes()
+    tile, turns = study.options.tile, study.options.turns or 20
+    with Client(server.grpc_url, timeout_s=3600) as client, ThreadPoolExecutor(1) as sender:
+        tiled = partial(client.detect, server.model, jpeg, tile_size=tile, **TILED)
+        study.record("tiles", detections=len(tiled()), server_ms=_median_ms(tiled, turns))
+        for form in ("frames", "jpegs"):
+            way = partial(_tile_in_client, client, server.model, jpeg, tile, form == "jpegs")
+            study.record("tiles", **{f"client_side_{form}_ms": _median_ms(way, turns)})
+        sending, beside = sender.submit(_median_ms, tiled, 5 * turns), []
+        while not sending.done():
+            beside.append(_ms(partial(client.detect, server.model, study.pictures[0])))
+        sending.result()
+    study.record("tiles", small_p99_ms=round(float(np.percentile(beside, 99)), 1))
+
+
+def tile_growth(study: Study) -> None:
+    """How a tiled request's time and a new server's memory grow with a picture's pixels, up to the limit.
+
+    The picture is cut or repeated, never resized, so that each size has as many objects to the pixel.
+    """
+    pixels, tile = np.asarray(cv2.imread(str(study.path("mosaic")))), study.options.tile
+    with (
+        serving(study.launch("ensemble")) as server,
+        Client(server.grpc_url, timeout_s=3600) as client,
+        ThreadPoolExecutor(1) as sender,
+    ):
 
         def tiled(file: bytes) -> Detections:
-            return client.detect(name, file, tile_size=tile, **TILED)
+            return client.detect(server.model, file, tile_size=tile, **TILED)
 
-        report: dict[str, object] = {"detections": len(tiled(jpeg))}
-        report["server_ms"] = _median_ms(partial(tiled, jpeg), repeats)
-        for form in ("frames", "jpegs"):
-            way = partial(_tile_in_client, client, name, jpeg, tile, form == "jpegs")
-            report[f"client_side_{form}_ms"] = _median_ms(way, repeats)
-        busy = threading.Thread(target=_median_ms, args=(partial(tiled, jpeg), 5 * repeats))
-        busy.start()
-        beside = []
-        while busy.is_alive():
-            beside.append(_ms(partial(client.detect, name, small_jpeg)))
-        report["small_p99_ms"] = round(float(np.percentile(beside, 99)), 1)
-    print(json.dumps(report))
+        tiled(cv2.imencode(".jpg", pixels[:tile, :tile])[1].tobytes())
+        before = _memory_mib(server)
+        for share in _SHARES_OF_THE_PIXEL_LIMIT:
+            side = math.isqrt(round(share * Limits().max_image_pixels))
+            repeated = np.tile(pixels, (*(math.ceil(side / own) for own in pixels.shape[:2]), 1))
+            jpeg = cv2.imencode(".jpg", repeated[:side, :side])[1].tobytes()
+            median_ms = partial(_median_ms, partial(tiled, jpeg), seconds=study.options.seconds or 3)
+            ms = median_ms()  # apart from the sampling, which slows the server
+            sending, samples = sender.submit(median_ms), []
+            while not sending.done():
+                samples.append(_memory_mib(server))
+            sending.result()
+            gpu_mib, host_mib = (np.max(samples, axis=0) - before).round().tolist()
+            study.record(
+                f"tiles-{side**2 / 1e6:.0f}-megapixels", ms=ms, more_gpu_mib=gpu_mib, more_host_mib=host_mib
+            )
 
 
-@app.command()
-def second_stage(
-    both: str,
-    detector: str,
-    classifier: str,
-    images: Annotated[Path, typer.Option()],
-    seconds: float = 10,
-    url: str = DEFAULT_URL,
-) -> None:
-    """Agreement with cropping in the client, and both ways' rates. With --seconds 0, only the first."""
-    files = [path.read_bytes() for path in list_images(images)]
-    in_client = partial(_classify_in_client, detector, classifier)
+def _memory_mib(server: Served) -> tuple[float, float]:
+    """On the GPU, and resident on the host."""
+    family = server.family()
+    resident = sum(process.memory_info().rss for process in family)
+    return gpu_memory_mib_of({process.pid for process in family}), resident / (1 << 20)
+
+
+def second_stage(study: Study) -> None:
+    """Agreement with cropping in the client, and both ways' rates."""
+    files, seconds = [path.read_bytes() for path in study.photos], study.options.seconds or 10
+    launch = study.launch_together({name: name for name in ("two-stages", "ensemble", "classifier")})
+    in_client = partial(_classify_in_client, "ensemble", "classifier")
     agrees = []
-    with Client(url, timeout_s=3600) as client:
+    with serving(launch) as server, Client(server.grpc_url, timeout_s=3600) as client:
         for file in files:
-            ours = client.detect(both, file).second_class_ids
+            ours = client.detect("two-stages", file).second_class_ids
             assert ours is not None
             tops = in_client(client, file)
             agrees += [ours[row] == top.class_ids[0] for row, top in tops.items() if top.scores[0] > 0.5]
-    report = {"boxes_over_0.5": len(agrees), "same_top_class": round(float(np.mean(agrees)), 4)}
-    if seconds:
-        report["server_images_per_second"] = _rate(url, partial(_detect, both), files, seconds)
-        report["client_side_images_per_second"] = _rate(url, in_client, files, seconds)
-    print(json.dumps(report))
+        study.record(
+            "second-stage", confident_boxes=len(agrees), same_top_class=round(float(np.mean(agrees)), 4)
+        )
+        for name, way in (("second-stage", partial(_detect, "two-stages")), ("client-side-stage", in_client)):
+            study.record(name, images_per_second=_rate(server.grpc_url, way, files, seconds))
 
 
-@app.command()
-def classes(
-    name: str,
-    images: Annotated[Path, typer.Option()],
-    seconds: float = 3,
-    rounds: int = 5,
-    url: str = DEFAULT_URL,
-) -> None:
-    """In turns, without a filter and with one that names every class, so that the answers are the same."""
-    with Client(url) as client:
-        filters = {"plain": {}, "filtered": {"classes": format_classes(client.describe(name).labels)}}
-    with tempfile.TemporaryDirectory() as scratch:
-        inputs = write_input(read_pictures(images), Path(scratch, "input.json"))
-        loads = {kind: Load(url, name, inputs, IN_FLIGHT, seconds, each) for kind, each in filters.items()}
-        rates = rates_in_turns(loads, rounds)
-    medians = {f"{kind}_images_per_second": statistics.median(each) for kind, each in rates.items()}
-    print(json.dumps(medians))
+def classes(study: Study) -> None:
+    """Without a filter, and with one that names every class, so that the answers are the same."""
+    server = study.server("ensemble")
+    with Client(server.grpc_url) as client:
+        every_class = format_classes(client.describe(server.model).labels)
+    plain = study.load(server, IN_FLIGHT, study.options.seconds or 3)
+    loads = {"unfiltered": plain, "filtered": replace(plain, parameters={"classes": every_class})}
+    study.in_turns(loads, turns=5, back_and_forth=True)
 
 
 def _detect(name: str, client: Client, file: bytes) -> Detections:
@@ -169,15 +177,14 @@ def _share_of_rate(url: str, way: Way, files: Sequence[bytes], seconds: float, t
         return sum(pool.map(keep_asking, range(threads)))
 
 
-def _median_ms(work: Callable[[], object], repeats: int) -> float:
-    return round(statistics.median(_ms(work) for _ in range(repeats)), 1)
+def _median_ms(work: Callable[[], object], turns: int = 1, seconds: float = 0) -> float:
+    spans: list[float] = []
+    while len(spans) < turns or sum(spans) < 1000 * seconds:
+        spans.append(_ms(work))
+    return round(statistics.median(spans), 1)
 
 
 def _ms(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()
     return 1000 * (time.perf_counter() - started)
-
-
-if __name__ == "__main__":
-    app()

@@ -1,28 +1,27 @@
 """`Tracker` beside other trackers on MOTChallenge sequences: accuracy, and CPU time for each frame.
 
-The peers and the evaluator need NumPy 2, so give them an environment of their own:
+The `tracking` part runs this file in the Python that `--trackers-python` names, which needs:
 
-    pip install trackers==2.6.1 trackeval==1.3.0 lap typer
-    PYTHONPATH=clients python benchmarks/tracking.py SEQUENCES [--keep 0.33]
+    pip install trackers==2.6.1 trackeval==1.3.0 lap orjson
 
-SEQUENCES has a folder for each, with det.txt, gt.txt and seqinfo.ini. Every tracker has its default settings.
+Each sequence is a folder with det.txt, gt.txt and seqinfo.ini. Every tracker has its default settings.
 """
 
 import configparser
 import contextlib
 import functools
-import io
+import json
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import supervision
 import trackers
 import trackeval
-import typer
 from numpy.typing import NDArray
 
 from boxwright_client import Detections, Tracker
@@ -39,14 +38,14 @@ PEERS: dict[str, Callable[[], Any]] = {
 TURN = 50
 
 
-class Sequence(NamedTuple):
+class MotSequence(NamedTuple):
     name: str
     frames: list[Detections]
     times: list[float | None]
     truth: NDArray[np.float64]  # the rows of gt.txt, for the frames that are kept
 
 
-def read_sequence(folder: Path, keep: float) -> Sequence:
+def read_sequence(folder: Path, keep: float) -> MotSequence:
     """With all frames kept, no tracker is told the time or the frame rate. Otherwise each gets the times."""
     parser = configparser.ConfigParser()
     parser.read(folder / "seqinfo.ini")
@@ -64,10 +63,10 @@ def read_sequence(folder: Path, keep: float) -> Sequence:
     truth = truth[np.isin(truth[:, 0], numbers)]
     truth[:, 0] = 1 + np.searchsorted(numbers, truth[:, 0])
     times = [None if keep == 1 else number / float(about["frameRate"]) for number in numbers.tolist()]
-    return Sequence(folder.name, frames, times, truth)
+    return MotSequence(folder.name, frames, times, truth)
 
 
-def track(sequence: Sequence, seconds: dict[str, float]) -> dict[str, list[str]]:
+def track(sequence: MotSequence, seconds: dict[str, float]) -> dict[str, list[str]]:
     """Each tracker's rows of results. Its time in `update` is added to `seconds`."""
     running = {OURS: Tracker(), **{name: make() for name, make in PEERS.items()}}
     rows: dict[str, list[str]] = {name: [] for name in running}
@@ -94,7 +93,7 @@ def track(sequence: Sequence, seconds: dict[str, float]) -> dict[str, list[str]]
     return rows
 
 
-def evaluate(sequence: Sequence, rows: list[str], metrics: list[Any]) -> list[dict[str, Any]]:
+def evaluate(sequence: MotSequence, rows: list[str], metrics: list[Any]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         np.savetxt(Path(folder, "gt.txt"), sequence.truth, "%g", ",")
         Path(folder, f"{sequence.name}.txt").write_text("".join(rows))
@@ -114,36 +113,35 @@ def evaluate(sequence: Sequence, rows: list[str], metrics: list[Any]) -> list[di
     return [metric.eval_sequence(data) for metric in metrics]
 
 
-def figures(hota: dict[str, Any], identity: dict[str, Any], clear: dict[str, Any]) -> str:
-    return f"{100 * hota['HOTA'].mean():.1f}/{100 * identity['IDF1']:.1f}/{100 * clear['MOTA']:.1f}"
+def figures(hota: dict[str, Any], identity: dict[str, Any], clear: dict[str, Any]) -> dict[str, float]:
+    shares = {"HOTA": hota["HOTA"].mean(), "IDF1": identity["IDF1"], "MOTA": clear["MOTA"]}
+    return {name: round(100 * share, 1) for name, share in shares.items()} | {"switches": int(clear["IDSW"])}
 
 
-def main(
-    folder: Annotated[Path, typer.Argument(metavar="SEQUENCES")],
-    keep: Annotated[float, typer.Option(min=0, max=1, help="Drop frames at random, but for this part.")] = 1,
-    only: Annotated[list[str] | None, typer.Option(help="A sequence's name. May be repeated.")] = None,
-) -> None:
-    folders = sorted(path.parent for path in folder.glob("*/det.txt"))
-    sequences = [read_sequence(each, keep) for each in folders if not only or each.name in only]
-    with contextlib.redirect_stdout(io.StringIO()):
-        metrics = [trackeval.metrics.HOTA(), trackeval.metrics.Identity(), trackeval.metrics.CLEAR()]
+def compare(folder: Path, keep: float) -> dict[str, dict[str, Any]]:
+    """Each tracker's figures. `folder` is a sequence, or holds several."""
+    sequences = [read_sequence(path.parent, keep) for path in sorted(folder.rglob("det.txt"))]
+    if not sequences:
+        raise SystemExit(f"{folder} holds no det.txt")
+    metrics = [trackeval.metrics.HOTA(), trackeval.metrics.Identity(), trackeval.metrics.CLEAR()]
     seconds = dict.fromkeys([OURS, *PEERS], 0.0)
     rows = [track(sequence, seconds) for sequence in sequences]
-    frames = sum(len(sequence.frames) for sequence in sequences)
-    print("HOTA/IDF1/MOTA", *(each.name for each in sequences), "Combined", "Switches", "µs/frame", sep=" | ")
+    frames, report = sum(len(sequence.frames) for sequence in sequences), {}
     for name, spent in seconds.items():
-        results = [
-            evaluate(each, tracked[name], metrics) for each, tracked in zip(sequences, rows, strict=True)
-        ]
-        combined = [
+        results = {
+            each.name: evaluate(each, tracked[name], metrics)
+            for each, tracked in zip(sequences, rows, strict=True)
+        }
+        results["combined"] = [
             metric.combine_sequences(dict(enumerate(column)))
-            for metric, column in zip(metrics, zip(*results, strict=True), strict=True)
+            for metric, column in zip(metrics, zip(*results.values(), strict=True), strict=True)
         ]
-        cells = [figures(*result) for result in (*results, combined)]
-        print(name, *cells, int(combined[2]["IDSW"]), round(1e6 * spent / frames), sep=" | ", flush=True)
-    quickest = min(PEERS, key=lambda name: seconds[name])
-    print(f"{OURS} takes {seconds[OURS] / seconds[quickest]:.2f} of {quickest}'s time")
+        scores = {title: figures(*result) for title, result in results.items()}
+        report[name] = {"cpu_us_a_frame": round(1e6 * spent / frames), **scores}
+    return report
 
 
 if __name__ == "__main__":
-    typer.run(main)
+    with contextlib.redirect_stdout(sys.stderr):  # TrackEval prints its settings
+        compared = compare(Path(sys.argv[1]), float(sys.argv[2]))
+    print(json.dumps(compared))

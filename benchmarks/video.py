@@ -1,9 +1,8 @@
-"""How fast a running server takes 1080p H.264, beside the bare decoder and an OpenCV loop.
+"""How fast a server takes 1080p H.264, beside the bare decoder and an OpenCV loop; and how well we track."""
 
-python benchmarks/video.py yolo --images DIR
-"""
-
+import itertools
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -16,21 +15,22 @@ from contextlib import contextmanager
 from fractions import Fraction
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import av
 import cv2
-import footage
-import paced_streams
-import typer
+import numpy as np
 from av.video.stream import VideoStream
-from comparison.builds import in_own_process
+from PIL import Image, ImageOps
 
-from boxwright_client import Client, Tracker
+from benchmarks import paced_streams
+from benchmarks.servers import CHECKOUT, serving
+from benchmarks.study import Study, in_own_process
+from boxwright_client import BoxwrightError, Client, Tracker
+from boxwright_client.pixel_values import Pixels
 from boxwright_client.video.bitstream import Bitstream
 from boxwright_client.video.decoding import RawPacket, open_software_codec
 from boxwright_client.video.protocol import VideoParameters
-from boxwright_tools.datasets.image_files import list_images
 
 RATE = 30
 _PHOTOS_TRIED = 60
@@ -38,44 +38,90 @@ _BARE_DECODERS = 64
 _DRAWN_ONE_IN = 10
 # As a camera sends it: 4 Mbit/s, and a key frame every two seconds.
 _ENCODER = {"preset": "veryfast", "b": "4M", "g": "60"}
+# The footage is a camera that pans over a mosaic of photographs.
+_ACROSS, _DOWN = 3, 2
+_MARGIN = 1.15
+_FRAMES_A_CIRCUIT = 300
 
 
-def main(
-    name: str,
-    images: Annotated[Path, typer.Option(help="Photographs to make the video from.")],
-    url: str = "localhost:8001",
-    files: int = 16,
-    frames: Annotated[int, typer.Option(help="In each file. It is a clip, played again and again.")] = 6000,
-    clip_frames: int = 300,
-    b_frames: Annotated[int, typer.Option(help="The most in a row. Cameras seldom send any.")] = 0,
-    streams: int = 100,
-    seconds: int = 60,
-    processes: Annotated[int, typer.Option(help="That read the paced streams.")] = 8,
-    only: Annotated[str, typer.Option(help="Some of the parts that it prints, with commas.")] = "",
-) -> None:
-    with tempfile.TemporaryDirectory() as temporary, Client(url) as client:
-        folder = Path(temporary)
-        photos = footage.busiest(client, name, list_images(images)[:_PHOTOS_TRIED])
-        clip = _encode(folder / "clip.mp4", photos, clip_frames, b_frames)
-        paths = [_looped(clip, folder / "0.mp4", frames), *(folder / f"{n}.mp4" for n in range(1, files))]
-        for path in paths[1:]:
-            os.link(paths[0], path)
-        detect = [sys.executable, "-m", "boxwright_tools", "detect", name, "--url", url, "--track", "--json"]
-        drawing = [*detect, "-o", str(folder / "drawn.mp4")]
-        drawn = _looped(clip, folder / "short.mp4", frames // _DRAWN_ONE_IN)
-        flv = _looped(clip, folder / "live.flv", (seconds + paced_streams.WARM_UP_S) * RATE)
-        parts: dict[str, Callable[[], dict[str, Any]]] = {
-            "bare_decoder": partial(in_own_process, _bare_decoder, clip),
-            "files": partial(_command, detect, paths, frames * files),
-            "one_file": partial(_command, detect, paths[:1], frames),
-            "drawing": partial(_command, drawing, [drawn], frames // _DRAWN_ONE_IN),
-            "opencv_loop": partial(_opencv_loop, client, name, clip),
-            "paced": partial(paced_streams.measure, url, name, flv, RATE, streams, processes),
-        }
-        for part in only.split(",") if only else parts:
-            with _gpu_memory() as used_mib:
-                figures = parts[part]()
-            print(json.dumps({part: figures | {"gpu_mib": max(used_mib, default=None)}}), flush=True)
+def video(study: Study) -> None:
+    options, folder, name = study.options, study.scratch, "ensemble"
+    with serving(study.launch(name)) as server, Client(url := server.grpc_url) as client:
+        photos = busiest(client, name, study.photos[:_PHOTOS_TRIED])
+        clip = _encode(folder / "clip.mp4", photos, options.clip_frames, options.b_frames)
+        ways: dict[str, Callable[[], dict[str, Any]]] = {}
+        if "video" in options.parts:
+            frames, paths = options.frames, [folder / f"{number}.mp4" for number in range(options.files)]
+            _looped(clip, paths[0], frames)
+            for path in paths[1:]:
+                os.link(paths[0], path)
+            detect = [
+                sys.executable,
+                "-m",
+                "boxwright_tools",
+                "detect",
+                name,
+                "--url",
+                url,
+                "--track",
+                "--json",
+            ]
+            drawing = [*detect, "-o", str(folder / "drawn.mp4")]
+            drawn = _looped(clip, folder / "short.mp4", frames // _DRAWN_ONE_IN)
+            ways["bare-decoder"] = partial(in_own_process, _bare_decoder, clip)
+            ways["files"] = partial(_command, detect, paths, frames * len(paths))
+            ways["one-file"] = partial(_command, detect, paths[:1], frames)
+            ways["drawing"] = partial(_command, drawing, [drawn], frames // _DRAWN_ONE_IN)
+            ways["opencv-loop"] = partial(_opencv_loop, client, name, clip)
+        if "paced" in options.parts:
+            flv = _looped(clip, folder / "live.flv", (options.duration + paced_streams.WARM_UP_S) * RATE)
+            ways["paced"] = partial(
+                paced_streams.measure, url, name, flv, RATE, options.streams, options.processes or 8
+            )
+        for way, measure in ways.items():
+            entry = f"video-{way}" + (f"-{options.b_frames}-b-frames" if options.b_frames else "")
+            with study.attempting(entry), _gpu_memory() as used_mib:
+                study.record(entry, **measure(), gpu_mib=max(used_mib, default=None))
+
+
+def tracking(study: Study) -> None:
+    """The other trackers need NumPy 2, so tracking.py runs in a Python of their own."""
+    options = study.options
+    command = [
+        options.trackers_python,
+        CHECKOUT / "benchmarks" / "tracking.py",
+        options.sequences,
+        options.keep,
+    ]
+    environment = os.environ | {"PYTHONPATH": str(CHECKOUT / "clients")}
+    for name, figures in json.loads(
+        subprocess.check_output(list(map(str, command)), env=environment)
+    ).items():
+        study.record(
+            f"tracking-{name}" + (f"-keeping-{options.keep:g}" if options.keep < 1 else ""), **figures
+        )
+
+
+def busiest(client: Client, model: str, photos: Sequence[Path]) -> list[Path]:
+    """Those with the most objects that are large enough to be found at a third of their size."""
+    counts = []
+    for found in client.detect_many(model, photos, score_threshold=0.6, masks=False):
+        sides = (found.boxes[:, 2:] - found.boxes[:, :2]).min(axis=1)
+        counts.append(int((sides > max(found.image_size) / 12).sum()))
+    return [photos[index] for index in np.argsort(counts, kind="stable")[-_ACROSS * _DOWN :]]
+
+
+def panning(photos: Sequence[Path], frames: int, height: int = 1080, width: int = 1920) -> Iterator[Pixels]:
+    cell = round(_MARGIN * width / _ACROSS), round(_MARGIN * height / _DOWN)
+    cells = (
+        np.asarray(ImageOps.fit(Image.open(path).convert("RGB"), cell)) for path in itertools.cycle(photos)
+    )
+    mosaic = np.vstack([np.hstack([next(cells) for _ in range(_ACROSS)]) for _ in range(_DOWN)])
+    for number in range(frames):
+        angle = 2 * math.pi * number / _FRAMES_A_CIRCUIT
+        top = round((mosaic.shape[0] - height) * (1 + math.sin(angle)) / 2)
+        left = round((mosaic.shape[1] - width) * (1 + math.cos(angle)) / 2)
+        yield np.ascontiguousarray(mosaic[top : top + height, left : left + width])
 
 
 def _encode(path: Path, photos: Sequence[Path], frames: int, b_frames: int) -> Path:
@@ -84,7 +130,7 @@ def _encode(path: Path, photos: Sequence[Path], frames: int, b_frames: int) -> P
             "libx264", RATE, _ENCODER | {"bf": str(b_frames)}, width=1920, height=1080
         )
         assert isinstance(stream, VideoStream)
-        for pixels in footage.panning(photos, frames):
+        for pixels in panning(photos, frames):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         container.mux(stream.encode(None))
     return path
@@ -141,7 +187,7 @@ def _command(command: Sequence[str], paths: Sequence[Path], frames: int) -> dict
         output.seek(0)
         objects = [line.count(b'"score"') for line in output]
     if len(objects) != frames:
-        raise SystemExit(f"detect gave {len(objects)} frames of {frames}")
+        raise BoxwrightError(f"detect gave {len(objects)} frames of {frames}")
     return {"fps": round(frames / elapsed, 1), "objects_a_frame": round(sum(objects) / frames, 1)}
 
 
@@ -170,7 +216,3 @@ def _gpu_memory() -> Iterator[list[int]]:
         yield samples
     finally:
         is_done.set()
-
-
-if __name__ == "__main__":
-    typer.run(main)

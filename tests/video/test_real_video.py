@@ -1,9 +1,9 @@
 """A real detector on video made from real photographs, and the files that once gave wrong results."""
 
-import footage
 import numpy as np
 import pytest
 
+from benchmarks.video import busiest, panning
 from boxwright_client import Client, InvalidInputError
 from boxwright_tools.building import sources
 from boxwright_tools.building.source_options import SourceOptions
@@ -58,7 +58,7 @@ def yolo(request, data_dir, tmp_path_factory):
     prepared = sources.prepare(str(data_dir / "models/yolov8n.onnx"), SourceOptions())
     models = {"yolo": with_serving(prepared, device=request.param, max_batch=8)}
     with serving(tmp_path_factory.mktemp("yolo"), models) as server, Client(server.grpc_url) as client:
-        yield client, footage.busiest(client, "yolo", list_images(data_dir / "coco/val")[:40])
+        yield client, busiest(client, "yolo", list_images(data_dir / "coco/val")[:40])
 
 
 def has_match(found, others):
@@ -73,14 +73,14 @@ def has_match(found, others):
 def test_a_videos_detections_match_those_of_its_frames_as_pictures(yolo, tmp_path, form):
     client, photos = yolo
     if form == "change of size":
-        parts = [footage.panning(photos, FRAMES // 2, *size) for size in [(720, 1280), (1080, 1920)]]
+        parts = [panning(photos, FRAMES // 2, *size) for size in [(720, 1280), (1080, 1920)]]
         path = tmp_path / "joined.ts"
         path.write_bytes(
             b"".join(write_clip(tmp_path / "part.ts", each, **FORMS[form]).read_bytes() for each in parts)
         )
     else:
         turns = -FORMS[form].get("rotation", 0) // 90
-        stored = (np.ascontiguousarray(np.rot90(each, turns)) for each in footage.panning(photos, FRAMES))
+        stored = (np.ascontiguousarray(np.rot90(each, turns)) for each in panning(photos, FRAMES))
         path = write_clip(tmp_path / "clip.mp4", stored, **FORMS[form])
     frames = list(client.detect_video("yolo", path, score_threshold=0.5))
     assert [frame.index for frame in frames] == list(range(FRAMES))

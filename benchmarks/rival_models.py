@@ -9,12 +9,12 @@ import cv2
 import numpy as np
 import triton_python_backend_utils as triton
 
+from benchmarks import rival_steps
+from benchmarks.rival_steps import NETWORK_PARAMETER, SIDE_PARAMETER, SOURCE_SIZE
 from boxwright.devices import open_workspace
 from boxwright.geometry import place
 from boxwright.manifest import CANDIDATES, PIXELS, read_manifest
 from boxwright_client import contract
-from comparison import usual_steps
-from comparison.names import NETWORK_PARAMETER, SIDE_PARAMETER, SOURCE_SIZE, STOCK_INPUT, STOCK_OUTPUT
 
 # A COCO image has about this many detections.
 _USUAL_DETECTIONS = 6
@@ -27,24 +27,10 @@ class _Step:
         gc.freeze()  # as our backend does
 
 
-class UsualPreprocess(_Step):
-    def execute(self, requests: list[Any]) -> list[Any]:
-        results = (usual_steps.preprocess(_input(r, contract.IMAGE)[0, 0], self._side) for r in requests)
-        return [_response({STOCK_INPUT: tensor, SOURCE_SIZE: size}) for tensor, size in results]
-
-
-class UsualPostprocess(_Step):
-    def execute(self, requests: list[Any]) -> list[Any]:
-        return [
-            _response(usual_steps.postprocess(_input(r, STOCK_OUTPUT), _input(r, SOURCE_SIZE), self._side))
-            for r in requests
-        ]
-
-
 class TunedPreprocess(_Step):
     def execute(self, requests: list[Any]) -> list[Any]:
         results = (
-            usual_steps.preprocess_to_bytes(_input(r, contract.IMAGE)[0, 0], self._side) for r in requests
+            rival_steps.preprocess_to_bytes(_input(r, contract.IMAGE)[0, 0], self._side) for r in requests
         )
         return [_response({PIXELS: pixels, SOURCE_SIZE: size}) for pixels, size in results]
 
@@ -69,7 +55,7 @@ class TunedEngine:
 class TunedPostprocess(_Step):
     def execute(self, requests: list[Any]) -> list[Any]:
         inputs = ((_input(r, CANDIDATES), _input(r, SOURCE_SIZE)) for r in requests)
-        return [_response(usual_steps.postprocess_candidates(*each, self._side)) for each in inputs]
+        return [_response(rival_steps.postprocess_candidates(*each, self._side)) for each in inputs]
 
 
 class Nothing:

@@ -1,4 +1,4 @@
-"""`boxwright serve` as users run it, from this checkout or another, and the memory that it holds."""
+"""The `boxwright` command as users run it, from this checkout or another, and a server's memory."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ import sysconfig
 import time
 import venv
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +19,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.measuring.server_metrics import gpu_memory_mib_of
 from boxwright_tools.server.supervisor import free_ports
 
+CHECKOUT = Path(__file__).resolve().parents[1]
 _GIB = 1 << 30
 _LOG_LINES = 40  # shown when a server does not start
 _SHARED_MEMORY = ("/dev/", "/memfd:")
@@ -32,27 +33,36 @@ class Launch:
     environment: Mapping[str, str] = field(default_factory=dict)
     triton_args: Sequence[str] = ()
 
+    def command(self, *words: str) -> list[str]:
+        return [str(self.python), "-m", "boxwright_tools", *words, f"--repo={self.repo}"]
+
+
+def run_boxwright(launch: Launch, *words: str) -> None:
+    ended = subprocess.run(launch.command(*words), capture_output=True, text=True, check=False)
+    if ended.returncode:
+        raise BoxwrightError(f"`{words[0]}` failed for {launch.model}: {ended.stderr.strip()}")
+
 
 class Served:
     def __init__(self, launch: Launch, ports: Sequence[int]) -> None:
         self.model = launch.model
-        self.grpc_url, self.metrics_url = (f"127.0.0.1:{port}" for port in ports[1:])
+        self.grpc_url = f"127.0.0.1:{ports[1]}"
         self.log: list[str] = []
-        self.ready_seconds: float | None = None
-        command = [str(launch.python), "-m", "boxwright_tools", "serve", f"--repo={launch.repo}"]
-        command += [
+        self.is_ready, self.started_at = False, time.monotonic()
+        flags = [
             f"--{kind}-port={port}" for kind, port in zip(("http", "grpc", "metrics"), ports, strict=True)
         ]
-        command += ["--drain-timeout=0", *(f"--triton-arg={word}" for word in launch.triton_args)]
+        command = launch.command("serve", *flags, "--drain-timeout=0")
+        command += [f"--triton-arg={word}" for word in launch.triton_args]
         self.process = subprocess.Popen(
             command, env=os.environ | dict(launch.environment), stderr=subprocess.PIPE, text=True
         )
         self._settled = Event()
-        Thread(target=self._read_log, args=(time.monotonic(),), daemon=True).start()
+        Thread(target=self._read_log, daemon=True).start()
 
     def wait_until_ready(self) -> None:
         self._settled.wait()
-        if self.ready_seconds is None:
+        if not self.is_ready:
             raise BoxwrightError(f"{self.model} did not start:\n{''.join(self.log[-_LOG_LINES:])}")
 
     def family(self) -> list[psutil.Process]:
@@ -66,29 +76,36 @@ class Served:
         gpu_gib = round(gpu_memory_mib_of({process.pid for process in family}) / 1024, 2)
         return {"gpu_gib": gpu_gib, "host_gib": _pss_gib(family), "own_host_gib": _pss_gib(own)}
 
-    def _read_log(self, started: float) -> None:
+    def _read_log(self) -> None:
         for line in self.process.stderr or ():
             self.log.append(line)
-            if line.startswith("ready: ") and self.ready_seconds is None:
-                self.ready_seconds = round(time.monotonic() - started, 1)
+            if line.startswith("ready: "):
+                self.is_ready = True
                 self._settled.set()
         self._settled.set()
 
 
-@contextmanager
-def serving(launches: Mapping[str, Launch]) -> Iterator[dict[str, Served]]:
-    """All start at once, and all are ready."""
+def start(launches: Mapping[str, Launch]) -> dict[str, Served]:
     ports = iter(free_ports(3 * len(launches)))
-    servers = {name: Served(launch, [next(ports) for _ in range(3)]) for name, launch in launches.items()}
+    return {name: Served(launch, [next(ports) for _ in range(3)]) for name, launch in launches.items()}
+
+
+def stop(servers: Collection[Served]) -> None:
+    for server in servers:
+        server.process.terminate()
+    for server in servers:
+        server.process.wait()
+
+
+@contextmanager
+def serving(launch: Launch) -> Iterator[Served]:
+    """A server that no other part has used."""
+    server = Served(launch, free_ports(3))
     try:
-        for server in servers.values():
-            server.wait_until_ready()
-        yield servers
+        server.wait_until_ready()
+        yield server
     finally:
-        for server in servers.values():
-            server.process.terminate()
-        for server in servers.values():
-            server.process.wait()
+        stop([server])
 
 
 def python_for(checkout: Path, folder: Path) -> Path:

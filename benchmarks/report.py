@@ -1,16 +1,12 @@
 """The results as Markdown and as a plot. Whatever was not measured is left out."""
 
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import matplotlib
-from matplotlib.figure import Figure
-from matplotlib.ticker import ScalarFormatter
-
-from boxwright_tools.console.tables import markdown_table
+from boxwright_tools.console import markdown_table
 from boxwright_tools.measuring.reports import rate_text
-from comparison.study import LOADS, at_load
 
 Results = Mapping[str, Mapping[str, Any]]
 
@@ -22,21 +18,7 @@ _CONTENDERS = {
     "other-ensemble": ("Other checkout's ensemble", "#9ecae1", "--"),
     "other-fused": ("Other checkout's fused", "#a1d99b", "--"),
     "tuned": ("Tuned ensemble", "#d62728", "-"),
-    "usual": ("Usual ensemble", "#ff7f0e", "-"),
     "nothing": ("Limit: a model that does nothing", "#909090", "--"),
-}
-_OTHERS = {
-    "engine": "Limit: bare engine",
-    "decoder": "Limit: bare decoder",
-    "decoder-1080p": "Limit: bare decoder, 1080p",
-    "fused-1080p": "Boxwright fused, 1080p",
-    "fused-low-score": "Boxwright fused, score 0.001",
-    "client-side": "Client-side processing",
-    "three-models": "Three models together",
-    "one-of-three": "One of the three alone",
-    "cpu-bare-loop": "CPU: bare loop",
-    "cpu-ensemble": "CPU: Boxwright ensemble",
-    "cpu-fused": "CPU: Boxwright fused",
 }
 _RATE = "images_per_second"
 
@@ -46,50 +28,60 @@ class _Target(NamedTuple):
 
     figure: str
     against: str | None
-    limit: float
+    limit: float | None = None
     at_least: bool = True
 
 
-def _targets() -> Iterator[_Target]:
-    for layout, p50_share, engine_share in (("ensemble", 0.6, 0.55), ("fused", 1.1, 0.7)):
-        yield from (_Target(f"{layout}@{n}/{_RATE}", f"other-ensemble@{n}/{_RATE}", 2.3) for n in (8, 32))
-        yield _Target(f"{layout}@32/{_RATE}", f"tuned@32/{_RATE}", 2.4)
-        yield _Target(f"{layout}@1/p50_ms", f"other-{layout}@1/p50_ms", p50_share, at_least=False)
-        yield _Target(f"{layout}@512/{_RATE}", f"engine/{_RATE}", engine_share)
+def _targets(loads: list[int]) -> Iterator[_Target]:
+    def share(name: str, of: str, limit: float | None = None) -> _Target:
+        return _Target(f"{name}/{_RATE}", f"{of}/{_RATE}", limit)
+
+    for layout, engine_share in (("ensemble", 0.55), ("fused", 0.7)):
+        yield from (share(f"{layout}@{n}", f"other-{layout}@{n}") for n in loads)
+        yield share(f"{layout}@32", "tuned@32", 2.4)
+        yield share(f"{layout}@512", "engine", engine_share)
+        yield share(f"cpu-{layout}", "cpu-bare-loop", 0.85)
         yield _Target(f"{layout}/gpu_gib", None, 2.5, at_least=False)
         yield _Target(f"{layout}/host_gib", None, 3.5, at_least=False)
         for kind in ("gpu_gib", "own_host_gib"):
             yield _Target(
                 f"{layout}-large/after/{kind}", f"{layout}-large/before/{kind}", 1.2, at_least=False
             )
-    yield from (_Target(f"no-jpeg-engines@{n}/{_RATE}", f"tuned@{n}/{_RATE}", 1) for n in LOADS)
-    yield _Target("ensemble/restart_seconds", None, 10, at_least=False)
+    yield from (share(f"no-jpeg-engines@{n}", f"tuned@{n}", 1) for n in loads)
+    yield _Target("restart/seconds", None, 10, at_least=False)
     yield _Target("three-models/gpu_gib", None, 6, at_least=False)
-    yield _Target(f"three-models/{_RATE}", f"one-of-three/{_RATE}", 0.6)
-    yield _Target(f"fused-1080p/{_RATE}", f"decoder-1080p/{_RATE}", 0.7)
-    yield _Target(f"fused-low-score/{_RATE}", f"fused@512/{_RATE}", 0.5)
-    yield from (
-        _Target(f"cpu-{layout}/{_RATE}", f"cpu-bare-loop/{_RATE}", 0.85) for layout in ("ensemble", "fused")
-    )
+    yield share("three-models", "one-of-three", 0.6)
+    yield share("fused-1080p", "decoder-1080p", 0.7)
+    yield share("fused-low-score", "fused@512", 0.5)
+    yield share("pose", "pose-as-boxes")
+    yield share("classifier", "detector")
+    yield share("filtered", "unfiltered")
+    yield share("second-stage", "client-side-stage")
 
 
 def markdown(results: Results) -> str:
-    setup = ", ".join(f"{key} {value}" for key, value in results["setup"].items())
+    raced = {name for name in _CONTENDERS if _points(results, name)}
+    loads = sorted({load for name in raced for load in _points(results, name)})
+    others = [name for name in results if name != "setup" and name.partition("@")[0] not in raced]
     tables = (
-        [_contender_row(results, name) for name in _CONTENDERS if _points(results, name)],
-        [
-            _other_row(title, results[name])
-            for name, title in _OTHERS.items()
-            if _RATE in results.get(name, {})
-        ],
-        list(_verdicts(results)),
+        [_contender_row(results, name, loads) for name in _CONTENDERS if name in raced],
+        [_other_row(name, results[name]) for name in others],
+        list(_verdicts(results, loads)),
     )
-    legend = f"Measured with: {setup}. A cell has images a second, then p50 and p99 in ms."
+    legend = (
+        f"Measured with: {_listed(results['setup'])}. A cell has images a second, then p50 and p99 in ms."
+    )
     return "\n\n".join([legend, *(markdown_table(rows) for rows in tables if rows)]) + "\n"
 
 
 def plot(results: Results, path: Path) -> None:
     """Throughput against p99, with a point for each load."""
+    if not any(_points(results, name) for name in _CONTENDERS):
+        return
+    import matplotlib
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import ScalarFormatter
+
     figure = Figure(figsize=(7.5, 4.8), layout="constrained")
     axes = figure.subplots()
     for name, (title, colour, line) in _CONTENDERS.items():
@@ -103,8 +95,6 @@ def plot(results: Results, path: Path) -> None:
             axes.annotate(
                 str(in_flight), place, (-4, 6), textcoords="offset points", ha="right", color=colour
             )
-    if not axes.lines:
-        return
     axes.set(xscale="log", xlabel="p99 in ms, by requests in flight", ylim=(0, None))
     axes.set_ylabel(f"Images a second on {results['setup']['device']}")
     axes.xaxis.set_major_formatter(ScalarFormatter())
@@ -115,7 +105,8 @@ def plot(results: Results, path: Path) -> None:
 
 
 def _points(results: Results, name: str) -> dict[int, Mapping[str, Any]]:
-    return {load: results[at_load(name, load)] for load in LOADS if at_load(name, load) in results}
+    loads = sorted(int(key.partition("@")[2]) for key in results if key.startswith(f"{name}@"))
+    return {load: results[f"{name}@{load}"] for load in loads}
 
 
 def _cell(entry: Mapping[str, Any]) -> str:
@@ -123,40 +114,40 @@ def _cell(entry: Mapping[str, Any]) -> str:
     return rate_text(entry[_RATE]) + latency
 
 
-def _contender_row(results: Results, name: str) -> dict[str, str]:
+def _contender_row(results: Results, name: str, loads: list[int]) -> dict[str, str]:
     points, entry = _points(results, name), results.get(name, {})
     columns = {"GPU GiB": "gpu_gib", "Host GiB": "host_gib", "Detections": "detections", "AP": "ap"}
     return {
         "Contender": _CONTENDERS[name][0],
-        **{f"{load} in flight": _cell(points[load]) if load in points else "" for load in LOADS},
+        **{f"{load} in flight": _cell(points[load]) if load in points else "" for load in loads},
         **{heading: str(entry.get(key) or "") for heading, key in columns.items()},
-        "Setting": _setting(entry),
+        "Setting": _listed(entry.get("setting", {})),
     }
 
 
-def _other_row(title: str, entry: Mapping[str, Any]) -> dict[str, str]:
-    spread = " to ".join(map(rate_text, entry["spread"]))
-    return {"Also measured": title, "Images/s": _cell(entry), "Spread": spread, "Setting": _setting(entry)}
+def _other_row(name: str, entry: Mapping[str, Any]) -> dict[str, str]:
+    left_out = (_RATE, "p50_ms", "p99_ms", "runs", "search") if _RATE in entry else ()
+    more = _listed({key: json.dumps(value) for key, value in entry.items() if key not in left_out})
+    return {"Also measured": name, "Images/s": _cell(entry) if _RATE in entry else "", "Figures": more}
 
 
-def _setting(entry: Mapping[str, Any]) -> str:
-    return ", ".join(f"{key} {value}" for key, value in entry.get("setting", {}).items())
+def _listed(figures: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in figures.items())
 
 
-def _verdicts(results: Results) -> Iterator[dict[str, str]]:
-    for target in _targets():
+def _verdicts(results: Results, loads: list[int]) -> Iterator[dict[str, str]]:
+    for target in _targets(loads):
         value = _look_up(results, target.figure)
         divisor = _look_up(results, target.against) if target.against else 1
         if value and divisor:
             measured = value / divisor
-            met = measured >= target.limit if target.at_least else measured <= target.limit
             names = (name.removesuffix(f"/{_RATE}") for name in (target.figure, target.against) if name)
-            yield {
-                "Target": " over ".join(names),
-                "Wanted": f"{'at least' if target.at_least else 'at most'} {target.limit:g}",
-                "Measured": f"{measured:.4g}",
-                "Met": "yes" if met else "NO",
-            }
+            row = {"Figure": " over ".join(names), "Wanted": "", "Measured": f"{measured:.4g}", "Met": ""}
+            if target.limit is not None:
+                met = measured >= target.limit if target.at_least else measured <= target.limit
+                row["Wanted"] = f"{'at least' if target.at_least else 'at most'} {target.limit:g}"
+                row["Met"] = "yes" if met else "NO"
+            yield row
 
 
 def _look_up(results: Any, path: str) -> Any:

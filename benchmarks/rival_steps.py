@@ -8,6 +8,11 @@ from numpy.typing import NDArray
 
 from boxwright_client import contract
 
+# Names that the tuned ensemble's configs and models share.
+SOURCE_SIZE = "source_size"
+SIDE_PARAMETER = "side"
+NETWORK_PARAMETER = "network"  # the folder that `build` wrote, whose graph it runs
+
 _THRESHOLDS = contract.Thresholds(max_detections=contract.SCORED_DETECTIONS)
 _PAD = (114, 114, 114)
 
@@ -26,9 +31,14 @@ def preprocess_to_bytes(encoded: bytes, side: int) -> tuple[NDArray[Any], NDArra
     return cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, dst=bgr)[None], size
 
 
-def _letterbox(encoded: bytes, side: int) -> tuple[NDArray[Any], NDArray[np.int32]]:
+def decode(encoded: bytes) -> NDArray[Any]:
     bgr = cv2.imdecode(np.frombuffer(encoded, np.uint8), cv2.IMREAD_COLOR)
     assert bgr is not None
+    return bgr
+
+
+def _letterbox(encoded: bytes, side: int) -> tuple[NDArray[Any], NDArray[np.int32]]:
+    bgr = decode(encoded)
     size = np.array([bgr.shape[:2]], np.int32)
     height, width, top, left = _fit(size, side)
     if (height, width) != bgr.shape[:2]:

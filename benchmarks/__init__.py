@@ -1,0 +1,1 @@
+"""The benchmarks behind docs/speed.md. Run `python -m benchmarks --help` in the checkout."""
