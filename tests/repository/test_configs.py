@@ -11,6 +11,7 @@ from boxwright.manifest import Graph, Plan, Recipe, Serving, Tensors, TensorSpec
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository import default_serving
 from boxwright_tools.repository.configs import model_config, render, schema, step_configs
+from boxwright_tools.repository.prepared_model import Prepared
 from tests.support.graphs import blob_detector, known_detector
 
 EXAMPLE = Path(__file__).parents[2] / "model_repository" / "example.md"
@@ -33,14 +34,14 @@ def test_gpu_steps_run_on_every_gpu_and_never_take_tritons_gpu_tensors():
 
 
 def test_jetson_has_no_gpu_instance_and_no_gpu_tensor():
-    manifest = replace(MANIFEST, serving=default_serving(None, "gpu", "jetson", None, MANIFEST))
+    manifest = replace(MANIFEST, serving=default_serving(None, "gpu", "jetson", None, Prepared(MANIFEST)))
     config = model_config("m", 1, manifest)
     assert not step_configs("m", 1, manifest)
     assert [group.kind for group in config.instance_group] == [schema.ModelInstanceGroup.KIND_CPU]
     assert "FORCE_CPU_ONLY_INPUT_TENSORS" not in config.parameters
     assert config.max_batch_size <= 8
     with pytest.raises(BoxwrightError, match="fused"):
-        default_serving("ensemble", "gpu", "jetson", None, MANIFEST)
+        default_serving("ensemble", "gpu", "jetson", None, Prepared(MANIFEST))
 
 
 def test_tensors_keep_their_types_and_metadata():
@@ -59,12 +60,12 @@ def test_a_graph_with_no_batch_axis_is_not_batched():
 
 
 def test_a_ready_engine_keeps_its_batch_limit_and_needs_a_gpu():
-    manifest = replace(tensors_manifest(Plan(file="m.plan")), serving=Serving(max_batch=2))
-    assert default_serving(None, "gpu", "server", None, manifest).max_batch == 2
+    engine = Prepared(replace(tensors_manifest(Plan(file="m.plan")), serving=Serving(max_batch=2)))
+    assert default_serving(None, "gpu", "server", None, engine).max_batch == 2
     with pytest.raises(BoxwrightError, match="up to 2"):
-        default_serving(None, "gpu", "server", 3, manifest)
+        default_serving(None, "gpu", "server", 3, engine)
     with pytest.raises(BoxwrightError, match="only on a GPU"):
-        default_serving(None, "cpu", "server", None, manifest)
+        default_serving(None, "cpu", "server", None, engine)
 
 
 def test_only_a_small_fused_box_detector_gets_the_larger_batch():

@@ -1,4 +1,4 @@
-"""Changes to a repository. Each is prepared out of sight, and takes effect by one rename."""
+"""Changes to a repository. Each is prepared in a hidden staging folder, and takes effect by one rename."""
 
 import os
 import shutil
@@ -8,6 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from boxwright.atomic_files import flush_to_disk
 from boxwright.manifest import MANIFEST_FILE, Manifest, read_manifest
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log, naming_failures
@@ -15,7 +16,7 @@ from boxwright_tools.repository import configs, contents
 from boxwright_tools.repository.claims import wait_until_unclaimed
 from boxwright_tools.repository.names import (
     CONFIG_FILE,
-    EARLIER_COMMENT,
+    FALLBACK_COMMENT,
     STEP_VERSION,
     check_name,
     step_owner,
@@ -31,7 +32,7 @@ def publish(repo: Path, name: str, prepared: Prepared) -> int:
     """Add a version of the model, make it the current one, and return its number."""
     check_name(name)
     repo.mkdir(parents=True, exist_ok=True)
-    with _changing(repo, name) as staging:
+    with _locked_staging(repo, name) as staging:
         version = _next_version(repo, name)
         folder = staging / name / str(version)
         folder.mkdir(parents=True)
@@ -39,82 +40,93 @@ def publish(repo: Path, name: str, prepared: Prepared) -> int:
         steps = _stage_configs(repo, staging, name, version, folder)
         if version > 1:
             folder.rename(repo / name / folder.name)
-        _switch(repo, name, staging, steps)
+        _make_current(repo, name, staging, steps)
     return version
 
 
 def use_version(repo: Path, name: str, version: int) -> None:
     """Make an existing version the current one."""
     contents.require_model(repo, name)
-    with _changing(repo, name) as staging:
+    with _locked_staging(repo, name) as staging:
         steps = _stage_configs(repo, staging, name, version, _version_folder(repo, name, version))
-        _switch(repo, name, staging, steps)
+        _make_current(repo, name, staging, steps)
 
 
 def remove_version(repo: Path, name: str, version: int) -> None:
     contents.require_model(repo, name)
-    with _changing(repo, name) as staging:
+    with _locked_staging(repo, name) as staging:
         folder = _version_folder(repo, name, version)
         if version == contents.current_version(repo, name):
             raise BoxwrightError(f"version {version} of {name!r} is the current one: move to another first")
-        # The empty folder stays, so that its number never comes to mean another model.
+        # The empty folder stays, so that no later build reuses its version number.
         for path in [folder / MANIFEST_FILE, *(p for p in folder.iterdir() if p.name != MANIFEST_FILE)]:
             path.rename(staging / path.name)
 
 
 def remove_model(repo: Path, name: str) -> None:
-    """Returns once a running `serve` has unloaded it. Steps that a deleted folder left behind go too."""
+    """Deletes every version, and returns once a running `serve` has unloaded the model.
+
+    If the model's folder was deleted by hand, this removes the step models that were left behind.
+    """
     check_name(name)
     folder = repo / name
-    if not (contents.is_native(folder) or _parts(repo, name)):
+    if not (contents.is_native(folder) or _step_folders(repo, name)):
         contents.require_model(repo, name)
-    with _changing(repo, name, stays=False) as staging:
-        # Of a linked folder only the link goes.
-        moved = folder.resolve() if folder.is_symlink() else staging / name
+    with _locked_staging(repo, name, removes_model=True) as staging:
+        # If the model's folder is a symbolic link, only the link is removed, and its target stays.
+        claimed_folder = folder.resolve() if folder.is_symlink() else staging / name
         # The model goes first, since Triton would not start with an ensemble that lacks a step.
         if contents.list_versions(repo, name) or contents.is_native(folder):
             folder.rename(staging / name)
-        for path in _parts(repo, name):
+        for path in _step_folders(repo, name):
             path.rename(staging / path.name)
-        _flush(repo)
-        if not wait_until_unclaimed(moved, _UNLOAD_TIMEOUT_S):
+        flush_to_disk(repo)
+        if not wait_until_unclaimed(claimed_folder, _UNLOAD_TIMEOUT_S):
             log.print(f"warning: a server still has {name} loaded after {_UNLOAD_TIMEOUT_S} s; see its log")
 
 
 def link_steps(repo: Path, name: str, version: int, second_repo: Path) -> None:
-    """Put a version's steps in another repository, so that Triton can load it with no change to `repo`."""
+    """Writes a version's step models into `second_repo`, with links to their files.
+
+    `serve` can then fall back on an earlier version, whose steps `repo` lacks, without writing to `repo`.
+    """
     source = (repo / name / str(version)).resolve()
     with naming_failures(second_repo):
-        for step in _parts(second_repo, name):
+        for step in _step_folders(second_repo, name):
             shutil.rmtree(step)
         _write_steps(second_repo, name, version, source, os.symlink)
     unlink_repeated_steps(repo, name, second_repo)
 
 
 def unlink_repeated_steps(repo: Path, name: str, second_repo: Path) -> None:
-    """Triton refuses a model that both repositories have."""
-    for step in _parts(second_repo, name):
+    """Removes from `second_repo` the steps that `repo` also has. Triton refuses a model that is in both."""
+    for step in _step_folders(second_repo, name):
         if (repo / step.name).exists():
             shutil.rmtree(step)
 
 
-def _parts(repo: Path, name: str) -> list[Path]:
-    """The other Triton models that were written for this one."""
+def _step_folders(repo: Path, name: str) -> list[Path]:
+    """The folders of the model's ensemble steps and video model."""
     return [path for path in repo.glob("*") if step_owner(path.name) == name]
 
 
 @contextmanager
-def _changing(repo: Path, name: str, *, stays: bool = True) -> Iterator[Path]:
-    """Take the repository's lock, and give an empty folder on its file system: in the model, if it stays."""
+def _locked_staging(repo: Path, name: str, *, removes_model: bool = False) -> Iterator[Path]:
+    """Locks the repository, and gives an empty staging folder from which files can be renamed into it.
+
+    That is inside the model's own folder if there is one, unless the change removes the model.
+    """
     try:
         with FileLock(repo / _LOCK_FILE):
-            # Triton takes every top-level folder for a model, hidden or not, and will not start beside one
-            # that a killed build left. It ignores a stray folder inside a model.
+            # A killed build leaves its staging folder behind. At the top level, that would keep Triton from
+            # starting, even though it is hidden. Inside a model, Triton ignores it.
             models = contents.list_models(repo)
-            homes = [repo / model for model in sorted(models, key=lambda model: model != name)] + [repo]
-            for home in homes:
-                shutil.rmtree(home / _STAGING, ignore_errors=True)
-            staging = next(home for home in homes if stays or home != repo / name) / _STAGING
+            parents = [repo / model for model in sorted(models, key=lambda model: model != name)] + [repo]
+            for parent in parents:
+                shutil.rmtree(parent / _STAGING, ignore_errors=True)
+            staging = (
+                next(parent for parent in parents if not removes_model or parent != repo / name) / _STAGING
+            )
             staging.mkdir()
             try:
                 yield staging
@@ -141,23 +153,26 @@ def _version_folder(repo: Path, name: str, version: int) -> Path:
 
 
 def _stage_configs(repo: Path, staging: Path, name: str, version: int, source: Path) -> list[str]:
-    """Write the model's config and its steps' folders, flush all that is staged, and name the steps."""
+    """Writes the model's config and step models into `staging`, and returns the steps' names."""
     config = configs.render(configs.model_config(name, version, read_manifest(source)))
     (staging / name).mkdir(exist_ok=True)
-    (staging / name / CONFIG_FILE).write_bytes(config + _earlier_comment(repo, name, version))
+    (staging / name / CONFIG_FILE).write_bytes(config + _fallback_comment(repo, name, version))
     steps = _write_steps(staging, name, version, source, _link_or_copy)
     for path in staging.rglob("*"):
-        _flush(path)
+        flush_to_disk(path)
     return steps
 
 
-def _earlier_comment(repo: Path, name: str, version: int) -> bytes:
-    """Keeps `serve` from falling back on a version that the user has gone back from."""
+def _fallback_comment(repo: Path, name: str, version: int) -> bytes:
+    """The config's line that lists the versions to fall back on. Empty if all the lower versions will do.
+
+    After `versions --use 1` and a new build, version 3 must fall back on 1, and not on the rejected 2.
+    """
     with suppress(BoxwrightError):  # a new model, or a damaged config
         were_current = [contents.current_version(repo, name), *contents.earlier_versions(repo, name)]
         earlier = [each for each in were_current if each < version]
         if earlier != [each for each in reversed(contents.list_versions(repo, name)) if each < version]:
-            return " ".join([EARLIER_COMMENT, *map(str, earlier)]).encode() + b"\n"
+            return " ".join([FALLBACK_COMMENT, *map(str, earlier)]).encode() + b"\n"
     return b""
 
 
@@ -175,21 +190,22 @@ def _write_steps(
     return [config.name for config in steps.values()]
 
 
-def _switch(repo: Path, name: str, staging: Path, steps: list[str]) -> None:
+def _make_current(repo: Path, name: str, staging: Path, steps: list[str]) -> None:
+    """Moves in the new steps, then the config that names them, and only then moves out the old steps."""
     for step in steps:
         if (repo / step).exists():
             (repo / step).rename(staging / f"{step}.old")
         (staging / step).rename(repo / step)
-    _flush(repo)
+    flush_to_disk(repo)
     if contents.list_versions(repo, name):
         (staging / name / CONFIG_FILE).replace(repo / name / CONFIG_FILE)
     else:
         (staging / name).rename(repo / name)
-    _flush(repo / name)
-    for path in _parts(repo, name):
+    flush_to_disk(repo / name)
+    for path in _step_folders(repo, name):
         if path.name not in steps:
             path.rename(staging / path.name)
-    _flush(repo)
+    flush_to_disk(repo)
 
 
 def _network_files(manifest: Manifest) -> list[str]:
@@ -201,11 +217,3 @@ def _link_or_copy(source: Path, target: Path) -> None:
         target.hardlink_to(source)
     except OSError:  # FAT and many network mounts have no hard links
         shutil.copyfile(source, target)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,6 +1,6 @@
 """How `serve` shows other commands that it follows a repository, or has a model loaded.
 
-It holds a shared lock on the folder. That writes nothing, is seen from other containers, and ends with it.
+A claim is a shared lock on the folder. It writes nothing, other containers see it, and it ends with `serve`.
 """
 
 import fcntl
@@ -13,7 +13,7 @@ _POLL_S = 0.05
 
 
 class Claim:
-    """A folder that is missing, or on a file system with no locks, goes unclaimed."""
+    """Holds a folder's lock. It does nothing if the folder is missing, or its file system has no locks."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -21,7 +21,7 @@ class Claim:
         self.renew()
 
     def renew(self) -> None:
-        """Claims the folder that is at the path now."""
+        """Takes the lock again, since another folder may have replaced the one at this path."""
         self.close()
         with suppress(OSError):
             self._descriptor = os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY)

@@ -18,16 +18,18 @@ ModelConfig: TypeAlias = Any  # the schema's classes are made at run time
 
 BACKEND = "boxwright"
 METADATA_PARAMETER = "metadata"
-# Of the idle instances, Triton's rate limiter picks the one with the least executions times priority.
+# A step has one main instance, and two groups of reserves. Among idle instances, Triton's rate limiter picks
+# the lowest product of executions and priority. So a reserve gets work only while those before it are busy.
 _RESERVE_PRIORITIES = (1_000_000, 1_000_000_000)
-_FIRST_RESERVES = 6
+_FIRST_RESERVE_GROUP_SIZE = 6
 # A front spends about half a millisecond on a request, and a hundred cameras send up to 3,000 a second.
 _GPU_VIDEO_INSTANCES = 3
-# Past its own limits Triton makes a stream wait in silence, so they are well beyond the runner's.
+# The runner refuses a stream over its limit with a message, but Triton makes one wait without a word.
+# So Triton's limits on sequences are set well above the runner's limits on streams.
 _SPARE_SEQUENCES = 1024
 _SEQUENCE_IDLE_FACTOR = 3
 _VIDEO_BATCH = 64
-# Cameras' requests then reach the runner several at a time, which costs it much less.
+# This queue delay lets cameras' requests reach the runner in batches, which cost it much less.
 _GPU_VIDEO_DELAY_US = 4000
 
 
@@ -37,7 +39,7 @@ def model_config(name: str, version: int, manifest: Manifest) -> ModelConfig:
         config = _ensemble(name, version, manifest)
     else:
         (stage,) = wiring.stages(manifest)
-        config = _python_model(name, version, manifest, stage)
+        config = _stage_config(name, version, manifest, stage)
     config.name = name
     config.version_policy.specific.versions.append(version)
     if isinstance(manifest.model, Detector):
@@ -55,7 +57,7 @@ def model_config(name: str, version: int, manifest: Manifest) -> ModelConfig:
 def step_configs(name: str, version: int, manifest: Manifest) -> dict[Stage, ModelConfig]:
     """The models behind an ensemble; none for other layouts."""
     stages = wiring.stages(manifest) if is_ensemble(manifest) else ()
-    return {stage: _python_model(name, version, manifest, stage) for stage in stages}
+    return {stage: _stage_config(name, version, manifest, stage) for stage in stages}
 
 
 def video_configs(name: str, version: int, manifest: Manifest) -> dict[Stage, ModelConfig]:
@@ -63,7 +65,7 @@ def video_configs(name: str, version: int, manifest: Manifest) -> dict[Stage, Mo
     if not isinstance(manifest.model, Detector):
         return {}
     limits, kind = manifest.serving.limits, _instance_kind(manifest)
-    config = _front(name, manifest, "video")
+    config = _backend_config(name, manifest, "video")
     config.name, config.max_batch_size = video_name(name, version), _VIDEO_BATCH
     config.parameters[protocol.CODECS_PARAMETER].string_value = json.dumps(protocol.CODECS)
     count = _GPU_VIDEO_INSTANCES if kind == "KIND_GPU" else 1
@@ -97,15 +99,15 @@ def _description(detector: Detector) -> dict[str, object]:
     }
 
 
-def _python_model(name: str, version: int, manifest: Manifest, stage: Stage) -> ModelConfig:
+def _stage_config(name: str, version: int, manifest: Manifest, stage: Stage) -> ModelConfig:
     serving = manifest.serving
-    config, kind = _front(name, manifest, stage), _instance_kind(manifest)
+    config, kind = _backend_config(name, manifest, stage), _instance_kind(manifest)
     config.name = step_name(name, version, stage)
-    # The name shows in a worker's command line, which is how `serve` knows whose it is.
+    # The group's name shows in each instance's command line, where `serve` reads which model it belongs to.
     config.instance_group.add(name=config.name, kind=kind, count=1)
-    # A light load stays on as few instances as can carry it, whose caches stay warm.
+    # With the others in reserve, a light load stays on a few instances, whose CPU caches stay warm.
     others = serving.instances.get(stage, 1) - 1
-    counts = (min(others, _FIRST_RESERVES), others - _FIRST_RESERVES)
+    counts = (min(others, _FIRST_RESERVE_GROUP_SIZE), others - _FIRST_RESERVE_GROUP_SIZE)
     for number, (count, priority) in enumerate(zip(counts, _RESERVE_PRIORITIES, strict=True), 1):
         if count > 0:
             reserves = config.instance_group.add(name=f"{config.name}_{number}", kind=kind, count=count)
@@ -117,8 +119,8 @@ def _python_model(name: str, version: int, manifest: Manifest, stage: Stage) -> 
     return config
 
 
-def _front(name: str, manifest: Manifest, stage: Stage) -> ModelConfig:
-    config = _with_ports(manifest, stage)
+def _backend_config(name: str, manifest: Manifest, stage: Stage) -> ModelConfig:
+    config = _config_with_tensors(manifest, stage)
     config.backend = BACKEND
     config.parameters[wiring.STAGE_PARAMETER].string_value = stage
     config.parameters[wiring.SERVED_NAME_PARAMETER].string_value = name
@@ -129,13 +131,13 @@ def _front(name: str, manifest: Manifest, stage: Stage) -> ModelConfig:
 
 
 def _instance_kind(manifest: Manifest) -> str:
-    # Jetson's Python backend has no GPU tensors, so there the instances use the GPU unknown to Triton.
+    # Jetson's Python backend has no GPU tensors, so its instances use the GPU without telling Triton.
     on_gpu = manifest.serving.device == "gpu" and manifest.serving.target != "jetson"
-    return "KIND_GPU" if on_gpu else "KIND_CPU"  # with no GPU listed, `count` is for each of them
+    return "KIND_GPU" if on_gpu else "KIND_CPU"  # Triton starts `count` instances on every GPU
 
 
 def _ensemble(name: str, version: int, manifest: Manifest) -> ModelConfig:
-    config = _with_ports(manifest, "fused")
+    config = _config_with_tensors(manifest, "fused")
     config.platform = "ensemble"
     for stage in wiring.stages(manifest):
         ports = wiring.ports(manifest, stage)
@@ -148,7 +150,7 @@ def _ensemble(name: str, version: int, manifest: Manifest) -> ModelConfig:
     return config
 
 
-def _with_ports(manifest: Manifest, stage: Stage) -> ModelConfig:
+def _config_with_tensors(manifest: Manifest, stage: Stage) -> ModelConfig:
     model = manifest.model
     batched = not isinstance(model, Tensors) or model.network.batched
     config = schema.ModelConfig(max_batch_size=manifest.serving.max_batch if batched else 0)
@@ -163,7 +165,8 @@ def _with_ports(manifest: Manifest, stage: Stage) -> ModelConfig:
 
 
 def port(spec: TensorSpec, batched: bool) -> dict[str, object]:
+    """The fields of a config's input or output."""
     kind = "STRING" if spec.dtype == "bytes" else np_to_triton_dtype(np.dtype(spec.dtype))
-    # Triton has no scalars: they travel with one side of 1, which it can drop only behind a batch axis.
+    # Triton has no scalars, so one is sent with the shape [1]. Only a batched model may reshape that to [].
     fields: dict[str, object] = {"name": spec.name, "data_type": f"TYPE_{kind}", "dims": spec.shape or (1,)}
     return {**fields, "reshape": {}} if batched and not spec.shape else fields

@@ -2,7 +2,7 @@
 
 NAME/config.pbtxt    names the current version
 NAME/N/              every version: its manifest and graphs
-NAME_vN_STAGE/       the ensemble steps of the current version alone, since plain Triton loads all it finds
+NAME_vN_STAGE/       the current version's ensemble steps. A plain Triton would load earlier ones too
 _NAME_vN_video/      the current version's video model
 """
 
@@ -19,7 +19,7 @@ from boxwright.manifest import MANIFEST_FILE, Graph, Manifest, Plan, read_manife
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.configs import ModelConfig
-from boxwright_tools.repository.names import CONFIG_FILE, EARLIER_COMMENT, check_name, step_owner, video_name
+from boxwright_tools.repository.names import CONFIG_FILE, FALLBACK_COMMENT, check_name, step_owner, video_name
 from boxwright_tools.repository.prepared_model import Prepared
 
 
@@ -60,7 +60,7 @@ def read_config(folder: Path) -> ModelConfig:
 
 
 def video_models(repo: Path, name: str) -> list[str]:
-    """The one that its config names, which nothing else makes Triton load. Older versions have none."""
+    """The current version's video model, if it was built with one. Triton must be told to load it too."""
     with suppress(BoxwrightError):
         config = read_config(repo / name)
         if contract.VIDEO_MODEL_PARAMETER in config.parameters:
@@ -84,13 +84,13 @@ def current_version(repo: Path, name: str) -> int:
 
 
 def earlier_versions(repo: Path, name: str) -> list[int]:
-    """Those that can stand in for the current version, the latest first. Empty for a damaged config."""
+    """The versions to try if the current one does not load, latest first. Empty for a damaged config."""
     try:
         current, versions = current_version(repo, name), list_versions(repo, name)
         text = (repo / name / CONFIG_FILE).read_text("utf-8")
     except (BoxwrightError, OSError):
         return []
-    listed = re.search(rf"^{EARLIER_COMMENT}([ 0-9]*)$", text, re.MULTILINE)
+    listed = re.search(rf"^{FALLBACK_COMMENT}([ 0-9]*)$", text, re.MULTILINE)
     earlier = map(int, listed[1].split()) if listed else range(current - 1, 0, -1)
     return [version for version in earlier if version in versions]
 
@@ -134,7 +134,7 @@ def _list_folders(repo: Path) -> list[str]:
 
 
 def _why_stray(folder: Path) -> str | None:
-    """None for a model, even a damaged one. Triton can do without the config of some backends' models."""
+    """Why the folder is not a model. None for a model, even a damaged one or one that needs no config."""
     try:
         status = (folder / CONFIG_FILE).stat()
     except OSError:
@@ -145,8 +145,8 @@ def _why_stray(folder: Path) -> str | None:
 
 
 @lru_cache(maxsize=1024)
-def _name_in_config(folder: Path, *stamp: int) -> str:
-    """Cached, since `serve` asks several times a second."""
+def _name_in_config(folder: Path, *file_stamp: int) -> str:
+    """Cached, since `serve` asks several times a second. `file_stamp` changes when the config does."""
     with suppress(BoxwrightError):
         return str(read_config(folder).name)
     return ""

@@ -11,7 +11,7 @@ from boxwright_tools.repository.prepared_model import Prepared
 
 Target = Literal["server", "jetson"]
 
-# Fronts are small and idle ones cost no time, so these do not depend on the machine.
+# Triton instances for each step. They are small, and idle ones cost no time, so every machine gets as many.
 _GPU_INSTANCES: dict[Stage, int] = {
     "fused": 10,
     "tensors": 2,
@@ -20,7 +20,7 @@ _GPU_INSTANCES: dict[Stage, int] = {
     "postprocess": 6,
     "masks": 2,
 }
-# The most images in a request, and in a batch of Triton's. The runner splits them as it likes.
+# Triton's `max_batch_size`, which also limits a request. The runner regroups images into its own batches.
 _GPU_BATCH = 32
 _SMALL_NETWORK_BATCH = 64
 _SMALL_NETWORK_BYTES = 20_000_000
@@ -34,10 +34,10 @@ _JETSON_LIMITS = Limits(decode_budget_bytes=64_000_000, max_queue_bytes=128_000_
 
 
 def default_serving(
-    layout: Layout | None, device: Device, target: Target, max_batch: int | None, model: Prepared | Manifest
+    layout: Layout | None, device: Device, target: Target, max_batch: int | None, model: Prepared
 ) -> Serving:
     """`layout` and `max_batch` are the user's choices, or None."""
-    manifest = model.manifest if isinstance(model, Prepared) else model
+    manifest = model.manifest
     if target == "jetson" and layout == "ensemble":
         raise BoxwrightError("Jetson cannot pass GPU tensors between ensemble steps: use the fused layout")
     if device == "cpu" and any(isinstance(step, Plan) for step in manifest.steps):
@@ -45,7 +45,7 @@ def default_serving(
             "a TensorRT engine runs only on a GPU: use --device gpu, or build from the ONNX file"
         )
     if target == "jetson":
-        batch = _batch(max_batch, _JETSON_BATCH, manifest)
+        batch = _max_batch(max_batch, _JETSON_BATCH, manifest)
         serving = Serving(
             layout="fused", device=device, target=target, max_batch=batch, limits=_JETSON_LIMITS
         )
@@ -55,19 +55,19 @@ def default_serving(
         serving = Serving(
             layout=layout or "ensemble",
             device=device,
-            max_batch=_batch(max_batch, gpu_batch if on_gpu else _CPU_BATCH, manifest),
-            # On the CPU one front keeps up with the network.
+            max_batch=_max_batch(max_batch, gpu_batch if on_gpu else _CPU_BATCH, manifest),
+            # On the CPU, one instance keeps up with the network.
             instances=_gpu_instances(manifest) if on_gpu else {},
         )
     return replace(serving, lane_batch=max_batch or 0)
 
 
-def _batch(chosen: int | None, usual: int, manifest: Manifest) -> int:
-    # A ready engine arrives with its own limit in the manifest.
+def _max_batch(chosen: int | None, usual: int, manifest: Manifest) -> int:
+    # A ready engine cannot take more than the batch that it was built for, which its manifest records.
     has_limit = any(isinstance(step, Plan) and step.batched for step in manifest.steps)
     limit = manifest.serving.max_batch if has_limit else math.inf
     if chosen is None:
-        return int(min(limit, _scaled_batch(usual, manifest)))
+        return int(min(limit, _batch_for_network_size(usual, manifest)))
     if chosen < 1:
         raise BoxwrightError(f"the largest batch must be 1 or more, not {chosen}")
     if chosen > limit:
@@ -75,31 +75,31 @@ def _batch(chosen: int | None, usual: int, manifest: Manifest) -> int:
     return chosen
 
 
-def _scaled_batch(usual: int, manifest: Manifest) -> int:
+def _batch_for_network_size(usual: int, manifest: Manifest) -> int:
     if not isinstance(manifest.model, Detector):
         return usual
     recipe = manifest.model.recipe
-    batch = max(1, usual // _HEAVY_BATCH_DIVISOR) if _is_heavy(manifest) else usual
+    batch = max(1, usual // _HEAVY_BATCH_DIVISOR) if _needs_much_memory(manifest) else usual
     while batch > 1 and batch * recipe.height * recipe.width > usual * _USUAL_PIXELS:
         batch //= 2
     return batch
 
 
 def _gpu_instances(manifest: Manifest) -> dict[Stage, int]:
-    most = _HEAVY_INSTANCES if _is_heavy(manifest) else math.inf
+    most = _HEAVY_INSTANCES if _needs_much_memory(manifest) else math.inf
     return {stage: int(min(most, count)) for stage, count in _GPU_INSTANCES.items()}
 
 
-def _is_small(model: Prepared | Manifest) -> bool:
-    """A box detector of the nano class, judged by its weights as exported."""
-    if not isinstance(model, Prepared) or model.plans:
+def _is_small(model: Prepared) -> bool:
+    """Whether it is a detector without masks, of about YOLOv8n's size, judged by its exported weights."""
+    if model.plans:
         return False
     detector = model.manifest.model
     weights = sum(graph.ByteSize() for graph in model.graphs.values())
     return isinstance(detector, Detector) and not detector.masks and weights < _SMALL_NETWORK_BYTES
 
 
-def _is_heavy(manifest: Manifest) -> bool:
+def _needs_much_memory(manifest: Manifest) -> bool:
     """Two-stage networks and whole-picture masks hold hundreds of megabytes for each image."""
     model = manifest.model
     two_stage = any(isinstance(step, RoiAlign) for step in manifest.steps)

@@ -6,8 +6,8 @@ from boxwright.manifest import Stage
 from boxwright_client.errors import BoxwrightError
 
 CONFIG_FILE = "config.pbtxt"
-# Starts a line of a model's config that lists the versions to fall back on, if they are not all the lower.
-EARLIER_COMMENT = "# Falls back on:"
+# In a model's config, this comment lists the versions to fall back on. Without it, every lower one will do.
+FALLBACK_COMMENT = "# Falls back on:"
 # A step's own version never changes: the model's version is in the step's name.
 STEP_VERSION = 1
 
@@ -31,7 +31,7 @@ def step_name(name: str, version: int, stage: Stage) -> str:
 
 
 def video_name(name: str, version: int) -> str:
-    """No model's name could ever start with an underscore."""
+    """The leading underscore keeps it from clashing with a user's model, whose name cannot have one."""
     return f"_{step_name(name, version, 'video')}"
 
 

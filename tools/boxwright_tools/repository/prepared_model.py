@@ -9,7 +9,8 @@ from msgspec import structs
 
 from boxwright.manifest import Graph, Manifest, SecondStage, write_manifest
 
-_PREFIX = "second_"  # on the classifier's files, which share a folder with the detector's
+# Starts the names of the classifier's files, which share a folder with the detector's.
+_SECOND_STAGE_PREFIX = "second_"
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Prepared:
     manifest: Manifest
     graphs: dict[str, onnx.ModelProto] = field(default_factory=dict)
     plans: dict[str, Path] = field(default_factory=dict)
-    checked: bool = False  # whether its outputs' meaning was tried on pictures
+    checked: bool = False  # whether a trial on pictures showed that its outputs are read correctly
 
     def save(self, folder: Path) -> None:
         """Write a model version, which the backend's pipelines can open, into an existing folder."""
@@ -31,29 +32,38 @@ class Prepared:
 
 
 def joined(detector: Prepared, classifier: Prepared, class_ids: tuple[int, ...] | None) -> Prepared:
-    """It is served as the detector says."""
-    own = classifier.manifest
+    """One model, with the classifier as its second stage and the detector's serving settings.
+
+    `class_ids` are the detector's classes whose objects are classified. None means all of them.
+    """
+    original = classifier.manifest
     steps = tuple(
-        structs.replace(step, file=_PREFIX + step.file) for step in own.steps if isinstance(step, Graph)
+        structs.replace(step, file=_SECOND_STAGE_PREFIX + step.file)
+        for step in original.steps
+        if isinstance(step, Graph)
     )
     stage = SecondStage(
-        classifier=structs.replace(own.detector, network=steps),
+        classifier=structs.replace(original.detector, network=steps),
         class_ids=class_ids,
-        precision=own.precision,
-        provenance=own.provenance,
+        precision=original.precision,
+        provenance=original.provenance,
     )
     model = structs.replace(detector.manifest.detector, second_stage=stage)
-    graphs = detector.graphs | {_PREFIX + file: graph for file, graph in classifier.graphs.items()}
+    graphs = detector.graphs | {
+        _SECOND_STAGE_PREFIX + file: graph for file, graph in classifier.graphs.items()
+    }
     return replace(detector, manifest=structs.replace(detector.manifest, model=model), graphs=graphs)
 
 
 def apart(both: Prepared) -> tuple[Prepared, Prepared]:
-    """The detector and the classifier, each a model of its own."""
+    """Splits a two-stage model into its detector and its classifier, each a model of its own."""
     manifest, graphs = both.manifest, dict(both.graphs)
     stage = manifest.detector.second_stage
     assert stage
     steps = [step for step in stage.classifier.network if isinstance(step, Graph)]
-    renamed = tuple(structs.replace(step, file=step.file.removeprefix(_PREFIX)) for step in steps)
+    renamed = tuple(
+        structs.replace(step, file=step.file.removeprefix(_SECOND_STAGE_PREFIX)) for step in steps
+    )
     classifier = Prepared(
         structs.replace(
             manifest,
