@@ -72,7 +72,7 @@ def _count_detections(server: Served, pictures: Sequence[bytes]) -> int:
 
 
 def _ap(server: Served, images: Path, annotations: Path) -> float:
-    thresholds = contract.Thresholds(evaluation.SCORE_THRESHOLD, max_detections=contract.SCORED_DETECTIONS)
+    thresholds = contract.Parameters(evaluation.SCORE_THRESHOLD, max_detections=contract.SCORED_DETECTIONS)
     with Client(server.grpc_url) as client:
         return round(
             float(score_served(client, server.model, images, annotations, thresholds)["box"]["ap"]), 4
@@ -114,7 +114,7 @@ def _cpu_rates(folder: Path, picture_sets: PictureSets, turns: int) -> dict[str,
     network, pixels = CpuNetwork(detector, folder), np.zeros(detector.pixels.shape, np.uint8)
 
     def infer(_: bytes) -> object:
-        return network.run_one(pixels, (0, 0, 1, 1), contract.Thresholds())
+        return network.run_one(pixels, (0, 0, 1, 1), contract.Parameters())
 
     engine = _each(partial(_rate, infer), {"engine": picture_sets["decoder"][:_BATCH]}, turns)
     return engine | _each(partial(_rate, rival_steps.decode), picture_sets, turns)

@@ -16,12 +16,12 @@ from torchvision.models.detection import MaskRCNN, maskrcnn_resnet50_fpn
 from benchmarks.servers import run_boxwright
 from benchmarks.study import Study, in_own_process
 from boxwright_client import BoxwrightError, Client
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_tools import repository
 from boxwright_tools.measuring.perf_analyzer import write_input
 
 # perf_analyzer cannot send fractions, so both sides use a request's default thresholds.
-THRESHOLDS = Thresholds(max_detections=100)  # torchvision's, and so the served model's
+THRESHOLDS = Parameters(max_detections=100)  # torchvision's, and so the served model's
 PICTURES, HEIGHT, WIDTH = 16, 800, 1333
 TORCHVISION_BATCHES = (1, 2, 4, 8, 16)
 

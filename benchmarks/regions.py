@@ -22,7 +22,7 @@ from boxwright.pipeline import tiling
 from boxwright.sizing import cores
 from boxwright_client import Client, Detections
 from boxwright_client.class_filter import format_classes
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_client.pixel_values import Pixels
 from boxwright_tools.measuring.server_metrics import gpu_memory_mib_of
 
@@ -143,7 +143,7 @@ def _tile_in_client(client: Client, name: str, jpeg: bytes, tile_size: int, as_j
             boxes = found.boxes * np.float32(tile.area.width / found.image_size[1])
             moved = np.column_stack([boxes + tile.area[:2] * 2, found.scores, found.class_ids])
             rows.append(moved[tiling.believed(boxes, tile)])
-    return select(np.concatenate(rows).astype(np.float32), Thresholds(0, 0.6, TILED["max_detections"]))
+    return select(np.concatenate(rows).astype(np.float32), Parameters(0, 0.6, TILED["max_detections"]))
 
 
 def _classify_in_client(detector: str, classifier: str, client: Client, file: bytes) -> dict[int, Detections]:

@@ -48,7 +48,7 @@ class TunedEngine:
     def execute(self, requests: list[Any]) -> list[Any]:
         images = len(requests)
         self._workspace.write(PIXELS, [_input(request, PIXELS)[0] for request in requests])
-        self._workspace.infer([self._whole] * images, [contract.Thresholds()] * images)
+        self._workspace.infer([self._whole] * images, [contract.Parameters()] * images)
         return [_response({CANDIDATES: rows[None]}) for rows in self._workspace.read(CANDIDATES, images)]
 
 

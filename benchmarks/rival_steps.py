@@ -13,7 +13,7 @@ SOURCE_SIZE = "source_size"
 SIDE_PARAMETER = "side"
 NETWORK_PARAMETER = "network"  # the folder that `build` wrote, whose graph it runs
 
-_THRESHOLDS = contract.Thresholds(max_detections=contract.SCORED_DETECTIONS)
+_THRESHOLDS = contract.Parameters(max_detections=contract.SCORED_DETECTIONS)
 _PAD = (114, 114, 114)
 
 

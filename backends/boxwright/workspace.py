@@ -12,9 +12,9 @@ from boxwright.geometry import Placement, Rectangle
 from boxwright.manifest import CANDIDATES, Manifest
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
-from boxwright.selection import Selection, gives_shortlist
+from boxwright.selection import gives_shortlist
 from boxwright.usage import Usage
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 
 # FP32 [K,7+F], best first: a row of CANDIDATES, with its row number before the fields.
 Kept = NDArray[np.float32]
@@ -65,11 +65,11 @@ class Workspace(ABC):
         """Letterbox into PIXELS, each region as if it were a picture."""
 
     @abstractmethod
-    def infer(self, placements: Sequence[Placement], thresholds: Sequence[Selection]) -> None:
+    def infer(self, placements: Sequence[Placement], parameters: Sequence[Parameters]) -> None:
         """Run the network from PIXELS to CANDIDATES and any mask tensors."""
 
     @abstractmethod
-    def select(self, thresholds: Sequence[Selection]) -> None:
+    def select(self, parameters: Sequence[Parameters]) -> None:
         """Threshold and suppress CANDIDATES."""
 
     @abstractmethod
@@ -81,7 +81,7 @@ class Workspace(ABC):
         """COCO RLE counts at source size, one for each kept row."""
 
     @abstractmethod
-    def suppress(self, candidates: NDArray[np.float32], thresholds: Thresholds) -> NDArray[np.intp]:
+    def suppress(self, candidates: NDArray[np.float32], parameters: Parameters) -> NDArray[np.intp]:
         """NMS of [N,6] candidates, or [N,11] with oriented boxes: the row numbers to keep, best first."""
 
     @abstractmethod
@@ -96,20 +96,20 @@ class Workspace(ABC):
     def read(self, name: str, images: int) -> Sequence[NDArray[Any]]:
         """A tensor's first slots, in host memory."""
 
-    def cut_short(self, selections: Sequence[Selection], kept: Sequence[Kept]) -> list[bool]:
+    def cut_short(self, parameters: Sequence[Parameters], kept: Sequence[Kept]) -> list[bool]:
         """After `kept`: the images for which the model ran out of rows before the request's own limit."""
         if not self._gives_shortlist:
             return [False] * len(kept)
         return [
-            is_full and len(rows) < selection.max_detections
-            for is_full, rows, selection in zip(self.all_passed(selections), kept, selections, strict=True)
+            is_full and len(rows) < asked.max_detections
+            for is_full, rows, asked in zip(self.all_passed(parameters), kept, parameters, strict=True)
         ]
 
-    def all_passed(self, selections: Sequence[Selection]) -> list[bool]:
+    def all_passed(self, parameters: Sequence[Parameters]) -> list[bool]:
         """For each image, whether none of CANDIDATES fell to the score threshold."""
         return [
-            not (candidates[:, 4] <= np.float32(selection.score_threshold)).any()
-            for candidates, selection in zip(self.read(CANDIDATES, len(selections)), selections, strict=True)
+            not (candidates[:, 4] <= np.float32(asked.score_threshold)).any()
+            for candidates, asked in zip(self.read(CANDIDATES, len(parameters)), parameters, strict=True)
         ]
 
     def only_queues(self, pictures: Sequence[Picture]) -> bool:

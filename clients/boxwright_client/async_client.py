@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing, suppress
-from typing import Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Literal, TypeVar, overload
 
-from boxwright_client.class_filter import Classes
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import ParameterKeywords
 from boxwright_client.description import ModelDescription
 from boxwright_client.detections import Detections
 from boxwright_client.picture_stream import (
@@ -19,12 +18,14 @@ from boxwright_client.picture_stream import (
     refuse_single_picture,
 )
 from boxwright_client.session import DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
-from boxwright_client.transport import Call, ModelInfo, Tls
+from boxwright_client.transport import Call, Tls
 from boxwright_client.wire import ChannelOrder, Picture, load_payload, make_query
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
 Pictures = Iterable[Picture] | AsyncIterable[Picture]
 
-_DEFAULTS = Thresholds()
 _Result = TypeVar("_Result")
 
 
@@ -54,9 +55,6 @@ class AsyncClient:
         await asyncio.to_thread(self._session.close)
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def model_info(self, model: str) -> ModelInfo:
-        return (await self.describe(model)).info
-
     async def describe(self, model: str) -> ModelDescription:
         return await self._run(lambda call: self._session.describe(model, call))
 
@@ -68,15 +66,11 @@ class AsyncClient:
         model: str,
         picture: Picture,
         *,
-        score_threshold: float = _DEFAULTS.score_threshold,
-        iou_threshold: float | None = None,
-        max_detections: int | None = None,
-        classes: Classes | None = None,
-        tile_size: int = 0,
         masks: bool = True,
         channel_order: ChannelOrder = "rgb",
+        **parameters: "Unpack[ParameterKeywords]",
     ) -> Detections:
-        query = make_query(model, score_threshold, iou_threshold, max_detections, classes, tile_size, masks)
+        query = make_query(model, parameters, masks)
         return await self._run(
             lambda call: self._session.detect(query, [load_payload(picture, channel_order)], call)[0]
         )
@@ -87,15 +81,11 @@ class AsyncClient:
         model: str,
         pictures: Pictures,
         *,
-        score_threshold: float = ...,
-        iou_threshold: float | None = ...,
-        max_detections: int | None = ...,
-        classes: Classes | None = ...,
-        tile_size: int = ...,
         masks: bool = ...,
         channel_order: ChannelOrder = ...,
         max_in_flight: int = ...,
         return_errors: Literal[False] = ...,
+        **parameters: "Unpack[ParameterKeywords]",
     ) -> AsyncGenerator[Detections, None]: ...
 
     @overload
@@ -104,15 +94,11 @@ class AsyncClient:
         model: str,
         pictures: Pictures,
         *,
-        score_threshold: float = ...,
-        iou_threshold: float | None = ...,
-        max_detections: int | None = ...,
-        classes: Classes | None = ...,
-        tile_size: int = ...,
         masks: bool = ...,
         channel_order: ChannelOrder = ...,
         max_in_flight: int = ...,
         return_errors: bool,
+        **parameters: "Unpack[ParameterKeywords]",
     ) -> AsyncGenerator[Outcome, None]: ...
 
     async def detect_many(
@@ -120,20 +106,16 @@ class AsyncClient:
         model: str,
         pictures: Pictures,
         *,
-        score_threshold: float = _DEFAULTS.score_threshold,
-        iou_threshold: float | None = None,
-        max_detections: int | None = None,
-        classes: Classes | None = None,
-        tile_size: int = 0,
         masks: bool = True,
         channel_order: ChannelOrder = "rgb",
         max_in_flight: int = DEFAULT_IN_FLIGHT,
         return_errors: bool = False,
+        **parameters: "Unpack[ParameterKeywords]",
     ) -> AsyncGenerator[Outcome, None]:
         """As `Client.detect_many`. Answers are given as they come, even while `pictures` is waiting."""
         refuse_single_picture(pictures)
-        query = make_query(model, score_threshold, iou_threshold, max_detections, classes, tile_size, masks)
-        max_batch = (await self.model_info(model)).max_batch
+        query = make_query(model, parameters, masks)
+        max_batch = (await self.describe(model)).max_batch
         with closing(PictureStream(self._session, query, max_batch, max_in_flight)) as stream:
             async with aclosing(_outcomes(stream, pictures, channel_order)) as outcomes:
                 async for outcome in outcomes:

@@ -5,8 +5,7 @@ from collections.abc import Generator, Iterable
 from contextlib import closing
 from typing import TYPE_CHECKING, Literal, overload
 
-from boxwright_client.class_filter import Classes
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import ParameterKeywords
 from boxwright_client.description import ModelDescription
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
@@ -19,14 +18,14 @@ from boxwright_client.picture_stream import (
     refuse_single_picture,
 )
 from boxwright_client.session import DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
-from boxwright_client.transport import Call, ModelInfo, Tls
+from boxwright_client.transport import Call, Tls
 from boxwright_client.video.sources import Locations, name_sources
 from boxwright_client.wire import ChannelOrder, Picture, load_payload, make_query
 
 if TYPE_CHECKING:
-    from boxwright_client.video.run import OnProblem, VideoRun
+    from typing_extensions import Unpack
 
-_DEFAULTS = Thresholds()
+    from boxwright_client.video.run import OnProblem, VideoRun
 
 
 class Client:
@@ -59,14 +58,11 @@ class Client:
     def close(self) -> None:
         self._session.close()
 
-    def model_info(self, model: str) -> ModelInfo:
-        return self.describe(model).info
-
     def describe(self, model: str) -> ModelDescription:
         return self._session.describe(model, self._call())
 
     def models(self) -> list[ModelDescription]:
-        """Those that take pictures, by name."""
+        """The served models that take pictures, sorted by name."""
         return self._session.models(self._call())
 
     def detect(
@@ -74,21 +70,17 @@ class Client:
         model: str,
         picture: Picture,
         *,
-        score_threshold: float = _DEFAULTS.score_threshold,
-        iou_threshold: float | None = None,
-        max_detections: int | None = None,
-        classes: Classes | None = None,
-        tile_size: int = 0,
         masks: bool = True,
         channel_order: ChannelOrder = "rgb",
+        **parameters: "Unpack[ParameterKeywords]",
     ) -> Detections:
         """`picture` is a path, a file's bytes or a uint8 [H,W,3] array.
 
-        `classes` keeps only some labels: `["person", "car"]`, or `{"person": None, "car": 0.6}` to give one
-        its own score threshold. `tile_size` looks at a large picture in tiles of that many pixels a side.
-        Without `max_detections` the answer has every object, up to 1,000, or 10,000 with tiles.
+        `parameters` are the request's, such as `score_threshold=0.4`; `contract.Parameters` describes each.
+        `classes` may also be `["person", "car"]`, or `{"person": None, "car": 0.6}` to give one label its
+        own score threshold.
         """
-        query = make_query(model, score_threshold, iou_threshold, max_detections, classes, tile_size, masks)
+        query = make_query(model, parameters, masks)
         payload = load_payload(picture, channel_order)
         return self._session.detect(query, [payload], self._call())[0]
 
@@ -98,15 +90,11 @@ class Client:
         model: str,
         pictures: Iterable[Picture],
         *,
-        score_threshold: float = ...,
-        iou_threshold: float | None = ...,
-        max_detections: int | None = ...,
-        classes: Classes | None = ...,
-        tile_size: int = ...,
         masks: bool = ...,
         channel_order: ChannelOrder = ...,
         max_in_flight: int = ...,
         return_errors: Literal[False] = ...,
+        **parameters: "Unpack[ParameterKeywords]",
     ) -> Generator[Detections, None, None]: ...
 
     @overload
@@ -115,15 +103,11 @@ class Client:
         model: str,
         pictures: Iterable[Picture],
         *,
-        score_threshold: float = ...,
-        iou_threshold: float | None = ...,
-        max_detections: int | None = ...,
-        classes: Classes | None = ...,
-        tile_size: int = ...,
         masks: bool = ...,
         channel_order: ChannelOrder = ...,
         max_in_flight: int = ...,
         return_errors: bool,
+        **parameters: "Unpack[ParameterKeywords]",
     ) -> Generator[Outcome, None, None]: ...
 
     def detect_many(
@@ -131,15 +115,11 @@ class Client:
         model: str,
         pictures: Iterable[Picture],
         *,
-        score_threshold: float = _DEFAULTS.score_threshold,
-        iou_threshold: float | None = None,
-        max_detections: int | None = None,
-        classes: Classes | None = None,
-        tile_size: int = 0,
         masks: bool = True,
         channel_order: ChannelOrder = "rgb",
         max_in_flight: int = DEFAULT_IN_FLIGHT,
         return_errors: bool = False,
+        **parameters: "Unpack[ParameterKeywords]",
     ) -> Generator[Outcome, None, None]:
         """One result for each picture, in order. `pictures` is read as needed and may be endless.
 
@@ -147,8 +127,8 @@ class Client:
         The timeout is for a server that answers none of the pictures under way.
         """
         refuse_single_picture(pictures)
-        query = make_query(model, score_threshold, iou_threshold, max_detections, classes, tile_size, masks)
-        max_batch = self.model_info(model).max_batch
+        query = make_query(model, parameters, masks)
+        max_batch = self.describe(model).max_batch
         with closing(PictureStream(self._session, query, max_batch, max_in_flight)) as stream:
             for outcome in _outcomes(stream, pictures, channel_order):
                 yield checked(outcome, return_errors)
@@ -162,12 +142,8 @@ class Client:
         max_fps: float | None = None,
         pixels: bool = False,
         on_problem: "OnProblem | None" = None,
-        score_threshold: float = _DEFAULTS.score_threshold,
-        iou_threshold: float | None = None,
-        max_detections: int | None = None,
-        classes: Classes | None = None,
-        tile_size: int = 0,
         masks: bool = True,
+        **parameters: "Unpack[ParameterKeywords]",
     ) -> "VideoRun":
         """The frames of a file, URL or webcam number, of a list of them, or of a mapping from names to them.
 
@@ -182,20 +158,14 @@ class Client:
 
         if max_fps is not None and not 0 < max_fps < math.inf:
             raise InvalidInputError(f"max_fps must be above 0, not {max_fps}")
-        query = make_query(model, score_threshold, iou_threshold, max_detections, classes, tile_size, masks)
+        query = make_query(model, parameters, masks)
         named = name_sources(sources)
         labels = self.describe(model).labels  # a wrong name or address raises now, and once
-        tracking = TrackingThresholds(score_threshold, classes, labels) if track else None
+        asked = query.parameters
+        tracking = TrackingThresholds(asked.score_threshold, asked.classes, labels) if track else None
         if tracking:
-            query = make_query(
-                model,
-                tracking.score_threshold,
-                iou_threshold,
-                max_detections,
-                tracking.classes,
-                tile_size,
-                masks,
-            )
+            lowered = asked._replace(score_threshold=tracking.score_threshold, classes=tracking.classes)
+            query = query._replace(parameters=lowered)
         settings = Settings(
             self._session, query, tracking, max_fps and float(max_fps), pixels, on_problem is not None
         )

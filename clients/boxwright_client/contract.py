@@ -1,9 +1,9 @@
 """What a served detector takes and returns. The backend and every client read it from here."""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, NamedTuple, get_args
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, get_args
 
-from boxwright_client.class_filter import parse_classes
+from boxwright_client.class_filter import Classes, parse_classes
 from boxwright_client.errors import InvalidInputError
 
 IMAGE = "image"
@@ -67,39 +67,26 @@ _TRITON_PARAMETERS = frozenset(
 _TRITON_PREFIX = "triton_"
 
 
-class Thresholds(NamedTuple):
-    """A detection is kept when its score is above `score_threshold`."""
-
-    score_threshold: float = 0.25
-    iou_threshold: float = 0.7
-    max_detections: int = MOST_DETECTIONS
-
-
-_DEFAULTS = Thresholds()
-
-
 _KIND_IN_WORDS = {float: "a number", int: "a whole number", str: "a string", bool: "true or false"}
 
 
 class ParameterRule(NamedTuple):
-    """What a parameter means and which values it takes. Every check and the gateway's API follow from it."""
+    """What a parameter means and which values it takes. Checks, flags and the gateway follow from it."""
 
     description: str
     limits: tuple[int, int] | None = None  # of a number; the default is allowed even outside them
     hint: str = ""  # a refusal says this after the kind and the limits
     parse_list: Callable[[str], object] | None = None  # checks a string that is a list with commas
-    usual: object = None  # what a default of None amounts to, if that is always the same
+    default_varies: bool = False  # with other parameters, so the description has to give it
     # These two are filled in from the field of `Parameters`.
     kind: type = object
     default: Any = None
 
     @property
     def usual_value(self) -> object:
-        return self.usual if self.default is None else self.default
+        return None if self.default_varies else self.default
 
     def checked(self, name: str, value: Any) -> Any:
-        if value is None and self.default is None:
-            return None
         if not self._allows(value):
             raise InvalidInputError(f"{name} must be {self._in_words()}, not {value!r:.80}")
         if self.parse_list:
@@ -124,25 +111,25 @@ class ParameterRule(NamedTuple):
 
 
 class Parameters(NamedTuple):
-    """A request's parameters, by their names on the wire and in the clients. None is not a choice."""
+    """A request's parameters, as clients, commands, the gateway and the backend all hold them.
 
-    score_threshold: Annotated[float, ParameterRule("Keep the objects that score above this.", (0, 1))] = (
-        _DEFAULTS.score_threshold
-    )
+    A field with a `ParameterRule` is a parameter of that name on the wire, in the gateway's query and
+    in the flags of `detect` and `eval`. List it in `ParameterKeywords` too.
+    """
+
+    score_threshold: Annotated[float, ParameterRule("Keep the objects that score above this.", (0, 1))] = 0.25
     iou_threshold: Annotated[
-        float | None,
-        ParameterRule(
-            "Drop a box that overlaps a better one by more than this.", (0, 1), usual=_DEFAULTS.iou_threshold
-        ),
-    ] = None
+        float, ParameterRule("Drop a box that overlaps a better one by more than this.", (0, 1))
+    ] = 0.7
     max_detections: Annotated[
-        int | None,
+        int,
         ParameterRule(
             f"The most objects to give. By default all, up to {MOST_DETECTIONS:,}, "
             f"or {MOST_TILED_DETECTIONS:,} with tiles.",
             (1, MOST_TILED_DETECTIONS),
+            default_varies=True,
         ),
-    ] = None
+    ] = MOST_DETECTIONS
     classes: Annotated[
         str | None,
         ParameterRule(
@@ -155,44 +142,68 @@ class Parameters(NamedTuple):
     tile_size: Annotated[
         int, ParameterRule("Look at a large picture in tiles of this side. 0 is off.", (32, 65_536))
     ] = 0
+    # The names of those that the caller gave, even if at their defaults.
+    chosen: tuple[str, ...] = ()
+    # The backend turns `classes` into this: an FP32 threshold for each class id, infinite if it is unwanted.
+    class_scores: bytes = b""
 
-    @property
-    def thresholds(self) -> Thresholds:
-        """With the defaults filled in."""
-        iou = _DEFAULTS.iou_threshold if self.iou_threshold is None else self.iou_threshold
-        return Thresholds(self.score_threshold, iou, self.max_detections or most_detections(self.tile_size))
+    def to_wire(self) -> dict[str, Any]:
+        """Only what was chosen or changed, so that the server can tell a choice from a default.
 
-    def to_wire(self) -> dict[str, float | int | str]:
-        """Only what was chosen, so that the server can tell a choice from a default."""
-        return {name: value for name, value in self._asdict().items() if value != self._field_defaults[name]}
+        These are also the keywords that ask a client for the same.
+        """
+        defaults = _TILED_DEFAULTS if self.tile_size else _DEFAULTS
+        return {
+            name: value
+            for name, value, default in zip(self._fields, self, defaults, strict=True)
+            if (value != default or name in self.chosen) and name in PARAMETER_RULES
+        }
+
+    def with_defaults(self, **defaults: object) -> "Parameters":
+        """With these values for the parameters that the caller did not choose."""
+        return parse_parameters(defaults | self.to_wire())
 
 
-def _declared_rule(name: str) -> ParameterRule:
-    annotation, rule = get_args(Parameters.__annotations__[name])
-    kind = (get_args(annotation) or [annotation])[0]  # without its `| None`
-    return ParameterRule(*rule)._replace(kind=kind, default=Parameters._field_defaults[name])
+class ParameterKeywords(TypedDict, total=False):
+    """`Parameters` as the clients' keyword arguments, for type checkers. None takes the default."""
+
+    score_threshold: float | None
+    iou_threshold: float | None
+    max_detections: int | None
+    classes: Classes | None
+    tile_size: int | None
 
 
-PARAMETER_RULES = {name: _declared_rule(name) for name in Parameters._fields}
+def _declared_rules() -> dict[str, ParameterRule]:
+    rules = {}
+    for name, hint in Parameters.__annotations__.items():
+        match get_args(hint):
+            case annotation, ParameterRule() as rule:
+                kind = (get_args(annotation) or [annotation])[0]  # without its `| None`
+                rules[name] = rule._replace(kind=kind, default=Parameters._field_defaults[name])
+    return rules
+
+
+PARAMETER_RULES = _declared_rules()
 _RULES_WITHOUT_TILES = PARAMETER_RULES | {
     "max_detections": PARAMETER_RULES["max_detections"]._replace(
         limits=(1, MOST_DETECTIONS), hint=f"(to {MOST_TILED_DETECTIONS} with tile_size)"
     )
 }
+_DEFAULTS, _TILED_DEFAULTS = Parameters(), Parameters(max_detections=MOST_TILED_DETECTIONS)
 
 
-def most_detections(tile_size: int) -> int:
-    """The limit of `max_detections`, which is also its default."""
-    return MOST_TILED_DETECTIONS if tile_size else MOST_DETECTIONS
+def parse_parameters(given: Mapping[str, object]) -> Parameters:
+    """Check a request's parameters, and fill in those that are missing or None.
 
-
-def parse_parameters(parameters: Mapping[str, object]) -> Parameters:
-    """Check a request's parameters. Only the server knows the model's labels."""
-    for name in parameters:
-        if not (name in Parameters._fields or name in _TRITON_PARAMETERS or name.startswith(_TRITON_PREFIX)):
-            known = ", ".join(Parameters._fields)
-            raise InvalidInputError(f"unknown parameter {name!r:.80}; the parameters are {known}")
-    rules = PARAMETER_RULES if parameters.get("tile_size") else _RULES_WITHOUT_TILES
-    return Parameters(
-        **{name: rules[name].checked(name, value) for name, value in parameters.items() if name in rules}
-    )
+    The labels in `classes` are checked later, since only the server knows the model's.
+    """
+    is_tiled = given.get("tile_size")
+    rules, values = PARAMETER_RULES if is_tiled else _RULES_WITHOUT_TILES, {}
+    for name, value in given.items():
+        if name in rules:
+            if value is not None:
+                values[name] = rules[name].checked(name, value)
+        elif not (name in _TRITON_PARAMETERS or name.startswith(_TRITON_PREFIX)):
+            raise InvalidInputError(f"unknown parameter {name!r:.80}; the parameters are {', '.join(rules)}")
+    return (_TILED_DEFAULTS if is_tiled else _DEFAULTS)._replace(**values, chosen=tuple(values))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from boxwright_client import contract
 from boxwright_client.errors import ServerError
 from boxwright_client.pixel_values import ValueRange
-from boxwright_client.transport import ModelConfig, ModelInfo
+from boxwright_client.transport import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,6 @@ class ModelDescription:
     video_model: str | None = None  # and they have none
     value_range: ValueRange | None = None  # how it reads files of more than 8 bits
     keypoint_names: tuple[tuple[str, ...], ...] = ()  # by class id, where the model has them
-
-    @property
-    def info(self) -> ModelInfo:
-        return ModelInfo(self.labels, self.max_batch, contract.DET_MASKS in self.outputs)
 
 
 def describe(name: str, config: ModelConfig) -> ModelDescription:

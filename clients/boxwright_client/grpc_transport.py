@@ -137,7 +137,7 @@ def set_parameters(request: Any, parameters: Mapping[str, float | int | str]) ->
 
 def _infer_request(query: Query, tensor: InputTensor) -> bytes:
     request = service_pb2.ModelInferRequest(model_name=query.model)
-    set_parameters(request, query.parameters)
+    set_parameters(request, query.parameters.to_wire())
     for name in query.outputs:
         request.outputs.add(name=name)
     described = request.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=tensor.shape)

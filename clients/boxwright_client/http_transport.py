@@ -174,7 +174,7 @@ def _infer_header(query: Query, tensor: InputTensor) -> bytes:
     if tensor.region is not None:
         location = {"shared_memory_region": tensor.region, "shared_memory_byte_size": tensor.byte_size}
     request: dict[str, object] = {
-        "parameters": {**query.parameters, "binary_data_output": True},
+        "parameters": {**query.parameters.to_wire(), "binary_data_output": True},
         "inputs": [
             {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.shape, "parameters": location}
         ],

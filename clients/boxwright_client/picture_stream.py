@@ -46,7 +46,7 @@ class PictureStream:
             raise InvalidInputError(f"max_in_flight must be at least 1, not {max_in_flight}")
         self._session = session
         self._query = query
-        self._max_batch = 1 if "tile_size" in query.parameters else max_batch  # its tiles fill batches
+        self._max_batch = 1 if query.parameters.tile_size else max_batch  # its tiles fill batches
         self._max_in_flight = max_in_flight
         self._window = 1.0
         self._has_met_overload = False

@@ -3,13 +3,13 @@
 import re
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from os import PathLike
 from typing import NamedTuple, Protocol, TypeVar
 
-from boxwright_client import contract
+from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError, InvalidInputError
 
 _Result = TypeVar("_Result")
@@ -32,14 +32,6 @@ class Tls:
     def __post_init__(self) -> None:
         if (self.certificate is None) != (self.key is None):
             raise InvalidInputError("mutual TLS needs both the client's certificate and its key")
-
-
-class ModelInfo(NamedTuple):
-    """A served detector. `labels` is indexed by class id."""
-
-    labels: tuple[str, ...]
-    max_batch: int
-    has_masks: bool
 
 
 class ModelConfig(NamedTuple):
@@ -67,14 +59,9 @@ class Query(NamedTuple):
     """What a request says besides its pictures. No `outputs` means all that the model has."""
 
     model: str
-    parameters: Mapping[str, float | int | str]
+    parameters: Parameters = Parameters()
     masks: bool = True
     outputs: Sequence[str] = ()
-
-    @property
-    def most_detections(self) -> int:
-        tile_size = int(self.parameters.get("tile_size", 0))
-        return int(self.parameters.get("max_detections", contract.most_detections(tile_size)))
 
 
 class Reply(NamedTuple):

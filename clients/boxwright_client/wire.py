@@ -1,7 +1,7 @@
 """Pictures to tensors, and tensors to `Detections`."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxwright_client import contract
-from boxwright_client.class_filter import Classes, format_classes
+from boxwright_client.class_filter import format_classes
 from boxwright_client.description import ModelDescription
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError, ServerError
@@ -32,22 +32,17 @@ class Payload(NamedTuple):
     frame_shape: tuple[int, ...] | None = None
 
 
-def make_query(
-    model: str,
-    score_threshold: float,
-    iou_threshold: float | None,
-    max_detections: int | None,
-    classes: Classes | None,
-    tile_size: int,
-    masks: bool,
-) -> Query:
-    text = None if classes is None else format_classes(classes)
-    given = contract.Parameters(score_threshold, iou_threshold, max_detections, text, tile_size)
-    plain = {
-        name: value.item() if isinstance(value, np.generic) else value
-        for name, value in given._asdict().items()
-    }
-    return Query(model, contract.parse_parameters(plain).to_wire(), masks)
+def make_query(model: str, keywords: Mapping[str, Any], masks: bool) -> Query:
+    """From a client's `contract.ParameterKeywords`."""
+    given = {}
+    for name, value in keywords.items():
+        if name not in contract.PARAMETER_RULES:
+            known = ", ".join(contract.PARAMETER_RULES)
+            raise TypeError(f"unexpected keyword argument {name!r}; a request's parameters are {known}")
+        given[name] = value.item() if isinstance(value, np.generic) else value
+    if given.get("classes") is not None:
+        given["classes"] = format_classes(given["classes"])
+    return Query(model, contract.parse_parameters(given), masks)
 
 
 def load_payload(picture: Picture, channel_order: ChannelOrder) -> Payload:
@@ -116,7 +111,7 @@ def read_detections(reply: Reply, model: ModelDescription, query: Query) -> list
         if name in outputs
     }
     rows_each = len(scores) // len(counts)
-    most, classifies = query.most_detections, model.task == "classify"
+    most, classifies = query.parameters.max_detections, model.task == "classify"
     found = []
     for index, (count, (height, width)) in enumerate(zip(counts, sizes, strict=True)):
         rows = slice(index * rows_each, index * rows_each + count)

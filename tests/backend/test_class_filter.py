@@ -3,9 +3,9 @@ import pytest
 
 from boxwright.manifest import Limits, Recipe, Select
 from boxwright.pictures import admit
-from boxwright.selection import class_scores_for, for_step, selection_of
+from boxwright.selection import for_labels, for_step
 from boxwright_client.class_filter import format_classes
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from tests.backend.cases import random_candidates
 from tests.support.field_graphs import ORIENTED, with_fields
 from tests.support.graphs import blob_picture, known_detector
@@ -24,12 +24,9 @@ def test_filtering_equals_filtering_afterwards(pipeline_of, seed, kind):
         {label: random.choice([None, 0.05, 0.5, 0.8]) for label in random.choice(LABELS, 3).tolist()}
         for _ in range(7)
     ]
-    asked = Thresholds(0.3, 0.4)
-    selections = [
-        selection_of(asked, class_scores_for(format_classes(each), 0.3, LABELS)) for each in filters
-    ]
+    selections = [for_labels(Parameters(0.3, 0.4, classes=format_classes(each)), LABELS) for each in filters]
     pictures = [admit(blob_picture(64, 64), Limits())] * 8
-    everything, *filtered = pipeline.detect_batch(pictures, [Thresholds(0, 0.4), *selections], [False] * 8)
+    everything, *filtered = pipeline.detect_batch(pictures, [Parameters(0, 0.4), *selections], [False] * 8)
     assert 20 < len(everything.scores) < 100
     for wanted, found in zip(filters, filtered, strict=True):
         least = np.float32([wanted.get(label, np.inf) or 0.3 for label in LABELS])
@@ -41,12 +38,14 @@ def test_filtering_equals_filtering_afterwards(pipeline_of, seed, kind):
 
 def test_the_filter_comes_before_max_detections(pipeline_of):
     pipeline = pipeline_of(known_detector([[0, 0, 9, 9, 0.9, 0], [0, 0, 9, 9, 0.4, 2], [0, 0, 9, 9, 0.8, 7]]))
-    (found,) = pipeline.detect([blob_picture(64, 64)], Thresholds(max_detections=1), classes="blue")
+    (found,) = pipeline.detect([blob_picture(64, 64)], Parameters(max_detections=1, classes="blue"))
     assert found.class_ids.tolist() == [2]
 
 
 def test_only_a_step_that_takes_the_requests_score_takes_its_classes():
-    request = selection_of(Thresholds(), class_scores_for("a=0.125", 0.25, LABELS))
+    request = for_labels(Parameters(classes="a=0.125"), LABELS)
     proposals = Select(candidates="in", output="out", count=9, score_threshold=0.0)
-    assert for_step(proposals, request) == Thresholds(0, 0.7, 9)
-    assert for_step(Select(candidates="in", output="out", count=9), request) == (0.125, 0.7, 9, request[-1])
+    assert for_step(proposals, request) == Parameters(0, 0.7, 9)
+    assert for_step(Select(candidates="in", output="out", count=9), request) == Parameters(
+        0.125, 0.7, 9, class_scores=request.class_scores
+    )

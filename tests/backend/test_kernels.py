@@ -9,9 +9,9 @@ from boxwright.cpu.roi_align import roi_align
 from boxwright.cpu.select import has_non_finite, select
 from boxwright.geometry import Rectangle, place
 from boxwright.manifest import Recipe, RoiAlign, Select
-from boxwright.selection import selection_of
+from boxwright.selection import for_labels
 from boxwright.workspace import Region
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from tests.backend.cases import MASK_KINDS, MASK_RECIPE, mask_case, random_candidates
 
 pytest.importorskip("cuda.bindings")
@@ -133,7 +133,7 @@ def test_letterbox_takes_more_pictures_than_one_launch_holds(stream):
 @pytest.mark.parametrize("count", [1, 37, 513, 8400])
 def test_select_keeps_the_same_rows_as_the_reference(stream, count, nms):
     settings = [(0.25, 0.7, 100), (0, 0.5, 1000), (1, 0.5, 100), (0.5, 0, 3), (0, 1, 300), (0, 0.25, 100)]
-    thresholds = [Thresholds(*values) for values in settings]
+    thresholds = [Parameters(*values) for values in settings]
     candidates = np.stack([random_candidates(seed, count) for seed in range(len(settings))])
     candidates[0, ::5, 0], candidates[0, 1::5, 4] = np.inf, np.nan
     candidates[-1, :, 4] = 0.5  # every candidate passes, and all tie
@@ -149,7 +149,7 @@ def test_select_keeps_the_same_rows_as_the_reference(stream, count, nms):
 
 @pytest.mark.parametrize("oriented_column", [0, 8])
 def test_select_gathers_fields_and_weighs_oriented_boxes_as_the_reference_does(stream, oriented_column):
-    selections = [Thresholds(0.2, 0.5, 60), Thresholds(0, 0.1, 1000), Thresholds(0.9, 1, 30)]
+    selections = [Parameters(0.2, 0.5, 60), Parameters(0, 0.1, 1000), Parameters(0.9, 1, 30)]
     random = np.random.default_rng(0)
     fields = random.uniform((0, 0, 0, 0, 0, 0, -4), (1, 1, 99, 99, 60, 30, 4), (3, 700, 7))
     candidates = np.dstack([[random_candidates(seed, 700) for seed in range(3)], fields]).astype(np.float32)
@@ -167,7 +167,7 @@ def test_a_select_step_filters_by_class(stream):
     candidates = random_candidates(0, 90)[None]
     tensors = {"in": on_gpu(stream, candidates)}
     step = SelectStep(stream, Select(candidates="in", output="out", count=5), tensors, classes=3)
-    selection = selection_of(Thresholds(max_detections=5), np.float32([np.inf, 0.1, np.inf]).tobytes())
+    selection = for_labels(Parameters(max_detections=5, classes="b=0.1"), "abc")
     step.set_thresholds([selection])
     step.enqueue(1)
     assert np.array_equal(stream.download(tensors["out"])[0], candidates[0, select(candidates[0], selection)])
@@ -178,10 +178,10 @@ def test_a_select_step_clears_the_rows_of_the_batch_before(stream):
     tensors = {"in": on_gpu(stream, candidates)}
     step = SelectStep(stream, Select(candidates="in", output="out", count=40, iou_threshold=0.5), tensors)
     for score in (0, 0.9):
-        step.set_thresholds([Thresholds(score)])
+        step.set_thresholds([Parameters(score)])
         step.enqueue(1)
         stream.synchronize()
-    rows = select(candidates[0], Thresholds(0.9, 0.5))
+    rows = select(candidates[0], Parameters(0.9, 0.5))
     assert 0 < len(rows) < 40
     assert np.array_equal(
         stream.download(tensors["out"])[0], np.pad(candidates[0, rows], [(0, 40 - len(rows)), (0, 0)])

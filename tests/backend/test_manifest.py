@@ -33,7 +33,9 @@ def test_a_bad_manifest_names_the_field(tmp_path, damage, message):
 
 def test_integers_and_tritons_own_parameters_are_accepted():
     parameters = {"score_threshold": 0, "max_detections": 5.0, "triton_enable_empty_final_response": True}
-    assert parse_parameters(parameters) == Parameters(0.0, None, 5)
+    assert parse_parameters(parameters) == Parameters(
+        0.0, 0.7, 5, chosen=("score_threshold", "max_detections")
+    )
 
 
 @pytest.mark.parametrize(

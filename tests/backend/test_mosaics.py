@@ -8,7 +8,7 @@ import pytest
 
 from boxwright.pipeline.detection import open_pipeline
 from boxwright_client import Detections
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_tools import evaluation
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.repository import current_folder
@@ -56,7 +56,7 @@ def test_tiles_find_the_objects_of_a_mosaic(mosaic, score, least_ap, device, dat
     built = build_model(str(data_dir / "models" / "yolov8n.onnx"), "model", tmp_path / "repo", options)
     labels, jpeg = built.manifest.detector.labels, (folder / "mosaic.jpg").read_bytes()
     with open_pipeline(current_folder(tmp_path / "repo", "model")) as pipeline:
-        (found,) = pipeline.detect([jpeg], Thresholds(score, max_detections=1000), tile_size=640)
+        (found,) = pipeline.detect([jpeg], Parameters(score, max_detections=1000, tile_size=640))
     annotations = evaluation.read_annotations(folder / "mosaic.json")
     named = Detections(*found[:3], [labels[each] for each in found.class_ids], found.image_size)
     ap = evaluation.score(annotations, {annotations.images[0].id: named}, labels).box.ap

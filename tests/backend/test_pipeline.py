@@ -8,7 +8,7 @@ from boxwright.manifest import Graph, Limits, Recipe
 from boxwright.pictures import admit
 from boxwright.refusal import RefusalError
 from boxwright_client import rle
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_tools.repository.prepared_model import Prepared
 from tests.support.graphs import blob_detector, blob_picture, known_detector
 
@@ -49,7 +49,7 @@ def test_each_picture_of_a_batch_has_its_own_thresholds(pipeline_of):
         known_detector([[0, 0, 40, 40, 0.9, 0], [0, 0, 40, 24, 0.85, 0], [50, 50, 60, 60, 0.2, 0]])
     )
     pictures = [admit(blob_picture(64, 64), Limits())] * 2
-    loose, strict = pipeline.detect_batch(pictures, [Thresholds(0.1, 0.5), Thresholds(0.8, 0.7)], [False] * 2)
+    loose, strict = pipeline.detect_batch(pictures, [Parameters(0.1, 0.5), Parameters(0.8, 0.7)], [False] * 2)
     assert loose.scores == pytest.approx([0.9, 0.2])
     assert strict.scores == pytest.approx([0.9, 0.85])
 
@@ -60,7 +60,7 @@ def test_a_file_that_does_not_decode_fails_alone(pipeline_of, budget):
     jpeg, png, bmp = (cv2.imencode(suffix, scene)[1].tobytes() for suffix in (".jpg", ".png", ".bmp"))
     pipeline = pipeline_of(blob_detector(masks=True), max_batch=3, limits=Limits(decode_budget_bytes=budget))
     pictures = [admit(content, Limits()) for content in (jpeg, bmp[: len(bmp) // 2], png)]
-    first, broken, last = pipeline.detect_batch(pictures, [Thresholds()] * 3, [True] * 3)
+    first, broken, last = pipeline.detect_batch(pictures, [Parameters()] * 3, [True] * 3)
     assert isinstance(broken, RefusalError)
     for found in (first, last):
         assert found.boxes[0] == pytest.approx([16, 32, 64, 80], abs=1)
@@ -70,7 +70,7 @@ def test_a_batch_larger_than_the_lanes_is_split(pipeline_of):
     boxes = [[left, 20, left + 30, 60] for left in range(5)]
     pictures = [admit(blob_picture(128, 128, (box, RED)), Limits()) for box in boxes]
     pipeline = pipeline_of(blob_detector(), max_batch=8, lane_batch=2)
-    results = pipeline.detect_batch(pictures, [Thresholds()] * 5, [False] * 5)
+    results = pipeline.detect_batch(pictures, [Parameters()] * 5, [False] * 5)
     assert [found.boxes[0].tolist() for found in results] == boxes
 
 

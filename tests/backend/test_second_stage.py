@@ -6,7 +6,7 @@ from boxwright.manifest import Limits, Recipe
 from boxwright.pictures import admit
 from boxwright.refusal import RefusalError
 from boxwright_client import contract
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from tests.support.field_graphs import CORNER_POINTS, with_fields, with_shade_classifier
 from tests.support.graphs import blob_detector, blob_picture, known_detector
 
@@ -25,7 +25,7 @@ def test_each_box_is_classified_from_its_own_picture(pipeline_of, budget):
     cut_short = cv2.imencode(".bmp", blob_picture(9, 9))[1].tobytes()[:-50]
     contents = [blob_picture(128, 128, BRIGHT_RED, DARK_GREEN), cut_short, blob_picture(50, 50)]
     pictures = [admit(each, Limits()) for each in (*contents, blob_picture(128, 256, DARK_GREEN))]
-    both, damaged, empty, one = pipeline.detect_batch(pictures, [Thresholds()] * 4, [True] * 4)
+    both, damaged, empty, one = pipeline.detect_batch(pictures, [Parameters()] * 4, [True] * 4)
     assert isinstance(damaged, RefusalError)
     assert [second(found) for found in (both, empty, one)] == [([1, 0], [0.8, 0.6]), ([], []), ([0], [0.6])]
     assert both.fields[contract.DET_KEYPOINTS][0, :, :2].tolist() == [[8, 16], [40, 64]]
@@ -54,5 +54,7 @@ def test_many_boxes_go_in_parts(pipeline_of):
 
 def test_the_boxes_of_tiles_are_cut_from_the_full_size_picture(pipeline_of):
     pipeline = pipeline_of(with_shade_classifier(blob_detector(Recipe(height=32, width=32))), max_batch=8)
-    (found,) = pipeline.detect([blob_picture(64, 128, ((101, 50, 104, 53), (204, 0, 0)))], tile_size=32)
+    (found,) = pipeline.detect(
+        [blob_picture(64, 128, ((101, 50, 104, 53), (204, 0, 0)))], Parameters(tile_size=32)
+    )
     assert second(found) == ([1], [0.8])

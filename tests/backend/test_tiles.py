@@ -9,7 +9,7 @@ from boxwright.pictures import admit
 from boxwright.pipeline import tiling
 from boxwright.refusal import RefusalError
 from boxwright_client import contract, rle
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_tools.repository.prepared_model import Prepared
 from tests.support.field_graphs import CORNER_POINTS, ORIENTED, with_fields
 from tests.support.graphs import blob_detector, blob_picture, known_detector
@@ -45,7 +45,7 @@ def test_objects_smaller_and_larger_than_a_tile_are_each_found_once(pipeline_of)
     )
     picture = blob_picture(128, 256, *BLOBS)
     assert pipeline.detect([picture])[0].class_ids.tolist() == [1, 2]
-    (found,) = pipeline.detect([picture], masks=True, tile_size=32)
+    (found,) = pipeline.detect([picture], Parameters(tile_size=32), masks=True)
     assert (found.class_ids.tolist(), found.image_size) == ([0, 1, 2], (128, 256))
     assert found.boxes.tolist() == [list(box) for box, _ in BLOBS]
     points, oriented = found.fields[contract.DET_KEYPOINTS], found.fields[contract.DET_ORIENTED]
@@ -59,14 +59,16 @@ def test_objects_smaller_and_larger_than_a_tile_are_each_found_once(pipeline_of)
 
 def test_a_picture_within_one_tile_gives_the_plain_answer(pipeline_of):
     pipeline, picture = pipeline_of(blob_detector(masks=True)), blob_picture(128, 256, *BLOBS[1:])
-    (plain,), (tiled,) = (pipeline.detect([picture], masks=True, tile_size=size) for size in (0, 256))
+    (plain,), (tiled,) = (
+        pipeline.detect([picture], Parameters(tile_size=size), masks=True) for size in (0, 256)
+    )
     assert len(plain.masks) == 2
     assert (tiled.boxes.tolist(), tiled.masks) == (plain.boxes.tolist(), plain.masks)
 
 
 def test_nothing_found_gives_empty_fields(pipeline_of):
     pipeline = pipeline_of(with_fields(blob_detector(RECIPE, masks=True), CORNER_POINTS))
-    (found,) = pipeline.detect([blob_picture(40, 70)], masks=True, tile_size=32)
+    (found,) = pipeline.detect([blob_picture(40, 70)], Parameters(tile_size=32), masks=True)
     assert (found.boxes.shape, found.fields[contract.DET_KEYPOINTS].shape) == ((0, 4), (0, 2, 3))
     assert found.masks == []
 
@@ -75,7 +77,7 @@ def test_tiles_may_give_more_than_a_thousand_objects_and_take_a_class_filter(pip
     spots = [[x, y, x + 1, y + 1, 0.5, x % 2] for x in range(8, 24) for y in range(8, 24)]
     pipeline, picture = pipeline_of(known_detector(spots, RECIPE, nms=False)), blob_picture(32, 132)
     every, odd = (
-        pipeline.detect([picture], Thresholds(max_detections=1200), classes=classes, tile_size=32)[0]
+        pipeline.detect([picture], Parameters(max_detections=1200, classes=classes, tile_size=32))[0]
         for classes in (None, "green")
     )
     assert (len(every.scores), odd.class_ids.tolist()) == (1200, [1] * 5 * 128)
@@ -104,10 +106,8 @@ def test_a_model_is_cut_short_only_if_every_row_passes_and_the_request_wants_mor
     with_own_nms = replace(plain.manifest, model=replace(plain.manifest.detector, own_iou_threshold=0.7))
 
     def is_cut_short(pipeline, score, most, classes=None):
-        thresholds = Thresholds(score, max_detections=most)
-        return pipeline.detect([blob_picture(32, 32)], thresholds, classes=classes, tile_size=tile_size)[
-            0
-        ].cut_short
+        parameters = Parameters(score, max_detections=most, classes=classes, tile_size=tile_size)
+        return pipeline.detect([blob_picture(32, 32)], parameters)[0].cut_short
 
     assert is_cut_short(shortlist, 0.5, 17)
     assert is_cut_short(shortlist, 0.5, 16, "green")

@@ -19,7 +19,7 @@ def run(url, work):
 
 def test_concurrent_calls_get_their_own_answers(url):
     async def work(client):
-        assert (await client.model_info("seg")).has_masks
+        assert "det_masks" in (await client.describe("seg")).outputs
         return await asyncio.gather(*(client.detect("seg", numbered_file(n)) for n in range(30)))
 
     assert [found.boxes[0].tolist() for found in run(url, work)] == [numbered_box(n) for n in range(30)]

@@ -136,6 +136,6 @@ def test_the_mark_survives_filtering_and_tracking_and_is_counted(server):
 
 
 def test_only_what_the_caller_chose_is_sent():
-    assert make_query("m", 0.25, None, None, None, 0, True).parameters == {}
-    chosen = make_query("m", 0, 0.7, 1000, None, 0, True).parameters
-    assert chosen == {"score_threshold": 0, "iou_threshold": 0.7, "max_detections": 1000}
+    assert make_query("m", {"iou_threshold": None}, True).parameters.to_wire() == {}
+    chosen = {"score_threshold": 0, "iou_threshold": 0.7, "max_detections": 1000}
+    assert make_query("m", chosen, True).parameters.to_wire() == chosen

@@ -54,7 +54,12 @@ def test_thresholds_reach_the_server(client):
 
 
 def test_masks_come_back_only_when_wanted(client):
-    assert client.model_info("seg") == (("red", "green", "blue"), 8, True)
+    model = client.describe("seg")
+    assert (model.labels, model.max_batch, "det_masks" in model.outputs) == (
+        ("red", "green", "blue"),
+        8,
+        True,
+    )
     assert client.detect("seg", SCENE, masks=False).masks is None
     np.testing.assert_array_equal(client.detect("seg", SCENE).masks[1], (SCENE == RED).all(axis=2))
     assert client.detect("blobs", SCENE).masks is None

@@ -6,10 +6,10 @@ import pytest
 from PIL import ExifTags, Image
 
 from boxwright_client import Client
+from boxwright_client.contract import Parameters
 from boxwright_tools.evaluation.comparison import Mark
-from boxwright_tools.evaluation.predictions import Options
+from boxwright_tools.evaluation.operating_points import Ranking
 from boxwright_tools.evaluation.served_model import DatasetFiles, judge
-from boxwright_tools.evaluation.thresholds import Ranking
 from tests.clients.scenes import RED, encoded
 from tests.evaluation.datasets import box_line, report_of, write_yolo
 from tests.support.graphs import blob_picture
@@ -69,8 +69,8 @@ def test_too_few_detections_for_the_objects_get_a_warning(evaluate):
 def test_eval_asks_for_cocos_100_detections_and_not_for_all(tmp_path, server):
     write_yolo(tmp_path, SCENES)
     with Client(server.grpc_url) as client:
-        outcome = judge(client, "blobs", DatasetFiles(data=tmp_path), Options())
-    assert outcome.parameters.thresholds == (0.001, 0.7, 100)
+        outcome = judge(client, "blobs", DatasetFiles(data=tmp_path), Parameters())
+    assert outcome.parameters.to_wire() == {"score_threshold": 0.001, "max_detections": 100}
 
 
 @pytest.mark.parametrize(

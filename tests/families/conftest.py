@@ -4,7 +4,7 @@ import onnx
 import pytest
 
 from boxwright.pipeline.detection import open_pipeline
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_tools.building import sources
 from boxwright_tools.building.source_options import SourceOptions
 from tests.families.exports import NAMES
@@ -42,6 +42,6 @@ def detect(tmp_path):
         folder.mkdir()
         prepared.save(folder)
         with open_pipeline(folder, "cpu") as pipeline:
-            return pipeline.detect(pictures, Thresholds(**thresholds), masks)
+            return pipeline.detect(pictures, Parameters(**thresholds), masks)
 
     return run

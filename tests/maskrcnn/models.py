@@ -17,10 +17,10 @@ from benchmarks.maskrcnn_speed import standardise_layers
 from benchmarks.train_shapes import HEIGHT, WIDTH, as_tensor, draw_scene, small_maskrcnn
 from boxwright.pipeline.detection import open_pipeline
 from boxwright_client import rle
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 
 PICTURE = draw_scene(np.random.default_rng(3), HEIGHT, WIDTH).rgb
-TORCHVISION_THRESHOLDS = Thresholds(score_threshold=0.05, iou_threshold=0.5)
+TORCHVISION_THRESHOLDS = Parameters(score_threshold=0.05, iou_threshold=0.5)
 
 
 def small_v1():
@@ -86,7 +86,7 @@ def detect(prepared, folder, pictures=(PICTURE,), thresholds=TORCHVISION_THRESHO
     folder.mkdir(exist_ok=True)
     prepared.save(folder)
     with open_pipeline(folder, "cpu") as pipeline:
-        return pipeline.detect(list(pictures), thresholds, masks=True, **options)
+        return pipeline.detect(list(pictures), thresholds._replace(**options), masks=True)
 
 
 def assert_same(found, expected, least_mask_iou=0.99):

@@ -14,7 +14,7 @@ from boxwright.cpu.network import open_session
 from boxwright.cuda import engines
 from boxwright.cuda.engines.tensorrt_api import load_tensorrt
 from boxwright.manifest import BuilderOptions
-from boxwright_client.contract import DET_SECOND_SCORES, Thresholds
+from boxwright_client.contract import DET_SECOND_SCORES, Parameters
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.maskrcnn import prepare_checkpoint
 from boxwright_tools.building.maskrcnn.weights import read_weights
@@ -93,7 +93,7 @@ def test_nothing_is_found_in_the_padding(model, prepare, tmp_path):
 def test_request_thresholds_reach_the_second_stage(model, prepare, tmp_path):
     prepared = prepare(model.state_dict())
     loose, strict, none = (
-        detect(prepared, tmp_path, thresholds=Thresholds(*pair))[0]
+        detect(prepared, tmp_path, thresholds=Parameters(*pair))[0]
         for pair in ((0.3, 0.9), (0.3, 0.0), (1.0, 0.5))
     )
     assert len(loose.scores) == 100 > len(strict.scores) > 0
@@ -101,7 +101,7 @@ def test_request_thresholds_reach_the_second_stage(model, prepare, tmp_path):
 
 
 def test_a_class_filter_acts_before_the_networks_own_limit(model, prepare, tmp_path):
-    prepared, loose = prepare(model.state_dict()), Thresholds(0.1, 0.9)
+    prepared, loose = prepare(model.state_dict()), Parameters(0.1, 0.9)
     (every,) = detect(prepared, tmp_path, thresholds=loose)
     rarest = min(set(every.class_ids.tolist()), key=every.class_ids.tolist().count)
     (found,) = detect(prepared, tmp_path, thresholds=loose, classes=prepared.manifest.detector.labels[rarest])

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.train_shapes import as_tensor
 from boxwright.manifest import MANIFEST_FILE, read_manifest
-from boxwright.serving.requests import options_reader
+from boxwright.serving.requests import parameters_reader
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.graphs.surgery import all_nodes
 from boxwright_tools.building.maskrcnn import prepare_onnx, recognises
@@ -128,7 +128,7 @@ def test_an_export_that_gives_no_rows_finds_nothing(prepare, tmp_path):
 
 
 def iou_for(detector, **parameters):
-    return options_reader(detector)(json.dumps(parameters)).thresholds.iou_threshold
+    return parameters_reader(detector)(json.dumps(parameters)).iou_threshold
 
 
 def test_the_limit_of_iou_threshold_is_the_graphs_last_nms(prepare, tmp_path):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from boxwright.pipeline.detection import Found
+from boxwright.pipeline.source_pixels import Found
 from boxwright_client import rle
 from boxwright_client.contract import DET_KEYPOINTS, DET_ORIENTED
 from boxwright_tools.building.precision.agreement import disagreement

@@ -100,7 +100,7 @@ def test_without_the_guard_a_grpc_request_that_ends_an_old_tritons_worker_costs_
     request = service_pb2.ModelInferRequest(model_name="sound", raw_input_contents=[b""])
     request.inputs.add(name="frame", datatype="UINT8", shape=[1, 2**32, 2**32, 3])
     with Client(server.grpc_url, timeout_s=200) as client, connection(server.grpc_url) as send_grpc:
-        client.model_info("sound")
+        client.describe("sound")
         assert send_grpc(Case(request.SerializeToString(), None)).exception()
         assert client.detect("sound", numbered_file(1)).labels == ["red"]
     assert answers(server, "sound")

@@ -7,7 +7,7 @@ import av
 import numpy as np
 
 from boxwright.runner.messages import Job, PacketRun
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_client.video.protocol import VideoParameters
 from tests.support.graphs import blob_picture
 
@@ -166,7 +166,7 @@ def run_of(packets, **parameters):
     """A whole stream in one request, as the runner gets it."""
     columns = map(list, zip(*packets, strict=True))
     return PacketRun(
-        0, 1, True, True, VideoParameters(**parameters), Job(b"", "fused", Thresholds()), *columns
+        0, 1, True, True, VideoParameters(**parameters), Job(b"", "fused", Parameters()), *columns
     )
 
 

@@ -18,7 +18,7 @@ from boxwright.pipeline.detection import open_pipeline
 from boxwright.runner.video.decoder import StreamDecoder
 from boxwright.video_codec import say_why_in_software
 from boxwright.workspace import Region
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_client.video.conversion import RgbConverter
 from boxwright_client.video.display import Display
 from boxwright_client.video.protocol import HLG, MICROSECONDS, PQ, Fate, VideoParameters
@@ -138,10 +138,10 @@ def test_frames_share_a_batch_with_pictures_across_a_change_of_size(hardware, tm
     with open_pipeline(tmp_path, "gpu") as pipeline:
         for (_, frame), pixels in list(zip(frames, pictures, strict=True))[::5]:
             both = [frame, admit(pixels, GPU_MANIFEST.serving.limits)]
-            found, expected = pipeline.detect_batch(both, [Thresholds()] * 2, [False] * 2)
+            found, expected = pipeline.detect_batch(both, [Parameters()] * 2, [False] * 2)
             assert found.image_size == expected.image_size
             assert found.boxes == pytest.approx(expected.boxes, abs=2.1)
-        tiled = [pipeline.run_tiled(each, Thresholds(), False, 128).kept.copy() for each in both]
+        tiled = [pipeline.run_tiled(each, Parameters(tile_size=128), False).kept.copy() for each in both]
     assert len(tiled[0]) and tiled[0][:, :4] == pytest.approx(tiled[1][:, :4], abs=2.1)
 
 

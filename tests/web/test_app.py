@@ -22,9 +22,8 @@ from boxwright_client import contract
 fields = '''
     margin: Annotated[int, ParameterRule("Pixels to add.", (0, 9))] = 2
     flip: Annotated[bool, ParameterRule("Mirror it.")] = False
-    @property
-    def thresholds'''
-exec(inspect.getsource(contract).replace("\\n    @property\\n    def thresholds", fields), vars(contract))
+    chosen: '''
+exec(inspect.getsource(contract).replace("\\n    chosen: ", fields), vars(contract))
 from boxwright_tools.web.query import described_parameters, read_query
 try:
     read_query(b"margin=10", "")

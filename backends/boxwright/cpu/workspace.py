@@ -17,13 +17,13 @@ from boxwright.geometry import Placement, place
 from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, PIXELS, Manifest, Select
 from boxwright.pictures import Picture, decode_or_refuse
 from boxwright.refusal import RefusalError
-from boxwright.selection import Selection, for_step
+from boxwright.selection import for_step
 from boxwright.sizing import cpu_lanes
 from boxwright.workspace import Kept, Region, Workspace
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_client.pixel_values import Pixels
 
-_BEST = Thresholds(0, 0, 1)
+_BEST = Parameters(0, 0, 1)
 _BLANK = np.zeros((1, 1, 3), np.uint8)
 
 
@@ -67,21 +67,21 @@ class CpuWorkspace(Workspace):
             self._slots[PIXELS] = [letterbox(_cut(region), recipe) for region in regions]
         return [place(recipe, area.height, area.width) for _, area in regions]
 
-    def infer(self, placements: Sequence[Placement], thresholds: Sequence[Selection]) -> None:
+    def infer(self, placements: Sequence[Placement], parameters: Sequence[Parameters]) -> None:
         self._slots.update({spec.name: [] for spec in self.detector.outputs})
         with self._timed("network"):
-            for slot, (placement, wanted) in enumerate(zip(placements, thresholds, strict=True)):
+            for slot, (placement, wanted) in enumerate(zip(placements, parameters, strict=True)):
                 tensors = self._network.run_one(self._slots[PIXELS][slot], placement.window, wanted)
                 if any(has_non_finite(tensors[s.candidates][0], for_step(s, wanted)) for s in self._selects):
                     self._non_finite.add(slot)
                 for spec in self.detector.outputs:
                     self._slots[spec.name].append(tensors[spec.name][0])
 
-    def select(self, thresholds: Sequence[Selection]) -> None:
+    def select(self, parameters: Sequence[Parameters]) -> None:
         self._kept = kept = []
         with self._timed("select"):
             for slot, (candidates, wanted) in enumerate(
-                zip(self._slots[CANDIDATES], thresholds, strict=True)
+                zip(self._slots[CANDIDATES], parameters, strict=True)
             ):
                 rows = select(candidates, wanted, self.detector.nms, self.detector.oriented_column)
                 kept.append(np.insert(candidates[rows], CANDIDATE_COLUMNS, rows, axis=1))
@@ -103,10 +103,10 @@ class CpuWorkspace(Workspace):
                 for slot, (rows, placement) in enumerate(zip(kept, placements, strict=True))
             ]
 
-    def suppress(self, candidates: NDArray[np.float32], thresholds: Thresholds) -> NDArray[np.intp]:
+    def suppress(self, candidates: NDArray[np.float32], parameters: Parameters) -> NDArray[np.intp]:
         with self._timed("select"):
             return select(
-                candidates, thresholds, True, CANDIDATE_COLUMNS if self.detector.oriented_column else 0
+                candidates, parameters, True, CANDIDATE_COLUMNS if self.detector.oriented_column else 0
             )
 
     def classify(self, regions: Sequence[Region]) -> NDArray[np.float32]:

@@ -14,6 +14,7 @@ from boxwright.workspace import Kept
 from boxwright_client import contract
 
 _Floats = NDArray[np.float32]
+_NO_FIELDS: Mapping[str, NDArray[Any]] = MappingProxyType({})
 
 
 def field_values(kept: _Floats, fields: Sequence[Field]) -> Iterator[tuple[Field, _Floats]]:
@@ -41,20 +42,16 @@ def _scale_sides(boxes: _Floats, zoom: _Floats) -> None:
     boxes[:, 3] *= np.hypot(sin * zoom[0], cos * zoom[1])
 
 
-class _Objects(NamedTuple):
+class Found(NamedTuple):
+    """One picture's objects, best first, in source pixels."""
+
     boxes: NDArray[np.float32]
     scores: NDArray[np.float32]
     class_ids: NDArray[np.int32]
     image_size: tuple[int, int]
     masks: list[bytes] | None = None
-
-
-class Found(_Objects):
-    """Best first, in source pixels."""
-
-    # By output name. Outside the tuple, which callers unpack into five.
-    fields: Mapping[str, NDArray[Any]] = MappingProxyType({})
-    cut_short = False  # as `Workspace.cut_short` says
+    fields: Mapping[str, NDArray[Any]] = _NO_FIELDS  # by output name
+    cut_short: bool = False  # the model ran out of rows, so there may be more objects
 
 
 def to_found(
@@ -65,14 +62,12 @@ def to_found(
     cut_short: bool = False,
 ) -> Found:
     boxes = to_source(kept[:, :4], placement)
-    found = Found(boxes, kept[:, 4].copy(), kept[:, 5].astype(np.int32), placement[:2], masks)
-    if cut_short:
-        found.cut_short = True
+    own = _NO_FIELDS
     if fields:
-        found.fields = {
+        own = {
             field.output: _in_source(values, field, placement) for field, values in field_values(kept, fields)
         }
-    return found
+    return Found(boxes, kept[:, 4].copy(), kept[:, 5].astype(np.int32), placement[:2], masks, own, cut_short)
 
 
 def _in_source(values: NDArray[np.float32], field: Field, placement: Placement) -> NDArray[Any]:

@@ -17,10 +17,9 @@ from boxwright.manifest import CANDIDATE_COLUMNS, KEPT_COLUMNS, Detector
 from boxwright.pictures import Picture, stored_size
 from boxwright.pipeline.source_pixels import field_values, move_to_source
 from boxwright.refusal import RefusalError
-from boxwright.selection import Selection
 from boxwright.workspace import Kept, Workspace
 from boxwright_client import rle
-from boxwright_client.contract import MOST_DETECTIONS, Thresholds
+from boxwright_client.contract import MOST_DETECTIONS, Parameters
 from boxwright_client.overlap import shared_area
 
 MOST_TILES = 2000
@@ -121,13 +120,13 @@ def _starts(length: int, side: int) -> list[int]:
 
 
 class TileMerger:
-    def __init__(self, workspace: Workspace, selection: Selection, want_masks: bool) -> None:
-        most = min(max(selection.max_detections, _FEWEST_A_TILE), MOST_DETECTIONS)
-        self.tile_selection = selection._replace(max_detections=most)
+    def __init__(self, workspace: Workspace, parameters: Parameters, want_masks: bool) -> None:
+        most = min(max(parameters.max_detections, _FEWEST_A_TILE), MOST_DETECTIONS)
+        self.tile_parameters = parameters._replace(max_detections=most)
         # After `merge`: whether objects may be missing, though the answer is under the request's own limit.
         self.cut_short = False
         self._workspace = workspace
-        self._selection = selection
+        self._parameters = parameters
         self._want_masks = want_masks
         self._rows: list[Kept] = []
         self._areas: list[Rectangle] = []  # the tile of each row
@@ -135,8 +134,8 @@ class TileMerger:
 
     def add(self, tiles: Sequence[Tile], placements: Sequence[Placement], kept: Sequence[Kept]) -> None:
         """The workspace's present batch."""
-        self.cut_short |= max(map(len, kept)) == self.tile_selection.max_detections or any(
-            self._workspace.cut_short([self.tile_selection] * len(kept), kept)
+        self.cut_short |= max(map(len, kept)) == self.tile_parameters.max_detections or any(
+            self._workspace.cut_short([self.tile_parameters] * len(kept), kept)
         )
         chosen = []
         for tile, placement, rows in zip(tiles, placements, kept, strict=True):
@@ -153,16 +152,15 @@ class TileMerger:
             self._masks += chain.from_iterable(self._workspace.masks(chosen, placements))
 
     def merge(self, height: int, width: int) -> tuple[Kept, list[bytes] | None]:
-        rows, (_, iou_threshold, most) = np.concatenate(self._rows), self._selection[:3]
+        rows, most = np.concatenate(self._rows), self._parameters.max_detections
         best = np.argsort(-rows[:, 4], kind="stable")[: _CANDIDATES_A_DETECTION * max(most, _FEWEST_A_TILE)]
         candidates = rows[best, :CANDIDATE_COLUMNS]
         if column := self._workspace.detector.oriented_column:
             start = column - CANDIDATE_COLUMNS + KEPT_COLUMNS
             candidates = np.hstack([candidates, rows[best, start : start + 5]])
         with_spares = most + max(most // 4, _FEWEST_A_TILE)  # in place of those that prove to be parts
-        best = best[
-            self._workspace.suppress(candidates, Thresholds(0, min(iou_threshold, _MOST_IOU), with_spares))
-        ]
+        iou_threshold = min(self._parameters.iou_threshold, _MOST_IOU)
+        best = best[self._workspace.suppress(candidates, Parameters(0, iou_threshold, with_spares))]
         is_crowded = len(best) == with_spares or len(candidates) < len(rows)
         areas = np.array([self._areas[row] for row in best], np.float32).reshape(-1, 4)
         areas[:, 2:] += areas[:, :2]

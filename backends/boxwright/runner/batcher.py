@@ -29,7 +29,7 @@ class Batcher:
 
     def add(self, tasks: Iterable[QueuedJob]) -> None:
         for task in tasks:
-            (self.tiled if task.job.tile_size else self.waiting).append(task)
+            (self.tiled if task.job.parameters.tile_size else self.waiting).append(task)
 
     def remove(self, tokens: Container[bytes]) -> list[QueuedJob]:
         removed = [task for task in (*self.waiting, *self.tiled) if task.job.token in tokens]

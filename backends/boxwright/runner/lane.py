@@ -42,7 +42,9 @@ class Lane:
         pictures = [picture for task in tasks if (picture := task.picture())]
         detector = self.workspace.detector
         is_plain = jobs[0].stage == "fused" and not (
-            jobs[0].tile_size or detector.second_stage or (detector.masks and any(job.masks for job in jobs))
+            jobs[0].parameters.tile_size
+            or detector.second_stage
+            or (detector.masks and any(job.masks for job in jobs))
         )
         if is_plain and self.workspace.only_queues(pictures):
             self._on_device(partial(stages.start_whole, self._pipeline, jobs, pictures))
@@ -51,7 +53,7 @@ class Lane:
 
     @property
     def is_tiling(self) -> bool:
-        return bool(self.tasks and self.tasks[0].job.tile_size)
+        return bool(self.tasks and self.tasks[0].job.parameters.tile_size)
 
     def stop_tiling(self) -> None:
         self._pipeline.is_cancelled = True

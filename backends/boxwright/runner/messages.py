@@ -8,9 +8,8 @@ from boxwright.geometry import Placement
 from boxwright.jpeg import JpegLayout
 from boxwright.manifest import Stage
 from boxwright.refusal import Cause
-from boxwright.selection import Selection, selection_of
 from boxwright.usage import Usage
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_client.pixel_values import ValueRange
 from boxwright_client.video.protocol import VideoParameters
 
@@ -38,17 +37,11 @@ class Job(Struct, array_like=True, gc=False):
 
     token: bytes
     stage: Stage
-    thresholds: Thresholds
+    parameters: Parameters  # as `selection.for_labels` gives them
     masks: bool = False
     size: tuple[int, int] = (0, 0)
     tensors: dict[str, bytes] = field(default_factory=dict)
     picture: SharedPicture | None = None
-    class_scores: bytes = b""  # as in `ByClass`
-    tile_size: int = 0
-
-    @property
-    def selection(self) -> Selection:
-        return selection_of(self.thresholds, self.class_scores)
 
 
 class JobCall(_Message):

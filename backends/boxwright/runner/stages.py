@@ -18,7 +18,7 @@ from boxwright.workspace import Kept, Workspace
 def run_jobs(pipeline: Pipeline, jobs: Sequence[Job], pictures: Sequence[Picture]) -> Sequence[Outcome]:
     """The jobs are of one stage. Those of "fused" and "preprocess" have a picture each."""
     stage, workspace = jobs[0].stage, pipeline.workspace
-    if jobs[0].tile_size:
+    if jobs[0].parameters.tile_size:
         workspace.usage.batch_sizes.append(len(jobs))
         return [_tiled(pipeline, job, picture) for job, picture in zip(jobs, pictures, strict=True)]
     if stage == "fused":
@@ -34,14 +34,14 @@ def start_whole(
     pipeline: Pipeline, jobs: Sequence[Job], pictures: Sequence[Picture]
 ) -> Callable[[], list[Outcome]]:
     """As `Pipeline.start_batch`."""
-    finish = pipeline.start_batch(pictures, [job.selection for job in jobs], [job.masks for job in jobs])
+    finish = pipeline.start_batch(pictures, [job.parameters for job in jobs], [job.masks for job in jobs])
     pipeline.workspace.usage.batch_sizes.append(len(jobs))
     return lambda: list(map(_outcome, finish()))
 
 
 def _tiled(pipeline: Pipeline, job: Job, picture: Picture) -> Outcome:
     try:
-        return _outcome(pipeline.run_tiled(picture, job.selection, job.masks, job.tile_size))
+        return _outcome(pipeline.run_tiled(picture, job.parameters, job.masks))
     except CancelledError:
         return Lost("cancelled")
 
@@ -56,7 +56,7 @@ def _preprocess(workspace: Workspace, pictures: Sequence[Picture]) -> list[Outco
 
 def _engine(workspace: Workspace, jobs: Sequence[Job], placements: list[Placement]) -> list[Result]:
     _write(workspace, [workspace.detector.pixels], jobs)
-    workspace.infer(placements, [job.selection for job in jobs])
+    workspace.infer(placements, [job.parameters for job in jobs])
     workspace.usage.batch_sizes.append(len(jobs))
     outputs = _read(workspace, [spec.name for spec in workspace.detector.outputs], len(jobs))
     return [Result(placement, tensors=own) for placement, own in zip(placements, outputs, strict=True)]
@@ -64,7 +64,7 @@ def _engine(workspace: Workspace, jobs: Sequence[Job], placements: list[Placemen
 
 def _postprocess(workspace: Workspace, jobs: Sequence[Job], placements: list[Placement]) -> list[Result]:
     _write(workspace, workspace.detector.outputs[:1], jobs)
-    workspace.select([job.selection for job in jobs])
+    workspace.select([job.parameters for job in jobs])
     return list(map(_result, workspace.kept(), placements))
 
 

@@ -17,7 +17,7 @@ from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Result
 from boxwright.serving import intake, replies, tokens
 from boxwright.serving.replies import ResultReader
-from boxwright.serving.requests import Arrays, Options, Reply, Request, options_reader
+from boxwright.serving.requests import Arrays, Reply, Request, parameters_reader
 from boxwright.serving.runners import RequestWork, Runners
 from boxwright.usage import Usage
 from boxwright.wiring import KEPT
@@ -40,7 +40,7 @@ class Front(ABC):
         self._runners = runners
         self._flat_outputs = flat_outputs
         self._keeps_results = self.replies_early = False
-        self._read_options = options_reader(self._detector)
+        self._read_parameters = parameters_reader(self._detector)
         self._results = ResultReader(self._detector, self.usage)
 
     def handle(self, requests: Sequence[Request], is_wanted: Callable[[], bool] | None = None) -> list[Reply]:
@@ -62,7 +62,7 @@ class Front(ABC):
 
     def is_tiled(self, request: Request) -> bool:
         try:
-            return self.sends_pictures and self._read_options(request.parameters).tile_size > 0
+            return self.sends_pictures and self._read_parameters(request.parameters).tile_size > 0
         except RefusalError:
             return False
 
@@ -95,30 +95,26 @@ class Front(ABC):
         return outcome if isinstance(outcome, BoxwrightError) else self._reply(work, outcome)
 
     def _picture_work(self, request: Request, stage: Stage, masks: bool) -> RequestWork:
-        options = self._read_options(request.parameters)
+        parameters = self._read_parameters(request.parameters)
         pictures = intake.read_pictures(request, self._serving.limits)
-        if options.tile_size:
+        if parameters.tile_size:
             if stage != "fused":
                 raise RefusalError("parameter", _NO_TILES_WITH_TENSORS)
-            check_tiles(self._detector, pictures, options.tile_size)
-        jobs = [self._new_job(stage, options, masks) for _ in pictures]
+            check_tiles(self._detector, pictures, parameters.tile_size)
+        jobs = [Job(tokens.new_token(self._runners.device), stage, parameters, masks) for _ in pictures]
         return RequestWork(jobs, pictures, [job.token for job in jobs])
 
     def _tensor_work(self, request: Request, specs: Sequence[TensorSpec]) -> RequestWork:
-        options = self._read_options(request.parameters)
-        if options.tile_size:
+        parameters = self._read_parameters(request.parameters)
+        if parameters.tile_size:
             raise RefusalError("parameter", _NO_TILES_WITH_TENSORS)
         if self._detector.second_stage and self.stage == "postprocess":
             raise RefusalError("tensor", "a second stage needs the picture, so this step takes only tokens")
         jobs = []
         for slot, size in enumerate(intake.read_sizes(request, self._serving.limits)):
-            jobs.append(job := self._new_job(self.stage, options, masks=False))
+            jobs.append(job := Job(tokens.new_token(self._runners.device), self.stage, parameters))
             job.size, job.tensors = size, intake.read_tensors(request, specs, slot)
         return RequestWork(jobs, (), [job.token for job in jobs])
-
-    def _new_job(self, stage: Stage, options: Options, masks: bool) -> Job:
-        token, (thresholds, class_scores, tile_size) = tokens.new_token(self._runners.device), options
-        return Job(token, stage, thresholds, masks, class_scores=class_scores, tile_size=tile_size)
 
     def _tensor_outputs(self, specs: Sequence[TensorSpec], results: Sequence[Result]) -> Arrays:
         return {

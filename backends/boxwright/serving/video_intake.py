@@ -8,7 +8,7 @@ from typing import NamedTuple
 from boxwright.manifest import Detector, Limits
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, PacketRun
-from boxwright.serving.requests import Options, Request, options_reader
+from boxwright.serving.requests import Request, parameters_reader
 from boxwright_client import contract
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.video import protocol
@@ -28,11 +28,13 @@ class Place(NamedTuple):
 class VideoIntake:
     def __init__(self, detector: Detector, limits: Limits) -> None:
         self._limits = limits
-        self._read_parameters = lru_cache(maxsize=1024)(partial(_read_parameters, options_reader(detector)))
+        self._read_parameters = lru_cache(maxsize=1024)(
+            partial(_read_parameters, parameters_reader(detector))
+        )
 
     def read(self, number: int, request: Request, place: Place) -> PacketRun:
-        (thresholds, class_scores, tile_size), parameters = self._read_parameters(request.parameters)
-        if place.starts and not parameters.codec:
+        parameters, video = self._read_parameters(request.parameters)
+        if place.starts and not video.codec:
             codecs = ", ".join(protocol.CODECS)
             raise RefusalError("parameter", f"a stream starts with the parameter codec: one of {codecs}")
         shapes = [list(request.inputs[name].shape) for name in _INPUTS]
@@ -45,12 +47,13 @@ class VideoIntake:
         packets, times, keys = (request.inputs[name].ravel().tolist() for name in _INPUTS)
         if (nbytes := sum(map(len, packets))) > (limit := self._limits.max_image_bytes):
             raise RefusalError("too_large", f"the packets have {nbytes:,} bytes, and the limit is {limit:,}")
-        masks = contract.DET_MASKS in request.outputs
-        job = Job(b"", "fused", thresholds, masks, class_scores=class_scores, tile_size=tile_size)
-        return PacketRun(number, *place, parameters, job, packets, times, keys)
+        job = Job(b"", "fused", parameters, contract.DET_MASKS in request.outputs)
+        return PacketRun(number, *place, video, job, packets, times, keys)
 
 
-def _read_parameters(read_options: Callable[[str], Options], text: str) -> tuple[Options, VideoParameters]:
+def _read_parameters(
+    read_others: Callable[[str], contract.Parameters], text: str
+) -> tuple[contract.Parameters, VideoParameters]:
     try:
         given = json.loads(text)
         own = parse_video_parameters(given)
@@ -59,4 +62,4 @@ def _read_parameters(read_options: Callable[[str], Options], text: str) -> tuple
     except ValueError:
         raise RefusalError("parameter", "a parameter is NaN or infinite") from None
     others = {name: value for name, value in given.items() if name not in VideoParameters._fields}
-    return read_options(json.dumps(others)), own
+    return read_others(json.dumps(others)), own

@@ -128,7 +128,7 @@ class ServerDecoding:
         own = self._parameters._replace(newest=sent.newest)
         packets = self._with_header(sent.packets, self._needs_header)
         self._needs_header = self._needs_header and not packets
-        self._sequence.send(packets, {**self._query.parameters, **own.to_wire()}, sent.is_last)
+        self._sequence.send(packets, self._query.parameters.to_wire() | own.to_wire(), sent.is_last)
 
     def _with_header(self, packets: list[RawPacket], is_needed: bool) -> list[RawPacket]:
         if not (is_needed and packets):

@@ -5,7 +5,7 @@ from boxwright.pictures import Picture
 from boxwright.runner import picture_memory
 from boxwright.runner.messages import Job
 from boxwright.runner.picture_memory import PictureReader, PictureWriter
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 
 PINNED = 8192
 
@@ -19,7 +19,7 @@ def test_pictures_stay_whole_until_released_in_any_order_and_none_is_partly_pinn
             pictures = [
                 Picture(chance.randbytes(chance.randint(1, 2000)), 1) for _ in range(chance.randint(1, 3))
             ]
-            jobs = [Job(b"", "fused", Thresholds()) for _ in pictures]
+            jobs = [Job(b"", "fused", Parameters()) for _ in pictures]
             writer.write(jobs, pictures)
             held += zip(jobs, pictures, strict=True)
             places += [(job.picture.start, job.picture.stop) for job in jobs]

@@ -24,7 +24,7 @@ from boxwright.runner.messages import Job, Lost, Refused, Result
 from boxwright.runner.watchdog import Watchdog
 from boxwright.serving.tokens import new_token
 from boxwright.usage import Usage
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError, ServerUnavailableError
 from tests.support.graphs import blob_detector, blob_picture, known_detector
 from tests.support.processes import is_gone, runners_of
@@ -70,7 +70,7 @@ def mixed_batch(shift):
     scene = blob_picture(96, 128, ((8 + shift, 16, 40 + shift, 48), RED), ((80, 64, 120, 90 - shift), GREEN))
     jpeg, png, bmp = (cv2.imencode(kind, scene[..., ::-1])[1].tobytes() for kind in (".jpg", ".png", ".bmp"))
     contents = [jpeg, png, bmp[: len(bmp) // 2], scene, scene[::-1, ::2], blob_picture(30, 20), jpeg, jpeg]
-    thresholds = [Thresholds()] * 7 + [Thresholds(0.7)]
+    thresholds = [Parameters()] * 7 + [Parameters(0.7)]
     return [admit(content, Limits()) for content in contents], thresholds, [True, False] * 4
 
 
@@ -182,7 +182,7 @@ def test_a_runner_outlasts_a_failed_batch_an_outsized_one_and_a_stray_caller(fro
     pictures, thresholds, want_masks = mixed_batch(0)
     expected = submit(connection, pictures, thresholds, want_masks)
     for _ in range(5):  # more than there are lanes
-        job = Job(new_token(0), "engine", Thresholds(), size=(1, 1))  # it lacks its tensors
+        job = Job(new_token(0), "engine", Parameters(), size=(1, 1))  # it lacks its tensors
         assert connection.call([job], collect=[job.token]) == [Lost("failed")]
     sockets.connect(fronts._address).close()
     outsized = [admit(blob_picture(3000, 4000), Limits()), *pictures[1:]]
@@ -258,7 +258,7 @@ def test_a_runner_stuck_in_a_batch_is_ended(fronts):
     watcher, connection = fronts.start(max_batch_seconds=0.001), fronts.connection()
     (runner,) = runners_of(os.getpid(), "blobs")
     slow = admit(cv2.imencode(".png", blob_picture(6000, 8000))[1].tobytes(), Limits())
-    submit(connection, [slow] * 8, [Thresholds()] * 8, [False] * 8, wait=False)
+    submit(connection, [slow] * 8, [Parameters()] * 8, [False] * 8, wait=False)
     wait_until(lambda: watcher.check() and is_gone(runner))
 
 
@@ -267,7 +267,7 @@ def test_nan_rows_are_counted_and_logged_once(fronts, device, capfd):
     known_detector(rows, serving=Serving(device=device, max_batch=1)).save(fronts.folder)
     watcher, connection, usage = fronts.start(), fronts.connection(), Usage()
     for sent in (1, 2):
-        (result,) = submit(connection, [admit(blob_picture(8, 8), Limits())], [Thresholds()], [False])
+        (result,) = submit(connection, [admit(blob_picture(8, 8), Limits())], [Parameters()], [False])
         assert len(result.kept) == 28
         wait_until(lambda sent=sent: watcher.check().move_to(usage).counts.get("non_finite_images") == sent)
     assert capfd.readouterr().err.count("NaN") == 1

@@ -15,7 +15,7 @@ from boxwright.runner.batcher import QueuedJob
 from boxwright.runner.messages import Job, Lost, Result
 from boxwright.runner.picture_memory import PictureReader, PictureWriter
 from boxwright.runner.scheduler import Scheduler
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from tests.support.graphs import blob_detector, blob_picture
 from tests.support.waiting import wait_until
 
@@ -51,7 +51,7 @@ class Runner:
 
     def submit(self, name, pictures, enlarged=1, tile_size=0):
         jobs = [
-            Job(f"{name}{number}".encode(), "fused", Thresholds(), tile_size=tile_size)
+            Job(f"{name}{number}".encode(), "fused", Parameters(tile_size=tile_size))
             for number in range(pictures)
         ]
         self._writer.write(jobs, [admit(blob_picture(SIDE, enlarged * SIDE), Limits())] * pictures)

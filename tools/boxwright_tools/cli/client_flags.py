@@ -1,13 +1,15 @@
-"""The options with which commands reach a server. Light enough for `--help`."""
+"""The flags with which commands reach a server and set a request's parameters. Light enough for `--help`."""
 
-from collections.abc import Iterator
+import functools
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from boxwright_client.contract import Parameters, Thresholds, parse_parameters
+from boxwright_client.contract import PARAMETER_RULES, parse_parameters
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.transport import Tls
 from boxwright_tools.console import UsageError, printable
@@ -16,6 +18,11 @@ if TYPE_CHECKING:
     from boxwright_client.client import Client
 
 _PANEL = "Connection"
+# A request parameter's flag is its name with hyphens, and shows its type, unless it is listed here.
+_FLAG_NAMES = {"score_threshold": "score", "iou_threshold": "iou", "tile_size": "tile"}
+_METAVARS = {"classes": "LABEL[=SCORE],...", "tile_size": "PIXELS"}
+
+_Command = Callable[..., None]
 
 
 def url_option(help: str) -> object:
@@ -23,33 +30,6 @@ def url_option(help: str) -> object:
 
 
 Model = Annotated[str, typer.Argument(metavar="NAME", help="The served model.", show_default=False)]
-Iou = Annotated[
-    float | None,
-    typer.Option(
-        min=0,
-        max=1,
-        help="NMS drops a box that overlaps a better one by more.",
-        show_default=str(Thresholds().iou_threshold),
-    ),
-]
-MaxDetections = Annotated[
-    int | None,
-    typer.Option(
-        min=1, help="The most objects in a picture.", show_default="all, up to 1,000, or 10,000 with --tile"
-    ),
-]
-Classes = Annotated[
-    list[str] | None,
-    typer.Option(
-        metavar="LABEL[=SCORE],...",
-        help="Keep only these labels, each above its own score if it has one; repeatable. "
-        'Quote "a label, like this".',
-    ),
-]
-Tile = Annotated[
-    int,
-    typer.Option(metavar="PIXELS", min=0, help="Look at a large picture in tiles of this side. 0 is off."),
-]
 Url = Annotated[str, url_option("HOST:PORT for gRPC, or a grpcs://, http:// or https:// URL.")]
 Timeout = Annotated[float, typer.Option(help="Seconds to wait for each answer.", rich_help_panel=_PANEL)]
 TlsCa = Annotated[
@@ -72,14 +52,47 @@ def as_bad_parameter(kind: type[Exception] = UsageError) -> Iterator[None]:
         raise typer.BadParameter(printable(str(error)), param_hint=flag) from error
 
 
-def joined(classes: list[str] | None) -> str | None:
-    return ",".join(classes) if classes else None
+def with_parameter_flags(**wording: dict[str, str]) -> Callable[[_Command], _Command]:
+    """Gives a command a flag for each request parameter, and passes them to it as `parameters`.
+
+    `wording` has a command's own `help` or `show_default` for some of them.
+    """
+
+    def decorate(command: _Command) -> _Command:
+        @functools.wraps(command)
+        def with_flags(**arguments: Any) -> None:
+            given = {name: arguments.pop(name) for name in PARAMETER_RULES}
+            given |= {name: ",".join(value) for name, value in given.items() if isinstance(value, list)}
+            with as_bad_parameter(InvalidInputError):
+                parameters = parse_parameters(given)
+            command(**arguments, parameters=parameters)
+
+        signature = inspect.signature(command)
+        declared, at = list(signature.parameters.values()), list(signature.parameters).index("parameters")
+        declared[at : at + 1] = [_flag(name, wording.get(name, {})) for name in PARAMETER_RULES]
+        vars(with_flags)["__signature__"] = signature.replace(parameters=declared)  # which Typer reads
+        return with_flags
+
+    return decorate
 
 
-def checked_parameters(parameters: Parameters) -> Parameters:
-    """Typer's ranges let NaN through."""
-    with as_bad_parameter(InvalidInputError):
-        return parse_parameters(parameters._asdict())
+def _flag(name: str, wording: dict[str, str]) -> inspect.Parameter:
+    """Its value is None unless it is given."""
+    rule = PARAMETER_RULES[name]
+    settings: dict[str, Any] = {
+        "help": rule.description + (" Repeatable." if rule.parse_list else ""),
+        "show_default": rule.usual_value is not None and str(rule.usual_value),
+        "metavar": _METAVARS.get(name),
+        **wording,
+    }
+    if rule.limits:
+        allowed = rule.limits if rule.default is None else (*rule.limits, rule.default)
+        settings |= {"min": min(allowed), "max": max(allowed)}
+    option = typer.Option("--" + _FLAG_NAMES.get(name, name.replace("_", "-")), **settings)
+    kind: Any = list[str] if rule.parse_list else rule.kind
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
+    )
 
 
 def tls_of(files: TlsFiles) -> Tls | None:

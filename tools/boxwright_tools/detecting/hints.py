@@ -14,7 +14,7 @@ class Hints:
 
     def __init__(self, model: ModelDescription, parameters: Parameters) -> None:
         self._input_size = None if parameters.tile_size or model.task == "classify" else model.input_size
-        remedies = ["a higher --max-detections"] * (parameters.max_detections is not None)
+        remedies = ["a higher --max-detections"] * ("max_detections" in parameters.chosen)
         remedies += ["smaller tiles" if parameters.tile_size else "--tile PIXELS"]
         self._cap_remedy: str | None = ", or ".join(remedies)
 

@@ -18,7 +18,7 @@ def detect_pictures(
 ) -> None:
     paths, done = (source.path for source in sources), 0
     outcomes = client.detect_many(
-        job.model, paths, masks=job.masks, return_errors=True, **job.parameters._asdict()
+        job.model, paths, masks=job.masks, return_errors=True, **job.parameters.to_wire()
     )
     task = outlets.progress.add_task("", total=len(sources))
     try:

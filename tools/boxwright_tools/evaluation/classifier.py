@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from boxwright_client import BoxwrightError, Client
+from boxwright_client.contract import Parameters
 from boxwright_client.description import ModelDescription
 from boxwright_tools.console import log
-from boxwright_tools.datasets.class_folders import read_class_folders
-from boxwright_tools.evaluation.folder_names import match_folders
-from boxwright_tools.evaluation.predictions import Options, answers
+from boxwright_tools.datasets.annotated_images import read_class_folders
+from boxwright_tools.evaluation.label_matching import match_folders
+from boxwright_tools.evaluation.predictions import answers, chosen_classes
 
 _TOP = 5
 
@@ -65,21 +66,18 @@ class ClassifierOutcome:
 
 
 def judge_classifier(
-    client: Client, model: ModelDescription, folder: Path, options: Options
+    client: Client, model: ModelDescription, folder: Path, given: Parameters
 ) -> ClassifierOutcome:
-    if options.tile_size or options.max_detections or options.max_per_class:
-        raise BoxwrightError(
-            f"{model.name!r} is a classifier, so --tile, --max-detections and --max-per-class do not apply"
-        )
     names = read_class_folders(folder)
-    chosen = options.chosen_classes(model.labels)
-    class_ids = match_folders(dict.fromkeys(names.values()), model.labels, options.classes is not None)
+    chosen = chosen_classes(given, model.labels)
+    class_ids = match_folders(dict.fromkeys(names.values()), model.labels, given.classes is not None)
     truths = {path: class_ids[name] for path, name in names.items() if class_ids.get(name) in chosen}
     if not truths:
         raise BoxwrightError(f"{folder} has no folder for any label in --classes")
     if others := len(names) - len(truths):
         log.print(f"left out {others} of {len(names)} images, whose folders are not in --classes")
-    found = list(answers(client, model.name, list(truths), options.parameters(0, _TOP)))
+    parameters = given.with_defaults(score_threshold=0, max_detections=_TOP)
+    found = list(answers(client, model.name, list(truths), parameters))
     verdicts = [
         Verdict(path, truth, each.class_ids.tolist(), float(each.scores.max(initial=0)))
         for (path, truth), each in zip(truths.items(), found, strict=True)

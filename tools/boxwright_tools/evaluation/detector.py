@@ -16,15 +16,15 @@ from boxwright_tools.datasets.annotated_images import AnnotatedImages
 from boxwright_tools.datasets.coco import Annotations, id_key
 from boxwright_tools.datasets.yolo.dataset import in_pixels
 from boxwright_tools.evaluation import average_precision, keypoints
-from boxwright_tools.evaluation.categories import (
+from boxwright_tools.evaluation.comparison import AveragePrecision, Comparison, Kind
+from boxwright_tools.evaluation.label_matching import (
     Matching,
     match_and_report,
     match_categories,
     only_categories,
 )
-from boxwright_tools.evaluation.comparison import AveragePrecision, Comparison, Kind
-from boxwright_tools.evaluation.predictions import Options, answers
-from boxwright_tools.evaluation.thresholds import OperatingPoint, Ranking
+from boxwright_tools.evaluation.operating_points import OperatingPoint, Ranking
+from boxwright_tools.evaluation.predictions import answers, chosen_classes
 
 
 @dataclass(frozen=True)
@@ -119,11 +119,17 @@ class DetectorOutcome:
 
 
 def judge_detector(
-    client: Client, model: ModelDescription, dataset: AnnotatedImages, options: Options
+    client: Client,
+    model: ModelDescription,
+    dataset: AnnotatedImages,
+    given: Parameters,
+    max_per_class: int | None,
 ) -> DetectorOutcome:
-    annotations, matching = _chosen(dataset.annotations, model, options)
-    parameters = options.parameters(average_precision.SCORE_THRESHOLD, _usual_count(model, options))
-    _warn_of_crowding(annotations, parameters.thresholds.max_detections)
+    annotations, matching = _chosen(dataset.annotations, model, given)
+    parameters = given.with_defaults(
+        score_threshold=average_precision.SCORE_THRESHOLD, max_detections=_usual_count(model, given)
+    )
+    _warn_of_crowding(annotations, parameters.max_detections)
     found: dict[int | str, Detections] = {}
     stream = answers(client, model.name, dataset.paths, parameters, annotations.has_masks)
     for image, detections in zip(annotations.images, stream, strict=True):
@@ -138,8 +144,8 @@ def judge_detector(
     if dataset.in_fractions:
         annotations = in_pixels(annotations, {id_: each.image_size for id_, each in found.items()})
     # COCO's own limits hold until more detections are asked for.
-    is_usual = options.max_detections is None and not options.tile_size
-    most = options.max_per_class or (None if is_usual else parameters.thresholds.max_detections)
+    is_usual = "max_detections" not in given.chosen and not given.tile_size
+    most = max_per_class or (None if is_usual else parameters.max_detections)
     comparisons = average_precision.compare_all(annotations, found, matching.category_ids, most)
     paths = dict(zip(found, dataset.paths, strict=True))
     return DetectorOutcome(
@@ -154,12 +160,12 @@ def judge_detector(
 
 
 def _chosen(
-    annotations: Annotations, model: ModelDescription, options: Options
+    annotations: Annotations, model: ModelDescription, given: Parameters
 ) -> tuple[Annotations, Matching]:
     """With `--classes`, the other categories are not looked for, so they are not scored."""
-    if options.classes is None:
+    if given.classes is None:
         return annotations, match_and_report(model.labels, annotations)
-    chosen = options.chosen_classes(model.labels)
+    chosen = chosen_classes(given, model.labels)
     every = match_categories(model.labels, annotations).category_ids
     category_ids = {class_id: id_ for class_id, id_ in every.items() if class_id in chosen}
     annotations = only_categories(annotations, set(category_ids.values()))
@@ -169,8 +175,8 @@ def _chosen(
     return annotations, Matching(category_ids, unmatched, []).reported()
 
 
-def _usual_count(model: ModelDescription, options: Options) -> int:
-    if options.tile_size:
+def _usual_count(model: ModelDescription, given: Parameters) -> int:
+    if given.tile_size:
         return MOST_DETECTIONS
     if model.task == "oriented":
         return average_precision.MOST_ORIENTED_DETECTIONS

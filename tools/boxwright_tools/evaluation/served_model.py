@@ -1,16 +1,14 @@
 """The work of `boxwright eval`: reads the dataset that suits a served model, and judges the model on it."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from boxwright_client import BoxwrightError, Client
-from boxwright_client.contract import Thresholds
-from boxwright_tools.datasets.annotated_images import open_coco
-from boxwright_tools.datasets.class_folders import split_folder
+from boxwright_client.contract import Parameters
+from boxwright_tools.datasets.annotated_images import open_coco, split_folder
 from boxwright_tools.datasets.yolo.dataset import open_yolo
 from boxwright_tools.evaluation.classifier import ClassifierOutcome, judge_classifier
 from boxwright_tools.evaluation.detector import DetectorOutcome, judge_detector
-from boxwright_tools.evaluation.predictions import Options
 
 
 class DatasetFiles(NamedTuple):
@@ -23,8 +21,9 @@ class DatasetFiles(NamedTuple):
 
 
 def judge(
-    client: Client, name: str, files: DatasetFiles, options: Options
+    client: Client, name: str, files: DatasetFiles, parameters: Parameters, max_per_class: int | None = None
 ) -> DetectorOutcome | ClassifierOutcome:
+    """Parameters that were not chosen take the values that published figures use for the model's task."""
     model = client.describe(name)
     if model.task == "classify":
         folder = split_folder(files.data, files.split) if files.data else files.images
@@ -32,18 +31,15 @@ def judge(
             raise BoxwrightError(
                 f"{name!r} is a classifier: give --images or --data alone, with a folder for each class"
             )
-        return judge_classifier(client, model, folder, options)
+        if parameters.tile_size or "max_detections" in parameters.chosen or max_per_class:
+            raise BoxwrightError(
+                f"{name!r} is a classifier, so --tile, --max-detections and --max-per-class do not apply"
+            )
+        return judge_classifier(client, model, folder, parameters)
     if files.data:
         dataset = open_yolo(files.data, files.split, for_pose=model.task == "pose")
     elif files.images and files.annotations:
         dataset = open_coco(files.images, files.annotations)
     else:
         raise BoxwrightError(f"{name!r} finds objects, so --images needs --annotations; or give --data alone")
-    return judge_detector(client, model, dataset, options)
-
-
-def score_served(
-    client: Client, model: str, folder: Path, annotations_file: Path, thresholds: Thresholds
-) -> dict[str, Any]:
-    """The object that `eval --json` prints for a COCO dataset."""
-    return judge(client, model, DatasetFiles(folder, annotations_file), Options(*thresholds)).report()
+    return judge_detector(client, model, dataset, parameters, max_per_class)

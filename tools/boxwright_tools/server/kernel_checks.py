@@ -30,7 +30,7 @@ from boxwright.manifest import (
 from boxwright.photos import PHOTO_FILES
 from boxwright.pictures import DeviceFrame, decode_picture
 from boxwright.workspace import DecodedPicture, whole
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.pixel_values import Pixels
 from boxwright_client.video.display import Display
@@ -95,7 +95,7 @@ def _compare_resizing(
 
 def _select(stream: CudaStream) -> str:
     random, count = np.random.default_rng(0), 0
-    selections = [Thresholds(0.25, 0.7, 100), Thresholds(0, 0.4, 300), Thresholds(0.9, 0, 5)]
+    selections = [Parameters(0.25, 0.7, 100), Parameters(0, 0.4, 300), Parameters(0.9, 0, 5)]
     rows = np.stack([_candidates(random, 1500, side=200) for _ in selections])
     turned = random.uniform((0, 0, 1, 1, -3), (200, 200, 60, 30, 3), (*rows.shape[:2], 5))
     candidates = np.dstack([rows, turned]).astype(np.float32)

@@ -9,9 +9,9 @@ from boxwright.cuda.kernels.compiler import Kernel
 from boxwright.cuda.memory import Address, DeviceArray, GrowingBuffers, PinnedArray
 from boxwright.cuda.stream import CudaStream
 from boxwright.manifest import CANDIDATE_COLUMNS, Select
-from boxwright.selection import MOST_ROUNDS, ByClass, Selection, for_step
+from boxwright.selection import MOST_ROUNDS, for_step
 from boxwright.workspace import Kept
-from boxwright_client.contract import MOST_DETECTIONS, Thresholds
+from boxwright_client.contract import MOST_DETECTIONS, Parameters
 
 _THRESHOLDS = np.dtype(
     [("score", np.float32), ("iou", np.float32), ("max_detections", np.int32), ("by_class", np.int32)]
@@ -37,11 +37,14 @@ class _Launcher:
         flags: list[int] = self._summaries.array[:images, 1].tolist()
         return flags
 
-    def _set(self, selections: Sequence[Selection]) -> None:
-        self._thresholds.array[: len(selections)] = [(*each[:3], len(each) > 3) for each in selections]
-        for slot, selection in enumerate(selections):
-            if isinstance(selection, ByClass):
-                self._class_scores.array[slot] = np.frombuffer(selection.class_scores, np.float32)
+    def _set(self, parameters: Sequence[Parameters]) -> None:
+        self._thresholds.array[: len(parameters)] = [
+            (each.score_threshold, each.iou_threshold, each.max_detections, bool(each.class_scores))
+            for each in parameters
+        ]
+        for slot, each in enumerate(parameters):
+            if each.class_scores:
+                self._class_scores.array[slot] = np.frombuffer(each.class_scores, np.float32)
 
     def _launch(
         self, images: int, rows: tuple[_Memory, int, int], keys: _Memory, kept: tuple[_Memory, int, int]
@@ -83,9 +86,9 @@ class FinalSelect(_Selector):
         self._kept = PinnedArray((slots, MOST_DETECTIONS, width + 1), np.float32)
         self._target = (self._kept, MOST_DETECTIONS, width + 1)
 
-    def run(self, selections: Sequence[Selection]) -> None:
-        self._set(selections)
-        self._launch(len(selections), self._rows, self._keys, self._target)
+    def run(self, parameters: Sequence[Parameters]) -> None:
+        self._set(parameters)
+        self._launch(len(parameters), self._rows, self._keys, self._target)
 
     def results(self, images: int) -> list[Kept]:
         """Once the stream is idle. The arrays are valid until the next run."""
@@ -109,7 +112,7 @@ class SelectStep(_Selector):
         self._kept = stream.zeros((candidates.shape[0], step.count, CANDIDATE_COLUMNS), np.float32)
         tensors[step.output] = self._kept
 
-    def set_thresholds(self, requests: Sequence[Selection]) -> None:
+    def set_thresholds(self, requests: Sequence[Parameters]) -> None:
         self._set([for_step(self._step, request) for request in requests])
 
     def enqueue(self, batch: int) -> None:
@@ -121,7 +124,7 @@ class BestRow(_Selector):
 
     def __init__(self, stream: CudaStream, candidates: DeviceArray) -> None:
         super().__init__(stream, candidates, nms=False)
-        self._set([Thresholds(0, 0, 1)] * candidates.shape[0])
+        self._set([Parameters(0, 0, 1)] * candidates.shape[0])
 
     def run(self, images: int, target: Address) -> None:
         """`target` gets [images,6]: zeros for an image that has no row."""
@@ -136,14 +139,14 @@ class Suppressor(_Launcher):
         self._stream = stream
         self._buffers = GrowingBuffers()
 
-    def rows_to_keep(self, candidates: NDArray[np.float32], thresholds: Thresholds) -> NDArray[np.intp]:
+    def rows_to_keep(self, candidates: NDArray[np.float32], parameters: Parameters) -> NDArray[np.intp]:
         count, width = candidates.shape
-        most = min(thresholds.max_detections, count)
+        most = min(parameters.max_detections, count)
         rows = self._buffers.device("rows", candidates.nbytes)
         kept = self._buffers.pinned("kept", nbytes := most * (width + 1) * candidates.itemsize)
         keys = self._buffers.device("keys", _KEY_BYTES * count)
         self._stream.upload(rows.pointer, candidates)
-        self._set([thresholds])
+        self._set([parameters])
         self._launch(1, (rows, count, width), keys, (kept, most, width + 1))
         self._stream.synchronize()
         found = kept.array[:nbytes].view(np.float32).reshape(most, width + 1)

@@ -26,8 +26,8 @@ class StreamDecoder:
         for timestamp, fate, frame, pixel_aspect in self._chooser.choose(decoded, run.parameters.newest):
             display = Display(run.parameters.rotation, run.parameters.mirrored, pixel_aspect)
             picture = self._codec.picture(frame, display) if fate == Fate.DETECTED else None
-            if picture and run.job.tile_size:
-                check_tiles(self._detector, [picture], run.job.tile_size)
+            if picture and run.job.parameters.tile_size:
+                check_tiles(self._detector, [picture], run.job.parameters.tile_size)
             yield timestamp, fate, picture
 
     def close(self) -> None:

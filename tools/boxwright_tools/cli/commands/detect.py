@@ -8,12 +8,12 @@ import typer
 
 from boxwright_client.contract import Parameters
 from boxwright_tools.cli import client_flags
-from boxwright_tools.cli.output_flags import file_or_stdout
+from boxwright_tools.cli.common_flags import file_or_stdout
 
-_DEFAULTS = Parameters()
 _VIDEO = "Video"
 
 
+@client_flags.with_parameter_flags()
 def command(
     name: client_flags.Model,
     inputs: Annotated[
@@ -24,13 +24,8 @@ def command(
             show_default=False,
         ),
     ] = None,
-    score: Annotated[
-        float, typer.Option(min=0, max=1, help="Keep what scores above this.")
-    ] = _DEFAULTS.score_threshold,
-    iou: client_flags.Iou = _DEFAULTS.iou_threshold,
-    max_detections: client_flags.MaxDetections = _DEFAULTS.max_detections,
-    classes: client_flags.Classes = None,
-    tile: client_flags.Tile = 0,
+    *,
+    parameters: Parameters,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print a line of JSON for each picture or frame.")
     ] = False,
@@ -136,9 +131,6 @@ def command(
         raise typer.BadParameter("name at least one input, or pass --sources", param_hint="INPUT...")
     if max_fps is not None and not 0 < max_fps < math.inf:
         raise typer.BadParameter("it must be a number above 0", param_hint="--max-fps")
-    parameters = client_flags.checked_parameters(
-        Parameters(score, iou, max_detections, client_flags.joined(classes), tile)
-    )
     connect = functools.partial(
         client_flags.connect, url, timeout, (tls_ca, tls_cert, tls_key), shared_memory
     )

@@ -4,15 +4,21 @@ from typing import Annotated
 
 import typer
 
-from boxwright_client.contract import SCORED_DETECTIONS, Parameters
+from boxwright_client.contract import Parameters
 from boxwright_tools.cli import client_flags
-from boxwright_tools.cli.output_flags import local_path
+from boxwright_tools.cli.common_flags import local_path
 from boxwright_tools.console import out
 
-_DEFAULTS = Parameters()
 _DATASET = "Dataset"
 
 
+@client_flags.with_parameter_flags(
+    score_threshold={"show_default": "0.001; 0 for a classifier"},
+    max_detections={
+        "help": "How many detections to ask for in an image, and to count in AP.",
+        "show_default": "100; 300 oriented boxes; 1,000 with --tile",
+    },
+)
 def command(
     name: client_flags.Model,
     data: Annotated[
@@ -37,27 +43,12 @@ def command(
     annotations: Annotated[
         Path | None, typer.Option(help="A COCO instances or keypoints file.", rich_help_panel=_DATASET)
     ] = None,
-    score: Annotated[
-        float | None,
-        typer.Option(
-            min=0, max=1, help="Keep what scores above this.", show_default="0.001; 0 for a classifier"
-        ),
-    ] = None,
-    iou: client_flags.Iou = _DEFAULTS.iou_threshold,
-    max_detections: Annotated[
-        int | None,
-        typer.Option(
-            min=1,
-            help="How many detections to ask for in an image, and to count in AP.",
-            show_default="100; 300 oriented boxes; 1,000 with --tile",
-        ),
-    ] = None,
+    *,
+    parameters: Parameters,
     max_per_class: Annotated[
         int | None,
         typer.Option(min=1, help="Count only this many detections of a class in an image. COCO counts 100."),
     ] = None,
-    classes: client_flags.Classes = None,
-    tile: client_flags.Tile = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     plots: Annotated[
         Path | None,
@@ -85,7 +76,6 @@ def command(
     A missing, unreadable or resized image stops the run, as does a bad annotation.
     Annotations of no listed image are left out, with a warning.
     """
-    from boxwright_tools.evaluation.predictions import Options
     from boxwright_tools.evaluation.report_text import describe
     from boxwright_tools.evaluation.served_model import DatasetFiles, judge
 
@@ -93,14 +83,14 @@ def command(
         raise typer.BadParameter("give either --data, or --images and (for a detector) --annotations")
     if split is not None and data is None:
         raise typer.BadParameter("--split chooses a part of --data")
-    options = Options(score, iou, max_detections, client_flags.joined(classes), tile, max_per_class)
-    client_flags.checked_parameters(options.parameters(_DEFAULTS.score_threshold, SCORED_DETECTIONS))
     if plots is not None:
         from boxwright_tools.evaluation.plots.plot_files import prepare_plots, write_plots
 
         prepare_plots(plots, font)
     with client_flags.connect(url, timeout, (tls_ca, tls_cert, tls_key)) as client:
-        outcome = judge(client, name, DatasetFiles(images, annotations, data, split), options)
+        outcome = judge(
+            client, name, DatasetFiles(images, annotations, data, split), parameters, max_per_class
+        )
     report = outcome.report()
     out.print(json.dumps(report) if as_json else describe(report))
     if plots is not None:

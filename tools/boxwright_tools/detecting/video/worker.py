@@ -44,7 +44,7 @@ class Worker:
             pixels=job.draws,
             masks=job.masks,
             on_problem=self._note_problem,
-            **asked._asdict(),
+            **asked.to_wire(),
         )
         self._known: dict[str, Following] = {}
         self._active: dict[str, Following] = {}
