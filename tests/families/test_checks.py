@@ -9,7 +9,8 @@ from PIL import Image
 from boxwright.cuda import engines
 from boxwright.manifest import BuilderOptions
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.building.precision import PrecisionOptions, reduce_precision
+from boxwright_tools.building.precision import PrecisionOptions
+from boxwright_tools.building.precision.reduction import reduce_precision
 from tests.families import exports, misleading
 from tests.families.exports import CELLS, HEIGHT, OBJECTS, ULTRALYTICS, WIDTH, Network
 

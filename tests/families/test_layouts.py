@@ -1,3 +1,5 @@
+from typing import get_args
+
 import numpy as np
 import onnx
 import pytest
@@ -7,8 +9,9 @@ from boxwright.cuda.engines import tensorrt_api
 from boxwright.manifest import BuilderOptions
 from boxwright_client import rle
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.building import families
-from boxwright_tools.building.precision import PrecisionOptions, reduce_precision
+from boxwright_tools.building.families.identification import FAMILIES
+from boxwright_tools.building.precision import PrecisionOptions
+from boxwright_tools.building.precision.reduction import reduce_precision
 from boxwright_tools.cli.source_flags import FamilyName
 from tests.families import exports
 from tests.families.exports import HEIGHT, LAYOUTS, NAMES, OBJECTS, WIDTH, Network
@@ -27,8 +30,8 @@ def prepare_layout(prepare):
 
 
 def test_every_family_is_covered_and_is_a_choice_of_the_flag():
-    assert {family for _, family, _ in LAYOUTS.values()} == set(families.FAMILIES)
-    assert {name.value for name in FamilyName} == {*families.FAMILIES, "maskrcnn", "classifier"}
+    assert {family for _, family, _ in LAYOUTS.values()} == set(FAMILIES)
+    assert set(get_args(FamilyName)) == {*FAMILIES, "maskrcnn", "classifier"}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

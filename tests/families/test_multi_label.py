@@ -7,7 +7,8 @@ from boxwright_client import rle
 from boxwright_client.contract import DET_KEYPOINTS, DET_ORIENTED
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.families.multi_label import LABELS_A_BOX
-from boxwright_tools.building.precision import PrecisionOptions, reduce_precision
+from boxwright_tools.building.precision import PrecisionOptions
+from boxwright_tools.building.precision.reduction import reduce_precision
 from boxwright_tools.repository import current_folder
 from tests.families import exports, misleading
 from tests.families.exports import CELLS, HEIGHT, LAYOUTS, OBJECTS, WIDTH, Network

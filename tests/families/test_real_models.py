@@ -12,8 +12,9 @@ from boxwright_client.contract import Thresholds
 from boxwright_tools import evaluation
 from boxwright_tools.building import BuildOptions, build_model, families, sources
 from boxwright_tools.building.graphs.onnx_file import load_onnx
-from boxwright_tools.building.precision import PrecisionOptions, reduce_precision
+from boxwright_tools.building.precision import PrecisionOptions
 from boxwright_tools.building.precision.checkset import as_detections
+from boxwright_tools.building.precision.reduction import reduce_precision
 from boxwright_tools.building.source_options import SourceOptions
 from boxwright_tools.repository import current_folder
 

@@ -13,8 +13,10 @@ from boxwright.pipeline.detection import open_pipeline
 from boxwright_client.contract import Thresholds
 from boxwright_tools import evaluation
 from boxwright_tools.building import BuildOptions, build_model, sources
-from boxwright_tools.building.precision import PrecisionOptions, reduce_precision
+from boxwright_tools.building.precision import PrecisionOptions
 from boxwright_tools.building.precision.checkset import as_detections
+from boxwright_tools.building.precision.reduction import reduce_precision
+from boxwright_tools.building.source_options import SourceOptions
 from boxwright_tools.datasets.annotated_images import open_coco
 from boxwright_tools.datasets.yolo.dataset import in_pixels, open_yolo
 from boxwright_tools.repository import current_folder
@@ -119,7 +121,7 @@ def test_a_classifier_has_its_own_frameworks_top_class(name, device, results_of,
 @pytest.mark.parametrize("name", ["yolo11n-pose", "yolo26n-pose", "yolo26n-obb", "yolo26n-cls"])
 def test_fp16_passes_its_check_and_builds_in_tensorrt(name, data_dir):
     pytest.importorskip("tensorrt_rtx", reason="only TensorRT-RTX works without a GPU")
-    prepared = sources.prepare(str(data_dir / "models" / f"{name}.onnx"), sources.SourceOptions())
+    prepared = sources.prepare(str(data_dir / "models" / f"{name}.onnx"), SourceOptions())
 
     half = reduce_precision(prepared, PrecisionOptions(precision="fp16"))
 

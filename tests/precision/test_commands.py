@@ -6,7 +6,8 @@ import pytest
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import repository
-from boxwright_tools.building.precision import PrecisionOptions, comparison
+from boxwright_tools.building import precision_table
+from boxwright_tools.building.precision import PrecisionOptions
 from boxwright_tools.building.precision.checkset import open_checkset
 from boxwright_tools.building.precision.prebuilt_engines import build_engines
 from tests.precision.tiny import cell_detector, write_pictures
@@ -48,12 +49,12 @@ def test_the_table_says_which_cells_were_not_measured(rtx, no_gpu, pictures):
     fp32 = cell_detector(device="gpu")
     checkset = open_checkset(pictures, pictures / "instances.json", fp32.manifest.serving.limits)
     options = PrecisionOptions(calibration=pictures, max_loss=0)
-    rows = full, half, refused = comparison.compare(fp32, ["fp16", "int8"], checkset, options)
+    rows = full, half, refused = precision_table.compare(fp32, ["fp16", "int8"], checkset, options)
     assert (full.ap, full.agreement) == pytest.approx((1, 1))
     assert 0.99 < half.agreement < 1
     assert half.engine_mib > 0
     assert (half.latency_ms, half.images_per_second, half.gpu_memory_mib, refused.ap) == (None,) * 4
-    lines = comparison.as_table(rows, 2).splitlines()
+    lines = precision_table.as_table(rows, 2).splitlines()
     assert [line.count("not measured") for line in lines[2:5]] == [3, 3, 7]
     assert lines[-1].startswith("int8: INT8 is not accurate enough")
 

@@ -11,7 +11,8 @@ from boxwright.cuda.engines.shapes import shape_ranges
 from boxwright.cuda.probe import Gpu
 from boxwright.manifest import BuilderOptions, ShapeRange
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.building.precision import PrecisionOptions, apply_options, reduce_precision
+from boxwright_tools.building.precision import PrecisionOptions, apply_options
+from boxwright_tools.building.precision.reduction import reduce_precision
 from boxwright_tools.cli.precision_flags import builder_options
 from tests.precision.tiny import cell_detector
 from tests.support.graphs import parse_graph

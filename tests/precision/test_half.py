@@ -10,9 +10,10 @@ from onnx import TensorProto
 from boxwright.cpu.network import open_session
 from boxwright.manifest import Graph, Plan, RoiAlign, Select, Tensors, TensorSpec
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.building.precision import PrecisionOptions, cpu_inference, half_policy, reduce_precision
+from boxwright_tools.building.precision import PrecisionOptions, cpu_inference, half_policy
 from boxwright_tools.building.precision.conversion import for_cpu
 from boxwright_tools.building.precision.layers import element_types
+from boxwright_tools.building.precision.reduction import reduce_precision
 from boxwright_tools.repository.prepared_model import Prepared
 from tests.precision.tiny import LAYERS, cell_detector
 from tests.support.graphs import blob_picture, parse_graph

@@ -14,22 +14,18 @@ from boxwright.manifest import CANDIDATES, Serving
 from boxwright.pictures import admit
 from boxwright_client.contract import Thresholds
 from boxwright_tools import repository
-from boxwright_tools.building import sources
-from boxwright_tools.building.precision import (
-    PrecisionOptions,
-    comparison,
-    cpu_inference,
-    reduce_precision,
-    samples,
-)
+from boxwright_tools.building import precision_table, sources
+from boxwright_tools.building.precision import PrecisionOptions, cpu_inference
 from boxwright_tools.building.precision.checkset import open_checkset
 from boxwright_tools.building.precision.conversion import for_cpu
+from boxwright_tools.building.precision.default_check import made_up_pictures
 from boxwright_tools.building.precision.prebuilt_engines import build_engines
+from boxwright_tools.building.precision.reduction import reduce_precision
 from boxwright_tools.building.source_options import SourceOptions
 from tests.precision.tiny import cell_detector
 
 SIDE = 256
-PICTURES = samples.made_up_pictures(SIDE, SIDE)
+PICTURES = made_up_pictures(SIDE, SIDE)
 
 
 @pytest.fixture(scope="module")
@@ -122,8 +118,10 @@ def test_an_untrained_detr_in_fp16_agrees_with_fp32_through_tensorrt(detr):
 def test_fp8_runs_or_says_why_not(pictures):
     fp32 = for_gpu(cell_detector(), max_batch=1)
     checkset = open_checkset(pictures, pictures / "instances.json", fp32.manifest.serving.limits)
-    rows = full, fp8 = comparison.compare(fp32, ["fp8"], checkset, PrecisionOptions(calibration=pictures))
-    print(comparison.as_table(rows, 1))
+    rows = full, fp8 = precision_table.compare(
+        fp32, ["fp8"], checkset, PrecisionOptions(calibration=pictures)
+    )
+    print(precision_table.as_table(rows, 1))
     assert full.latency_ms > 0
     assert fp8.agreement > 0.9
     if fp8.latency_ms is None:

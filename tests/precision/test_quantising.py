@@ -13,7 +13,8 @@ from boxwright.cpu.letterbox import letterbox
 from boxwright.manifest import Recipe
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.graphs.surgery import producers
-from boxwright_tools.building.precision import PrecisionOptions, calibration, cpu_inference, reduce_precision
+from boxwright_tools.building.precision import PrecisionOptions, calibration, cpu_inference
+from boxwright_tools.building.precision.reduction import reduce_precision
 from tests.precision.tiny import LAYERS, cell_detector, write_pictures
 
 

@@ -4,15 +4,11 @@ import pytest
 
 from boxwright.cuda import engines
 from boxwright_tools.building import sources
-from boxwright_tools.building.precision import (
-    PrecisionOptions,
-    cpu_inference,
-    layers,
-    reduce_precision,
-    samples,
-)
+from boxwright_tools.building.precision import PrecisionOptions, cpu_inference, layers
 from boxwright_tools.building.precision.checkset import open_checkset
 from boxwright_tools.building.precision.conversion import for_cpu
+from boxwright_tools.building.precision.default_check import made_up_pictures
+from boxwright_tools.building.precision.reduction import reduce_precision
 from boxwright_tools.building.source_options import SourceOptions
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
@@ -40,7 +36,7 @@ def test_yolov8n_in_int8_loses_at_most_0_010_ap_and_builds(data_dir, rtx):
     graph = int8.graphs["model.onnx"]
     dequantised = {node.output[0] for node in graph.graph.node if node.op_type == "DequantizeLinear"}
     quantised = {node.name for node in graph.graph.node if dequantised.intersection(node.input)}
-    survey = cpu_inference.survey(fp32, samples.made_up_pictures(640, 640))["model.onnx"]
+    survey = cpu_inference.survey(fp32, made_up_pictures(640, 640))["model.onnx"]
     work = {n.name: layers.multiplications(n, survey) for n in layers.layers_of(fp32.graphs["model.onnx"])}
     assert sum(work[name] for name in quantised) >= 0.8 * sum(work.values())
     if rtx >= (1, 7):

@@ -9,9 +9,10 @@ from boxwright.manifest import BuilderOptions
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import repository
 from boxwright_tools.building.graphs.builder import HEAD
-from boxwright_tools.building.precision import PrecisionOptions, default_check, half_policy, reduce_precision
+from boxwright_tools.building.precision import PrecisionOptions, default_check, half_policy
 from boxwright_tools.building.precision.layers import TensorSummary, element_types
 from boxwright_tools.building.precision.prebuilt_engines import build_engines
+from boxwright_tools.building.precision.reduction import reduce_precision
 from boxwright_tools.repository import prepared_model
 from tests.families.altering import rewritten
 from tests.precision.test_half import half_nodes

@@ -10,6 +10,7 @@ from boxwright.pipeline.detection import open_pipeline
 from boxwright_client import BoxwrightError
 from boxwright_client.contract import Thresholds
 from boxwright_tools.building import sources
+from boxwright_tools.building.source_options import SourceOptions
 from boxwright_tools.building.sources.measured_recipe import measure_recipe
 
 LABELS = ["cup", "猫", "crane, the bird"]
@@ -28,7 +29,7 @@ def saved_resnet(folder, processor, model_class=transformers.ResNetForImageClass
 
 
 def served_scores(folder, picture, **options):
-    prepared = sources.prepare(str(folder), sources.SourceOptions(**options))
+    prepared = sources.prepare(str(folder), SourceOptions(**options))
     (folder / "version").mkdir()
     prepared.save(folder / "version")
     with open_pipeline(folder / "version") as pipeline:
@@ -117,4 +118,4 @@ def test_what_cannot_be_served_faithfully_is_refused(processor, settings, messag
     saved_resnet(tmp_path, transformers.ViTImageProcessor(**processor), **settings)
 
     with pytest.raises(BoxwrightError, match=message):
-        sources.prepare(str(tmp_path), sources.SourceOptions(family="classifier"))
+        sources.prepare(str(tmp_path), SourceOptions(family="classifier"))

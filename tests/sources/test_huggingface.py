@@ -12,6 +12,7 @@ from boxwright_client import BoxwrightError, Client, Detections
 from boxwright_client.contract import Thresholds
 from boxwright_tools import evaluation
 from boxwright_tools.building import BuildOptions, build_model, sources
+from boxwright_tools.building.source_options import SourceOptions
 from boxwright_tools.building.sources import huggingface
 from boxwright_tools.cli import make_app
 from boxwright_tools.demo import walkthrough
@@ -64,7 +65,7 @@ def load(name):
 
 
 def check_against_transformers(name, folder, picture, pairs=5, **options):
-    prepared = sources.prepare(name, sources.SourceOptions())
+    prepared = sources.prepare(name, SourceOptions())
     prepared.save(folder)
     assert list(prepared.manifest.detector.labels) == LABELS
     assert prepared.manifest.steps[0].batched

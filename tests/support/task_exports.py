@@ -14,6 +14,7 @@ from boxwright.manifest import Recipe
 from boxwright_tools.building import sources
 from boxwright_tools.building.graphs import surgery
 from boxwright_tools.building.graphs.builder import GraphBuilder
+from boxwright_tools.building.source_options import SourceOptions
 from tests.support.graphs import COLOURS, blob_detector, parse_graph
 
 SIDE = 128
@@ -25,7 +26,7 @@ def prepared_from(export, **options):
     """What `build` makes of an export, before its precision. The options are those of `SourceOptions`."""
     with tempfile.TemporaryDirectory() as folder:
         onnx.save(export, Path(folder, "tiny.onnx"))
-        return sources.prepare(str(Path(folder, "tiny.onnx")), sources.SourceOptions(**options))
+        return sources.prepare(str(Path(folder, "tiny.onnx")), SourceOptions(**options))
 
 
 def keypoints_of(box, points=17, columns=3):

@@ -1,5 +1,5 @@
-"""The steps of a build in order, from a source to a published version, and what it reports."""
+"""Turns a source into a published model version. `model_build` runs the steps in order."""
 
-from boxwright_tools.building.model_build import BuildOptions, Built, build_model, default_name
+from boxwright_tools.building.model_build import BuildOptions, build_model, default_name
 
-__all__ = ["BuildOptions", "Built", "build_model", "default_name"]
+__all__ = ["BuildOptions", "build_model", "default_name"]

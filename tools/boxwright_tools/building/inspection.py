@@ -1,4 +1,4 @@
-"""A model in words, and what `build` would make of a source without building it."""
+"""Describes a built model, or what `build` would make of a source, in lines for the terminal."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,20 +13,89 @@ from boxwright_client.pixel_values import ValueRange
 from boxwright_tools.building import families, tensors
 from boxwright_tools.building.graphs.builder import opset_of
 from boxwright_tools.building.graphs.onnx_file import load_onnx, stored_precision
+from boxwright_tools.building.graphs.surgery import fed_inputs
 from boxwright_tools.building.model_build import prepare_stages, tensorrt_problems
 from boxwright_tools.building.second_stage import SecondStageOptions
-from boxwright_tools.building.source_options import SourceOptions
+from boxwright_tools.building.source_options import SourceOptions, channel_text
 from boxwright_tools.building.sources import kinds
+from boxwright_tools.building.tensors.signature import describe
 from boxwright_tools.datasets.label_files import choose_labels
 
 _LABELS_SHOWN = 4
+
+
+def inspect_source(
+    source: str, options: SourceOptions, second: SecondStageOptions | None = None
+) -> Iterator[str]:
+    """Yields the lines to print. Where `build` would fail, this raises the same error after those lines."""
+    kind = kinds.kind_of(source)
+    if kind == "engine" and not second:
+        yield from tensors.describe_engine(Path(source))
+        return
+    if kind not in ("checkpoint", "engine"):
+        model = load_onnx(kinds.model_file(source, options))
+        yield from _describe_graph(model)
+        has_anchors = options.anchor_sizes or options.anchor_ratios  # which `prepare_stages` refuses
+        if not (second or has_anchors or kinds.is_maskrcnn(model, options)):
+            yield from _describe_family(
+                families.identify(model, options, kinds.companion_folder(source)), options
+            )
+            return
+    prepared = prepare_stages(source, options, second)
+    yield from describe_model(prepared.manifest)
+    yield from _describe_tensorrt("as a detector", list(prepared.graphs.values()))
+
+
+def _describe_graph(model: onnx.ModelProto) -> Iterator[str]:
+    producer = f"{model.producer_name} {model.producer_version}".strip() or "an unnamed program"
+    yield line("graph", f"opset {opset_of(model)}, {stored_precision(model)}, written by {producer}")
+    yield from (line("input", _tensor(value)) for value in fed_inputs(model))
+    yield from (line("output", _tensor(value)) for value in model.graph.output)
+    yield from _describe_tensorrt("unchanged (--tensors)", [model])
+
+
+def _describe_family(found: families.ExportReading, options: SourceOptions) -> Iterator[str]:
+    yield line("family", f"{found.family.name}, from {found.evidence}")
+    yield line("recipe", f"from {found.recipe_origin}")
+    yield from describe_recipe(found.recipe)
+    if found.export.cut:
+        yield line("NMS", f"{found.export.cut.operator} is cut off by build")
+    yield from (line("check", note) for note in found.notes)
+    model, head, batched = families.wrap_graph(found)
+    yield line("classes", str(head.class_count or "not stated by the graph"))
+    if options.labels or found.labels:
+        yield line("labels", describe_labels(choose_labels(options.labels, found.labels, head.class_count)))
+    else:
+        yield line("labels", "none: build needs --labels")
+    yield describe_findings("segment" if head.masks else found.export.task.name, head.fields, head.nms)
+    if head.multi_label:
+        yield line("a box", "can have several labels")
+    yield describe_batching(batched)
+    role = "classifier" if found.export.task.name == "classify" else "detector"
+    yield from _describe_tensorrt(f"as a {role}", [model])
+
+
+def _tensor(value: onnx.ValueInfoProto) -> str:
+    tensor = value.type.tensor_type
+    sides = (side.dim_param or (side.dim_value if side.dim_value > 0 else "?") for side in tensor.shape.dim)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if tensor.elem_type else "untyped"
+    return f"{value.name} {dtype} [{', '.join(map(str, sides))}]"
+
+
+def _describe_tensorrt(state: str, graphs: list[onnx.ModelProto]) -> list[str]:
+    try:
+        tensorrt, problems = tensorrt_api.version(), tensorrt_problems(graphs, BuilderOptions())
+    except BoxwrightError as error:
+        return [line("TensorRT", f"{state}: not checked, because {error}")]
+    findings = [f"cannot build it, because {problem}" for problem in problems] or ["has every operator"]
+    return [line("TensorRT", f"{state}: {tensorrt} {finding}") for finding in findings]
 
 
 def describe_model(manifest: Manifest) -> list[str]:
     model = manifest.model
     if not isinstance(model, Detector):
         sides = (("input", model.inputs), ("output", model.outputs))
-        return [line(side, f"{s.name} {s.dtype} {list(s.shape)}") for side, specs in sides for s in specs]
+        return [line(side, describe(spec)) for side, specs in sides for spec in specs]
     return [
         line("family", manifest.provenance.family),
         *describe_recipe(model.recipe),
@@ -90,14 +159,16 @@ def describe_serving(manifest: Manifest) -> str:
 def describe_recipe(recipe: Recipe) -> list[str]:
     resize = f"{recipe.resize}, {recipe.interpolation}"
     if recipe.resize != "stretch":
-        last = f"pad {_numbers(recipe.pad)}" if recipe.resize == "fit" else f"short side {recipe.short_side}"
+        pad = channel_text(recipe.pad)
+        last = f"pad {pad}" if recipe.resize == "fit" else f"short side {recipe.short_side}"
         resize += f", rounding {recipe.rounding}, placement {recipe.placement}, {last}"
     if recipe.resize == "fit" and recipe.margin:
         resize += f", margin {recipe.margin}"
+    mean, std = channel_text(recipe.mean), channel_text(recipe.std)
     return [
         line("size", f"{recipe.height}x{recipe.width}"),
         line("resize", resize),
-        line("values", f"{recipe.channel_order}, mean {_numbers(recipe.mean)}, std {_numbers(recipe.std)}"),
+        line("values", f"{recipe.channel_order}, mean {mean}, std {std}"),
     ]
 
 
@@ -109,76 +180,3 @@ def describe_labels(labels: Sequence[str]) -> str:
 
 def line(heading: str, text: str) -> str:
     return f"{heading:<10}{text}"
-
-
-def _numbers(values: Sequence[float]) -> str:
-    """As the flags take them."""
-    return ",".join(f"{value:g}" for value in (values[:1] if len(set(values)) == 1 else values))
-
-
-def inspect_source(
-    source: str, options: SourceOptions, second: SecondStageOptions | None = None
-) -> Iterator[str]:
-    """Lines to print. Where `build` would stop, its error is raised after the lines that could be had."""
-    kind = kinds.kind_of(source)
-    if kind == "engine" and not second:
-        yield from tensors.describe_engine(Path(source))
-        return
-    if kind not in ("checkpoint", "engine"):
-        model = load_onnx(kinds.model_file(source, options))
-        yield from _describe_graph(model)
-        has_anchors = options.anchor_sizes or options.anchor_ratios  # which `prepare_stages` refuses
-        if not (second or has_anchors or kinds.is_maskrcnn(model, options)):
-            yield from _describe_family(
-                families.identify(model, options, kinds.companion_folder(source)), options
-            )
-            return
-    prepared = prepare_stages(source, options, second)
-    yield from describe_model(prepared.manifest)
-    yield from _describe_tensorrt("as a detector", list(prepared.graphs.values()))
-
-
-def _describe_graph(model: onnx.ModelProto) -> Iterator[str]:
-    producer = f"{model.producer_name} {model.producer_version}".strip() or "an unnamed program"
-    yield line("graph", f"opset {opset_of(model)}, {stored_precision(model)}, written by {producer}")
-    weights = {weight.name for weight in model.graph.initializer}
-    yield from (line("input", _tensor(value)) for value in model.graph.input if value.name not in weights)
-    yield from (line("output", _tensor(value)) for value in model.graph.output)
-    yield from _describe_tensorrt("unchanged (--tensors)", [model])
-
-
-def _describe_family(found: families.Identified, options: SourceOptions) -> Iterator[str]:
-    yield line("family", f"{found.family.name}, from {found.evidence}")
-    yield line("recipe", f"from {found.recipe_origin}")
-    yield from describe_recipe(found.recipe)
-    if found.export.cut:
-        yield line("NMS", f"{found.export.cut.operator} is cut off by build")
-    yield from (line("check", note) for note in found.notes)
-    model, head, batched = families.wrap_graph(found)
-    yield line("classes", str(head.class_count or "not stated by the graph"))
-    if options.labels or found.labels:
-        yield line("labels", describe_labels(choose_labels(options.labels, found.labels, head.class_count)))
-    else:
-        yield line("labels", "none: build needs --labels")
-    yield describe_findings("segment" if head.masks else found.export.task.name, head.fields, head.nms)
-    if head.multi_label:
-        yield line("a box", "can have several labels")
-    yield describe_batching(batched)
-    role = "classifier" if found.export.task.name == "classify" else "detector"
-    yield from _describe_tensorrt(f"as a {role}", [model])
-
-
-def _tensor(value: onnx.ValueInfoProto) -> str:
-    tensor = value.type.tensor_type
-    sides = (side.dim_param or (side.dim_value if side.dim_value > 0 else "?") for side in tensor.shape.dim)
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name if tensor.elem_type else "untyped"
-    return f"{value.name} {dtype} [{', '.join(map(str, sides))}]"
-
-
-def _describe_tensorrt(state: str, graphs: list[onnx.ModelProto]) -> list[str]:
-    try:
-        tensorrt, problems = tensorrt_api.version(), tensorrt_problems(graphs, BuilderOptions())
-    except BoxwrightError as error:
-        return [line("TensorRT", f"{state}: not checked, because {error}")]
-    findings = [f"cannot build it, because {problem}" for problem in problems] or ["has every operator"]
-    return [line("TensorRT", f"{state}: {tensorrt} {finding}") for finding in findings]

@@ -49,12 +49,12 @@ class BuildOptions:
         )
 
 
-class Built(NamedTuple):
+class BuiltModel(NamedTuple):
     version: int
     manifest: Manifest
 
 
-def build_model(source: str, name: str, repo: Path, options: BuildOptions) -> Built:
+def build_model(source: str, name: str, repo: Path, options: BuildOptions) -> BuiltModel:
     """Nothing in `repo` changes unless every step succeeds."""
     repository.check_name(name)
     options.precision.check()
@@ -67,7 +67,7 @@ def build_model(source: str, name: str, repo: Path, options: BuildOptions) -> Bu
     prepared = replace(prepared, manifest=structs.replace(prepared.manifest, serving=serving))
     precision = replace(options.precision, skip_photos=options.source.skip_checks)
     prepared = apply_options(tensors.with_shape_ranges(prepared), precision, options.builder)
-    return Built(repository.publish(repo, name, prepared), prepared.manifest)
+    return BuiltModel(repository.publish(repo, name, prepared), prepared.manifest)
 
 
 def prepare_stages(source: str, options: SourceOptions, second: SecondStageOptions | None) -> Prepared:

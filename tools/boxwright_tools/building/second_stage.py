@@ -27,10 +27,10 @@ _WITH_FLAGS = "A classifier that needs flags is built by itself first, and then 
 class SecondStageOptions:
     source: str  # as for `build`, or the folder of a classifier in a repository
     classes: str | None = None  # labels of the detector, written as for the `classes` parameter
-    labels: str | None = None  # a file of the classifier's own
+    labels: str | None = None  # a file with the classifier's class names
 
     def check(self, first: SourceOptions) -> None:
-        """What can be refused before the detector is prepared, which may take minutes."""
+        """Refuses bad options early, because preparing the detector may take minutes."""
         if first.tensors:
             raise BoxwrightError("--then needs boxes to classify, and a --tensors model has none")
         self.wanted_labels()
@@ -49,7 +49,7 @@ class SecondStageOptions:
 
 
 def with_second_stage(detector: Prepared, options: SecondStageOptions, first: SourceOptions) -> Prepared:
-    """Of the detector's options, `first`, only those about the checks hold for the classifier too."""
+    """`first` are the detector's options. The classifier shares only those about checks and value range."""
     class_ids = _class_ids(detector.manifest.detector, options.wanted_labels())
     log.print(f"The second stage, {options.source}:")
     checks = SourceOptions(
@@ -96,7 +96,7 @@ def _is_built(source: str) -> bool:
 
 @contextmanager
 def _blaming(flag: str, advice: str = "") -> Iterator[None]:
-    """`advice` follows an error that names a flag, since the flags of `build` are the detector's."""
+    """Starts an error with `flag`. Adds `advice` if it suggests a flag, which would go to the detector."""
     try:
         yield
     except BoxwrightError as error:

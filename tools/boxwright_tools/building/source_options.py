@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -22,12 +22,12 @@ class SourceOptions:
     recipe: Mapping[str, object] = field(default_factory=dict)  # fields of `Recipe` to override
     tensors: bool = False
     mask_rule: str | None = None  # the project whose way of pasting a Mask R-CNN's masks to follow
-    trial_images: Path | None = None  # a folder of pictures to check the model on, beside our own photos
+    trial_images: Path | None = None  # a folder of pictures to check the model on, besides our own photos
     skip_checks: bool = False
     keypoints: tuple[int, int] | None = None  # the points of each object, and the columns of each point
     oriented: bool = False
-    multi_label: bool | None = None  # whether a box can have several labels; None is the model's own way
-    # A Mask R-CNN checkpoint's, where they are not torchvision's usual ones.
+    multi_label: bool | None = None  # whether a box can have several labels; None follows the family
+    # The anchors of a Mask R-CNN checkpoint, if they are not torchvision's defaults.
     anchor_sizes: tuple[float, ...] | None = None  # from the finest level to the coarsest
     anchor_ratios: tuple[float, ...] | None = None  # height over width
     value_range: ValueRange | None = None  # how files of more than 8 bits a value are read
@@ -48,6 +48,11 @@ def change_recipe(recipe: Recipe, changes: Mapping[str, object], may_crop: bool 
     if not all(map(math.isfinite, changed.mean + changed.std)) or min(changed.std) <= 0:
         raise BoxwrightError(f"mean must be finite and std above 0, not {changed.mean} and {changed.std}")
     return changed
+
+
+def channel_text(values: Sequence[float]) -> str:
+    """A value for each channel, written as --mean, --std and --pad take them."""
+    return ",".join(f"{value:g}" for value in (values[:1] if len(set(values)) == 1 else values))
 
 
 def provenance_of(path: Path, family: str) -> Provenance:

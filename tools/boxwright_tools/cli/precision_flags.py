@@ -4,170 +4,115 @@ import re
 from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 if TYPE_CHECKING:
     from boxwright.manifest import BuilderOptions
 
-_PRECISION = "Precision"
-_BUILDER = "TensorRT builder"
 _SHAPE = r"([0-9]{1,9}(?:x[0-9]{1,9})*)"
 _SHAPE_RANGE = re.compile(rf"(.+)={_SHAPE}:{_SHAPE}:{_SHAPE}", re.IGNORECASE)
 
 
-class PrecisionName(str, Enum):
+class PrecisionName(str, Enum):  # Typer cannot repeat a flag whose type is a Literal.
     fp32 = "fp32"
     fp16 = "fp16"
     int8 = "int8"
     fp8 = "fp8"
 
 
-class MethodName(str, Enum):
-    minmax = "minmax"
-    entropy = "entropy"
-    percentile = "percentile"
+MethodName = Literal["minmax", "entropy", "percentile"]
 
 
-DEFAULT_METHOD = MethodName.percentile
+DEFAULT_METHOD: MethodName = "percentile"
+
+
+def _precision_option(text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="Precision", **settings)
+
+
+def _builder_option(text: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=text, rich_help_panel="TensorRT builder", **settings)
+
 
 PrecisionFlag = Annotated[
     PrecisionName | None,
-    typer.Option(
-        "--precision",
-        case_sensitive=False,
-        help="Default: fp16 for a detector on a GPU, otherwise the source's own.",
-        rich_help_panel=_PRECISION,
+    _precision_option(
+        "Default: fp16 for a detector on a GPU, otherwise the source's own.", case_sensitive=False
     ),
 ]
 Calibration = Annotated[
     Path | None,
-    typer.Option(
-        "--calibration",
+    _precision_option(
+        "Ordinary images like those to be served. int8 and fp8 need them, and the checks use them.",
         metavar="DIR",
-        help="Ordinary images like those to be served. int8 and fp8 need them, and the checks use them.",
-        rich_help_panel=_PRECISION,
     ),
 ]
 CalibrationMethod = Annotated[
-    MethodName,
-    typer.Option(
-        "--calibration-method",
-        case_sensitive=False,
-        help="How each tensor's range is chosen.",
-        rich_help_panel=_PRECISION,
-    ),
+    MethodName, _precision_option("How each tensor's range is chosen.", case_sensitive=False)
 ]
 CheckImages = Annotated[
     Path | None,
-    typer.Option(
-        "--check-images",
-        metavar="DIR",
-        help="Images that show the model's objects, on which to check its recipe and compare it with FP32. "
+    _precision_option(
+        "Images that show the model's objects, on which to check its recipe and compare it with FP32. "
         "Default: the calibration images.",
-        rich_help_panel=_PRECISION,
+        metavar="DIR",
     ),
 ]
 Annotations = Annotated[
-    Path | None,
-    typer.Option(
-        "--annotations",
-        metavar="FILE",
-        help="COCO annotations of those images, to compare by AP.",
-        rich_help_panel=_PRECISION,
-    ),
+    Path | None, _precision_option("COCO annotations of those images, to compare by AP.", metavar="FILE")
 ]
 MaxLoss = Annotated[
     float | None,
-    typer.Option(
-        "--max-loss",
+    _precision_option(
+        "The build fails if it loses more: AP with --annotations, otherwise agreement with FP32.",
         min=0,
         max=1,
-        help="The build fails if it loses more: AP with --annotations, otherwise agreement with FP32.",
-        rich_help_panel=_PRECISION,
     ),
 ]
 KeepFp32 = Annotated[
     list[str] | None,
-    typer.Option(
-        "--keep-fp32",
+    _precision_option(
+        "Keep the layers whose names match, such as '/model.22/*', in FP32. May be repeated.",
         metavar="PATTERN",
-        help="Keep the layers whose names match, such as '/model.22/*', in FP32. May be repeated.",
-        rich_help_panel=_PRECISION,
     ),
 ]
 KeepFp16 = Annotated[
     list[str] | None,
-    typer.Option(
-        "--keep-fp16",
-        metavar="PATTERN",
-        help="Do not quantise the layers whose names match. May be repeated.",
-        rich_help_panel=_PRECISION,
-    ),
+    _precision_option("Do not quantise the layers whose names match. May be repeated.", metavar="PATTERN"),
 ]
 
-WorkspaceMib = Annotated[
-    int | None,
-    typer.Option(
-        "--workspace-mib", min=1, max=1 << 30, help="Limit on scratch memory.", rich_help_panel=_BUILDER
-    ),
-]
+WorkspaceMib = Annotated[int | None, _builder_option("Limit on scratch memory.", min=1, max=1 << 30)]
 UsualBatch = Annotated[
-    int | None,
-    typer.Option(
-        "--usual-batch",
-        min=1,
-        help="The batch size to optimise for. Default: the runner's batch.",
-        rich_help_panel=_BUILDER,
-    ),
+    int | None, _builder_option("The batch size to optimise for. Default: the runner's batch.", min=1)
 ]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option(
+    _builder_option(
+        "With --tensors, the range of an input whose sides vary, each like 1x3x640x640. Repeatable.",
         "--shape",
         metavar="INPUT=SMALLEST:USUAL:LARGEST",
-        help="With --tensors, the range of an input whose sides vary, each like 1x3x640x640. Repeatable.",
-        rich_help_panel=_BUILDER,
     ),
-]
-TimingCache = Annotated[
-    bool,
-    typer.Option("--timing-cache", hidden=True),  # released; full TensorRT now always has one
 ]
 SparseWeights = Annotated[
-    bool,
-    typer.Option(
-        "--sparse-weights", help="Use sparse kernels where weights are pruned 2:4.", rich_help_panel=_BUILDER
-    ),
+    bool, _builder_option("Use sparse kernels where weights are pruned 2:4.", "--sparse-weights")
 ]
 Plugins = Annotated[
     list[Path] | None,
-    typer.Option(
+    _builder_option(
+        "A plugin library, by its path on the server, which runs its code. May be repeated.",
         "--plugin",
         metavar="LIBRARY",
-        help="A plugin library, by its path on the server, which runs its code. May be repeated.",
-        rich_help_panel=_BUILDER,
     ),
 ]
-DlaCore = Annotated[
-    int | None,
-    typer.Option(
-        "--dla-core", min=0, help="Run on this DLA core, with GPU fallback.", rich_help_panel=_BUILDER
-    ),
-]
+DlaCore = Annotated[int | None, _builder_option("Run on this DLA core, with GPU fallback.", min=0)]
 
 
 def builder_options(
-    *,
-    workspace_mib: int | None = None,
-    usual_batch: int | None = None,
-    shapes: Sequence[str] | None = None,
-    timing_cache: bool = False,
-    sparse_weights: bool = False,
-    plugins: Sequence[Path] | None = None,
-    dla_core: int | None = None,
+    shapes: Sequence[str] | None = None, plugins: Sequence[Path] | None = None, **flags: Any
 ) -> "BuilderOptions":
+    """The other `flags` are fields of `BuilderOptions`."""
     from boxwright.manifest import BuilderOptions, ShapeRange
 
     ranges = {}
@@ -177,12 +122,5 @@ def builder_options(
             raise typer.BadParameter(f"{text!r} is not like {example}", param_hint="--shape")
         name, *corners = parts.groups()
         ranges[name] = ShapeRange(*(tuple(map(int, corner.lower().split("x"))) for corner in corners))
-    return BuilderOptions(
-        workspace_mib=workspace_mib,
-        usual_batch=usual_batch,
-        shapes=ranges,
-        timing_cache=timing_cache,
-        sparse_weights=sparse_weights,
-        plugin_libraries=tuple(str(path.expanduser().absolute()) for path in plugins or ()),
-        dla_core=dla_core,
-    )
+    libraries = tuple(str(path.expanduser().absolute()) for path in plugins or ())
+    return BuilderOptions(shapes=ranges, plugin_libraries=libraries, **flags)

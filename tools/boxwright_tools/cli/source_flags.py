@@ -1,79 +1,53 @@
 """The flags that describe a source, for `build` and `inspect`. Light enough to import for `--help`."""
 
 import re
-from enum import Enum
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 if TYPE_CHECKING:
     from boxwright_client.pixel_values import ValueRange
+    from boxwright_tools.building.second_stage import SecondStageOptions
     from boxwright_tools.building.source_options import SourceOptions
 
 _LARGEST_SIDE = 8192
 _TIMES = "[xX*,\N{MULTIPLICATION SIGN}]"
-if TYPE_CHECKING:
-    from boxwright_tools.building.second_stage import SecondStageOptions
 
 
-class FamilyName(str, Enum):
-    yolov5 = "yolov5"
-    yolov6 = "yolov6"
-    yolov7 = "yolov7"
-    yolov8 = "yolov8"
-    yolo_e2e = "yolo-e2e"
-    yolox = "yolox"
-    yolo_nas = "yolo-nas"
-    rtmdet = "rtmdet"
-    detr = "detr"
-    rtdetr = "rtdetr"
-    rfdetr = "rfdetr"
-    paddle = "paddle"
-    maskrcnn = "maskrcnn"
-    classifier = "classifier"
-
-
-class ResizeName(str, Enum):
-    fit = "fit"
-    stretch = "stretch"
-    cover = "cover"
-
-
-class RoundingName(str, Enum):
-    half_even = "half_even"
-    half_up = "half_up"
-    down = "down"
-
-
-class InterpolationName(str, Enum):
-    bilinear = "bilinear"
-    bicubic = "bicubic"
-    antialiased = "antialiased"
-    antialiased_bicubic = "antialiased_bicubic"
-
-
-class PlacementName(str, Enum):
-    centre = "centre"
-    centre_half_even = "centre_half_even"
-    top_left = "top_left"
-
-
-class OrderName(str, Enum):
-    rgb = "rgb"
-    bgr = "bgr"
-
-
-class MaskRuleName(str, Enum):
-    torchvision = "torchvision"
-    mmdetection = "mmdetection"
-    zoo = "zoo"
+FamilyName = Literal[
+    "yolov5",
+    "yolov6",
+    "yolov7",
+    "yolov8",
+    "yolo-e2e",
+    "yolox",
+    "yolo-nas",
+    "rtmdet",
+    "detr",
+    "rtdetr",
+    "rfdetr",
+    "paddle",
+    "maskrcnn",
+    "classifier",
+]
+ResizeName = Literal["fit", "stretch", "cover"]
+RoundingName = Literal["half_even", "half_up", "down"]
+InterpolationName = Literal["bilinear", "bicubic", "antialiased", "antialiased_bicubic"]
+PlacementName = Literal["centre", "centre_half_even", "top_left"]
+OrderName = Literal["rgb", "bgr"]
+MaskRuleName = Literal["torchvision", "mmdetection", "zoo"]
 
 
 def _recipe_option(text: str, metavar: str | None = None, **settings: Any) -> Any:
     return typer.Option(
         help=text, metavar=metavar, rich_help_panel="Recipe (default: the family's)", **settings
     )
+
+
+def _then_option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Second stage")
 
 
 Source = Annotated[
@@ -147,46 +121,37 @@ EngineIou = Annotated[
         help="The IoU threshold that a ready engine's NMS was exported with. Default: its exporter's.",
     ),
 ]
+Then = Annotated[
+    str | None, _then_option("CLASSIFIER", "Classify each box with this source, or with a built REPO/NAME.")
+]
+ThenFor = Annotated[
+    list[str] | None, _then_option("LABEL,...", "Only the boxes with these labels; repeatable. Default: all.")
+]
+ThenLabels = Annotated[str | None, _then_option("FILE", "The classifier's class names.")]
 
 
-def source_options(
-    family: FamilyName | None,
-    size: str | None,
-    labels: str | None = None,
-    tensors: bool = False,
-    mask_rule: MaskRuleName | None = None,
-    skip_checks: bool = False,
-    *,
-    keypoints: str | None = None,
-    oriented: bool = False,
-    multi_label: bool | None = None,
-    anchor_sizes: str | None = None,
-    anchor_ratios: str | None = None,
-    engine_iou: float | None = None,
-    trial_images: Path | None = None,
-    value_range: str | None = None,
-    **recipe: Enum | str | int | None,
-) -> "SourceOptions":
+def source_options(**flags: Any) -> "SourceOptions":
+    """Each flag is named as a field of `SourceOptions` or of `Recipe`, and is None if it was not given."""
+    from boxwright.manifest import Recipe
     from boxwright_tools.building.source_options import SourceOptions
 
-    changes = {name: _recipe_value(name, value) for name, value in recipe.items() if value is not None}
-    return SourceOptions(
-        family=family.value if family else None,
-        size=_size(size) if size else None,
-        labels=labels,
-        recipe=changes,
-        tensors=tensors,
-        mask_rule=mask_rule.value if mask_rule else None,
-        skip_checks=skip_checks,
-        keypoints=None if keypoints is None else _keypoints(keypoints),
-        oriented=oriented,
-        multi_label=multi_label,
-        anchor_sizes=None if anchor_sizes is None else _positive_numbers("--anchor-sizes", anchor_sizes),
-        anchor_ratios=None if anchor_ratios is None else _positive_numbers("--anchor-ratios", anchor_ratios),
-        engine_iou=engine_iou,
-        trial_images=trial_images,
-        value_range=None if value_range is None else _value_range(value_range),
-    )
+    given = {name: value for name, value in flags.items() if value is not None}
+    given |= {name: parse(given[name]) for name, parse in _PARSERS.items() if name in given}
+    recipe = {name: given.pop(name) for name in Recipe.__struct_fields__ if name in given}
+    return SourceOptions(recipe=recipe, **given)
+
+
+def second_stage_options(
+    then: str | None, then_for: list[str] | None, labels: str | None
+) -> "SecondStageOptions | None":
+    from boxwright_tools.building.second_stage import SecondStageOptions
+
+    if then is None:
+        if then_for or labels is not None:
+            flag = "--then-for" if then_for else "--then-labels"
+            raise typer.BadParameter("it needs --then CLASSIFIER", param_hint=flag)
+        return None
+    return SecondStageOptions(then, ",".join(then_for) if then_for else None, labels)
 
 
 def _value_range(text: str) -> "ValueRange":
@@ -219,12 +184,6 @@ def _keypoints(text: str) -> tuple[int, int]:
     return int(sides[1]), int(sides[2])
 
 
-def _recipe_value(name: str, value: Enum | str | int) -> object:
-    if isinstance(value, Enum):
-        return value.value
-    return _three_numbers(name, value) if isinstance(value, str) else value
-
-
 def _size(text: str) -> tuple[int, int]:
     sides = re.fullmatch(rf"\s*([0-9]{{1,9}})\s*(?:{_TIMES}\s*([0-9]{{1,9}})\s*)?", text)
     height, width = (int(sides[1]), int(sides[2] or sides[1])) if sides else (0, 0)
@@ -247,27 +206,11 @@ def _three_numbers(name: str, text: str) -> list[float]:
     return numbers * (3 // len(numbers))
 
 
-def _option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel="Second stage")
-
-
-Then = Annotated[
-    str | None, _option("CLASSIFIER", "Classify each box with this source, or with a built REPO/NAME.")
-]
-ThenFor = Annotated[
-    list[str] | None, _option("LABEL,...", "Only the boxes with these labels; repeatable. Default: all.")
-]
-ThenLabels = Annotated[str | None, _option("FILE", "The classifier's class names.")]
-
-
-def second_stage_options(
-    then: str | None, then_for: list[str] | None, labels: str | None
-) -> "SecondStageOptions | None":
-    from boxwright_tools.building.second_stage import SecondStageOptions
-
-    if then is None:
-        if then_for or labels is not None:
-            flag = "--then-for" if then_for else "--then-labels"
-            raise typer.BadParameter("it needs --then CLASSIFIER", param_hint=flag)
-        return None
-    return SecondStageOptions(then, ",".join(then_for) if then_for else None, labels)
+_PARSERS: dict[str, Callable[[str], object]] = {
+    **{name: partial(_three_numbers, name) for name in ("pad", "mean", "std")},
+    "size": lambda text: _size(text) if text else None,
+    "keypoints": _keypoints,
+    "anchor_sizes": partial(_positive_numbers, "--anchor-sizes"),
+    "anchor_ratios": partial(_positive_numbers, "--anchor-ratios"),
+    "value_range": _value_range,
+}

@@ -10,20 +10,20 @@ from boxwright_tools.building.families.head import Head, HeadBuilder
 from boxwright_tools.building.families.task import CLASSIFIER_FAMILY
 from boxwright_tools.building.graphs.outputs import last_operators
 
-# In network pixels. Even the crop of a picture that is one pixel high leaves its ends nearer than this.
+# A box that reaches this far, in network pixels, covers the whole of any picture, however much is cropped.
 _FAR = 1e12
 _USUAL_CROP = 224 / 256
-# FP16 and quantised probabilities miss 1 by this much in all.
+# In FP16 or quantised, probabilities may add up to this much more or less than 1.
 _SUM_TOLERANCE = 0.05
 
 
 def _match(export: Export) -> Match:
-    """The task was stated, and the shapes were checked against it."""
+    """Always certain: this is asked only if the metadata or a flag says that the export is a classifier."""
     return Match(export.task.flag or f"its metadata, and scores {list(export.shapes[0])}", certain=True)
 
 
 def _gives_probabilities(export: Export) -> bool:
-    """Exporters and quantisers may spell a softmax out in other operators, so the values count too."""
+    """Looks at the values as well as the last operator, because exporters may spell a softmax out."""
     scores = export.sample(export.outputs[0])
     adds_up = scores.size > 1 and scores.min() >= 0 and abs(scores.sum() - 1) < _SUM_TOLERANCE
     return bool(adds_up) or last_operators(export.model) in ({"Softmax"}, {"Sigmoid"})

@@ -1,21 +1,27 @@
-"""DETR, and RT-DETR with D-FINE and DEIM, which export as it does: a fixed number of queries, and no NMS."""
+"""DETR, RF-DETR, and RT-DETR with D-FINE and DEIM. Each has a fixed number of queries, and needs no NMS."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from boxwright.manifest import WINDOW
+from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.families import yolo
 from boxwright_tools.building.families.export import Export
+from boxwright_tools.building.families.export_metadata import stated_in_metadata
 from boxwright_tools.building.families.family import IMAGENET, UNIT_RANGE, Family, Match
 from boxwright_tools.building.families.head import ClassScores, Head, HeadBuilder
 from boxwright_tools.building.families.picture_input import PIXEL_MASK
-from boxwright_tools.building.graphs.surgery import MOVERS, attribute
+from boxwright_tools.building.graphs.surgery import MOVERS, QUANTISERS, attribute
+from boxwright_tools.datasets.label_files import COCO, read_labels
 
 _BOXES = "pred_boxes"
 _RANKED = ("labels", "boxes", "scores")
-# The log of a probability that wins a softmax is above this; a trained sigmoid's background is below it.
+# Under a softmax, the winning "no object" logit is above this. Under sigmoids, empty queries stay below it.
 _FAINT_LOGIT = -1
 _SMALLEST_PATCH = 8
-_KEEPING_VALUES = {*MOVERS, "QuantizeLinear", "DequantizeLinear"}
+_KEEPING_VALUES = MOVERS | QUANTISERS
+_STRETCH = {"resize": "stretch", "interpolation": "antialiased"}
+_RFDETR_BOXES, _RFDETR_LOGITS, _RFDETR_MASKS = "dets", "labels", "masks"
 
 
 def _logits(export: Export) -> str | None:
@@ -28,8 +34,9 @@ def _is_deformable(export: Export) -> bool:
 
 
 def _uses_sigmoids(export: Export, logits: str) -> bool:
-    """Most queries find nothing. Then all of their logits are negative, as in Conditional DETR, whereas under
-    a softmax the last one wins, and the others share what it leaves.
+    """Tells sigmoid scores, as in Conditional DETR, from a softmax, by the many queries that find nothing.
+
+    Under sigmoids, all of such a query's logits are negative. Under a softmax, its last logit wins.
     """
     values = export.sample(logits)
     no_object = (values.argmax(axis=1) == values.shape[1] - 1) & (values[:, -1] > _FAINT_LOGIT)
@@ -78,7 +85,7 @@ def _masked_recipe_changes(export: Export) -> Mapping[str, object]:
 
 
 def _has_vit_backbone(export: Export) -> bool:
-    """DEIMv2 from S up, which alone needs normalised pixels. A ViT first cuts the picture into patches."""
+    """Whether the first layer cuts patches. Such models, DEIMv2 from S up, need normalised pixels."""
     picture = {export.picture.name}
     for node in export.model.graph.node:
         if node.op_type in _KEEPING_VALUES and node.input[0] in picture:
@@ -126,7 +133,38 @@ def _rtdetr_recipe_changes(export: Export) -> Mapping[str, object]:
     return IMAGENET if _has_vit_backbone(export) else {}
 
 
-_STRETCH = {"resize": "stretch", "interpolation": "antialiased"}
+def _match_rfdetr(export: Export) -> Match | None:
+    """MMDeploy uses the same output names, so the shapes must fit too."""
+    shapes = dict(zip(export.outputs, export.shapes, strict=True))
+    boxes, logits = shapes.get(_RFDETR_BOXES, ()), shapes.get(_RFDETR_LOGITS, ())
+    if boxes[2:] != (4,) or len(logits) != 3 or logits[1] != boxes[1]:
+        return None
+    if "keypoints" in shapes:
+        raise BoxwrightError("RF-DETR's keypoints cannot be read; --tensors serves the graph as it is")
+    return Match(f"outputs {_RFDETR_BOXES} {list(boxes)} and {_RFDETR_LOGITS} {list(logits)}", certain=True)
+
+
+def _label_count(head: HeadBuilder, columns: int) -> int:
+    option = head.options.labels
+    if option is None:
+        return len(stated_in_metadata(head.export.metadata).labels or ())
+    return len(COCO if option.lower() == "coco" else read_labels(Path(option), columns))
+
+
+def _rfdetr_head(head: HeadBuilder) -> Head:
+    export = head.export
+    _, queries, columns = export.trace.shapes[_RFDETR_LOGITS]
+    # The last column is usually the background, but in COCO's checkpoints it is a class. The labels tell.
+    class_count = columns - 1 if 0 < _label_count(head, columns) == columns - 1 else columns
+    scores = ClassScores(head.part(_RFDETR_LOGITS, 2, 0, class_count), 2, queries, logits=True)
+    boxes = head.scored(head.from_fractions(_RFDETR_BOXES), scores, class_count)
+    boxes = boxes._replace(nms=False, multi_label=True)
+    if _RFDETR_MASKS not in export.outputs:
+        return boxes
+    # RF-DETR keeps mask logits above 0, whereas the backend keeps values above 0.5.
+    return boxes._replace(mask_planes=head.exact.op("Add", _RFDETR_MASKS, 0.5))
+
+
 DETR = Family("detr", _match_detr, _detr_head, _STRETCH | IMAGENET, _masked_recipe_changes, size=(800, 800))
 RTDETR = Family(
     "rtdetr",
@@ -136,3 +174,4 @@ RTDETR = Family(
     _rtdetr_recipe_changes,
     trained_with=(UNIT_RANGE, IMAGENET),
 )
+RFDETR = Family("rfdetr", _match_rfdetr, _rfdetr_head, {"resize": "stretch", **IMAGENET})

@@ -15,7 +15,7 @@ from boxwright_tools.building.families.picture_input import SIDE_INPUTS, Picture
 from boxwright_tools.building.families.task import ExportTask
 from boxwright_tools.building.graphs import front, surgery
 from boxwright_tools.building.graphs.builder import PICK, GraphBuilder
-from boxwright_tools.building.graphs.nms import Cut
+from boxwright_tools.building.graphs.nms import NmsCut
 from boxwright_tools.building.graphs.shape_trace import GraphRunError, Trace, Tracer
 from boxwright_tools.building.source_options import change_recipe
 
@@ -33,9 +33,9 @@ class Export:
     metadata: Mapping[str, str]
     size: tuple[int, int]  # height, width
     picture: PictureInput
-    cut: Cut | None = None
+    cut: NmsCut | None = None
     input_names: frozenset[str] = field(default_factory=frozenset)  # before the cut, which may drop some
-    uncut: onnx.ModelProto | None = None  # only where there was a cut
+    uncut: onnx.ModelProto | None = None  # the graph with its NMS, if one was cut off
     task: ExportTask = field(default_factory=ExportTask)
 
     @property
@@ -54,7 +54,7 @@ class Export:
 
     @property
     def gives_boxes_and_scores(self) -> bool:
-        """Whether it feeds them to its NMS, or gives them as [B,A,4] and then [B,A,C], with a row a cell."""
+        """Whether boxes and scores are separate: its NMS's inputs, or outputs [B,A,4] and [B,A,C]."""
         if self.cut:
             return self.cut.inputs is not None
         if [len(shape) for shape in self.shapes] != [3, 3]:
@@ -72,13 +72,13 @@ class Export:
 
     @property
     def leaves_task_open(self) -> bool:
-        """Whether it could have keypoints or angles that nobody has mentioned."""
+        """Whether it could have keypoints or angles that neither its metadata nor a flag states."""
         is_lone_head = not self.cut and [len(shape) for shape in self.shapes] == [3]
         return is_lone_head and not self.task.flag and "task" not in self.metadata
 
     @property
     def is_dense(self) -> bool:
-        """Whether the first output has as many candidates for every cell, rather than a selection."""
+        """Whether the first output has candidates for every cell of the feature maps, not only the best."""
         counts = (divmod(side, n) for side in self.shapes[0][1:] for n in range(1, MOST_ANCHORS + 1))
         ranked = not self.cut and self.has_operator("TopK")
         return not ranked and any(self.strides_for(cells) for cells, left_over in counts if not left_over)
@@ -87,7 +87,7 @@ class Export:
         return bool(self.nodes(op_type))
 
     def nodes(self, op_type: str) -> list[onnx.NodeProto]:
-        return [node for node in self.model.graph.node if node.op_type == op_type]
+        return surgery.nodes_of(self.model, op_type)
 
     @cached_property
     def producers(self) -> dict[str, onnx.NodeProto]:
@@ -110,7 +110,7 @@ class Export:
         return first
 
     def with_front(self, recipe: Recipe, model: onnx.ModelProto | None = None) -> onnx.ModelProto:
-        """`model` is another graph with the same inputs."""
+        """A copy of the graph that takes pixels, or a copy of `model`, which must have the same inputs."""
         feeds = SIDE_INPUTS | {self.picture.name: self.picture.feed}
         return front.with_front(self.model if model is None else model, recipe, feeds)
 

@@ -21,7 +21,7 @@ _INTERPOLATIONS = {1: "bilinear", 2: "bicubic"}
 
 
 @dataclass(frozen=True)
-class Stated:
+class StatedSettings:
     origin: str
     family: str | None = None
     size: tuple[int, int] | None = None
@@ -36,7 +36,7 @@ class _RfDetrMetadata(msgspec.Struct):
     class_id_to_name: dict[Annotated[int, msgspec.Meta(ge=0, lt=_MOST_CLASSES)], str] = {}
 
 
-def stated_in_metadata(metadata: Mapping[str, str]) -> Stated:
+def stated_in_metadata(metadata: Mapping[str, str]) -> StatedSettings:
     if _RFDETR_KEY in metadata:
         return _stated_by_rfdetr(metadata[_RFDETR_KEY])
     try:
@@ -44,11 +44,11 @@ def stated_in_metadata(metadata: Mapping[str, str]) -> Stated:
     except (TypeError, ValueError) as error:
         raise BoxwrightError(f"the model's boxwright.recipe is not a JSON object: {error}") from error
     family = metadata.get("boxwright.family")
-    return Stated("the model's metadata", family, None, recipe, embedded_labels(metadata))
+    return StatedSettings("the model's metadata", family, None, recipe, embedded_labels(metadata))
 
 
 def keypoint_names(metadata: Mapping[str, str], class_count: int, points: int) -> tuple[tuple[str, ...], ...]:
-    """Ultralytics' `kpt_names`, by class id. Empty unless each of its lists has a name for every point."""
+    """Ultralytics' `kpt_names`, by class id. Empty unless every list in it has a name for every point."""
     try:
         stated = msgspec.convert(ast.literal_eval(metadata["kpt_names"]), dict[int, list[str]], strict=False)
     except (KeyError, SyntaxError, TypeError, ValueError, msgspec.ValidationError):
@@ -58,7 +58,7 @@ def keypoint_names(metadata: Mapping[str, str], class_count: int, points: int) -
     return tuple(tuple(stated.get(class_id, ())) for class_id in range(class_count))
 
 
-def _stated_by_rfdetr(text: str) -> Stated:
+def _stated_by_rfdetr(text: str) -> StatedSettings:
     try:
         stated = msgspec.json.decode(text, type=_RfDetrMetadata)
         labels = by_id(stated.class_id_to_name) if stated.class_id_to_name else None
@@ -69,10 +69,10 @@ def _stated_by_rfdetr(text: str) -> Stated:
         "std": [round(255 * value, 6) for value in stated.stds],
         "interpolation": "antialiased" if stated.resize_antialias else "bilinear",
     }
-    return Stated("RF-DETR's metadata", recipe=recipe, labels=labels)
+    return StatedSettings("RF-DETR's metadata", recipe=recipe, labels=labels)
 
 
-def stated_in_infer_config(path: Path) -> Stated:
+def stated_in_infer_config(path: Path) -> StatedSettings:
     try:
         content = path.read_bytes()
         recipe: dict[str, Any] = {"mean": (0, 0, 0), "std": (1, 1, 1)}
@@ -80,7 +80,7 @@ def stated_in_infer_config(path: Path) -> Stated:
             recipe |= _step_recipe(step)
         names = yaml.load(content, yaml.BaseLoader).get("label_list")
         size = recipe.pop("size", None)
-        return Stated(INFER_CONFIG, "paddle", size, recipe, labels_in(names) if names else None)
+        return StatedSettings(INFER_CONFIG, "paddle", size, recipe, labels_in(names) if names else None)
     except KeyError as error:
         raise BoxwrightError(f"cannot use {path}: it lacks {error}") from error
     except (TypeError, ValueError, yaml.YAMLError) as error:

@@ -18,14 +18,10 @@ UNSCALED: Values = {"mean": (0, 0, 0), "std": (1, 1, 1)}
 
 
 class Match(NamedTuple):
-    """The export has this family's layout. Where another family could share it, `certain` is false."""
+    """Says that an export has a family's layout. It is `certain` if no other family could have it."""
 
     evidence: str
     certain: bool = False
-
-
-def _nothing(_: Export) -> Mapping[str, object]:
-    return {}
 
 
 @dataclass(frozen=True)
@@ -34,17 +30,18 @@ class Family:
     match: Callable[[Export], Match | None]
     head: Callable[[HeadBuilder], Head]
     recipe: Mapping[str, object]  # the fields that differ from `Recipe`'s defaults
-    recipe_changes: Callable[[Export], Mapping[str, object]] = _nothing  # for particular forms of export
+    # Further changes to the recipe, for particular forms of export.
+    recipe_changes: Callable[[Export], Mapping[str, object]] = lambda _: {}
     size: tuple[int, int] = (640, 640)  # for an export that leaves its size open
     caution: str = ""  # shown when the export, the user and the trial all leave the mean and std open
     decodes: bool = False  # whether `head` applies the grid to an export that has not
-    trained_with: tuple[Values, ...] = ()  # where its models differ in their mean and std
-    # Whether none of those may be assumed for an export, so that the trial or the user must choose.
+    trained_with: tuple[Values, ...] = ()  # the means and stds to try, if its models differ
+    # True if the first of `trained_with` may not be assumed, so that the trial or the user must choose.
     leaves_values_open: Callable[[Export], bool] = lambda _: False
 
 
 class Correction(Enum):
-    """What a trial can show that the shapes do not. Each value ends the sentence "Its boxes ..."."""
+    """A fix for a family's head that the checks found necessary. Each value completes "Its boxes ..."."""
 
     CENTRES = "are a centre and a size"
     CORNERS = "are corners"
@@ -54,14 +51,16 @@ class Correction(Enum):
 
 
 @dataclass(frozen=True)
-class Identified:
+class ExportReading:
+    """An export read as a member of one family, with one recipe."""
+
     export: Export
     family: Family
     evidence: str
     recipe: Recipe
     recipe_origin: str
-    labels: tuple[str, ...] | None  # the export's own
+    labels: tuple[str, ...] | None  # the class names in the export, if it has any
     corrections: frozenset[Correction] = frozenset()
     notes: tuple[str, ...] = ()  # what the check saw, for the user
-    highest_class: int = 0  # of those that the check saw
+    highest_class: int = 0  # the highest class id that the check saw
     options: SourceOptions = field(default_factory=SourceOptions)

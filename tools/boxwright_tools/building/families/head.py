@@ -1,4 +1,4 @@
-"""The pieces from which each family puts together its canonical outputs."""
+"""Adds the nodes that turn an export's outputs into candidates, masks and fields. Each family uses them."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class ClassScores(NamedTuple):
     """Every class's score for each of a head's candidates."""
 
     tensor: str  # [B,A,C] or [B,C,A]
-    axis: int  # the classes'
+    axis: int  # the axis of the classes
     box_count: int
     logits: bool = False
     objectness: str | None = None  # [B,A,1], to multiply by
@@ -36,7 +36,7 @@ class Head(NamedTuple):
     coefficients: str | None = None
     prototypes: str | None = None
     fields: tuple[Field, ...] = ()
-    field_values: str | None = None  # [B,A,F]; `wrapping` joins it on to the candidates
+    field_values: str | None = None  # [B,A,F]; `with_head` appends it to the candidates
     scores: ClassScores | None = None  # None if the export has chosen its classes already
     multi_label: bool = False  # whether the model's own post-processing gives a box several labels
     mask_planes: str | None = None  # each covers the whole input
@@ -47,7 +47,7 @@ class Head(NamedTuple):
 
 
 class HeadBuilder:
-    """Works on rank-3 tensors in the export's own layout. A candidate's values lie along `axis`."""
+    """Works on tensors of rank 3 in the export's layout. `axis` is the one along a candidate's values."""
 
     def __init__(self, export: Export, model: onnx.ModelProto, options: SourceOptions) -> None:
         self.export = export
@@ -56,7 +56,7 @@ class HeadBuilder:
         self.pick = GraphBuilder(model, PICK)  # follows the network's precision
 
     def part(self, tensor: str, axis: int, start: int, stop: int) -> str:
-        """A slice. Where the export joined it on with Concat, the original is used and the copy is saved."""
+        """A slice of `tensor`. One that lies within an input of a Concat is taken from that input."""
         shapes, node = self.export.trace.shapes, self.export.producers.get(tensor)
         if tensor in shapes and (start, stop) == (0, shapes[tensor][axis]):
             return tensor
@@ -76,7 +76,7 @@ class HeadBuilder:
         return node.input[0] if node is not None and node.op_type == "Sigmoid" else None
 
     def best_class(self, scores: str, axis: int, count: int) -> tuple[str, str]:
-        """Each candidate's best of `count` scores, and its class. A final sigmoid goes on the best alone."""
+        """Each candidate's best score and its class. A final sigmoid is moved to run on the best alone."""
         if logits := self.before_sigmoid(scores):
             return self.best_logit(logits, axis, count)
         best = self.pick.reduce_max(scores, axis)
@@ -92,7 +92,7 @@ class HeadBuilder:
         return self.exact.op("Sigmoid", best), classes
 
     def corners(self, boxes: str, axis: int) -> str:
-        """From cx, cy, w, h."""
+        """Corners, from boxes given as cx, cy, w, h."""
         return self.corners_around(
             self.exact.slice(boxes, axis, 0, 2), self.exact.slice(boxes, axis, 2, 4), axis
         )
@@ -113,16 +113,15 @@ class HeadBuilder:
         return joined if axis == 2 else self.exact.transpose(joined, 0, 2, 1)
 
     def separate(self, corners: str, scores: str, class_axis: int, logits: bool = False) -> Head:
-        """From corners [B,A,4] and a tensor of class scores."""
+        """A head from corners [B,A,4] and a separate tensor of class scores."""
         shape = self.export.trace.shapes[scores]
         table = ClassScores(scores, class_axis, shape[3 - class_axis], logits)
         return self.scored(corners, table, shape[class_axis])
 
     def scored(self, corners: str, scores: ClassScores, class_count: int) -> Head:
-        """From corners [B,A,4], with each box's best class."""
-        best = (self.best_logit if scores.logits else self.best_class)(
-            scores.tensor, scores.axis, class_count
-        )
+        """A head from corners [B,A,4] that gives each box its best class."""
+        pick_best = self.best_logit if scores.logits else self.best_class
+        best = pick_best(scores.tensor, scores.axis, class_count)
         score, classes = (
             best if scores.axis == 2 else (self.exact.reshape(tensor, 0, -1, 1) for tensor in best)
         )
@@ -131,16 +130,16 @@ class HeadBuilder:
         return Head(self.candidates(corners, score, classes), class_count, scores=scores)
 
     def scored_rows(self, corners: str, rows: str) -> Head:
-        """From an output [B,A,4+C], of whose first four columns the caller has made `corners`."""
+        """A head from an output [B,A,4+C]. The caller has made `corners` from its first four columns."""
         _, box_count, width = self.export.trace.shapes[rows]
         return self.scored(corners, ClassScores(self.part(rows, 2, 4, width), 2, box_count), width - 4)
 
     def ranked(self, candidates: str) -> Head:
-        """From the export's own choice of the best pairs of a box and a class."""
+        """A head for an export that has already picked its best pairs of a box and a class."""
         return Head(candidates, self.ranked_class_count(), nms=False, multi_label=True)
 
     def before_nms(self) -> Head:
-        """From what the export fed to its own NMS."""
+        """A head from the boxes and scores that the export fed to its own NMS."""
         assert self.export.cut and self.export.cut.inputs
         inputs = self.export.cut.inputs
         shape = self.export.trace.shapes[inputs.boxes]
@@ -149,13 +148,6 @@ class HeadBuilder:
         boxes = self.exact.reshape(inputs.boxes, 0, -1, 4)
         corners = self.corners(boxes, 2) if inputs.centred else boxes
         return self.separate(corners, inputs.scores, inputs.class_axis, inputs.logits)
-
-    def boxes_and_scores(self) -> Head:
-        """For an export that `gives_boxes_and_scores`."""
-        if self.export.cut:
-            return self.before_nms()
-        corners, scores = self.export.outputs
-        return self.separate(corners, scores, class_axis=2)
 
     def ranked_class_count(self) -> int | None:
         """The class count of a head that ends by ranking all pairs of a candidate and a class."""
@@ -180,7 +172,7 @@ def _with_keypoints(builder: HeadBuilder, head: Head, values: str) -> Head:
 
 
 def _with_oriented_boxes(builder: HeadBuilder, head: Head, angles: str) -> Head:
-    """The head's boxes are still a centre and a size. They become the upright boxes that enclose them."""
+    """Makes each centre, size and angle a field, and the upright box around it the candidate's box."""
     exact = builder.exact
     centres, sides, rest = (exact.slice(head.candidates, 2, start, start + 2) for start in (0, 2, 4))
     cos, sin = (exact.op("Abs", exact.op(function, angles)) for function in ("Cos", "Sin"))

@@ -8,17 +8,17 @@ import onnx
 
 from boxwright.manifest import Recipe
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.building.families import detr, paddledetection, rfdetr, rtmdet, yolo, yolo_nas, yolo_rows
-from boxwright_tools.building.families.checks import Outcome, Trial
+from boxwright_tools.building.families import detr, paddledetection, separate_outputs, yolo, yolo_rows
+from boxwright_tools.building.families.checks.trial import PhotoTrial, TrialOutcome
 from boxwright_tools.building.families.classifier import CLASSIFIER
 from boxwright_tools.building.families.export import UNDECODED, Export, stated_size
 from boxwright_tools.building.families.export_metadata import (
     INFER_CONFIG,
-    Stated,
+    StatedSettings,
     stated_in_infer_config,
     stated_in_metadata,
 )
-from boxwright_tools.building.families.family import Family, Identified, Match
+from boxwright_tools.building.families.family import ExportReading, Family, Match
 from boxwright_tools.building.families.other_tasks import other_task
 from boxwright_tools.building.families.picture_input import picture_input, take_floats
 from boxwright_tools.building.families.task import FLAGS_HINT, are_class_scores, contradiction, stated_task
@@ -39,22 +39,22 @@ FAMILIES = {
         yolo.YOLOV8,
         yolo.YOLO_E2E,
         yolo_rows.YOLOX,
-        yolo_nas.YOLO_NAS,
-        rtmdet.RTMDET,
+        separate_outputs.YOLO_NAS,
+        separate_outputs.RTMDET,
         detr.DETR,
         detr.RTDETR,
-        rfdetr.RFDETR,
+        detr.RFDETR,
         paddledetection.PADDLE,
     )
 }
 _RUNNABLE_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 _AS_IT_IS = "--tensors serves any graph as it is"
 
-# By family: the export, turned if need be, and why it fits.
+# For each family that fits: the export, transposed if that was needed, and the evidence.
 _Matches = dict[str, tuple[Export, Match]]
 
 
-def identify(model: onnx.ModelProto, options: SourceOptions, folder: Path | None = None) -> Identified:
+def identify(model: onnx.ModelProto, options: SourceOptions, folder: Path | None = None) -> ExportReading:
     """The reading that passes the checks. `folder` is where the export's companion files are."""
     export = None
     try:
@@ -66,23 +66,25 @@ def identify(model: onnx.ModelProto, options: SourceOptions, folder: Path | None
         raise
 
 
-def _read(export: Export, stated: Stated, size_is_open: bool, options: SourceOptions) -> Identified:
+def _read(
+    export: Export, stated: StatedSettings, size_is_open: bool, options: SourceOptions
+) -> ExportReading:
     asked = options.family or stated.family
     if export.task.name != "detect":
         _refuse_contradiction(export)
     if asked and asked != CLASSIFIER.name:
         _named(asked)
     matches = _matches(export, asked)
-    trial = Trial(trial_photos(options.trial_images, options.value_range))
+    trial = PhotoTrial(trial_photos(options.trial_images, options.value_range))
 
-    def reading(name: str, evidence: str = "") -> Identified:
+    def reading(name: str, evidence: str = "") -> ExportReading:
         family, (fitting, match) = _able(export)[name], matches[name]
         if size_is_open and family.size != fitting.size:
             fitting = replace(fitting, size=family.size)
         return _reading(fitting, family, evidence or match.evidence, stated, options)
 
-    def attempt(found: Identified) -> Outcome:
-        return Outcome(found) if options.skip_checks else trial.run(found)
+    def attempt(found: ExportReading) -> TrialOutcome:
+        return TrialOutcome(found) if options.skip_checks else trial.run(found)
 
     certain = [name for name, (_, match) in matches.items() if match.certain]
     chosen = asked or (certain[0] if len(certain) == 1 else None)
@@ -113,7 +115,7 @@ def _read(export: Export, stated: Stated, size_is_open: bool, options: SourceOpt
 
 def _open_export(
     model: onnx.ModelProto, options: SourceOptions, folder: Path | None
-) -> tuple[Export, Stated, bool]:
+) -> tuple[Export, StatedSettings, bool]:
     """The export, what it states, and whether its size is left to the family."""
     metadata = metadata_of(model)
     model = normalised(model)
@@ -147,15 +149,15 @@ def _outputs(export: Export) -> str:
 
 
 def _reading(
-    export: Export, family: Family, evidence: str, stated: Stated, options: SourceOptions
-) -> Identified:
+    export: Export, family: Family, evidence: str, stated: StatedSettings, options: SourceOptions
+) -> ExportReading:
     changes = {**family.recipe_changes(export), **stated.recipe, **export.picture.recipe_changes}
     recipe = _recipe(family, export.size, changes, options)
     if export.task.name == "oriented" and recipe.resize == "stretch":
         raise BoxwrightError("an oriented box found in a stretched picture is no rectangle: use --resize fit")
     origin = stated.origin if stated.recipe else f"{family.name}'s usual recipe"
     origin += ", the integer input" * export.picture.integers + " and flags" * bool(options.recipe)
-    return Identified(export, family, evidence, recipe, origin, stated.labels, options=options)
+    return ExportReading(export, family, evidence, recipe, origin, stated.labels, options=options)
 
 
 def recipe_for(family: str, size: tuple[int, int], options: SourceOptions) -> Recipe:
@@ -201,7 +203,7 @@ def _able(export: Export) -> dict[str, Family]:
 
 
 def _matches(export: Export, asked: str | None) -> _Matches:
-    """A head may be transposed, but that is tried only if the export's own layout does not settle it."""
+    """The families whose layout fits. If none is certain or asked for, a transposed head is tried too."""
     able = _able(export)
     matches = {name: (export, match) for name, family in able.items() if (match := family.match(export))}
     settled = asked in matches or any(match.certain for _, match in matches.values())
@@ -215,8 +217,8 @@ def _matches(export: Export, asked: str | None) -> _Matches:
     return matches
 
 
-def _passing(outcomes: Sequence[Outcome]) -> str:
-    """The families to suggest: of those that pass, the ones that need the fewest allowances."""
+def _passing(outcomes: Sequence[TrialOutcome]) -> str:
+    """The families to suggest: of those that pass the check, the ones that need the fewest corrections."""
     merits = {
         outcome.reading.family.name: (not outcome.crowded, -len(outcome.reading.corrections))
         for outcome in outcomes
@@ -225,7 +227,7 @@ def _passing(outcomes: Sequence[Outcome]) -> str:
     return " or ".join(name for name, merit in merits.items() if merit == max(merits.values()))
 
 
-def _no_choice(export: Export, asked: str | None, outcomes: Sequence[Outcome]) -> BoxwrightError:
+def _no_choice(export: Export, asked: str | None, outcomes: Sequence[TrialOutcome]) -> BoxwrightError:
     outputs = _outputs(export)
     if export.cut and export.cut.inputs:
         outputs = f"boxes and scores through {export.cut.operator}"

@@ -12,21 +12,21 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.families.head import ClassScores, Head, HeadBuilder
 from boxwright_tools.building.graphs.builder import GraphBuilder
 
-# In front of NMS. Every box keeps its place, so a crowded picture loses nothing to the weaker labels.
+# For heads that need NMS. The limit is for each box, so weak labels never push out another box.
 LABELS_A_BOX = 4
-# The pairs of a query and a class that the DETRs' own post-processing keeps.
+# For heads with no NMS: how many pairs of a query and a class DETR's own post-processing keeps.
 _USUAL_PAIRS = 300
 _LARGEST_TENSORRT_TOP_K = 3840
 
 
-class _Choice(NamedTuple):
+class _ChosenLabels(NamedTuple):
     scores: str  # [B,N,1]
     classes: str  # [B,N,1], as integers
     follow: Callable[[str], str]  # from [B,A,W] to the chosen boxes' [B,N,W]
 
 
 def with_labels(builder: HeadBuilder, head: Head) -> Head:
-    """As the user chose, or else as in the model's own post-processing."""
+    """Gives boxes several labels or one, as the user chose or else as the model's own code does."""
     multi_label = builder.options.multi_label
     if multi_label is not None and builder.export.task.name == "classify":
         raise BoxwrightError(
@@ -70,16 +70,16 @@ def _with_weaker_labels(builder: HeadBuilder, head: Head, table: ClassScores) ->
     )
 
 
-def _best_of_each_box(builder: HeadBuilder, table: ClassScores, class_count: int) -> _Choice:
+def _best_of_each_box(builder: HeadBuilder, table: ClassScores, class_count: int) -> _ChosenLabels:
     pick, labels = builder.pick, min(LABELS_A_BOX, class_count)
     scores, classes = (
         pick.reshape(tensor if table.axis == 1 else pick.transpose(tensor, 0, 2, 1), 0, -1, 1)
         for tensor in pick.top_k(table.tensor, labels, table.axis)
     )
-    return _Choice(scores, classes, lambda tensor: builder.exact.concat([tensor] * labels, 1))
+    return _ChosenLabels(scores, classes, lambda tensor: builder.exact.concat([tensor] * labels, 1))
 
 
-def _best_pairs(builder: HeadBuilder, table: ClassScores, class_count: int, most: int) -> _Choice:
+def _best_pairs(builder: HeadBuilder, table: ClassScores, class_count: int, most: int) -> _ChosenLabels:
     pick, exact = builder.pick, builder.exact
     by_box = table.tensor if table.axis == 2 else pick.transpose(table.tensor, 0, 2, 1)
     count = min(most, table.box_count * class_count)
@@ -94,17 +94,17 @@ def _best_pairs(builder: HeadBuilder, table: ClassScores, class_count: int, most
             "GatherElements", tensor, exact.op("Expand", boxes, _shape_like(exact, tensor, 1)), axis=1
         )
 
-    return _Choice(scores, classes, follow)
+    return _ChosenLabels(scores, classes, follow)
 
 
 def _shape_like(builder: GraphBuilder, tensor: str, leading: int) -> str:
-    """The shape of `tensor`, with `leading` for the batch and the boxes."""
+    """The shape of `tensor`, with its first two sides replaced by `leading`."""
     rest = builder.slice(builder.op("Shape", tensor), 0, 2, 4)
     return builder.concat([builder.integers(leading, leading), rest], 0)
 
 
 def _without_weaker_labels(builder: HeadBuilder, head: Head) -> Head:
-    """For an export that has ranked its pairs already: a row whose box a better row has becomes filler."""
+    """For an export that picks its own pairs: zeroes a row's score if a better row has the same box."""
     exact = builder.exact
 
     def against_each_row(comparison: str, column: str) -> str:

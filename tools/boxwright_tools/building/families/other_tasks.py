@@ -1,4 +1,4 @@
-"""Says what a graph is, once it has proved to be no detector or classifier."""
+"""Recognises models of other tasks, so that the error for one can say what it is."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from boxwright_tools.building.families.export import Export
 from boxwright_tools.building.graphs.onnx_file import metadata_of
 from boxwright_tools.building.graphs.outputs import last_operators
 from boxwright_tools.building.graphs.shape_trace import GraphRunError
-from boxwright_tools.building.graphs.surgery import declared_shape
+from boxwright_tools.building.graphs.surgery import INDEX_TYPES, declared_shape, fed_inputs
 
 OPEN_VOCABULARY = "an open-vocabulary detector, which takes text prompts"
 DEPTH = "a depth estimation model"
@@ -37,18 +37,17 @@ _BY_NAMES = (
     ("", r"\A(?!.*(box|logits)).*(last_hidden_state|embed)", _FEATURES),
 )
 _BY_METADATA = {"depth": DEPTH, "semantic": SEMANTIC}
-# A detector's lone undecoded map is coarser than this.
+# An output with a stride up to this is a map of pixels. A detector's only raw map would be coarser.
 _COARSEST_STRIDE = 8
 _MAP_ENDS = {"ArgMax", "Conv", "ConvTranspose", "Relu", "Resize", "Sigmoid", "Softmax"}
 
 
 def other_task(model: onnx.ModelProto, export: Export | None) -> str | None:
-    """What `model` is, or None where nothing shows. There is no `export` unless it takes one picture."""
+    """What `model` is, or None if that is unclear. `export` is None if it does not take one picture."""
     graph = model.graph
     if task := _BY_METADATA.get(metadata_of(model).get("task", "")):
         return task
-    weights = {weight.name for weight in graph.initializer}
-    inputs = " ".join(value.name for value in graph.input if value.name not in weights).lower()
+    inputs = " ".join(value.name for value in fed_inputs(model)).lower()
     outputs = " ".join(value.name for value in graph.output).lower()
     for in_inputs, in_outputs, task in _BY_NAMES:
         if re.search(in_inputs, inputs) and re.search(in_outputs, outputs):
@@ -64,17 +63,14 @@ def other_task(model: onnx.ModelProto, export: Export | None) -> str | None:
             return None
     if len(set(maps)) != 1 or not maps[0]:
         return None
-    gives_class_ids = graph.output[0].type.tensor_type.elem_type in (
-        onnx.TensorProto.INT32,
-        onnx.TensorProto.INT64,
-    )
+    gives_class_ids = graph.output[0].type.tensor_type.elem_type in INDEX_TYPES
     if maps[0] == 1 and not gives_class_ids:
         return _ONE_VALUE
     return f"{SEMANTIC} or {IMAGE_TO_IMAGE}" if maps[0] == 3 else SEMANTIC
 
 
 def _map_channels(shape: Sequence[int], size: tuple[int, int]) -> int:
-    """How many values an output has for each place in the picture; 0 if it is no fine map of the picture."""
+    """The channels of an output that is a map of the picture's pixels, or 0 for any other output."""
     if len(shape) == 3:
         return _map_channels((*shape, 1), size) if min(shape[1:]) >= min(size) // 4 else 0
     if len(shape) != 4:
@@ -87,7 +83,7 @@ def _map_channels(shape: Sequence[int], size: tuple[int, int]) -> int:
 
 
 def _declared_channels(shape: Sequence[int]) -> int:
-    """The same for an output whose two last sides are open; -1 if its channels are open too."""
+    """As `_map_channels`, from a declared shape with open height and width. -1 if the channels are open."""
     if len(shape) not in (3, 4) or tuple(shape[-2:]) != (-1, -1):
         return 0
     return shape[1] if len(shape) == 4 else 1

@@ -13,8 +13,8 @@ from boxwright_tools.building.graphs import front, surgery
 from boxwright_tools.building.graphs.builder import GraphBuilder
 
 PIXEL_MASK = "pixel_mask"
-# Inputs that describe the source picture. They are told that it is the network's input itself, so that
-# boxes come out in network pixels.
+# Inputs that describe the source picture. They are given the network's size instead, so that boxes come out
+# in network pixels.
 SIDE_INPUTS: dict[str, front.Feed] = {
     "im_shape": lambda builder, recipe: front.for_each_image(builder, recipe.height, recipe.width),
     "scale_factor": lambda builder, _: front.for_each_image(builder, 1, 1),
@@ -27,7 +27,7 @@ _LUMA = (0.299, 0.587, 0.114)
 
 
 class PictureInput(NamedTuple):
-    """-1 is a side that varies."""
+    """The input that takes the picture. A side of -1 varies."""
 
     name: str
     batch: int
@@ -39,7 +39,7 @@ class PictureInput(NamedTuple):
 
     @property
     def recipe_changes(self) -> Mapping[str, object]:
-        """Normalised values would not survive as integers, so such a graph normalises for itself."""
+        """A graph that takes integers must normalise them itself, so it is given plain pixel values."""
         return {"mean": (0, 0, 0), "std": (1, 1, 1)} if self.integers else {}
 
     def feed(self, builder: GraphBuilder, recipe: Recipe) -> str:
@@ -73,7 +73,7 @@ def picture_input(model: onnx.ModelProto) -> PictureInput:
 
 
 def take_floats(model: onnx.ModelProto, name: str) -> None:
-    """Retype an input that is only moved and then cast, since TensorRT has no uint8 inside a network."""
+    """Retypes an input that is only moved and then cast, as TensorRT has no uint8 inside a network."""
     moved = {name}
     for node in model.graph.node:
         if moved.isdisjoint(surgery.reads(node)) or node.op_type in ("Cast", "Shape"):

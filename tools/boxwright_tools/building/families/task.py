@@ -1,4 +1,4 @@
-"""What an export gives beside boxes, as its metadata or the user states it. Shapes alone never tell."""
+"""An export's task, as its metadata or the user states it, and whether its outputs fit that task."""
 
 import math
 import re
@@ -19,7 +19,7 @@ _KEYPOINT_SHAPE = re.compile(r"\s*[\[(]\s*([1-9][0-9]{0,5})\s*,\s*([23])\s*[\])]
 class ExportTask(NamedTuple):
     name: contract.Task = "detect"
     shape: tuple[int, ...] = ()  # of the values that follow each candidate's classes
-    flag: str = ""  # as the user gave it, where it is not from the metadata
+    flag: str = ""  # the flag that stated the task, or empty if the metadata did
 
     @property
     def width(self) -> int:
@@ -30,7 +30,7 @@ _ORIENTED = ExportTask("oriented", (1,))  # the angle
 
 
 def stated_task(metadata: Mapping[str, str], options: SourceOptions) -> ExportTask:
-    """The flags win, so that wrong metadata can be put right."""
+    """The task that the flags or else the metadata state. Flags win, so that they can correct metadata."""
     if options.keypoints and options.oriented:
         raise BoxwrightError("a head has keypoints or oriented boxes: give one of --keypoints and --oriented")
     if options.oriented:
@@ -52,7 +52,7 @@ def stated_task(metadata: Mapping[str, str], options: SourceOptions) -> ExportTa
 def contradiction(
     task: ExportTask, metadata: Mapping[str, str], shapes: Sequence[tuple[int, ...]]
 ) -> str | None:
-    """What was stated and the head that this means, if no output is such a head."""
+    """If the outputs do not fit the stated task, a sentence that says which output was expected."""
     if task.name == "detect" and metadata.get("task") not in ("detect", "segment"):
         return None
     metadata = {} if task.flag else metadata
@@ -72,7 +72,7 @@ def _missing_scores(classes: int, shapes: Sequence[tuple[int, ...]]) -> str:
 
 
 def are_class_scores(shapes: Sequence[tuple[int, ...]]) -> bool:
-    """Some networks leave their pooled map's sides on."""
+    """Whether the only output is [B,C]. Some classifiers give [B,C,1,1], which counts too."""
     return len(shapes) == 1 and len(shapes[0]) > 1 and math.prod(shapes[0][2:]) == 1
 
 

@@ -1,7 +1,5 @@
 """Puts the front and the family's head around an export."""
 
-from typing import NamedTuple
-
 import numpy as np
 import onnx
 from numpy.typing import NDArray
@@ -20,7 +18,7 @@ from boxwright.manifest import (
 )
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.families.export_metadata import keypoint_names
-from boxwright_tools.building.families.family import Correction, Identified
+from boxwright_tools.building.families.family import Correction, ExportReading
 from boxwright_tools.building.families.head import Head, HeadBuilder
 from boxwright_tools.building.families.multi_label import with_labels
 from boxwright_tools.building.families.task import FLAGS_HINT
@@ -28,39 +26,31 @@ from boxwright_tools.building.families.yolo import WITH_FIELDS
 from boxwright_tools.building.graphs import surgery
 from boxwright_tools.building.graphs.dynamic_batch import settle_shapes
 from boxwright_tools.building.graphs.nms import last_iou_threshold
-from boxwright_tools.building.graphs.onnx_file import stored_precision
+from boxwright_tools.building.graphs.onnx_file import GRAPH_FILE, stored_precision
 from boxwright_tools.console import log
 from boxwright_tools.datasets.label_files import choose_labels
 from boxwright_tools.repository.prepared_model import Prepared
 
-GRAPH_FILE = "model.onnx"
 
-
-class Wrapped(NamedTuple):
-    model: onnx.ModelProto
-    head: Head
-    batched: bool
-
-
-def wrap(found: Identified, labels_option: str | None, provenance: Provenance) -> Prepared:
-    model, head, batched = wrap_graph(found)
+def wrap(reading: ExportReading, labels_option: str | None, provenance: Provenance) -> Prepared:
+    model, head, batched = wrap_graph(reading)
     if head.multi_label:
         log.print("A box can have several labels; --one-label keeps only its best.")
-    class_count = head.class_count or (len(found.labels) if found.labels else None)
+    class_count = head.class_count or (len(reading.labels) if reading.labels else None)
     shapes = {output.name: surgery.declared_shape(output)[1:] for output in model.graph.output}
-    hint = FLAGS_HINT if found.export.leaves_task_open and found.family in WITH_FIELDS else ""
-    labels = choose_labels(labels_option, found.labels, class_count, hint)
-    if found.highest_class >= len(labels):
+    hint = FLAGS_HINT if reading.export.leaves_task_open and reading.family in WITH_FIELDS else ""
+    labels = choose_labels(labels_option, reading.labels, class_count, hint)
+    if reading.highest_class >= len(labels):
         raise BoxwrightError(
-            f"the model gives class {found.highest_class}, but there are only {len(labels)} labels; "
+            f"the model gives class {reading.highest_class}, but there are only {len(labels)} labels; "
             "give --labels with a name for every class from 0"
         )
-    task = found.export.task
-    names = keypoint_names(found.export.metadata, len(labels), task.shape[0]) if task.name == "pose" else ()
+    task = reading.export.task
+    names = keypoint_names(reading.export.metadata, len(labels), task.shape[0]) if task.name == "pose" else ()
     # An NMS inside a branch or a loop is not cut off.
     own_iou = last_iou_threshold(model)
     detector = Detector(
-        recipe=found.recipe,
+        recipe=reading.recipe,
         network=(Graph(file=GRAPH_FILE, batched=batched),),
         outputs=tuple(TensorSpec(name, "float32", shape) for name, shape in shapes.items()),
         labels=labels,
@@ -72,20 +62,21 @@ def wrap(found: Identified, labels_option: str | None, provenance: Provenance) -
         keypoint_names=names,
     )
     manifest = Manifest(model=detector, precision=stored_precision(model), provenance=provenance)
-    return Prepared(manifest, {GRAPH_FILE: model}, checked=bool(found.notes))
+    return Prepared(manifest, {GRAPH_FILE: model}, checked=bool(reading.notes))
 
 
-def wrap_graph(found: Identified) -> Wrapped:
-    model, head = with_head(found)
-    model, batched = settle_shapes(model, found.export.fixed_batch)
-    return Wrapped(model, head, batched)
+def wrap_graph(reading: ExportReading) -> tuple[onnx.ModelProto, Head, bool]:
+    """The finished graph, its head, and whether it takes more than one picture at a time."""
+    model, head = with_head(reading)
+    model, batched = settle_shapes(model, reading.export.fixed_batch)
+    return model, head, batched
 
 
-def with_head(found: Identified) -> tuple[onnx.ModelProto, Head]:
+def with_head(reading: ExportReading) -> tuple[onnx.ModelProto, Head]:
     """The wrapped graph, still with the export's own batch size."""
-    model = found.export.with_front(found.recipe)
-    builder = HeadBuilder(found.export, model, found.options)
-    head = _corrected(builder, found.family.head(builder), found.corrections)
+    model = reading.export.with_front(reading.recipe)
+    builder = HeadBuilder(reading.export, model, reading.options)
+    head = _corrected(builder, reading.family.head(builder), reading.corrections)
     head = with_labels(builder, head)
     candidates = builder.exact.concat([head.candidates, *filter(None, [head.field_values])], 2)
     results = {
@@ -124,7 +115,7 @@ def _corrected(builder: HeadBuilder, head: Head, corrections: frozenset[Correcti
 
 
 def _pixels_in(field: Field, size: tuple[int, int]) -> NDArray[np.float32]:
-    """What takes each of a field's columns from fractions of the input to pixels."""
+    """The factor for each of a field's columns that turns fractions of the input into pixels."""
     scales = np.ones(field.shape, np.float32)
     if pairs := {"none": 0, "points": 1, "oriented_box": 2}[field.geometry]:
         scales[..., : 2 * pairs] = size[::-1] * pairs

@@ -25,15 +25,12 @@ def has_own_nms(export: Export) -> bool:
 
 def match_own_nms(export: Export) -> Match | None:
     assert export.cut
-    return (
-        None
-        if "scale_factor" in export.input_names
-        else Match(f"boxes and scores feed {export.cut.operator}")
-    )
+    is_paddle = "scale_factor" in export.input_names
+    return None if is_paddle else Match(f"boxes and scores feed {export.cut.operator}")
 
 
 def mask_channels(export: Export) -> int:
-    """The number of prototypes, which are the second of two outputs."""
+    """The number of mask prototypes, which are a segmenter's second output. 0 for any other model."""
     shapes = export.shapes
     return shapes[1][1] if len(shapes) == 2 and len(shapes[1]) == 4 else 0
 
@@ -44,14 +41,14 @@ def _further_width(export: Export) -> int:
 
 
 def _with_further(head: HeadBuilder, boxes_alone: Head, values: str) -> Head:
-    """`values` are those further ones, [B,A,width]."""
+    """Adds fields or masks to a head. `values` [B,A,width] are the columns that follow the classes."""
     if with_fields := FIELD_HEADS.get(head.export.task.name):
         return with_fields(head, boxes_alone, values)
     return boxes_alone._replace(coefficients=values, prototypes=head.export.outputs[1])
 
 
 def _columns(export: Export) -> str:
-    """YOLOv9's dual head predicts from its second branch; the first only helps training."""
+    """The output to read. YOLOv9's dual head has two alike, and the first only helps training."""
     twins = len(export.outputs) > 1 and export.shapes[0] == export.shapes[1]
     return export.outputs[1 if twins else 0]
 
@@ -70,11 +67,8 @@ def _match_columns(export: Export) -> Match | None:
         return None
     if _has_a_row_for_each_cell(export):
         return None
-    if (
-        stock
-        and export.metadata.get("end2end") != "True"
-        and shape[2] > RANKED_WIDTH + _further_width(export)
-    ):
+    is_end_to_end = export.metadata.get("end2end") == "True"
+    if stock and not is_end_to_end and shape[2] > RANKED_WIDTH + _further_width(export):
         return Match(f"Ultralytics' metadata, and a raw head {list(shape)}", certain=True)
     if not stock and export.strides_for(shape[2]):
         return Match(f"{list(shape)} has a column for each cell", certain=shape[2] > shape[1])
@@ -99,9 +93,9 @@ def _columns_head(head: HeadBuilder) -> Head:
 
 
 def _gives_corners(export: Export) -> bool:
-    """In front of its own NMS, a head gives corners in some Ultralytics versions and centres in others.
+    """Whether the head in front of Ultralytics' NMS gives corners, or centres as in other versions.
 
-    A far corner lies beyond the near one, whereas few boxes are larger than their distance from the origin.
+    With corners, the last two values are nearly always above the first two. With a size, they seldom are.
     """
     if export.cut is None:
         return False
@@ -123,7 +117,7 @@ def _match_ranked(export: Export) -> Match | None:
 
 
 def _holds_class_ids(export: Export) -> bool:
-    """Whole numbers; but scores that are all 0 are whole too, and then two names mean two scores."""
+    """Whether the sixth column is whole numbers. All zeros in a model of two classes count as scores."""
     last = export.sample(export.outputs[0])[:, RANKED_WIDTH - 1]
     two_names = len(embedded_labels(export.metadata) or ()) == 2
     return not (last % 1).any() and bool(last.any() or not two_names)

@@ -92,7 +92,7 @@ def _yolox_head(head: HeadBuilder) -> Head:
 
 
 def _is_decoded(export: Export) -> bool:
-    """Decoding takes an exponential, which nothing else in YOLOX does."""
+    """Whether the graph decodes its boxes. Nothing else in YOLOX uses an exponential."""
     return export.has_operator("Exp")
 
 

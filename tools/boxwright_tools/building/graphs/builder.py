@@ -16,6 +16,7 @@ HEAD = "boxwright/head/"
 PICK = "boxwright/pick/"
 
 OLDEST_OPSET = 11
+_NEW_GRAPH_OPSET, _NEW_GRAPH_IR_VERSION = 17, 8
 _REDUCE_AXES_BECOME_INPUT = 18
 
 Operand = str | np.ndarray[Any, Any] | float
@@ -88,3 +89,10 @@ class GraphBuilder:
 
 def opset_of(model: onnx.ModelProto) -> int:
     return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+
+
+def empty_model(
+    name: str, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto] = ()
+) -> onnx.ModelProto:
+    graph, opset = helper.make_graph([], name, inputs, outputs), helper.make_opsetid("", _NEW_GRAPH_OPSET)
+    return helper.make_model(graph, opset_imports=[opset], ir_version=_NEW_GRAPH_IR_VERSION)

@@ -15,10 +15,9 @@ from boxwright_tools.building.graphs import surgery
 from boxwright_tools.building.graphs.builder import FRONT, PICK, GraphBuilder
 from boxwright_tools.building.graphs.shape_trace import GraphRunError, Trace, Tracer
 
-_SHAPE_READERS = ("Shape", "Size")
-# Past one of these, a shape may depend on the picture.
+# After one of these operators, a shape may depend on what is in the picture.
 _RAGGED = {"Compress", "Loop", "NonMaxSuppression", "NonZero", "Unique"}
-# A batched result may be this far from the solo one, as a share of the distance between two pictures'.
+# Batching may change a result by this share of the difference between two pictures' results.
 _TOLERANCE = 0.02
 _ROUNDING = 1e-5
 _LARGEST_TOP_K = 1000
@@ -55,16 +54,10 @@ def _attempts(
         yield _folded(freed, [tracer.run([0]), tracer.run([1, 0])])
 
 
-def _from_pictures(model: onnx.ModelProto) -> set[str]:
-    return surgery.descendants(model, (value.name for value in model.graph.input), stop_at=_SHAPE_READERS)
-
-
 def _shape_arithmetic(model: onnx.ModelProto) -> list[str]:
     """The tensors that depend on shapes and on nothing else that varies."""
-    nodes = model.graph.node
-    ragged = surgery.descendants(model, (n.output[0] for n in nodes if n.op_type in _RAGGED))
-    shapes = surgery.descendants(model, (n.output[0] for n in nodes if n.op_type in _SHAPE_READERS))
-    return sorted(shapes - ragged - _from_pictures(model))
+    from_shapes = surgery.after(model, *surgery.SHAPE_READERS)
+    return sorted(from_shapes - surgery.after(model, *_RAGGED) - surgery.activations(model))
 
 
 def _folded(model: onnx.ModelProto, traces: list[Trace]) -> onnx.ModelProto:
@@ -80,7 +73,7 @@ def _folded(model: onnx.ModelProto, traces: list[Trace]) -> onnx.ModelProto:
     }
     builder = GraphBuilder(folded, PICK)
     for index, node in reversed(list(enumerate(folded.graph.node))):
-        if steady.issuperset(node.output) and node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+        if steady.issuperset(node.output) and node.op_type not in surgery.QUANTISERS:
             folded.graph.initializer.extend(numpy_helper.from_array(first.values[n], n) for n in node.output)
             del folded.graph.node[index]
         elif node.op_type == "Reshape" and node.input[1] in arithmetic:
@@ -90,7 +83,7 @@ def _folded(model: onnx.ModelProto, traces: list[Trace]) -> onnx.ModelProto:
 
 
 def _fix_target(builder: GraphBuilder, reshape: onnx.NodeProto, first: Trace, second: Trace) -> None:
-    """Make a computed target constant, where only one of its sides follows the batch."""
+    """Gives a Reshape a constant target shape, if only one side of its result depends on the batch size."""
     source, result = reshape.input[0], reshape.output[0]
     sides = zip(first.shapes[result], second.shapes[result], strict=True)
     target = [one if one == other else -1 for one, other in sides]
@@ -106,11 +99,11 @@ def _retarget(builder: GraphBuilder, reshape: onnx.NodeProto, target: list[int])
 
 
 def _freed(model: onnx.ModelProto, trace: Trace, batch: int) -> onnx.ModelProto:
-    """Take the batch size out of the constants that exporters write it into."""
+    """A copy without the fixed batch size that exporters write into Reshape, Resize and Concat."""
     freed = surgery.copy_of(model)
     builder = GraphBuilder(freed, PICK)
     fed = (node.output[0] for node in model.graph.node if node.name.startswith(FRONT))
-    varying = surgery.descendants(model, fed, stop_at=_SHAPE_READERS)
+    varying = surgery.descendants(model, fed, stop_at=surgery.SHAPE_READERS)
     del freed.graph.node[:]
     for original in model.graph.node:
         node = copy.deepcopy(original)
@@ -134,7 +127,7 @@ def _free_target(builder: GraphBuilder, node: onnx.NodeProto, trace: Trace, batc
 def _grow_constant_pieces(
     builder: GraphBuilder, concat: onnx.NodeProto, trace: Trace, varying: set[str]
 ) -> None:
-    """Concat does not broadcast, so a constant such as YOLOv6's objectness has to follow the batch."""
+    """Expands constant inputs, such as YOLOv6's objectness, to the batch size. Concat does not broadcast."""
     rank = len(trace.shapes[concat.output[0]])
     if surgery.attribute(concat, "axis") % rank == 0 or varying.issuperset(concat.input):
         return
@@ -174,7 +167,7 @@ def _agree(batch: NDArray[Any], alone: list[NDArray[Any]], seeds: list[int]) -> 
 
 
 def _in_order_of(wanted: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
-    """The nearest row to each wanted one. Threads round differently in a batch, which reorders near-ties."""
+    """The nearest of `rows` to each wanted row. A batch rounds differently, which reorders near ties."""
     return np.stack([rows[np.abs(rows - row).sum(axis=1).argmin()] for row in wanted])
 
 

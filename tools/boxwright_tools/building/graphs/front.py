@@ -51,7 +51,7 @@ def window_mask(builder: GraphBuilder, recipe: Recipe) -> str:
 def with_front(model: onnx.ModelProto, recipe: Recipe, feeds: Mapping[str, Feed]) -> onnx.ModelProto:
     """A copy that takes PIXELS and WINDOW. `feeds` computes each of the model's own inputs, by name.
 
-    `editing.prune` later drops WINDOW if nothing reads it.
+    `surgery.prune` later drops WINDOW if nothing reads it.
     """
     wrapped = copy_of(model)
     graph = wrapped.graph

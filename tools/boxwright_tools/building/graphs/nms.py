@@ -31,17 +31,17 @@ class NmsInputs(NamedTuple):
     logits: bool = False
 
 
-class Cut(NamedTuple):
+class NmsCut(NamedTuple):
     operator: str
     inputs: NmsInputs | None  # None: the graph now ends at its raw head, as if exported without NMS
 
 
 def nms_nodes(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    return [node for node in model.graph.node if node.op_type == STANDARD_NMS or node.op_type in _PLUGINS]
+    return surgery.nodes_of(model, STANDARD_NMS, *_PLUGINS)
 
 
 def last_iou_threshold(model: onnx.ModelProto) -> float | None:
-    """That of the last NMS, wherever it is nested. None if there is no NMS, and 0 if it cannot be read."""
+    """The last NMS's IoU threshold, even in a loop. None with no NMS, and 0 if it is not a constant."""
     nodes = list(_in_running_order(model.graph))
     last = next((node for node in reversed(nodes) if node.op_type == STANDARD_NMS), None)
     if last is None:
@@ -64,7 +64,7 @@ def _in_running_order(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
         yield node
 
 
-def cut_nms(model: onnx.ModelProto) -> Cut | None:
+def cut_nms(model: onnx.ModelProto) -> NmsCut | None:
     """Change `model` in place so that it ends where its NMS began. None if it has no NMS."""
     nodes = nms_nodes(model)
     if not nodes:
@@ -72,9 +72,9 @@ def cut_nms(model: onnx.ModelProto) -> Cut | None:
     first, producers = nodes[0], surgery.producers(model)
     if any(node.op_type.endswith("RoiAlign") for node in model.graph.node):
         raise _cannot_cut(first, "it belongs to a two-stage detector")
-    if first.input[0] in _after(model, "NonZero"):
+    if first.input[0] in surgery.after(model, "NonZero"):
         _end_at_raw_head(model, first, producers)
-        return Cut(first.op_type, None)
+        return NmsCut(first.op_type, None)
     if len(nodes) > 1:
         raise _cannot_cut(first, f"the graph has {len(nodes)} of them")
     inputs = (
@@ -82,17 +82,11 @@ def cut_nms(model: onnx.ModelProto) -> Cut | None:
     )
     inputs = _before_shortlist(model, inputs, producers)
     surgery.keep_outputs(model, [inputs.boxes, inputs.scores])
-    return Cut(first.op_type, inputs)
+    return NmsCut(first.op_type, inputs)
 
 
 def _cannot_cut(node: onnx.NodeProto, reason: str) -> BoxwrightError:
     return BoxwrightError(f"cannot cut off {node.op_type}, because {reason}; export the model without NMS")
-
-
-def _after(model: onnx.ModelProto, op_type: str) -> set[str]:
-    return surgery.descendants(
-        model, (node.output[0] for node in model.graph.node if node.op_type == op_type)
-    )
 
 
 def _made_by(producers: _Producers, tensor: str, op_type: str) -> onnx.NodeProto | None:
@@ -102,13 +96,11 @@ def _made_by(producers: _Producers, tensor: str, op_type: str) -> onnx.NodeProto
 
 def _end_at_raw_head(model: onnx.ModelProto, nms: onnx.NodeProto, producers: _Producers) -> None:
     """Ultralytics filters each image by score before its NMS, so the cut must come earlier."""
-    filtered = _after(model, "NonZero")
+    filtered = surgery.after(model, "NonZero")
     joins = [
         node
-        for node in model.graph.node
-        if node.op_type == "Concat"
-        and node.output[0] not in filtered
-        and any(_made_by(producers, name, "Sigmoid") for name in node.input)
+        for node in surgery.nodes_of(model, "Concat")
+        if node.output[0] not in filtered and any(_made_by(producers, name, "Sigmoid") for name in node.input)
     ]
     if not joins:
         raise _cannot_cut(nms, "its boxes are filtered first")
@@ -140,11 +132,11 @@ def _standard_inputs(model: onnx.ModelProto, node: onnx.NodeProto, producers: _P
 
 
 def _before_shortlist(model: onnx.ModelProto, inputs: NmsInputs, producers: _Producers) -> NmsInputs:
-    """MMDeploy and super-gradients give their NMS only the best few thousand boxes.
+    """Moves the cut in front of the TopK with which MMDeploy and super-gradients shortlist boxes for NMS.
 
-    Ours needs no such list. MMDeploy's is too long for TensorRT, and super-gradients' fixes the batch size.
+    Our NMS needs no shortlist. MMDeploy's is too long for TensorRT, and super-gradients' fixes the batch.
     """
-    for ranking in (node for node in model.graph.node if node.op_type == "TopK"):
+    for ranking in surgery.nodes_of(model, "TopK"):
         best = _made_by(producers, ranking.input[0], "ReduceMax")
         if not best or _reduced_axes(model, best) not in ([2], [-1]):
             continue
@@ -161,7 +153,7 @@ def _reduced_axes(model: onnx.ModelProto, node: onnx.NodeProto) -> list[int]:
 
 
 def _gathered_from(tensor: str, listed: set[str], producers: _Producers) -> str | None:
-    """What `tensor` takes its rows from, where nothing else was done to them."""
+    """The tensor that `tensor`'s rows were gathered from, or None if their values were changed too."""
     node = None
     while tensor in listed:
         node = producers[tensor]
@@ -178,15 +170,15 @@ def _gathered_from(tensor: str, listed: set[str], producers: _Producers) -> str 
 
 
 def _without_class_offset(model: onnx.ModelProto, boxes: str, producers: _Producers) -> str:
-    """YOLOv7 keeps classes apart by shifting each class's boxes."""
+    """The boxes before YOLOv7 shifts them by class, which it does so that NMS keeps classes apart."""
     shift = _made_by(producers, boxes, "Add")
-    by_class = _after(model, "ArgMax")
+    by_class = surgery.after(model, "ArgMax")
     plain = [name for name in shift.input if name not in by_class] if shift else []
     return plain[0] if len(plain) == 1 else boxes
 
 
 def _without_extra_pixel(boxes: str, producers: _Producers) -> str:
-    """For overlaps alone, paddle2onnx splits the corners, adds 1 to the far two, and joins them again."""
+    """The boxes before paddle2onnx adds 1 to their far corners, which it does only to measure overlap."""
     joined = _made_by(producers, boxes, "Concat")
     if not joined or len(joined.input) != 4:
         return boxes

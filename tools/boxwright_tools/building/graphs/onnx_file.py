@@ -11,16 +11,11 @@ from onnx import TensorProto, numpy_helper
 
 from boxwright.manifest import Precision
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.building.graphs import surgery
 from boxwright_tools.building.graphs.builder import OLDEST_OPSET, opset_of
-from boxwright_tools.building.graphs.surgery import (
-    all_graphs,
-    all_nodes,
-    attribute,
-    copy_of,
-    replace_all,
-    sort_nodes,
-)
+from boxwright_tools.console import log
 
+GRAPH_FILE = "model.onnx"  # the name in a repository of a model's only graph
 # From this version on, weights need not be listed among the inputs.
 _WEIGHTS_APART_IR = 4
 _INTEGER_OPERATORS = {"DequantizeLinear", "QLinearConv", "QLinearMatMul", "ConvInteger", "MatMulInteger"}
@@ -45,7 +40,7 @@ def load_onnx(path: Path) -> onnx.ModelProto:
         ) from error
     if sum(len(weight.raw_data) for weight in model.graph.initializer) >= onnx.checker.MAXIMUM_PROTOBUF:
         raise BoxwrightError(f"{path} has more than 2 GiB of weights, which is the most that can be served")
-    sort_nodes(model.graph)
+    surgery.sort_nodes(model.graph)
     return model
 
 
@@ -57,7 +52,7 @@ def stored_precision(model: onnx.ModelProto) -> Precision:
     types = {weight.data_type for weight in model.graph.initializer}
     if types & _FP8_TYPES:
         return "fp8"
-    if any(node.op_type in _INTEGER_OPERATORS for node in all_nodes(model.graph)):
+    if any(node.op_type in _INTEGER_OPERATORS for node in surgery.all_nodes(model.graph)):
         return "int8"
     return "fp16" if TensorProto.FLOAT16 in types else "fp32"
 
@@ -67,27 +62,31 @@ def normalised(model: onnx.ModelProto) -> onnx.ModelProto:
 
     Recorded shapes go because they hold the export's batch size, and are often wrong besides.
     """
-    model = onnx.inliner.inline_local_functions(model) if model.functions else copy_of(model)
-    if opset_of(model) < OLDEST_OPSET:
-        model = _upgraded(model)
+    model = onnx.inliner.inline_local_functions(model) if model.functions else surgery.copy_of(model)
+    if (opset := opset_of(model)) < OLDEST_OPSET:
+        refusal = f"opset {opset} is too old to convert; export again with opset {OLDEST_OPSET} or later"
+        model = with_opset(model, OLDEST_OPSET, refusal)
     model.ir_version = max(model.ir_version, _WEIGHTS_APART_IR)
     graph = model.graph
     _hoist_constants(graph)
-    weights = {weight.name for weight in graph.initializer}
-    replace_all(graph.input, [value for value in graph.input if value.name not in weights])
-    for inner in all_graphs(graph):
+    surgery.replace_all(graph.input, surgery.fed_inputs(model))
+    for inner in surgery.all_graphs(graph):
         del inner.value_info[:]
-        _widen(inner)
+        widen(inner)
     return model
 
 
-def _upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+def report_widening(model: onnx.ModelProto) -> None:
+    if stored_precision(model) == "fp16":
+        log.print("Widened the FP16 export to FP32; --precision decides how it is served.")
+
+
+def with_opset(model: onnx.ModelProto, opset: int, refusal: str) -> onnx.ModelProto:
+    """`refusal` is the error's message if the graph does not convert. {} in it stands for the cause."""
     try:
-        return onnx.version_converter.convert_version(model, OLDEST_OPSET)
+        return onnx.version_converter.convert_version(model, opset)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
-        raise BoxwrightError(
-            f"opset {opset_of(model)} is too old to convert; export again with opset {OLDEST_OPSET} or later"
-        ) from error
+        raise BoxwrightError(refusal.format(error)) from error
 
 
 def _hoist_constants(graph: onnx.GraphProto) -> None:
@@ -95,13 +94,13 @@ def _hoist_constants(graph: onnx.GraphProto) -> None:
         node = graph.node[index]
         if node.op_type == "Constant" and not node.output:  # as ONNX GraphSurgeon leaves behind
             del graph.node[index]
-        elif node.op_type == "Constant" and (value := attribute(node, "value")) is not None:
+        elif node.op_type == "Constant" and (value := surgery.attribute(node, "value")) is not None:
             graph.initializer.append(value)
             graph.initializer[-1].name = node.output[0]
             del graph.node[index]
 
 
-def _widen(graph: onnx.GraphProto) -> None:
+def widen(graph: onnx.GraphProto) -> None:
     attributes = [entry for node in graph.node for entry in node.attribute]
     for tensor in (*graph.initializer, *(entry.t for entry in attributes)):
         if tensor.data_type == TensorProto.FLOAT16:

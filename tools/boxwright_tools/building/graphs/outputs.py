@@ -7,20 +7,19 @@ import onnx
 from boxwright_tools.building.graphs import surgery
 from boxwright_tools.building.graphs.builder import PICK, GraphBuilder
 
-_QUANTISERS = {"QuantizeLinear", "DequantizeLinear"}
 _LAYER_ENDS = {"Conv", "Sigmoid", "Softmax"}
 
 
 def is_undecoded(model: onnx.ModelProto) -> bool:
-    """Whether no arithmetic follows the last layers, so that nothing has added a grid or anchors."""
+    """Whether the outputs come straight from the last layers, so that no grid or anchors were applied."""
     origins = last_operators(model)
     return bool(origins) and origins <= _LAYER_ENDS
 
 
 def last_operators(model: onnx.ModelProto) -> set[str]:
-    """Those that compute the outputs' values, leaving aside what only moves or quantises them."""
+    """The operators that compute the outputs, not counting those that only move or quantise values."""
     outputs = [output.name for output in model.graph.output]
-    return {node.op_type for node in _origins(model, outputs, surgery.MOVERS | _QUANTISERS)}
+    return {node.op_type for node in _origins(model, outputs, surgery.MOVERS | surgery.QUANTISERS)}
 
 
 def quantisation_step(model: onnx.ModelProto, output: str) -> float:

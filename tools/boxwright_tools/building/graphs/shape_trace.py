@@ -1,6 +1,7 @@
 """Runs a wrapped graph on made-up pictures, because declared shapes cannot be trusted."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import cv2
@@ -14,7 +15,7 @@ from boxwright.manifest import PIXELS, WINDOW
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.graphs.surgery import copy_of, declared_shape
 
-_FATAL_ONLY = 4
+FATAL_ONLY = 4
 _SEQUENCE_MAKERS = {
     "SequenceConstruct",
     "SequenceEmpty",
@@ -34,7 +35,7 @@ class Trace(NamedTuple):
 
 
 class Tracer:
-    """`model` takes PIXELS, and perhaps WINDOW."""
+    """Records every tensor's shape, and the values of the outputs and of `watch`. `model` takes PIXELS."""
 
     def __init__(self, model: onnx.ModelProto, watch: Sequence[str] = ()) -> None:
         self._inputs = {value.name: declared_shape(value) for value in model.graph.input}
@@ -56,10 +57,8 @@ class Tracer:
             PIXELS: np.stack([_picture(seed, height, width) for seed in seeds]),
             WINDOW: np.array([[0, 0, width, height / (1 + seed)] for seed in seeds], np.float32).round(),
         }
-        try:
+        with as_run_errors():
             results = self._session.run(None, {name: feeds[name] for name in self._inputs})
-        except Exception as error:
-            raise run_error(error) from error
         sides = (tuple(shape.tolist()) for shape in results[len(self._valued) :])
         shapes = self._weights | dict(zip(self._measured, sides, strict=True))
         return Trace(shapes, dict(zip(self._valued, results, strict=False)))
@@ -82,13 +81,16 @@ def _picture(seed: int, height: int, width: int) -> NDArray[Any]:
 
 def open_quietly(model: onnx.ModelProto, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
     """A session for a few runs: it logs nothing, and its threads do not spin."""
-    options.log_severity_level = _FATAL_ONLY
+    options.log_severity_level = FATAL_ONLY
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    try:
+    with as_run_errors():
         return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+@contextmanager
+def as_run_errors() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # ONNX Runtime's errors share no base class.
-        raise run_error(error) from error
-
-
-def run_error(error: Exception) -> GraphRunError:
-    return GraphRunError(f"ONNX Runtime cannot run this graph: {' '.join(str(error).split()):.400}")
+        cause = " ".join(str(error).split())
+        raise GraphRunError(f"ONNX Runtime cannot run this graph: {cause:.400}") from error

@@ -1,8 +1,8 @@
-"""Looks around a graph, changes it in place, and puts its nodes back in running order."""
+"""Queries on an ONNX graph, and edits that change it in place."""
 
 import graphlib
 import heapq
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,9 @@ MOVERS = {
     "Transpose",
     "Unsqueeze",
 }
+QUANTISERS = {"QuantizeLinear", "DequantizeLinear"}
+SHAPE_READERS = ("Shape", "Size")
+INDEX_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 
 
 def copy_of(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -50,6 +53,16 @@ def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     return (node for inner in all_graphs(graph) for node in inner.node)
 
 
+def nodes_of(model: onnx.ModelProto, *op_types: str) -> list[onnx.NodeProto]:
+    return [node for node in model.graph.node if node.op_type in op_types]
+
+
+def fed_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """The inputs that a caller must feed. Older exports list their weights as inputs too."""
+    weights = {weight.name for weight in model.graph.initializer}
+    return [value for value in model.graph.input if value.name not in weights]
+
+
 def reads(node: onnx.NodeProto) -> set[str]:
     """The tensors that a node uses, counting those that its bodies take from outside."""
     inner = (name for body in subgraphs(node) for child in body.node for name in reads(child))
@@ -67,6 +80,22 @@ def descendants(model: onnx.ModelProto, sources: Iterable[str], stop_at: Sequenc
         if node.op_type not in stop_at and not found.isdisjoint(reads(node)):
             found.update(filter(None, node.output))
     return found
+
+
+def after(model: onnx.ModelProto, *op_types: str) -> set[str]:
+    """The results of these operators, and every tensor computed from them."""
+    return descendants(model, (node.output[0] for node in nodes_of(model, *op_types)))
+
+
+def activations(model: onnx.ModelProto) -> set[str]:
+    """The tensors that depend on the inputs' values, and not only on shapes or constants."""
+    return descendants(model, (value.name for value in model.graph.input), stop_at=SHAPE_READERS)
+
+
+def preprocessing_operators(model: onnx.ModelProto, picture: str) -> set[str]:
+    """The operators that the input `picture` passes through before the first convolution."""
+    stem = descendants(model, [picture], stop_at=("Conv", "QLinearConv", "Shape"))
+    return {node.op_type for node in model.graph.node if not stem.isdisjoint(node.output)}
 
 
 def attribute(node: onnx.NodeProto, name: str, default: Any = None) -> Any:
@@ -95,6 +124,13 @@ def replace_all(field: Any, items: Iterable[Any]) -> None:
     field.extend(kept)
 
 
+def keep_named(field: Any, names: Collection[str]) -> None:
+    """Delete the entries of a repeated protobuf field whose names are not in `names`."""
+    for index in reversed(range(len(field))):
+        if field[index].name not in names:
+            del field[index]
+
+
 def rename(model: onnx.ModelProto, names: Mapping[str, str]) -> None:
     for graph in all_graphs(model.graph):
         for node in graph.node:
@@ -121,15 +157,13 @@ def prune(model: onnx.ModelProto) -> None:
         else:
             needed |= reads(graph.node[index])
     for field in (graph.initializer, graph.input, graph.value_info):
-        for index in reversed(range(len(field))):
-            if field[index].name not in needed:
-                del field[index]
+        keep_named(field, needed)
     domains = {"", "ai.onnx"} | {node.domain for node in all_nodes(graph)}
     replace_all(model.opset_import, [entry for entry in model.opset_import if entry.domain in domains])
 
 
 def sort_nodes(graph: onnx.GraphProto) -> None:
-    """Nodes that are in order stay as they are, because the families look for the last of a kind."""
+    """Sorts nodes into running order, moving as few as it can, since families look for the last of a kind."""
     for node in graph.node:
         for body in subgraphs(node):
             sort_nodes(body)

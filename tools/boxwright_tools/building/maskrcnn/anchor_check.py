@@ -1,7 +1,7 @@
 """Confirms the anchors of a checkpoint, which does not record them.
 
-The first stage gives its boxes as multiples of the anchors. With the right ones, the second stage sees
-objects in those boxes and hardly moves them. So it must like no other size or shape of anchor better.
+The first stage gives its boxes as multiples of the anchors. If those are right, the second stage sees objects
+in the boxes and hardly moves them. The check fails if resized or reshaped anchors do better at that.
 """
 
 from collections.abc import Iterator, Sequence
@@ -39,12 +39,12 @@ _FACTORS = np.array([(1, 1), *((each, each) for each in _SCALES), *((1 / each, e
 _RESIZED, _RESHAPED = slice(1, 1 + len(_SCALES)), slice(1 + len(_SCALES), None)
 _PROPOSALS_A_SHAPE = 12  # in each picture
 _LEAST_OBJECTNESS = 0.5
-# docs/validation.md has the measurements behind the rest.
-# About this many proposals must be seen as objects, for anchors to be judged by them.
+# docs/validation.md has the measurements behind the numbers below.
+# Anchors are judged only if the second stage sees an object in about this many proposals.
 _LEAST_SUPPORT = 3.0
-# How much better other anchors may do: by all the proposals, by a part of them, and against the user's word.
+# How much better other anchors may do: overall, for one level or ratio, and if the user gave the anchors.
 _MARGIN, _PART_MARGIN, _STATED_MARGIN = 1.05, 1.25, 1.6
-# A trained first stage gives most of a picture far less than this.
+# A trained first stage gives most proposals a far lower objectness than this.
 _UNTRAINED_OBJECTNESS = 0.25
 
 
@@ -63,8 +63,8 @@ def check_anchors(
     recipe: Recipe,
     photos: Sequence[Pixels],
 ) -> str:
-    """Returns what was seen, for the user. `graphs` are `proposal_graph`'s and `refinement_graph`'s."""
-    stages = _Stages(*graphs, pooling, anchors)
+    """Returns a note for the user. `graphs` come from `proposal_graph` and `refinement_graph`."""
+    stages = _AnchorTrial(*graphs, pooling, anchors)
     seen = [stages.propose(canvas_of(picture, recipe)) for picture in (*photos, *_drawings(recipe))]
     if all(each.untrained for each in seen):
         return "warning: it proposes objects nearly everywhere, so it is untrained, and has no right anchors."
@@ -101,7 +101,7 @@ def _question(anchors: Anchors, doubt: str) -> BoxwrightError:
 
 
 def _drawings(recipe: Recipe) -> Iterator[Pixels]:
-    """Plain wide, round and tall blobs, which can stand for objects that no photo of ours has."""
+    """Pictures of wide, round and tall blobs, for a model whose objects are in none of our photos."""
     colours = ((230, 190, 60), (90, 200, 230), (220, 90, 120))
     for across in (2, 3, 4):
         picture = np.full((recipe.height, recipe.width, 3), 45, np.uint8)
@@ -113,16 +113,14 @@ def _drawings(recipe: Recipe) -> Iterator[Pixels]:
         yield picture
 
 
-class _Stages:
+class _AnchorTrial:
     def __init__(
         self, proposals: onnx.ModelProto, refinement: onnx.ModelProto, pooling: RoiAlign, anchors: Anchors
     ) -> None:
         first = surgery.copy_of(proposals)
         surgery.keep_outputs(first, [*FEATURES, SCORED_ANCHORS, PICKED_ANCHORS, MOVED_ANCHORS])
-        self._first, self._second = (
-            GraphRunner(first, None),
-            open_quietly(refinement, onnxruntime.SessionOptions()),
-        )
+        self._first = GraphRunner(first, None)
+        self._second = open_quietly(refinement, onnxruntime.SessionOptions())
         self._pooling, self._log_ratios = pooling, np.log(anchors.ratios)
 
     def propose(self, canvas: PaddedPicture) -> _Proposals:

@@ -18,8 +18,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.maskrcnn import roi_heads
 from boxwright_tools.building.maskrcnn.anchor_check import check_anchors
 from boxwright_tools.building.maskrcnn.backbone import STRIDES
-from boxwright_tools.building.maskrcnn.conventions import labels_with_background
-from boxwright_tools.building.maskrcnn.layouts import FAMILY, IMAGENET
+from boxwright_tools.building.maskrcnn.conventions import FAMILY, USUAL_RECIPE, labels_with_background
 from boxwright_tools.building.maskrcnn.proposals import FEATURES, SCORED_ANCHORS, anchors_for, proposal_graph
 from boxwright_tools.building.maskrcnn.weights import read_weights
 from boxwright_tools.building.source_options import SourceOptions, provenance_of
@@ -63,10 +62,10 @@ _OUTPUTS = (
 
 
 def prepare_checkpoint(path: Path, options: SourceOptions) -> Prepared:
-    height, width = options.size or (IMAGENET.height, IMAGENET.width)
+    height, width = options.size or (USUAL_RECIPE.height, USUAL_RECIPE.width)
     if height % STRIDES[-1] or width % STRIDES[-1]:
         raise BoxwrightError(f"Mask R-CNN needs a --size in multiples of {STRIDES[-1]}, not {height}x{width}")
-    recipe = options.override(replace(IMAGENET, height=height, width=width))
+    recipe = options.override(replace(USUAL_RECIPE, height=height, width=width))
     provenance = provenance_of(path, FAMILY)
     weights = read_weights(path, provenance.sha256)
     labels = labels_with_background(options.labels, None, roi_heads.class_count(weights))

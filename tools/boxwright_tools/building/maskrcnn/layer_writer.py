@@ -4,26 +4,21 @@ import math
 from collections.abc import Mapping, Sequence
 
 import onnx
-from onnx import helper
 
 from boxwright.manifest import WINDOW
-from boxwright_tools.building.graphs.builder import HEAD, GraphBuilder
+from boxwright_tools.building.graphs.builder import HEAD, GraphBuilder, empty_model
 from boxwright_tools.building.graphs.surgery import declare
 from boxwright_tools.building.maskrcnn.weights import Layer, Weights
 
-_OPSET = 17
-_IR_VERSION = 8
 # torchvision lets a box grow by this factor at most.
 _MOST_GROWTH = 1000 / 16
 
 
-class Part:
-    """One graph of the network. `body` nodes follow the chosen precision; `head` nodes stay FP32."""
+class LayerWriter:
+    """Writes one graph of the network. `body` nodes take the chosen precision, and `head` nodes stay FP32."""
 
     def __init__(self, name: str, weights: Weights, inputs: Sequence[onnx.ValueInfoProto]) -> None:
-        graph = helper.make_graph([], name, inputs, [])
-        opsets = [helper.make_opsetid("", _OPSET)]
-        self.model = helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+        self.model = empty_model(name, inputs)
         self.weights = weights
         self.body = GraphBuilder(self.model, f"{name}/")
         self.head = GraphBuilder(self.model, HEAD)
@@ -65,9 +60,7 @@ def float_inputs(shapes: Mapping[str, Sequence[int]]) -> list[onnx.ValueInfoProt
 
 def best(head: GraphBuilder, scores: str, count: int) -> tuple[str, str]:
     """The `count` highest of [B,N] scores and their places, each [B,count,1]."""
-    values = head.op("TopK", scores, head.integers(count), axis=1)
-    places = f"{values}/places"
-    head.model.graph.node[-1].output.append(places)
+    values, places = head.top_k(scores, count, axis=1)
     return head.reshape(values, 0, count, 1), head.reshape(places, 0, count, 1)
 
 
@@ -89,7 +82,7 @@ def candidates(head: GraphBuilder, boxes: str, scores: str, classes: str, least_
 
 
 def moved(head: GraphBuilder, boxes: str, offsets: str) -> str:
-    """[B,K,4] corners, shifted by shares of their sides and grown by logarithms."""
+    """Decodes `offsets` against `boxes` [B,K,4]: two shift the centre, and two are logarithms of growth."""
     low, high = _halves(head, boxes)
     shift, growth = _halves(head, offsets)
     sides = head.op("Sub", high, low)

@@ -19,11 +19,22 @@ from boxwright_tools.building.graphs import surgery
 from boxwright_tools.building.graphs.builder import HEAD, GraphBuilder
 from boxwright_tools.building.graphs.front import normalised_pixels, with_front
 from boxwright_tools.building.graphs.nms import last_iou_threshold
-from boxwright_tools.building.graphs.onnx_file import metadata_of, normalised, stored_precision
+from boxwright_tools.building.graphs.onnx_file import (
+    GRAPH_FILE,
+    metadata_of,
+    normalised,
+    report_widening,
+    stored_precision,
+)
 from boxwright_tools.building.graphs.shape_trace import Trace, Tracer
 from boxwright_tools.building.maskrcnn import layer_writer
-from boxwright_tools.building.maskrcnn.conventions import labels_with_background
-from boxwright_tools.building.maskrcnn.layouts import MMDEPLOY, Layout, Outputs, read_layout
+from boxwright_tools.building.maskrcnn.conventions import (
+    MMDEPLOY,
+    ExportLayout,
+    OutputNames,
+    labels_with_background,
+    read_layout,
+)
 from boxwright_tools.building.maskrcnn.roi_heads import DETECTION_COUNT
 from boxwright_tools.building.source_options import SourceOptions
 from boxwright_tools.console import log
@@ -31,14 +42,13 @@ from boxwright_tools.datasets.label_files import choose_labels, embedded_labels
 from boxwright_tools.repository.prepared_model import Prepared
 
 # How many rows come out depends on the picture, so pictures go through one at a time.
-_GRAPH = Graph(file="model.onnx", batched=False)
+_GRAPH = Graph(file=GRAPH_FILE, batched=False)
 _PLUGIN_DOMAINS = ("mmdeploy", "mmcv")
 
 
 def prepare_onnx(model: onnx.ModelProto, options: SourceOptions, provenance: Provenance) -> Prepared:
     embedded = embedded_labels(metadata_of(model))
-    if stored_precision(model) == "fp16":
-        log.print("Widened the FP16 export to FP32; --precision decides how it is served.")
+    report_widening(model)
     model = normalised(model)
     surgery.rename(model, {name: f"export/{name}" for name in (CANDIDATES, MASK_PLANES)})
     layout, outputs = read_layout(model)
@@ -68,13 +78,10 @@ def prepare_onnx(model: onnx.ModelProto, options: SourceOptions, provenance: Pro
     return Prepared(manifest, {_GRAPH.file: wrapped})
 
 
-def _before_pasting(model: onnx.ModelProto, layout: Layout) -> str | None:
-    """The small masks of a graph that pastes them. Taking these spares a full-size stack and a resampling."""
-    nodes = model.graph.node
-    mask_head = surgery.descendants(
-        model, (node.output[0] for node in nodes if node.op_type == "ConvTranspose")
-    )
-    readers = [n for n in nodes if n.op_type in layout.paste_starts_with and n.input[0] in mask_head]
+def _before_pasting(model: onnx.ModelProto, layout: ExportLayout) -> str | None:
+    """In a graph that pastes its masks, the small masks before that. They are much cheaper to serve."""
+    mask_head = surgery.after(model, "ConvTranspose")
+    readers = [n for n in surgery.nodes_of(model, *layout.paste_starts_with) if n.input[0] in mask_head]
     return readers[0].input[0] if len(readers) == 1 else None
 
 
@@ -90,7 +97,7 @@ def _refuse_plugins(model: onnx.ModelProto) -> None:
         )
 
 
-def _recipe(model: onnx.ModelProto, layout: Layout, size: tuple[int, int] | None) -> Recipe:
+def _recipe(model: onnx.ModelProto, layout: ExportLayout, size: tuple[int, int] | None) -> Recipe:
     shape = surgery.declared_shape(model.graph.input[0])
     if len(shape) not in (3, 4) or shape[-3] not in (3, -1) or shape[:-3] not in ((), (1,), (-1,)):
         raise BoxwrightError(
@@ -120,7 +127,7 @@ def _taking_pixels(model: onnx.ModelProto, recipe: Recipe) -> onnx.ModelProto:
 
 
 def _classes_and_background(model: onnx.ModelProto, trace: Trace) -> int:
-    softmaxes = [node for node in model.graph.node if node.op_type == "Softmax"]
+    softmaxes = surgery.nodes_of(model, "Softmax")
     if not softmaxes:
         raise BoxwrightError(
             "this graph has Mask R-CNN's outputs but no softmax over classes, so it is another model, whose "
@@ -129,7 +136,9 @@ def _classes_and_background(model: onnx.ModelProto, trace: Trace) -> int:
     return trace.shapes[softmaxes[-1].output[0]][-1]
 
 
-def _give_fixed_rows(model: onnx.ModelProto, outputs: Outputs, trace: Trace) -> tuple[TensorSpec, TensorSpec]:
+def _give_fixed_rows(
+    model: onnx.ModelProto, outputs: OutputNames, trace: Trace
+) -> tuple[TensorSpec, TensorSpec]:
     """Replace the outputs with the best detections, then zero rows."""
     head = GraphBuilder(model, HEAD)
     count = max(DETECTION_COUNT, trace.values[outputs.labels].size if outputs.scores is None else 0)
@@ -141,7 +150,7 @@ def _give_fixed_rows(model: onnx.ModelProto, outputs: Outputs, trace: Trace) -> 
     real = head.op("Greater", scores, 0.0)
     picked = head.op("Gather", rows, head.reshape(places, 1, count), axis=0)
     head.op("Where", real, picked, 0.0, output=CANDIDATES)
-    # Filler reads plane 0, and the spare plane is there for when nothing was found.
+    # Filler rows read plane 0. The spare plane makes sure that it exists when nothing was found.
     spare = head.op("ConstantOfShape", head.integers(1, *plane))
     planes = head.concat([head.reshape(head.cast(outputs.masks), -1, *plane), spare], axis=0)
     places = head.op("Mul", places, head.cast(real, onnx.TensorProto.INT64))

@@ -13,12 +13,12 @@ from boxwright_tools.building.graphs.front import normalised_pixels
 from boxwright_tools.building.graphs.surgery import declare
 from boxwright_tools.building.maskrcnn import layer_writer
 from boxwright_tools.building.maskrcnn.backbone import STRIDES, feature_pyramid, pyramid_channels
-from boxwright_tools.building.maskrcnn.layer_writer import Part
+from boxwright_tools.building.maskrcnn.layer_writer import LayerWriter
 from boxwright_tools.building.maskrcnn.weights import Array, Layer, Weights
 
 FEATURES = tuple(f"features_{stride}" for stride in STRIDES)
 SCORED_ANCHORS = "scored_anchors"
-# Inner tensors, with a row for each of those: its anchor, and its box before it is clipped.
+# Inner tensors for the check of the anchors: each proposal's anchor, and its box before it is clipped.
 PICKED_ANCHORS, MOVED_ANCHORS = "picked_anchors", "moved_anchors"
 
 _LEVELS = len(STRIDES) + 1
@@ -40,7 +40,7 @@ class Anchors(NamedTuple):
 
 
 def anchors_for(weights: Weights, sizes: Sequence[float] | None, ratios: Sequence[float] | None) -> Anchors:
-    """The user's, or else torchvision's. They must make as many anchors a cell as the checkpoint scores."""
+    """The user's anchors, or else torchvision's. Raises if their number does not fit the checkpoint."""
     count = len(weights.layer("rpn.head.cls_logits").weight)
     sizes, ratios = tuple(sizes or _ANCHOR_SIZES), tuple(ratios or _ASPECT_RATIOS)
     # torchvision takes a list of ratios for each level, and they are usually all the same.
@@ -58,25 +58,25 @@ def anchors_for(weights: Weights, sizes: Sequence[float] | None, ratios: Sequenc
 
 def proposal_graph(weights: Weights, recipe: Recipe, anchors: Anchors) -> onnx.ModelProto:
     inputs = [declare(PIXELS, "uint8", (recipe.height, recipe.width, 3)), declare(WINDOW, "float32", (4,))]
-    part = Part("proposals", weights, inputs)
-    levels = feature_pyramid(part, normalised_pixels(GraphBuilder(part.model, FRONT), recipe))
+    writer = LayerWriter("proposals", weights, inputs)
+    levels = feature_pyramid(writer, normalised_pixels(GraphBuilder(writer.model, FRONT), recipe))
     channels = pyramid_channels(weights)
     for name, level, stride in zip(FEATURES, levels, STRIDES, strict=True):
         shape = (recipe.height // stride, recipe.width // stride, channels)
-        part.give(part.body, part.body.transpose(level, 0, 2, 3, 1), name, shape)
-    coarsest = part.body.op("MaxPool", levels[-1], kernel_shape=[1, 1], strides=[2, 2])
-    _give_proposals(part, [*levels, coarsest], recipe, anchors)
-    return part.model
+        writer.give(writer.body, writer.body.transpose(level, 0, 2, 3, 1), name, shape)
+    coarsest = writer.body.op("MaxPool", levels[-1], kernel_shape=[1, 1], strides=[2, 2])
+    _give_proposals(writer, [*levels, coarsest], recipe, anchors)
+    return writer.model
 
 
-def _give_proposals(part: Part, levels: list[str], recipe: Recipe, anchors: Anchors) -> None:
-    head, predictor = part.head, _predictor(part.weights)
+def _give_proposals(writer: LayerWriter, levels: list[str], recipe: Recipe, anchors: Anchors) -> None:
+    head, predictor = writer.head, _predictor(writer.weights)
     tables = [_anchor_table(anchors, level, recipe) for level in range(len(levels))]
     counts = [min(_KEPT_PER_LEVEL, len(table)) for table in tables]
     picked = []
     for level, table, count in zip(levels, tables, counts, strict=True):
-        maps = part.convolve(part.conv_stack(level, "rpn.head.conv.{}"), predictor)
-        rows = part.body.reshape(part.body.transpose(maps, 0, 2, 3, 1), 0, len(table), 5)
+        maps = writer.convolve(writer.conv_stack(level, "rpn.head.conv.{}"), predictor)
+        rows = writer.body.reshape(writer.body.transpose(maps, 0, 2, 3, 1), 0, len(table), 5)
         logits, places = layer_writer.best(
             head, head.reshape(head.slice(rows, 2, 4, 5), 0, len(table)), count
         )
@@ -89,7 +89,7 @@ def _give_proposals(part: Part, levels: list[str], recipe: Recipe, anchors: Anch
     boxes = head.op("Identity", boxes, output=PICKED_ANCHORS)
     moved = head.op("Identity", layer_writer.moved(head, boxes, offsets), output=MOVED_ANCHORS)
     found = layer_writer.candidates(head, moved, scores, classes, _LEAST_SIDE)
-    part.give(head, found, SCORED_ANCHORS, (sum(counts), 6))
+    writer.give(head, found, SCORED_ANCHORS, (sum(counts), 6))
 
 
 def _predictor(weights: Weights) -> Layer:

@@ -6,7 +6,7 @@ import onnx
 from boxwright.manifest import CANDIDATES, MASK_PLANES, WINDOW
 from boxwright_tools.building.maskrcnn import layer_writer
 from boxwright_tools.building.maskrcnn.backbone import pyramid_channels
-from boxwright_tools.building.maskrcnn.layer_writer import Part, float_inputs
+from boxwright_tools.building.maskrcnn.layer_writer import LayerWriter, float_inputs
 from boxwright_tools.building.maskrcnn.weights import MASK_LOGITS, Layer, Weights
 
 PROPOSALS, BOX_FEATURES, SCORED_BOXES = "proposals", "box_features", "scored_boxes"
@@ -24,50 +24,50 @@ _BOX_HEAD = "roi_heads.box_head"
 
 
 def class_count(weights: Weights) -> int:
-    """The background is one of them, and comes first."""
+    """Includes the background, which is class 0."""
     return len(weights.layer(MASK_LOGITS).weight)
 
 
 def box_graph(weights: Weights) -> onnx.ModelProto:
     pooled = (PROPOSAL_COUNT, BOX_POOL, BOX_POOL, pyramid_channels(weights))
-    part = Part(
+    writer = LayerWriter(
         "boxes", weights, float_inputs({BOX_FEATURES: pooled, PROPOSALS: (PROPOSAL_COUNT, 6), WINDOW: (4,)})
     )
-    (logits, offsets), classes = _logits_and_offsets(part), class_count(weights)
-    logits = part.body.reshape(logits, -1, PROPOSAL_COUNT, classes)
-    offsets = part.body.reshape(offsets, -1, PROPOSAL_COUNT * (classes - 1), 4)
-    _give_boxes(part, logits, offsets, classes - 1)
-    return part.model
+    (logits, offsets), classes = _logits_and_offsets(writer), class_count(weights)
+    logits = writer.body.reshape(logits, -1, PROPOSAL_COUNT, classes)
+    offsets = writer.body.reshape(offsets, -1, PROPOSAL_COUNT * (classes - 1), 4)
+    _give_boxes(writer, logits, offsets, classes - 1)
+    return writer.model
 
 
 def refinement_graph(weights: Weights) -> onnx.ModelProto:
     """For the check of the anchors: each box of a batch gets its scores, and how each class would move it."""
     pooled = (BOX_POOL, BOX_POOL, pyramid_channels(weights))
-    part = Part("refinement", weights, float_inputs({BOX_FEATURES: pooled}))
-    (logits, offsets), classes, head = _logits_and_offsets(part), class_count(weights), part.head
-    part.give(head, head.op("Softmax", logits, axis=1), "scores", (classes,))
-    part.give(
+    writer = LayerWriter("refinement", weights, float_inputs({BOX_FEATURES: pooled}))
+    (logits, offsets), classes, head = _logits_and_offsets(writer), class_count(weights), writer.head
+    writer.give(head, head.op("Softmax", logits, axis=1), "scores", (classes,))
+    writer.give(
         head, head.op("Mul", head.reshape(offsets, 0, -1, 4), _OFFSET_SCALES), "moves", (classes - 1, 4)
     )
-    return part.model
+    return writer.model
 
 
-def _logits_and_offsets(part: Part) -> tuple[str, str]:
-    """A row for each box. The background has no offsets."""
-    hidden = _box_trunk(part)
-    logits = part.linear(hidden, part.weights.layer("roi_heads.box_predictor.cls_score"))
-    regression = part.weights.layer("roi_heads.box_predictor.bbox_pred")
-    return logits, part.linear(hidden, Layer(regression.weight[4:], regression.bias[4:]))
+def _logits_and_offsets(writer: LayerWriter) -> tuple[str, str]:
+    """Each box's class logits, and its offsets for every class but the background."""
+    hidden = _box_trunk(writer)
+    logits = writer.linear(hidden, writer.weights.layer("roi_heads.box_predictor.cls_score"))
+    regression = writer.weights.layer("roi_heads.box_predictor.bbox_pred")
+    return logits, writer.linear(hidden, Layer(regression.weight[4:], regression.bias[4:]))
 
 
-def _box_trunk(part: Part) -> str:
+def _box_trunk(writer: LayerWriter) -> str:
     """[B*K,F], from v1's two linear layers or v2's convolutions and linear layers."""
-    weights, body = part.weights, part.body
+    weights, body = writer.weights, writer.body
     tensor = body.reshape(BOX_FEATURES, -1, BOX_POOL, BOX_POOL, pyramid_channels(weights))
     convolutions = len(weights.numbered(_BOX_HEAD + ".{}.0"))
     if convolutions:
         tensor = body.transpose(
-            part.conv_stack(body.transpose(tensor, 0, 3, 1, 2), _BOX_HEAD + ".{}"), 0, 2, 3, 1
+            writer.conv_stack(body.transpose(tensor, 0, 3, 1, 2), _BOX_HEAD + ".{}"), 0, 2, 3, 1
         )
         names = [f"{_BOX_HEAD}.{convolutions + 1}"]
     else:
@@ -75,19 +75,19 @@ def _box_trunk(part: Part) -> str:
     first, *rest = (weights.layer(name) for name in names)
     tensor = body.reshape(tensor, -1, first.weight.shape[1])
     for layer in (_channels_last(first), *rest):
-        tensor = part.relu(part.linear(tensor, layer))
+        tensor = writer.relu(writer.linear(tensor, layer))
     return tensor
 
 
 def _channels_last(layer: Layer) -> Layer:
-    """Reordering the weights once spares transposing every pooled box."""
+    """Reorders the weights for channels-last input, so that no pooled box has to be transposed."""
     rows = len(layer.weight)
     return Layer(layer.weight.reshape(rows, -1, BOX_POOL**2).transpose(0, 2, 1).reshape(rows, -1), layer.bias)
 
 
-def _give_boxes(part: Part, logits: str, offsets: str, classes: int) -> None:
+def _give_boxes(writer: LayerWriter, logits: str, offsets: str, classes: int) -> None:
     """`logits` start with the background; `offsets` and `classes` leave it out."""
-    head, pairs = part.head, PROPOSAL_COUNT * classes
+    head, pairs = writer.head, PROPOSAL_COUNT * classes
     real = head.cast(head.op("Greater", head.slice(PROPOSALS, 2, 4, 5), 0.0))
     scores = head.op("Mul", head.slice(head.op("Softmax", logits, axis=2), 2, 1, classes + 1), real)
     count = min(_PAIRS, pairs)
@@ -99,7 +99,7 @@ def _give_boxes(part: Part, logits: str, offsets: str, classes: int) -> None:
     boxes = layer_writer.moved(
         head, layer_writer.rows_at(head, head.slice(PROPOSALS, 2, 0, 4), proposal, 4), offsets
     )
-    part.give(
+    writer.give(
         head, layer_writer.candidates(head, boxes, scores, class_ids, _LEAST_SIDE), SCORED_BOXES, (count, 6)
     )
 
@@ -107,30 +107,30 @@ def _give_boxes(part: Part, logits: str, offsets: str, classes: int) -> None:
 def mask_graph(weights: Weights) -> onnx.ModelProto:
     pooled = (MASK_POOL, MASK_POOL, pyramid_channels(weights))
     inputs = {MASK_FEATURES: (DETECTION_COUNT, *pooled), DETECTIONS: (DETECTION_COUNT, 6)}
-    part = Part("masks", weights, float_inputs(inputs))
-    body = part.body
+    writer = LayerWriter("masks", weights, float_inputs(inputs))
+    body = writer.body
     tensor = body.transpose(body.reshape(MASK_FEATURES, -1, *pooled), 0, 3, 1, 2)
-    tensor = part.conv_stack(tensor, "roi_heads.mask_head.{}")
-    logits = _own_class_logits(part, _quarters(part, tensor))
+    tensor = writer.conv_stack(tensor, "roi_heads.mask_head.{}")
+    logits = _own_class_logits(writer, _quarters(writer, tensor))
     tiles = body.transpose(body.reshape(logits, -1, MASK_POOL, MASK_POOL, 2, 2), 0, 1, 3, 2, 4)
     planes = (DETECTION_COUNT, MASK_SIDE, MASK_SIDE)
-    part.give(part.head, DETECTIONS, CANDIDATES, (DETECTION_COUNT, 6))
-    part.give(part.head, part.head.op("Sigmoid", body.reshape(tiles, -1, *planes)), MASK_PLANES, planes)
-    return part.model
+    writer.give(writer.head, DETECTIONS, CANDIDATES, (DETECTION_COUNT, 6))
+    writer.give(writer.head, writer.head.op("Sigmoid", body.reshape(tiles, -1, *planes)), MASK_PLANES, planes)
+    return writer.model
 
 
-def _quarters(part: Part, tensor: str) -> str:
+def _quarters(writer: LayerWriter, tensor: str) -> str:
     """[B*K,784,C]. The 2x2 transposed convolution is a 1x1 convolution for each quarter of a cell."""
-    weight, bias = part.weights.layer("roi_heads.mask_predictor.conv5_mask")
+    weight, bias = writer.weights.layer("roi_heads.mask_predictor.conv5_mask")
     layer = Layer(weight.transpose(2, 3, 1, 0).reshape(-1, len(weight), 1, 1), np.tile(bias, 4))
-    cells = part.body.transpose(part.relu(part.convolve(tensor, layer)), 0, 2, 3, 1)
-    return part.body.reshape(cells, -1, MASK_SIDE**2, len(bias))
+    cells = writer.body.transpose(writer.relu(writer.convolve(tensor, layer)), 0, 2, 3, 1)
+    return writer.body.reshape(cells, -1, MASK_SIDE**2, len(bias))
 
 
-def _own_class_logits(part: Part, features: str) -> str:
+def _own_class_logits(writer: LayerWriter, features: str) -> str:
     """[B*K,784,1]. Each detection takes its own class's filter, so no other class's mask is computed."""
-    head, body = part.head, part.body
-    weight, bias = part.weights.layer(MASK_LOGITS)
+    head, body = writer.head, writer.body
+    weight, bias = writer.weights.layer(MASK_LOGITS)
     class_ids = head.reshape(head.cast(head.slice(DETECTIONS, 2, 5, 6), onnx.TensorProto.INT32), -1)
     filters = body.op("Gather", weight.reshape(len(weight), -1, 1), class_ids, axis=0)
     biases = body.op("Gather", bias.reshape(-1, 1, 1), class_ids, axis=0)

@@ -21,7 +21,7 @@ _RENAMED = (
     (r"^rpn\.head\.conv\.(weight|bias)$", r"rpn.head.conv.0.0.\1"),
     *((rf"^(roi_heads\.mask_head)\.mask_fcn{index + 1}\.", rf"\1.{index}.0.") for index in range(8)),
 )
-# Batch norm's epsilon is not saved. torchvision sets it to zero for COCO_V1, whose SHA-256 starts so.
+# Batch norm's epsilon is not saved. It is zero in torchvision's COCO_V1 file, whose SHA-256 starts with this.
 _COCO_V1_SHA256 = "bf2d0c1e"
 
 
@@ -60,7 +60,7 @@ class Weights:
         return Layer(weight * scale[:, None, None, None], shifted)
 
     def require_all_used(self) -> None:
-        """A layer that we left out would change the answers silently."""
+        """Raises if a weight was never used, because a missing layer would silently change the answers."""
         if self._unused:
             raise BoxwrightError(_unlike_torchvision(f"has the unknown weight {min(self._unused)!r}"))
 
@@ -118,7 +118,7 @@ def _load(path: Path) -> object:
 
 
 def _flatten(content: object, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Every tensor under its dotted path, so that wrapping dictionaries and `module.` are alike."""
+    """Every tensor under its dotted path. An outer dictionary then becomes a prefix, as `module.` is."""
     if isinstance(content, Mapping):
         for key, value in content.items():
             yield from _flatten(value, f"{prefix}{key}.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from boxwright.pipeline.detection import Found
+from boxwright.pipeline.source_pixels import Found
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.precision import agreement
 from boxwright_tools.building.precision.checkset import CheckSet
@@ -19,8 +19,8 @@ _LEAST_AP = 0.02
 _TRIAL_IMAGES = 8
 
 
-class Gate:
-    """Runs the FP32 model once, on being made."""
+class AccuracyGate:
+    """Measures how much accuracy a model loses against FP32, which is run once when the gate is made."""
 
     def __init__(self, fp32: Prepared, checkset: CheckSet, options: PrecisionOptions) -> None:
         self._checkset = checkset
@@ -43,7 +43,7 @@ class Gate:
         )
 
     def quick_loss(self, candidate: Prepared) -> float:
-        """Disagreement on a few images that have something in them: enough to rank layers."""
+        """The disagreement on a few images with objects in them, which is enough to rank layers."""
         pairs = zip(self._checkset.images, self._reference, strict=True)
         busy = sample_pictures.spread([pair for pair in pairs if self._count(pair[1])], _TRIAL_IMAGES)
         results = CheckSet([path for path, _ in busy]).detect(candidate)

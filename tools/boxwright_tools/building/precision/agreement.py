@@ -1,6 +1,6 @@
-"""How closely two models' detections agree, with no labels.
+"""Measures how closely two models' detections agree, with no annotations.
 
-AP against the reference's boxes would not do: it is blind to scores that all sink below the threshold.
+AP against the reference's boxes would not do, because it does not notice when all scores fall together.
 """
 
 from collections.abc import Iterable
@@ -9,56 +9,23 @@ import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
-from boxwright.pipeline.detection import Found
+from boxwright.pipeline.source_pixels import Found
 from boxwright_client import contract, oriented
-from boxwright_client.contract import SCORED_DETECTIONS, Thresholds
+from boxwright_client.contract import SCORED_DETECTIONS, Parameters
+from boxwright_client.overlap import pairwise_iou
+from boxwright_tools.building.families.checks.plausibility import CONFIDENT
 
 _Floats = NDArray[np.float32]
-CONFIDENT = Thresholds().score_threshold
-# Detections down to here can be partners, so that a score that just crosses CONFIDENT costs little.
-FAINTEST = 0.05
+# Detections down to this score can be paired, so that a score that just crosses CONFIDENT costs little.
+_FAINTEST = 0.05
 _LEAST_OVERLAP = 0.5
 # A class whose score is this near the best one's may win by rounding alone.
 _TIE = 0.9
 
 
-def field_overlap(first: Found, row: int, second: Found, column: int) -> float:
-    """That of the field which differs most."""
-    sides = first.boxes[row, 2:] - first.boxes[row, :2] + second.boxes[column, 2:] - second.boxes[column, :2]
-    size = max(1.0, float(sides.mean()) / 2)
-    overlaps = (
-        _MEASURES[name](values[row], second.fields[name][column], size)
-        for name, values in first.fields.items()
-    )
-    return min(overlaps, default=1.0)
-
-
-def _closeness(first: _Floats, second: _Floats, size: float) -> _Floats:
-    """For each pair of points. A box that moved as far would lose as much IoU."""
-    closeness: _Floats = (1 - 2 * np.linalg.norm(first - second, axis=-1) / size).clip(0)
-    return closeness
-
-
-def _keypoints(first: _Floats, second: _Floats, size: float) -> float:
-    """Each point weighs as its confidence, since the place of one that is hidden is not trained."""
-    shared = np.minimum(first[:, 2], second[:, 2]) * _closeness(first[:, :2], second[:, :2], size)
-    total = np.maximum(first[:, 2], second[:, 2]).sum()
-    return float(shared.sum() / total) if total else 1.0
-
-
-def _oriented_boxes(first: _Floats, second: _Floats, size: float) -> float:
-    """By corners, from whichever comes first: ProbIoU is blind to the angle of a square."""
-    ours, theirs = oriented.corners(np.stack([first, second]))
-    return max(float(_closeness(ours, np.roll(theirs, turn, axis=0), size).mean()) for turn in range(4))
-
-
-# By output. Each takes the two values, and the mean side of their boxes.
-_MEASURES = {contract.DET_KEYPOINTS: _keypoints, contract.DET_ORIENTED: _oriented_boxes}
-
-
-def thresholds(classifies: bool) -> Thresholds:
-    """Those of the results to compare. A classifier has a top class however low it scores."""
-    return Thresholds(0 if classifies else FAINTEST, max_detections=SCORED_DETECTIONS)
+def thresholds(classifies: bool) -> Parameters:
+    """The thresholds at which to run both models. A classifier has a top class however low it scores."""
+    return Parameters(0 if classifies else _FAINTEST, max_detections=SCORED_DETECTIONS)
 
 
 def confident_count(found: Found, classifies: bool = False) -> int:
@@ -68,10 +35,10 @@ def confident_count(found: Found, classifies: bool = False) -> int:
 def disagreement(pairs: Iterable[tuple[Found, Found]], classifies: bool = False) -> float:
     """From 0, where each picture's two results are the same, to 1, where they share nothing.
 
-    Detections of one class are paired by overlap. A pair shares its lower score times its IoU, out of its
-    higher score; a detection left alone shares none of its score. Only those with a confident score count.
-    Masks and fields take the IoU's place where they differ more. A classifier loses at least the share of
-    pictures whose top class changes.
+    Detections of one class are paired by overlap. A pair counts its higher score towards the total, and its
+    lower score times its IoU as shared. If its masks or fields overlap less than its boxes, that is used as
+    the IoU. A confident detection with no partner counts only towards the total. For a classifier, the result
+    is at least the share of pictures whose top class changes.
     """
     pairs = list(pairs)
     shared, total = np.sum([_shared_and_total(*pair) for pair in pairs], axis=0)
@@ -85,11 +52,13 @@ def _top_class_differs(reference: Found, other: Found) -> bool:
 
 
 def _shared_and_total(first: Found, second: Found) -> tuple[float, float]:
-    overlaps = _box_overlaps(first, second) * (first.class_ids[:, None] == second.class_ids)
+    # The margin lets two boxes that were clipped to the same line overlap.
+    overlaps = pairwise_iou(first.boxes, second.boxes, margin=1e-3)
+    overlaps *= first.class_ids[:, None] == second.class_ids
     lower = np.minimum.outer(first.scores, second.scores)
     alone_first, alone_second = first.scores.copy(), second.scores.copy()
     shared = total = 0.0
-    rows, columns = np.nonzero((overlaps >= _LEAST_OVERLAP) & (lower > FAINTEST))
+    rows, columns = np.nonzero((overlaps >= _LEAST_OVERLAP) & (lower > _FAINTEST))
     order = np.argsort(-(overlaps * lower)[rows, columns], kind="stable")
     for row, column in zip(rows[order], columns[order], strict=True):
         if alone_first[row] and alone_second[column]:
@@ -100,19 +69,10 @@ def _shared_and_total(first: Found, second: Found) -> tuple[float, float]:
                 shared += lower[row, column] * min(
                     overlaps[row, column],
                     _mask_overlap(first, row, second, column),
-                    field_overlap(first, row, second, column),
+                    _field_overlap(first, row, second, column),
                 )
     alone = np.concatenate([alone_first, alone_second])
     return shared, total + float(alone[alone > CONFIDENT].sum())
-
-
-def _box_overlaps(first: Found, second: Found) -> NDArray[np.float64]:
-    def xywh(boxes: NDArray[np.float32]) -> NDArray[np.float64]:
-        # The margin lets two boxes that were clipped to the same line overlap.
-        return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2] + 1e-3]).astype(np.float64)
-
-    overlaps = coco_mask.iou(xywh(first.boxes), xywh(second.boxes), [0] * len(second.boxes))
-    return np.nan_to_num(np.reshape(overlaps, (len(first.boxes), len(second.boxes))))
 
 
 def _mask_overlap(first: Found, row: int, second: Found, column: int) -> float:
@@ -120,3 +80,37 @@ def _mask_overlap(first: Found, row: int, second: Found, column: int) -> float:
         return 1.0
     one, other = ({"size": first.image_size, "counts": c} for c in (first.masks[row], second.masks[column]))
     return float(coco_mask.iou([one], [other], [0])[0, 0])
+
+
+def _field_overlap(first: Found, row: int, second: Found, column: int) -> float:
+    """How well two detections' fields agree, from 0 to 1. The field that agrees least decides."""
+    sides = first.boxes[row, 2:] - first.boxes[row, :2] + second.boxes[column, 2:] - second.boxes[column, :2]
+    size = max(1.0, float(sides.mean()) / 2)
+    overlaps = (
+        _MEASURES[name](values[row], second.fields[name][column], size)
+        for name, values in first.fields.items()
+    )
+    return min(overlaps, default=1.0)
+
+
+def _closeness(first: _Floats, second: _Floats, size: float) -> _Floats:
+    """From 1 down to 0 for each pair of points, falling about as the IoU of a box that moved as far."""
+    closeness: _Floats = (1 - 2 * np.linalg.norm(first - second, axis=-1) / size).clip(0)
+    return closeness
+
+
+def _keypoints(first: _Floats, second: _Floats, size: float) -> float:
+    """Weights each point by its confidence, because training ignores where a hidden point is."""
+    shared = np.minimum(first[:, 2], second[:, 2]) * _closeness(first[:, :2], second[:, :2], size)
+    total = np.maximum(first[:, 2], second[:, 2]).sum()
+    return float(shared.sum() / total) if total else 1.0
+
+
+def _oriented_boxes(first: _Floats, second: _Floats, size: float) -> float:
+    """Compares corners, in the best of four rotations. ProbIoU would not see a square's angle."""
+    ours, theirs = oriented.corners(np.stack([first, second]))
+    return max(float(_closeness(ours, np.roll(theirs, turn, axis=0), size).mean()) for turn in range(4))
+
+
+# By output. Each takes the two values, and the mean side of their boxes.
+_MEASURES = {contract.DET_KEYPOINTS: _keypoints, contract.DET_ORIENTED: _oriented_boxes}

@@ -1,7 +1,7 @@
-"""The range of each tensor that is to be quantised, from a folder of images.
+"""Finds the range of each tensor that is to be quantised, from a folder of images.
 
-One pass fills a histogram a tensor, binned by the upper 16 bits of each float. Such bins need no range in
-advance, are at most 0.8% wide, and take the same memory for any number of images.
+One pass fills a histogram for each tensor, with a bin for each value of a float's upper 16 bits. Such bins
+need no range in advance, are at most 0.8% wide, and take the same memory for any number of images.
 """
 
 import hashlib
@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from onnxruntime.quantization.calibrate import HistogramCollector
 
 from boxwright.cache import cache_entry, digest, write_atomically
-from boxwright_tools.building.precision import cpu_inference, samples
+from boxwright_tools.building.precision import cpu_inference
+from boxwright_tools.building.precision.cpu_inference import progress
 from boxwright_tools.building.precision.options import Method
 from boxwright_tools.console import log
 from boxwright_tools.datasets import sample_pictures
@@ -24,7 +25,7 @@ from boxwright_tools.repository.prepared_model import Prepared
 Histogram = NDArray[np.int64]  # positive values by magnitude, then negative ones
 
 _PERCENTILE = 99.999
-# A SiLU's values pile up near zero, and the divergence alone would cut off those that find objects.
+# The entropy method keeps at least this much. Alone, it would clip the rare large values that find objects.
 _LEAST_ENTROPY_PERCENTILE = 99.99
 _BINS = 1 << 16
 _FINITE_BINS = 0x7F7F  # in each half; infinity and NaN come after
@@ -44,7 +45,7 @@ def calibrate(
             log.print("using the cached ranges of this graph on these images")
         except (OSError, ValueError, msgspec.DecodeError):
             histograms = list(_histograms(prepared, tensors, images).items())
-            choosing = samples.progress(histograms, "choosing ranges")
+            choosing = progress(histograms, "choosing ranges")
             limits = {key: choose_limit(histogram, method) for key, histogram in choosing}
             with suppress(OSError):  # a read-only cache only costs time
                 write_atomically(cache_file, msgspec.json.encode(limits))
@@ -75,7 +76,7 @@ def choose_limit(histogram: Histogram, method: Method) -> float:
 
 
 def _least_divergent(positive: Histogram, negative: Histogram, peak: float) -> float:
-    """ONNX Runtime's search, which wants even bins around zero."""
+    """The limit that ONNX Runtime's entropy search picks. It needs bins of equal width around zero."""
     edges = np.linspace(-peak, peak, _ENTROPY_BINS + 1, dtype=np.float32)
     below = np.cumsum([0, *negative[::-1], 0, *positive])
     counts = np.diff(
@@ -90,9 +91,7 @@ def _histograms(
     prepared: Prepared, tensors: Mapping[str, Sequence[str]], images: Sequence[Path]
 ) -> dict[str, Histogram]:
     histograms: dict[str, Histogram] = {}
-    pictures = sample_pictures.pictures(
-        samples.progress(images, "calibrating"), prepared.manifest.serving.limits
-    )
+    pictures = sample_pictures.pictures(progress(images, "calibrating"), prepared.manifest.serving.limits)
     for watched in cpu_inference.watch(prepared, tensors, pictures):
         for key, values in watched.items():
             histograms[key] = histograms.get(key, 0) + histogram_of(values)

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from boxwright.manifest import Detector, Device, Limits
-from boxwright.pipeline.detection import Found, open_pipeline
-from boxwright_client.contract import FIELDS, SCORED_DETECTIONS, Thresholds
+from boxwright.pipeline.detection import open_pipeline
+from boxwright.pipeline.source_pixels import Found
+from boxwright_client.contract import FIELDS, SCORED_DETECTIONS, Parameters
 from boxwright_client.detections import Detections
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.masks import Masks
 from boxwright_tools import evaluation
-from boxwright_tools.building.precision import agreement, cpu_inference, samples
+from boxwright_tools.building.precision import agreement, cpu_inference
+from boxwright_tools.building.precision.cpu_inference import progress
 from boxwright_tools.console import log
 from boxwright_tools.datasets import sample_pictures
 from boxwright_tools.datasets.annotated_images import find_images
@@ -35,11 +37,11 @@ class CheckSet:
         if self.annotations and classifies:
             raise BoxwrightError("a classifier is compared with FP32, not scored: leave out --annotations")
         thresholds = (
-            Thresholds(evaluation.SCORE_THRESHOLD, max_detections=SCORED_DETECTIONS)
+            Parameters(evaluation.SCORE_THRESHOLD, max_detections=SCORED_DETECTIONS)
             if self.annotations
             else agreement.thresholds(classifies)
         )
-        paths = samples.progress(self.images, doing) if doing else self.images
+        paths = progress(self.images, doing) if doing else self.images
         with cpu_inference.saved(prepared) as folder, open_pipeline(folder, device) as pipeline:
             return [pipeline.detect([path.read_bytes()], thresholds, masks=True)[0] for path in paths]
 

@@ -15,7 +15,7 @@ from boxwright_tools.repository.prepared_model import Prepared
 
 
 class Conversion:
-    """`reducible` names the layers, in running order, that may take the precision asked for."""
+    """Converts chosen layers of a model. `reducible` names those that may be chosen, in running order."""
 
     def __init__(self, prepared: Prepared, options: PrecisionOptions, pictures: Iterable[Pixels]) -> None:
         self._options = options
@@ -48,7 +48,7 @@ class Conversion:
         return sum(self._work[name] for name in names) / max(1, sum(self._work.values()))
 
     def held_back_by_range(self) -> list[str]:
-        """The nodes that are FP32 only because of the values that they met."""
+        """The nodes that stay in FP32 only because their values are out of FP16's range."""
         otherwise_half: set[str] = set()
         for file, graph in self._fp32.graphs.items() if self._out_of_range else ():
             types, survey = layers.element_types(graph), self._surveys[file]
@@ -76,7 +76,7 @@ class Conversion:
         return replace(self._fp32, graphs=graphs)
 
     def trial(self, reduced: Collection[str]) -> Prepared:
-        """A model for the CPU that shows the harm done by reducing these layers, and little else."""
+        """A model for the CPU in which only these layers are reduced, to measure the harm that they do."""
         return self._quantised(reduced) if self._options.quantises else for_cpu(self.mix(reduced))
 
     def _quantised(self, names: Collection[str]) -> Prepared:
@@ -90,7 +90,7 @@ class Conversion:
         )
 
     def _half_ports(self) -> set[str]:
-        """RoIAlign's features and results are the large tensors between graphs. They share one type."""
+        """The tensors to pass between graphs in FP16: RoIAlign's large inputs and outputs, all or none."""
         steps = [step for step in self._fp32.manifest.steps if isinstance(step, RoiAlign)]
         ports = {name for step in steps for name in (*step.features, step.output)}
         peaks = (survey[name].peak for survey in self._surveys.values() for name in ports & survey.keys())
@@ -100,7 +100,7 @@ class Conversion:
 
 
 def for_cpu(prepared: Prepared) -> Prepared:
-    """The model as ONNX Runtime has to be given it to round as a GPU does."""
+    """A copy for ONNX Runtime that rounds its FP16 tensors as a GPU would."""
     graphs = {file: emulated(graph, layers.element_types(graph)) for file, graph in prepared.graphs.items()}
     return replace(prepared, graphs=graphs)
 

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper
+from rich.progress import track
 
 from boxwright.cpu.letterbox import letterbox
 from boxwright.cpu.network import Arrays, CpuNetwork, open_session
@@ -17,16 +18,24 @@ from boxwright.cuda.engines import batch_limit
 from boxwright.cuda.engines.shapes import made_up_inputs
 from boxwright.geometry import place
 from boxwright.manifest import Graph, Manifest, Tensors
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.pixel_values import Pixels
 from boxwright_tools.building.graphs import surgery
 from boxwright_tools.building.graphs.builder import GraphBuilder
 from boxwright_tools.building.precision.layers import Survey, TensorSummary, element_types
+from boxwright_tools.console import log
 from boxwright_tools.repository.prepared_model import Prepared
 
 # With no threshold, a two-stage network's later graphs get boxes to work on.
-_EVERYTHING = Thresholds(score_threshold=0.0)
+_EVERYTHING = Parameters(score_threshold=0.0)
+_Item = TypeVar("_Item")
+
+
+def progress(items: Sequence[_Item], doing: str) -> Iterable[_Item]:
+    if not log.is_terminal:
+        log.print(f"{doing} ({len(items)})")
+    return track(items, doing, console=log, transient=True, disable=not log.is_terminal)
 
 
 @contextmanager
@@ -52,7 +61,7 @@ def run_all(prepared: Prepared, pictures: Iterable[Pixels]) -> Iterator[Arrays]:
 def watch(
     prepared: Prepared, tensors: Mapping[str, Sequence[str]], pictures: Iterable[Pixels]
 ) -> Iterator[Arrays]:
-    """The inner `tensors`, listed by graph file, for each picture. They are keyed by `qualified`."""
+    """Yields the inner `tensors` for each picture, under their `qualified` names."""
     graphs = {file: surgery.copy_of(graph) for file, graph in prepared.graphs.items()}
     keys = []
     for file, names in tensors.items():
@@ -102,8 +111,8 @@ def _with_probes(model: onnx.ModelProto, file: str) -> tuple[onnx.ModelProto, li
     names = [name for name in (*given, *made) if types.get(name) == TensorProto.FLOAT]
     builder = GraphBuilder(probed, f"{file}/probe/")
     one = builder.integers(1)
-    # ONNX Runtime works towards the last node first. In this order, and with each probe ending in a node that
-    # its optimiser leaves alone, it frees every tensor as it goes.
+    # ONNX Runtime frees each tensor early only if the probes are added in reverse order, and each ends in a
+    # node that its optimiser does not remove.
     for name in reversed(names):
         peak = builder.op("Reshape", builder.op("ReduceMax", builder.op("Abs", name), keepdims=0), one)
         shape = builder.cast(builder.op("Shape", name))

@@ -1,4 +1,4 @@
-"""What a second stage is calibrated and checked on: the detector's boxes, cut out of the user's images."""
+"""Cuts the detector's boxes out of the user's images, to calibrate and check a second stage on."""
 
 import tempfile
 from collections.abc import Iterator
@@ -9,10 +9,11 @@ from pathlib import Path
 from PIL import Image
 
 from boxwright.pipeline.detection import open_pipeline
-from boxwright_client.contract import SCORED_DETECTIONS, Thresholds
+from boxwright_client.contract import SCORED_DETECTIONS, Parameters
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.building.precision import cpu_inference, samples
+from boxwright_tools.building.precision import cpu_inference
 from boxwright_tools.building.precision.accuracy_gate import FEWEST_DETECTIONS
+from boxwright_tools.building.precision.cpu_inference import progress
 from boxwright_tools.building.precision.options import PrecisionOptions
 from boxwright_tools.datasets import sample_pictures
 from boxwright_tools.datasets.image_files import list_images
@@ -27,7 +28,7 @@ _MOST_FROM_AN_IMAGE = 5
 def on_crops(
     options: PrecisionOptions, detector: Prepared, class_ids: tuple[int, ...] | None
 ) -> Iterator[PrecisionOptions]:
-    """`options` with folders of crops for its folders of images, while the context lasts."""
+    """Yields `options` with each folder of images replaced by a temporary folder of crops."""
     sources = (options.calibration if options.quantises else None, options.images)
     with tempfile.TemporaryDirectory(prefix="boxwright-") as parent:
         cut = {
@@ -49,10 +50,8 @@ def _cut(images: Path, detector: Prepared, class_ids: tuple[int, ...] | None, ta
     paths = sample_pictures.readable(sample_pictures.spread(list_images(images), _MOST_IMAGES), limits)
     count = 0
     with cpu_inference.saved(detector) as folder, open_pipeline(folder, "cpu") as pipeline:
-        for picture in sample_pictures.pictures(
-            samples.progress(paths, "cutting out the detector's boxes"), limits
-        ):
-            (found,) = pipeline.detect([picture], Thresholds(max_detections=SCORED_DETECTIONS))
+        for picture in sample_pictures.pictures(progress(paths, "cutting out the detector's boxes"), limits):
+            (found,) = pipeline.detect([picture], Parameters(max_detections=SCORED_DETECTIONS))
             crops = [
                 picture[top:bottom, left:right]
                 for (left, top, right, bottom), class_id in zip(

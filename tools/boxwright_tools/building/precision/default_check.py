@@ -8,16 +8,15 @@ from boxwright.cpu.network import Arrays
 from boxwright.cpu.select import select
 from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, Detector, Manifest
 from boxwright.photos import PHOTO_FILES
-from boxwright.pipeline.detection import Found
-from boxwright.pipeline.source_pixels import field_values
+from boxwright.pipeline.source_pixels import Found, field_values
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.pixel_values import Pixels
-from boxwright_tools.building.precision import agreement, cpu_inference, samples
+from boxwright_tools.building.precision import agreement, cpu_inference
 from boxwright_tools.building.precision.conversion import for_cpu
 from boxwright_tools.datasets.sample_pictures import collage, trial_photos
 from boxwright_tools.repository.prepared_model import Prepared
 
-# Wider than the budget for the user's images: among a few objects, one changed box weighs much.
+# Larger than the budget on the user's images, because among few objects one changed box counts for much.
 _BUDGET = 0.15
 # With fewer, one tie that rounds the other way would fail a sound model.
 _FEWEST_OBJECTS = 3
@@ -25,16 +24,27 @@ _ADVICE = "--check-images DIR compares its detections with FP32's on your own pi
 
 
 def survey_pictures(manifest: Manifest) -> list[Pixels]:
-    """Our photos, for a detector in one picture, then made-up ones that reach larger values."""
+    """Our photos, joined into one for a detector, and made-up pictures that cause larger values."""
     model = manifest.model
     if not isinstance(model, Detector):
         return []
     photos = trial_photos() if model.classifies else [collage()]
-    return [*photos, *samples.made_up_pictures(model.recipe.height, model.recipe.width)]
+    return [*photos, *made_up_pictures(model.recipe.height, model.recipe.width)]
+
+
+def made_up_pictures(height: int, width: int) -> list[Pixels]:
+    """Saturated blocks, large and small, to excite a network strongly. One picture needs padding."""
+    random = np.random.default_rng(0)
+
+    def blocks(side: int, rows: int) -> Pixels:
+        colours = random.integers(0, 2, (rows // side + 1, width // side + 1, 3), np.uint8) * np.uint8(255)
+        return np.ascontiguousarray(colours.repeat(side, 0).repeat(side, 1)[:rows, :width])
+
+    return [blocks(max(1, width // 8), max(1, height // 2)), blocks(4, height)]
 
 
 def check_half(fp32: Prepared, half: Prepared, pictures: Sequence[Pixels], compare: bool) -> str:
-    """Raises if FP16 overflows, or finds other objects in the photos. Returns what the check is worth."""
+    """Raises if FP16 overflows, or finds other objects in the photos. Returns a note for the user."""
     model = fp32.manifest.model
     classifies = isinstance(model, Detector) and model.classifies
     photos = pictures[: len(PHOTO_FILES) if classifies else 1]
@@ -72,11 +82,10 @@ def _not_finite(runs: Sequence[Arrays]) -> set[str]:
 
 
 def _found(run: Arrays, detector: Detector) -> Found:
-    """In network pixels."""
+    """The detections in one run's candidates, in network pixels."""
     rows = run[CANDIDATES][0]
     chosen = select(rows, agreement.thresholds(detector.classifies), detector.nms, detector.oriented_column)
     kept = np.insert(rows[chosen], CANDIDATE_COLUMNS, chosen, axis=1)
     size = (detector.recipe.height, detector.recipe.width)
-    found = Found(kept[:, :4], kept[:, 4], kept[:, 5].astype(np.int32), size)
-    found.fields = {field.output: values for field, values in field_values(kept, detector.fields)}
-    return found
+    fields = {field.output: values for field, values in field_values(kept, detector.fields)}
+    return Found(kept[:, :4], kept[:, 4], kept[:, 5].astype(np.int32), size, fields=fields)

@@ -8,6 +8,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from boxwright_tools.building.graphs import surgery
 from boxwright_tools.building.graphs.builder import opset_of
+from boxwright_tools.building.graphs.onnx_file import widen
 from boxwright_tools.building.precision.half_policy import half_inputs
 
 _LARGEST = float(np.finfo(np.float16).max)
@@ -37,7 +38,7 @@ def to_half(
                     node.input[index] = twins.get(node.input[index], half=allowed)
             floats = {name for name in node.output if types.get(name) == TensorProto.FLOAT}
             node.output[:] = [twins.made_in_half(name) if name in floats else name for name in node.output]
-            _retype_cast(node, TensorProto.FLOAT, TensorProto.FLOAT16)
+            _retype_cast(node)
         else:
             for name in sorted(surgery.reads(node)):
                 twins.get(name, half=False)
@@ -50,7 +51,7 @@ def to_half(
 
 
 def soften_attention_masks(model: onnx.ModelProto) -> None:
-    """Exporters mask attention with FP32's lowest value, which would force the attention into FP32."""
+    """Replaces FP32's lowest value in attention masks with one that fits FP16, so attention can use FP16."""
     outputs = {output.name for output in model.graph.output}
     for weight in model.graph.initializer:
         if weight.data_type != TensorProto.FLOAT:
@@ -71,22 +72,17 @@ def emulated(model: onnx.ModelProto, types: Mapping[str, int]) -> onnx.ModelProt
     """
     result = surgery.copy_of(model)
     graph = result.graph
+    widen(graph)
+    widened = list(graph.node)
     del graph.node[:]
-    for weight in graph.initializer:
-        if weight.data_type == TensorProto.FLOAT16:
-            weight.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(weight).astype("f4"), weight.name))
-    for original in model.graph.node:
+    for original in widened:
         graph.node.append(original)
         node = graph.node[-1]
-        _retype_cast(node, TensorProto.FLOAT16, TensorProto.FLOAT)
         for index, name in enumerate(original.output):
             if types.get(name) == TensorProto.FLOAT16:
                 node.output[index] = f"{name}/exact"
                 graph.node.append(_cast(f"{name}/exact", f"{name}/rounded", TensorProto.FLOAT16))
                 graph.node.append(_cast(f"{name}/rounded", name, TensorProto.FLOAT))
-    for value in (*graph.input, *graph.output):
-        if value.type.tensor_type.elem_type == TensorProto.FLOAT16:
-            value.type.tensor_type.elem_type = TensorProto.FLOAT
     return result
 
 
@@ -126,14 +122,14 @@ def _cast(source: str, result: str, to: int) -> onnx.NodeProto:
     return helper.make_node("Cast", [source], [result], f"boxwright/cast/{source}>{result}", to=to)
 
 
-def _retype_cast(node: onnx.NodeProto, old: int, new: int) -> None:
+def _retype_cast(node: onnx.NodeProto) -> None:
     for attribute in node.attribute:
-        if node.op_type == "Cast" and attribute.name == "to" and attribute.i == old:
-            attribute.i = new
+        if node.op_type == "Cast" and attribute.name == "to" and attribute.i == TensorProto.FLOAT:
+            attribute.i = TensorProto.FLOAT16
 
 
 def _retype_ports(model: onnx.ModelProto, half_ports: Collection[str]) -> None:
-    """Hand each port's name to its twin."""
+    """Makes the FP16 twins the graph's inputs and outputs, under the original names."""
     ports = {
         value.name: value for value in (*model.graph.input, *model.graph.output) if value.name in half_ports
     }
@@ -144,8 +140,6 @@ def _retype_ports(model: onnx.ModelProto, half_ports: Collection[str]) -> None:
 
 
 def _drop_unread_weights(graph: onnx.GraphProto) -> None:
-    """Unlike `editing.prune`, this keeps unread inputs, which clients may still send."""
+    """Unlike `surgery.prune`, this keeps unread inputs, which clients may still send."""
     read = {name for node in graph.node for name in surgery.reads(node)} | {out.name for out in graph.output}
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name not in read:
-            del graph.initializer[index]
+    surgery.keep_named(graph.initializer, read)

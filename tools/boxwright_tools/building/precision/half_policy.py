@@ -1,8 +1,8 @@
 """Decides which nodes of a graph compute in FP16.
 
-FP16 starts at the uint8 pixels and at every layer, and spreads to whatever reads it. It stops at nodes that
-could overflow, and behind the last layers, where boxes are decoded: FP16 counts a coordinate past 1024 in
-whole pixels. There, only scores and nodes that lose nothing go on in FP16. An angle's sigmoid is no score.
+FP16 starts at the uint8 pixels and at every layer, and spreads to the nodes that read their results. It stops
+at nodes that could overflow. It also stops after the last layers, where boxes and angles are decoded, because
+FP16 rounds a coordinate above 1024 to whole pixels. Only scores and lossless nodes stay FP16 there.
 """
 
 import math
@@ -14,12 +14,12 @@ from onnx import TensorProto
 
 from boxwright_tools.building.graphs import surgery
 from boxwright_tools.building.graphs.builder import opset_of
-from boxwright_tools.building.precision.layers import LAYER_OPERATORS, Survey, activations, layers_of
+from boxwright_tools.building.precision.layers import LAYER_OPERATORS, Survey, layers_of
 
-# Other pictures will give larger values than the few that were tried.
+# Well under FP16's limit, because other pictures will give larger values than the few that were tried.
 LARGEST_SAFE = float(np.finfo(np.float16).max) / 8
 _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
-# More values than any head has box coordinates in a sigmoid of their own.
+# A sigmoid with at least this many values holds class scores. One that holds box coordinates is smaller.
 _MANY_SCORES = 16_384
 
 # Their results grow fast with their inputs, so samples say little about their range.
@@ -30,8 +30,7 @@ _LOSSLESS |= {"MaxPool", "ReduceMax", "Relu", "Reshape", "Shape", "Slice", "Spli
 _LOSSLESS |= {"Equal", "Transpose", "Unsqueeze"}
 # To these, a huge constant only means "no limit", so it can be clamped.
 _BOUNDING = {"Clip", "Max", "Min", "Where"}
-_INDEX_TYPES = (TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64)
-_QUANTISING = ("QuantizeLinear", "DequantizeLinear")
+_INDEX_TYPES = (TensorProto.BOOL, *surgery.INDEX_TYPES)
 
 
 def half_inputs(node: onnx.NodeProto, opset: int) -> list[bool]:
@@ -44,7 +43,7 @@ def half_inputs(node: onnx.NodeProto, opset: int) -> list[bool]:
 
 def out_of_range(model: onnx.ModelProto, survey: Survey) -> list[str]:
     """The names of the nodes that met values too large or too small for FP16."""
-    varying = activations(model)
+    varying = surgery.activations(model)
 
     def unsafe(node: onnx.NodeProto, name: str) -> bool:
         peak = survey[name].peak if name in survey else 0.0
@@ -70,7 +69,7 @@ def choose_half(
     half_ports: Collection[str] = (),
 ) -> set[str]:
     """The names of the nodes to convert. `half_ports` are inputs and outputs that become FP16."""
-    varying, opset = activations(model), opset_of(model)
+    varying, opset = surgery.activations(model), opset_of(model)
     layers = {layer.name for layer in layers_of(model)}
     feeding_layers = _feeding_layers(model, types, layers, half_ports)
     half_tensors = {value.name for value in model.graph.input if value.name in half_ports}
@@ -110,7 +109,7 @@ def _feeding_layers(
 
 
 def _convertible(node: onnx.NodeProto, types: Mapping[str, int], opset: int) -> bool:
-    if node.domain not in ("", "ai.onnx") or surgery.subgraphs(node) or node.op_type in _QUANTISING:
+    if node.domain not in ("", "ai.onnx") or surgery.subgraphs(node) or node.op_type in surgery.QUANTISERS:
         return False
     if node.op_type in {*_EXPLOSIVE, "RoiAlign"} or (
         node.op_type == "Mul" and node.input[0] == node.input[1]
@@ -136,6 +135,7 @@ def _feeding_angles(model: onnx.ModelProto) -> set[str]:
 
 
 def _spares_boxes(node: onnx.NodeProto, survey: Survey, angles: Collection[str]) -> bool:
+    """Whether a node after the last layers can use FP16 without moving a box."""
     if node.op_type in ("Sigmoid", "Mul"):  # the product is that of objectness and class scores
         seen = None if node.output[0] in angles else survey.get(node.output[0])
         return seen is not None and seen.peak <= 1 and math.prod(seen.shape) >= _MANY_SCORES
@@ -143,11 +143,11 @@ def _spares_boxes(node: onnx.NodeProto, survey: Survey, angles: Collection[str])
 
 
 def _quantisers_of(model: onnx.ModelProto, layers: Collection[str]) -> set[str]:
-    """Q/DQ pairs take their layer's type: TensorRT does not fuse them across a cast."""
+    """The Q/DQ nodes in front of `layers`. They need their layer's type, or TensorRT does not fuse them."""
     read = {name for node in model.graph.node if node.name in layers for name in node.input}
     found = set()
     for node in reversed(model.graph.node):
-        if node.op_type in _QUANTISING and node.output[0] in read:
+        if node.op_type in surgery.QUANTISERS and node.output[0] in read:
             found.add(node.name)
             read.add(node.input[0])
     return found

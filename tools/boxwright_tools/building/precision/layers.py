@@ -1,7 +1,7 @@
 """Which tensors and nodes of a graph matter to its precision."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ Survey = Mapping[str, TensorSummary]
 
 
 def name_nodes(model: onnx.ModelProto, stem: str, taken: set[str]) -> None:
-    """Give each node a name that is not in `taken`, and add it there. A name that is free stays."""
+    """Renames each node whose name is empty or in `taken`, and adds all names to `taken`."""
     for index, node in enumerate(model.graph.node):
         while not node.name or node.name in taken:
             node.name = f"{stem}/{node.name or node.op_type}_{index}"
@@ -45,13 +45,8 @@ def element_types(model: onnx.ModelProto) -> dict[str, int]:
     return {name: element for name, element in types.items() if element != TensorProto.UNDEFINED}
 
 
-def activations(model: onnx.ModelProto) -> set[str]:
-    """The tensors computed from the inputs' values, as opposed to their shapes or constants."""
-    return surgery.descendants(model, (value.name for value in model.graph.input), stop_at=("Shape", "Size"))
-
-
 def layers_of(model: onnx.ModelProto) -> list[onnx.NodeProto]:
-    varying = activations(model)
+    varying = surgery.activations(model)
     small = {weight.name for weight in model.graph.initializer if math.prod(weight.dims) <= _BOX_MATRIX_SIZE}
     return [
         node
@@ -72,21 +67,17 @@ def multiplications(layer: onnx.NodeProto, survey: Survey) -> int:
     return math.prod(result) * source[0 if surgery.attribute(layer, "transA") else -1]
 
 
-def _fits(node: onnx.NodeProto, pattern: str) -> bool:
-    return node.name == pattern or fnmatchcase(node.name, pattern)
+def names_like(pattern: str, graphs: Iterable[onnx.ModelProto]) -> set[str]:
+    names = (node.name for graph in graphs for node in graph.graph.node)
+    return {name for name in names if name == pattern or fnmatchcase(name, pattern)}
 
 
-def matches_any(pattern: str, graphs: Iterable[onnx.ModelProto]) -> bool:
-    return any(_fits(node, pattern) for graph in graphs for node in graph.graph.node)
-
-
-def matching(patterns: Iterable[str], graphs: Iterable[onnx.ModelProto], flag: str) -> frozenset[str]:
-    """The names of the nodes that match. A pattern that matches none is a mistake."""
+def matching(patterns: Iterable[str], graphs: Collection[onnx.ModelProto], flag: str) -> frozenset[str]:
+    """The names of the nodes that match the patterns of `flag`. Raises for a pattern that matches none."""
     nodes = [node for graph in graphs for node in graph.graph.node]
     found: set[str] = set()
     for pattern in patterns:
-        names = {node.name for node in nodes if _fits(node, pattern)}
-        if not names:
+        if not (names := names_like(pattern, graphs)):
             example = next((node.name for node in nodes if node.op_type in LAYER_OPERATORS), nodes[0].name)
             raise BoxwrightError(f"{flag} {pattern!r} matches no layer; their names are like {example!r}")
         found |= names

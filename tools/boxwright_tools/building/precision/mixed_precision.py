@@ -1,28 +1,28 @@
-"""Mixed precision: gives up the most sensitive layers until the budget holds."""
+"""Leaves the most sensitive layers in a higher precision, until the model is accurate enough."""
 
 import math
 from typing import NamedTuple
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.building.precision import samples
-from boxwright_tools.building.precision.accuracy_gate import Gate
+from boxwright_tools.building.precision.accuracy_gate import AccuracyGate
 from boxwright_tools.building.precision.conversion import Conversion, for_cpu
+from boxwright_tools.building.precision.cpu_inference import progress
 from boxwright_tools.console import log
 from boxwright_tools.repository.prepared_model import Prepared
 
 # Neighbouring layers are tried together, so that the cost does not grow with a network's depth.
 _MOST_GROUPS = 32
-# With less of the reducible work than this, the model would not be what its precision says.
+# At least this share of the work must be reduced, or the model's stated precision would mislead.
 _LEAST_SHARE = 0.5
 
 
-class Mix(NamedTuple):
+class PrecisionMix(NamedTuple):
     prepared: Prepared
     reduced: list[str]
     loss: float
 
 
-def within_budget(conversion: Conversion, gate: Gate, precision: str) -> Mix:
+def within_budget(conversion: Conversion, gate: AccuracyGate, precision: str) -> PrecisionMix:
     """Tries every layer reduced, then without the worst 1, 2, 4... groups."""
     best = _judged(conversion, gate, conversion.reducible, f"checking {precision}")
     if best.loss <= gate.budget:
@@ -43,18 +43,18 @@ def within_budget(conversion: Conversion, gate: Gate, precision: str) -> Mix:
     )
 
 
-def _judged(conversion: Conversion, gate: Gate, reduced: list[str], doing: str) -> Mix:
+def _judged(conversion: Conversion, gate: AccuracyGate, reduced: list[str], doing: str) -> PrecisionMix:
     prepared = conversion.mix(reduced)
-    return Mix(prepared, reduced, gate.loss(for_cpu(prepared), doing))
+    return PrecisionMix(prepared, reduced, gate.loss(for_cpu(prepared), doing))
 
 
-def _most_harmful_first(conversion: Conversion, gate: Gate) -> list[list[str]]:
+def _most_harmful_first(conversion: Conversion, gate: AccuracyGate) -> list[list[str]]:
     names = conversion.reducible
     size = max(1, math.ceil(len(names) / _MOST_GROUPS))
     groups = [names[start : start + size] for start in range(0, len(names), size)]
     harm = {}
-    for group in samples.progress(groups, "measuring the sensitivity of groups of layers"):
-        # Harm for the speed that it buys. Even a layer with no work costs a launch and two conversions.
+    for group in progress(groups, "measuring the sensitivity of groups of layers"):
+        # Harm is divided by the time saved. Each layer has a fixed cost too: a launch and two conversions.
         worth = conversion.share_of_work(group) + 1 / len(groups)
         harm[group[0]] = gate.quick_loss(conversion.trial(group)) / worth
     return sorted(groups, key=lambda group: -harm[group[0]])

@@ -4,22 +4,21 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 import onnx
-import onnx.version_converter
 from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 
-from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.graphs import surgery
 from boxwright_tools.building.graphs.builder import opset_of
+from boxwright_tools.building.graphs.onnx_file import with_opset
 from boxwright_tools.building.precision.layers import LAYER_OPERATORS, layers_of
 
-# The first with FP16 scales and FP8.
+# The first versions that have FP16 scales and FP8.
 _OPSET, _IR_VERSION = 19, 9
 _INT8_LARGEST, _FP8_LARGEST = 127, 448
 # A scale has to survive its conversion to FP16.
 _SMALLEST_SCALE = float(np.finfo(np.float16).smallest_subnormal)
-# Narrower layers gain nothing on tensor cores. They are also the delicate ones: the first, and box decoding.
+# Narrower layers gain nothing on tensor cores, and include the sensitive first layer and box decoding.
 _FEWEST_CHANNELS = 16
 
 _QUANTISER_OPTIONS = {
@@ -35,13 +34,8 @@ _QUANTISER_OPTIONS = {
 def with_recent_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     if opset_of(model) >= _OPSET:
         return model
-    try:
-        model = onnx.version_converter.convert_version(model, _OPSET)
-    except (RuntimeError, onnx.version_converter.ConvertError) as error:
-        raise BoxwrightError(
-            f"quantising needs opset {_OPSET}, and this graph does not convert ({error}): "
-            "export it with that opset"
-        ) from error
+    refusal = f"quantising needs opset {_OPSET}, and this graph does not convert ({{}})"
+    model = with_opset(model, _OPSET, f"{refusal}: export it with that opset")
     model.ir_version = max(model.ir_version, _IR_VERSION)
     return model
 
@@ -91,7 +85,7 @@ def quantised(
 def _with_own_inputs(
     model: onnx.ModelProto, layers: Collection[str]
 ) -> tuple[onnx.ModelProto, dict[str, str]]:
-    """The quantiser changes a tensor for all who read it, so the layers get an alias. Also returns those."""
+    """A copy where `layers` read aliases, and each alias's source. Other readers then stay unquantised."""
     copy = surgery.copy_of(model)
     sources = {}
     for node in copy.graph.node:
@@ -105,7 +99,7 @@ def _with_own_inputs(
 
 
 def _finish_scales(model: onnx.ModelProto, fp8: bool) -> None:
-    """FP8 is the same pairs with another zero's type, and scales that fit its largest value."""
+    """Keeps scales large enough for FP16. For FP8, also rescales the INT8 pairs and retypes their zeros."""
     weights = {weight.name: weight for weight in model.graph.initializer}
     pairs = {tuple(node.input[1:]) for node in model.graph.node if node.op_type == "QuantizeLinear"}
     for scale_name, zero_name in pairs:

@@ -7,12 +7,12 @@ import msgspec
 
 from boxwright.manifest import BuilderOptions, Detector, Limits, Precision, SecondStage
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.building.precision.accuracy_gate import Gate
+from boxwright_tools.building.precision.accuracy_gate import AccuracyGate
 from boxwright_tools.building.precision.checkset import open_checkset
 from boxwright_tools.building.precision.conversion import Conversion
 from boxwright_tools.building.precision.crops import on_crops
 from boxwright_tools.building.precision.default_check import check_half, survey_pictures
-from boxwright_tools.building.precision.layers import matches_any
+from boxwright_tools.building.precision.layers import names_like
 from boxwright_tools.building.precision.mixed_precision import within_budget
 from boxwright_tools.building.precision.options import PrecisionOptions
 from boxwright_tools.building.precision.tensorrt_support import check_ready, check_request
@@ -58,14 +58,14 @@ def reduce_precision(prepared: Prepared, options: PrecisionOptions) -> Prepared:
 
 
 def _reduce_both(both: Prepared, stage: SecondStage, options: PrecisionOptions) -> Prepared:
-    """Each network by itself, so that each is held to its own budget."""
+    """Reduces the detector and its second stage separately, so that each is held to its own budget."""
     detector, classifier = prepared_model.apart(both)
     reduced = reduce_precision(detector, _with_own_patterns(options, detector, classifier))
     precision = options.precision or _default_precision(classifier)
     options = _with_own_patterns(replace(options, precision=precision), classifier, detector)
     try:
         if precision == classifier.manifest.precision:
-            # The images were of use to the detector, but a pattern for these layers is of none.
+            # The detector has used the images, so only patterns for the classifier's layers are unused.
             _refuse_unused(
                 PrecisionOptions(keep_fp32=options.keep_fp32, keep_fp16=options.keep_fp16), precision
             )
@@ -80,11 +80,11 @@ def _reduce_both(both: Prepared, stage: SecondStage, options: PrecisionOptions) 
 
 
 def _with_own_patterns(options: PrecisionOptions, own: Prepared, other: Prepared) -> PrecisionOptions:
-    """Without those that are for the other network. One that is for neither stays, to be refused."""
+    """Drops the patterns that match only `other`. One that matches neither stays, so that it is refused."""
 
     def kept(patterns: tuple[str, ...]) -> tuple[str, ...]:
         ours, theirs = own.graphs.values(), other.graphs.values()
-        return tuple(each for each in patterns if matches_any(each, ours) or not matches_any(each, theirs))
+        return tuple(each for each in patterns if names_like(each, ours) or not names_like(each, theirs))
 
     return replace(options, keep_fp32=kept(options.keep_fp32), keep_fp16=kept(options.keep_fp16))
 
@@ -120,14 +120,11 @@ def _gated(prepared: Prepared, options: PrecisionOptions, images: Path) -> Prepa
     calibration = _calibration_images(options.calibration, limits) if options.quantises else []
     known_good = calibration if images == options.calibration else []
     checkset = open_checkset(images, options.annotations, limits, known_good)
-    conversion = Conversion(
-        prepared,
-        options,
-        sample_pictures.pictures(sample_pictures.spread(checkset.images, _SURVEY_IMAGES), limits),
-    )
+    surveyed = sample_pictures.spread(checkset.images, _SURVEY_IMAGES)
+    conversion = Conversion(prepared, options, sample_pictures.pictures(surveyed, limits))
     if options.quantises and not conversion.reducible:
         raise BoxwrightError(f"no layer of this graph can be put in {precision}: use --precision fp16")
-    gate = Gate(prepared, checkset, options)
+    gate = AccuracyGate(prepared, checkset, options)
     if calibration:
         conversion.calibrate(calibration)
     mix = within_budget(conversion, gate, precision)

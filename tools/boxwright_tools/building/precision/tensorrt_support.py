@@ -60,7 +60,7 @@ def check_ready(prepared: Prepared) -> None:
 
 
 def _starts() -> bool:
-    """Whether there is a TensorRT here to ask. Only RTX answers without a GPU."""
+    """Whether TensorRT can start on this machine. Only TensorRT-RTX starts without a GPU."""
     try:
         return tensorrt_api.is_rtx() or bool(find_gpus())
     except BoxwrightError as error:

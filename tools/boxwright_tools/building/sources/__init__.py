@@ -1,6 +1,5 @@
 """From a file, a folder or a model's name to a prepared model."""
 
-from boxwright_tools.building.source_options import SourceOptions
 from boxwright_tools.building.sources.kinds import prepare
 
-__all__ = ["SourceOptions", "prepare"]
+__all__ = ["prepare"]

@@ -11,12 +11,13 @@ from PIL import Image
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.pixel_values import Pixels
 from boxwright_tools.building.families.task import CLASSIFIER_FAMILY
-from boxwright_tools.building.sources import pretrained
+from boxwright_tools.building.sources import hub_export
 from boxwright_tools.building.sources.hub_tasks import read_config
-from boxwright_tools.building.sources.measured_recipe import Measured, crop_window, measure_recipe
+from boxwright_tools.building.sources.measured_recipe import MeasuredRecipe, crop_window, measure_recipe
 from boxwright_tools.console import log
 
-# In grey levels. Rounding stays under the first; another filter, such as Lanczos, under the second.
+# Mean differences in grey levels. Rounding causes less than the first, and another filter less than the
+# second.
 _SAME, _ALIKE = 0.5, 8.0
 
 
@@ -24,7 +25,7 @@ def export_classifier(name: str, size: tuple[int, int] | None = None) -> Path:
     """The cached export of a hub model or a folder. Another `size` keeps the share that is cropped away."""
     import torch
 
-    model, processor = pretrained.load(
+    model, processor = hub_export.load(
         name, "AutoModelForImageClassification", "classifier", **_mended(read_config(name))
     )
     if model.config.problem_type == "regression" or not model.config.num_labels:
@@ -33,7 +34,7 @@ def export_classifier(name: str, size: tuple[int, int] | None = None) -> Path:
     recipe, crop, _ = _resized(measured, size) if size else measured
     size = recipe.height, recipe.width
     fields = {k: v for k, v in msgspec.structs.asdict(recipe).items() if k not in ("height", "width")}
-    metadata = pretrained.metadata_for(model, fields) | {"boxwright.family": CLASSIFIER_FAMILY}
+    metadata = hub_export.metadata_for(model, fields) | {"boxwright.family": CLASSIFIER_FAMILY}
     # The rule of transformers' own pipeline.
     independent = model.config.problem_type == "multi_label_classification" or model.config.num_labels == 1
 
@@ -44,24 +45,24 @@ def export_classifier(name: str, size: tuple[int, int] | None = None) -> Path:
         return [logits.sigmoid() if independent else logits.softmax(1)]
 
     examples = {"pixel_values": torch.zeros(2, 3, *size)}
-    return pretrained.cached_export(
+    return hub_export.cached_export(
         name,
         model,
         metadata | {"boxwright.crop": str(list(crop))},
         size,
-        lambda: pretrained.to_onnx(name, model, probabilities, examples, ["probabilities"]),
+        lambda: hub_export.to_onnx(name, model, probabilities, examples, ["probabilities"]),
     )
 
 
 def _mended(config: dict[str, Any]) -> dict[str, object]:
-    """timm saves a fine-tuned model's class count among its arguments too, and transformers passes both."""
+    """Drops the class count from timm's saved arguments, because transformers would pass it twice."""
     arguments = config.get("model_args")
     if not isinstance(arguments, dict):
         return {}
     return {"model_args": {key: value for key, value in arguments.items() if key != "num_classes"}}
 
 
-def _measured(name: str, processor: Any) -> Measured:
+def _measured(name: str, processor: Any) -> MeasuredRecipe:
     def preprocess(rgb: Pixels) -> NDArray[np.float32]:
         return np.asarray(processor(images=Image.fromarray(rgb), return_tensors="pt")["pixel_values"][0])
 
@@ -78,7 +79,7 @@ def _measured(name: str, processor: Any) -> Measured:
     return measured
 
 
-def _resized(measured: Measured, size: tuple[int, int]) -> Measured:
+def _resized(measured: MeasuredRecipe, size: tuple[int, int]) -> MeasuredRecipe:
     recipe, crop, _ = measured
     down, across = (new / old for new, old in zip(size, (recipe.height, recipe.width), strict=True))
     short_side = recipe.short_side * max(size) // max(recipe.height, recipe.width)

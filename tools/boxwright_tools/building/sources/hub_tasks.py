@@ -24,7 +24,7 @@ _TASKS = {
 
 
 def read_config(name: str) -> dict[str, Any]:
-    """Empty where it cannot be read, which loading the model then reports."""
+    """The model's config.json. Empty if it cannot be read; loading the model then reports why."""
     import transformers
 
     try:
@@ -39,7 +39,7 @@ def is_classifier(config: dict[str, Any]) -> bool:
 
 
 def refuse_other_task(name: str, config: dict[str, Any], as_classifier: bool) -> None:
-    """What could be a detector, or a classifier if that was asked for, is left for its weights to show."""
+    """Raises for a model that is clearly of another task. Loading the weights settles any doubtful case."""
     kind, listed = config.get("model_type"), config.get("architectures")
     if not isinstance(kind, str) or kind in _table("OBJECT_DETECTION") or is_classifier(config):
         return

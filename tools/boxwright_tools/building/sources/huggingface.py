@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.building.sources import pretrained
+from boxwright_tools.building.sources import hub_export
 
 _MODEL_NAME = re.compile(r"[A-Za-z0-9][\w.-]*/\w[\w.-]*", re.ASCII)
 _MODEL_FILE_SUFFIXES = (".onnx", ".engine", ".plan", ".trt", ".pt", ".pth", ".pdmodel")
@@ -29,14 +29,14 @@ def is_model_name(source: str) -> bool:
 
 def export_model(name: str, size: tuple[int, int] | None = None) -> Path:
     """The cached ONNX export of a hub model, or of a `save_pretrained` folder. `size` is height, width."""
-    model, processor = pretrained.load(name, "AutoModelForObjectDetection", "detector")
+    model, processor = hub_export.load(name, "AutoModelForObjectDetection", "detector")
     is_rfdetr = model.config.model_type == "rf_detr"
     height, width = _rfdetr_size(model, processor, size) if is_rfdetr else size or _usual_size(processor)
     # Stretching a picture costs DETR 0.026 AP, because it was trained on padded ones.
     stretched = is_rfdetr or processor.size.get("height")
     padded = not stretched and "pixel_mask" in inspect.signature(model.forward).parameters
-    metadata = pretrained.metadata_for(model, _recipe(processor, padded))
-    return pretrained.cached_export(
+    metadata = hub_export.metadata_for(model, _recipe(processor, padded))
+    return hub_export.cached_export(
         name, model, metadata, (height, width), lambda: _to_onnx(name, model, height, width, padded)
     )
 
@@ -53,7 +53,7 @@ def _usual_size(processor: Any) -> tuple[int, int]:
 
 
 def _rfdetr_size(model: Any, processor: Any, asked: tuple[int, int] | None) -> tuple[int, int]:
-    """Its backbone cuts the picture into whole windows, which its processor's default sizes do not allow."""
+    """A size in whole windows of RF-DETR's backbone, which its processor's default sizes are not."""
     backbone = model.config.backbone_config
     step = int(np.max(backbone.patch_size)) * backbone.num_windows
     size = asked or (processor.size.get("height"), processor.size.get("width"))
@@ -91,7 +91,7 @@ def _to_onnx(name: str, model: Any, height: int, width: int, padded: bool) -> on
         outputs = network(**inputs)
         return [outputs[output] for output in _OUTPUTS]
 
-    graph = pretrained.to_onnx(name, model, boxes_only, examples, _OUTPUTS)
+    graph = hub_export.to_onnx(name, model, boxes_only, examples, _OUTPUTS)
     onnx.helper.set_model_props(graph, {"boxwright.family": _family(name, graph, model.config.num_labels)})
     return graph
 

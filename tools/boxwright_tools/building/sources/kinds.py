@@ -1,4 +1,4 @@
-"""Tells which kind of source this is, and hands it to the package that prepares that kind."""
+"""Tells which kind of source this is, and hands it to the code that prepares that kind."""
 
 import shlex
 import zipfile
@@ -11,48 +11,16 @@ from boxwright.manifest import Detector
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building import families, maskrcnn, tensors
 from boxwright_tools.building.families.task import CLASSIFIER_FAMILY
-from boxwright_tools.building.graphs.onnx_file import load_onnx, stored_precision
+from boxwright_tools.building.graphs.onnx_file import load_onnx, report_widening
 from boxwright_tools.building.source_options import SourceOptions, provenance_of
 from boxwright_tools.building.sources import hub_classifier, hub_tasks, huggingface, paddle
 from boxwright_tools.console import MultilineError, log
 from boxwright_tools.repository.prepared_model import Prepared
 
-# The model's class is named near the start of the pickle.
-_BYTES_READ = 1 << 20
 Kind = Literal["onnx", "engine", "checkpoint", "paddle", "huggingface"]
-MASKRCNN = "maskrcnn"
 _CHECKPOINT_SUFFIXES = (".pth", ".pt", ".ckpt")
-
-
-def refuse_yolo_checkpoint(path: Path) -> None:
-    pickled = _pickle_of(path)
-    weights, graph = (shlex.quote(str(file)) for file in (path, path.with_suffix(".onnx")))
-    if b"ultralytics.nn." in pickled:
-        raise MultilineError(
-            f"{path} is an Ultralytics checkpoint. Export it (pip install ultralytics), and build that:",
-            f"yolo export model={weights} format=onnx dynamic=True",
-            f"boxwright build {graph}",
-        )
-    if b"models.yolo" in pickled:
-        raise MultilineError(
-            f"{path} is a checkpoint of YOLOv5, v7 or v9. Export it in a clone of the repository that "
-            "trained it (for YOLOv7, with --grid in place of --include onnx), and build that:",
-            f"python export.py --weights {shlex.quote(str(path.absolute()))} --include onnx",
-            f"boxwright build {graph}",
-        )
-
-
-def _pickle_of(path: Path) -> bytes:
-    """Empty for a file that is not torch's zip archive, which the checkpoint reader then judges."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            for name in archive.namelist():
-                if name.endswith("/data.pkl"):
-                    with archive.open(name) as file:
-                        return file.read(_BYTES_READ)
-    except zipfile.BadZipFile:
-        pass
-    return b""
+# How much of a checkpoint's pickle to search. The model's class is named near its start.
+_BYTES_READ = 1 << 20
 
 
 def prepare(source: str, options: SourceOptions) -> Prepared:
@@ -119,7 +87,7 @@ def companion_folder(source: str) -> Path:
 
 
 def is_maskrcnn(model: onnx.ModelProto, options: SourceOptions) -> bool:
-    return options.family == MASKRCNN or (options.family is None and maskrcnn.recognises(model))
+    return options.family == maskrcnn.FAMILY or (options.family is None and maskrcnn.recognises(model))
 
 
 def _refuse_label_flags(options: SourceOptions) -> None:
@@ -129,8 +97,8 @@ def _refuse_label_flags(options: SourceOptions) -> None:
 
 
 def _prepare_checkpoint(path: Path, options: SourceOptions) -> Prepared:
-    refuse_yolo_checkpoint(path)
-    if options.tensors or options.family not in (None, MASKRCNN):
+    _refuse_yolo_checkpoint(path)
+    if options.tensors or options.family not in (None, maskrcnn.FAMILY):
         raise BoxwrightError(f"only torchvision's Mask R-CNN builds from a checkpoint; export {path} to ONNX")
     return maskrcnn.prepare_checkpoint(path, options)
 
@@ -139,13 +107,43 @@ def _prepare_onnx(path: Path, options: SourceOptions, folder: Path) -> Prepared:
     model = load_onnx(path)
     if is_maskrcnn(model, options):
         _refuse_label_flags(options)
-        return maskrcnn.prepare_onnx(model, options, provenance_of(path, MASKRCNN))
+        return maskrcnn.prepare_onnx(model, options, provenance_of(path, maskrcnn.FAMILY))
     found = families.identify(model, options, folder)
     log.print(f"Recognised {found.family.name} from {found.evidence}.")
     if found.export.cut:
         log.print(f"Cut off the graph's {found.export.cut.operator}: each request sets its own thresholds.")
-    if stored_precision(model) == "fp16":
-        log.print("Widened the FP16 export to FP32; --precision decides how it is served.")
+    report_widening(model)
     for note in found.notes:
         log.print(note)
     return families.wrap(found, options.labels, provenance_of(path, found.family.name))
+
+
+def _refuse_yolo_checkpoint(path: Path) -> None:
+    pickled = _pickle_of(path)
+    weights, graph = (shlex.quote(str(file)) for file in (path, path.with_suffix(".onnx")))
+    if b"ultralytics.nn." in pickled:
+        raise MultilineError(
+            f"{path} is an Ultralytics checkpoint. Export it (pip install ultralytics), and build that:",
+            f"yolo export model={weights} format=onnx dynamic=True",
+            f"boxwright build {graph}",
+        )
+    if b"models.yolo" in pickled:
+        raise MultilineError(
+            f"{path} is a checkpoint of YOLOv5, v7 or v9. Export it in a clone of the repository that "
+            "trained it (for YOLOv7, with --grid in place of --include onnx), and build that:",
+            f"python export.py --weights {shlex.quote(str(path.absolute()))} --include onnx",
+            f"boxwright build {graph}",
+        )
+
+
+def _pickle_of(path: Path) -> bytes:
+    """The start of a checkpoint's pickle. Empty if the file is not a zip archive as torch writes them."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            for name in archive.namelist():
+                if name.endswith("/data.pkl"):
+                    with archive.open(name) as file:
+                        return file.read(_BYTES_READ)
+    except zipfile.BadZipFile:
+        pass
+    return b""

@@ -25,13 +25,13 @@ _LARGEST_MARGIN = 0.5  # of the input's side; no classifier crops more away
 _PROBE_SIZES = ((480, 641), (613, 417), (375, 500), (333, 500), (427, 640), (640, 493))
 
 
-class Measured(NamedTuple):
+class MeasuredRecipe(NamedTuple):
     recipe: Recipe
-    crop: tuple[int, int]  # the network's size; less than the recipe's where a stretched picture is cropped
+    crop: tuple[int, int]  # the network's size, which is smaller than the recipe's if the picture is cropped
     difference: float  # from the framework's tensor, in grey levels on average
 
 
-def measure_recipe(preprocess: Preprocess) -> Measured:
+def measure_recipe(preprocess: Preprocess) -> MeasuredRecipe:
     photo = collage()
     pictures = [np.asarray(cv2.resize(photo, size[::-1]), np.uint8) for size in _PROBE_SIZES]
     tensors = [preprocess(picture) for picture in pictures]
@@ -42,10 +42,10 @@ def measure_recipe(preprocess: Preprocess) -> Measured:
     order = slice(None, None, 1 if plain.channel_order == "rgb" else -1)
     targets = [(tensor.transpose(1, 2, 0) * plain.std + plain.mean)[..., order] for tensor in tensors]
 
-    def tried(recipe: Recipe, count: int) -> Measured:
+    def tried(recipe: Recipe, count: int) -> MeasuredRecipe:
         pairs = zip(pictures[:count], targets, strict=False)
         gaps = [np.abs(_cropped(letterbox(rgb, recipe), crop) - target).mean() for rgb, target in pairs]
-        return Measured(recipe, crop, float(np.mean(gaps)))
+        return MeasuredRecipe(recipe, crop, float(np.mean(gaps)))
 
     rough = sorted(_geometries(plain), key=lambda recipe: tried(recipe, 1).difference)[:3]
     return min((tried(each, len(pictures)) for each in _refined(rough)), key=lambda found: found.difference)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rich.text import Text
 
-from boxwright.cache import cache_entry, digest
+from boxwright.cache import cache_entry, digest, write_atomically
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 
@@ -43,7 +43,7 @@ def convert_folder(folder: Path) -> Path:
             with tempfile.TemporaryDirectory(dir=entry) as scratch:
                 partial = Path(scratch).resolve() / "model.onnx"
                 _convert(converter, program, weights, partial)
-                partial.replace(converted)
+                write_atomically(converted, partial.read_bytes())
     return converted
 
 

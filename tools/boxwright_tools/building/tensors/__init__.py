@@ -5,7 +5,7 @@ from boxwright_tools.building.tensors.engine_file import is_engine
 from boxwright_tools.building.tensors.engine_ports import describe_engine
 from boxwright_tools.building.tensors.native import publish_native
 from boxwright_tools.building.tensors.shape_ranges import with_shape_ranges
-from boxwright_tools.building.tensors.unchanged import prepare_tensors
+from boxwright_tools.building.tensors.tensor_model import prepare_tensors
 
 __all__ = [
     "describe_engine",

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from boxwright.manifest import (
     CANDIDATES,
@@ -22,7 +21,7 @@ from boxwright.manifest import (
 from boxwright_client.contract import DET_BOXES, DET_CLASSES, DET_SCORES, NUM_DETS
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.families import recipe_for
-from boxwright_tools.building.graphs.builder import FRONT, HEAD, GraphBuilder
+from boxwright_tools.building.graphs.builder import FRONT, HEAD, GraphBuilder, empty_model
 from boxwright_tools.building.graphs.front import normalised_pixels
 from boxwright_tools.building.graphs.surgery import declare
 from boxwright_tools.building.source_options import SourceOptions, provenance_of
@@ -34,8 +33,6 @@ from boxwright_tools.repository.prepared_model import Prepared
 _FRONT_FILE = "front.onnx"
 _BACK_FILE = "back.onnx"
 _END_TO_END = (NUM_DETS, DET_BOXES, DET_SCORES, DET_CLASSES)
-_OPSET = 17
-_IR_VERSION = 8
 
 
 def prepare_engine_detector(path: Path, options: SourceOptions) -> Prepared:
@@ -73,7 +70,7 @@ def front_graph(image: TensorSpec, recipe: Recipe) -> onnx.ModelProto:
     """From PIXELS to the engine's input."""
     size = (recipe.height, recipe.width)
     output = declare(image.name, image.dtype, (3, *size))
-    builder = GraphBuilder(_empty_model("front", [declare(PIXELS, "uint8", (*size, 3))], output), FRONT)
+    builder = GraphBuilder(empty_model("front", [declare(PIXELS, "uint8", (*size, 3))], [output]), FRONT)
     element = output.type.tensor_type.elem_type
     builder.op("Cast", normalised_pixels(builder, recipe), to=element, output=image.name)
     return builder.model
@@ -83,20 +80,13 @@ def back_graph(results: dict[str, TensorSpec]) -> onnx.ModelProto:
     """From the engine's four outputs to CANDIDATES. Rows past `num_dets` may hold anything, even NaN."""
     count = results[DET_BOXES].shape[1]
     inputs = [declare(spec.name, spec.dtype, spec.shape[1:]) for spec in results.values()]
-    builder = GraphBuilder(_empty_model("back", inputs, declare(CANDIDATES, "float32", (count, 6))), HEAD)
+    builder = GraphBuilder(empty_model("back", inputs, [declare(CANDIDATES, "float32", (count, 6))]), HEAD)
     columns = [builder.reshape(builder.cast(name), 0, count, 1) for name in (DET_SCORES, DET_CLASSES)]
     rows = builder.concat([builder.cast(DET_BOXES), *columns], axis=2)
     row_numbers = np.arange(count, dtype=np.float32).reshape(1, count, 1)
     counted = builder.op("Less", row_numbers, builder.reshape(builder.cast(NUM_DETS), 0, 1, 1))
     builder.op("Where", counted, rows, np.zeros((1, 1, 1), np.float32), output=CANDIDATES)
     return builder.model
-
-
-def _empty_model(
-    name: str, inputs: list[onnx.ValueInfoProto], output: onnx.ValueInfoProto
-) -> onnx.ModelProto:
-    graph = helper.make_graph([], name, inputs, [output])
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", _OPSET)], ir_version=_IR_VERSION)
 
 
 def _end_to_end_outputs(ports: EnginePorts, source: str) -> dict[str, TensorSpec]:

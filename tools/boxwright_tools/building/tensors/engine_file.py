@@ -1,4 +1,4 @@
-"""An engine file: a bare plan, as `trtexec` writes, or Ultralytics' four length bytes, JSON and plan."""
+"""Reads an engine file: a bare plan, as `trtexec` writes, or a plan after Ultralytics' JSON header."""
 
 import atexit
 import json
@@ -18,7 +18,7 @@ _PLAN_START_BYTES = 28
 
 
 class EngineFile(NamedTuple):
-    plan: Path  # with no header; it lasts as long as this process
+    plan: Path  # the plan without its header, which may be a copy that is deleted at exit
     metadata: dict[str, str]  # as the same exporter writes it into an ONNX file
     tensorrt_version: str  # undocumented by NVIDIA, so only ever shown
 

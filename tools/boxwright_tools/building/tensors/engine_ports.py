@@ -21,7 +21,7 @@ class EnginePorts(NamedTuple):
 
     @property
     def batched(self) -> bool:
-        """An engine whose smallest batch is above one could not answer a lone request."""
+        """Whether requests can share a batch. The engine must also take a lone request's batch of one."""
         return self.signature.may_batch() and all(found.smallest[0] <= 1 for found in self.ranges.values())
 
     @property

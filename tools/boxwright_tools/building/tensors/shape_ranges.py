@@ -6,7 +6,7 @@ import re
 from msgspec.structs import replace
 
 from boxwright.manifest import Graph, ShapeRange, Tensors, TensorSpec
-from boxwright_tools.building.tensors.trials import Trials
+from boxwright_tools.building.tensors.graph_probe import GraphProbe
 from boxwright_tools.repository.prepared_model import Prepared
 
 SIZE_KEY = "imgsz"
@@ -18,11 +18,10 @@ def is_resizable_image(spec: TensorSpec) -> bool:
 
 
 def at_usual_size(spec: TensorSpec, metadata: dict[str, str]) -> TensorSpec:
-    """An input with its whole shape: if it is an image of any size, it takes the export's."""
+    """`spec` with an open height and width set to the size in the export's metadata, if it has one."""
     size = _numbers(metadata, SIZE_KEY)
-    return (
-        replace(spec, shape=(*spec.shape[:2], *size)) if is_resizable_image(spec) and len(size) == 2 else spec
-    )
+    applies = is_resizable_image(spec) and len(size) == 2
+    return replace(spec, shape=(*spec.shape[:2], *size)) if applies else spec
 
 
 def with_shape_ranges(prepared: Prepared) -> Prepared:
@@ -38,7 +37,9 @@ def with_shape_ranges(prepared: Prepared) -> Prepared:
     largest = [at_usual_size(spec, model.metadata) for spec in inputs]
     smallest = largest
     if largest != inputs and (strides := _numbers(model.metadata, _STRIDE_KEY)):
-        smallest = _smallest(Trials(prepared.graphs[model.network.file]), inputs, largest, max(1, *strides))
+        smallest = _smallest(
+            GraphProbe(prepared.graphs[model.network.file]), inputs, largest, max(1, *strides)
+        )
     inferred = {
         spec.name: _range(low.shape, high.shape, manifest.serving.max_batch)
         for spec, low, high in zip(inputs, smallest, largest, strict=True)
@@ -50,9 +51,9 @@ def with_shape_ranges(prepared: Prepared) -> Prepared:
 
 
 def _smallest(
-    trials: Trials, inputs: list[TensorSpec], largest: list[TensorSpec], stride: int
+    probe: GraphProbe, inputs: list[TensorSpec], largest: list[TensorSpec], stride: int
 ) -> list[TensorSpec]:
-    """Ultralytics' client sends any multiple of the stride, but a top-K head needs enough cells."""
+    """The smallest inputs, in multiples of the stride, that the graph runs on. A TopK needs enough cells."""
     longest = max(max(high.shape[2:]) for spec, high in zip(inputs, largest, strict=True) if high != spec)
     for side in range(stride, longest, stride):
         shrunk = [
@@ -61,7 +62,7 @@ def _smallest(
             else replace(high, shape=(*high.shape[:2], *(min(side, n) for n in high.shape[2:])))
             for spec, high in zip(inputs, largest, strict=True)
         ]
-        if trials.accepts(shrunk):
+        if probe.accepts(shrunk):
             return shrunk
     return largest
 
@@ -72,5 +73,5 @@ def _range(low: tuple[int, ...], high: tuple[int, ...], max_batch: int) -> Shape
 
 
 def _numbers(metadata: dict[str, str], key: str) -> tuple[int, ...]:
-    """Of an entry such as "32" or "[640, 640]"."""
+    """The numbers in a metadata entry such as "32" or "[640, 640]"."""
     return tuple(int(digits) for digits in re.findall(r"\d+", metadata.get(key, "")))

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from boxwright.manifest import TensorSpec
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.building.graphs.surgery import all_nodes, copy_of, declared_shape
+from boxwright_tools.building.graphs.surgery import all_nodes, copy_of, declared_shape, fed_inputs
 from boxwright_tools.building.source_options import SourceOptions
 from boxwright_tools.datasets.label_files import choose_labels, embedded_labels
 
@@ -20,7 +20,7 @@ _SIZED_BY_VALUES = frozenset({"Compress", "NonMaxSuppression", "NonZero", "Uniqu
 
 
 class Signature(NamedTuple):
-    """Whole shapes, any batch axis included."""
+    """A graph's or an engine's inputs and outputs. Their shapes include any batch axis."""
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -51,27 +51,13 @@ def describe(spec: TensorSpec) -> str:
     return f"{spec.name} {spec.dtype} {list(spec.shape)}"
 
 
-def labels_of(metadata: dict[str, str], options: SourceOptions) -> tuple[str, ...]:
-    """The user's, else the file's. Only the file's own names tell how many there should be."""
-    embedded = embedded_labels(metadata)
-    return choose_labels(options.labels, embedded, len(embedded) if embedded else None)
-
-
-def with_chosen_labels(metadata: dict[str, str], options: SourceOptions) -> dict[str, str]:
-    """With --labels as `names`, in the form that Ultralytics writes and reads."""
-    if options.labels is None:
-        return metadata
-    return {**metadata, "names": str(dict(enumerate(labels_of(metadata, options))))}
-
-
 def read_signature(model: onnx.ModelProto, source: str) -> Signature:
-    weights = {weight.name for weight in model.graph.initializer}
     outputs = list(model.graph.output)
     # Exporters leave shapes out, or record the number of rows that their example happened to give.
     if is_sized_by_values(model) or not all(map(_has_shape, outputs)):
         outputs = _inferred_outputs(model)
     signature = Signature(
-        tuple(_spec(value, source) for value in model.graph.input if value.name not in weights),
+        tuple(_spec(value, source) for value in fed_inputs(model)),
         tuple(_spec(value, source) for value in outputs),
     )
     signature.check_servable(source)
@@ -79,7 +65,7 @@ def read_signature(model: onnx.ModelProto, source: str) -> Signature:
 
 
 def is_sized_by_values(model: onnx.ModelProto) -> bool:
-    """Whether some tensor's size depends on the input's values, which no trial on made-up ones settles."""
+    """Whether some tensor's size depends on the input's values, so that made-up inputs cannot show it."""
     return any(node.op_type in _SIZED_BY_VALUES for node in all_nodes(model.graph))
 
 
@@ -88,7 +74,7 @@ def _has_shape(value: onnx.ValueInfoProto) -> bool:
 
 
 def _inferred_outputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    """Where ONNX can infer nothing, only the declared rank is believed."""
+    """The outputs with inferred shapes. Where inference fails, only the declared rank is kept."""
     undeclared = copy_of(model)
     del undeclared.graph.value_info[:]
     for value in filter(_has_shape, undeclared.graph.output):
@@ -112,3 +98,16 @@ def _spec(value: onnx.ValueInfoProto, source: str) -> TensorSpec:
     is_text = element == onnx.TensorProto.STRING
     dtype = "bytes" if is_text else onnx.helper.tensor_dtype_to_np_dtype(element).name
     return TensorSpec(value.name, dtype, declared_shape(value))
+
+
+def labels_of(metadata: dict[str, str], options: SourceOptions) -> tuple[str, ...]:
+    """The labels from --labels, or else from the metadata. If both have some, their counts must match."""
+    embedded = embedded_labels(metadata)
+    return choose_labels(options.labels, embedded, len(embedded) if embedded else None)
+
+
+def with_chosen_labels(metadata: dict[str, str], options: SourceOptions) -> dict[str, str]:
+    """The metadata with --labels stored as `names`, in the form that Ultralytics writes and reads."""
+    if options.labels is None:
+        return metadata
+    return {**metadata, "names": str(dict(enumerate(labels_of(metadata, options))))}

@@ -1,24 +1,16 @@
 import re
 import shlex
-from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from boxwright_tools.cli import precision_flags, source_flags
-from boxwright_tools.cli.server_flags import DEFAULT_REPO, DeviceName
+from boxwright_tools.cli.common_flags import DEFAULT_REPO, DeviceName
 from boxwright_tools.console import out, printable
 
-
-class LayoutName(str, Enum):
-    ensemble = "ensemble"
-    fused = "fused"
-
-
-class TargetName(str, Enum):
-    server = "server"
-    jetson = "jetson"
+LayoutName = Literal["ensemble", "fused"]
+TargetName = Literal["server", "jetson"]
 
 
 def _serving(text: str, **settings: Any) -> Any:
@@ -49,7 +41,7 @@ def command(
     ] = False,
     layout: Annotated[LayoutName | None, _serving("Default: ensemble, or fused on Jetson.")] = None,
     device: Annotated[DeviceName, _serving("auto takes this machine's GPU if it can.")] = DeviceName.auto,
-    target: Annotated[TargetName, _serving("jetson means the GPU, and fused.")] = TargetName.server,
+    target: Annotated[TargetName, _serving("jetson means the GPU, and fused.")] = "server",
     max_batch: Annotated[
         int | None, _serving("The most images in a request. If given, also a lane's batch.", min=1, max=1024)
     ] = None,
@@ -94,7 +86,6 @@ def command(
     workspace_mib: precision_flags.WorkspaceMib = None,
     usual_batch: precision_flags.UsualBatch = None,
     shapes: precision_flags.Shapes = None,
-    timing_cache: precision_flags.TimingCache = False,
     sparse_weights: precision_flags.SparseWeights = False,
     plugins: precision_flags.Plugins = None,
     dla_core: precision_flags.DlaCore = None,
@@ -116,12 +107,12 @@ def command(
 
     options = building.BuildOptions(
         source=source_flags.source_options(
-            family,
-            size,
-            labels,
-            tensors,
-            mask_rule,
-            skip_checks,
+            family=family,
+            size=size,
+            labels=labels,
+            tensors=tensors,
+            mask_rule=mask_rule,
+            skip_checks=skip_checks,
             keypoints=keypoints,
             oriented=oriented,
             multi_label=multi_label,
@@ -141,9 +132,9 @@ def command(
             engine_iou=engine_iou,
         ),
         second_stage=source_flags.second_stage_options(then, then_for, then_labels),
-        layout=layout.value if layout else None,
+        layout=layout,
         device=device.value,
-        target=target.value,
+        target=target,
         max_batch=max_batch,
         instances=dict(map(_instance_count, instances or ())),
         queue=_given(queue_delay_us=queue_delay_us, max_queue=max_queue, lanes=lanes),
@@ -158,7 +149,7 @@ def command(
         precision=PrecisionOptions(
             precision=precision.value if precision else None,
             calibration=calibration,
-            method=calibration_method.value,
+            method=calibration_method,
             check_images=check_images,
             annotations=annotations,
             max_loss=max_loss,
@@ -169,7 +160,6 @@ def command(
             workspace_mib=workspace_mib,
             usual_batch=usual_batch,
             shapes=shapes,
-            timing_cache=timing_cache,
             sparse_weights=sparse_weights,
             plugins=plugins,
             dla_core=dla_core,

@@ -24,9 +24,9 @@ def command(
     from boxwright_tools.building.inspection import inspect_source
 
     options = source_flags.source_options(
-        family,
-        size,
-        labels,
+        family=family,
+        size=size,
+        labels=labels,
         skip_checks=skip_checks,
         keypoints=keypoints,
         oriented=oriented,

@@ -37,26 +37,26 @@ def command(
     as_json: Annotated[bool, typer.Option("--json", help="Print the rows as JSON.")] = False,
 ) -> None:
     """Compare a detector's speed, memory and accuracy in each precision."""
-    from boxwright_tools.building.precision import PrecisionOptions, comparison
-    from boxwright_tools.building.precision_table import compare_precisions
+    from boxwright_tools.building.precision import PrecisionOptions
+    from boxwright_tools.building.precision_table import as_table, compare_precisions
 
     if not calibration and {PrecisionName.int8, PrecisionName.fp8}.intersection(precision or ()):
         raise typer.BadParameter("int8 and fp8 need --calibration DIR", param_hint="--precision")
     rows = compare_precisions(
         source,
         source_flags.source_options(
-            family,
-            size,
-            labels,
+            family=family,
+            size=size,
+            labels=labels,
             skip_checks=skip_checks,
             keypoints=keypoints,
             oriented=oriented,
             value_range=value_range,
         ),
         [name.value for name in precision or ()],
-        PrecisionOptions(calibration=calibration, method=calibration_method.value, max_loss=max_loss),
+        PrecisionOptions(calibration=calibration, method=calibration_method, max_loss=max_loss),
         images=images,
         annotations=annotations,
         max_batch=max_batch,
     )
-    out.print(json.dumps(list(map(asdict, rows))) if as_json else comparison.as_table(rows, max_batch))
+    out.print(json.dumps(list(map(asdict, rows))) if as_json else as_table(rows, max_batch))

@@ -1,24 +1,20 @@
 """Moves a picture to the right, and sees which way its boxes go. That needs no labels and no known object."""
 
-from collections.abc import Callable
-
 import cv2
 import numpy as np
 
 from boxwright.manifest import Recipe
-from boxwright_tools.building.families.checks.photo_runs import PaddedPicture, ReadingError, Rows
+from boxwright_tools.building.families.checks.photo_runs import GraphRunner, PaddedPicture, ReadingError, Rows
 from boxwright_tools.building.families.family import Correction
 
 _FOLLOWED = 10
 _PARTNERS = 50
 
 
-def follows_picture(
-    run: Callable[[PaddedPicture], Rows], canvas: PaddedPicture, recipe: Recipe, dense: bool
-) -> bool:
-    """Whether the best boxes were seen to move with the picture. Raises if they were seen to do otherwise."""
+def follows_picture(runner: GraphRunner, canvas: PaddedPicture, recipe: Recipe, dense: bool) -> bool:
+    """Whether the best boxes moved with the picture. Raises if they clearly moved another way."""
     height, width = recipe.height, recipe.width
-    # By whole cells of the coarsest map, a convolutional network's results move unchanged.
+    # A convolutional network gives the same results if the shift is whole cells of its coarsest map.
     shift = max(32, min(height, width) // 256 * 64)
     if shift > width // 2 or height < 2:
         return False
@@ -28,7 +24,8 @@ def follows_picture(
     for left in (start, start + shift):
         pixels = np.full((height, width, 3), recipe.pad, np.uint8)
         pixels[top : top + small.shape[0], left : left + small.shape[1]] = small
-        runs.append(np.nan_to_num(run(PaddedPicture(pixels, (0, 0, width, height))), posinf=0, neginf=0))
+        rows = runner.candidates(PaddedPicture(pixels, (0, 0, width, height)))
+        runs.append(np.nan_to_num(rows, posinf=0, neginf=0))
     before, after = runs
     followed, partners = _pairs(before, after)
     moves = after[partners, :2] - before[followed, :2]
@@ -36,7 +33,7 @@ def follows_picture(
     def mostly(x: float, y: float) -> bool:
         return 2 * int((np.abs(moves - (x, y)).max(axis=1) < shift / 6).sum()) > len(moves)
 
-    # Fractions with y first are scaled by the wrong side.
+    # If the boxes are fractions with y first, the move was also scaled by the wrong side.
     if mostly(0, shift) or mostly(0, shift * height / width):
         raise ReadingError("the boxes move down when the picture moves right", Correction.Y_FIRST)
     if dense and mostly(0, 0) and (followed != partners).all():

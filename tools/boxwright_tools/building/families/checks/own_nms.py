@@ -1,6 +1,6 @@
-"""Runs an export as it came, and compares the detections of its own NMS with our candidates.
+"""Runs an export with its own NMS, and checks that our candidates give the same detections.
 
-Exporters lay those out in every order, so the columns are found by their values.
+Exporters put the columns of a detection in any order, so every order is tried and the best fit is used.
 """
 
 import itertools
@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from pycocotools import mask as coco_mask
 
 from boxwright.cpu.select import select
 from boxwright.manifest import Recipe
-from boxwright_client.contract import SCORED_DETECTIONS, Thresholds
+from boxwright_client.contract import SCORED_DETECTIONS, Parameters
+from boxwright_client.overlap import pairwise_iou
 from boxwright_tools.building.families.checks.photo_runs import GraphRunner, PaddedPicture, ReadingError, Rows
 from boxwright_tools.building.families.export import Export
 from boxwright_tools.building.families.picture_input import SIDE_INPUTS
@@ -23,18 +23,18 @@ from boxwright_tools.building.graphs.builder import PICK, GraphBuilder
 from boxwright_tools.building.graphs.nms import STANDARD_NMS
 from boxwright_tools.building.graphs.shape_trace import GraphRunError
 
-_USUAL = Thresholds(max_detections=SCORED_DETECTIONS)
 Table = NDArray[np.float64]
+_USUAL = Parameters(max_detections=SCORED_DETECTIONS)
 
 _COMPARED = 20
-# Masks' coefficients and landmarks follow the box, the score, the class and the picture's number.
+# A box, a score, a class and the picture's number. Later columns hold masks or landmarks, and are ignored.
 _COLUMNS = 7
 # Some graphs round their boxes, or add a pixel.
 _PIXELS_APART = 1.5
 _SCORES_APART = 0.01
 # A label that we leave out, or a near tie, changes which boxes are suppressed, so a few may differ.
 _LEAST_SHARED = 0.8
-# To corners, from corners, a centre and a size, or a corner and a size.
+# Each gives corners. They take two corners, a centre and a size, and a corner and a size.
 _FORMS: tuple[Callable[[Table, Table], list[Table]], ...] = (
     lambda near, far: [near, far],
     lambda centre, sides: [centre - sides / 2, centre + sides / 2],
@@ -42,32 +42,32 @@ _FORMS: tuple[Callable[[Table, Table], list[Table]], ...] = (
 )
 
 
-class Answer(NamedTuple):
-    outputs: dict[str, NDArray[Any]]  # those that come after the NMS
-    thresholds: Thresholds  # its `max_detections` is for each class
+class OwnDetections(NamedTuple):
+    outputs: dict[str, NDArray[Any]]  # the graph's outputs that depend on its NMS
+    thresholds: Parameters  # those of the graph's NMS, where `max_detections` counts for each class
 
 
-class Original:
-    """Raises GraphRunError if it cannot be run here. `score_threshold` replaces the graph's own."""
+class UncutExport:
+    """The export with its NMS still in. `score_threshold` replaces the graph's own."""
 
     def __init__(self, export: Export, recipe: Recipe, score_threshold: float | None = None) -> None:
         assert export.uncut and export.cut
         if export.cut.operator != STANDARD_NMS:
             raise GraphRunError(f"only TensorRT can run {export.cut.operator}")
         model = surgery.copy_of(export.uncut)
-        nodes = [node for node in model.graph.node if node.op_type == STANDARD_NMS]
+        nodes = surgery.nodes_of(model, STANDARD_NMS)
         for node in nodes:
             _fix_thresholds(model, node, score_threshold)
         self._picks, self._limits = nodes[0].output[0], list(nodes[0].input[2:])
-        selected = surgery.descendants(model, (node.output[0] for node in nodes))
+        selected = surgery.after(model, STANDARD_NMS)
         self._outputs = [output.name for output in model.graph.output if output.name in selected]
         surgery.keep_outputs(model, dict.fromkeys([*self._outputs, self._picks, *self._limits]))
         if unknown := {value.name for value in model.graph.input} - {export.picture.name, *SIDE_INPUTS}:
             raise GraphRunError(f"what its input {min(unknown)} takes is unknown")
         self._runner = GraphRunner(export.with_front(recipe, model), export.fixed_batch)
 
-    def answer(self, canvas: PaddedPicture) -> Answer | None:
-        """None if it finds nothing."""
+    def answer(self, canvas: PaddedPicture) -> OwnDetections | None:
+        """The graph's own detections in a picture, or None if it finds nothing."""
         try:
             results = self._runner.run(canvas)
         except GraphRunError:  # as paddle2onnx's graphs do when nothing passes their threshold
@@ -76,11 +76,11 @@ class Original:
         if not len(results[self._picks]) or not any(values.any() for values in outputs.values()):
             return None
         most, iou, score = (results[name].item() for name in self._limits)
-        return Answer(outputs, Thresholds(score, iou, most))
+        return OwnDetections(outputs, Parameters(score, iou, most))
 
 
 def _fix_thresholds(model: onnx.ModelProto, nms: onnx.NodeProto, score_threshold: float | None) -> None:
-    """Give the NMS all three of its limits. Those that the caller was to supply get our usual values."""
+    """Makes the NMS's three limits constant. A limit that was an input of the graph gets our default."""
     builder = GraphBuilder(model, PICK)
     supplied = {value.name for value in model.graph.input}
     most, iou, score = [*nms.input[2:], "", "", ""][:3]
@@ -93,13 +93,13 @@ def _fix_thresholds(model: onnx.ModelProto, nms: onnx.NodeProto, score_threshold
     ]
 
 
-class Agreement(NamedTuple):
-    shared: int  # detections that are the same
-    swapped: bool  # only with x and y exchanged
+class SharedDetections(NamedTuple):
+    shared: int  # how many detections are the same in both
+    swapped: bool  # whether they are the same only after x and y are exchanged
 
 
-class _Layout(NamedTuple):
-    """One guess at the original's detections, best first."""
+class _ColumnGuess(NamedTuple):
+    """The export's detections, best first, under one guess at what its columns mean."""
 
     boxes: Table  # corners in pixels
     scores: Table
@@ -107,16 +107,13 @@ class _Layout(NamedTuple):
     swapped: bool
 
 
-def gives_boxes(answer: Answer) -> bool:
-    """Some graphs give only the indices that their NMS picked."""
+def gives_boxes(answer: OwnDetections) -> bool:
+    """False for a graph that gives only the indices that its NMS picked."""
     return any(_tables(answer))
 
 
-def compare(ours: Rows, answer: Answer, size: tuple[int, int], labels_a_box: int) -> Agreement:
-    """Raises unless `ours`, at the original's thresholds, holds its detections and no others.
-
-    `ours` has each box's best `labels_a_box` labels.
-    """
+def compare(ours: Rows, answer: OwnDetections, size: tuple[int, int], labels_a_box: int) -> SharedDetections:
+    """Raises unless `ours` gives the export's detections. `ours` keeps `labels_a_box` labels for each box."""
     ours = ours[np.isfinite(ours).all(axis=1) & (ours[:, 4] > answer.thresholds.score_threshold * 0.99)]
     counted = ((_same(layout, ours, size), layout) for layout in _layouts(answer, size))
     same, theirs = max(counted, key=lambda pair: len(set(pair[0][0])), default=(None, None))
@@ -125,18 +122,18 @@ def compare(ours: Rows, answer: Answer, size: tuple[int, int], labels_a_box: int
             "no box and score that the graph gives after its NMS is among those that go into it, "
             "so it changes them afterwards"
         )
-    # A label that we leave out can tie with one that we keep, and then only looks like the same detection.
+    # A label that we dropped can tie with one that we kept. Its class then differs for a harmless reason.
     told = [
         labels_a_box == 1 or not _may_be_left_out(theirs, row, ours, size, labels_a_box) for row in same[0]
     ]
     _check_classes(theirs.others[same[0][told]], ours[same[1][told], 5], same[0][told])
     _check_none_missing(theirs, ours, size, set(same[0]), labels_a_box)
     _check_none_added(theirs, ours, answer, size)
-    return Agreement(len(set(same[0])), theirs.swapped)
+    return SharedDetections(len(set(same[0])), theirs.swapped)
 
 
-def _tables(answer: Answer) -> Iterator[tuple[Table, int]]:
-    """An output that may hold boxes, joined with those that have as many rows; and its own width."""
+def _tables(answer: OwnDetections) -> Iterator[tuple[Table, int]]:
+    """Each output that may hold boxes, with outputs of as many rows appended, and its original width."""
     for name, values in answer.outputs.items():
         if values.ndim >= 2 and values.shape[-1] >= 4 and values.size:
             rows = values.reshape(-1, values.shape[-1])[:, :_COLUMNS]
@@ -148,8 +145,8 @@ def _tables(answer: Answer) -> Iterator[tuple[Table, int]]:
             yield np.nan_to_num(np.hstack([rows, *beside]).astype(np.float64)), rows.shape[1]
 
 
-def _layouts(answer: Answer, size: tuple[int, int]) -> Iterator[_Layout]:
-    # The last is how our fractions are off while they are scaled with x and y still swapped.
+def _layouts(answer: OwnDetections, size: tuple[int, int]) -> Iterator[_ColumnGuess]:
+    # Pixels, fractions, and the error in our boxes if they were fractions with x and y swapped.
     scales = ((1, 1), size[::-1], (size[1] / size[0], size[0] / size[1]))
     for table, width in _tables(answer):
         for start, score in itertools.product(range(width - 3), range(table.shape[1])):
@@ -161,11 +158,13 @@ def _layouts(answer: Answer, size: tuple[int, int]) -> Iterator[_Layout]:
             others = np.delete(rows, [*box, score], axis=1)
             for swapped, form, scale in itertools.product((False, True), _FORMS, scales):
                 pairs = (rows[:, at : at + 2][:, :: -1 if swapped else 1] * scale for at in box[::2])
-                yield _Layout(np.hstack(form(*pairs)), rows[:, score], others, swapped)
+                yield _ColumnGuess(np.hstack(form(*pairs)), rows[:, score], others, swapped)
 
 
-def _same(theirs: _Layout, ours: Rows, size: tuple[int, int]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """Pairs of their row and ours that have one box and one score."""
+def _same(
+    theirs: _ColumnGuess, ours: Rows, size: tuple[int, int]
+) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The indices of the export's rows, and of ours, that have the same box and score."""
     scores = theirs.scores[:_COMPARED]
     pool = np.flatnonzero(ours[:, 4] >= scores[-1] * (1 - _SCORES_APART))
     rows, found = np.nonzero(np.abs(scores[:, None] - ours[pool, 4]) <= _SCORES_APART * scores[:, None])
@@ -174,7 +173,7 @@ def _same(theirs: _Layout, ours: Rows, size: tuple[int, int]) -> tuple[NDArray[n
 
 
 def _check_classes(others: Table, classes: NDArray[np.float32], rows: NDArray[np.intp]) -> None:
-    """A graph need not give classes, and may count them from 1."""
+    """Raises if the classes differ. A graph may give no classes, or count them from 1."""
     columns = others[:, (others % 1 == 0).all(axis=0)].T
     shared = (len(set(rows[column - first == classes])) for column in columns for first in (0, 1))
     if len(columns) and max(shared) < _LEAST_SHARED * len(set(rows)):
@@ -185,9 +184,9 @@ def _check_classes(others: Table, classes: NDArray[np.float32], rows: NDArray[np
 
 
 def _check_none_missing(
-    theirs: _Layout, ours: Rows, size: tuple[int, int], shared: set[int], labels_a_box: int
+    theirs: _ColumnGuess, ours: Rows, size: tuple[int, int], shared: set[int], labels_a_box: int
 ) -> None:
-    """Each of theirs is one of ours, or a weaker label of one of our boxes than any that we keep."""
+    """Raises if we lack many of the export's detections. Weak labels that we drop on purpose do not count."""
     boxes = theirs.boxes[:_COMPARED]
     others = set(range(len(boxes))) - shared
     missing = sum(not _may_be_left_out(theirs, row, ours, size, labels_a_box) for row in others)
@@ -198,21 +197,25 @@ def _check_none_missing(
         )
 
 
-def _may_be_left_out(theirs: _Layout, row: int, ours: Rows, size: tuple[int, int], labels_a_box: int) -> bool:
-    """Whether we have all the labels that we keep for that row's box, at its score or above."""
+def _may_be_left_out(
+    theirs: _ColumnGuess, row: int, ours: Rows, size: tuple[int, int], labels_a_box: int
+) -> bool:
+    """Whether we may have dropped that row because its box already has enough labels that score as well."""
     as_good = ours[ours[:, 4] >= theirs.scores[row] * (1 - _SCORES_APART), :4]
     return bool(_are_near(theirs.boxes[row], as_good, size).sum() >= labels_a_box)
 
 
-def _check_none_added(theirs: _Layout, ours: Rows, answer: Answer, size: tuple[int, int]) -> None:
-    """Each of ours is one of theirs, or overlaps one: their NMS may work across classes."""
+def _check_none_added(theirs: _ColumnGuess, ours: Rows, answer: OwnDetections, size: tuple[int, int]) -> None:
+    """Raises if we find many more objects. Overlap is enough, as the export's NMS may work across classes."""
     limits = answer.thresholds
-    # Below their weakest, a cap on the count may have ended their list.
+    # The export may cap its number of detections, so ours are compared only above its lowest score.
     floor = theirs.scores[:_COMPARED][-1] * (1 + _SCORES_APART)
-    # Weaker labels can fill a small cap on each class, and then only the very best is sure to be there.
+    # With a small cap for each class, only the best detection is sure to be in the export's list.
     count = _COMPARED if limits.max_detections >= _COMPARED else 1
     kept = ours[select(ours, limits._replace(score_threshold=floor, max_detections=count))]
-    added = sum(_best_overlap(row[None, :4], theirs.boxes, size) < 0.9 * limits.iou_threshold for row in kept)
+    # The margin lets two boxes that were clipped to the same line overlap.
+    overlaps = pairwise_iou(_clipped(kept[:, :4], size), _clipped(theirs.boxes, size), margin=1e-3)
+    added = int((overlaps.max(axis=1) < 0.9 * limits.iou_threshold).sum())
     if added > (1 - _LEAST_SHARED) * len(kept):
         raise ReadingError(
             f"{added} of the best {len(kept)} detections in a picture are not among the graph's own, so it "
@@ -228,12 +231,3 @@ def _are_near(first: NDArray[Any], second: NDArray[Any], size: tuple[int, int]) 
     apart = np.abs(_clipped(first, size) - _clipped(second, size))
     near: NDArray[np.bool_] = apart.max(axis=-1) <= _PIXELS_APART
     return near
-
-
-def _best_overlap(box: NDArray[Any], others: Table, size: tuple[int, int]) -> float:
-    def with_sides(corners: Table) -> Table:
-        # The margin lets two boxes that were clipped to the same line overlap.
-        return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2] + 1e-3])
-
-    one, many = (with_sides(_clipped(boxes, size)) for boxes in (box, others))
-    return float(np.nan_to_num(coco_mask.iou(one, many, [0] * len(many))).max())

@@ -9,20 +9,20 @@ from numpy.typing import NDArray
 from boxwright.cpu.select import select
 from boxwright.manifest import CANDIDATE_COLUMNS, Field
 from boxwright_client import oriented
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_tools.building.families.checks.photo_runs import ReadingError, Rows
 from boxwright_tools.building.families.family import Correction
 
-CONFIDENT = Thresholds().score_threshold
-# Wider than 0-1, for filler of -1 and for scores that are sums. Logits and coordinates go far beyond it.
+CONFIDENT = Parameters().score_threshold
+# Wider than 0-1, because filler rows may score -1 and some scores are sums. Logits go far beyond it.
 SCORE_RANGE = (-1, 2)
-# A box in fractions may hang over the edge, but one in pixels is never this small and this near the corner.
+# If no coordinate is above this, the boxes are fractions. Those can pass 1 by hanging over an edge.
 _LARGEST_FRACTION = 4
-# A few weak boxes of a healthy head are inside out. Centres and sizes taken for corners mostly are.
+# A healthy head has a few boxes with x2 < x1 or y2 < y1. Centres and sizes read as corners have many.
 _MOST_INVERTED = 0.3
 # Fewer different boxes than this say nothing about how a head covers the picture.
 _FEWEST_FOR_SPREAD = 50
-# Only a candidate that is responsible for an object has its fields trained.
+# Fields are judged on this many of the best candidates, because training ignores those of weak ones.
 _JUDGED = 30
 _ROUNDING = 0.01
 
@@ -59,7 +59,7 @@ def check_scores_and_classes(runs: Sequence[Rows], class_count: int | None) -> N
 
 
 def check_form(rows: Rows, dense: bool) -> None:
-    """The boxes are corners, in pixels."""
+    """Raises unless the boxes are corners, in pixels."""
     if not len(rows):
         return
     near, far = rows[:, :2], rows[:, 2:4]
@@ -81,7 +81,7 @@ def check_form(rows: Rows, dense: bool) -> None:
 
 
 def check_spread(rows: Rows, size: tuple[int, int], dense: bool) -> None:
-    """The boxes lie on the picture, and a head with a candidate for each cell covers it."""
+    """Raises unless the boxes lie on the picture. A dense head's must also be spread across it."""
     if not len(rows):
         return
     sides = np.array(size[::-1])
@@ -101,8 +101,8 @@ def check_spread(rows: Rows, size: tuple[int, int], dense: bool) -> None:
 
 
 def check_duplicates(runs: Sequence[Rows], oriented_column: int) -> None:
-    """For a head that is said to need no NMS. A healthy one repeats a box now and then."""
-    everything = Thresholds(CONFIDENT, max_detections=len(runs[0]))
+    """Raises if a head that should need no NMS repeats most of its boxes. A few repeats are normal."""
+    everything = Parameters(CONFIDENT, max_detections=len(runs[0]))
     before, after = (
         sum(len(select(rows, everything, nms, oriented_column)) for rows in runs) for nms in (False, True)
     )
@@ -111,7 +111,7 @@ def check_duplicates(runs: Sequence[Rows], oriented_column: int) -> None:
 
 
 def is_crowded(runs: Sequence[Rows]) -> bool:
-    """Most of a trained detector's candidates are background."""
+    """Whether most candidates are confident. In a trained detector, most are background."""
     return len(runs[0]) >= _FEWEST_FOR_SPREAD and bool((np.concatenate(runs)[:, 4] > CONFIDENT).mean() > 0.5)
 
 
@@ -162,7 +162,7 @@ _CHECKS = {"points": _check_points, "oriented_box": _check_oriented}
 
 
 def check_class_scores(runs: Sequence[Rows]) -> str:
-    """Returns what was seen, for the user."""
+    """Raises unless a classifier's scores are probabilities. Returns a note for the user."""
     scores = np.stack([rows[:, 4] for rows in runs])
     if not np.isfinite(scores).all():
         raise ReadingError("its scores hold NaN or infinity, so the weights are damaged")

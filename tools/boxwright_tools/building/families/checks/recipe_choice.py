@@ -1,7 +1,7 @@
 """Chooses the channel order and the normalisation of an export that does not state them.
 
-A wrong recipe makes a network less sure of real objects, or sure of what is not there. So a recipe earns its
-merit from detections that come again when the picture is shrunk and moved, and loses it for the others.
+A wrong recipe makes a network less sure of real objects, or sure of what is not there. So each recipe gets a
+merit: it gains for detections that are found again in a shrunk and moved picture, and loses for the rest.
 """
 
 import math
@@ -12,53 +12,115 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from pycocotools import mask as coco_mask
 
 from boxwright.cpu.select import select
 from boxwright.manifest import CANDIDATES, Recipe
 from boxwright.photos import PHOTO_FILES
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError
+from boxwright_client.overlap import pairwise_iou
 from boxwright_client.pixel_values import Pixels
 from boxwright_tools.building.families.checks.photo_runs import GraphRunner, PaddedPicture, Rows, canvas_of
 from boxwright_tools.building.families.checks.plausibility import CONFIDENT, SCORE_RANGE
 from boxwright_tools.building.families.export import Export
-from boxwright_tools.building.families.family import IMAGENET, UNIT_RANGE, UNSCALED, Identified, Values
+from boxwright_tools.building.families.family import IMAGENET, UNIT_RANGE, UNSCALED, ExportReading, Values
 from boxwright_tools.building.families.wrapper import with_head
 from boxwright_tools.building.graphs import surgery
-from boxwright_tools.building.source_options import change_recipe
+from boxwright_tools.building.source_options import change_recipe, channel_text
 from boxwright_tools.console import MultilineError
 
 _GREY, _GRAIN = 128, 24
 _FEWEST_FILTERS = 4
-# A filter's three channels act together in a trained layer, which gives up to 3. Random weights give 1.
+# Coherence is how alike a filter's responses to red, green and blue are: 1 if random, up to 3 if trained.
 _LEAST_COHERENCE = 1.4
 _COMMON_VALUES = (UNIT_RANGE, UNSCALED, IMAGENET)
-# Unscaled values make a classifier sure of nonsense, and one with few classes is sure under any recipe.
+# Classifiers are never tried on unscaled values, which make them sure of nonsense.
 _CLASSIFIERS_VALUES = (UNIT_RANGE, IMAGENET, {"mean": (127.5,) * 3, "std": (127.5,) * 3})
+# A classifier with fewer classes is confident under any recipe, so its recipe cannot be chosen by trial.
 _FEWEST_CLASSES = 100
-_WEIGHED = Thresholds(0.05, 0.5, 100)
+_WEIGHED = Parameters(0.05, 0.5, 100)
 _SHRUNK = 0.6
 _SAME_OBJECT_IOU = 0.5
-# docs/validation.md has the measurements behind the rest.
-# Scores count to this power, so that a few sure detections outweigh many doubtful ones.
+# docs/validation.md has the measurements behind the numbers below.
+# Scores are raised to this power, so that a few sure detections outweigh many doubtful ones.
 _SURENESS = 4
 # None of our own photos holds this many objects.
 _CROWD = 50
 # A recipe with less merit has found too little to go by. One object with a score of 0.9 gives about 0.6.
 _LEAST_MERIT = 0.7
-# Shares of the best recipe's merit. Under the first, another is clearly worse; over the second, as good.
+# A recipe is clearly worse under the first share of the best one's merit, and as good over the second.
 _BEATEN, _AS_GOOD = 0.7, 0.85
-# A recipe that is not the family's is suspected only where the family's has under this share of its merit.
+# The user is asked about another recipe only if the family's has less than this share of its merit.
 _FAILED = 0.3
-# Of `red_over_blue`. It takes more to overturn the family's order than to confirm it.
+# Limits on `_red_over_blue`. It takes more evidence to overturn the family's order than to confirm it.
 _CONFIRMS, _OVERTURNS = 1.0, -2.0
 
 
-def red_over_blue(export: Export, recipe: Recipe) -> float:
-    """By how many standard errors the filters answer more to a picture's red than to its blue.
+class RecipeChoice(NamedTuple):
+    recipe: Recipe
+    settled: bool  # whether the pictures showed the mean and std to be right
 
-    Negative if `recipe` has the channels the wrong way round, and 0 if the layer does not tell.
+
+class _RecipeResult(NamedTuple):
+    merit: float
+    scores: tuple[float, ...]  # of its confident detections
+
+
+def family_recipes(reading: ExportReading) -> list[Recipe]:
+    """The reading's recipe, then any others that its family's models are trained with."""
+    return _with_values(reading.recipe, reading.family.trained_with)
+
+
+def choose_recipe(reading: ExportReading, pictures: Sequence[Pixels], values_stated: bool) -> RecipeChoice:
+    """The best recipe. Raises if the user must choose. `pictures` start with our own photos."""
+    contest, usual, options = _RecipeContest(reading, pictures), reading.recipe, reading.options
+    order_stated = "channel_order" in options.recipe or reading.export.picture.grey
+    lead = _CONFIRMS if order_stated else _red_over_blue(reading.export, usual)
+    overturned = lead <= _OVERTURNS
+
+    def swapped(recipe: Recipe) -> Recipe:
+        # The user's values are in the network's order, whichever that is.
+        turned = {"mean": recipe.mean[::-1], "std": recipe.std[::-1], **options.recipe}
+        return _changed(recipe, turned | {"channel_order": "bgr" if recipe.channel_order == "rgb" else "rgb"})
+
+    choice = RecipeChoice(swapped(usual) if overturned else usual, values_stated)
+    if not values_stated:
+        choice = _choose_values(contest, choice.recipe, reading, overturned)
+    recipe = choice.recipe
+    if overturned:
+        # The first layer is the main evidence, so the pictures only must not contradict it.
+        if contest.merit(recipe) < _BEATEN * max(_LEAST_MERIT, contest.merit(swapped(recipe))):
+            doubt = f"its first layer looks trained on {recipe.channel_order}, unlike {reading.family.name}'s"
+            others = () if values_stated else reading.family.trained_with
+            raise contest.question([*_with_values(recipe, others), usual], doubt)
+    elif lead < _CONFIRMS and not contest.classifies:
+        recipe = contest.choose([recipe, swapped(recipe)], must_win=False).recipe
+    return choice._replace(recipe=recipe)
+
+
+def _choose_values(
+    contest: "_RecipeContest", usual: Recipe, reading: ExportReading, overturned: bool
+) -> RecipeChoice:
+    if contest.classifies and reading.export.shapes[0][1] < _FEWEST_CLASSES:
+        return RecipeChoice(usual, False)
+    common = _CLASSIFIERS_VALUES if contest.classifies else _COMMON_VALUES
+    # A model with another channel order than its family's may have another mean and std too.
+    own = _with_values(usual, reading.family.trained_with or (common if overturned else ()))
+    must_win = reading.family.leaves_values_open(reading.export)
+    choice = contest.choose(own, must_win) if len(own) > 1 else RecipeChoice(usual, False)
+    if (merit := contest.merit(choice.recipe)) < _LEAST_MERIT:
+        best = max(_with_values(usual, common), key=contest.merit)
+        if contest.merit(best) >= max(2 * _LEAST_MERIT, merit / _FAILED):
+            doubt = f"it finds far more with another recipe than with {reading.family.name}'s"
+            raise contest.question([best, choice.recipe], doubt)
+    return choice
+
+
+def _red_over_blue(export: Export, recipe: Recipe) -> float:
+    """By how many standard errors the first layer's filters respond more to red than to blue.
+
+    Trained filters favour red, so this is negative if `recipe` has the channels the wrong way round. It is 0
+    if the layer gives no evidence.
     """
     shapes = export.trace.shapes
     seen = surgery.descendants(export.model, [export.picture.name], stop_at=("Shape",))
@@ -88,64 +150,6 @@ def red_over_blue(export: Export, recipe: Recipe) -> float:
     return float(leads.mean() / (leads.std() + 1e-3) * math.sqrt(len(leads)))
 
 
-class Choice(NamedTuple):
-    recipe: Recipe
-    settled: bool  # whether the pictures showed the mean and std to be right
-
-
-class _Result(NamedTuple):
-    merit: float
-    scores: tuple[float, ...]  # of its confident detections
-
-
-def family_recipes(reading: Identified) -> list[Recipe]:
-    """The reading's recipe, then any others that its family's models are trained with."""
-    return _with_values(reading.recipe, reading.family.trained_with)
-
-
-def choose_recipe(reading: Identified, pictures: Sequence[Pixels], values_stated: bool) -> Choice:
-    """Raises where the user must choose. `pictures` start with our own photos."""
-    contest, usual, options = _Contest(reading, pictures), reading.recipe, reading.options
-    order_stated = "channel_order" in options.recipe or reading.export.picture.grey
-    lead = _CONFIRMS if order_stated else red_over_blue(reading.export, usual)
-    overturned = lead <= _OVERTURNS
-
-    def swapped(recipe: Recipe) -> Recipe:
-        # The user's values are in the network's order, whichever that is.
-        turned = {"mean": recipe.mean[::-1], "std": recipe.std[::-1], **options.recipe}
-        return _changed(recipe, turned | {"channel_order": "bgr" if recipe.channel_order == "rgb" else "rgb"})
-
-    choice = Choice(swapped(usual) if overturned else usual, values_stated)
-    if not values_stated:
-        choice = _choose_values(contest, choice.recipe, reading, overturned)
-    recipe = choice.recipe
-    if overturned:
-        # The layer is the main witness, so the pictures need only bear it out.
-        if contest.merit(recipe) < _BEATEN * max(_LEAST_MERIT, contest.merit(swapped(recipe))):
-            doubt = f"its first layer looks trained on {recipe.channel_order}, unlike {reading.family.name}'s"
-            others = () if values_stated else reading.family.trained_with
-            raise contest.question([*_with_values(recipe, others), usual], doubt)
-    elif lead < _CONFIRMS and not contest.classifies:
-        recipe = contest.choose([recipe, swapped(recipe)], must_win=False).recipe
-    return choice._replace(recipe=recipe)
-
-
-def _choose_values(contest: "_Contest", usual: Recipe, reading: Identified, overturned: bool) -> Choice:
-    if contest.classifies and reading.export.shapes[0][1] < _FEWEST_CLASSES:
-        return Choice(usual, False)
-    common = _CLASSIFIERS_VALUES if contest.classifies else _COMMON_VALUES
-    # A model that does not have its family's order may not have its values either.
-    own = _with_values(usual, reading.family.trained_with or (common if overturned else ()))
-    must_win = reading.family.leaves_values_open(reading.export)
-    choice = contest.choose(own, must_win) if len(own) > 1 else Choice(usual, False)
-    if (merit := contest.merit(choice.recipe)) < _LEAST_MERIT:
-        best = max(_with_values(usual, common), key=contest.merit)
-        if contest.merit(best) >= max(2 * _LEAST_MERIT, merit / _FAILED):
-            doubt = f"it finds far more with another recipe than with {reading.family.name}'s"
-            raise contest.question([best, choice.recipe], doubt)
-    return choice
-
-
 def _with_values(recipe: Recipe, values: Sequence[Values]) -> list[Recipe]:
     step = 1 if recipe.channel_order == "rgb" else -1
     others = (_changed(recipe, {name: rgb[::step] for name, rgb in each.items()}) for each in values)
@@ -157,36 +161,33 @@ def _changed(recipe: Recipe, changes: Mapping[str, object]) -> Recipe:
 
 
 def flags_of(recipe: Recipe) -> str:
-    mean, std = (
-        ",".join(f"{value:g}" for value in (values[:1] if len(set(values)) == 1 else values))
-        for values in (recipe.mean, recipe.std)
-    )
+    mean, std = channel_text(recipe.mean), channel_text(recipe.std)
     return f"--channel-order {recipe.channel_order} --mean {mean} --std {std}"
 
 
-class _Contest:
-    """Tries recipes that differ only in what is done inside the graph, each once."""
+class _RecipeContest:
+    """Measures and remembers the merit of recipes that differ only in channel order, mean and std."""
 
-    def __init__(self, reading: Identified, pictures: Sequence[Pixels]) -> None:
+    def __init__(self, reading: ExportReading, pictures: Sequence[Pixels]) -> None:
         self.classifies = reading.export.task.name == "classify"
         self._reading = reading
         self._canvases = [_cropped(canvas_of(picture, reading.recipe)) for picture in pictures]
-        self._results: dict[Recipe, _Result] = {}
+        self._results: dict[Recipe, _RecipeResult] = {}
 
     def merit(self, recipe: Recipe) -> float:
         return self._result(recipe).merit
 
-    def choose(self, recipes: Sequence[Recipe], must_win: bool) -> Choice:
-        """The first is the usual one. Unless it `must_win`, it stays where nothing speaks against it."""
+    def choose(self, recipes: Sequence[Recipe], must_win: bool) -> RecipeChoice:
+        """The clear winner. With none, raises unless the first recipe is about as good and need not win."""
         usual, ranked = recipes[0], sorted(recipes, key=self.merit, reverse=True)
         best, second = map(self.merit, ranked[:2])
         if best >= _LEAST_MERIT and second <= _BEATEN * best:
-            return Choice(ranked[0], True)
+            return RecipeChoice(ranked[0], True)
         answers = {self._result(recipe).scores for recipe in recipes}
         makes_no_difference = len(answers) == 1 and all(answers)
         unchallenged = best < _LEAST_MERIT or self.merit(usual) >= _AS_GOOD * best
         if makes_no_difference or (unchallenged and not must_win):
-            return Choice(usual, False)
+            return RecipeChoice(usual, False)
         raise self.question(ranked, "several could be right")
 
     def question(self, recipes: Sequence[Recipe], doubt: str) -> BoxwrightError:
@@ -199,18 +200,18 @@ class _Contest:
             *filter(None, [caution]),
         )
 
-    def _result(self, recipe: Recipe) -> _Result:
+    def _result(self, recipe: Recipe) -> _RecipeResult:
         if recipe not in self._results:
             self._results[recipe] = self._try(recipe)
         return self._results[recipe]
 
-    def _try(self, recipe: Recipe) -> _Result:
+    def _try(self, recipe: Recipe) -> _RecipeResult:
         model, _ = with_head(replace(self._reading, recipe=recipe))
         surgery.keep_outputs(model, [CANDIDATES])
         runner = GraphRunner(model, self._reading.export.fixed_batch)
 
         def detections(canvas: PaddedPicture) -> Rows:
-            rows: Rows = runner.run(canvas)[CANDIDATES][0]
+            rows = runner.candidates(canvas)
             return _in_window(rows[select(rows, _WEIGHED)], canvas)
 
         merit, scores = 0.0, []
@@ -220,14 +221,14 @@ class _Contest:
             scores += sure
             is_crowd = number < len(PHOTO_FILES) and len(sure) > _CROWD
             if is_crowd or max(sure, default=0) > SCORE_RANGE[1]:
-                return _Result(0.0, tuple(scores))
+                return _RecipeResult(0.0, tuple(scores))
             if sure:
                 merit += _steadiness(found, detections(_moved(canvas, recipe)))
-        return _Result(max(merit, 0.0), tuple(scores))
+        return _RecipeResult(max(merit, 0.0), tuple(scores))
 
 
 def _cropped(canvas: PaddedPicture) -> PaddedPicture:
-    """A classifier's picture reaches past the input's edges."""
+    """Clips the window to the input, because a classifier's crop leaves part of the picture outside."""
     (left, top, right, bottom), (height, width) = canvas.window, canvas.pixels.shape[:2]
     return canvas._replace(window=(max(left, 0), max(top, 0), min(right, width), min(bottom, height)))
 
@@ -237,28 +238,23 @@ def _moved(canvas: PaddedPicture, recipe: Recipe) -> PaddedPicture:
     left, top, right, bottom = canvas.window
     sides = max(1, round((right - left) * _SHRUNK)), max(1, round((bottom - top) * _SHRUNK))
     pixels = np.full_like(canvas.pixels, recipe.pad)
-    left, top, picture = (
-        recipe.width - sides[0],
-        recipe.height - sides[1],
-        canvas.pixels[top:bottom, left:right],
-    )
+    picture = canvas.pixels[top:bottom, left:right]
+    left, top = recipe.width - sides[0], recipe.height - sides[1]
     pixels[top:, left:] = cv2.resize(picture, sides, interpolation=cv2.INTER_AREA)
     return PaddedPicture(pixels, (left, top, recipe.width, recipe.height))
 
 
 def _in_window(rows: Rows, canvas: PaddedPicture) -> Rows:
-    """Left, top, width and height in fractions of the picture; score; class."""
+    """The rows as corners in fractions of the picture, then score and class."""
     near, far = np.array(canvas.window, np.float32).reshape(2, 2)
     first, last = (np.clip((rows[:, at : at + 2] - near) / (far - near), 0, 1) for at in (0, 2))
-    return np.hstack([first, last - first, rows[:, 4:6]])
+    return np.hstack([first, last, rows[:, 4:6]])
 
 
 def _steadiness(found: Rows, again: Rows) -> float:
-    """Each confident detection counts for the recipe if it comes again, and otherwise against it."""
+    """One picture's merit. A confident detection adds to it if it is in `again`, and subtracts if not."""
     found = found[found[:, 4] > CONFIDENT]
-    repeated = np.zeros(len(found))
-    if len(again):
-        overlaps = coco_mask.iou(found[:, :4].astype(float), again[:, :4].astype(float), [0] * len(again))
-        same = (overlaps > _SAME_OBJECT_IOU) & (found[:, 5, None] == again[:, 5])
-        repeated = (same * overlaps * (found[:, 4, None] * again[:, 4]) ** (_SURENESS / 2)).max(axis=1)
+    overlaps = pairwise_iou(found[:, :4], again[:, :4])
+    same = (overlaps > _SAME_OBJECT_IOU) & (found[:, 5, None] == again[:, 5])
+    repeated = (same * overlaps * (found[:, 4, None] * again[:, 4]) ** (_SURENESS / 2)).max(axis=1, initial=0)
     return float(np.where(repeated > 0, repeated, -(found[:, 4] ** _SURENESS)).sum())

@@ -4,17 +4,16 @@ from pathlib import Path
 
 from boxwright.manifest import BuilderOptions, Graph, Manifest, Plan, Serving, Tensors
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.building.graphs.onnx_file import load_onnx, metadata_of, stored_precision
+from boxwright_tools.building.graphs.onnx_file import GRAPH_FILE, load_onnx, metadata_of, stored_precision
 from boxwright_tools.building.source_options import SourceOptions, provenance_of
 from boxwright_tools.building.tensors.engine_file import PLAN_FILE, is_engine, read_engine_file
 from boxwright_tools.building.tensors.engine_ports import read_ports
+from boxwright_tools.building.tensors.graph_probe import GraphProbe
 from boxwright_tools.building.tensors.shape_ranges import SIZE_KEY, at_usual_size, is_resizable_image
 from boxwright_tools.building.tensors.signature import is_sized_by_values, read_signature, with_chosen_labels
-from boxwright_tools.building.tensors.trials import Trials
 from boxwright_tools.console import log
 from boxwright_tools.repository.prepared_model import Prepared
 
-_GRAPH_FILE = "model.onnx"
 _FAMILY = "tensors"
 
 
@@ -51,15 +50,15 @@ def _prepare_graph(path: Path, options: SourceOptions) -> Prepared:
         metadata[SIZE_KEY] = str(list(options.size))
     sized = [at_usual_size(spec, metadata) for spec in signature.inputs]
     batched = (
-        signature.may_batch() and not is_sized_by_values(graph) and Trials(graph).keeps_rows_apart(sized)
+        signature.may_batch() and not is_sized_by_values(graph) and GraphProbe(graph).keeps_rows_apart(sized)
     )
     if not batched:
         log.print(f"{path.name} shows no batch axis that requests can share: each will run by itself")
     inputs, outputs = signature.as_served(batched)
-    network = Graph(file=_GRAPH_FILE, batched=batched)
+    network = Graph(file=GRAPH_FILE, batched=batched)
     manifest = Manifest(
         model=Tensors(network=network, inputs=inputs, outputs=outputs, metadata=metadata),
         precision=stored_precision(graph),
         provenance=provenance_of(path, _FAMILY),
     )
-    return Prepared(manifest, {_GRAPH_FILE: graph})
+    return Prepared(manifest, {GRAPH_FILE: graph})

@@ -1,4 +1,4 @@
-"""What a graph does not declare, found by running it on made-up inputs."""
+"""Runs a graph on made-up inputs, to learn whether it can batch and which sizes it takes."""
 
 from typing import Any
 
@@ -7,21 +7,19 @@ import onnx
 import onnxruntime
 from numpy.typing import NDArray
 
-from boxwright.cpu.network import open_session
+from boxwright.cpu.network import Arrays, open_session
 from boxwright.manifest import TensorSpec
+from boxwright_tools.building.graphs.shape_trace import FATAL_ONLY
 
 _TRIAL_SIDE = 64  # for a side that varies: a multiple of every usual stride
-_FATAL_ONLY = 4
-
-Arrays = dict[str, NDArray[Any]]
 
 
-class Trials:
+class GraphProbe:
     """Each method takes the graph's inputs, with whole shapes as far as they are known."""
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self._quiet = onnxruntime.RunOptions()
-        self._quiet.log_severity_level = _FATAL_ONLY
+        self._quiet.log_severity_level = FATAL_ONLY
         try:
             self._session = open_session(model.SerializeToString())
         except Exception:  # ONNX Runtime's errors share no base. TensorRT may still take the graph.
@@ -43,7 +41,7 @@ class Trials:
         return all(map(_same_middle_row, alone, among_some, among_others))
 
     def accepts(self, inputs: list[TensorSpec]) -> bool:
-        """A first side that varies is tried at 1."""
+        """Whether the graph runs on inputs of these shapes. An open first side is tried at 1."""
         return bool(self._run({spec.name: np.zeros(_one_row(spec.shape), spec.dtype) for spec in inputs}))
 
     def _run(self, feed: Arrays) -> list[NDArray[Any]]:

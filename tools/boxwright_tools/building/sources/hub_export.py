@@ -21,7 +21,7 @@ _EXPORT_FORMAT = 1
 
 
 def load(name: str, auto_class: str, kind: str, **config_changes: object) -> tuple[Any, Any]:
-    """The model, through this class of transformers, and its processor. `kind` is a word for errors."""
+    """The model, loaded by transformers' `auto_class`, and its processor. `kind` names it in errors."""
     import transformers
     from safetensors import SafetensorError
 
@@ -56,7 +56,7 @@ def cached_export(
     size: tuple[int, int],
     export: Callable[[], onnx.ModelProto],
 ) -> Path:
-    """The file of what `export` gives, with `metadata` added. It is called once for a model and size."""
+    """The cached ONNX file, with `metadata` added. `export` is called only if the cache lacks it."""
     height, width = size
     with cache_entry("exports", f"{_fingerprint(model, metadata)}-{height}x{width}") as folder:
         path = folder / f"{Path(name).name}.onnx"
@@ -77,7 +77,7 @@ def to_onnx(
     examples: Mapping[str, Any],
     outputs: Sequence[str],
 ) -> onnx.ModelProto:
-    """`run` takes the model, then the inputs by name. An example with a batch of one would fix the batch."""
+    """Exports `run(model, **inputs)`. The examples need a batch of two, since a batch of one stays fixed."""
     import torch
 
     class Exported(torch.nn.Module):  # type: ignore[misc]
