@@ -1,6 +1,6 @@
-"""The folder for what can be made again: engines, exports and calibrations. Any part of it may be deleted.
+"""The cache folder, which holds engines, exports and calibrations. Any part of it may be deleted.
 
-It has a size. Past that, the entries that were used least lately go, but never one that a process is using.
+When it outgrows its limit, the least recently used entries are evicted, unless a process is using them.
 """
 
 import fcntl
@@ -29,7 +29,7 @@ Kind = Literal["engines", "timing", "exports", "calibration", "bench"]
 _USUAL_GB = 10
 # The folder may hold other people's files too, so only names that start with a digest are taken for ours.
 _ENTRY_NAME = re.compile(r"([0-9a-f]{32}|[0-9a-f]{16}-\d+x\d+)(\.json)?")
-# In each entry. Its users hold a shared lock on it, and its time is that of the last use.
+# A file in each entry. Processes that use the entry share a lock on it, and its time is the last use.
 _IN_USE = "in-use"
 _MOST_TRIES = 5
 _held: dict[Path, BinaryIO] = {}

@@ -13,17 +13,17 @@ from pathlib import Path
 
 TABLE_VARIABLE = "BOXWRIGHT_CANCELLATIONS"
 _ENTRIES = 1 << 16
-# A number's top byte, which tells it from a client's own id.
+# The top byte of our numbers, which tells them apart from a client's own ids.
 _MARK, _MARK_SHIFT = 0x5B, 56
 
 
 class Cancellations:
     def __init__(self, path: Path) -> None:
-        """The first to open the table makes it. A sparse one would mean SIGBUS on a full disk."""
+        """Makes the table if it is missing. A sparse file would cause SIGBUS once the disk was full."""
         with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
             os.posix_fallocate(file.fileno(), 0, 8 * _ENTRIES)
             self._numbers = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
-        # From a random start, since several processes count, and the table outlasts them.
+        # The count starts at random, because several processes number requests and the table outlasts them.
         self._unused = itertools.count((_MARK << _MARK_SHIFT) + secrets.randbits(_MARK_SHIFT - 1))
 
     def new_number(self) -> int:
@@ -33,7 +33,7 @@ class Cancellations:
         self._numbers[number % _ENTRIES] = number
 
     def watch(self, correlation_id: int | str) -> Callable[[], bool] | None:
-        """None for a request that has no number."""
+        """A function that tells whether this request is cancelled. None if the id is not one of ours."""
         if isinstance(correlation_id, str) or correlation_id >> _MARK_SHIFT != _MARK:
             return None
         return lambda: self._numbers[correlation_id % _ENTRIES] == correlation_id

@@ -44,7 +44,7 @@ class Placement(NamedTuple):
 
 
 def unmoved(height: int, width: int) -> Placement:
-    """For rows that are in source pixels already."""
+    """The placement for boxes that are already in source pixels."""
     return Placement(height, width, height, width, 0, 0)
 
 

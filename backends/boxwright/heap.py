@@ -1,11 +1,11 @@
-"""`serve` has glibc keep freed memory, which is quicker. This gives back what loading or a burst has left."""
+"""Gives freed memory back to the system after a load or a burst. Under `serve`, glibc would keep it all."""
 
 import ctypes
 
 import psutil
 
 RELEASE_INTERVAL_S = 15
-# Less is what ordinary requests use, and would only have to be faulted in again.
+# Ordinary requests use about this much, so releasing less would only cause page faults.
 _WORTH_RELEASING_BYTES = 32 << 20
 
 

@@ -17,15 +17,6 @@ _WITHOUT_LENGTH = frozenset({0x00, 0x01, *range(0xD0, 0xDA)})
 _MOST_SEGMENTS = 10_000
 
 
-class JpegHeader(NamedTuple):
-    """The size is as stored, before any EXIF rotation."""
-
-    height: int
-    width: int
-    # Grey or YCbCr with Huffman coding. nvImageCodec gets the colours of a JPEG stored as RGB wrong.
-    is_plain: bool
-
-
 class JpegLayout(NamedTuple):
     """What a GPU's JPEG engines must be told. The size is as stored."""
 
@@ -35,11 +26,8 @@ class JpegLayout(NamedTuple):
     coding: bytes  # equal for files with the same kinds of segment, components and sampling
 
 
-def read_jpeg_header(data: bytes) -> JpegHeader:
-    return read_header_and_layout(data)[0]
-
-
-def read_header_and_layout(data: bytes) -> tuple[JpegHeader, JpegLayout]:
+def read_jpeg_header(data: bytes) -> tuple[JpegLayout, bool]:
+    """Its layout, and whether it is plain enough for a GPU: grey or YCbCr, with Huffman coding."""
     frame_marker, frame = 0, b""
     orientation: int | None = None
     stored_as_rgb = False
@@ -59,9 +47,9 @@ def read_header_and_layout(data: bytes) -> tuple[JpegHeader, JpegLayout]:
             # Decoders paint the missing part of a cut file grey and report success.
             if not data.endswith(_END_OF_IMAGE) and data.find(_END_OF_IMAGE, position) < 0:
                 raise RefusalError("truncated", "the JPEG is truncated: it has no end marker")
-            header = _describe(frame_marker, frame, stored_as_rgb)
+            height, width, is_plain = _read_frame(frame_marker, frame, stored_as_rgb)
             coding = bytes(sorted(markers)) + frame[5:] + data[start:position]
-            return header, JpegLayout(*header[:2], 1 if orientation is None else orientation, coding)
+            return JpegLayout(height, width, 1 if orientation is None else orientation, coding), is_plain
         if marker in _FRAMES and not frame:
             frame_marker, frame = marker, data[start:position]
         elif marker == _EXIF and orientation is None and data.startswith(EXIF_PREFIX, start):
@@ -71,7 +59,7 @@ def read_header_and_layout(data: bytes) -> tuple[JpegHeader, JpegLayout]:
     raise RefusalError("corrupt", f"the JPEG is corrupt: its header has over {_MOST_SEGMENTS} segments")
 
 
-def _describe(marker: int, frame: bytes, stored_as_rgb: bool) -> JpegHeader:
+def _read_frame(marker: int, frame: bytes, stored_as_rgb: bool) -> tuple[int, int, bool]:
     if len(frame) < 6:
         raise RefusalError("corrupt", "the JPEG is corrupt: it has no frame header")
     bits, height, width, components = struct.unpack_from(">BHHB", frame)
@@ -79,5 +67,6 @@ def _describe(marker: int, frame: bytes, stored_as_rgb: bool) -> JpegHeader:
         raise RefusalError("format", f"the JPEG has {bits} bits a sample; save it with 8")
     if not height or not width:
         raise RefusalError("corrupt", f"the JPEG is corrupt: it gives its size as {width}x{height}")
+    # nvImageCodec gets the colours of a JPEG that is stored as RGB wrong.
     is_ycbcr = components == 3 and not stored_as_rgb and frame[6::3] != b"RGB"
-    return JpegHeader(height, width, marker in _HUFFMAN_DCT_FRAMES and (components == 1 or is_ycbcr))
+    return height, width, marker in _HUFFMAN_DCT_FRAMES and (components == 1 or is_ycbcr)

@@ -10,7 +10,6 @@ from typing import Annotated, Literal
 import msgspec
 
 from boxwright_client import contract
-from boxwright_client.contract import Thresholds
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.pixel_values import ValueRange
 
@@ -117,13 +116,6 @@ class Select(_Variant, frozen=True, kw_only=True, tag="select"):
     score_threshold: float | None = None
     iou_threshold: float | None = None
 
-    def thresholds(self, request: Thresholds) -> Thresholds:
-        return Thresholds(
-            request.score_threshold if self.score_threshold is None else self.score_threshold,
-            request.iou_threshold if self.iou_threshold is None else self.iou_threshold,
-            self.count,
-        )
-
 
 class RoiAlign(_Variant, frozen=True, kw_only=True, tag="roi_align"):
     """Multi-level RoIAlign, corners not aligned.
@@ -167,7 +159,7 @@ class SecondStage(_Record, frozen=True, kw_only=True):
 
     classifier: "Detector"
     class_ids: tuple[int, ...] | None = None  # the detector's classes that it looks at; None is all
-    # The classifier's own, for people and for `build`.
+    # How the classifier was built. Serving does not read these.
     precision: Precision = "fp32"
     provenance: "Provenance | None" = None
 
@@ -202,7 +194,7 @@ class Detector(_Variant, frozen=True, kw_only=True, tag="detector"):
 
     @property
     def oriented_column(self) -> int:
-        """Where CANDIDATES has an oriented box, or 0."""
+        """The column of CANDIDATES at which the oriented box starts, or 0 if there is none."""
         column = CANDIDATE_COLUMNS
         for field in self.fields:
             if field.geometry == "oriented_box":
@@ -249,7 +241,7 @@ class BuilderOptions(_Record, frozen=True, kw_only=True):
     workspace_mib: Positive | None = None
     usual_batch: Positive | None = None
     shapes: dict[str, ShapeRange] = {}
-    timing_cache: bool = False
+    timing_cache: bool = False  # unused, but stored manifests hold it
     sparse_weights: bool = False
     plugin_libraries: tuple[str, ...] = ()
     dla_core: int | None = None
@@ -316,7 +308,7 @@ class Manifest(_Record, frozen=True, kw_only=True):
 
     @property
     def steps(self) -> tuple[Step, ...]:
-        """Those of a second stage too."""
+        """Every step of the network, and of its second stage."""
         if not isinstance(self.model, Detector):
             return (self.model.network,)
         second = self.model.second_stage
@@ -324,7 +316,7 @@ class Manifest(_Record, frozen=True, kw_only=True):
 
 
 def with_usual_own_iou(manifest: Manifest) -> Manifest:
-    """Where a network keeps its NMS at a threshold that is not stated, its exporter's default stands in."""
+    """Fills in the exporter's default IoU threshold for a network whose own NMS does not state one."""
     model, family = manifest.model, manifest.provenance.family
     if not isinstance(model, Detector) or model.own_iou_threshold is not None:
         return manifest

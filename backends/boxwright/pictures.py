@@ -13,16 +13,15 @@ from boxwright.manifest import Limits
 from boxwright.refusal import RefusalError
 from boxwright_client import picture_files
 from boxwright_client.errors import InvalidInputError
-from boxwright_client.picture_files import SIDEWAYS as SIDEWAYS
-from boxwright_client.pixel_values import Pixels as Pixels
-from boxwright_client.pixel_values import ValueRange
+from boxwright_client.picture_files import SIDEWAYS
+from boxwright_client.pixel_values import Pixels, ValueRange
 from boxwright_client.video.display import Display
 from boxwright_client.video.protocol import UNSPECIFIED
 
 # `Limits` takes the place of Pillow's own size guard.
 Image.MAX_IMAGE_PIXELS = None
 
-# Four bands of 16 bits. A file with more may have fewer pixels.
+# The pixel limit allows for four bands of 16 bits. A file with more bands must have fewer pixels.
 _BAND_BYTES_A_PIXEL = 8
 _DAMAGED = "it is truncated, corrupt or a rare variant of its format"
 _DEFAULT_LIMITS = Limits()
@@ -41,7 +40,7 @@ class DeviceFrame:
     transfer: int = UNSPECIFIED
     primaries: int = UNSPECIFIED
     display: Display = Display()  # noqa: RUF009 (it is a tuple)
-    written: Any = None  # the event after which it may be read, until a reader has waited for that
+    written: Any = None  # a CUDA event that the first reader must wait for; None after that
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -95,9 +94,9 @@ def admit(content: bytes | Pixels, limits: Limits) -> Picture:
         limit = limits.max_image_bytes
         raise RefusalError("too_large", f"the image has {len(content):,} bytes, and the limit is {limit:,}")
     if content.startswith(picture_files.JPEG_SIGNATURE):
-        header, layout = jpeg.read_header_and_layout(content)
-        pixel_count = _count_pixels(header.height, header.width, limits)
-        return Picture(content, pixel_count, header.is_plain, layout.orientation or None, layout)
+        layout, is_plain = jpeg.read_jpeg_header(content)
+        pixel_count = _count_pixels(layout.height, layout.width, limits)
+        return Picture(content, pixel_count, is_plain, layout.orientation or None, layout)
     return _admit_other_format(content, limits)
 
 
@@ -123,7 +122,7 @@ def _read_header(data: bytes) -> picture_files.Header:
 
 
 def stored_size(picture: Picture) -> tuple[int, int]:
-    """The height and width in its header, which its orientation may yet swap."""
+    """The height and width in the file's header, before any EXIF rotation."""
     if isinstance(picture.content, _FRAMES):
         return picture.content.shape[0], picture.content.shape[1]
     if picture.jpeg_layout:
@@ -149,7 +148,7 @@ def decode(picture: Picture) -> Pixels:
         raise RefusalError("format", str(error)) from error
     if rgb is None:
         raise RefusalError("corrupt", f"the image cannot be decoded: {_DAMAGED}")
-    if picture.size not in (None, rgb.shape[:2]):  # which a client may have been told
+    if picture.size not in (None, rgb.shape[:2]):  # a client may already have been told that size
         raise RefusalError("corrupt", "the image does not decode to the size in its header")
     return rgb
 

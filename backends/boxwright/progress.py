@@ -1,4 +1,4 @@
-"""Work that may take many minutes, such as building an engine: it shows the time so far, and is no hang."""
+"""Reports on work that takes minutes, such as building an engine, so that nobody takes it for a hang."""
 
 import os
 import sys
@@ -59,6 +59,6 @@ def is_reporting(pid: int) -> bool:
 
 
 def say(text: str) -> None:
-    """One write, so that the lines of several processes do not mix."""
+    """Prints a line on stderr in one write, so that the lines of several processes do not mix."""
     with suppress(OSError):
         print(f"boxwright: {text}\n", end="", file=sys.stderr, flush=True)

@@ -15,5 +15,5 @@ class RefusalError(InvalidInputError):
         self.cause = cause
 
     def detached(self) -> "RefusalError":
-        """A copy to keep. A caught error's frames, and its cause's, hold the whole batch in a cycle."""
+        """A copy that is safe to keep. The traceback of a caught error would keep its whole batch alive."""
         return RefusalError(self.cause, str(self))

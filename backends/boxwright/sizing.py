@@ -9,7 +9,7 @@ from boxwright.manifest import Manifest, Serving
 from boxwright_client.errors import BoxwrightError
 
 MIB = 1 << 20
-# A GPU runs a batch at the next of these sizes. Each one costs start-up time, and each gap idle work.
+# A GPU rounds a batch up to one of these sizes. More sizes start slower, and fewer waste more work.
 _BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 # One lane decodes while another is in the network.
 _FEWEST_LANES = 2
@@ -33,7 +33,7 @@ class Footprint(NamedTuple):
     slot_bytes: int  # tensors and working memory, for each image of each lane's batch
 
     def bytes_for(self, choice: Lanes, serving: Serving) -> int:
-        """At its peak, which is while every lane decodes large pictures."""
+        """The most that the model takes, which is while every lane decodes large pictures."""
         decoding = int(_DECODER_SHARE * serving.limits.decode_budget_bytes)
         return self.shared_bytes + choice.lanes * (choice.batch * self.slot_bytes + decoding)
 
@@ -59,7 +59,7 @@ def cpu_lanes(serving: Serving) -> Lanes:
 
 
 def usual_gpu_lanes(serving: Serving, footprint: Footprint) -> Lanes:
-    """With memory to spare."""
+    """The lanes that the model gets when there is memory to spare."""
     batch = serving.largest_lane_batch
     is_small = batch * footprint.slot_bytes <= _SMALL_NETWORK_LANE_BYTES
     lanes = max(_FEWEST_LANES, min(_MOST_LANES, cores())) if is_small else _FEWEST_LANES
@@ -67,7 +67,7 @@ def usual_gpu_lanes(serving: Serving, footprint: Footprint) -> Lanes:
 
 
 def gpu_lanes(serving: Serving, footprint: Footprint, free_bytes: float) -> Lanes:
-    """The usual lanes if they fit; else fewer, and then smaller batches. What the user chose stays."""
+    """The usual lanes if they fit. Otherwise fewer lanes, then smaller batches, unless the user set them."""
     usual = usual_gpu_lanes(serving, footprint)
     counts = [usual.lanes] if serving.lanes else range(usual.lanes, 0, -1)
     batches = [usual.batch] if serving.lane_batch else batch_sizes(usual.batch)[::-1]

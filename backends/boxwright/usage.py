@@ -49,7 +49,7 @@ class Usage(Struct):
 
 
 class SharedUsage:
-    """What a process's threads have counted, on its way to the metrics. They hold `lock` to use `usage`."""
+    """What all of a process's threads have counted. Hold `lock` to touch `usage`."""
 
     def __init__(self) -> None:
         self.usage, self.lock = Usage(), threading.Lock()

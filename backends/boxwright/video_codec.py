@@ -1,7 +1,6 @@
 """What decodes one video stream, and the decoder that every device has: FFmpeg's."""
 
 import errno
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
@@ -11,6 +10,7 @@ import av
 
 from boxwright.manifest import Limits
 from boxwright.pictures import Picture
+from boxwright.progress import say
 from boxwright.refusal import RefusalError
 from boxwright_client.video.conversion import RgbConverter
 from boxwright_client.video.decoding import RawPacket, open_software_codec
@@ -25,7 +25,7 @@ _GUARD_ERRORS = (errno.EINVAL, errno.ERANGE)
 
 
 class VideoCodec(ABC):
-    """For one thread."""
+    """Decodes one video stream. Only one thread may use it."""
 
     has_fallen_back = False  # from NVDEC to software
 
@@ -36,7 +36,7 @@ class VideoCodec(ABC):
 
     @abstractmethod
     def expect(self, packets: Sequence[RawPacket]) -> None:
-        """Those that `decode` is about to be given."""
+        """Names the packets that `decode` will get next, so that it can decode several at once."""
 
     @abstractmethod
     def decode(self, packet: RawPacket | None, /) -> Sequence[Any]:
@@ -69,7 +69,7 @@ class SoftwareCodec(VideoCodec):
             frames: list[av.VideoFrame] = self.context.decode(packet.to_av() if packet else None)
         except av.FFmpegError as error:
             self.check_size(self.context.width, self.context.height)
-            # So the guard shows itself in the decoders that keep no size when it stops them.
+            # Some decoders keep no size when FFmpeg's guard stops them, so only the error tells.
             if error.errno in _GUARD_ERRORS and not (self._has_decoded or self.context.width):
                 raise self._refusal("too large, or their header is damaged") from None
             raise
@@ -101,5 +101,5 @@ class SoftwareCodec(VideoCodec):
 
 @cache
 def say_why_in_software(reason: str) -> None:
-    """Once for each reason."""
-    print(f"boxwright: video is decoded in software, since {reason}", file=sys.stderr, flush=True)
+    """Logs each reason once."""
+    say(f"video is decoded in software, since {reason}")

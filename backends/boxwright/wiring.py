@@ -41,7 +41,7 @@ class StagePorts(NamedTuple):
 
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    # Further inputs, which only real tensors need. Our ensembles pass tokens, and leave them out.
+    # Inputs that a stage needs only when it is sent real tensors. Our ensembles send it tokens instead.
     beside_tensors: tuple[TensorSpec, ...] = ()
 
 
@@ -56,7 +56,7 @@ def stages(manifest: Manifest) -> tuple[Stage, ...]:
 
 
 def ports(manifest: Manifest, stage: Stage) -> StagePorts:
-    """An ensemble shows clients the same ports as "fused"."""
+    """One stage's inputs and outputs. To clients, a whole ensemble has those of "fused"."""
     model = manifest.model
     if isinstance(model, Tensors):
         return StagePorts(model.inputs, model.outputs)

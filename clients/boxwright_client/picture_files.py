@@ -32,7 +32,14 @@ JPEG_SIGNATURE = b"\xff\xd8\xff"
 EXIF_PREFIX = b"Exif\0\0"
 SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations that swap height and width
 
-_FLIP_CODES = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}  # OpenCV's, for each orientation once it is transposed
+_FLIP_CODES = {
+    2: 1,
+    3: -1,
+    4: 0,
+    6: 1,
+    7: -1,
+    8: 0,
+}  # OpenCV's flip for each orientation, applied after a sideways picture has been transposed.
 _ORIENTATION_TAG = ExifTags.Base.Orientation.value
 _SHORT = 3
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
@@ -62,7 +69,7 @@ class Header(NamedTuple):
 
 
 def read_header(data: bytes) -> Header | None:
-    """Of any format but JPEG. None if the file is no picture, or is damaged."""
+    """The header of any format but JPEG. None if the file is not a picture, or is damaged."""
     try:
         if page := _banded_tiff_page(data):
             tile_bytes = math.prod(page.chunks) * page.dtype.itemsize
@@ -115,7 +122,7 @@ def decode_file(
 
 
 def exif_orientation(exif: bytes) -> int:
-    """From 1 to 8, of the data after EXIF_PREFIX. 0 where that is damaged."""
+    """The orientation, from 1 to 8, in the data that follows EXIF_PREFIX. 0 if the data is damaged."""
     order = "<" if exif.startswith(b"II") else ">"
     try:
         (directory,) = struct.unpack_from(f"{order}4xI", exif)
@@ -186,7 +193,7 @@ def _upright(pixels: Pixels, orientation: int) -> Pixels:
 
 
 def _bands(image: Image.Image, data: Encoded) -> Bands | None:
-    """None for the files that OpenCV reads rightly: 8-bit colours alone, in a format that it knows."""
+    """The file's values, or None if OpenCV can read it: 8-bit colours alone, in a format that it knows."""
     if image.format == "PNG" and data[_PNG_BITS_AT] == 16:
         return _deep_png_bands(data)
     if image.has_transparency_data:
@@ -203,7 +210,7 @@ def _with_alpha(image: Image.Image) -> Bands:
 
 
 def _deep_png_bands(data: Encoded) -> Bands:
-    """Pillow would keep 8 bits of a colour."""
+    """Reads a 16-bit PNG with OpenCV, because Pillow would keep only 8 bits of each colour."""
     import cv2
 
     values = np.atleast_3d(np.asarray(cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)))
@@ -211,7 +218,7 @@ def _deep_png_bands(data: Encoded) -> Bands:
 
 
 def _bmp_drawing(image: BmpImagePlugin.BmpImageFile, data: Encoded) -> Bands | None:
-    """A pixel's spare byte may hold alpha or rubbish, so it counts only where the colours show nothing."""
+    """A 32-bit BMP's spare byte may be alpha or rubbish. It is taken for alpha if all else is one colour."""
     _, _, offset, layout = image.tile[0]
     if not isinstance(layout, tuple) or layout[0] != "BGRX":
         return None

@@ -22,7 +22,7 @@ _OUTLYING_SHARE = 0.001
 _USUAL_FILLS = (0, -9999, -32767, -32768)
 # Enough to judge a picture by, and to bound the memory that its floats take.
 _PIXELS_AT_ONCE = 1 << 20
-# Less than this is what a measured band has by chance.
+# A cut-out is wholly clear in at least this share of its pixels. A measured band may have less by chance.
 _LEAST_CLEAR_SHARE = 0.01
 _LIGHT_INK = 200
 
@@ -51,7 +51,7 @@ def parse_value_range(text: str) -> ValueRange:
 
 
 def to_rgb(bands: Bands, value_range: ValueRange | None) -> Pixels:
-    """[H,W,3]. Values that need a range, and have none, raise InvalidInputError."""
+    """The picture as [H,W,3]. Values that need a range, and are given none, raise InvalidInputError."""
     pixels = _eight_bit_colour(bands, value_range)
     pixels = ~pixels if bands.zero_is_white else pixels
     if bands.alpha is not None:
@@ -89,7 +89,7 @@ def _spread_over(picture: NDArray[Any]) -> NDArray[Any]:
 
 
 def _own_range(values: NDArray[Any], fill: float) -> tuple[float, float]:
-    """Without outliers, and without marks for unmeasured pixels that lie far from the rest."""
+    """The lowest and highest values, leaving out outliers and far-off marks for unmeasured pixels."""
     extremes = np.finfo(values.dtype) if values.dtype.kind == "f" else np.iinfo(values.dtype)
     values = values[np.isfinite(values)].astype(np.float64)
     low, high = _without_outliers(values)
@@ -109,7 +109,7 @@ def _without_outliers(values: NDArray[np.float64]) -> tuple[float, float]:
 
 
 def _was_8_bit(values: NDArray[np.uint16]) -> bool:
-    """Editors widen a byte by repeating or shifting it. Such a picture loses nothing, however dim it is."""
+    """Whether an editor widened 8-bit values, by repeating or shifting. Narrowing them then loses nothing."""
     return not (values % 257).any() or not (values % 256).any()
 
 
@@ -130,7 +130,7 @@ def _eight_bit_alpha(alpha: NDArray[Any], bits: int) -> Pixels:
 
 
 def _laid_on_background(colour: Pixels, alpha: Pixels, is_premultiplied: bool) -> Pixels:
-    """On white, or on black for a drawing in light ink. A band that is no transparency is left out."""
+    """Lays the picture on white, or on black if it is light ink. A band misnamed alpha is ignored."""
     import cv2  # here, because Triton's models import this module, and should stay small
 
     some_colour, some_alpha = _spread_over(colour), _spread_over(alpha)
@@ -149,7 +149,7 @@ def _laid_on_background(colour: Pixels, alpha: Pixels, is_premultiplied: bool) -
 
 
 def _is_cut_out(alpha: Pixels) -> bool:
-    """Files also call near infrared or depth alpha. A cut-out differs: it is partly clear only at edges."""
+    """A cut-out is partly clear only at its edges, unlike the infrared or depth that files may call alpha."""
     import cv2
 
     visible = np.count_nonzero(alpha)

@@ -17,13 +17,13 @@ from tests.support.graphs import blob_detector
 
 pytest.importorskip("cuda.bindings")
 
-from boxwright.cuda.decoding import decoder, jpeg_check, nvdec, nvdec_check
+from boxwright.cuda.decoding import decoder, nvdec, nvdec_check
 from boxwright.cuda.stream import CudaStream
 from tests.support.emulator.jpeg import StandInJpeg
 from tests.video import nvdec_stand_in
 
 PHOTO = admit(PHOTO_FILES[2].read_bytes(), Limits())
-OPEN_HYBRID, NVDEC_FAULT = decoder.Decoder._open_hybrid, nvdec_check.nvdec_fault
+OPEN_HYBRID, NVDEC_FAULT = decoder.PictureDecoder._open_hybrid, nvdec_check.nvdec_fault
 FAULTS = {
     "blue for red": lambda pixels: pixels[..., ::-1],
     "one black row": lambda pixels: np.vstack([pixels[:-1], 0 * pixels[-1:]]),
@@ -34,13 +34,13 @@ FAULTS = {
 
 @pytest.fixture
 def open_decoder(gpu, monkeypatch):
-    monkeypatch.setattr(decoder.Decoder, "_open_hybrid", OPEN_HYBRID)
+    monkeypatch.setattr(decoder.PictureDecoder, "_open_hybrid", OPEN_HYBRID)
     decoder._say_once.cache_clear()
 
     def open_(engines, hybrid):
         monkeypatch.setattr(decoder, "HardwareJpeg", engines)
         monkeypatch.setattr(decoder, "HybridJpeg", hybrid)
-        return closing(decoder.Decoder(CudaStream(), 1 << 20, max_batch=1))
+        return closing(decoder.PictureDecoder(CudaStream(), 1 << 20, max_batch=1))
 
     return open_
 
@@ -48,7 +48,7 @@ def open_decoder(gpu, monkeypatch):
 def counts_of_a_right_decoding(opened, tolerance=0):
     usage = Usage()
     (picture,) = opened.decode([PHOTO], usage)
-    pixels = jpeg_check._download(opened._stream, picture)
+    pixels = opened._stream.read(picture.pointer, (*picture.shape, 3), np.uint8)
     assert np.abs(pixels.astype(int) - decode(PHOTO)).mean() <= tolerance
     return {name: count for name, count in usage.counts.items() if count}
 
@@ -88,7 +88,7 @@ def test_engines_that_go_on_failing_are_not_asked_again(open_decoder, capsys):
 
 @pytest.mark.gpu
 def test_the_real_nvimagecodec_takes_over_from_the_real_engines(monkeypatch):
-    with closing(decoder.Decoder(CudaStream(), 1 << 20)) as opened:
+    with closing(decoder.PictureDecoder(CudaStream(), 1 << 20)) as opened:
         if not opened.has_engines:
             pytest.skip("this GPU has no JPEG engine")
         monkeypatch.setattr(opened._hardware._slow, "nvjpegDecodeBatchedEx", lambda *_: 6)

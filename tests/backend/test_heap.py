@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from boxwright_tools.server.allocator import TUNABLES
+from boxwright_tools.server.memory_needs import GLIBC_TUNABLES
 
 # In a process of its own, since glibc reads its tunables at the start.
 SCRIPT = """
@@ -31,7 +31,7 @@ STEPS = {
 def test_what_was_freed_is_given_back(cause):
     printed = subprocess.check_output(
         [sys.executable, "-c", SCRIPT.format(steps=STEPS[cause])],
-        env=os.environ | {"GLIBC_TUNABLES": TUNABLES},
+        env=os.environ | {"GLIBC_TUNABLES": GLIBC_TUNABLES},
     )
     kept_mib, left_mib = map(int, printed.split())
     assert kept_mib - left_mib > 80

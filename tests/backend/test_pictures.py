@@ -14,6 +14,7 @@ from boxwright.pictures import Picture, admit, decode, decode_picture, within_bu
 from boxwright.refusal import RefusalError
 from boxwright.usage import Usage
 from boxwright_client import contract
+from boxwright_client.contract import Parameters
 from tests.clients.scenes import tiff
 from tests.support.field_graphs import with_shade_classifier
 from tests.support.graphs import blob_detector, blob_picture
@@ -54,7 +55,7 @@ def decoded(device):
     if device == "cpu":
         yield decode_picture
         return
-    from boxwright.cuda.decoding.decoder import Decoder
+    from boxwright.cuda.decoding.decoder import PictureDecoder
     from boxwright.cuda.stream import CudaStream
 
     stream = CudaStream()
@@ -65,7 +66,7 @@ def decoded(device):
             raise picture
         return downloaded(stream, picture)
 
-    with contextlib.closing(Decoder(stream, 1 << 20)) as decoder:
+    with contextlib.closing(PictureDecoder(stream, 1 << 20)) as decoder:
         yield decode_on_gpu
 
 
@@ -200,9 +201,9 @@ def test_a_value_range_holds_for_tiles_and_a_second_stage(pipeline_of, tile_size
     pixels = blob_picture(64, 128, ((70, 16, 102, 48), (204, 0, 0)))
     thermal, model = tiff(pixels.astype(np.int16) * 4 - 300), with_shade_classifier(blob_detector())
     with pytest.raises(RefusalError, match="--value-range"):
-        pipeline_of(model).detect([thermal], tile_size=tile_size)
+        pipeline_of(model).detect([thermal], Parameters(tile_size=tile_size))
     pipeline = pipeline_of(model, limits=Limits(value_range=(-300, 720)))
-    for found in pipeline.detect([thermal, pixels], tile_size=tile_size):
+    for found in pipeline.detect([thermal, pixels], Parameters(tile_size=tile_size)):
         assert found.boxes.tolist() == [[70, 16, 102, 48]]
         assert found.fields[contract.DET_SECOND_SCORES] == pytest.approx([0.8], abs=0.001)
 
@@ -252,10 +253,11 @@ def test_a_refusal_names_its_cause_before_any_decoding(content, limits, cause, m
 
 
 def test_only_jpegs_that_the_gpu_gets_right_count_as_plain():
-    assert read_jpeg_header(saved("JPEG")) == (64, 96, True)
-    assert read_jpeg_header(saved("JPEG", "L", progressive=True)).is_plain
-    assert not read_jpeg_header(saved("JPEG", keep_rgb=True)).is_plain
-    assert not read_jpeg_header(saved("JPEG", "CMYK")).is_plain
+    layout, is_plain = read_jpeg_header(saved("JPEG"))
+    assert (layout.height, layout.width, is_plain) == (64, 96, True)
+    assert admit(saved("JPEG", "L", progressive=True), Limits()).is_plain_jpeg
+    assert not admit(saved("JPEG", keep_rgb=True), Limits()).is_plain_jpeg
+    assert not admit(saved("JPEG", "CMYK"), Limits()).is_plain_jpeg
 
 
 @pytest.mark.parametrize("image_format", FORMATS)

@@ -7,7 +7,7 @@ import pytest
 from boxwright.manifest import Limits, Serving
 from boxwright.sizing import MIB, Footprint, gpu_lanes
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.server.gpu_memory import judge
+from boxwright_tools.server.memory_needs import judge
 
 NANO = Footprint(shared_bytes=100 * MIB, slot_bytes=10 * MIB)
 LARGE = Footprint(shared_bytes=300 * MIB, slot_bytes=100 * MIB)

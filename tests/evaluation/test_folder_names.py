@@ -1,7 +1,7 @@
 import pytest
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.evaluation.folder_names import match_folders
+from boxwright_tools.evaluation.label_matching import match_folders
 
 KNOWN = {
     0: "tench, Tinca tinca",

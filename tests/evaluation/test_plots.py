@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 from boxwright_tools.evaluation.comparison import Mark
-from boxwright_tools.evaluation.confusion import ConfusionCounts, confusion_of
+from boxwright_tools.evaluation.operating_points import ConfusionCounts, confusion_of
 from boxwright_tools.evaluation.plots.charts import confusion_matrix
 from boxwright_tools.evaluation.plots.fonts import lettering
 from tests.clients.scenes import GREEN, RED

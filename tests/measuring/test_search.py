@@ -2,11 +2,11 @@ from msgspec.structs import replace
 
 from boxwright.manifest import Serving
 from boxwright_tools.measuring.perf_analyzer import Measurement
-from boxwright_tools.measuring.search import Space, TuningTrial, next_serving, winner
+from boxwright_tools.measuring.tuner import SearchSpace, TuningTrial, next_serving, winner
 from boxwright_tools.measuring.workload import next_concurrency
 from tests.support.graphs import blob_detector
 
-SPACE = Space(
+SPACE = SearchSpace(
     blob_detector().manifest, lambda layout: Serving(layout=layout), most_batch=24, most_instances=4
 )
 

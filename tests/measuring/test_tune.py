@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from boxwright.manifest import Serving
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.cli import make_app
-from boxwright_tools.measuring import search, workload
+from boxwright_tools.measuring import tuner, workload
 from boxwright_tools.repository import current_version, open_model, publish
 from tests.support.graphs import blob_detector
 
@@ -34,7 +34,9 @@ def tune(perf_analyzer, repo, photos, monkeypatch):
 
 def test_the_winner_is_written_as_a_new_version(tune, repo, tmp_path, monkeypatch):
     # Each trial starts a server, so the space is cut down to the one change that matters here.
-    monkeypatch.setattr(search.Space, "neighbours", lambda _, serving: [replace(serving, queue_delay_us=0)])
+    monkeypatch.setattr(
+        tuner.SearchSpace, "neighbours", lambda _, serving: [replace(serving, queue_delay_us=0)]
+    )
     printed = tune("--max-p99-ms", 5000, "--plot", tmp_path / "plot.svg").stdout
 
     assert "Wrote version 2 of blobs" in printed

@@ -10,7 +10,7 @@ from http.client import HTTPConnection
 import psutil
 from tritonclient.grpc import InferenceServerClient
 
-from boxwright_tools.server import exit_with_parent
+from boxwright_tools.server import launcher
 from boxwright_tools.server.supervisor import free_ports
 from tests.support.programs import port_flags
 from tests.support.waiting import wait_until
@@ -35,7 +35,7 @@ class Serve:
         self.http_url, self.grpc_url, self.metrics_url = (f"127.0.0.1:{port}" for port in ports)
         command = [*BOXWRIGHT, "serve", f"--repo={repo}", *port_flags(*ports), *options]
         # Wrapped, so that it ends if pytest is killed.
-        wrapped = [sys.executable, "-S", exit_with_parent.__file__, *command]
+        wrapped = [*launcher.launcher_command(launcher.EXIT_WITH_PARENT), *command]
         self.process = subprocess.Popen(
             wrapped, stderr=subprocess.PIPE, text=True, env=os.environ | variables, start_new_session=True
         )

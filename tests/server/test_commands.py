@@ -12,7 +12,7 @@ from boxwright.manifest import Recipe, Serving
 from boxwright.sizing import MIB
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository import publish
-from boxwright_tools.server import allocator, arguments, diagnostics
+from boxwright_tools.server import arguments, diagnostics, memory_needs
 from boxwright_tools.server.installation import STUB, assemble_backends, find_triton
 from boxwright_tools.server.memory_needs import shared_memory_need
 from boxwright_tools.server.supervisor import free_ports
@@ -111,7 +111,7 @@ def test_dockers_small_shm_gets_a_warning_with_the_size_needed(run, repo, monkey
 def test_the_users_allocator_settings_come_last_and_so_win(run, repo, monkeypatch):
     monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.top_pad=4096")
     words = run("serve", "--repo", repo, "--print-command").out.split()
-    assert f"GLIBC_TUNABLES={allocator.TUNABLES}:glibc.malloc.top_pad=4096" in words
+    assert f"GLIBC_TUNABLES={memory_needs.GLIBC_TUNABLES}:glibc.malloc.top_pad=4096" in words
 
 
 def test_triton_gets_no_pools_unless_another_backend_may_need_them(run, repo):

@@ -18,7 +18,7 @@ _CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
 
 
 def printable(text: str) -> str:
-    """As one line. Labels and file names are other people's, and must not drive the terminal."""
+    """The text with its control codes escaped, so that a label or file name cannot drive the terminal."""
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -31,7 +31,7 @@ class MultilineError(BoxwrightError):
 
 @contextmanager
 def naming_failures(name: object) -> Iterator[None]:
-    """The system's error for a failed write does not say which file it was."""
+    """Adds the file's name to a failed write's error, which the system leaves out."""
     try:
         yield
     except OSError as error:
@@ -39,7 +39,7 @@ def naming_failures(name: object) -> Iterator[None]:
 
 
 def write_stdout(content: str | bytes) -> None:
-    """As it is, and at once."""
+    """Writes to stdout with no escaping and no buffering."""
     with _stdout_failures():
         if isinstance(content, str):
             print(content, end="", flush=True)
@@ -55,20 +55,20 @@ def _stdout_failures() -> Iterator[None]:
     except BrokenPipeError:
         raise  # a reader such as `head` has had enough, which needs no message
     except OSError:
-        # Or Python would try again as it exits, and print a traceback.
+        # Without this, Python would try the write again as it exits, and print a traceback.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         with naming_failures("stdout"):
             raise
 
 
-class _Notices(Console):
-    """Each `print` is one line."""
+class _StderrConsole(Console):
+    """Each `print` gives one line, since line breaks are escaped too."""
 
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(printable(text), **options)
 
 
-class _Results(Console):
+class _StdoutConsole(Console):
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str("\n".join(map(printable, text.split("\n"))), **options)
 
@@ -78,8 +78,8 @@ class _Results(Console):
 
 
 # Markup is off because file names and labels are printed as they are.
-log = _Notices(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-out = _Results(markup=False, highlight=False, emoji=False, soft_wrap=True)
+log = _StderrConsole(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+out = _StdoutConsole(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def progress_bar() -> Progress:

@@ -33,7 +33,7 @@ _MOST_LINKS = 40
 
 
 class Ending(IntEnum):
-    """How much of its work a file got, from the least to the most."""
+    """How much of its content a file had when the command ended, from least to most."""
 
     NOTHING = 0
     STOPPED = 1  # by a signal or an error
@@ -42,7 +42,7 @@ class Ending(IntEnum):
 
 
 def write_whole(path: Path, content: bytes, name: Path | None = None) -> None:
-    """Messages call it `name`."""
+    """Writes a whole file at once. Error messages call it `name`."""
     if is_stream(path):
         with Appender(path, name) as stream:
             stream.write(content)
@@ -52,7 +52,7 @@ def write_whole(path: Path, content: bytes, name: Path | None = None) -> None:
 
 
 class Draft:
-    """Write to `file`, close it, and call `finish`. Even after a crash, the file's name says what it is."""
+    """A file that gets its name only when it is finished. Write to `file`, close it, and call `finish`."""
 
     def __init__(self, path: Path) -> None:
         self.name = self.file = self._target = path
@@ -63,7 +63,7 @@ class Draft:
                 self.file = _create(numbered(partial), like=self._target)
 
     def finish(self, ending: Ending) -> str | None:
-        """Gives what the user must be told, if the result is not where they asked."""
+        """Gives the draft its name, if it deserves it. Otherwise returns a notice of where the result is."""
         if self.file == self._target:
             return None
         if ending == Ending.NOTHING:
@@ -82,7 +82,7 @@ class Draft:
 
 
 class Recording:
-    """As a `Draft` is used. Its `file` is never one that was there before, nor another process's."""
+    """A new file for output with no end, used like a `Draft`. It never overwrites another file."""
 
     def __init__(self, path: Path) -> None:
         self.name = self.file = path
@@ -127,7 +127,7 @@ class Appender:
                 self._file.close()
 
     def write(self, content: bytes) -> None:
-        """All of it or, if the disk fills, none."""
+        """Writes all of the content or, if the disk fills, none of it."""
         if self._file is None:
             write_stdout(content)
             return
@@ -154,7 +154,7 @@ class Appender:
 
 
 def check_writable(path: Path) -> None:
-    """For what is written only after long work, so that a slip shows first. It makes nothing."""
+    """Raises if the file could not be written. Call it before long work. It makes no file or folder."""
     if not is_stream(path):
         with naming_failures(path):
             _check_earlier(path)
@@ -162,7 +162,7 @@ def check_writable(path: Path) -> None:
 
 
 def check_folder(folder: Path) -> None:
-    """That it is there and takes new files, or can be made. It makes nothing."""
+    """Raises unless the folder takes new files, or can be made. It does not make it."""
     nearest = next(each for each in (folder, *folder.absolute().parents) if os.path.lexists(each))
     if not nearest.is_dir():
         raise BoxwrightError(f"cannot make the folder {folder}: {nearest} is a file")
@@ -177,7 +177,7 @@ def overwritten(outputs: Iterable[Path], inputs: Iterable[Path]) -> Path | None:
 
 
 def identity(path: Path) -> Hashable:
-    """Equal for all the names of one file, whether or not it is there yet."""
+    """A value that is equal for all the names of one file, whether or not the file exists yet."""
     try:
         return _inode(path.stat())
     except OSError:
@@ -191,7 +191,7 @@ def is_stdout(path: Path) -> bool:
 
 
 def is_stream(path: Path) -> bool:
-    """A pipe, a device, or whatever the shell has opened: it can be neither rewritten nor renamed."""
+    """Whether it is a pipe, a device or a shell's descriptor, which can be neither rewritten nor renamed."""
     with suppress(OSError):
         if path == STDOUT or _descriptor(path) is not None:
             return True
@@ -206,7 +206,7 @@ def numbered(path: Path) -> Iterator[Path]:
 
 
 def _descriptor(path: Path) -> int | None:
-    """The one that a name such as /dev/stderr or /dev/fd/3 stands for."""
+    """The file descriptor that a name such as /dev/stderr or /dev/fd/3 stands for."""
     descriptors = os.path.realpath("/dev/fd")
     for _ in range(_MOST_LINKS):
         if path.name.isdecimal() and os.path.realpath(path.parent) == descriptors:
@@ -226,7 +226,7 @@ def _link_target(path: Path) -> Path:
 
 
 def _check_earlier(path: Path) -> None:
-    """A rename would replace even a file that its owner has made read-only."""
+    """Refuses a folder or a read-only file, which a rename would otherwise replace."""
     with suppress(FileNotFoundError):
         if stat.S_ISDIR(path.stat().st_mode):
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
@@ -257,7 +257,7 @@ def _create(names: Iterable[Path], like: Path) -> Path:
 
 
 def _copy_access(earlier: Path, status: os.stat_result, new: Path) -> None:
-    """As far as this user and the file system allow. Only root gives files away; Windows has no owners."""
+    """Copies the owner and permissions, as far as this user and the system allow."""
     for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
         with suppress(OSError, AttributeError):
             os.chown(new, owner, group)
@@ -268,7 +268,7 @@ def _copy_access(earlier: Path, status: os.stat_result, new: Path) -> None:
 
 
 def _ends_within_a_line(path: Path) -> bool:
-    """As after a power cut."""
+    """Whether the last line has no line break, as after a power cut."""
     with suppress(OSError), path.open("rb") as file:  # it is empty, or may only be written
         file.seek(-1, os.SEEK_END)
         return file.read() != b"\n"

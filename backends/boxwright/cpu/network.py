@@ -1,4 +1,4 @@
-"""ONNX Runtime sessions, and a detector's network steps run with them and NumPy."""
+"""Runs networks in ONNX Runtime: a detector's steps, or a graph that is served unchanged."""
 
 import os
 from collections.abc import Sequence
@@ -8,11 +8,15 @@ from typing import Any
 import numpy as np
 import onnxruntime
 from numpy.typing import NDArray
+from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
 from boxwright.cpu.roi_align import roi_align
 from boxwright.cpu.select import select
-from boxwright.manifest import PIXELS, WINDOW, Detector, Graph, Plan, RoiAlign, Select
-from boxwright.selection import Selection, for_step
+from boxwright.manifest import PIXELS, WINDOW, Detector, Graph, Manifest, Plan, RoiAlign, Select
+from boxwright.refusal import RefusalError
+from boxwright.selection import for_step
+from boxwright.sizing import cores
+from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.pixel_values import Pixels
 
@@ -21,12 +25,14 @@ THREADS_VARIABLE = "BOXWRIGHT_CPU_THREADS"
 _IS_1_23 = onnxruntime.__version__.startswith("1.23.")
 _UNSAFE_OPTIMIZERS = ["FuseFp16InitializerToFp32NodeTransformer"] if _IS_1_23 else []
 Arrays = dict[str, NDArray[Any]]
+_NEEDS_A_GPU = "a TensorRT engine cannot run on the CPU: build with --device gpu"
+_CAUSED_BY_INPUT = (runtime_errors.Fail, runtime_errors.InvalidArgument, runtime_errors.RuntimeException)
 
 
 def open_session(graph: Path | bytes, instances: int = 1) -> onnxruntime.InferenceSession:
     """`instances` is how many such sessions share the machine's cores."""
     options = onnxruntime.SessionOptions()
-    share = max(1, len(os.sched_getaffinity(0)) // instances)
+    share = max(1, cores() // instances)
     options.intra_op_num_threads = int(os.environ.get(THREADS_VARIABLE, share))
     # Threads that spin on after a run take the cores that decoding and Triton need next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -37,12 +43,19 @@ def open_session(graph: Path | bytes, instances: int = 1) -> onnxruntime.Inferen
     )
 
 
+def run_session(session: onnxruntime.InferenceSession, tensors: Arrays) -> Arrays:
+    """All of the graph's outputs, by name. It takes the inputs that it needs from `tensors`."""
+    names = [port.name for port in session.get_outputs()]
+    values = session.run(names, {port.name: tensors[port.name] for port in session.get_inputs()})
+    return dict(zip(names, values, strict=True))
+
+
 class CpuNetwork:
-    """Threads may share it."""
+    """Runs a detector's steps with ONNX Runtime and NumPy. Threads may share one."""
 
     def __init__(self, detector: Detector, folder: Path) -> None:
         if any(isinstance(step, Plan) for step in detector.network):
-            raise BoxwrightError("a TensorRT engine cannot run on the CPU: build with --device gpu")
+            raise BoxwrightError(_NEEDS_A_GPU)
         self._steps = detector.network
         self._sessions = {
             step.file: open_session(folder / step.file)
@@ -50,35 +63,59 @@ class CpuNetwork:
             if isinstance(step, Graph)
         }
 
-    def run(self, pixels: Pixels, windows: NDArray[np.float32], thresholds: Sequence[Selection]) -> Arrays:
-        """Every tensor that passes between the steps, by name, with a batch axis."""
-        # Image by image, because a batch outgrows the caches and runs slower on a CPU.
-        singles = [
-            self.run_one(pixels[index], windows[index], thresholds[index]) for index in range(len(pixels))
-        ]
-        return {name: np.concatenate([single[name] for single in singles]) for name in singles[0]}
-
     def run_one(
-        self, pixels: Pixels, window: Sequence[float] | NDArray[Any], thresholds: Selection
+        self, pixels: Pixels, window: Sequence[float] | NDArray[Any], parameters: Parameters
     ) -> Arrays:
-        """The same for one [H,W,3] image. The tensors have a batch axis of one."""
+        """Every tensor between the steps, by name, for one [H,W,3] image. On a CPU, batches run slower."""
         tensors: Arrays = {PIXELS: pixels[None], WINDOW: np.array([window], np.float32)}
         for step in self._steps:
             if isinstance(step, Select):
-                tensors[step.output] = _select(step, tensors[step.candidates][0], thresholds)[None]
+                tensors[step.output] = _select(step, tensors[step.candidates][0], parameters)[None]
             elif isinstance(step, RoiAlign):
                 features = [tensors[name][0] for name in step.features]
                 tensors[step.output] = roi_align(step, features, tensors[step.boxes][0])[None]
             else:
-                session = self._sessions[step.file]
-                names = [output.name for output in session.get_outputs()]
-                values = session.run(names, {port.name: tensors[port.name] for port in session.get_inputs()})
-                tensors.update(zip(names, values, strict=True))
+                tensors.update(run_session(self._sessions[step.file], tensors))
         return tensors
 
 
-def _select(step: Select, candidates: NDArray[np.float32], request: Selection) -> NDArray[np.float32]:
+def _select(step: Select, candidates: NDArray[np.float32], request: Parameters) -> NDArray[np.float32]:
     rows = select(candidates, for_step(step, request))
     kept = np.zeros((step.count, 6), np.float32)
     kept[: len(rows)] = candidates[rows]
     return kept
+
+
+class CpuTensorModel:
+    def __init__(self, manifest: Manifest, folder: Path) -> None:
+        (step,) = manifest.steps
+        if not isinstance(step, Graph):
+            raise BoxwrightError(_NEEDS_A_GPU)
+        self._session = open_session(folder / step.file, manifest.serving.instances.get("tensors", 1))
+        self._outputs = [output.name for output in self._session.get_outputs()]
+        self._scalars = {port.name for port in self._session.get_inputs() if port.shape == []}
+
+    def run(self, parts: Sequence[Arrays]) -> Arrays:
+        feed = {name: _as_text(np.concatenate([part[name] for part in parts])) for name in parts[0]}
+        # Triton has no scalars, so they travel with shape [1].
+        feed.update({name: feed[name].reshape(()) for name in self._scalars})
+        try:
+            return dict(zip(self._outputs, self._session.run(self._outputs, feed), strict=True))
+        except _CAUSED_BY_INPUT as error:
+            raise RefusalError("tensor", f"the graph cannot run on these inputs: {error}") from None
+
+    def is_usable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        pass
+
+
+def _as_text(values: NDArray[Any]) -> NDArray[Any]:
+    """Triton's BYTES are ONNX's strings, and ONNX Runtime would call `str` on a bytes object."""
+    if values.dtype != object:
+        return values
+    try:
+        return np.array([value.decode() for value in values.flat], object).reshape(values.shape)
+    except UnicodeDecodeError as error:
+        raise RefusalError("tensor", f"a BYTES input is not UTF-8 text: {error}") from None

@@ -35,7 +35,7 @@ def select(
 
 
 def has_non_finite(candidates: _Floats, parameters: Parameters) -> bool:
-    """Whether `select` leaves out a row that it might have kept, but for a NaN or an infinity."""
+    """Whether a NaN or an infinity makes `select` leave out a row that it might otherwise keep."""
     contenders = ~(candidates[:, 4] <= np.float32(parameters.score_threshold))
     return not np.isfinite(candidates[contenders]).all()
 
@@ -53,7 +53,7 @@ def _greedy_nms(boxes: _Floats, classes: _Floats, parameters: Parameters) -> lis
 
 
 def _fast_nms(boxes: _Floats, classes: _Floats, parameters: Parameters) -> list[int]:
-    """Ultralytics' rule, and so the one that these models' published scores rest on."""
+    """A dropped box still suppresses others. These models' published scores use this rule, Ultralytics'."""
     alive = np.ones(len(boxes), bool)
     kept: list[int] = []
     for _ in range(MOST_ROUNDS):

@@ -19,7 +19,7 @@ class OutOfMemoryError(CudaError):
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
-    """The function's result, if it has one."""
+    """Calls a driver function, raises if it failed, and gives its result if it has one."""
     status, *results = function(*arguments)
     if status:
         kind = OutOfMemoryError if status.name == "CUDA_ERROR_OUT_OF_MEMORY" else CudaError

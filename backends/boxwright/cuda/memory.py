@@ -62,7 +62,7 @@ class GrowingBuffers:
     """Byte buffers that are reused from batch to batch, and replaced when one is too small."""
 
     def __init__(self, usual_limit: float = math.inf) -> None:
-        """A buffer gets no room to grow past `usual_limit` bytes."""
+        """A buffer is given room to grow only up to `usual_limit` bytes."""
         self._usual_limit = usual_limit
         self._device: dict[str, DeviceArray] = {}
         self._pinned: dict[str, PinnedArray] = {}
@@ -84,5 +84,5 @@ class GrowingBuffers:
         self._pinned.clear()
 
     def _with_headroom(self, nbytes: int) -> int:
-        """Allocating stalls the whole GPU, so it should soon stop happening."""
+        """Allocating stalls the whole GPU, so a buffer is made larger than is needed now."""
         return int(max(min(nbytes + nbytes // 2, self._usual_limit), nbytes, 1 << 20))

@@ -71,7 +71,7 @@ def describe_cuda(version: int) -> str:
 
 
 def is_switched_on(variable: str) -> bool:
-    """For the environment variables that leave out a part of the GPU's path."""
+    """Reads an on/off environment variable, which is on by default."""
     setting = os.environ.get(variable) or "on"
     if setting not in ("on", "off"):
         raise BoxwrightError(f"{variable} must be on or off, not {setting!r}")

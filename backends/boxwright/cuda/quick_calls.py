@@ -1,7 +1,7 @@
-"""The driver's calls that only queue work or ask about it, made without giving up Python's lock.
+"""Driver calls that return at once, made without releasing the GIL.
 
-cuda-python gives it up for every call. Beside a hundred decoders' threads, passing it on and getting it back
-takes ten times as long as these calls do. They have cuda-python's names and results.
+cuda-python releases it for every call. Beside a hundred decoder threads, getting it back takes ten times as
+long as the call. These functions have cuda-python's names and results.
 """
 
 import ctypes

@@ -40,15 +40,15 @@ class CudaStream:
             call(cu.cuStreamSynchronize, self.handle)
 
     def is_idle(self) -> bool:
-        """True after a fault too, which `synchronize` then raises."""
+        """Whether the queued work is over. That includes a fault, which `synchronize` then raises."""
         return bool(quick_calls.cuStreamQuery(self.handle)[0] != cu.CUresult.CUDA_ERROR_NOT_READY)
 
     def sleep_until_idle(self) -> None:
-        """As `synchronize`, which keeps a core busy."""
+        """Waits without using the CPU, whereas `synchronize` keeps a core busy."""
         call(cu.cuEventSynchronize, self.mark())
 
     def mark(self) -> Any:
-        """An event that follows all that has been queued. The next call moves it on."""
+        """An event that fires when all the work queued so far is done. The next call reuses it."""
         if self._done is None:
             flags = cu.CUevent_flags
             self._done = call(
@@ -58,7 +58,7 @@ class CudaStream:
         return self._done
 
     def wait_for(self, mark: Any) -> None:
-        """What is queued from now on waits for another stream's `mark`. The host does not."""
+        """Makes work that is queued from now on wait for another stream's `mark`. The host does not wait."""
         call(quick_calls.cuStreamWaitEvent, self.handle, mark, 0)
 
     def is_usable(self) -> bool:
@@ -70,7 +70,7 @@ class CudaStream:
         return True
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        """Between any two addresses, on the host or a GPU."""
+        """Queues a copy between any two addresses, on the host or a GPU."""
         if nbytes:
             call(cu.cuMemcpyAsync, target, source, nbytes, self.handle)
 
@@ -83,8 +83,12 @@ class CudaStream:
         self.copy(target, packed.ctypes.data, packed.nbytes)
 
     def download(self, source: DeviceArray, slots: int | None = None, first: int = 0) -> NDArray[Any]:
-        values = np.empty((slots or source.shape[0], *source.shape[1:]), source.dtype)
-        self.copy(values.ctypes.data, source.slot(first), values.nbytes)
+        return self.read(source.slot(first), (slots or source.shape[0], *source.shape[1:]), source.dtype)
+
+    def read(self, source: int, shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+        """Waits for the stream, and gives a copy of the array at this address."""
+        values = np.empty(shape, dtype)
+        self.copy(values.ctypes.data, source, values.nbytes)
         self.synchronize()
         return values
 
@@ -130,7 +134,7 @@ class StageClock:
         self._marks.append((stage, event))
 
     def wait(self, sleep: bool) -> None:
-        """Wait for the stream. Stages that nobody adds up first are during the next wait, at no cost."""
+        """Waits for the stream. Meanwhile it adds up the previous batch's times, which then costs nothing."""
         self.begin("")
         marks, self._marks = self._marks, []
         self.add_up()

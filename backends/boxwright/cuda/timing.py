@@ -7,7 +7,7 @@ from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
-from boxwright.cuda.decoding.decoder import Decoder
+from boxwright.cuda.decoding.decoder import PictureDecoder
 from boxwright.cuda.stream import CudaStream
 from boxwright.cuda.workspace import open_cuda_lanes
 from boxwright.manifest import Limits, Manifest
@@ -30,11 +30,11 @@ def time_network(
 
 
 def time_decoder(jpegs: Sequence[bytes], batch: int, seconds: float = 1.0) -> float:
-    """Images a second, in one process."""
+    """How many images one process decodes in a second."""
     stream, limits = CudaStream(), Limits()
     pictures = cycle([admit(jpeg, limits) for jpeg in jpegs])
-    # It keeps all its memory: a batch past a server's budget would otherwise be timed allocating.
-    with closing(Decoder(stream, stream.gpu.memory_bytes, batch)) as decoder:
+    # The decoder keeps all of its memory, so that the time includes no allocation.
+    with closing(PictureDecoder(stream, stream.gpu.memory_bytes, batch)) as decoder:
         return batch / _seconds_per_run(
             stream, lambda: decoder.decode(list(islice(pictures, batch)), Usage()), seconds
         )

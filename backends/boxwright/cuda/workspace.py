@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxwright import sizing
-from boxwright.cuda.decoding.decoder import Decoder
+from boxwright.cuda.decoding.decoder import PictureDecoder
 from boxwright.cuda.driver import cu
 from boxwright.cuda.engines.network import CudaNetwork, Engines
-from boxwright.cuda.footprint import load_within_memory
 from boxwright.cuda.kernels.compiler import compile_source
 from boxwright.cuda.kernels.letterbox import NO_PICTURE, FrameSource, Letterbox, LetterboxSource, source_of
 from boxwright.cuda.kernels.masks import MaskEncoder
 from boxwright.cuda.kernels.select import BestRow, FinalSelect, Suppressor
+from boxwright.cuda.loading import load_within_memory
 from boxwright.cuda.memory import Address, DevicePicture, GrowingBuffers
 from boxwright.cuda.probe import find_gpus
 from boxwright.cuda.stream import CudaStream, StageClock
@@ -25,15 +25,14 @@ from boxwright.geometry import Placement, place
 from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, PIXELS, Detector, Manifest
 from boxwright.pictures import DeviceFrame, Picture, within_budget
 from boxwright.refusal import RefusalError
-from boxwright.selection import Selection
 from boxwright.usage import Usage
 from boxwright.workspace import Kept, Region, Workspace, whole
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError
 
 _ROW_BYTES = 4 * CANDIDATE_COLUMNS
-# A batch under half full costs the GPU and Python much the same whatever it holds. One decodes while another
-# is in the network, and a third does better to wait and grow.
+# Only this many lanes take batches that are under half full, which cost much the same whatever they hold. One
+# lane decodes while another is in the network, and a third batch does better to wait and grow.
 _LIGHT_LANES = 2
 # Sleeping through a batch frees a core, but waking takes up to 0.4 ms, which a small batch would notice.
 _IMAGES_WORTH_A_SLEEP = 8
@@ -66,7 +65,7 @@ class CudaClassifier:
 
 
 def open_cuda_lanes(manifest: Manifest, folder: Path, gpu_index: int) -> Iterator["CudaWorkspace"]:
-    """Those that never get a light batch come first, as they have fewer sizes to open."""
+    """Opens the lanes one by one. Those that take only large batches come first, as they open sooner."""
     with ThreadPoolExecutor(1) as compiler:
         for kernel in ("letterbox", "select"):  # while the engines load
             compiler.submit(compile_source, kernel, find_gpus()[gpu_index].capability)
@@ -76,7 +75,7 @@ def open_cuda_lanes(manifest: Manifest, folder: Path, gpu_index: int) -> Iterato
         sizes = sizing.batch_sizes(batch, 1 if rank < light_lanes else batch // 2)
         yield (workspace := CudaWorkspace(manifest, engines, CudaStream(gpu_index), sizes))
         if not workspace.has_jpeg_engines:
-            light_lanes = lanes  # they wait for the CPU, so a further one is worth having
+            light_lanes = lanes  # lanes then wait for the CPU to decode, so more of them pay off
 
 
 class CudaWorkspace(Workspace):
@@ -137,15 +136,15 @@ class CudaWorkspace(Workspace):
         self._letterbox.run(sources)
         return [source.placement for source in sources]
 
-    def infer(self, placements: Sequence[Placement], thresholds: Sequence[Selection]) -> None:
+    def infer(self, placements: Sequence[Placement], parameters: Sequence[Parameters]) -> None:
         self._clock.begin("network")
-        self.network.run(placements, thresholds)
+        self.network.run(placements, parameters)
 
-    def select(self, thresholds: Sequence[Selection]) -> None:
+    def select(self, parameters: Sequence[Parameters]) -> None:
         self._clock.begin("select")
-        self._select.run(thresholds)
+        self._select.run(parameters)
         self._clock.begin("")
-        self._images_selected = len(thresholds)
+        self._images_selected = len(parameters)
 
     def kept(self) -> list[Kept]:
         images = self._images_selected
@@ -154,8 +153,8 @@ class CudaWorkspace(Workspace):
         self.usage.count("non_finite_images", sum(map(any, zip(*flags, strict=True))))
         return self._select.results(images)
 
-    def all_passed(self, selections: Sequence[Selection]) -> list[bool]:
-        return self._select.all_passed(len(selections))
+    def all_passed(self, parameters: Sequence[Parameters]) -> list[bool]:
+        return self._select.all_passed(len(parameters))
 
     def masks(self, kept: Sequence[Kept], placements: Sequence[Placement]) -> list[list[bytes]]:
         assert self._masks is not None
@@ -164,8 +163,8 @@ class CudaWorkspace(Workspace):
         self._finish(1)
         return encoded
 
-    def suppress(self, candidates: NDArray[np.float32], thresholds: Thresholds) -> NDArray[np.intp]:
-        return self._suppressor.rows_to_keep(candidates, thresholds)
+    def suppress(self, candidates: NDArray[np.float32], parameters: Parameters) -> NDArray[np.intp]:
+        return self._suppressor.rows_to_keep(candidates, parameters)
 
     def classify(self, regions: Sequence[Region]) -> NDArray[np.float32]:
         assert self._classifier is not None
@@ -222,16 +221,16 @@ class CudaWorkspace(Workspace):
         self.stream.activate()
         self._decoder.close()
 
-    def _open_buffers_that_grow(self) -> tuple[Decoder, MaskEncoder | None]:
+    def _open_buffers_that_grow(self) -> tuple[PictureDecoder, MaskEncoder | None]:
         kind, recipe = self.detector.masks, self.detector.recipe
-        decoder = Decoder(self.stream, self.serving.limits.decode_budget_bytes, self.slots)
+        decoder = PictureDecoder(self.stream, self.serving.limits.decode_budget_bytes, self.slots)
         return decoder, MaskEncoder(self.stream, kind, recipe, self.tensors) if kind else None
 
     def _finish(self, images: int) -> None:
         self._clock.wait(sleep=images >= self._images_worth_a_sleep and not self.stream.is_idle())
 
     def _check_outputs(self) -> None:
-        """The kernels trust these shapes."""
+        """Checks the network's outputs against the manifest, since the kernels trust its shapes."""
         for spec in self.detector.outputs:
             array = self.tensors.get(spec.name)
             if array is None or (array.dtype.name, array.shape[1:]) != (spec.dtype, spec.shape):

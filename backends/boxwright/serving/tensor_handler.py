@@ -25,10 +25,10 @@ class TensorModel(Protocol):
 
 def open_tensor_model(manifest: Manifest, folder: Path, gpu_index: int = 0) -> TensorModel:
     if manifest.serving.device == "gpu":
-        from boxwright.cuda.tensor_model import CudaTensorModel
+        from boxwright.cuda.loading import CudaTensorModel
 
         return CudaTensorModel(manifest, folder, gpu_index)
-    from boxwright.cpu.tensor_model import CpuTensorModel
+    from boxwright.cpu.network import CpuTensorModel
 
     return CpuTensorModel(manifest, folder)
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
-from boxwright_client.counting.objects import Object, Objects, Side, Sighting, foot
+from boxwright_client.counting.objects import BorderSide, CountedObject, CountedObjects, Sighting, foot
 from boxwright_client.counting.shapes import Line, Zone
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
@@ -25,7 +25,7 @@ class Event(NamedTuple):
 
 
 class TrackCounter:
-    """Give it every frame of one `Tracker`. An object is where the middle of its box's lower edge is."""
+    """Counts the tracks of one `Tracker`. An object's position is the middle of its box's lower edge."""
 
     def __init__(
         self, lines: Mapping[str, Line] | None = None, zones: Mapping[str, Zone] | None = None
@@ -33,7 +33,7 @@ class TrackCounter:
         self.lines: Mapping[str, Line] = {}
         self.zones: Mapping[str, Zone] = {}
         self.capped_frames = 0  # those whose answer reached its cap, so that objects may have gone uncounted
-        self._objects = Objects()
+        self._objects = CountedObjects()
         self._highest_id = 0
         self._time = 0.0
         self._watched_s = 0.0  # it stands still while a camera is away, as the tracker's patience does
@@ -44,7 +44,7 @@ class TrackCounter:
         self.reshape(lines or {}, zones or {})
 
     def reshape(self, lines: Mapping[str, Line], zones: Mapping[str, Zone]) -> list[Event]:
-        """Counts carry on by name. A line that moves past an object has not been crossed."""
+        """Replaces the lines and zones. Counts carry on by name, and moving a line crosses nothing."""
         events = []
         for each in self._objects.all():
             each.lines = {
@@ -79,11 +79,11 @@ class TrackCounter:
         return events + self._forget(self._watched_s - LONGEST_UNSEEN_S)
 
     def finish(self) -> list[Event]:
-        """The exits of those that had vanished by the last frame. Those still in view have not left."""
+        """Call at the end. Gives the exits of objects that have vanished, but not of those still in view."""
         return self._forget(self._watched_s)
 
     def summary(self) -> dict[str, Any]:
-        """Ready for JSON. In `mean_seconds`, a visit that is under way has its length so far."""
+        """The counts, ready for JSON. `mean_seconds` includes visits that are still under way."""
         inside: dict[str, Counter[str]] = {name: Counter() for name in self._entries}
         seconds = self._finished_seconds.copy()
         for each in self._objects.all():
@@ -105,11 +105,11 @@ class TrackCounter:
         capped = {"capped_frames": self.capped_frames} if self.capped_frames else {}
         return {"tracks": dict(self._track_counts), "lines": lines, "zones": zones, **capped}
 
-    def _cross(self, seen: Object, margin: float) -> Iterator[Event]:
+    def _cross(self, seen: CountedObject, margin: float) -> Iterator[Event]:
         point, earlier = foot(seen.box), foot(seen.earlier_box)
         for name, line in self.lines.items():
             if name not in seen.lines and (distance := line.distance(earlier)):
-                seen.lines[name] = Side(distance > 0, abs(distance) > margin)
+                seen.lines[name] = BorderSide(distance > 0, abs(distance) > margin)
             distance = line.distance(point)
             if not distance or (side := seen.lines.get(name)) is None:  # on the line is on neither side
                 continue
@@ -121,11 +121,11 @@ class TrackCounter:
                 self._crossings[name][direction][seen.track[1]] += 1
                 yield Event(direction, name, *seen.track, time)
 
-    def _visit(self, seen: Object, margin: float) -> Iterator[Event]:
+    def _visit(self, seen: CountedObject, margin: float) -> Iterator[Event]:
         for name, zone in self.zones.items():
             distance = zone.distance(foot(seen.box))
             if (side := seen.zones.get(name)) is None:
-                side = seen.zones[name] = Side(is_positive=False, is_clear=True)
+                side = seen.zones[name] = BorderSide(is_positive=False, is_clear=True)
             if (time := side.move(distance >= 0, abs(distance) > margin, seen.time)) is None:
                 continue
             if side.is_positive:
@@ -135,7 +135,7 @@ class TrackCounter:
             else:
                 yield self._exit(seen, name, time)
 
-    def _exit(self, seen: Object, zone: str, time: float | None = None) -> Event:
+    def _exit(self, seen: CountedObject, zone: str, time: float | None = None) -> Event:
         if time is None:
             time = seen.zones.pop(zone).strayed_at or seen.time
         since, track_id, label = seen.visits.pop(zone)

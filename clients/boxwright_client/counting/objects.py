@@ -1,4 +1,4 @@
-"""The objects behind the tracks.
+"""Joins tracks into the objects that are counted.
 
 Tracks are by class, and a detector may call one car a truck for a while, or both at once. That would count it
 twice, or not at all. So boxes in the same place are one object, whatever their labels.
@@ -14,20 +14,20 @@ from boxwright_client.overlap import pairwise_iou
 
 Box = Sequence[float]
 
-# Overlaps of one object's boxes: in one frame, from one frame to the next, and the least before they part.
+# The least IoU of one object's boxes: to join in one frame, to join across frames, and to stay joined.
 _SAME_BOX, _NEXT_BOX, _PARTED = 0.8, 0.6, 0.5
 _FRAMES_LOOKED_BACK = 10
 _MOST_TRACKS = 8  # of one object, which may stay for days
 
 
 @dataclass(slots=True)
-class Side:
-    is_positive: bool  # as counted
+class BorderSide:
+    is_positive: bool  # the side that it was last counted on
     is_clear: bool  # it has been clear of the border since it was last counted
     strayed_at: float | None = None  # when it went over, if that is not yet counted
 
     def move(self, is_positive: bool, is_clear: bool, time: float) -> float | None:
-        """If it has now changed sides, the time at which it went over."""
+        """Notes where the object is. If it has changed sides, gives the time at which it went over."""
         if is_positive == self.is_positive:
             self.is_clear |= is_clear
             self.strayed_at = None
@@ -49,17 +49,17 @@ class Sighting:
 
 
 @dataclass(slots=True, eq=False)
-class Object:
+class CountedObject:
     box: Box
     earlier_box: Box = ()
     time: float = 0.0
     watched_s: float = 0.0
     # The sum of each of its tracks' scores, by id and label.
     votes: defaultdict[tuple[int, str], float] = field(default_factory=lambda: defaultdict(float))
-    lines: dict[str, Side] = field(default_factory=dict)
+    lines: dict[str, BorderSide] = field(default_factory=dict)
     # For each line: whether it last went over between the ends.
     went_through: dict[str, bool] = field(default_factory=dict)
-    zones: dict[str, Side] = field(default_factory=dict)
+    zones: dict[str, BorderSide] = field(default_factory=dict)
     visits: dict[str, tuple[float, int, str]] = field(default_factory=dict)  # since when, and as which track
 
     @property
@@ -67,19 +67,19 @@ class Object:
         return max(self.votes, key=self.votes.__getitem__)
 
 
-class Objects:
+class CountedObjects:
     def __init__(self) -> None:
-        self._by_track: dict[int, Object] = {}
-        self._in_last_frame: list[Object] = []
-        # Of recent frames: the boxes with no track, and those of the objects.
+        self._by_track: dict[int, CountedObject] = {}
+        self._in_last_frame: list[CountedObject] = []
+        # For each recent frame, the boxes that had no track, and the objects' boxes.
         self._history: deque[tuple[list[Box], list[Box]]] = deque(maxlen=_FRAMES_LOOKED_BACK)
 
-    def all(self) -> list[Object]:
+    def all(self) -> list[CountedObject]:
         return list(dict.fromkeys(self._by_track.values()))
 
-    def see(self, sightings: Sequence[Sighting]) -> list[Object]:
-        """Those of one frame, which have moved to their new boxes."""
-        boxes: dict[Object, Box] = {}
+    def see(self, sightings: Sequence[Sighting]) -> list[CountedObject]:
+        """Takes one frame's boxes, and gives the objects in it, moved to their new boxes."""
+        boxes: dict[CountedObject, Box] = {}
         strangers = []
         for each in sightings:
             known = self._by_track.get(each.track_id)
@@ -104,13 +104,15 @@ class Objects:
         self._in_last_frame = list(boxes)
         return self._in_last_frame
 
-    def forget(self, watched_before: float) -> list[Object]:
+    def forget(self, watched_before: float) -> list[CountedObject]:
         gone = {key: each for key, each in self._by_track.items() if each.watched_s < watched_before}
         for key in gone:
             del self._by_track[key]
         return list(dict.fromkeys(gone.values()))
 
-    def _owner(self, stranger: Sighting, boxes: dict[Object, Box], near: list[Object]) -> Object | None:
+    def _owner(
+        self, stranger: Sighting, boxes: dict[CountedObject, Box], near: list[CountedObject]
+    ) -> CountedObject | None:
         """The object of a box with no known track. `near` are the missing objects last seen at its place."""
         if returned := next((each for each in near if each not in boxes), None):
             return returned
@@ -119,9 +121,9 @@ class Objects:
         for each in compress(boxes, _is_over(stranger.box, [*boxes.values()], _SAME_BOX)):
             if each.track[1] != stranger.label:  # two boxes of one label are two objects, however close
                 return each
-        return Object(self._origin(stranger.box))
+        return CountedObject(self._origin(stranger.box))
 
-    def _join(self, owner: Object, stranger: Sighting) -> None:
+    def _join(self, owner: CountedObject, stranger: Sighting) -> None:
         if len(owner.votes) >= _MOST_TRACKS:
             del owner.votes[weakest := min(owner.votes, key=owner.votes.__getitem__)]
             self._by_track.pop(weakest[0], None)
@@ -129,7 +131,7 @@ class Objects:
         owner.votes[stranger.track_id, stranger.label] += stranger.score
 
     def _origin(self, box: Box) -> Box:
-        """Where it was first seen, since it may have crossed a line while it waited for its id."""
+        """Where a new object was first seen, since it may have crossed a line while it waited for its id."""
         for untracked, owned in self._history:
             earlier = next(compress(untracked, _is_over(box, untracked, _NEXT_BOX)), None)
             if earlier is None or any(_is_over(earlier, owned, _NEXT_BOX)):

@@ -18,7 +18,7 @@ _FARTHEST = 1e6
 
 @dataclass(frozen=True)
 class Line:
-    """`Line([x1, y1, x2, y2])`. Across one from (0,0) to (0,100), left to right is forward."""
+    """`Line([x1, y1, x2, y2])`. If it is drawn from left to right, crossing it upwards is forward."""
 
     coordinates: tuple[float, ...]
 
@@ -32,13 +32,13 @@ class Line:
 
     @property
     def forward(self) -> Point:
-        """A step of one pixel, straight across."""
+        """The forward direction, as a step of one pixel straight across the line."""
         x1, y1, x2, y2 = self.coordinates
         length = math.hypot(x2 - x1, y2 - y1)
         return (y2 - y1) / length, (x1 - x2) / length
 
     def distance(self, point: Point) -> float:
-        """Positive on the side that a forward crossing leads to."""
+        """The point's distance from the line, positive on the side that a forward crossing leads to."""
         x1, y1, x2, y2 = self.coordinates
         return ((point[0] - x1) * (y2 - y1) - (point[1] - y1) * (x2 - x1)) / math.hypot(x2 - x1, y2 - y1)
 
@@ -71,7 +71,7 @@ class Zone:
         object.__setattr__(self, "_corners", corners)
 
     def distance(self, point: Point) -> float:
-        """From the border: positive inside."""
+        """The point's distance from the border, positive inside the zone."""
         return cv2.pointPolygonTest(self._corners, point, measureDist=True)
 
 

@@ -12,7 +12,7 @@ from boxwright_client.errors import InvalidInputError
 from boxwright_client.picture_files import decode_file
 from boxwright_client.wire import ChannelOrder, Picture, load_payload, rgb_pixels
 
-__all__ = ["COCO_SKELETON", "Canvas", "Colour", "FontFile", "TrackColours", "draw", "missing_characters"]
+__all__ = ["COCO_SKELETON", "Canvas", "Colour", "TrackColours", "draw", "missing_characters"]
 
 
 def draw(

@@ -18,17 +18,17 @@ from boxwright_client.drawing.text import Coverage, FontFile, font_path, write_r
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.wire import ChannelOrder, check_pixels
 
-Rows = Sequence[Sequence[str]]  # of phrases
+Rows = Sequence[Sequence[str]]  # a label's rows, each made of phrases
 
 _DARK = (32, 32, 32)
 _BAR = (30, 105, 200)
 _TOP_CLASSES = 5
 _SMALLEST_TEXT = 12
-# Lines and text grow with the picture. Past these sizes, which are 1080p's, only large objects' do.
+# Lines and text grow with the picture up to these sizes, which suit 1080p. Only large objects get more.
 _ORDINARY_LINE, _ORDINARY_TEXT = 3, 20
 # More than this many objects are a crowd, where seeing them matters more than labelling each.
 _FEW_OBJECTS = 30
-# In text sizes: a crowd's objects under the first share a label with their like within about the second.
+# In a crowd, small objects of one kind that are near each other share a label. Both are in text sizes.
 _SMALL_SIDE, _SHARING_DISTANCE = 3, 10
 
 
@@ -47,7 +47,7 @@ class Canvas:
         self._text_size = max(_SMALLEST_TEXT, round(5 + (self._height + self._width) / 200))
 
     def detections(self, found: Detections, colours: Sequence[Colour] | None = None) -> None:
-        """Whatever the objects have. `colours` has one for each, as `TrackColours` gives."""
+        """Draws boxes, labels, and any masks or keypoints. `colours` has one colour for each object."""
         if (self._height, self._width) != found.image_size:
             raise InvalidInputError(
                 f"the detections are of a picture of size {found.image_size}, not {self._pixels.shape[:2]}"
@@ -67,17 +67,17 @@ class Canvas:
         self._labels(found, boxes, sides, colours)
 
     def line(self, points: ArrayLike, colour: Colour, *, closed: bool = False, width: int = 0) -> None:
-        """Through `points`, [K,2] of x and y. It is `line_width` wide, unless told."""
+        """Draws a line through `points`, which are [K,2] of x and y. By default it is `line_width` wide."""
         path = np.reshape(points, (1, -1, 2))
         shapes.trace(self._pixels, path, self._ordered(colour), width or self.line_width, closed)
 
     def label(self, text: str, at: tuple[float, float], colour: Colour = WHITE) -> None:
-        """At the point x, y, on whichever side no other label is. If there is none, it is left out."""
+        """Writes text beside the point x, y, on a side that is free. With no room, it is left out."""
         (point,) = self._inside(np.array([[*at, *at]])).tolist()
         self._place_label([[text]], point, colour, self._text_size)
 
     def panel(self, lines: Sequence[str]) -> None:
-        """In the top left corner, under any earlier panel. Later labels keep clear of it."""
+        """Writes lines in the top left corner, under any earlier panel. Later labels keep clear of them."""
         self._panel([[line] for line in lines], [0.0] * len(lines))
 
     def _shapes(
@@ -122,15 +122,13 @@ class Canvas:
     def _place_label(
         self, rows: Rows, box: Box, colour: Colour, size: int, spared: NDArray[Any] | None = None
     ) -> bool:
-        """Where it hides none of the boxes `spared`, if it can. Rows after the first are dark."""
+        """Draws a label where it hides none of the boxes `spared`. False if there is no such place."""
         written = self._write(rows, size)
         place = self._places.find(box, len(written) * written[0].shape[0], written[0].shape[1], spared)
         if place:
             first, *rest = written
-            patches = [
-                self._inked(first, ink_for(colour), colour),
-                *(self._inked(each, WHITE, _DARK) for each in rest),
-            ]
+            patches = [self._inked(first, ink_for(colour), colour)]
+            patches += [self._inked(each, WHITE, _DARK) for each in rest]
             self._paste(np.concatenate(patches), place[0], place[1])
         return place is not None
 
@@ -156,7 +154,7 @@ class Canvas:
         self._panels_bottom += margin + len(panel)
 
     def _write(self, rows: Rows, size: int, margin: int = 0) -> list[Coverage]:
-        """Rows of one width."""
+        """Renders each row, padded to the width of the widest."""
         written = [write_row(phrases, self._font, size, self._width - 3 * margin) for phrases in rows]
         width = max(row.shape[1] for row in written)
         return [
@@ -173,7 +171,7 @@ class Canvas:
         self._places.take((left, top, left + patch.shape[1], top + patch.shape[0]))
 
     def _inside(self, boxes: NDArray[Any]) -> NDArray[np.int64]:
-        """In whole pixels. `fmax` also takes care of NaN."""
+        """The boxes in whole pixels, clipped to the picture. A NaN becomes 0."""
         return np.asarray(np.fmin(np.fmax(boxes, 0), (self._width, self._height) * 2).round(), np.int64)
 
     def _ordered(self, colour: Colour) -> Colour:
@@ -182,7 +180,7 @@ class Canvas:
 
 
 def _by_precedence(found: Detections) -> Sequence[int]:
-    """The best first, or the oldest tracks: scores change places between frames, and so would labels."""
+    """The order of labelling: best first, or oldest track first, so that a video's labels keep still."""
     if found.track_ids is None:
         return range(len(found))
     tracks = found.track_ids.tolist()
@@ -201,13 +199,11 @@ def _wordings(found: Detections, row: int) -> tuple[Rows, Rows]:
 
 
 def _upright_spans(oriented_boxes: NDArray[np.float32]) -> NDArray[np.float32]:
-    """From each box's highest corner to its lowest: the corners of its enclosing box may be far from it."""
+    """Where to label oriented boxes: the span from each one's highest corner to its lowest."""
     corners = oriented.corners(oriented_boxes)
     rows = np.arange(len(corners))
-    highest, lowest = (
-        corners[rows, corners[..., 1].argmin(axis=1)],
-        corners[rows, corners[..., 1].argmax(axis=1)],
-    )
+    highest = corners[rows, corners[..., 1].argmin(axis=1)]
+    lowest = corners[rows, corners[..., 1].argmax(axis=1)]
     return np.hstack([np.minimum(highest, lowest), np.maximum(highest, lowest)])
 
 

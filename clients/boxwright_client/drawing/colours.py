@@ -16,7 +16,7 @@ BLACK, WHITE = (0, 0, 0), (255, 255, 255)
 _NO_TRACK_YET = (190, 190, 190)
 # Stepping the hue by the golden ratio keeps consecutive classes or tracks far apart in colour.
 _HUE_STEP = 0.618034
-# A change of hue, a saturation and a value. The first is the usual one, and the last few are for crowds.
+# Each shade is a change of hue, a saturation and a value. The first is usual, and the last are for crowds.
 _SHADES = (
     (0, 0.75, 255),
     (0.03, 0.25, 255),
@@ -37,14 +37,14 @@ _MOST_REMEMBERED_TRACKS = 10_000
 
 
 def object_colours(found: Detections) -> list[Colour]:
-    """With no memory of earlier frames, only a track's id can keep its colour the same."""
+    """A colour for each object. A tracked one's depends on its id alone, so that it stays the same."""
     if found.track_ids is None:
         return _unlike_neighbours(found, found.class_ids.tolist(), {})
     return [_shades(track)[0] if track else _NO_TRACK_YET for track in found.track_ids.tolist()]
 
 
 class TrackColours:
-    """For one video. A new track gets a colour unlike its neighbours', and keeps it."""
+    """The colours of one video's tracks. A new track gets one unlike its neighbours', and keeps it."""
 
     def __init__(self) -> None:
         self._by_track: dict[int, Colour] = {}  # the longest unseen first

@@ -32,9 +32,9 @@ class LabelPlaces:
         self._taken[top:bottom] = [row | columns for row in self._taken[top:bottom]]
 
     def find(self, box: Box, height: int, width: int, objects: NDArray[Any] | None = None) -> Box | None:
-        """A free place at `box`, where the label hides none of `objects` [4,N], if there is one.
+        """A free place beside `box`, where a label hides none of `objects` [4,N]. None if there is none.
 
-        With no objects to mind, it may be a few rows away from the box.
+        When no objects are given, the place may be a few rows away from the box.
         """
         for x, y in _corners(box, height, width, _MOST_ROWS_AWAY if objects is None else 0):
             x, y = max(0, min(x, self._width - width)), max(0, min(y, self._height - height))

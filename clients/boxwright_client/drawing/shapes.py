@@ -28,7 +28,7 @@ _FAR_OUTSIDE = 100_000
 
 
 def outline_box(pixels: Pixels, box: Box, colour: Colour, width: int) -> None:
-    """Inside the box's edge, and with square corners, which OpenCV's thick lines lack."""
+    """Draws just inside the box's edge, with square corners, which OpenCV's thick lines lack."""
     left, top, right, bottom = box[0], box[1], max(box[0], box[2] - 1), max(box[1], box[3] - 1)
     for inset in range(min(width, (right - left) // 2 + 1, (bottom - top) // 2 + 1)):
         cv2.rectangle(pixels, (left + inset, top + inset), (right - inset, bottom - inset), colour)

@@ -41,7 +41,7 @@ def missing_characters(text: str, font: FontFile) -> str:
 
 
 def font_path(font: FontFile) -> str | None:
-    """Checked here, so that a bad font is refused even where there is nothing to write."""
+    """The font's path. It loads the font, so that a bad one is refused even if nothing is written."""
     path = None if font is None else fspath(font)
     _load_font(path, 16)
     return path
@@ -59,7 +59,7 @@ def _load_font(font: str | None, size: int) -> ImageFont.FreeTypeFont:
 
 @lru_cache(2048)
 def _write(text: str, font: str | None, size: int) -> Coverage:
-    """On one line, with a small gap on each side."""
+    """Renders text on one line, with a small gap on each side."""
     typeface, words, gap = _load_font(font, size), " ".join(text.split()), round(size / 5)
     ascent, descent = typeface.getmetrics()
     image = Image.new("L", (2 * gap + round(typeface.getbbox(words)[2]), ascent + descent))

@@ -1,6 +1,5 @@
 """Follows objects from frame to frame by their motion."""
 
-from boxwright_client.tracking.thresholds import TrackingThresholds
-from boxwright_client.tracking.tracker import Tracker
+from boxwright_client.tracking.tracker import Tracker, TrackingThresholds
 
 __all__ = ["Tracker", "TrackingThresholds"]

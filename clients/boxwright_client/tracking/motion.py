@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 
 Table = NDArray[np.float64]
 
-# Variances. A detector's error:
+# These are all variances. The first two are a detector's error.
 _CENTRE_NOISE = 0.045**2
 _SIDE_NOISE = 0.07**2
-# What a second adds:
+# How much more uncertain a track becomes in a second.
 _CENTRE_DRIFT = 0.07**2
 _SIDE_DRIFT = 0.1**2
 _ACCELERATION = 0.25**2
-# And for each unit of squared speed, since what is at rest tends to stay there.
+# The acceleration that each unit of squared speed adds, since an object at rest tends to stay there.
 _TURNING = 0.1
-# Of the speed of an object that was seen once: in sizes a second, or in sizes a frame if that is more.
+# The speed of an object that was seen once, in sizes a second or in sizes a frame, whichever is more.
 _FIRST_SPEED = 2.0**2
 _FIRST_STEP = 0.2**2
 # A detector's errors have long tails, so they follow Student's distribution with these degrees of freedom.
@@ -35,15 +35,11 @@ _SHIFT_SECONDS = 0.1
 # Boxes of a few pixels tremble by more than their size suggests.
 _SIDE_MARGIN = 4.0
 
+# The table's rows.
 _X, _Y, _LOG_WIDTH, _LOG_HEIGHT, _VX, _VY = range(6)
 _CENTRE_VARIANCE, _SIDE_VARIANCE, _COVARIANCE, _SPEED_VARIANCE, _SPEED_SQUARED, _ONE = range(6, 12)
-_CENTRE, _SIDES, _BOX, _VELOCITY, _BOX_VARIANCES = (
-    slice(0, 2),
-    slice(2, 4),
-    slice(0, 4),
-    slice(4, 6),
-    slice(6, 8),
-)
+_CENTRE, _SIDES, _VELOCITY = slice(0, 2), slice(2, 4), slice(4, 6)
+_BOX, _BOX_VARIANCES = slice(0, 4), slice(6, 8)
 _NOISES = np.array([[_CENTRE_NOISE], [_SIDE_NOISE]])
 _FROM_CORNERS = np.array([[0.5, 0, 0.5, 0], [0, 0.5, 0, 0.5], [-1, 0, 1, 0], [0, -1, 0, 1]])
 _PAIR_SUMS = np.array([[1.0, 1, 0, 0], [0, 0, 1, 1]])
@@ -60,9 +56,7 @@ class Motion:
     def __init__(self) -> None:
         self._table = np.empty((_ONE + 1, 0))
         self._areas = np.empty(0)
-        self._spreads = np.empty(
-            (2, 0)
-        )  # the variances of a detection's centre and sides about the prediction
+        self._spreads = np.empty((2, 0))  # the variances of a box's centre and sides about the prediction
 
     def add(self, boxes: Table, peers: NDArray[np.intp] | None, frame_seconds: float) -> None:
         """New objects are expected to move as the tracks in `peers` do, since the camera moves them all."""
@@ -77,12 +71,12 @@ class Motion:
         self._table = self._table.compress(tracks, axis=1)
 
     def speeds(self) -> Table:
-        """In sizes a second."""
+        """Each track's speed, in its own sizes a second."""
         speeds: Table = np.sqrt(self._table[_SPEED_SQUARED])
         return speeds
 
     def predict(self, seconds: float) -> Table:
-        """Move on. Gives each track's vagueness: the log of the volume where its box may be, from 0."""
+        """Moves every track on. Gives how uncertain each is: the log of the volume where its box may be."""
         table = self._table
         self._areas = np.exp(table[_LOG_WIDTH] + table[_LOG_HEIGHT])
         table[_SPEED_SQUARED] = np.hypot(table[_VX], table[_VY]) ** 2 / self._areas
@@ -110,10 +104,10 @@ class Motion:
         return rows, tracks, np.log1p(distances.ravel()[places]) * steepness - odds[tracks]
 
     def follow_camera(self, tracks: NDArray[np.intp], boxes: Table, seconds: float) -> bool:
-        """Shift every track by the error that these matches share. Whether that may change the matches."""
+        """Shifts every track by the error that these matches share. True if that may change the matches."""
         table, count = self._table, len(tracks)
         errors = boxes[_CENTRE] - table[_CENTRE].take(tracks, axis=1)
-        # The fewer they are, the more of it is their own.
+        # With few matches, more of the shift is the objects' own motion, so less of it is applied.
         x, y = (statistics.median(row) * count / (count + 4) for row in errors.tolist())
         rate = _SHIFT_RECURS / max(seconds, _SHIFT_SECONDS)
         table[: _VY + 1] += np.array([x, y, 0, 0, x * rate, y * rate])[:, None]
@@ -131,11 +125,8 @@ class Motion:
         centre *= doubt
         table[_COVARIANCE:_SPEED_SQUARED] *= doubt
         spread = centre + noise
-        centre_gain, speed_gain, side_gain = (
-            centre / spread,
-            table[_COVARIANCE] / spread,
-            side / (side + _SIDE_NOISE),
-        )
+        centre_gain, speed_gain = centre / spread, table[_COVARIANCE] / spread
+        side_gain = side / (side + _SIDE_NOISE)
         table[_CENTRE] += errors[_CENTRE] * centre_gain
         table[_SIDES] += errors[_SIDES] * side_gain
         table[_VELOCITY] += errors[_CENTRE] * speed_gain
@@ -148,7 +139,7 @@ class Motion:
 
 @functools.lru_cache(maxsize=256)
 def _transition(seconds: float) -> Table:
-    """Means and variances both move on linearly, so one matrix does it."""
+    """The matrix that moves the table on in time. Means and variances both change linearly."""
     matrix = np.eye(_ONE + 1)
     matrix[_X, _VX] = matrix[_Y, _VY] = matrix[_COVARIANCE, _SPEED_VARIANCE] = seconds
     matrix[_CENTRE_VARIANCE, [_COVARIANCE, _SPEED_VARIANCE]] = 2 * seconds, seconds**2

@@ -1,47 +1,30 @@
 """Gives each object an id that lasts from frame to frame."""
 
 import math
+from collections.abc import Sequence
 
 import lap
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright_client.contract import Thresholds
+from boxwright_client.class_filter import Classes, class_ids, format_classes, parse_classes
+from boxwright_client.contract import Parameters
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.tracking.motion import Motion, Table, measure
 
 Indices = NDArray[np.intp]
+# An object that is half hidden or blurred scores low, but seldom lower than this.
+WEAK_SCORE = 0.1
 
 
-def cheapest_pairs(tracks: Indices, rows: Indices, costs: NDArray[np.float64]) -> tuple[Indices, Indices]:
-    """Those with the least total cost that use no track or row twice, in their order. Costs are below 0."""
-    # Most pairs have no rival, and the solver's time grows with the square of its table.
-    is_contested = (np.bincount(tracks)[tracks] + np.bincount(rows)[rows]) > 2
-    (contested,) = is_contested.nonzero()
-    if not len(contested):
-        return tracks, rows
-    (down, height), (across, width) = _renumbered(tracks[contested]), _renumbered(rows[contested])
-    table = np.zeros((max(height, width),) * 2)  # a pair that costs nothing is no pair
-    table[down, across] = costs[contested]
-    is_chosen = ~is_contested
-    is_chosen[contested] = lap.lapjv(table, return_cost=False)[0][down] == across
-    return tracks[is_chosen], rows[is_chosen]
-
-
-def _renumbered(indices: Indices) -> tuple[Indices, int]:
-    """From 0, with no gaps; and how many differ."""
-    numbers: dict[int, int] = {}
-    return np.array([numbers.setdefault(each, len(numbers)) for each in indices.tolist()]), len(numbers)
-
-
-# No track outlasts this long in frames that lack its object.
+# A track ends when frames have lacked its object for this long.
 LONGEST_UNSEEN_S = 5.0
-# With no frames at all, as while a camera reconnects, what stood still is waited for this long.
+# When no frames come at all, as while a camera reconnects, the tracks of still objects last this long.
 _LONGEST_OUTAGE_S = 30.0
 _STILL_SPEED = 0.1  # sizes a second
 
-# Log-odds that a box is a track's rather than a new object's: at best, and what counts against it.
+# The log-odds that a box belongs to a track and not to a new object: the best, and then the penalties.
 _BEST_ODDS = 13.0
 _MISSED = 2.0
 _UNSEEN_SECOND = 1.0
@@ -50,7 +33,7 @@ _SECOND_STAGE = 3.0
 _HOPELESS = 1.0
 
 _FIRST_STAGE_SCORE = 0.5
-_STARTING_SCORE = Thresholds().score_threshold
+_STARTING_SCORE = Parameters().score_threshold
 # A track gets its id once the chance that all its boxes were false, by their scores, is below this.
 _CONFIRMING_DOUBT = 0.11
 _MOST_DOUBT = 0.47  # so three confident boxes always do
@@ -155,14 +138,14 @@ class Tracker:
         return np.arange(first, first + len(class_ids))
 
     def _note_seen(self, tracks: Indices, now: float) -> Table:
-        """Gives their ids."""
+        """Marks these tracks as seen, and gives their ids."""
         table = self._tracks
         table[_SEEN][tracks], table[_ODDS][tracks] = now, _BEST_ODDS
         ids: Table = table[_ID].take(tracks)
         return ids
 
     def _confirm(self, column: int, doubt: float) -> int:
-        """The id of a track that had none, or 0 if one more box is not enough."""
+        """Counts one more box for a track that has no id. Gives its new id, or 0 if it is still in doubt."""
         track = self._tracks[:, column]
         track[_DOUBT] *= doubt
         if track[_DOUBT] >= _CONFIRMING_DOUBT:
@@ -172,7 +155,7 @@ class Tracker:
         return self._last_id
 
     def _note_missed(self, odds: Table, now: float) -> None:
-        """`odds` lacks the tracks that this frame has started."""
+        """Lowers the odds of unseen tracks, and ends hopeless ones. `odds` leaves out the newest tracks."""
         table = self._tracks[:, : len(odds)]
         unseen = now - table[_SEEN]
         is_missed = unseen > 0
@@ -185,3 +168,47 @@ class Tracker:
     def _keep(self, tracks: NDArray[np.bool_]) -> None:
         self._tracks = self._tracks.compress(tracks, axis=1)
         self._motion.keep(tracks)
+
+
+def cheapest_pairs(tracks: Indices, rows: Indices, costs: NDArray[np.float64]) -> tuple[Indices, Indices]:
+    """The pairs with the least total cost that use no track or row twice. Every cost must be below 0."""
+    # Most pairs have no rival, and the solver's time grows with the square of its table.
+    is_contested = (np.bincount(tracks)[tracks] + np.bincount(rows)[rows]) > 2
+    (contested,) = is_contested.nonzero()
+    if not len(contested):
+        return tracks, rows
+    (down, height), (across, width) = _renumbered(tracks[contested]), _renumbered(rows[contested])
+    table = np.zeros((max(height, width),) * 2)  # a pair that costs nothing is no pair
+    table[down, across] = costs[contested]
+    is_chosen = ~is_contested
+    is_chosen[contested] = lap.lapjv(table, return_cost=False)[0][down] == across
+    return tracks[is_chosen], rows[is_chosen]
+
+
+def _renumbered(indices: Indices) -> tuple[Indices, int]:
+    """The indices numbered again from 0 with no gaps, and how many different ones there are."""
+    numbers: dict[int, int] = {}
+    return np.array([numbers.setdefault(each, len(numbers)) for each in indices.tolist()]), len(numbers)
+
+
+class TrackingThresholds:
+    """The low thresholds to ask the server for while tracking, and the caller's own.
+
+    Weak objects keep their tracks alive. `wanted` then hides them, so the caller sees the same objects as
+    without tracking.
+    """
+
+    def __init__(self, score_threshold: float, classes: Classes | None, labels: Sequence[str]) -> None:
+        own = {} if classes is None else parse_classes(format_classes(classes))
+        self.score_threshold = min(score_threshold, WEAK_SCORE)
+        lowered = {label: score and min(score, WEAK_SCORE) for label, score in own.items()}
+        self.classes = format_classes(lowered) if own else None
+        # The last entry stands for classes that a rebuilt model has added.
+        self._by_class = np.full(len(labels) + 1, score_threshold, np.float32)
+        for label, ids in class_ids(own, labels).items():
+            if (score := own[label]) is not None:
+                self._by_class[ids] = score
+
+    def wanted(self, found: Detections) -> NDArray[np.bool_]:
+        """Which objects pass the caller's own thresholds."""
+        return found.scores > self._by_class.take(found.class_ids, mode="clip")

@@ -52,12 +52,12 @@ def emulate_builds(patch, driver, spoil=lambda name, values: values):
 
 
 def _replace_nvrtc(patch, driver):
-    class Parameters(compiler._Parameters):
+    class LaunchArguments(compiler._LaunchArguments):
         def __init__(self, arguments):
             super().__init__(arguments)
             driver.layouts[self.address] = self.fill.func.__self__.format
 
-    patch.setattr(compiler, "_Parameters", Parameters)
+    patch.setattr(compiler, "_LaunchArguments", LaunchArguments)
     patch.setattr(compiler, "_load", lambda name, *_: compile_for_cpu(compiler.SOURCES / f"{name}.cu"))
 
 
@@ -76,6 +76,6 @@ def _replace_tensorrt(patch, driver):
 def _replace_nvjpeg(patch):
     """There is neither decoder, so all files go through the host, and there is nothing to warm up."""
     patch.setenv(SWITCH_VARIABLE, "off")
-    patch.setattr(decoder.Decoder, "_open_hybrid", lambda _: None)
-    patch.setattr(decoder.Decoder, "_warm_up", lambda *_: None)
+    patch.setattr(decoder.PictureDecoder, "_open_hybrid", lambda _: None)
+    patch.setattr(decoder.PictureDecoder, "_warm_up", lambda *_: None)
     patch.setattr(nvdec_check, "nvdec_fault", lambda *_: None)

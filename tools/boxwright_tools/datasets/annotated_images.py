@@ -1,4 +1,4 @@
-"""Picture files with their annotations, in any format, and the names that tools give to a dataset's parts."""
+"""Pictures with their annotations: a COCO file's images, a classifier's class folders, and splits."""
 
 import os
 import re
@@ -13,11 +13,13 @@ from urllib.parse import unquote
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.datasets.coco import Annotations, Image, name_some, read_annotations
+from boxwright_tools.datasets.image_files import LeftOut, list_images
 
 # Label Studio puts this before the name of a file that it stores.
 _STORAGE_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")
 DEFAULT_SPLIT = "val"
 _SPELLINGS = {"valid": "val", "validation": "val", "training": "train", "testing": "test"}
+_CVAT_UNLABELLED = "no_label"
 
 
 class AnnotatedImages(NamedTuple):
@@ -34,7 +36,7 @@ def open_coco(folder: Path, annotations_file: Path) -> AnnotatedImages:
 
 
 def find_images(folder: Path, images: Sequence[Image]) -> list[Path]:
-    """Each image's file. Where its path is some tool's storage, that is the one of its name in `folder`.
+    """Each image's file. One that is not at its path, which may be a labelling tool's, is looked for by name.
 
     An image that is not found keeps its path.
     """
@@ -77,7 +79,7 @@ def _shared_ending(first: Path, second: Path) -> int:
 
 
 def require_files(paths: list[Path], advice: str) -> None:
-    """All must be there: AP over some of them would pass for the whole dataset's."""
+    """Raises if a file is missing, because AP over the rest would pass for the whole dataset's."""
     if missing := [path for path in paths if not path.is_file()]:
         raise BoxwrightError(
             f"{len(missing)} of the {len(paths)} annotated images are missing, such as {missing[0]}; {advice}"
@@ -89,7 +91,7 @@ def is_usual_split(name: str) -> bool:
 
 
 def choose_split(wanted: str, splits: Collection[str], place: object) -> str:
-    """Roboflow calls `val` `valid`, and CVAT calls it `Validation`. No other split ever stands in for it."""
+    """The dataset's own name for a split. Roboflow calls `val` `valid`, and CVAT calls it `Validation`."""
     if wanted in splits:
         return wanted
     alike = [name for name in splits if _usual_spelling(name) == _usual_spelling(wanted)]
@@ -101,3 +103,32 @@ def choose_split(wanted: str, splits: Collection[str], place: object) -> str:
 
 def _usual_spelling(name: str) -> str:
     return _SPELLINGS.get(name.casefold(), name.casefold())
+
+
+def split_folder(folder: Path, split: str | None) -> Path:
+    """The folder that holds the classes: that of a split, or `folder` itself if it has no splits."""
+    if not folder.is_dir():
+        raise BoxwrightError(f"{folder} is not a folder; a classifier is scored on a folder for each class")
+    names = sorted(path.name for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
+    # A class may be called "train", but then its neighbours are not splits.
+    splits = list(filter(is_usual_split, names))
+    if split is None and len(splits) < min(2, len(names) or 1):
+        return folder
+    chosen = folder / choose_split(split or DEFAULT_SPLIT, names, folder)
+    log.print(f"reading {chosen}")
+    return chosen
+
+
+def read_class_folders(folder: Path) -> dict[Path, str]:
+    """Each picture, with the name of the folder directly under `folder` that holds it."""
+    classes, left_out = {}, LeftOut()
+    for path in list_images(folder):
+        name, *below = path.relative_to(folder).parts
+        if below and name != _CVAT_UNLABELLED:
+            classes[path] = name
+        else:
+            left_out.add(path, "in no class's folder")
+    if not classes:
+        raise BoxwrightError(f"{folder} must hold a folder for each class, with its pictures inside")
+    left_out.report(folder)
+    return classes

@@ -63,7 +63,7 @@ class Annotations(msgspec.Struct):
 
 
 def read_annotations(path: Path) -> Annotations:
-    """Every annotation's `image_id` comes back spelt as its image's `id`, and its `bbox` upright."""
+    """Reads and checks the file. In the result, ids have one spelling, and each `bbox` is upright."""
     try:
         # Not strict, because labelling tools write numbers as text, and whole numbers as 1.0.
         annotations = msgspec.convert(json.loads(path.read_bytes()), Annotations, strict=False)
@@ -85,7 +85,7 @@ def read_annotations(path: Path) -> Annotations:
 
 
 def id_key(image_id: int | str) -> tuple[int, str]:
-    """The same for 139 and "139". Numbers sort by value, as in pycocotools, where the order settles ties."""
+    """A sort key that is equal for 139 and "139". Numbers sort by value, as they do in pycocotools."""
     text = str(image_id)
     return len(text) if text.isdigit() else 0, text
 
@@ -96,7 +96,7 @@ def name_some(names: Sequence[str]) -> str:
 
 
 def _rotation(instance: AnnotatedObject) -> float | None:
-    """CVAT's, in degrees clockwise about the box's centre. NaN if it is no number."""
+    """CVAT's rotation, in degrees clockwise about the box's centre. NaN if it is not a number."""
     degrees = instance.attributes.get("rotation") if isinstance(instance.attributes, dict) else None
     # An outline is saved as it lies, with the box around it.
     if degrees in (None, "") or instance.segmentation:

@@ -1,4 +1,4 @@
-"""Which files in a folder are pictures, and a word about those that are not."""
+"""Finds the pictures in a folder, and reports the files that it leaves out."""
 
 import os
 from collections import defaultdict
@@ -29,7 +29,7 @@ class LeftOut:
 
     def report(self, place: object) -> None:
         for reason, paths in self._paths.items():
-            # One of each kind, so that a GIF is not lost among a thousand label files.
+            # One name is shown for each suffix, so that a GIF is not lost among a thousand label files.
             kinds = {path.suffix.lower(): path.name for path in sorted(paths, reverse=True)}
             names = sorted(kinds.values())[:_NAMES_SHOWN]
             shown = ", ".join(names) + ", ..." * (len(paths) > len(names))
@@ -72,12 +72,12 @@ def _files(folder: Path, roots: list[Path], left_out: LeftOut) -> Iterator[Path]
             yield path
         elif not path.is_symlink():
             yield from _files(path, roots, left_out)
-        elif any(_overlap(path.resolve(), root) for root in roots):
+        elif any(_are_nested(path.resolve(), root) for root in roots):
             left_out.add(path, "a link into, or above, a folder that is read already")
         else:
             roots.append(path.resolve())
             yield from _files(path, roots, left_out)
 
 
-def _overlap(first: Path, second: Path) -> bool:
+def _are_nested(first: Path, second: Path) -> bool:
     return first.is_relative_to(second) or second.is_relative_to(first)

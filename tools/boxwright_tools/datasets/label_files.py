@@ -49,6 +49,13 @@ def choose_labels(
     return labels
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BoxwrightError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+
+
 def read_labels(path: Path, count: int | None = None) -> tuple[str, ...]:
     """Read text with one name a line, JSON, YAML or a COCO annotation file.
 
@@ -56,16 +63,14 @@ def read_labels(path: Path, count: int | None = None) -> tuple[str, ...]:
     Roboflow's heading is left out, unless `count` has room for it.
     """
     suffix = path.suffix.lower()
+    text = read_text(path)
     try:
-        text = path.read_text(encoding="utf-8-sig")
         if suffix == ".json":
             return labels_in(json.loads(text), count)
         if suffix in (".yaml", ".yml"):
             # This loader keeps everything as text, so that a class called "no" or "007" stays so.
             return labels_in(yaml.load(text, yaml.BaseLoader), count)
         return labels_in([line for line in text.splitlines() if line.strip()])
-    except UnicodeDecodeError as error:
-        raise BoxwrightError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except json.JSONDecodeError as error:
         raise BoxwrightError(f"{path} is not valid JSON: {error}") from error
     except (ValueError, RecursionError, yaml.YAMLError) as error:
@@ -96,7 +101,7 @@ def labels_in(document: object, count: int | None = None) -> tuple[str, ...]:
 
 
 def by_id(names: Mapping[int, str]) -> tuple[str, ...]:
-    """For a model that predicts ids with gaps between them. Raises ValueError."""
+    """The names in order of id, with a filler for each id that is not used. Raises ValueError."""
     return tuple(_name(names.get(number, _UNUSED)) for number in range(max(names) + 1))
 
 

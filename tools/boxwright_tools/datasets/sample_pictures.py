@@ -27,7 +27,7 @@ def spread(items: Sequence[Item], most: int) -> list[Item]:
 
 
 def readable(paths: Sequence[Path], limits: Limits) -> list[Path]:
-    """The files that the server would accept. The others are counted aloud."""
+    """The files that the server would accept. The others are counted on stderr."""
     good, faults = [], []
     for path in paths:
         try:

@@ -13,8 +13,8 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.datasets.coco import AnnotatedObject, Annotations, Image, id_key
 from boxwright_tools.evaluation import keypoints
-from boxwright_tools.evaluation.categories import match_categories
 from boxwright_tools.evaluation.comparison import AveragePrecision, Comparison, Kind, Row, compare
+from boxwright_tools.evaluation.label_matching import match_categories
 
 # Low enough to trace the whole precision-recall curve, as published figures do.
 SCORE_THRESHOLD = 0.001
@@ -55,7 +55,7 @@ def compare_all(
     category_ids: Mapping[int, int],
     most: int | None = None,
 ) -> dict[Kind, Comparison]:
-    """A `Mark` names its image by the place of its id in `sorted(found, key=id_key)`."""
+    """Scores each kind of result. A `Mark`'s image is the place of its id in `sorted(found, key=id_key)`."""
     images = [image for image in annotations.images if image.id in found]
     for image in images:
         _check_size(image, found[image.id])
@@ -141,7 +141,7 @@ def _with_keypoints(objects: list[Row], annotations: Annotations, count: int) ->
 
 
 def _with_oriented_boxes(objects: list[Row]) -> list[Row]:
-    """Each is its turned box or the smallest rectangle around its polygons, which may be four corners."""
+    """Gives each object an oriented box: its turned box, or the smallest rectangle around its polygons."""
     boxes = [row["turned_box"] or _smallest_rectangle(row["segmentation"]) for row in objects]
     if not any(boxes):
         log.print("the annotations have no corners or polygons, so there is no oriented AP")

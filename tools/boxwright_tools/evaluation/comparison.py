@@ -22,7 +22,7 @@ _AT_50, _AT_75 = 0, 5  # among the ten overlap thresholds
 
 
 class AveragePrecision(NamedTuple):
-    """A size that no annotated object has is None."""
+    """AP overall and by size of object. It is None for a size that no annotated object has."""
 
     ap: float
     ap50: float
@@ -43,7 +43,7 @@ class Mark(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """Crowds, and the detections that fall on them, are in none of these."""
+    """The outcome for one kind of result. It leaves out crowds, and the detections that fall on them."""
 
     overall: AveragePrecision
     by_category: dict[int, AveragePrecision]  # of those that have objects

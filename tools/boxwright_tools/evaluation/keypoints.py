@@ -28,7 +28,7 @@ KeypointNames = Sequence[Sequence[str]]
 def in_model_order(
     annotations: Annotations, count: int, names: KeypointNames, category_ids: Mapping[int, int]
 ) -> Annotations:
-    """With the points matched by name. One that the dataset lacks is unlabelled."""
+    """Puts the annotated points in the model's order, by name. A point that they lack is unlabelled."""
     by_category = {id_: names[class_id] for class_id, id_ in category_ids.items() if class_id < len(names)}
     places = {
         category.id: order
@@ -80,7 +80,7 @@ def _places(category: Category, count: int, names: Sequence[str]) -> list[int] |
 
 
 def _plain_names(names: Sequence[object]) -> list[str]:
-    """The same for left_eye, LeftEye, L-eye and "eye left". None at all for mere numbers, or repeats."""
+    """Spells left_eye, LeftEye, L-eye and "eye left" alike. Empty if the names are numbers, or repeat."""
     plain = []
     for name in names:
         words = re.findall(r"[^\W_]+", re.sub(r"(?<=.)(?=[A-Z][a-z])", " ", str(name)).casefold())
@@ -109,7 +109,7 @@ def annotated_points(annotations: Annotations, count: int) -> list[NDArray[np.fl
 
 
 def sigmas_for(annotations: Annotations, count: int) -> list[float] | None:
-    """None stands for COCO's, which pycocotools has."""
+    """Each keypoint's tolerance, or None for COCO's, which pycocotools has."""
     if (given := annotations.kpt_oks_sigmas) is not None:
         if len(given) != count or not all(0 < sigma < math.inf for sigma in given):
             raise BoxwrightError(f"kpt_oks_sigmas must be {count} numbers above 0, one for each keypoint")

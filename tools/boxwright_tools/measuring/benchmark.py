@@ -10,23 +10,15 @@ from boxwright.cache import cache_entry, digest
 from boxwright_client import Client
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
-from boxwright_tools.measuring import server_metrics, workload
-from boxwright_tools.measuring.perf_analyzer import (
-    Load,
-    Measurement,
-    command_line,
-    measure,
-    split_url,
-    write_input,
-)
-from boxwright_tools.measuring.workload import read_pictures
+from boxwright_tools.measuring import perf_analyzer, server_metrics, workload
+from boxwright_tools.measuring.perf_analyzer import Load, Measurement, measure, split_url
 
 _THIS_MACHINE = ("localhost", "127.0.0.1", "[::1]")
 _USUAL_PORTS = {"http": "8000", "grpc": "8001"}
 
 
 @dataclass(frozen=True)
-class Point:
+class BenchmarkPoint:
     measurement: Measurement
     stage_ms: dict[str, float]  # for each image; empty without the server's metrics
     gpu_memory_mib: float | None
@@ -37,10 +29,10 @@ class Point:
 class Benchmark:
     model: str
     images: int
-    points: list[Point]
+    points: list[BenchmarkPoint]
 
     @property
-    def fastest(self) -> Point:
+    def fastest(self) -> BenchmarkPoint:
         return max(self.points, key=lambda point: point.measurement.images_per_second)
 
     def as_json(self) -> dict[str, Any]:
@@ -52,17 +44,17 @@ class Benchmark:
 def run_benchmark(
     model: str, images: Path, url: str, metrics_url: str | None, concurrencies: Sequence[int], seconds: float
 ) -> Benchmark:
-    """With no `concurrencies`, go up until throughput levels off."""
+    """Measures each concurrency. If none are given, it doubles from one until throughput levels off."""
     protocol, address = split_url(url)
     host, _, port = address.rpartition(":")
     with Client(url) as client:
-        pictures = read_pictures(images, client.describe(model).value_range)
+        pictures = workload.read_pictures(images, client.describe(model).value_range)
     rate = workload.probe_rate(url, model, pictures[0])
     # The input outlives the run, because the printed command reads it.
     with cache_entry("bench", digest(bytes(images.resolve()))) as folder:
-        load = Load(url, model, write_input(pictures, folder / "input.json"), seconds=seconds)
+        load = Load(url, model, perf_analyzer.write_input(pictures, folder / "input.json"), seconds=seconds)
     metrics_url = _usable_metrics_url(model, metrics_url, host if port == _USUAL_PORTS[protocol] else None)
-    points: list[Point] = []
+    points: list[BenchmarkPoint] = []
     chosen = iter(concurrencies)
     while concurrency := (
         next(chosen, None) if concurrencies else workload.next_concurrency([p.measurement for p in points])
@@ -76,22 +68,22 @@ def run_benchmark(
 
 
 def _usable_metrics_url(model: str, given: str | None, usual_host: str | None) -> str | None:
-    """An address that the user gave must work. Otherwise Triton's usual ports are taken to go together."""
+    """The given address, which must work. Otherwise Triton's usual metrics port, if that answers."""
     if given:
         server_metrics.read_metrics(given, model)
         return given
-    if usual_host is None:
-        log.print("give --metrics-url to see the time of each stage")
-        return None
-    try:
-        server_metrics.read_metrics(f"{usual_host}:8002", model)
-    except BoxwrightError as error:
-        log.print(f"{error}; give --metrics-url to see the time of each stage")
-        return None
-    return f"{usual_host}:8002"
+    cause = ""
+    if usual_host:
+        try:
+            server_metrics.read_metrics(url := f"{usual_host}:8002", model)
+            return url
+        except BoxwrightError as error:
+            cause = f"{error}; "
+    log.print(f"{cause}give --metrics-url to see the time of each stage")
+    return None
 
 
-def _measure_point(load: Load, metrics_url: str | None) -> Point:
+def _measure_point(load: Load, metrics_url: str | None) -> BenchmarkPoint:
     stage_ms: dict[str, float] = {}
     memory = None
     before = server_metrics.read_metrics(metrics_url, load.model) if metrics_url else None
@@ -104,4 +96,4 @@ def _measure_point(load: Load, metrics_url: str | None) -> Point:
         )
     if memory is None and split_url(load.url)[1].rpartition(":")[0] in _THIS_MACHINE:
         memory = server_metrics.local_gpu_memory_mib()
-    return Point(measurement, stage_ms, memory, shlex.join(command_line(load)))
+    return BenchmarkPoint(measurement, stage_ms, memory, shlex.join(perf_analyzer.command_line(load)))

@@ -20,17 +20,17 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_client.server_urls import without_login
 from boxwright_tools.console import log
 from boxwright_tools.outputs import write_whole
-from boxwright_tools.server import allocator
+from boxwright_tools.server.memory_needs import GLIBC_TUNABLES
 
 # perf_analyzer always measures three windows, and sleeps 1.2 times the interval for each.
 _WINDOWS = 3
 _WINDOW_STRETCH = 1.2
-# It stops at the first three windows that agree this well, which is to say the first three.
+# It stops once three windows agree to within this. So large a spread makes it stop after the first three.
 _ANY_SPREAD_PERCENT = 1_000_000
 # Six threads share a connection. One connection alone limits a GPU's worth of JPEGs.
 _MOST_THREADS = 16
 # It holds copies of every request until the window ends. This has glibc keep that memory for the next.
-_KEEP_FREED_MEMORY = f"GLIBC_TUNABLES={allocator.TUNABLES}"
+_KEEP_FREED_MEMORY = f"GLIBC_TUNABLES={GLIBC_TUNABLES}"
 # gRPC's own resolver asks DNS even about localhost, so on a machine with no network connections come late.
 _SYSTEM_RESOLVER = "GRPC_DNS_RESOLVER=native"
 # Version 2.60 copies those requests again after each window, which takes long with large pictures.
@@ -63,7 +63,7 @@ class Measurement:
     images_per_second: float
     p50_ms: float
     p99_ms: float
-    mean_batch: float  # Triton's; of an ensemble, its engine step's
+    mean_batch: float  # as Triton counts it; for an ensemble, that of its engine step
     # What a request spends, on average, queueing and in each step. A fused model's one step is "compute".
     server_ms: dict[str, float] = field(default_factory=dict)
 
@@ -151,7 +151,7 @@ def _run(load: Load) -> str:
 
 
 def _complaint(report: str) -> str | None:
-    """A request can fail and a report still follow, so errors count first."""
+    """Why the run gave no result, if it did not. A report that follows a failed request does not count."""
     if error := re.search(r"^(?:Thread \[\d+\] had error|error): (.+)", report, re.MULTILINE):
         return error[1].strip()
     if _END_OF_REPORT in report:

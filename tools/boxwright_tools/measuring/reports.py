@@ -12,8 +12,7 @@ from boxwright_tools.console import markdown_table
 from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES
 from boxwright_tools.measuring.benchmark import Benchmark
 from boxwright_tools.measuring.perf_analyzer import Measurement
-from boxwright_tools.measuring.search import TuningTrial
-from boxwright_tools.measuring.tuner import instance_counts
+from boxwright_tools.measuring.tuner import TuningTrial, instance_counts
 
 _STEPS = ("queue", "preprocess", "engine", "postprocess", "decode", "letterbox", "network", "select", "masks")
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -52,7 +51,7 @@ def benchmark_tables(result: Benchmark) -> str:
 
 
 def _in_order(milliseconds: dict[str, float]) -> dict[str, str]:
-    """As a request meets them."""
+    """The times as cells, in the order in which a request passes through the steps."""
     names = [step for step in _STEPS if step in milliseconds] + list(milliseconds)
     return {name: f"{milliseconds[name]:.3f}" for name in names}
 
@@ -78,7 +77,7 @@ def trials_table(trials: Sequence[TuningTrial], won: TuningTrial, max_p99_ms: fl
 
 
 def check_plot_path(path: Path, images: Path) -> None:
-    """Call this first, so that a slip does not show only after minutes of measuring."""
+    """Raises if the plot could not be written. Call it before the minutes of measuring."""
     if path.suffix.lower() not in _SUFFIXES:
         raise BoxwrightError(f"cannot plot to {path}: the name must end in {', '.join(_SUFFIXES)}")
     if not path.parent.is_dir():

@@ -8,13 +8,12 @@ from collections.abc import Collection
 from http.client import HTTPException
 from typing import NamedTuple
 
+from boxwright.sizing import MIB
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.server_urls import without_login
 
-_MIB = 1 << 20
 
-
-class Reading(NamedTuple):
+class MetricsReading(NamedTuple):
     """One model's running totals, and the memory in use on all of the server's GPUs."""
 
     images: float
@@ -23,7 +22,7 @@ class Reading(NamedTuple):
     batches: float
 
 
-def read_metrics(url: str, model: str) -> Reading:
+def read_metrics(url: str, model: str) -> MetricsReading:
     """`url` is Triton's metrics address, as HOST:PORT or in full."""
     url = without_login(url)
     address = url if "://" in url else f"http://{url}"
@@ -35,7 +34,7 @@ def read_metrics(url: str, model: str) -> Reading:
         raise BoxwrightError(f"cannot read the metrics at {address}: {error}") from error
 
 
-def parse_metrics(text: str, model: str) -> Reading:
+def parse_metrics(text: str, model: str) -> MetricsReading:
     images, batches, stage_seconds, gpu_bytes = 0.0, 0.0, {}, []
     for name, label_text, value in re.findall(r"^(\w+)\{(.*)\} (\S+)$", text, re.MULTILINE):
         labels = dict(re.findall(r'(\w+)="([^"]*)"', label_text))
@@ -47,16 +46,16 @@ def parse_metrics(text: str, model: str) -> Reading:
             batches += float(value)
         elif labels.get("model") == model and name == "boxwright_stage_seconds_total":
             stage_seconds[labels["stage"]] = float(value)
-    return Reading(images, stage_seconds, sum(gpu_bytes) / _MIB if gpu_bytes else None, batches)
+    return MetricsReading(images, stage_seconds, sum(gpu_bytes) / MIB if gpu_bytes else None, batches)
 
 
-def mean_batch(before: Reading, after: Reading) -> float | None:
-    """Of the runner's batches, which join and split Triton's."""
+def mean_batch(before: MetricsReading, after: MetricsReading) -> float | None:
+    """The mean size of the runner's batches between two readings. They are not Triton's batches."""
     batches = after.batches - before.batches
     return (after.images - before.images) / batches if batches else None
 
 
-def stage_ms_per_image(before: Reading, after: Reading) -> dict[str, float]:
+def stage_ms_per_image(before: MetricsReading, after: MetricsReading) -> dict[str, float]:
     images = after.images - before.images
     spent = {
         stage: total - before.stage_seconds.get(stage, 0) for stage, total in after.stage_seconds.items()
@@ -71,13 +70,13 @@ def local_gpu_memory_mib() -> float | None:
 
 
 def gpu_memory_mib_of(pids: Collection[int]) -> int:
-    """CUDA contexts included. 0 with no GPU, and in a container, where the driver has other process ids."""
+    """These processes' GPU memory. It is 0 in a container, where the driver knows other process ids."""
     rows = _ask_the_driver("--query-compute-apps=pid,used_memory")
     return sum(int(mib) for pid, mib in rows if int(pid) in pids)
 
 
 def _ask_the_driver(query: str) -> list[list[str]]:
-    """The rows that hold only numbers."""
+    """Asks nvidia-smi, and gives the rows that hold only numbers."""
     if shutil.which("nvidia-smi") is None:
         return []
     command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]

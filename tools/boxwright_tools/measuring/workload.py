@@ -18,7 +18,8 @@ from boxwright_tools.measuring.perf_analyzer import Load, Measurement
 _MOST_PICTURES = 500
 _MOST_BYTES = 64_000_000
 _MOST_CONCURRENCY = 512
-_WORTHWHILE_GAIN = 1.05
+# A smaller gain is within the noise of short measurements.
+WORTHWHILE_GAIN = 1.05
 # Two round trips in each of perf_analyzer's three windows; it fails on a window with no reply.
 _ROUND_TRIPS = 6
 
@@ -63,6 +64,6 @@ def next_concurrency(points: Sequence[Measurement]) -> int | None:
     if not points:
         return 1
     rates = [point.images_per_second for point in points]
-    levelled_off = len(rates) > 2 and max(rates[-2:]) < _WORTHWHILE_GAIN * max(rates[:-2])
+    levelled_off = len(rates) > 2 and max(rates[-2:]) < WORTHWHILE_GAIN * max(rates[:-2])
     doubled = 2 * points[-1].concurrency
     return None if levelled_off or doubled > _MOST_CONCURRENCY else doubled

@@ -13,9 +13,9 @@ from boxwright.cuda.probe import Gpu, find_gpus
 from boxwright.manifest import Manifest
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.contents import list_servable, list_strays, readable_manifests, video_models
-from boxwright_tools.server import private_files
 from boxwright_tools.server.guard.library import guard_environment
 from boxwright_tools.server.installation import assemble_backends, find_triton
+from boxwright_tools.server.launcher import PRIVATE_FILES, launcher_command
 from boxwright_tools.server.memory_needs import max_http_bytes, pool_options
 from boxwright_tools.server.run_folder import RunFolder
 from boxwright_tools.server.settings import HTTP_ENDPOINTS, KEY_HEADER, LOOPBACK, ServerSettings, ServerTls
@@ -27,12 +27,12 @@ SPEED_OPTIONS = (
     # Makes Triton heed the instances' priorities, where it would take them in turn.
     "--rate-limit=execution_count",
 )
-# Any local user can read a command line. But no request can carry this, since a header's name has no colon.
+# Local users can read a command line, so it names a header that no request can have: one with a colon.
 _IMPOSSIBLE_HEADER = "closed:always=1"
 
 
 def plain_arguments(settings: ServerSettings, backends: Path) -> list[str]:
-    """Enough to serve the repository as it is now. Nothing can open the closed routes."""
+    """The arguments for a Triton without `serve`. Nothing can open its closed routes."""
     endpoints = settings.endpoints
     if not find_triton().is_mended:  # there is no proxy here to protect its HTTP server
         endpoints |= {name: (LOOPBACK, endpoints[name][1]) for name in HTTP_ENDPOINTS}
@@ -46,7 +46,7 @@ def plain_arguments(settings: ServerSettings, backends: Path) -> list[str]:
 def supervised_arguments(
     settings: ServerSettings, folder: RunFolder, models: Collection[str], shm_prefix: str, http_key: str
 ) -> list[str]:
-    """Others can read `http_key`, but it opens only a socket in `folder`, and the proxy drops it."""
+    """The arguments under `serve`. Others can read `http_key`, but it works only on a private socket."""
     return [
         *_shared_arguments(settings, folder.backends),
         f"--model-repository={folder.earlier_steps}",
@@ -65,7 +65,7 @@ def supervised_arguments(
 
 
 def supervised_environment(settings: ServerSettings, folder: RunFolder, grpc_key: str) -> dict[str, str]:
-    """For guard/supervision.c. Without the guard, gRPC's closed routes stay closed to `serve` too."""
+    """The variables that guard/supervision.c reads. Without it, even `serve` cannot load over gRPC."""
     return {
         "BOXWRIGHT_CLOSED_RULE": _rule(settings, _IMPOSSIBLE_HEADER),
         "BOXWRIGHT_KEYED_RULE": _rule(settings, f"{KEY_HEADER}={grpc_key}"),
@@ -79,7 +79,7 @@ def load_only(repo: Path, models: Collection[str]) -> list[str]:
 
 
 def usable_gpus(manifests: Collection[Manifest]) -> list[Gpu]:
-    """None for a repository that asks for none. A missing GPU is an error, never a reason to use the CPU."""
+    """The GPUs, if any model needs one. A missing GPU is an error, never a reason to use the CPU."""
     if not any(manifest.serving.device == "gpu" for manifest in manifests):
         return []
     try:
@@ -88,6 +88,13 @@ def usable_gpus(manifests: Collection[Manifest]) -> list[Gpu]:
         raise BoxwrightError(
             f"a model was built for the GPU, but {error}; build it with --device cpu to serve it here"
         ) from error
+
+
+def gpus_in_use(manifests: Collection[Manifest]) -> list[Gpu]:
+    """As `usable_gpus`, but a missing GPU is left for each model to report when it loads."""
+    with suppress(BoxwrightError):
+        return usable_gpus(manifests)
+    return []
 
 
 def _shared_arguments(settings: ServerSettings, backends: Path) -> list[str]:
@@ -161,9 +168,7 @@ def _tls(tls: ServerTls) -> list[str]:
 
 
 def _gpu_options(manifests: Collection[Manifest], all_ours: bool) -> list[str]:
-    gpus = []
-    with suppress(BoxwrightError):  # it is said of each model that needs one
-        gpus = usable_gpus(manifests)
+    gpus = gpus_in_use(manifests)
     return [
         *(["--allow-gpu-metrics=false"] if manifests and not gpus else []),
         *(pool_options(gpu.index for gpu in gpus) if all_ours else []),
@@ -171,7 +176,7 @@ def _gpu_options(manifests: Collection[Manifest], all_ours: bool) -> list[str]:
 
 
 def plain_command(settings: ServerSettings) -> str:
-    """The backend directory that it names is made in the cache, one for each Triton and Python."""
+    """The shell command for a Triton without `serve`. Its backend directory is made in the cache."""
     triton = find_triton()
     usable_gpus(readable_manifests(settings.repo).values())  # a plain Triton would not start without them
     backends = cache_root().resolve() / "backends" / digest(str(triton.executable), sys.prefix)
@@ -181,7 +186,5 @@ def plain_command(settings: ServerSettings) -> str:
     arguments = plain_arguments(settings, backends)
     if list_strays(settings.repo):
         arguments += load_only(settings.repo, list_servable(settings.repo))
-    launcher = [sys.executable, "-I", "-S", private_files.__file__]
-    return shlex.join(
-        ["env", *variables, *launcher, str(triton.executable), *arguments, *settings.triton_args]
-    )
+    program = [*launcher_command(PRIVATE_FILES), str(triton.executable)]
+    return shlex.join(["env", *variables, *program, *arguments, *settings.triton_args])

@@ -20,7 +20,7 @@ from boxwright_tools.server.settings import KEY_HEADER, ServerSettings
 
 _TIMEOUT_S = 5
 _ATTEMPTS = 4
-# As many as Triton works on. Over HTTP each blocks one of its eight threads.
+# Triton works on this many loads at once. Over HTTP, each blocks one of its eight threads.
 _LOADS_AT_ONCE = 4
 
 
@@ -41,8 +41,8 @@ class _UnixConnection(HTTPConnection):
         self.sock.connect(self._path)
 
 
-class Control:
-    """For one run of Triton. Its keys keep a call that comes late from acting on the next."""
+class ModelControl:
+    """Controls one run of Triton. Each run has new keys, so a late call cannot act on the next run."""
 
     def __init__(self, settings: ServerSettings, folder: RunFolder) -> None:
         self.http_key, self.grpc_key = secrets.token_hex(16), secrets.token_hex(16)
@@ -56,8 +56,8 @@ class Control:
         `config` takes the place of the one in the model's folder.
         """
         text = config and json_format.MessageToJson(config, preserving_proto_field_name=True)
-        # gRPC is better, since over HTTP a load blocks a thread that other connections share. But under TLS
-        # we hold no certificate for it, and only the guard can tell Triton its key.
+        # Over HTTP a load blocks a thread that other connections share, so gRPC is tried first. It cannot be
+        # used under TLS, for which we hold no certificate, or without the guard, which gives Triton the key.
         if not self._settings.tls:
             url, options = self._settings.url("grpc"), [("grpc.enable_http_proxy", 0)]
             try:

@@ -1,5 +1,6 @@
 """Checks this machine against what a repository needs."""
 
+import math
 import os
 import platform
 import re
@@ -13,7 +14,7 @@ from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,14 +30,15 @@ from boxwright_tools.repository.contents import (
     list_strays,
     readable_manifests,
 )
-from boxwright_tools.server import gpu_memory, memory_needs
-from boxwright_tools.server.arguments import usable_gpus
+from boxwright_tools.server import memory_needs
+from boxwright_tools.server.arguments import gpus_in_use
 from boxwright_tools.server.guard.library import compile_guard
 from boxwright_tools.server.installation import FIRST_MENDED_VERSION, STUB, assemble_backends, find_triton
+from boxwright_tools.server.memory_needs import Level
+from boxwright_tools.server.run_folder import SHARED_MEMORY
 from boxwright_tools.server.settings import ServerSettings, check_ports
-from boxwright_tools.server.triton_process import MISSING_LIBRARY, SHARED_MEMORY
+from boxwright_tools.server.triton_process import MISSING_LIBRARY
 
-Level = Literal["ok", "note", "warning", "error"]
 _GPU_PACKAGES = {"nvidia.nvimgcodec": "nvImageCodec", "cuda.bindings.nvrtc": "cuda-bindings"}
 _REPORTED_PACKAGES = re.compile(
     r"(av|boxwright|cuda-bindings|numpy|onnxruntime|pynvvideocodec)$|opencv|nvidia-(cuda-nvrtc|nvimgcodec|nvjpeg)"
@@ -78,7 +80,7 @@ def examine(settings: ServerSettings) -> Iterator[Finding]:
 
 
 def describe_machine() -> Generator[Finding, None, list[Gpu]]:
-    """The head of a report for others to read, so it has no paths or names. Returns the GPUs."""
+    """The start of a report that users share, so it has no paths or names. Returns the GPUs."""
     python = f"Python {platform.python_version()} on {platform.platform()}, with {cores()} cores"
     yield Finding("ok", "machine", python)
     names = {package.name.lower().replace("_", "-") for package in metadata.distributions()}
@@ -90,13 +92,13 @@ def describe_machine() -> Generator[Finding, None, list[Gpu]]:
 
 
 def _gpu_stack(level: Level) -> Generator[Finding, None, list[Gpu]]:
-    """`level` is that of a part that is missing. Returns the GPUs."""
+    """Checks the driver, the GPUs and TensorRT. A missing part is reported at `level`. Returns the GPUs."""
     gpus = []
     try:
         gpus = find_gpus()
         yield Finding("ok", "driver", _driver())
     except BoxwrightError as error:
-        # Whoever has a card means to use it.
+        # A card that is too old earns a warning even if no model needs it yet.
         own = "warning" if level == "note" and isinstance(error, UnsupportedGpuError) else level
         yield Finding(own, "driver, GPU", f"{error}; only models built with --device cpu can run here")
     for gpu in gpus:
@@ -108,10 +110,7 @@ def _gpu_stack(level: Level) -> Generator[Finding, None, list[Gpu]]:
 def serving_warnings(settings: ServerSettings, *, supervised: bool = True) -> list[str]:
     """What a user should hear before a server starts, under `serve` or by its printed command."""
     manifests = readable_manifests(settings.repo).values()
-    gpus = []
-    with suppress(BoxwrightError):  # said when the model is loaded
-        gpus = usable_gpus(manifests)
-    findings = [shared_memory(manifests, len(gpus), shutil.disk_usage(SHARED_MEMORY).free)]
+    findings = [shared_memory(manifests, len(gpus_in_use(manifests)), shutil.disk_usage(SHARED_MEMORY).free)]
     if not settings.is_local:
         findings += [_exposure(settings), *([] if find_triton().is_mended else [_guard()])]
     warnings = [f"{finding.subject}: {finding.text}" for finding in findings if finding.level != "ok"]
@@ -126,7 +125,7 @@ def serving_warnings(settings: ServerSettings, *, supervised: bool = True) -> li
 
 
 def shared_memory(manifests: Collection[Manifest], gpu_count: int, free_bytes: int) -> Finding:
-    need = _mib(memory_needs.shared_memory_need(manifests, gpu_count))
+    need = math.ceil(memory_needs.shared_memory_need(manifests, gpu_count) / MIB)
     text = f"{free_bytes // MIB} MiB free; full batches of raw 4K frames need {need} MiB"
     if free_bytes >= need * MIB:
         return Finding("ok", "/dev/shm", text)
@@ -138,7 +137,7 @@ def _gpu_memory(repo: Path, models: dict[str, Manifest], gpus: list[Gpu]) -> Ite
     folders = {name: current_folder(repo, name) for name in models}
     for gpu in gpus:
         with suppress(BoxwrightError):  # a missing TensorRT has had its finding
-            for level, text in gpu_memory.predict(folders, models, gpu.index):
+            for level, text in memory_needs.predict_gpu_memory(folders, models, gpu.index):
                 yield Finding(level, f"GPU {gpu.index} memory", text)
 
 
@@ -198,12 +197,10 @@ def _exposure(settings: ServerSettings) -> Finding:
 
 
 def _guard() -> Finding:
-    """The library that is preloaded into Triton."""
+    """Checks that the guard, the library that is preloaded into Triton, compiles here."""
     is_old = not find_triton().is_mended
-    harm, waste = (
-        "an impossible shape or a BYTES output as a classification",
-        "tiled requests that nobody waits for",
-    )
+    harm = "an impossible shape or a BYTES output as a classification"
+    waste = "tiled requests that nobody waits for"
     try:
         with tempfile.TemporaryDirectory() as folder:
             compile_guard(Path(folder), checks=is_old)
@@ -255,7 +252,3 @@ def _engine_cache() -> str:
 def _describe(gpu: Gpu) -> str:
     check_card(gpu)
     return f"{gpu}, {gpu.memory_bytes // MIB} MiB"
-
-
-def _mib(size_bytes: int) -> int:
-    return -(-size_bytes // MIB)

@@ -23,7 +23,7 @@ _Result = TypeVar("_Result")
 
 
 def loaded_configs(transport: Transport, timeout_s: float) -> dict[str, ModelConfig]:
-    """By name, ensembles' steps included."""
+    """The config of every loaded model by its name, including the steps of ensembles."""
     configs = {}
     for name in sorted(transport.model_names(Call(timeout_s, cancellable=False))):
         with suppress(InvalidInputError, ModelNotFoundError):  # unloaded since
@@ -36,8 +36,8 @@ def served_name(name: str, config: ModelConfig) -> str:
     return config.parameters.get("served_name", name)
 
 
-class Probe:
-    """A plain HOST:PORT may be either port. HTTP is tried first, since its client is quicker to import."""
+class HealthProbe:
+    """Asks one server. A plain HOST:PORT is tried as HTTP, whose client imports faster, then as gRPC."""
 
     def __init__(self, url: str, timeout_s: float) -> None:
         self._url = url.strip()
@@ -56,12 +56,12 @@ class Probe:
         return sorted({served_name(name, config) for name, config in configs.items()})
 
     def check(self, name: str) -> str:
-        """Says what was proved, or raises."""
+        """Checks one model, and says how far that went, as in "answers". Raises if the model fails."""
         config = self._ask(lambda transport, call: transport.model_config(name, "", call))
         if not set(config.outputs).issuperset(contract.BOX_OUTPUTS):
             return "is loaded"  # made-up values could be invalid for an arbitrary graph
         try:
-            reply = self._ask(lambda transport, call: transport.infer(Query(name, {}), _GREY_FRAME, call))
+            reply = self._ask(lambda transport, call: transport.infer(Query(name), _GREY_FRAME, call))
         except BoxwrightError as error:
             if OVERLOADED in str(error) or "Exceeds maximum queue size" in str(error):
                 return "is busy"  # restarting an overloaded server only makes matters worse

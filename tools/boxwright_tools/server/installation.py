@@ -18,7 +18,7 @@ from boxwright.atomic_files import replacing
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import naming_failures
 from boxwright_tools.repository.configs import BACKEND
-from boxwright_tools.server import allocator
+from boxwright_tools.server import memory_needs
 from boxwright_tools.server.guard.library import compile_guard
 
 STUB = "triton_python_backend_stub"
@@ -39,7 +39,7 @@ class Triton:
 
     @property
     def version(self) -> str | None:
-        """`tritonserver` has no option that prints it."""
+        """Read from its installation, since `tritonserver` has no option that prints it."""
         if self.from_wheel:
             return _WHEEL_VERSIONS.get(metadata.version("nvidia-pytriton"))
         with suppress(OSError):
@@ -53,13 +53,13 @@ class Triton:
         return self.version is not None and _numbers(self.version) >= _numbers(FIRST_MENDED_VERSION)
 
     def has_option(self, option: str) -> bool:
-        """Triton refuses to start on an option that it does not know."""
+        """Whether this Triton knows an option. It refuses to start on one that it does not."""
         return option in _usage(self).split()
 
     def environment(self) -> dict[str, str]:
-        """Triton's Python workers find their packages through the first `python3` on PATH."""
+        """Triton's variables. Its workers find their packages through the first `python3` on PATH."""
         # The user's own values follow ours. Of two tunables of one name, the later counts.
-        lists = {"PATH": [str(Path(sys.executable).parent)], "GLIBC_TUNABLES": [allocator.TUNABLES]}
+        lists = {"PATH": [str(Path(sys.executable).parent)], "GLIBC_TUNABLES": [memory_needs.GLIBC_TUNABLES]}
         if self.from_wheel:
             bundled = self.executable.parents[3] / "nvidia_pytriton.libs"
             lists["LD_LIBRARY_PATH"] = [sysconfig.get_config_var("LIBDIR"), str(bundled)]
@@ -111,7 +111,7 @@ def assemble_backends(triton: Triton, backends: Path) -> None:
             if backend.name != BACKEND and not (backends / backend.name).is_symlink():
                 (backends / backend.name).symlink_to(backend)
     install_backend(backends)
-    with suppress(BoxwrightError):  # `doctor` tells of it, as does a `serve` that others can reach
+    with suppress(BoxwrightError):  # `doctor` reports this, as does a `serve` that is exposed
         compile_guard(backends, checks=not triton.is_mended)
 
 
@@ -145,7 +145,7 @@ def _copy_python_backend(target: Path) -> None:
     stub = wheel / "python_backend_stubs" / _OUR_PYTHON / STUB
     if not stub.exists():
         raise BoxwrightError(f"the Triton wheel does not run on Python {_OUR_PYTHON}: use 3.10 to 3.12")
-    # Copies, because Triton refuses a library that is a link. The stub goes last: it marks the whole.
+    # These are copies, because Triton refuses a link. The stub goes last, as the sign that all is there.
     for source in [*(wheel / "backends" / "python").glob("*triton_python*"), stub]:
         _write(target / source.name, source.read_bytes(), mode=0o755)
 

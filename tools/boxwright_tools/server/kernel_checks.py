@@ -67,7 +67,7 @@ def _video_letterbox(stream: CudaStream) -> str:
 
 
 def _hdr_letterbox(stream: CudaStream) -> str:
-    """With wide pixels too. The frame is grey, so that no decoder's rounding of colours comes into it."""
+    """An HDR frame with wide pixels. It is grey, so that the rounding of colours plays no part."""
     height, width = 90, 160
     luma = decode_picture(PHOTO_FILES[0].read_bytes())[:height, :width, 1]
     samples = _on_gpu(stream, np.vstack([luma, np.full((height // 2, width), 128, np.uint8)]))
@@ -155,7 +155,7 @@ def _roi_align(stream: CudaStream) -> str:
 
 
 def _candidates(random: np.random.Generator, count: int, side: int) -> NDArray[np.float32]:
-    """Crowded, on whole pixels and with few scores, so that ties are common."""
+    """Random candidates. They are crowded, on whole pixels, and have few scores, so that ties are common."""
     corners, sizes = random.integers(0, side, (count, 2)), random.integers(2, side // 2, (count, 2))
     scores, classes = random.integers(0, 51, count) / 50, random.integers(0, 3, count)
     return np.column_stack([corners, corners + sizes, scores, classes]).astype(np.float32)

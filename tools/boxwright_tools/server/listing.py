@@ -1,13 +1,13 @@
-"""A row for each model of a repository or a server. Both kinds of row have the keys of a config's."""
+"""The rows that `boxwright list` shows, for the models of a repository or of a server."""
 
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from boxwright_client.description import describe
 from boxwright_client.errors import BoxwrightError, ServerError
 from boxwright_client.server_urls import open_transport, without_login
 from boxwright_client.transport import ModelConfig, Tls
+from boxwright_client.wire import describe
 from boxwright_tools.server.health_check import loaded_configs, served_name
 
 Row = dict[str, Any]
@@ -53,7 +53,7 @@ def repository_rows(repo: Path) -> list[Row]:
 
 
 def cells(row: Row) -> dict[str, str]:
-    """For a table."""
+    """The row as a table's cells, by their headings."""
     if "error" in row:
         return {"Name": row["name"], "Task": "damaged"}
     found = {

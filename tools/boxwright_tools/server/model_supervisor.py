@@ -28,9 +28,9 @@ from boxwright_tools.repository.contents import (
 from boxwright_tools.repository.names import CONFIG_FILE, step_owner, video_version
 from boxwright_tools.server.arguments import usable_gpus
 from boxwright_tools.server.control import ModelState
+from boxwright_tools.server.process_health import HangWatch, WorkerWatch, with_descendants
 from boxwright_tools.server.settings import ServerSettings
 from boxwright_tools.server.triton_process import TritonProcess
-from boxwright_tools.server.worker_health import HangWatch, WorkerWatch, with_descendants
 
 CHECK_INTERVAL_S = 0.2
 _RETRY_INTERVAL_S = 10
@@ -71,7 +71,7 @@ class _UnloadedVideo:
         self._watch = HangWatch(_ABANDONED_AFTER_S)
 
     def lingers(self) -> bool:
-        """To be called several times a second. It ends them when they have finished."""
+        """Ends the finished workers, and says whether any are left. Call it several times a second."""
         self._workers = [worker for worker in self._workers if worker.is_running()]
         if self._workers and self._watch.has_hung(self._workers + self._runners):
             while self._workers:
@@ -100,7 +100,7 @@ class ModelSupervisor(threading.Thread):
         self._say = say
         self._version: int | None = None
         self.drained = False
-        self.has_tried = False  # to get some version served
+        self.has_tried = False  # whether the first attempt to serve it is over
         self.failure: str | None = None  # why the current version is not served
         self._unloaded_videos: list[_UnloadedVideo] = []
         self._retry_at = math.inf
@@ -141,7 +141,7 @@ class ModelSupervisor(threading.Thread):
                 self._switch()
 
     def _is_deleted(self) -> bool:
-        """A repository that is out of reach, or no longer mounted, is no reason to stop serving."""
+        """Whether the model's folder is gone. It is not, if the whole repository is out of reach."""
         repo, deleted = self._settings.repo, False
         with suppress(OSError):
             deleted = not (repo / self._model).exists() and repo.stat().st_dev == self._device
@@ -154,8 +154,8 @@ class ModelSupervisor(threading.Thread):
             self._drain()
             # Triton's index has no row for a model whose folder has gone, even while it finishes requests.
             deadline = time.monotonic() + self._settings.drain_timeout_s
-            while self._find_workers() and time.monotonic() < deadline:
-                time.sleep(CHECK_INTERVAL_S / 4)
+            with suppress(BoxwrightError):
+                self._wait_while(self._find_workers, deadline)
             self._say(f"{self._model}: unloaded, since its folder is gone")
         self._stamp, self._version, self._retry_at, self._workers = None, None, math.inf, WorkerWatch()
         self.failure = None
@@ -177,13 +177,9 @@ class ModelSupervisor(threading.Thread):
         if failure is None:
             self._triton.follow_limits()
             self._say(f"{self._model}: serving version {self._version}")
-        elif self._version is None:
-            self._say(f"ERROR: {self._model}: the new version did not load, and none is served: {failure}")
         else:
-            self._say(
-                f"ERROR: {self._model}: the new version did not load, "
-                f"and version {self._version} serves on: {failure}"
-            )
+            served = "none is served" if self._version is None else f"version {self._version} serves on"
+            self._say(f"ERROR: {self._model}: the new version did not load, and {served}: {failure}")
 
     def _fall_back(self) -> None:
         """Serves the latest earlier version that loads. The repository stays as it is."""
@@ -238,7 +234,7 @@ class ModelSupervisor(threading.Thread):
         self._control.load(self._model, config)
 
     def _load_steps(self, config: ModelConfig, videos: list[str]) -> None:
-        """First, as Triton withdraws a serving ensemble when asked to load a new one whose step fails."""
+        """Loads the steps first, because Triton withdraws a serving ensemble if a new one's step fails."""
         steps = {step.model_name for step in config.ensemble_scheduling.step}
         with ThreadPoolExecutor() as pool:
             list(pool.map(self._control.load, [*steps, *videos]))
@@ -246,7 +242,7 @@ class ModelSupervisor(threading.Thread):
             raise BoxwrightError("another has taken its place")
 
     def _watch_while_loading(self) -> None:
-        """A cold load takes minutes, and the old version may lose a worker meanwhile."""
+        """Checks the old version's workers during a load, which can take minutes."""
         try:
             self._workers.check()
         except BoxwrightError:
@@ -264,7 +260,7 @@ class ModelSupervisor(threading.Thread):
                     worker.kill()
 
     def _drain(self) -> None:
-        """The model first: Triton fails an ensemble's requests if their steps stop under them."""
+        """Unloads the model and then its steps. In the other order, Triton would fail its last requests."""
         deadline = time.monotonic() + self._settings.drain_timeout_s
         self._control.unload(self._model)
         self._wait_until_gone(lambda row: row.name == self._model, deadline)
@@ -295,7 +291,7 @@ class ModelSupervisor(threading.Thread):
     def _wait_until_gone(self, matches: Callable[[ModelState], bool], deadline: float) -> None:
         self._wait_while(lambda: any(map(matches, self._resident())), deadline)
 
-    def _wait_while(self, is_busy: Callable[[], bool], deadline: float) -> None:
+    def _wait_while(self, is_busy: Callable[[], object], deadline: float) -> None:
         while is_busy():
             if time.monotonic() > deadline:
                 raise BoxwrightError("its requests did not finish in time")
@@ -318,10 +314,8 @@ class ModelSupervisor(threading.Thread):
         return [row for row in self._control.resident() if self._model in (row.name, step_owner(row.name))]
 
     def _served_version(self) -> int | None:
-        rows = self._resident()
-        return max(
-            (row.version for row in rows if (row.name, row.state) == (self._model, "READY")), default=None
-        )
+        ready = (row for row in self._resident() if (row.name, row.state) == (self._model, "READY"))
+        return max((row.version for row in ready), default=None)
 
     def _is_ours(self) -> bool:
         return bool(list_versions(self._settings.repo, self._model))

@@ -32,12 +32,12 @@ class RunFolder:
 
     @property
     def ready_file(self) -> Path:
-        """It exists while every model is served."""
+        """A file that exists while every model is served."""
         return self.path / "ready"
 
     @property
     def load_file(self) -> Path:
-        """It is touched before each load over HTTP."""
+        """A file that is touched before each load over HTTP, to warn the proxy."""
         return self.path / "load"
 
     @property
@@ -45,11 +45,11 @@ class RunFolder:
         return _shm_prefix(self.path)
 
     def socket(self, endpoint: str) -> str:
-        """Through the descriptor, because a socket's path has room for only 107 bytes."""
+        """The path of one of Triton's sockets. It goes through the descriptor, to stay within 107 bytes."""
         return f"/proc/self/fd/{self.descriptor}/{endpoint}.socket"
 
     def show_readiness(self, is_ready: bool) -> None:
-        """By a rename, which needs no room on the disk."""
+        """Makes or removes the ready file. It does so by renaming, which works on a full disk."""
         absent = self.ready_file.with_name("not-ready")
         with suppress(FileNotFoundError):
             if is_ready:
@@ -60,7 +60,7 @@ class RunFolder:
 
 @contextmanager
 def run_folder() -> Iterator[RunFolder]:
-    """It is locked for as long as its `serve` lives, so the next can tell what a killed one has left."""
+    """A new folder, locked while this `serve` lives, so that the next can clear up after a killed one."""
     _remove_abandoned()
     with ExitStack() as stack:
         path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix=_PREFIX)))

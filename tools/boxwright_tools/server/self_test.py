@@ -30,7 +30,7 @@ from boxwright_tools.server.kernel_checks import KERNEL_CHECKS
 _Result = TypeVar("_Result")
 
 _SIDE, _CELLS, _KEPT = 128, 256, 100
-# A detector in small: FP16 convolutions, then FP32 boxes, of which a TopK keeps the best.
+# A tiny detector: FP16 convolutions, then FP32 boxes, of which a TopK keeps the best.
 _GRAPH = f"""
 <ir_version: 8, opset_import: ["": 17]>
 trial (uint8[batch,{_SIDE},{_SIDE},3] pixels) => (float[batch,{_KEPT},6] candidates) {{
@@ -65,19 +65,19 @@ def try_gpu(gpu: Gpu) -> Iterator[Finding]:
         yield Finding("error", "CUDA context", str(error))
         return
     for name, check in KERNEL_CHECKS.items():
-        yield attempt(f"{name} kernel", partial(_whatever_it_raises, partial(check, stream)))
+        yield attempt(f"{name} kernel", partial(_with_own_errors, partial(check, stream)))
     yield _jpeg_engines(stream)
     yield _decoder("nvImageCodec", partial(_hybrid_jpeg, stream))
     for codec in nvdec_check.ENCODERS:
         yield _decoder(f"NVDEC, {codec}", partial(nvdec_check.check_nvdec, codec, gpu.index))
     try:
-        yield from _whatever_it_raises(partial(_small_engine, gpu))
+        yield from _with_own_errors(partial(_small_engine, gpu))
     except BoxwrightError as error:
         yield Finding("error", "engine", str(error))
 
 
-def _whatever_it_raises(check: Callable[[], _Result]) -> _Result:
-    """On a machine that we have never seen, anything may go wrong, and the report must go on."""
+def _with_own_errors(check: Callable[[], _Result]) -> _Result:
+    """Runs a check, and turns any exception into a BoxwrightError, so that the report goes on."""
     try:
         return check()
     except BoxwrightError:
@@ -88,7 +88,7 @@ def _whatever_it_raises(check: Callable[[], _Result]) -> _Result:
 
 def _decoder(subject: str, check: Callable[[], str]) -> Finding:
     try:
-        return Finding("ok", subject, _whatever_it_raises(check))
+        return Finding("ok", subject, _with_own_errors(check))
     except nvdec_check.UntriedError as error:
         return Finding("note", subject, str(error))
     except BoxwrightError as error:
@@ -110,7 +110,7 @@ def _hybrid_jpeg(stream: CudaStream) -> str:
 
 
 def _small_engine(gpu: Gpu) -> list[Finding]:
-    """Built as a model's is, but never taken from the cache."""
+    """Builds a tiny engine as a model's would be, bypassing the cache, and compares it with the CPU."""
     step = Graph(file="model.onnx")
     detector = Detector(
         recipe=Recipe(height=_SIDE, width=_SIDE),

@@ -35,7 +35,7 @@ class ServerTls:
     client_ca: Path | None = None
 
     def __post_init__(self) -> None:
-        """Triton would find out only after loading every model."""
+        """Checks the files now, since Triton would do so only after loading every model."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             context.load_cert_chain(self.certificate, self.key, password="")
@@ -69,7 +69,7 @@ class ServerSettings:
 
     @property
     def http_host(self) -> str:
-        """Triton's HTTP has no TLS, and would be a way round it."""
+        """With TLS, HTTP stays on this machine: Triton's HTTP has no TLS, and would be a way round it."""
         return LOOPBACK if self.tls else self.host
 
     @property
@@ -102,7 +102,7 @@ class ServerSettings:
 
 
 def check_ports(settings: ServerSettings) -> None:
-    """Triton finds out only after it has loaded every model."""
+    """Checks that the ports are free. Triton would do so only after loading every model."""
     if len({port for _, port in settings.endpoints.values()}) < len(settings.endpoints):
         raise BoxwrightError("the HTTP, gRPC and metrics ports must all differ")
     for endpoint in settings.endpoints:

@@ -27,6 +27,7 @@ from boxwright_tools.server.arguments import usable_gpus
 from boxwright_tools.server.installation import assemble_backends, find_triton
 from boxwright_tools.server.memory_needs import max_http_bytes
 from boxwright_tools.server.model_supervisor import CHECK_INTERVAL_S, ModelSupervisor, Stamp, config_stamp
+from boxwright_tools.server.process_health import HangWatch
 from boxwright_tools.server.proxy.process import Proxy
 from boxwright_tools.server.run_folder import run_folder
 from boxwright_tools.server.settings import (
@@ -38,14 +39,13 @@ from boxwright_tools.server.settings import (
     check_ports,
 )
 from boxwright_tools.server.triton_process import TritonProcess
-from boxwright_tools.server.worker_health import HangWatch
 
 # How long requests under way may hold up the restart after a fault.
 _FAULT_DRAIN_S = 2
 
 
 class _StartError(BoxwrightError):
-    pass
+    """Triton ended or hung before it opened its ports."""
 
 
 class Server:
@@ -66,7 +66,7 @@ class Server:
         self._stopping = False  # not an Event, whose lock a signal handler must not take
 
     def stop(self, *, drain: bool = True) -> None:
-        """Without `drain` Triton is killed, unless it is draining already."""
+        """Asks `run` to end. Without `drain`, Triton is killed, unless it is already draining."""
         if not self._stopping:
             self._drains, self._stopping = drain, True
 
@@ -79,15 +79,11 @@ class Server:
     def run(self) -> None:
         found = find_triton()
         check_ports(self._settings)
-        limit = self._settings.max_http_bytes or max_http_bytes(
-            readable_manifests(self._settings.repo).values()
-        )
+        manifests = readable_manifests(self._settings.repo).values()
+        limit = self._settings.max_http_bytes or max_http_bytes(manifests)
         settings = replace(self._settings, max_http_bytes=limit)
-        with (
-            run_folder() as folder,
-            Proxy(settings, folder, limit, self._say) as proxy,
-            closing(Claim(settings.repo)),
-        ):
+        claim = Claim(settings.repo)
+        with closing(claim), run_folder() as folder, Proxy(settings, folder, limit, self._say) as proxy:
             assemble_backends(found, folder.backends)
             load_later = False
             while not self._stopping:
@@ -98,7 +94,7 @@ class Server:
                     )
                 if self._has_served:
                     settings = replace(settings, must_load_all=False)
-                # The rest are loaded one by one once Triton is up, so that they hold up no other.
+                # Doubtful models are loaded one by one once Triton is up, so that they hold up no other.
                 doubtful = models if load_later else self._doubtful_models(settings)
                 at_start = {name: stamp for name, stamp in models.items() if name not in doubtful}
                 triton = TritonProcess(found, folder, settings, at_start, self._say)
@@ -210,7 +206,8 @@ class Server:
                 supervise_new_models()
                 has_tried = all(each.has_tried for each in first.values())
                 self._has_served |= any(each.is_serving for each in supervisors.values())
-                # A model that is built later counts once it has been tried, so adding one upsets no balancer.
+                # A new model counts only once it has been tried, so that adding one does not upset a load
+                # balancer.
                 is_down = any(each.failure and not each.is_serving for each in supervisors.values())
                 triton.folder.show_readiness(has_tried and not is_down)
                 if self._has_served:
@@ -230,7 +227,7 @@ class Server:
         self._drain(triton, supervisors, leave)
 
     def _announce(self, supervisors: dict[str, ModelSupervisor]) -> None:
-        """Every model that Triton started with has had its turn."""
+        """Says that the server is ready, once every model has been tried. Raises if none has loaded."""
         if not self._has_served:
             failures = (f"{name}: {each.failure}" for name, each in supervisors.items() if each.failure)
             raise BoxwrightError(f"Triton did not start any model. {'; '.join(failures)}")
@@ -257,7 +254,7 @@ class Server:
             self._say(f"Triton {triton.ending}")
 
     def _listed(self) -> set[str]:
-        """A repository that is briefly out of reach is no reason to stop serving."""
+        """The repository's models, or none while it is out of reach, which is no reason to stop serving."""
         with suppress(BoxwrightError, OSError):
             return set(list_servable(self._settings.repo))
         return set()

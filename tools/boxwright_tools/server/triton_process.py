@@ -5,7 +5,6 @@ import re
 import secrets
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections import deque
@@ -16,15 +15,14 @@ from pathlib import Path
 import psutil
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.server import arguments, exit_with_parent, private_files
-from boxwright_tools.server.control import Control
+from boxwright_tools.server import arguments
+from boxwright_tools.server.control import ModelControl
 from boxwright_tools.server.guard.library import guard_environment, write_limits
 from boxwright_tools.server.installation import STUB, Triton
-from boxwright_tools.server.process_status import StoppedWatch, describe_exit
-from boxwright_tools.server.run_folder import SHARED_MEMORY as SHARED_MEMORY
+from boxwright_tools.server.launcher import EXIT_WITH_PARENT, PRIVATE_FILES, launcher_command
+from boxwright_tools.server.process_health import StoppedWatch, describe_exit, with_descendants
 from boxwright_tools.server.run_folder import RunFolder, remove_shared_memory
 from boxwright_tools.server.settings import HTTP_ENDPOINTS, ServerSettings
-from boxwright_tools.server.worker_health import brief, with_descendants
 
 MISSING_LIBRARY = "error while loading shared libraries: "
 _EXIT_TIMEOUT_S = 5
@@ -43,6 +41,12 @@ _UNREADABLE_MODEL = re.compile(r"failed to load '(.+)', failed to poll")
 _TRACEBACK = re.compile(r"At:$|;$|  /.*\(\d+\): ")
 
 
+def _without_traceback(triton_error: str) -> str:
+    """The first line of an error, less Triton's prefixes."""
+    first = re.split(r"\n|\\n", triton_error)[0]
+    return re.sub(r"(version \d+ is at UNAVAILABLE state: )?Internal: (BoxwrightError: )?", "", first)
+
+
 class TritonProcess:
     def __init__(
         self,
@@ -53,7 +57,7 @@ class TritonProcess:
         on_log: Callable[[str], None],
     ) -> None:
         self.folder, self._repo = folder, settings.repo
-        self.control = Control(settings, folder)
+        self.control = ModelControl(settings, folder)
         self._shm_prefix = f"{folder.shm_prefix}{secrets.token_hex(3)}_"
         self._can_exit_gently = True
         self._no_gpu_cause = "Triton sees no card that it supports"
@@ -63,8 +67,8 @@ class TritonProcess:
         self._log: deque[str] = deque(maxlen=_LOG_LINES_KEPT)
         self._child = subprocess.Popen(
             [
-                *(sys.executable, "-I", "-S", exit_with_parent.__file__),
-                *(sys.executable, "-I", "-S", private_files.__file__, triton.executable),
+                *launcher_command(EXIT_WITH_PARENT, PRIVATE_FILES),
+                triton.executable,
                 *arguments.supervised_arguments(
                     settings, folder, models, self._shm_prefix, self.control.http_key
                 ),
@@ -82,7 +86,7 @@ class TritonProcess:
             start_new_session=True,  # Ctrl-C must reach us alone, so that we can drain first
         )
         self.pid = self._child.pid
-        self.stopped = StoppedWatch(self.pid)
+        self.stopped = StoppedWatch(psutil.Process(self.pid))
         self._reader = threading.Thread(target=self._read_log, args=(on_log, settings.verbose), daemon=True)
         self._reader.start()
 
@@ -118,7 +122,7 @@ class TritonProcess:
         return found
 
     def runners(self, model: str, version: int) -> list[psutil.Process]:
-        """Those too whose starting worker has gone, which only their process group ties to Triton."""
+        """A version's runners, found by process group, since the worker that started one may be gone."""
         folder = re.compile(rf".*/{re.escape(model)}(/{version}|_v{version}_engine/1)")
         found = []
         for process in psutil.process_iter():
@@ -142,25 +146,19 @@ class TritonProcess:
             time.sleep(_LOG_DELAY_S)
             for line in reversed(list(self._log)):
                 if f"Poll failed for model directory '{unreadable[1]}'" in line:
-                    return brief(_LOG_PREFIX.sub("", line))
-        return self._with_gpu_remedy(brief(load_error))
+                    return _without_traceback(_LOG_PREFIX.sub("", line))
+        return self._with_gpu_remedy(_without_traceback(load_error))
 
     def lacks_a_library(self) -> bool:
-        """Triton then waits for ever on a worker that never ran."""
+        """Whether a worker could not start for lack of a library. Triton then waits for it for ever."""
         return any(MISSING_LIBRARY in line for line in list(self._log))
 
     def complaint(self) -> str | None:
         """The log's most telling error. The whole log has been read only after `stop`."""
         lines = [_LOG_PREFIX.sub("", line) for line in list(self._log)]
-        for sign in (
-            MISSING_LIBRARY,
-            "failed to load",
-            "Poll failed",
-            "failed",
-            "rror",
-        ):
+        for sign in (MISSING_LIBRARY, "failed to load", "Poll failed", "failed", "rror"):
             if telling := [line for line in lines if sign in line]:
-                return brief(telling[0])
+                return _without_traceback(telling[0])
         return None
 
     def stop(self, *, gently: bool) -> None:
@@ -187,4 +185,4 @@ class TritonProcess:
                     line = self._with_gpu_remedy(line)
                     self._log.append(line)
                     if verbose or not _TRACEBACK.match(line):
-                        on_log(line if verbose else brief(line))
+                        on_log(line if verbose else _without_traceback(line))

@@ -23,14 +23,14 @@ from boxwright.sizing import cores
 from boxwright.usage import Usage
 from boxwright_client.errors import BoxwrightError
 
-# Each lane's, for the host's share of JPEG decoding and for the formats that only OpenCV reads.
+# Each lane has these threads, for the host's share of JPEG decoding and for formats that only OpenCV reads.
 _THREADS = max(min(2, cores()), min(8, cores() // 2))
 _say_once = cache(say)
 
 
-class Decoder:
+class PictureDecoder:
     def __init__(self, stream: CudaStream, retained_bytes: int, max_batch: int = 32) -> None:
-        """It keeps up to `retained_bytes` for the next batch."""
+        """Up to `retained_bytes` of buffers are kept from one batch to the next."""
         self._stream, self._retained_bytes = stream, retained_bytes
         self._hardware = HardwareJpeg(stream, retained_bytes)
         self._hybrid: HybridJpeg | None = None
@@ -104,7 +104,7 @@ class Decoder:
             _say_once(f"nvImageCodec is left out, and the CPU takes its place: {error}")
 
     def _warm_up(self, max_batch: int) -> None:
-        """The decoders stall whenever their buffers grow: noise makes the files large."""
+        """Grows the decoders' buffers now, since growing stalls a batch. Noise makes the largest files."""
         noise = np.random.default_rng(0).integers(0, 256, (640, 640, 3), np.uint8)
         full_colour = [cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444]
         picture, usage = admit(cv2.imencode(".jpg", noise, full_colour)[1].tobytes(), Limits()), Usage()

@@ -17,7 +17,7 @@ from boxwright_client.video.decoding import RawPacket, UndecodableError
 from boxwright_client.video.display import Display
 from boxwright_client.video.protocol import VideoParameters
 
-# VP9 and AV1 may change size at any frame, which NVDEC would hide by scaling. These say so in such a unit.
+# These codecs announce a change of size in such a unit. VP9 and AV1 do not, and NVDEC would hide theirs.
 _SEQUENCE_PARAMETERS = {
     "h264": re.compile(rb"\0\0\x01([\x27\x47\x67].*?)\0\0[\0\x01]", re.DOTALL),
     "hevc": re.compile(rb"\0\0\x01(\x42.*?)\0\0[\0\x01]", re.DOTALL),

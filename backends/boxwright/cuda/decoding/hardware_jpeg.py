@@ -77,7 +77,7 @@ class HardwareJpeg:
         return dict(zip(taken, decoded, strict=True))
 
     def has_precedent(self, picture: Picture) -> bool:
-        """Asking nvJPEG takes 30 us, a third of a small network's time, so usual files go by precedent."""
+        """Whether the engines have taken a file like this. Asking nvJPEG about each file would take 30 us."""
         layout = picture.jpeg_layout
         return (
             layout is not None
@@ -89,7 +89,7 @@ class HardwareJpeg:
         )
 
     def count_engines(self) -> int:
-        """A call deals its pictures out to them in order, always from the first. 1 where there are none."""
+        """How many pictures the hardware decodes at once. 1 where there are no engines."""
         engines, cores = c_uint(), c_uint()
         if self.is_available:
             self._slow.nvjpegGetHardwareDecoderInfo(self._library, byref(engines), byref(cores))

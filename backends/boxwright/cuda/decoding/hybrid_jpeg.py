@@ -39,7 +39,7 @@ class HybridJpeg:
             call(cu.cuMemPoolSetAttribute, self._pool, threshold, cu.cuuint64_t(retained_bytes))
 
     def decode(self, pictures: Mapping[int, Picture]) -> dict[int, DevicePicture]:
-        """Those that it can. They are valid until the next call, and the stream must be idle by then."""
+        """The pictures that it can decode, valid until the next call. The stream must be idle by then."""
         self._images = []
         if pictures:
             files = [np.frombuffer(picture.host_content, np.uint8) for picture in pictures.values()]

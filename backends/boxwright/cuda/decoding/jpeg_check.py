@@ -34,11 +34,13 @@ class JpegDecoder(Protocol):
 
 
 def check_jpeg_decoder(decoder: JpegDecoder, stream: CudaStream) -> str:
-    """Says how well it agrees, or raises. What it has decoded before is overwritten."""
+    """Says how well the decoder agrees with OpenCV, or raises. It overwrites its earlier results."""
     pictures, expected = zip(*_samples(), strict=True)
     try:
         decoded = decoder.decode(dict(enumerate(pictures)))
-        found = {slot: _download(stream, picture) for slot, picture in decoded.items()}
+        found = {
+            slot: stream.read(each.pointer, (*each.shape, 3), np.uint8) for slot, each in decoded.items()
+        }
     except Exception as error:  # nvImageCodec's errors are not ours
         raise BoxwrightError(f"it stops on sound JPEGs ({' '.join(str(error).split())})") from error
     if not found:  # it may leave some kinds to the CPU
@@ -75,10 +77,3 @@ def _samples() -> list[tuple[Picture, Pixels]]:
             )
             pictures.append(admit(file.getvalue(), Limits()))
     return [(picture, decode(picture)) for picture in pictures]
-
-
-def _download(stream: CudaStream, picture: DevicePicture) -> Pixels:
-    pixels = np.empty((picture.height, picture.width, 3), np.uint8)
-    stream.copy(pixels.ctypes.data, picture.pointer, pixels.nbytes)
-    stream.synchronize()
-    return pixels

@@ -86,17 +86,17 @@ def load_library() -> Any:
 
 
 def open_decoder(kind: Kind, gpu_index: int, first_timestamp: int) -> "Nvdec":
-    """On the thread that is to decode."""
+    """A spare decoder of this kind, or a new one. Call it on the thread that will decode."""
     decoder: Nvdec = _pool_of(gpu_index).take_decoder(kind) or Nvdec(kind, gpu_index)
     decoder.start_at(first_timestamp)
     return decoder
 
 
 class Nvdec:
-    """Each call into the library passes Python's lock on, which costs a busy runner more than the frame does.
+    """Each call into the library releases the GIL, which costs a busy runner more than the frame does.
 
-    So packets share a call where they can. A call has only one timestamp, so that is while each packet is
-    seen to bring out its own frame at once.
+    So several packets share a call. A call has only one timestamp, so they do that only while every packet
+    is seen to give its own frame at once.
     """
 
     def __init__(self, kind: Kind, gpu_index: int) -> None:
@@ -126,7 +126,7 @@ class Nvdec:
         )
 
     def start_at(self, timestamp: int) -> None:
-        """Its ticks go on from those of the last video."""
+        """Starts a new video, whose ticks carry on from those of the last."""
         self._stream.activate()
         self._origin = timestamp - (self._latest_tick + _TICKS_BETWEEN_VIDEOS) * _MICROSECONDS_A_TICK
 
@@ -148,7 +148,7 @@ class Nvdec:
         return self._with_timestamps(self._call(b"", 0))
 
     def retire(self) -> list[Frame]:
-        """As `flush`. If all has gone well, another video may then have it."""
+        """Flushes the decoder and, if it never failed, keeps it for another video."""
         try:
             held = self.flush()
         except UndecodableError:
@@ -214,7 +214,7 @@ class Nvdec:
         return list(map(Frame, timestamps, self._copied(decoded)))
 
     def _copied(self, decoded: Sequence[Any]) -> list[PooledFrame]:
-        """The decoder writes its next frames over these."""
+        """Copies of these frames, since the decoder writes its next ones over them."""
         frames = [PooledFrame(0, *self._format) for _ in decoded]
         if frames:
             self._pool.fill(frames, [each.GetPtrToPlane(0) for each in decoded], self._stream)

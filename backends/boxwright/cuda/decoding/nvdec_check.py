@@ -8,14 +8,13 @@ from functools import cache
 import av
 import numpy as np
 from av.codec.codec import UnknownCodecError
-from numpy.typing import NDArray
 
 from boxwright.cuda.decoding import nvdec
 from boxwright.cuda.decoding.gpu_codec import GpuCodec
 from boxwright.cuda.stream import CudaStream
 from boxwright.manifest import Limits
 from boxwright.photos import PHOTO_FILES
-from boxwright.pictures import DeviceFrame, decode_picture
+from boxwright.pictures import decode_picture
 from boxwright.video_codec import SoftwareCodec
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.video.decoding import RawPacket
@@ -60,9 +59,9 @@ def check_nvdec(codec: str, gpu_index: int) -> str:
     if [frame.pts for frame in found if frame.pixels] != [frame.pts for frame in expected]:
         raise BoxwrightError(f"it loses or reorders some of {_FRAMES} frames")
     for number, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
-        if wrong := np.count_nonzero(
-            _download(stream, ours.pixels) != theirs.to_ndarray(format="nv12").ravel()
-        ):
+        stream.wait_for(ours.pixels.written)
+        samples = stream.read(ours.pixels.pointer, (ours.pixels.nbytes,), np.uint8)
+        if wrong := np.count_nonzero(samples != theirs.to_ndarray(format="nv12").ravel()):
             raise BoxwrightError(f"it gives {wrong:,} wrong samples in frame {number}")
     return f"{_FRAMES} frames are the same as FFmpeg's"
 
@@ -96,11 +95,3 @@ def _clip(codec: str) -> list[RawPacket]:
         RawPacket(bytes(packet), (packet.pts or 0) * MICROSECONDS // _FRAMES_A_SECOND, packet.is_keyframe)
         for packet in (*packets, *encoder.encode(None))
     ]
-
-
-def _download(stream: CudaStream, frame: DeviceFrame) -> NDArray[np.uint8]:
-    samples = np.empty(frame.nbytes, np.uint8)
-    stream.wait_for(frame.written)
-    stream.copy(samples.ctypes.data, frame.pointer, samples.nbytes)
-    stream.synchronize()
-    return samples

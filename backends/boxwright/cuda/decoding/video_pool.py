@@ -1,4 +1,4 @@
-"""Frames' memory, streams and decoders that videos take turns with. Making or freeing any stalls them all."""
+"""Pools of frame memory, streams and decoders. Making or freeing any of these stalls every video."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ _MOST_SPARE_DECODERS, _USUAL_PIXELS = 32, 1920 * 1080
 
 
 class Spares(Generic[Item]):
-    """For any thread. It takes no lock, since finalisers put things here."""
+    """Unused items, by kind. Any thread may use it. It takes no lock, since finalisers put things here."""
 
     def __init__(self) -> None:
         self._by_kind: defaultdict[Hashable, deque[tuple[float, Item]]] = defaultdict(deque)
@@ -65,7 +65,7 @@ class PooledFrame(DeviceFrame):
 
 
 class VideoPool:
-    """For one GPU and any thread."""
+    """One GPU's spare streams, frame memory and decoders. Any thread may use it."""
 
     def __init__(self, gpu_index: int) -> None:
         self._gpu_index = gpu_index

@@ -2,7 +2,6 @@
 
 from boxwright.cuda.engines.plans import batch_limit as batch_limit
 from boxwright.cuda.engines.plans import build_plan as build_plan
-from boxwright.cuda.engines.plans import builds_slowly as builds_slowly
 from boxwright.cuda.engines.plans import check_options as check_options
 from boxwright.cuda.engines.plans import ensure_engine as ensure_engine
 from boxwright.cuda.engines.plans import load_engine as load_engine

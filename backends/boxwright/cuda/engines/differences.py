@@ -20,7 +20,7 @@ _BEST_ROWS, _POSSIBLE_PARTNERS = 50, 1000
 # ONNX Runtime's sigmoid is an approximation, whose lowest values mean little.
 _FAINTEST_SCORE = 1e-4
 _SHORTEST_SIDE = 16
-# Of so many rows that score alike, a TopK may keep any.
+# When this many rows score alike, a TopK may keep any of them.
 _TIED_ROWS, _TIED_WITHIN = 20, 0.01
 _SAME_OBJECT = 0.25
 _SMALLEST_VALUE = 1e-3
@@ -28,7 +28,7 @@ _MOST_VALUES = 250_000
 
 
 def detector_differences(expected: Arrays, found: Arrays, candidates: Collection[str]) -> dict[str, float]:
-    """By name, for one picture's tensors without their batch axis. `candidates` names those with rows."""
+    """Each tensor's difference, for one picture. `candidates` names the tensors that hold rows of boxes."""
     differences = {}
     for name in found.keys() & candidates:
         theirs, ours = expected[name].astype(np.float32), found[name].astype(np.float32)
@@ -46,7 +46,7 @@ def detector_differences(expected: Arrays, found: Arrays, candidates: Collection
 
 
 def tensor_differences(expected: Arrays, found: Arrays, ranks: bool) -> dict[str, float]:
-    """By name, for a graph of which we know only whether it `ranks` values, as TopK and NMS do."""
+    """Each output's difference. Where the graph `ranks` values, as TopK and NMS do, order is ignored."""
     measure = _unordered_difference if ranks else _dense_difference
     return {name: measure(np.atleast_1d(expected[name]), np.atleast_1d(found[name])) for name in found}
 
@@ -106,14 +106,14 @@ def _dense_difference(expected: NDArray[Any], found: NDArray[Any]) -> float:
     theirs, ours = theirs[finite].astype(np.float64), ours[finite].astype(np.float64)
     sizes = np.abs(theirs)
     apart = np.where(np.isfinite(ours), np.abs(ours - theirs), sizes + sizes.mean() + 1)
-    # The first is led by the large values, such as a YOLO's boxes, and the second by the many, its scores.
+    # `overall` follows the large values, such as a YOLO's boxes. `typical` follows the many small ones.
     overall = apart.mean() / (sizes.mean() + _SMALLEST_VALUE)
     typical = (apart / (sizes + np.median(sizes) + _SMALLEST_VALUE)).clip(max=1).mean()
     return float(min(1, max(overall, typical)))
 
 
 def _unordered_difference(expected: NDArray[Any], found: NDArray[Any]) -> float:
-    """Only how the values are spread. Indices and counts may differ at will."""
+    """Compares only how the values are spread. Indices and counts are not compared at all."""
     theirs, ours = (each[np.isfinite(each)].astype(np.float64) for each in (expected, found))
     if expected.dtype.kind != "f" or not (theirs.size and found.size):
         return 0.0

@@ -1,6 +1,5 @@
 """Runs a detector's network steps as one CUDA graph for each batch size."""
 
-import sys
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -15,7 +14,8 @@ from boxwright.cuda.memory import DeviceArray, PinnedArray
 from boxwright.cuda.stream import CudaStream
 from boxwright.geometry import Placement
 from boxwright.manifest import WINDOW, Detector, Graph, Plan, RoiAlign, Select
-from boxwright.selection import Selection
+from boxwright.progress import say
+from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError
 
 Engines = Mapping[str, Engine]  # by their step's file
@@ -32,7 +32,7 @@ class CudaNetwork:
         sizes: Sequence[int],
         tensors: dict[str, DeviceArray],
     ) -> None:
-        """A batch runs at the next of `sizes`."""
+        """A batch is rounded up to one of `sizes`."""
         self.only_queues = True
         self._stream = stream
         self._sizes = sizes
@@ -51,13 +51,13 @@ class CudaNetwork:
         self._reads_windows = any(WINDOW in engines[file].inputs for file in files)
         self._replays = [self._capture(size) for size in self._sizes]
 
-    def run(self, placements: Sequence[Placement], thresholds: Sequence[Selection]) -> None:
+    def run(self, placements: Sequence[Placement], parameters: Sequence[Parameters]) -> None:
         if self._reads_windows:
             windows = self._host_windows.array[: len(placements)]
             windows[:] = [placement.window for placement in placements]
             self._stream.upload(self._windows.pointer, windows)
         for select in self.selectors:
-            select.set_thresholds(thresholds)
+            select.set_thresholds(parameters)
         self.replay(len(placements))
 
     def replay(self, batch: int) -> None:
@@ -69,7 +69,7 @@ class CudaNetwork:
         try:
             replay = self._stream.capture(enqueue)
         except BoxwrightError as error:  # shapes that depend on the data make TensorRT wait for the GPU
-            print(f"boxwright: batches of {batch} run without a CUDA graph: {error}", file=sys.stderr)
+            say(f"batches of {batch} run without a CUDA graph: {error}")
             replay, self.only_queues = enqueue, False
         replay()
         self._stream.synchronize()
@@ -95,14 +95,10 @@ class EngineStep:
         self._tensors = tensors
         self._batched = batched
         # An engine with a batch of one has tensors of its own, and each slot is copied through them.
-        self._bound = (
-            tensors
-            if batched
-            else {
-                name: stream.zeros((1, *tensors[name].shape[1:]), tensors[name].dtype)
-                for name in self._engine.inputs
-            }
-        )
+        self._bound = tensors if batched else {}
+        if not batched:
+            for name in engine.inputs:
+                self._bound[name] = stream.zeros((1, *tensors[name].shape[1:]), tensors[name].dtype)
         self._slots = sizes[-1]
         # TensorRT ties a captured graph to its context's shapes, so each size has a context.
         with self._engine.compiling(eager=True):

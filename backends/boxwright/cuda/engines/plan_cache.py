@@ -97,7 +97,7 @@ def _sound_entry(folder: Path, origin: Origin) -> CachedEngine | None:
 
 
 def _store(folder: Path, origin: Origin, plan: bytes, check: Check | None) -> CachedEngine:
-    """Nobody takes a plan that has no receipt. The kernels that its check compiles are kept with it."""
+    """Writes the plan, checks it, and only then writes the receipt without which no process uses it."""
     entry, receipt = CachedEngine(folder / _PLAN, folder / _RUNTIME_CACHE), _receipt_file(folder / _PLAN)
 
     def discard() -> None:

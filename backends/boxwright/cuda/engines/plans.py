@@ -37,9 +37,9 @@ def batch_limit(manifest: Manifest, step: Graph) -> int:
 
 
 def exact_batches(manifest: Manifest, graph_file: Path, step: Graph) -> list[int]:
-    """Kernels for one exact shape are up to twice as fast on a small batch, but each copies the weights.
+    """The batch sizes that get kernels of their own, which are up to twice as fast on a small batch.
 
-    Full TensorRT would also time its tactics anew for each, which takes minutes.
+    Each size copies the weights. Full TensorRT would also time its tactics again for each, for minutes.
     """
     is_worth_it = (
         isinstance(manifest.model, Detector)
@@ -179,7 +179,7 @@ def load_engine(plan_file: Path, options: BuilderOptions = _DEFAULT_OPTIONS) -> 
 
 @cache
 def _runtime(dla_core: int | None) -> Any:
-    """Kept for good, since a runtime has to outlive its engines."""
+    """Cached for the life of the process, since a runtime has to outlive its engines."""
     try:
         runtime = tensorrt_api.load_tensorrt().Runtime(tensorrt_api.logger())
     except TypeError as error:  # what the bindings raise when TensorRT gives them nothing
@@ -197,7 +197,7 @@ def _new_builder() -> Any:
 
 
 def _no_start() -> BoxwrightError:
-    """The driver is new enough for our CUDA packages, or `find_gpus` says so."""
+    """The error for a TensorRT that does not start, with the likeliest cause."""
     try:
         oldest = min(find_gpus(), key=lambda gpu: gpu.capability)
     except BoxwrightError as error:

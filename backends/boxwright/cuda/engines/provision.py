@@ -15,7 +15,7 @@ CHECK_VARIABLE = "BOXWRIGHT_ENGINE_CHECK"
 
 
 def plan_for(manifest: Manifest, folder: Path, step: Graph | Plan, gpu: Gpu | None) -> CachedEngine:
-    """An engine that is built with no GPU is checked when a GPU takes it over."""
+    """The step's engine. One that is built with no GPU is checked later, when a GPU first uses it."""
     file = folder / step.file
     if isinstance(step, Plan):
         return CachedEngine(file, None)

@@ -11,20 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-import onnxruntime
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from boxwright.cpu.letterbox import letterbox
-from boxwright.cpu.network import Arrays, CpuNetwork, open_session
+from boxwright.cpu.network import Arrays, CpuNetwork, open_session, run_session
 from boxwright.cuda.driver import OutOfMemoryError
 from boxwright.cuda.engines.differences import detector_differences, tensor_differences
-from boxwright.cuda.engines.execution import Engine
+from boxwright.cuda.engines.execution import Engine, TensorContext
 from boxwright.cuda.engines.network import CudaNetwork
 from boxwright.cuda.engines.plan_cache import CachedEngine
 from boxwright.cuda.engines.plans import batch_limit
 from boxwright.cuda.engines.shapes import made_up_inputs
-from boxwright.cuda.engines.tensor_context import TensorContext
 from boxwright.cuda.stream import CudaStream
 from boxwright.geometry import place
 from boxwright.manifest import CANDIDATES, Detector, Graph, Manifest, Plan, Select
@@ -32,19 +30,19 @@ from boxwright.photos import PHOTO_FILES
 from boxwright.pictures import decode_picture
 from boxwright.refusal import RefusalError
 from boxwright.sizing import batch_sizes
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError
 
-# The difference that is allowed; then, for a graph that makes much of small changes, how many times what
-# faint noise in its inputs and weights does. That is several times FP16's rounding, and about INT8's.
-# FP32 gets no less than FP16, as TensorRT multiplies it in TF32. docs/validation.md has the measurements.
+# Each is the difference that is allowed, and a factor. A sensitive graph may instead differ by that factor
+# times the effect of faint noise in its inputs and weights. FP32 is allowed as much as FP16, because TensorRT
+# multiplies it in TF32. docs/validation.md has the measurements.
 _TOLERANCE, _QUANTISED_TOLERANCE = (0.08, 1), (0.3, 2)
 _NOISE_SHARE, _NOISE_DRAWS = 1 / 256, 3
 _RANKING_OPERATORS = {"TopK", "NonMaxSuppression", "NonZero", "Compress", "Unique"}
 _RANDOM_OPERATORS = ("Random", "Bernoulli", "Multinomial")  # by how their names start
 _TENSOR_BATCH = 3
 # With no threshold, a two-stage network's later graphs get boxes to work on.
-_EVERYTHING = Thresholds(score_threshold=0.0)
+_EVERYTHING = Parameters(score_threshold=0.0)
 
 _Measure = Callable[[Arrays, Arrays], dict[str, float]]
 
@@ -111,7 +109,7 @@ class _Reference:
             session = open_session(file)
             wanted = [port.name for port in session.get_inputs()]
             self.inputs = [{name: each[name] for name in wanted} for each in make_inputs()]
-            self._outputs = [_run(session, each) for each in self.inputs]
+            self._outputs = [run_session(session, each) for each in self.inputs]
         except Exception as error:  # ONNX Runtime's errors share no base class.
             raise NoReferenceError(
                 f"ONNX Runtime cannot run it ({' '.join(str(error).split()):.200})"
@@ -137,7 +135,7 @@ class _Reference:
             return EngineComparison(batch, name, differences[number], tolerance)
 
         comparisons = {number: compared(number, [number]) for number in differences}
-        # Rounding may tip a close choice that a few draws of noise did not. One input may have such luck.
+        # Rounding may tip a close choice that the noise did not. So the worst input gets every input's noise.
         unluckiest = max(comparisons, key=lambda number: comparisons[number].share_of_tolerance())
         if not comparisons[unluckiest].agrees:
             comparisons[unluckiest] = compared(unluckiest, range(len(self.inputs)))
@@ -150,13 +148,8 @@ class _Reference:
         for _ in range(_NOISE_DRAWS):
             session = open_session(_with_noisy_weights(self._graph, random))
             noisy = ({name: _noisy(values, random) for name, values in each.items()} for each in self.inputs)
-            draws.append(list(map(self._measure, self._outputs, map(partial(_run, session), noisy))))
+            draws.append(list(map(self._measure, self._outputs, map(partial(run_session, session), noisy))))
         return draws
-
-
-def _run(session: onnxruntime.InferenceSession, inputs: Arrays) -> Arrays:
-    names = [port.name for port in session.get_outputs()]
-    return dict(zip(names, session.run(names, inputs), strict=True))
 
 
 def _compare_batches(
@@ -174,7 +167,7 @@ def _compare_batches(
 def _run_batches(
     stream: CudaStream, detector: Detector, engine: Engine, size: int, inputs: Sequence[Arrays]
 ) -> Iterator[tuple[int, Arrays]]:
-    """As a lane runs it, until every slot and every input has been used."""
+    """Runs the engine as a lane does, until every slot and every input has been used."""
     tensors = {name: stream.zeros((size, *each.shape[1:]), each.dtype) for name, each in inputs[0].items()}
     (step,) = detector.network
     assert isinstance(step, Graph)
@@ -234,7 +227,7 @@ def _first_slot(tensors: Arrays) -> Arrays:
 
 
 def _with_noisy_weights(graph: onnx.ModelProto, random: np.random.Generator) -> bytes:
-    """Rounding happens in every layer, also of a graph that hardly feels its made-up input."""
+    """A copy of the graph with faint noise in its weights, which stands for rounding in every layer."""
     noisy = onnx.ModelProto()
     noisy.CopyFrom(graph)
     constants = (attribute.t for node in noisy.graph.node for attribute in node.attribute)
@@ -246,7 +239,7 @@ def _with_noisy_weights(graph: onnx.ModelProto, random: np.random.Generator) -> 
 
 
 def _noisy(values: NDArray[Any], random: np.random.Generator) -> NDArray[Any]:
-    """By about one grey level. Other whole numbers may be classes, sizes or indices, and stay."""
+    """Adds noise of about one grey level. Whole numbers may be classes, sizes or indices, so they stay."""
     if values.dtype == np.uint8:
         return np.asarray((values + random.integers(-1, 2, values.shape)).clip(0, 255), np.uint8)
     if values.dtype.kind != "f":

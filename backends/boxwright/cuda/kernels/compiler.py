@@ -52,29 +52,21 @@ class Kernel:
         self._stream = stream
         module = _load(source, stream.gpu.index, stream.gpu.capability)
         self._function = call(cu.cuModuleGetFunction, module, name.encode())
-        self._parameters: _Parameters | None = None
+        self._parameters: _LaunchArguments | None = None
 
     def launch(self, grid: tuple[int, ...], *arguments: Argument) -> None:
         """Arrays are passed as pointers, numbers as 32 bits, and bytes as they are.
 
         The first launch fixes each argument's type and size.
         """
-        parameters = self._parameters = self._parameters or _Parameters(arguments)
+        parameters = self._parameters = self._parameters or _LaunchArguments(arguments)
         parameters.fill(*[getattr(argument, "pointer", argument) for argument in arguments])
         blocks, threads = (*grid, 1, 1)[:3], (self.threads, 1, 1)
-        call(
-            quick_calls.cuLaunchKernel,
-            self._function,
-            *blocks,
-            *threads,
-            0,
-            self._stream.handle,
-            parameters.address,
-            0,
-        )
+        stream, address = self._stream.handle, parameters.address
+        call(quick_calls.cuLaunchKernel, self._function, *blocks, *threads, 0, stream, address, 0)
 
 
-class _Parameters:
+class _LaunchArguments:
     """The values of a launch, and the list of their addresses that CUDA takes."""
 
     def __init__(self, arguments: Sequence[Argument]) -> None:

@@ -17,7 +17,7 @@ from boxwright_client.video.protocol import HDR_TRANSFERS
 from boxwright_client.video.tone_mapping import to_bt709
 
 _PICTURE = struct.Struct("Q7i4x")
-# Their table is an argument of the launch, which saves a copy, and CUDA takes 4 kB of arguments.
+# The table of pictures is a launch argument, which saves a copy. CUDA allows 4 kB of arguments.
 _PICTURES_A_LAUNCH = 64
 _FRAME = struct.Struct("Q15i6f4x")
 _FRAMES_A_LAUNCH = 32
@@ -131,7 +131,7 @@ def _pack_adjustments(frame: DeviceFrame) -> bytes:
 
 @cache
 def _conversion(matrix: int, full_range: bool) -> tuple[float, ...]:
-    """As the kernel's `Conversion`."""
+    """The fields of the kernel's `Conversion`, which turns YUV into RGB."""
     red, blue = _LUMA_SHARES.get(matrix, _BT601)
     black, luma_gain, chroma_gain = (0, 1.0, 1.0) if full_range else (16, 255 / 219, 255 / 224)
     to_red, to_blue, green = 2 * (1 - red) * chroma_gain, 2 * (1 - blue) * chroma_gain, 1 - red - blue

@@ -55,7 +55,7 @@ class MaskEncoder:
             words = table["size"][:, 0].astype(np.int64) * (table["size"][:, 1] // 32 + 1)
             cuts = np.flatnonzero(np.diff(np.cumsum(words) // _WORDS_AT_ONCE)) + 1
             for group, group_words in zip(np.split(table, cuts), np.split(words, cuts), strict=True):
-                encoded += self._spell(self._paint_group(group, group_words, geometry), len(group))
+                encoded += self._run_lengths(self._paint_group(group, group_words, geometry), len(group))
         remaining = iter(encoded)
         return [list(islice(remaining, count)) for count in counts]
 
@@ -83,16 +83,11 @@ class MaskEncoder:
         masks = self._buffers.device("masks", table.nbytes)
         self._stream.upload(masks.pointer, table)
         blocks = min(int(words.max()) // self._paint.threads + 1, _MOST_BLOCKS_A_MASK)
-        self._paint.launch(
-            (len(table), blocks),
-            masks,
-            *self._planes.shape[1:],
-            int(geometry.zero_border),
-            geometry.threshold,
-        )
+        plane_shape, zero_border = self._planes.shape[1:], int(geometry.zero_border)
+        self._paint.launch((len(table), blocks), masks, *plane_shape, zero_border, geometry.threshold)
         return masks
 
-    def _spell(self, masks: DeviceArray, count: int) -> list[bytes]:
+    def _run_lengths(self, masks: DeviceArray, count: int) -> list[bytes]:
         ledger = self._buffers.device("ledger", 8 * (count + 1))
         while True:
             run_ends = self._buffers.device("run_ends", 4 * self._run_capacity)
@@ -105,8 +100,8 @@ class MaskEncoder:
             if runs <= self._run_capacity:
                 break
             self._run_capacity = runs
-        spelled = self._fetch(text, characters).tobytes()
-        return [spelled[start : start + length] for start, length in spans]
+        counts = self._fetch(text, characters).tobytes()
+        return [counts[start : start + length] for start, length in spans]
 
     def _fetch(self, source: DeviceArray, nbytes: int) -> NDArray[np.uint8]:
         host = self._buffers.pinned("fetched", nbytes).array[:nbytes]

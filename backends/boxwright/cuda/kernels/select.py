@@ -22,7 +22,7 @@ _Memory = DeviceArray | PinnedArray | Address
 
 
 class _Launcher:
-    """The kernel reads its thresholds from host memory, so set them only once its last launch is over."""
+    """Launches the kernel. It reads its thresholds from host memory, so never set them during a launch."""
 
     def __init__(self, stream: CudaStream, slots: int, nms: bool, oriented_column: int, classes: int) -> None:
         self._kernel = Kernel(stream, "select", "select_detections", threads=512)
@@ -54,24 +54,19 @@ class _Launcher:
 
 
 class _Selector(_Launcher):
-    """For one of a network's tensors."""
+    """Selects among the candidates in one of a network's tensors."""
 
     def __init__(
-        self,
-        stream: CudaStream,
-        candidates: DeviceArray,
-        nms: bool,
-        oriented_column: int = 0,
-        classes: int = 0,
+        self, stream: CudaStream, rows: DeviceArray, nms: bool, oriented_column: int, classes: int
     ) -> None:
-        slots, count, width = candidates.shape
+        slots, count, width = rows.shape
         super().__init__(stream, slots, nms, oriented_column, classes)
-        self._rows = (candidates, count, width)
+        self._rows = (rows, count, width)
         self._keys = DeviceArray((slots, count), np.uint64)
 
 
 class FinalSelect(_Selector):
-    """Writes straight to host memory, so that only the rows kept cross the bus."""
+    """Selects a batch's detections. It writes straight to host memory, so only kept rows are copied."""
 
     def __init__(
         self,
@@ -91,11 +86,9 @@ class FinalSelect(_Selector):
         self._launch(len(parameters), self._rows, self._keys, self._target)
 
     def results(self, images: int) -> list[Kept]:
-        """Once the stream is idle. The arrays are valid until the next run."""
-        return [
-            self._kept.array[slot, :count]
-            for slot, count in enumerate(self._summaries.array[:images, 0].tolist())
-        ]
+        """Each image's kept rows, once the stream is idle. They are valid until the next run."""
+        counts = self._summaries.array[:images, 0].tolist()
+        return [self._kept.array[slot, :count] for slot, count in enumerate(counts)]
 
     def all_passed(self, images: int) -> list[bool]:
         """Once the stream is idle: for each image, whether no row fell to the score threshold."""
@@ -107,7 +100,7 @@ class SelectStep(_Selector):
         self, stream: CudaStream, step: Select, tensors: dict[str, DeviceArray], classes: int = 0
     ) -> None:
         candidates = tensors[step.candidates]
-        super().__init__(stream, candidates, nms=True, classes=classes)
+        super().__init__(stream, candidates, nms=True, oriented_column=0, classes=classes)
         self._step = step
         self._kept = stream.zeros((candidates.shape[0], step.count, CANDIDATE_COLUMNS), np.float32)
         tensors[step.output] = self._kept
@@ -120,10 +113,10 @@ class SelectStep(_Selector):
 
 
 class BestRow(_Selector):
-    """Its thresholds never change, so batches may be queued one behind another."""
+    """Finds each image's best row. Its thresholds never change, so several batches may be queued at once."""
 
     def __init__(self, stream: CudaStream, candidates: DeviceArray) -> None:
-        super().__init__(stream, candidates, nms=False)
+        super().__init__(stream, candidates, nms=False, oriented_column=0, classes=0)
         self._set([Parameters(0, 0, 1)] * candidates.shape[0])
 
     def run(self, images: int, target: Address) -> None:

@@ -1,11 +1,10 @@
 import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from boxwright_tools.cli.client_flags import url_option
-from boxwright_tools.cli.output_flags import Plot
+from boxwright_tools.cli.common_flags import Plot, SampleImages
 from boxwright_tools.console import log, out
 
 _MOST_CONCURRENCY = 4096
@@ -13,7 +12,7 @@ _MOST_CONCURRENCY = 4096
 
 def command(
     name: Annotated[str, typer.Argument(help="A served detector.")],
-    images: Annotated[Path, typer.Option(help="A folder of images like those that it will be sent.")],
+    images: SampleImages,
     url: Annotated[str, url_option("HOST:PORT for gRPC, or an http:// URL.")] = "localhost:8001",
     metrics_url: Annotated[
         str | None,

@@ -4,8 +4,7 @@ from typing import Annotated
 import typer
 
 from boxwright_tools.cli.client_flags import as_bad_parameter
-from boxwright_tools.cli.output_flags import local_path
-from boxwright_tools.cli.server_flags import DeviceName
+from boxwright_tools.cli.common_flags import DeviceName, local_path
 from boxwright_tools.web.settings import DEFAULT_PORT
 
 

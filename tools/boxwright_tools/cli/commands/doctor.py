@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from boxwright_tools.cli.server_flags import DEFAULT_REPO, Port, Repo
+from boxwright_tools.cli.common_flags import DEFAULT_REPO, Port, Repo
 from boxwright_tools.console import out
 
 if TYPE_CHECKING:
@@ -26,13 +26,11 @@ def command(
     ] = False,
 ) -> None:
     """Check that this machine can serve the repository, and say how to fix what is wrong."""
-    from boxwright_tools.server.diagnostics import examine
+    from boxwright_tools.server import diagnostics
     from boxwright_tools.server.settings import ServerSettings
 
-    errors = 0
-    for finding in (
-        _self_test() if self_test else examine(ServerSettings(repo, host, http_port, grpc_port, metrics_port))
-    ):
+    settings, errors = ServerSettings(repo, host, http_port, grpc_port, metrics_port), 0
+    for finding in _self_test() if self_test else diagnostics.examine(settings):
         out.print(f"{finding.level:<8}{finding.subject}: {finding.text}")
         errors += finding.level == "error"
     if self_test:

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from boxwright_tools.cli.output_flags import local_path
+from boxwright_tools.cli.common_flags import local_path
 from boxwright_tools.console import log, out
 
 

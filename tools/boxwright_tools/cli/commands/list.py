@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from boxwright_tools.cli import client_flags
-from boxwright_tools.cli.server_flags import DEFAULT_REPO
+from boxwright_tools.cli.common_flags import DEFAULT_REPO
 from boxwright_tools.console import log, markdown_table, out
 
 

@@ -17,13 +17,13 @@ def command(
     timeout: Annotated[float, typer.Option(min=0.01, help="Seconds to wait for each answer.")] = 10,
 ) -> None:
     """Run a real inference on a server's models, as a health check. Exits with 1 if one fails."""
-    from boxwright_tools.server.health_check import Probe
+    from boxwright_tools.server.health_check import HealthProbe
 
     wanted = list(names or ())
     if repo:
         from boxwright_tools.repository import list_models
 
         wanted += list_models(repo)
-    with closing(Probe(url, timeout)) as probe:
+    with closing(HealthProbe(url, timeout)) as probe:
         for name in dict.fromkeys(wanted or probe.loaded_models()):
             out.print(f"{name} {probe.check(name)}")

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from boxwright_tools.cli.server_flags import DEFAULT_REPO, Repo
+from boxwright_tools.cli.common_flags import DEFAULT_REPO, Repo
 from boxwright_tools.console import out
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from boxwright_tools.cli.server_flags import DEFAULT_REPO, Port, Repo
+from boxwright_tools.cli.common_flags import DEFAULT_REPO, Port, Repo
 from boxwright_tools.console import log, out, printable
 
 
@@ -14,7 +14,7 @@ def _pem(help: str) -> object:
 
 
 def _say(line: str) -> None:
-    """With no buffer, so a line that a full disk or a closed pipe refuses is lost, and does no other harm."""
+    """Logs a line with no buffer, so that a full disk or a closed pipe loses only that line."""
     with suppress(OSError):
         os.write(2, f"{printable(line)}\n".encode(errors="backslashreplace"))
 

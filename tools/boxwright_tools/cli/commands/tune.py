@@ -1,11 +1,9 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.cli.output_flags import Plot
-from boxwright_tools.cli.server_flags import DEFAULT_REPO, Repo
+from boxwright_tools.cli.common_flags import DEFAULT_REPO, Plot, Repo, SampleImages
 from boxwright_tools.console import out
 
 _TrialPort = Annotated[
@@ -21,7 +19,7 @@ def _above_zero(value: float | None) -> float | None:
 
 def command(
     name: Annotated[str, typer.Argument(help="A detector in the repository.")],
-    images: Annotated[Path, typer.Option(help="A folder of images like those that it will be sent.")],
+    images: SampleImages,
     repo: Repo = DEFAULT_REPO,
     max_p99_ms: Annotated[
         float | None, typer.Option(callback=_above_zero, help="Accept no higher p99 latency than this.")
@@ -40,7 +38,7 @@ def command(
 ) -> None:
     """Find the fastest layout, instance counts, batch size and queue delay for this machine."""
     from boxwright_tools import repository
-    from boxwright_tools.measuring import perf_analyzer, reports, search, tuner, workload
+    from boxwright_tools.measuring import perf_analyzer, reports, tuner, workload
     from boxwright_tools.server.settings import ServerPorts
 
     if plot:
@@ -49,11 +47,12 @@ def command(
     version = repository.current_version(repo, name)
     prepared = repository.open_model(repo, name)
     _ = prepared.manifest.detector  # refuses a --tensors model, which takes no images
-    goal = tuner.Goal(max_p99_ms, budget_seconds, seconds, ServerPorts(http_port, grpc_port, metrics_port))
+    ports = ServerPorts(http_port, grpc_port, metrics_port)
+    goal = tuner.TuningGoal(max_p99_ms, budget_seconds, seconds, ports)
     pictures = workload.read_pictures(images, prepared.manifest.serving.limits.value_range)
     trials = tuner.run_trials(prepared, pictures, goal)
 
-    won = search.winner(trials, max_p99_ms)
+    won = tuner.winner(trials, max_p99_ms)
     out.print(reports.trials_table(trials, won, max_p99_ms) + "\n")
     if plot:
         reports.plot_trade_off({tuner.describe(t.serving): t.points for t in trials if t.points}, plot)
@@ -61,7 +60,7 @@ def command(
     if best is None:
         raise BoxwrightError(
             f"no setting kept p99 within {max_p99_ms:g} ms "
-            f"(the lowest was {search.lowest_p99_ms(won):.1f} ms), so nothing was written"
+            f"(the lowest was {tuner.lowest_p99_ms(won):.1f} ms), so nothing was written"
         )
     out.print(f"Winner: {tuner.describe(won.serving)}, at concurrency {best.concurrency}.")
     if won is trials[0]:

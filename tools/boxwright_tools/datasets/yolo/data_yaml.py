@@ -9,19 +9,12 @@ import msgspec
 import yaml
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.datasets.label_files import labels_in
+from boxwright_tools.datasets.label_files import labels_in, read_text
 
 _NULLS = ("", "~", "null", "Null", "NULL")
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise BoxwrightError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-
-
-class _Settings(msgspec.Struct):
+class _DataYamlFields(msgspec.Struct):
     names: list[Any] | dict[str, Any]
     nc: int | None = None
     path: str = "."
@@ -34,7 +27,7 @@ class _Settings(msgspec.Struct):
 
 
 # Keys whose text or list is not a split.
-_SETTINGS = {"channels", "download", "flip_idx", *_Settings.__struct_fields__}
+_SETTINGS = {"channels", "download", "flip_idx", *_DataYamlFields.__struct_fields__}
 
 
 class DataYaml(NamedTuple):
@@ -71,7 +64,7 @@ def read_data_yaml(path: Path) -> DataYaml:
         given = {key: value for key, value in document.items() if value not in _NULLS}
         if not isinstance(given.get("names"), list | dict):
             raise ValueError("it needs 'names', as a list such as [cat, dog], or with lines such as '0: cat'")
-        settings = msgspec.convert(given, _Settings, strict=False)
+        settings = msgspec.convert(given, _DataYamlFields, strict=False)
         names = labels_in(settings.names)
         if settings.nc not in (None, len(names)):
             raise ValueError(f"nc is {settings.nc}, but it has {len(names)} names")
@@ -89,19 +82,11 @@ def read_data_yaml(path: Path) -> DataYaml:
         named.get(str(class_id), named.get(name)) if isinstance(named, dict) else named
         for class_id, name in enumerate(names)
     ]
-    return DataYaml(
-        file,
-        names,
-        settings.path,
-        splits,
-        settings.kpt_shape,
-        settings.kpt_oks_sigmas,
-        settings.task,
-        keypoint_names,
-    )
+    shape, sigmas = settings.kpt_shape, settings.kpt_oks_sigmas
+    return DataYaml(file, names, settings.path, splits, shape, sigmas, settings.task, keypoint_names)
 
 
 def _without_tabs(text: str) -> str:
-    """YAML forbids them, but people type them. Mixed with spaces, their depth is unknown, so those stay."""
+    """Replaces tabs, which YAML forbids. They stay if other lines use spaces, since that is ambiguous."""
     is_mixed = all(re.search(rf"^{indent}[ \t]*[^\s#]", text, re.MULTILINE) for indent in "\t ")
     return text if is_mixed else text.replace("\t", "  ")

@@ -17,7 +17,7 @@ from boxwright_tools.datasets.yolo.label_lines import Label, could_be_keypoints,
 
 
 def open_yolo(path: Path, split: str | None = None, for_pose: bool = False) -> AnnotatedImages:
-    """In fractions of each upright picture, until `in_pixels`. One with no label file has no objects."""
+    """A split's pictures and objects. Coordinates are fractions until `in_pixels` scales them."""
     data = read_data_yaml(path)
     split = choose_split(split or DEFAULT_SPLIT, data.splits, data.file)
     sources = locations.find_sources(data, split)
@@ -92,7 +92,7 @@ def _refuse_undeclared_keypoints(labels: Sequence[Label], data: DataYaml, for_po
 
 
 def _unused_files(sources: Sequence[Path], used: Sequence[Path | None]) -> list[Path]:
-    """A list picks some pictures on purpose, so only folders are looked through."""
+    """Label files that have no picture. Only folders are searched, since a list omits some on purpose."""
     folders = [locations.label_folder(source) for source in sources if source.is_dir()]
     files = {file for folder in folders for file in folder.rglob("*.txt")}.difference(used)
     # LabelImg writes its names among the labels.

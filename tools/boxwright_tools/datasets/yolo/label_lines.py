@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.datasets.yolo.data_yaml import DataYaml, read_text
+from boxwright_tools.datasets.label_files import read_text
+from boxwright_tools.datasets.yolo.data_yaml import DataYaml
 
 # Objects reach past the edge, as a rotated box's corners do, but not by half a picture.
 _LOWEST, _HIGHEST = -0.5, 1.5
@@ -31,7 +32,7 @@ class Label(NamedTuple):
 
 
 def read_label_file(path: Path, data: DataYaml) -> tuple[list[Label], int]:
-    """Its objects, and how many lines repeat an earlier one. Those are left out, as in training."""
+    """The file's objects, and how many lines repeat an earlier one. Repeats are left out, as in training."""
     labels, count = {}, 0
     for number, line in enumerate(read_text(path).split("\n"), 1):
         if words := line.split():
@@ -46,7 +47,7 @@ def read_label_file(path: Path, data: DataYaml) -> tuple[list[Label], int]:
 
 
 def could_be_keypoints(polygon: _Points) -> bool:
-    """Whether it reads better as a box and points within it. Its second corner would be the box's size."""
+    """Whether a polygon's numbers make more sense as a box's centre and size, then points inside the box."""
     centre, size = polygon[:2]
     inside = (np.abs(polygon - centre) <= 0.55 * size).all(axis=1)
     labelled = (polygon[2:] > 0).all(axis=1)

@@ -8,7 +8,8 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.datasets.annotated_images import require_files
 from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, list_images
-from boxwright_tools.datasets.yolo.data_yaml import DataYaml, read_text
+from boxwright_tools.datasets.label_files import read_text
+from boxwright_tools.datasets.yolo.data_yaml import DataYaml
 
 _LABELS_FOR = {"images": "labels", "Images": "Labels"}
 # Label files, and what Ultralytics caches beside pictures.
@@ -29,7 +30,7 @@ def find_pictures(sources: Sequence[Path], data: DataYaml) -> list[Path]:
 
 
 def find_label_file(picture: Path) -> Path | None:
-    """Under `labels` in place of the last `images`, or else beside the picture."""
+    """The picture's label file: under `labels` in place of the last `images`, or else beside the picture."""
     files = (
         folder / (picture.stem + suffix)
         for folder in _label_folders(picture.parent)
@@ -56,11 +57,8 @@ def _find_source(entry: Path, data: DataYaml, split: str) -> Path:
     here, roots = _home(data), _roots(data)
     as_written = _first_that_exists([root / entry for root in roots])
     # Roboflow writes ../valid/images for a folder that is beside its data.yaml.
-    roboflow = (
-        _first_that_exists([root.joinpath(*entry.parts[1:]) for root in roots])
-        if entry.parts[:1] == ("..",)
-        else None
-    )
+    without_dots = [root.joinpath(*entry.parts[1:]) for root in roots if entry.parts[:1] == ("..",)]
+    roboflow = _first_that_exists(without_dots)
     if as_written and roboflow and not as_written.samefile(roboflow) and len(entry.parts) > 1:
         raise BoxwrightError(
             f"{data.file}: {split} could be {as_written}, as written, or {roboflow}, as Roboflow means it; "
@@ -82,13 +80,8 @@ def _roots(data: DataYaml) -> list[Path]:
     if root == Path():
         return [here]
     own_folder = [here] if root.name == here.name else []
-    return [
-        here / root,
-        Path.cwd() / root,
-        *own_folder,
-        here / "datasets" / root,
-        Path.cwd() / "datasets" / root,
-    ]
+    in_datasets = [start / "datasets" / root for start in (here, Path.cwd())]
+    return [here / root, Path.cwd() / root, *own_folder, *in_datasets]
 
 
 def _pictures_in(source: Path, data: DataYaml) -> list[Path]:
@@ -129,7 +122,7 @@ def _home(data: DataYaml) -> Path:
 
 
 def _tidy(path: Path) -> Path:
-    """Links are not followed, since a linked picture's labels lie beside the link."""
+    """Removes `..` without following links, since a linked picture's labels lie beside the link."""
     return Path(os.path.normpath(path))
 
 

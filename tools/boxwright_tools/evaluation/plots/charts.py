@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from boxwright_tools.evaluation.comparison import RECALLS
-from boxwright_tools.evaluation.confusion import Confusion
 from boxwright_tools.evaluation.detector import DetectorOutcome
+from boxwright_tools.evaluation.operating_points import Confusion
 from boxwright_tools.evaluation.plots.fonts import shortened
 
 _MOST_PANELS = 120
@@ -48,16 +48,9 @@ def class_curves(outcome: DetectorOutcome, names: Mapping[int, str]) -> Figure:
     width, height = max(7, 0.8 + columns * _PANEL_INCHES[0]), max(4.5, 1.5 + rows * _PANEL_INCHES[1])
     figure = Figure(figsize=(width, height))
     # Fixed margins, because a layout engine takes many seconds over this many panels.
-    grid = figure.add_gridspec(
-        rows,
-        columns,
-        left=0.75 / width,
-        right=1 - 0.2 / width,
-        bottom=0.6 / height,
-        top=1 - 0.9 / height,
-        wspace=0.12,
-        hspace=0.45,
-    )
+    left, right, bottom, top = 0.75 / width, 1 - 0.2 / width, 0.6 / height, 1 - 0.9 / height
+    figure.subplots_adjust(left, bottom, right, top, wspace=0.12, hspace=0.45)
+    grid = figure.add_gridspec(rows, columns)
     for place, id_ in enumerate(shown):
         axes, curve = figure.add_subplot(grid[place]), outcome.main.curves[id_]
         axes.fill_between(RECALLS, curve, alpha=0.15, linewidth=0)
@@ -88,7 +81,7 @@ def _frame(axes: Axes) -> None:
 
 
 def confusion_matrix(confusion: Confusion, names: Mapping[int, str], title: str) -> Figure:
-    """Past what can be read, the classes with the fewest mistakes share a row and a column."""
+    """The matrix of true against found classes. If there are too many, the least confused share one row."""
     mistakes: Counter[int] = Counter()
     for (truth, found), count in confusion.items():
         for id_ in (truth, found):

@@ -25,14 +25,14 @@ def open_font(file: Path) -> FT2Font:
 
 
 def shortened(name: str, columns: int = 24) -> str:
-    """On one line. A Chinese character takes two columns."""
+    """The name on one line of at most `columns`. A Chinese character takes two."""
     name = printable(" ".join(name.split())).encode(errors="replace").decode()
     return name if cell_len(name) <= columns else set_cell_size(name, columns - 1).rstrip() + "…"
 
 
 @contextmanager
 def lettering(texts: Iterable[str], font: Path | None) -> Iterator[set[str]]:
-    """Gives the characters of `texts` that no font has."""
+    """Sets matplotlib up with fonts for `texts`, and gives the characters that no font has."""
     characters = {each for each in "".join(texts) if unicodedata.category(each)[0] not in "CZ"}
     missing, families = _lacking(FT2Font(font_manager.findfont(_OWN_FONT)), characters), [_OWN_FONT]
     for file in _font_files(font) if missing else ():

@@ -19,7 +19,7 @@ from boxwright_client import oriented
 from boxwright_client.pixel_values import ValueRange
 from boxwright_tools.evaluation.classifier import Verdict
 from boxwright_tools.evaluation.comparison import Mark
-from boxwright_tools.evaluation.confusion import ConfusionCounts
+from boxwright_tools.evaluation.operating_points import ConfusionCounts
 from boxwright_tools.evaluation.plots.fonts import shortened
 
 _DPI = 100
@@ -41,23 +41,13 @@ def marked_picture(
         (tally.missed, "missed", _MISSED),
         (tally.false, "false", _FALSE),
     ):
-        style: dict[str, Any] = {
-            "fill": False,
-            "color": colour,
-            "linestyle": "--" if colour == _FALSE else "-",
-        }
+        dashes = "--" if colour == _FALSE else "-"
+        style: dict[str, Any] = {"fill": False, "color": colour, "linestyle": dashes}
         for mark in marks:
             axes.add_artist(Polygon(_corners(mark), linewidth=1 if colour == _RIGHT else 2, **style))
         key.append(Patch(linewidth=2, label=f"{len(marks)} {meaning}", **style))
-    axes.legend(
-        handles=key,
-        loc="lower left",
-        bbox_to_anchor=(0, 1),
-        ncols=3,
-        frameon=False,
-        fontsize=11,
-        borderaxespad=0.1,
-    )
+    above_the_picture: dict[str, Any] = {"loc": "lower left", "bbox_to_anchor": (0, 1), "borderaxespad": 0.1}
+    axes.legend(handles=key, ncols=3, frameon=False, fontsize=11, **above_the_picture)
     captions = [(mark, shortened(names[mark.category_id]), _MISSED) for mark in tally.missed]
     captions += [
         (mark, f"{shortened(names[mark.category_id])} {mark.score:.2f}", _FALSE) for mark in tally.false
@@ -83,7 +73,7 @@ def misclassified_picture(
 
 
 def _showing(path: Path, value_range: ValueRange | None) -> tuple[Figure, Axes]:
-    """The axes are in the upright picture's pixels."""
+    """A figure of the picture, whose axes are in the upright picture's pixels."""
     data = path.read_bytes()
     # The server took it, perhaps under limits above the usual ones.
     pixels = decode_picture(

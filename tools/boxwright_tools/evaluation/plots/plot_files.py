@@ -11,24 +11,21 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools import outputs
 from boxwright_tools.console import log
 from boxwright_tools.evaluation.classifier import ClassifierOutcome
-from boxwright_tools.evaluation.confusion import Confusion, confusion_of, tally_images
 from boxwright_tools.evaluation.detector import DetectorOutcome
+from boxwright_tools.evaluation.operating_points import Confusion, confusion_of, tally_images
 from boxwright_tools.evaluation.plots import charts, mistakes
 from boxwright_tools.evaluation.plots.charts import confusion_matrix
 from boxwright_tools.evaluation.plots.fonts import lettering, open_font
 
-_CURVES, _CLASS_CURVES, _MATRIX = (
-    "precision-recall.png",
-    "precision-recall-by-class.png",
-    "confusion-matrix.png",
-)
+_CURVES, _CLASS_CURVES = "precision-recall.png", "precision-recall-by-class.png"
+_MATRIX = "confusion-matrix.png"
 _WORST = tuple(f"worst-{rank:02}.jpg" for rank in range(1, 11))
 _FILES = (_CURVES, _CLASS_CURVES, _MATRIX, *_WORST)
 _Plots = Iterator[tuple[str, Figure]]
 
 
 def prepare_plots(folder: Path, font: Path | None) -> None:
-    """Call this first, so that a slip does not show only after the whole run."""
+    """Raises if the plots could not be written. Call it before the evaluation."""
     if font is not None:
         open_font(font)
     outputs.check_folder(folder)
@@ -46,15 +43,14 @@ def write_plots(outcome: DetectorOutcome | ClassifierOutcome, folder: Path, font
         names = {
             id_: f"#{id_} {name}" if missing & set(name) else name for id_, name in outcome.names.items()
         }
-        plots = (
-            _of_detector(outcome, names)
-            if isinstance(outcome, DetectorOutcome)
-            else _of_classifier(outcome, names)
-        )
+        if isinstance(outcome, DetectorOutcome):
+            plots = _of_detector(outcome, names)
+        else:
+            plots = _of_classifier(outcome, names)
         drawn = {file: _encoded(figure, file) for file, figure in plots}
     for file, content in drawn.items():
         outputs.write_whole(folder / file, content)
-    # An earlier run's would pass for this one's.
+    # Plots that an earlier run left would pass for this one's.
     for file in set(_FILES) - drawn.keys():
         (folder / file).unlink(missing_ok=True)
     log.print(f"plots are in {folder}")
@@ -71,23 +67,15 @@ def _of_detector(outcome: DetectorOutcome, names: Mapping[int, str]) -> _Plots:
     score = outcome.best.score
     tallies = tally_images(outcome.main, score)
     yield _MATRIX, confusion_matrix(confusion_of(tallies), names, f"Objects, at a score above {score}")
-    faults = Counter(
-        {image: len(tally.missed) + len(tally.false) for image, tally in sorted(tallies.items())}
-    )
+    faults = Counter({image: len(each.missed) + len(each.false) for image, each in sorted(tallies.items())})
+    value_range = outcome.model.value_range
     for file, (image, _) in zip(_WORST, (+faults).most_common(), strict=False):
-        yield (
-            file,
-            mistakes.marked_picture(
-                outcome.paths[image], tallies[image], names, score, outcome.model.value_range
-            ),
-        )
+        yield file, mistakes.marked_picture(outcome.paths[image], tallies[image], names, score, value_range)
 
 
 def _of_classifier(outcome: ClassifierOutcome, names: Mapping[int, str]) -> _Plots:
     confusion: Confusion = Counter((each.truth, next(iter(each.ranked), None)) for each in outcome.verdicts)
     yield _MATRIX, confusion_matrix(confusion, names, "Images, by their top class")
-    surest_first = sorted(
-        (each for each in outcome.verdicts if not each.is_right), key=lambda each: -each.score
-    )
-    for file, verdict in zip(_WORST, surest_first, strict=False):
+    wrong = [each for each in outcome.verdicts if not each.is_right]
+    for file, verdict in zip(_WORST, sorted(wrong, key=lambda each: -each.score), strict=False):
         yield file, mistakes.misclassified_picture(verdict, names, outcome.model.value_range)

@@ -20,7 +20,7 @@ _COMPILE_TIMEOUT_S = 60
 
 
 def compile_guard(folder: Path, checks: bool = True) -> None:
-    """On this machine, which keeps the wheel free of binaries. Only an old Triton needs the `checks`."""
+    """Compiles the guard here, so that the wheel holds no binary. Only an old Triton needs the `checks`."""
     compiler = os.environ.get("CC") or "cc"
     names = ["cancellation.c", "supervision.c", *(["checks.c"] if checks else [])]
     sources = [Path(__file__).with_name(name) for name in names]
@@ -35,7 +35,7 @@ def compile_guard(folder: Path, checks: bool = True) -> None:
 
 
 def guard_environment(folder: Path) -> dict[str, str]:
-    """If the folder has no guard, only the proxy writes to the table of cancellations."""
+    """The variables that preload the guard, if there is one, and that name the table of cancellations."""
     table = {TABLE_VARIABLE: str(cancellations_file(folder))}
     if not (folder / _LIBRARY).exists():
         return table
@@ -48,7 +48,7 @@ def cancellations_file(folder: Path) -> Path:
 
 
 def write_limits(folder: Path, repo: Path) -> None:
-    """The most bytes that one picture can take in each detector's inputs. A running guard follows."""
+    """Writes the most bytes that a picture may take in each detector's inputs. A running guard rereads it."""
     lines = []
     for name, manifest in readable_manifests(repo).items():
         if isinstance(manifest.model, Detector):

@@ -6,12 +6,13 @@ Triton gets the JSON as it is written again here, so that it cannot read a repea
 import math
 import re
 from functools import lru_cache
+from http import HTTPStatus
 from typing import Annotated
 
 import msgspec
 from msgspec import UNSET, Raw, UnsetType
 
-# For all but the tensors' values. Triton's time grows with the square of the number of keys.
+# The limit on all but the tensors' values. Triton's time grows with the square of the number of keys.
 MAX_DESCRIPTION_BYTES = 64 << 10
 _MAX_OBJECTS = 4096
 _MAX_ELEMENTS = 1 << 40
@@ -21,8 +22,12 @@ _REPEATED_SEQUENCE = re.compile(
 )
 
 
-class BadRequestError(Exception):
-    pass
+class HttpError(Exception):
+    """The proxy answers the request itself, with this message and status."""
+
+    def __init__(self, message: str, status: HTTPStatus = HTTPStatus.BAD_REQUEST) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 class _Input(msgspec.Struct, omit_defaults=True):
@@ -76,7 +81,7 @@ def checked_inference(body: bytearray, length: int, number: int) -> tuple[bytes,
 
 
 def checked_json(text: bytes) -> bytes:
-    """The body of any other route."""
+    """Checks the body of any route but inference, and gives it without repeated keys."""
     try:
         return _without_repeats(text) if text else text
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
@@ -107,20 +112,20 @@ def _without_repeats(text: bytes) -> bytes:
     return msgspec.json.encode(msgspec.json.decode(text))
 
 
-def _unreadable(error: Exception) -> BadRequestError:
+def _unreadable(error: Exception) -> HttpError:
     # Triton's parser recurses with no limit. Ours gives up long before Triton's stack would.
     cause = "it is nested too deeply" if isinstance(error, RecursionError) else f"{error!s:.200}"
-    return BadRequestError(f"failed to parse the request's JSON: {cause}")
+    return HttpError(f"failed to parse the request's JSON: {cause}")
 
 
 def _limit_objects(body: bytearray, length: int) -> None:
-    """Counted before parsing, since each takes many times its length in memory."""
+    """Limits the JSON's objects before it is parsed, since each takes many times its length in memory."""
     position = 0
     for _ in range(_MAX_OBJECTS):
         position = body.find(b"{", position, length) + 1
         if not position:
             return
-    raise BadRequestError(f"the request's JSON has over {_MAX_OBJECTS} braces: send tensors as binary data")
+    raise HttpError(f"the request's JSON has over {_MAX_OBJECTS} braces: send tensors as binary data")
 
 
 def _limit_description(request: _InferRequest) -> None:
@@ -128,7 +133,7 @@ def _limit_description(request: _InferRequest) -> None:
     for tensor in request.inputs:
         size += len(tensor.name) + len(tensor.datatype) + len(tensor.shape) + len(tensor.parameters)
     if size > MAX_DESCRIPTION_BYTES:
-        raise BadRequestError(
+        raise HttpError(
             f"the request's names, shapes and parameters take over {MAX_DESCRIPTION_BYTES:,} bytes"
         )
 
@@ -137,7 +142,7 @@ def _check_shape(tensor: _Input) -> None:
     """Triton allocates what a shape says before it counts the values, and its products overflow."""
     shape = _decode_shape(tensor.shape)
     if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
-        raise BadRequestError(f"input {tensor.name!r:.100} has an impossible shape: {shape!s:.100}")
+        raise HttpError(f"input {tensor.name!r:.100} has an impossible shape: {shape!s:.100}")
     # A value and its comma take two bytes at least.
     if tensor.data and 2 * math.prod(shape) > len(tensor.data):
-        raise BadRequestError(f"input {tensor.name!r:.100} has too few values for its shape {shape!s:.100}")
+        raise HttpError(f"input {tensor.name!r:.100} has too few values for its shape {shape!s:.100}")

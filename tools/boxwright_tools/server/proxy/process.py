@@ -9,9 +9,12 @@ import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
+import psutil
+
+from boxwright.sizing import cores
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.server.guard.library import cancellations_file
-from boxwright_tools.server.process_status import StoppedWatch, describe_exit
+from boxwright_tools.server.process_health import StoppedWatch, describe_exit
 from boxwright_tools.server.run_folder import RunFolder
 from boxwright_tools.server.settings import HTTP_ENDPOINTS, ServerSettings, check_port
 
@@ -25,7 +28,7 @@ _TUNABLES = f"glibc.malloc.mmap_threshold={1 << 20}:glibc.malloc.trim_threshold=
 _NO_CERTIFICATES = {"SSL_CERT_FILE": os.devnull}
 
 
-class _Child(subprocess.Popen[bytes]):
+class _ProxyProcess(subprocess.Popen[bytes]):
     def __init__(self, folder: RunFolder) -> None:
         python_path = os.pathsep.join(filter(os.path.isabs, sys.path))
         super().__init__(
@@ -38,11 +41,11 @@ class _Child(subprocess.Popen[bytes]):
             pass_fds=[folder.descriptor],
             start_new_session=True,  # Ctrl-C must reach `serve` alone, so that it can drain first
         )
-        self.stopped = StoppedWatch(self.pid)
+        self.stopped = StoppedWatch(psutil.Process(self.pid))
 
 
 class Proxy:
-    """A context manager. Triton is to listen on the folder's sockets, whose names outlast its restarts."""
+    """The proxy's processes. They relay to Triton's sockets, whose names outlast its restarts."""
 
     def __init__(
         self, settings: ServerSettings, folder: RunFolder, max_body_bytes: int, say: Callable[[str], None]
@@ -52,9 +55,9 @@ class Proxy:
         self._say = say
         self._max_body_bytes = max_body_bytes
         self._is_open = False
-        count = min(max(len(os.sched_getaffinity(0)) // _CORES_A_PROCESS, 1), _MOST_PROCESSES)
+        count = min(max(cores() // _CORES_A_PROCESS, 1), _MOST_PROCESSES)
         # They import while Triton loads.
-        self._children = [_Child(folder) for _ in range(count)]
+        self._children = [_ProxyProcess(folder) for _ in range(count)]
 
     def __enter__(self) -> "Proxy":
         return self
@@ -63,12 +66,12 @@ class Proxy:
         self.stop()
 
     def stop(self) -> None:
-        """Replies that are on their way still arrive."""
+        """Stops the processes, once they have sent the replies that are under way."""
         children, self._children = self._children, []
         _stop(children)
 
     def keep_open(self) -> None:
-        """The first call opens the ports."""
+        """Opens the ports at the first call. Later calls replace dead or stopped processes."""
         if not self._is_open:
             # Our processes share the ports, and would as readily share them with another `serve`'s.
             for endpoint in HTTP_ENDPOINTS:
@@ -85,10 +88,10 @@ class Proxy:
             else:
                 continue
             _stop([child])
-            self._children[index] = _Child(self._folder)
+            self._children[index] = _ProxyProcess(self._folder)
             self._open(self._children[index])
 
-    def _open(self, child: _Child) -> None:
+    def _open(self, child: _ProxyProcess) -> None:
         assert child.stdin is not None and child.stdout is not None
         routes = []
         for endpoint in HTTP_ENDPOINTS:
@@ -110,7 +113,7 @@ class Proxy:
             raise BoxwrightError(f"the HTTP proxy {describe_exit(child.wait())} as it started")
 
 
-def _stop(children: Collection[_Child]) -> None:
+def _stop(children: Collection[_ProxyProcess]) -> None:
     for child in children:
         assert child.stdin is not None
         child.stdin.close()

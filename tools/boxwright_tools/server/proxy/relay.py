@@ -13,7 +13,7 @@ from aiohttp.http import HttpProcessingError
 
 from boxwright.cancellations import Cancellations
 from boxwright_tools.server.proxy import bodies
-from boxwright_tools.server.proxy.bodies import BadRequestError
+from boxwright_tools.server.proxy.bodies import HttpError
 from boxwright_tools.server.proxy.upstream import UnreachableError, Upstream, UpstreamReply
 from boxwright_tools.server.settings import KEY_HEADER
 
@@ -40,16 +40,10 @@ _USE_THE_GATEWAY = (
     "This port speaks Triton's own protocol. To upload a picture, run `boxwright web`, "
     "and send it to that port's /detect/NAME"
 )
-_BODIES_HELD = 4  # of the largest size
+_BODIES_HELD = 4  # the most memory that all bodies take, as a multiple of the limit on one
 _SMALL_BODY_BYTES = 1 << 20
 _SILENCE_LIMIT_S = 60
 _ZLIB_OR_GZIP = 32 + zlib.MAX_WBITS
-
-
-class _RefusalError(Exception):
-    def __init__(self, status: HTTPStatus, message: str) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class Relay:
@@ -68,9 +62,7 @@ class Relay:
         received = bytearray()
         try:
             return await self._answer(request, received)
-        except BadRequestError as error:
-            return _error(HTTPStatus.BAD_REQUEST, _with_advice(error, request, received))
-        except _RefusalError as error:
+        except HttpError as error:
             return _error(error.status, _with_advice(error, request, received))
         except UnreachableError:
             return _error(HTTPStatus.SERVICE_UNAVAILABLE, "Triton is starting again, or stopping")
@@ -91,13 +83,13 @@ class Relay:
             if classified:
                 await self._refuse_classified_bytes(model, classified, headers)
         elif path == "/v2/health/ready" and not self._ready_file.exists():
-            raise BadRequestError("not every model is being served: see the server's log")
+            raise HttpError("not every model is being served: see the server's log")
         else:
             await self._read(request, bodies.MAX_DESCRIPTION_BYTES, received)
             body = bodies.checked_json(bytes(received))
 
         def can_repeat() -> bool:
-            """A request that is part of a sequence has not been given our number."""
+            """Whether it is safe to send again. A request in a sequence is not, and it lacks our number."""
             return request.method == hdrs.METH_GET or (number > 0 and b"%d" % number in body)
 
         try:
@@ -128,25 +120,25 @@ class Relay:
                 self._held_bytes += len(part)
                 _check_size(len(body), limit)
                 if len(body) > _SMALL_BODY_BYTES and self._held_bytes > _BODIES_HELD * self._max_body_bytes:
-                    raise _RefusalError(HTTPStatus.SERVICE_UNAVAILABLE, "too many large requests at once")
+                    raise HttpError("too many large requests at once", HTTPStatus.SERVICE_UNAVAILABLE)
         except TimeoutError:
-            raise _RefusalError(HTTPStatus.REQUEST_TIMEOUT, "the rest of the body did not come") from None
+            raise HttpError("the rest of the body did not come", HTTPStatus.REQUEST_TIMEOUT) from None
         except (web.RequestPayloadError, HttpProcessingError, ConnectionError, zlib.error):
-            raise BadRequestError("the body is cut short, or not encoded as its headers say") from None
+            raise HttpError("the body is cut short, or not encoded as its headers say") from None
 
     async def _refuse_classified_bytes(self, model: str, names: list[str], headers: str) -> None:
         """Triton would divide by the size of an element, which for BYTES is 0."""
         reply = await self._triton.send(hdrs.METH_GET, model, headers, b"", lambda: True)
         metadata = msgspec.json.decode(reply.body)
         if reply.status != HTTPStatus.OK:
-            raise _RefusalError(HTTPStatus(reply.status), metadata["error"])
+            raise HttpError(metadata["error"], HTTPStatus(reply.status))
         numeric = {output["name"] for output in metadata["outputs"] if output["datatype"] != "BYTES"}
         if not numeric.issuperset(names):
-            raise BadRequestError("only a model's numeric outputs can be asked for as classifications")
+            raise HttpError("only a model's numeric outputs can be asked for as classifications")
 
 
 async def _next_part(content: StreamReader) -> bytes:
-    """`asyncio.wait_for` would start a task for each."""
+    """The next part of a body, with a time limit. `asyncio.wait_for` would start a task for each part."""
     timer = asyncio.get_running_loop().call_later(_SILENCE_LIMIT_S, content.set_exception, TimeoutError())
     try:
         return await content.readany()
@@ -158,18 +150,18 @@ async def _next_part(content: StreamReader) -> bytes:
 def _inferring_model(method: str, path: str) -> str | None:
     """The model's own route, if the path is its `infer`. Raises for what Triton is not to get."""
     if not (_PATH.fullmatch(path) and path.startswith(_TRITONS_ROUTES)):
-        raise _RefusalError(HTTPStatus.NOT_FOUND, "Not Found")
+        raise HttpError("Not Found", HTTPStatus.NOT_FOUND)
     if method not in (hdrs.METH_GET, hdrs.METH_POST):
-        raise _RefusalError(HTTPStatus.METHOD_NOT_ALLOWED, "Method Not Allowed")
+        raise HttpError("Method Not Allowed", HTTPStatus.METHOD_NOT_ALLOWED)
     route = _MODEL_ACTION.fullmatch(path)
     if route and route["action"] != "infer":
-        raise _RefusalError(HTTPStatus.NOT_IMPLEMENTED, "the generate routes are closed: use infer")
+        raise HttpError("the generate routes are closed: use infer", HTTPStatus.NOT_IMPLEMENTED)
     return route["model"] if route else None
 
 
 @lru_cache(maxsize=256)
 def _header_line(header: tuple[bytes, bytes]) -> str:
-    """Empty for one that stays here. Triton's parser is stricter than ours, and hangs up on the rest."""
+    """The header as a line for Triton, or "" if it is dropped. Triton would hang up on an odd one."""
     name, value = (part.decode("latin-1") for part in header)
     passes = name.lower() not in _NOT_PASSED_ON and _HEADER.fullmatch(f"{name}:{value}")
     return f"{name}: {value}\r\n" if passes else ""
@@ -179,20 +171,20 @@ def _inflater(encoding: str) -> "zlib._Decompress | None":
     if encoding in ("", "identity"):
         return None
     if encoding not in ("gzip", "deflate"):
-        raise _RefusalError(HTTPStatus.NOT_IMPLEMENTED, "Unsupported compression type")
+        raise HttpError("Unsupported compression type", HTTPStatus.NOT_IMPLEMENTED)
     return zlib.decompressobj(_ZLIB_OR_GZIP)
 
 
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
         fix = "" if limit <= bodies.MAX_DESCRIPTION_BYTES else ": send less, or raise --max-http-bytes"
-        raise _RefusalError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"the body is over {limit:,} bytes{fix}")
+        raise HttpError(f"the body is over {limit:,} bytes{fix}", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
 
 def _checked_inference(body: bytearray, stated: str | None, number: int) -> tuple[bytes, int, list[str]]:
     """The body for Triton, the length of its JSON, and the outputs that it wants as classifications."""
     if stated is not None and not (_NUMBER.fullmatch(stated) and int(stated) <= len(body)):
-        raise BadRequestError(f"{_JSON_LENGTH} must be from 0 to {len(body)}, not {stated!r:.40}")
+        raise HttpError(f"{_JSON_LENGTH} must be from 0 to {len(body)}, not {stated!r:.40}")
     length = len(body) if stated is None else int(stated)
     if not length:  # the whole body is one tensor
         return bytes(body), 0, []
@@ -208,9 +200,9 @@ def _mended(reply: UpstreamReply) -> UpstreamReply:
     return UpstreamReply(reply.status, headers, text + reply.body[length:])
 
 
-def _with_advice(error: Exception, request: web.BaseRequest, received: bytearray) -> str:
-    """For someone who has taken this port for the gateway's."""
-    is_too_large = isinstance(error, _RefusalError) and error.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+def _with_advice(error: HttpError, request: web.BaseRequest, received: bytearray) -> str:
+    """The error's message, with advice if the client seems to have taken this port for the gateway's."""
+    is_too_large = error.status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE
     is_upload = _JSON_LENGTH not in request.headers and (
         request.content_type.startswith(_UPLOAD_TYPES)
         or not _JSON_START.match(received)

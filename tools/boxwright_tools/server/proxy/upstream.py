@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 _PATIENCE_S = 1.0
-# From `serve`'s note of a load until Triton has begun it.
+# The most time from when `serve` touches the load file until Triton has begun the load.
 _LOAD_START_S = 0.5
 
 
@@ -70,10 +70,10 @@ class _TritonConnection(asyncio.Protocol):
 
 
 class Upstream:
-    """A load over HTTP blocks one of Triton's threads, maybe for minutes, and every connection that it has.
+    """Sends requests to Triton, and sends again those that a load has blocked.
 
-    That thread takes no new ones. So a request that waits on a connection older than the latest such load,
-    whose time `load_file` has, is sent again.
+    A load over HTTP blocks one of Triton's threads, and all of its connections, maybe for minutes. That
+    thread takes no new ones, so only connections older than `load_file` can be blocked.
     """
 
     def __init__(self, path: str, load_file: Path) -> None:
@@ -104,7 +104,7 @@ class Upstream:
                 del self._waiting[connection]
 
     async def keep_clear_of_loads(self) -> None:
-        """Runs until it is cancelled."""
+        """Closes the connections that a load may have blocked. It runs until it is cancelled."""
         while True:
             await asyncio.sleep(_PATIENCE_S / 4)
             try:

@@ -1,21 +1,22 @@
-"""A script: become the command given, whose new files only this user can open.
+"""A script that sets up its own process, and then becomes the command that it is given.
 
-Triton's Python backend passes every picture through files in /dev/shm. A umask does not keep them private,
-because Boost calls `fchmod` to make each one readable by all. Changing the mode back is too late for a reader
-who has opened it meanwhile. So a seccomp filter has that one call do nothing.
+It runs with `-I -S`, so it may import only the standard library.
 """
 
 import ctypes
 import os
+import signal
 import struct
 import sys
+
+PRIVATE_FILES, EXIT_WITH_PARENT = "--private-files", "--exit-with-parent"
 
 # For each processor: its AUDIT_ARCH, and the numbers of fchmod and seccomp.
 _SYSTEM_CALLS = {"x86_64": (0xC000003E, 91, 317), "aarch64": (0xC00000B7, 52, 277)}
 _BOOSTS_MODE = 0o644
 
 # From linux/prctl.h, linux/seccomp.h and linux/bpf_common.h.
-_PR_SET_NO_NEW_PRIVS = 38
+_PR_SET_PDEATHSIG, _PR_SET_NO_NEW_PRIVS = 1, 38
 _SET_MODE_FILTER = 1
 _FLAG_SPEC_ALLOW = 4  # or kernels before 5.16 slow the process down, as they do a sandbox
 _LOAD, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
@@ -23,8 +24,22 @@ _NUMBER_AT, _ARCHITECTURE_AT, _SECOND_ARGUMENT_AT = 0, 4, 24
 _SKIP_THE_CALL, _ALLOW = 0x00050000, 0x7FFF0000
 
 
+def launcher_command(*options: str) -> list[str]:
+    """The words to put before a command."""
+    return [sys.executable, "-I", "-S", __file__, *options]
+
+
+def _exit_with_parent() -> None:
+    """Has Linux end this process when the thread that started it is gone, so no orphan holds the GPU."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
 def _keep_new_files_private() -> None:
-    """Where the kernel takes no filter, the backend still closes each file as its worker starts."""
+    """Triton's Python backend passes every picture through files in /dev/shm, which others must not read.
+
+    A umask is not enough, because Boost calls `fchmod` to make each file readable by all. So a seccomp filter
+    makes that one call do nothing. Where the kernel takes no filter, each worker fixes its file as it starts.
+    """
     os.umask(0o077)
     architecture, fchmod, seccomp = _SYSTEM_CALLS[os.uname().machine]
     conditions = {_ARCHITECTURE_AT: architecture, _NUMBER_AT: fchmod, _SECOND_ARGUMENT_AT: _BOOSTS_MODE}
@@ -40,5 +55,10 @@ def _keep_new_files_private() -> None:
 
 
 if __name__ == "__main__":
-    _keep_new_files_private()
-    os.execv(sys.argv[1], sys.argv[1:])
+    set_ups, command = (
+        {PRIVATE_FILES: _keep_new_files_private, EXIT_WITH_PARENT: _exit_with_parent},
+        sys.argv[1:],
+    )
+    while command[0] in set_ups:
+        set_ups[command.pop(0)]()
+    os.execv(command[0], command)

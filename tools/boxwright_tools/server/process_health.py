@@ -1,7 +1,7 @@
-"""Signs that Triton's workers have died or hung."""
+"""Tells whether a process has died, been stopped, or hung."""
 
 import math
-import re
+import signal
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -11,33 +11,58 @@ import psutil
 from boxwright.progress import is_reporting
 from boxwright_client.errors import BoxwrightError
 
+# A profiler or a debugger may stop a process for a moment.
+_STOPPED_LIMIT_S = 3
 # An idle worker polls its queues with well under this share of a core.
 _IDLE_CORE_SHARE = 0.05
-_STOPPED_LIMIT_S = 3
 _GONE = frozenset({psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD})
 
 
+class StoppedWatch:
+    """Notices a process that stays stopped, as by SIGSTOP. It keeps its ports open, and answers nothing."""
+
+    def __init__(self, process: psutil.Process) -> None:
+        self._process = process
+        self._stopped_at: float | None = None
+
+    def is_overdue(self) -> bool:
+        """Whether it has been stopped for too long. Call it several times a second."""
+        if _status(self._process) != psutil.STATUS_STOPPED:
+            self._stopped_at = None
+            return False
+        self._stopped_at = self._stopped_at or time.monotonic()
+        return time.monotonic() - self._stopped_at > _STOPPED_LIMIT_S
+
+    def resume(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._process.resume()
+
+
+def describe_exit(status: int) -> str:
+    """How a process ended, in words. `status` is its `returncode`."""
+    if status >= 0:
+        return f"exited with status {status}"
+    name = next((each.name for each in signal.Signals if each == -status), "unnamed")
+    hint = ", which Linux sends when memory runs out" if -status == signal.SIGKILL else ""
+    return f"was killed by signal {-status} ({name}){hint}"
+
+
 class WorkerWatch:
-    """A worker that hangs in a batch or poisons its CUDA context ends itself, and so shows here too."""
+    """Notices a worker that has died or been stopped. One that hangs in a batch ends itself."""
 
     def __init__(self, find_living: Callable[[], list[psutil.Process]] = list, expected: int = 0) -> None:
         self._find_living = find_living
         self._expected = expected
-        self._ran_at: dict[psutil.Process, float] = {}
+        self._workers: dict[psutil.Process, StoppedWatch] = {}
 
     def check(self) -> None:
-        now = time.monotonic()
-        statuses = {worker: _status(worker) for worker in self._ran_at}
-        if len(statuses) < self._expected or _GONE.intersection(statuses.values()):
-            # Count again before alarm: loading the same version anew replaces its workers.
-            self._ran_at = dict.fromkeys(self._find_living(), now)
-            if len(self._ran_at) < self._expected:
+        if len(self._workers) < self._expected or _GONE.intersection(map(_status, self._workers)):
+            # Count them again before raising, because loading the same version anew replaces its workers.
+            self._workers = {worker: StoppedWatch(worker) for worker in self._find_living()}
+            if len(self._workers) < self._expected:
                 raise BoxwrightError("a worker died")
-            return
-        for worker, status in statuses.items():
-            if status != psutil.STATUS_STOPPED:
-                self._ran_at[worker] = now
-            elif now - self._ran_at[worker] > _STOPPED_LIMIT_S:
+        for worker, stopped in self._workers.items():
+            if stopped.is_overdue():
                 raise BoxwrightError(f"worker {worker.pid} has stopped")
 
 
@@ -69,7 +94,7 @@ class HangWatch:
         return not starved
 
     def _is_reported(self, processes: Iterable[psutil.Process]) -> bool:
-        """Asking reads all their open files, so it is left until they have been quiet for a while."""
+        """Whether one of them reports slow work. Asking is costly, so only quiet ones are asked."""
         return time.monotonic() - self._busy_at > self._timeout_s / 10 and any(
             is_reporting(process.pid) and _status(process) != psutil.STATUS_STOPPED for process in processes
         )
@@ -81,18 +106,12 @@ class HangWatch:
 
 
 def with_descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
-    """A worker may leave its loading to a process that it starts."""
+    """These processes and all that they have started, since a worker may leave its loading to a child."""
     found: set[psutil.Process] = set()
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             found.update([process], process.children(recursive=True))
     return found
-
-
-def brief(triton_error: str) -> str:
-    """One line, without the traceback that Triton appends to a Python error."""
-    first = re.split(r"\n|\\n", triton_error)[0]
-    return re.sub(r"(version \d+ is at UNAVAILABLE state: )?Internal: (BoxwrightError: )?", "", first)
 
 
 def _status(process: psutil.Process) -> str:

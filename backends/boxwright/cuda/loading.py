@@ -1,4 +1,4 @@
-"""The GPU memory that a detector needs, read from its engines, against what is free."""
+"""Loads a model's engines, and fits a detector's lanes into the GPU's free memory."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -8,12 +8,12 @@ from pathlib import Path
 from boxwright import sizing
 from boxwright.cuda.driver import call, cu
 from boxwright.cuda.engines import plan_cache, plan_for
-from boxwright.cuda.engines.execution import Engine
+from boxwright.cuda.engines.execution import Engine, TensorContext
 from boxwright.cuda.engines.network import Engines
 from boxwright.cuda.engines.plan_cache import CachedEngine
 from boxwright.cuda.probe import Gpu
 from boxwright.cuda.stream import CudaStream
-from boxwright.manifest import Graph, Manifest, Plan
+from boxwright.manifest import Graph, Manifest, Plan, Tensors
 from boxwright.progress import say
 from boxwright.sizing import MIB, Footprint, Lanes
 from boxwright_client.errors import BoxwrightError
@@ -23,7 +23,7 @@ _LIBRARY_BYTES = 128 * MIB
 
 
 def free_bytes(gpu_index: int) -> float:
-    """On this GPU, which becomes the calling thread's, once this process has its CUDA context."""
+    """This GPU's free memory, less this process's CUDA context. It becomes the calling thread's GPU."""
     device = CudaStream(gpu_index).device
     # CUDA sets aside 1 kB of stack for each thread that the GPU can hold, and adds more if a kernel needs it.
     cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_STACK_SIZE, 0)
@@ -37,10 +37,10 @@ def load_engines(manifest: Manifest, folder: Path, gpu_index: int, free: float) 
 
 
 def load_within_memory(manifest: Manifest, folder: Path, gpu_index: int) -> tuple[Engines, Lanes]:
-    """Free memory is read once the engines are built, since other models load in those minutes."""
+    """Loads the engines, and chooses the lanes. Memory is read last, as other models load meanwhile."""
     gpu = CudaStream(gpu_index).gpu
     plans = _plans(manifest, folder, gpu)
-    # Another model's build takes memory only while it lasts, so a model that is short waits for its end.
+    # Another model's build takes memory for a while. If this model does not fit, it waits for that to end.
     is_crowded = plan_cache.is_building_on(gpu)
     if is_crowded:
         with suppress(BoxwrightError):
@@ -86,3 +86,11 @@ def _slot_bytes(engines: Iterable[Engine]) -> int:
             tensors.add((name, abs(math.prod(engine.shape(name)[1:])) * engine.dtype(name).itemsize))
         working += engine.working_bytes_an_image()
     return working + sum(nbytes for _, nbytes in tensors)
+
+
+class CudaTensorModel(TensorContext):
+    def __init__(self, manifest: Manifest, folder: Path, gpu_index: int) -> None:
+        assert isinstance(manifest.model, Tensors)
+        stream = CudaStream(gpu_index)
+        cached = plan_for(manifest, folder, manifest.model.network, stream.gpu)
+        super().__init__(stream, Engine(cached, manifest.builder))
