@@ -24,7 +24,7 @@ from boxwright.cuda.decoding import SWITCH_VARIABLE
 from boxwright.manifest import read_manifest
 from boxwright_client import BoxwrightError, Client, contract
 from boxwright_tools import evaluation
-from boxwright_tools.evaluation.served_model import score_served
+from boxwright_tools.evaluation.served_model import DatasetFiles, judge
 from boxwright_tools.measuring.perf_analyzer import Measurement, measure, write_input
 
 _COUNTED_PICTURES = 16
@@ -74,9 +74,8 @@ def _count_detections(server: Served, pictures: Sequence[bytes]) -> int:
 def _ap(server: Served, images: Path, annotations: Path) -> float:
     thresholds = contract.Parameters(evaluation.SCORE_THRESHOLD, max_detections=contract.SCORED_DETECTIONS)
     with Client(server.grpc_url) as client:
-        return round(
-            float(score_served(client, server.model, images, annotations, thresholds)["box"]["ap"]), 4
-        )
+        outcome = judge(client, server.model, DatasetFiles(images, annotations), thresholds)
+    return round(float(outcome.report()["box"]["ap"]), 4)
 
 
 def on_1080p(study: Study) -> None:

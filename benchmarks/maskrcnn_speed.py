@@ -112,7 +112,8 @@ def build(study: Study, weights: Path, size: str) -> list[str]:
     others = study.others(["maskrcnn-fused"])
     first = study.launch(others[0] if others else "maskrcnn")
     flags = [f"--name={first.model}", f"--size={size}", f"--device={study.options.device}"]
-    run_boxwright(first, "build", str(weights), "--layout=fused", "--labels=coco", *flags)
+    # Untrained weights cannot pass the check of their anchors.
+    run_boxwright(first, "build", str(weights), "--layout=fused", "--labels=coco", "--skip-checks", *flags)
     built = repository.open_model(first.repo, first.model)
     settings, names = built.manifest.serving, {f"maskrcnn-{layout}": layout for layout in study.layouts}
     for name, layout in names.items():

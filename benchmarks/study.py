@@ -277,6 +277,8 @@ class Study:
         for axis, values in choices.items():
             if len(values) > 1:
                 best = max(({**best, axis: value} for value in values), key=rate)
+        if rates and not any(rates.values()):  # a later run would take the saved setting for the best
+            raise BoxwrightError(f"no setting of {name} could be measured")
         tried = [{**dict(zip(axes, key, strict=True)), "images_per_second": rates[key]} for key in rates]
         self.record(name, setting=best, search=tried)
         return best
