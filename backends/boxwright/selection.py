@@ -8,7 +8,7 @@ from boxwright.manifest import Detector, Select
 from boxwright_client.class_filter import class_ids, parse_classes
 from boxwright_client.contract import Parameters
 
-# NMS weighs at most this many boxes for keeping. Only with oriented boxes is that more than it keeps.
+# NMS looks at one box a round. Only oriented boxes can reach this limit, since a round may then keep none.
 MOST_ROUNDS = 16_384
 
 

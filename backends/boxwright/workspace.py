@@ -42,7 +42,7 @@ def whole(picture: DecodedPicture) -> Region:
 class Workspace(ABC):
     """Holds a batch's tensors by name, one slot an image, until the next batch. For one thread at a time."""
 
-    # Otherwise it pads a batch that is under half full.
+    # False if it would pad a batch that is under half full, so that another lane had better take it.
     takes_light_batches = True
 
     def __init__(self, manifest: Manifest, slots: int) -> None:

@@ -19,7 +19,6 @@ from boxwright_client.errors import (
 if TYPE_CHECKING:
     from boxwright_client.async_client import AsyncClient
     from boxwright_client.client import Client
-    from boxwright_client.description import ModelDescription
     from boxwright_client.detections import Detections
     from boxwright_client.drawing import draw
     from boxwright_client.masks import Masks
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from boxwright_client.transport import Tls
     from boxwright_client.video.frames import DamagedVideoError, SourceStatistics, VideoFrame
     from boxwright_client.video.run import VideoRun
+    from boxwright_client.wire import ModelDescription
 
 __all__ = [
     "AsyncClient",
@@ -56,7 +56,7 @@ _MODULE_BY_NAME = {
     "DamagedVideoError": "video.frames",
     "Detections": "detections",
     "Masks": "masks",
-    "ModelDescription": "description",
+    "ModelDescription": "wire",
     "SourceStatistics": "video.frames",
     "Tls": "transport",
     "Tracker": "tracking",

@@ -7,7 +7,6 @@ from contextlib import aclosing, closing, suppress
 from typing import TYPE_CHECKING, Literal, TypeVar, overload
 
 from boxwright_client.contract import ParameterKeywords
-from boxwright_client.description import ModelDescription
 from boxwright_client.detections import Detections
 from boxwright_client.picture_stream import (
     DEFAULT_IN_FLIGHT,
@@ -19,7 +18,7 @@ from boxwright_client.picture_stream import (
 )
 from boxwright_client.session import DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
 from boxwright_client.transport import Call, Tls
-from boxwright_client.wire import ChannelOrder, Picture, load_payload, make_query
+from boxwright_client.wire import ChannelOrder, ModelDescription, Picture, load_payload, make_query
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -150,9 +149,9 @@ async def _outcomes(
             if stream.oldest is None:
                 stream.flush()
             if stream.oldest is not None:
-                while not stream.oldest.done() and stream.patience_s:
+                while not stream.oldest.done() and stream.seconds_left:
                     with suppress(asyncio.TimeoutError):
-                        await asyncio.wait_for(asyncio.wrap_future(stream.oldest), stream.patience_s)
+                        await asyncio.wait_for(asyncio.wrap_future(stream.oldest), stream.seconds_left)
                 if not stream.oldest.done():
                     raise await asyncio.to_thread(stream.give_up)
                 for outcome in stream.take():

@@ -6,7 +6,6 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Literal, overload
 
 from boxwright_client.contract import ParameterKeywords
-from boxwright_client.description import ModelDescription
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.picture_stream import (
@@ -20,7 +19,7 @@ from boxwright_client.picture_stream import (
 from boxwright_client.session import DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
 from boxwright_client.transport import Call, Tls
 from boxwright_client.video.sources import Locations, name_sources
-from boxwright_client.wire import ChannelOrder, Picture, load_payload, make_query
+from boxwright_client.wire import ChannelOrder, ModelDescription, Picture, load_payload, make_query
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -188,7 +187,7 @@ def _outcomes(
             failure = error
             break
         stream.put(load_or_refuse(picture, channel_order))
-        while stream.oldest and (stream.oldest.done() or not stream.has_room or not stream.patience_s):
+        while stream.oldest and (stream.oldest.done() or not stream.has_room or not stream.seconds_left):
             yield from stream.take()
     stream.flush()
     while stream.oldest:

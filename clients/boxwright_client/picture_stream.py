@@ -77,7 +77,7 @@ class PictureStream:
         return self._requests[0].answer if self._requests else None
 
     @property
-    def patience_s(self) -> float:
+    def seconds_left(self) -> float:
         """How much longer the server may go without answering."""
         return max(self._progress_at + self._session.timeout_s - time.monotonic(), 0)
 
@@ -99,7 +99,7 @@ class PictureStream:
     def flush(self) -> None:
         """Send what has been gathered."""
         if self._gathered:
-            # Long enough for every other request to go first. `patience_s` is the limit that counts.
+            # Long enough for every other request to go first. `seconds_left` is the limit that counts.
             call = Call(self._session.timeout_s, self._sender, turns=_MOST_REQUESTS)
             if all(request.answer.done() for request in reversed(self._requests)):
                 self._progress_at = time.monotonic()
@@ -112,9 +112,9 @@ class PictureStream:
         """Wait for the oldest request."""
         started, answer = time.monotonic(), self._requests[0].answer
         while not answer.done():
-            if not self.patience_s:
+            if not self.seconds_left:
                 raise self.give_up()
-            wait([answer], self.patience_s)
+            wait([answer], self.seconds_left)
         outcomes = answer.result()
         request = self._requests.popleft()
         self._pictures -= request.pictures
@@ -125,7 +125,7 @@ class PictureStream:
 
     def give_up(self) -> BoxwrightError:
         """Why the oldest request has no answer. Finding that out may take a moment."""
-        cause = self._requests[0].call.setback or RequestTimeoutError()
+        cause = self._requests[0].call.last_error or RequestTimeoutError()
         return self._session.explained(cause, self._query.model, Call(self._session.timeout_s))
 
     def close(self) -> None:
@@ -158,11 +158,11 @@ class PictureStream:
         self._progress_at = now = time.monotonic()
         self._answered += len(payloads)
         seconds_each = (now - started) / max(self._answered - answered_before, 1)
-        self._resize(len(payloads), seconds_each, isinstance(call.setback, OverloadedError))
+        self._resize(len(payloads), seconds_each, isinstance(call.last_error, OverloadedError))
         return found
 
     def _resize(self, pictures: int, seconds_each: float, was_refused: bool) -> None:
-        """It doubles in each round trip until the server first refuses, and then creeps up, as TCP's does."""
+        """As TCP's does, the window doubles each round trip until the first refusal, and then creeps up."""
         self._has_met_overload |= was_refused
         growth = pictures / self._window if self._has_met_overload else pictures
         window = self._window + (-pictures if was_refused else growth)

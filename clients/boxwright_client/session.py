@@ -1,14 +1,13 @@
 """What both clients do for one request: labels, retries, and errors that say what to do."""
 
 import math
-import random
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from boxwright_client import contract, wire
-from boxwright_client.description import ModelDescription, describe
+from boxwright_client.back_off import BackOff
 from boxwright_client.detections import Detections
 from boxwright_client.errors import (
     BoxwrightError,
@@ -22,7 +21,8 @@ from boxwright_client.errors import (
 )
 from boxwright_client.server_urls import open_transport, without_login
 from boxwright_client.shared_frames import SharedFrames
-from boxwright_client.transport import Call, Query, Tls, Transport
+from boxwright_client.transport import Call, Query, Tls
+from boxwright_client.wire import ModelDescription, describe
 
 DEFAULT_URL = "localhost:8001"
 DEFAULT_TIMEOUT_S = 60.0
@@ -34,16 +34,16 @@ _OVERLOADED_PAUSE_GROWTH = 3  # each try adds to the load
 _LONGEST_PAUSE_S = 2.0
 _LONGEST_DEFAULT_PAUSE_S = 0.7
 # A server restarted on another repository can give the same version number to other labels.
-_INFO_LIFETIME_S = 5.0
-# A server on its way out is ready, with no model, only for moments.
-_EMPTY_FOR_GOOD_S = 1.0
-_BETWEEN_RUNS = "it is starting or stopping, or could not load the model"
+_DESCRIPTION_LIFETIME_S = 5.0
+# A stopping server says for a moment that it is ready and has no models. After this long, believe it.
+_EMPTY_SERVER_WAIT_S = 1.0
+_NOT_READY = "it is starting or stopping, or could not load the model"
 _UNLOADED = "has no available versions"  # Triton's words for a model that it has had
 
 _Result = TypeVar("_Result")
 
 
-class _Remembered(NamedTuple):
+class _CachedDescription(NamedTuple):
     description: ModelDescription
     expires: float
 
@@ -56,7 +56,7 @@ class Session:
         retries: int | None,
         tls: Tls | None,
         shared_memory: bool,
-        retry_overload: bool = True,
+        retry_overload: bool,
     ) -> None:
         if not 0 < timeout_s < float("inf") or (retries or 0) < 0:
             raise InvalidInputError(
@@ -65,10 +65,10 @@ class Session:
         self.timeout_s = timeout_s
         self._url = without_login(url)
         self._retries, self._retry_overload = retries, retry_overload
-        self._transport = open_transport(url, tls)
-        self._shared_frames = SharedFrames(self._transport) if shared_memory else None
-        self._descriptions: dict[tuple[str, str], _Remembered] = {}
-        # The name and address of these are right, so their absence is a restart, and worth waiting out.
+        self.transport = open_transport(url, tls)
+        self._shared_frames = SharedFrames(self.transport) if shared_memory else None
+        self._descriptions: dict[tuple[str, str], _CachedDescription] = {}
+        # Models that have answered before. If one goes missing, the server is restarting: that is waited out.
         self._answered: set[str] = set()
         self._closed = False
 
@@ -76,23 +76,19 @@ class Session:
         return self._retrying(lambda: self._describe(model, "", call), model, call)
 
     def describe_again(self, model: str, call: Call) -> ModelDescription:
-        """As it is now, since a rebuild may have replaced it."""
+        """Asks the server even if the answer is remembered, since a rebuild may have replaced the model."""
         self._descriptions = {key: entry for key, entry in self._descriptions.items() if key[0] != model}
         return self.describe(model, call)
-
-    @property
-    def transport(self) -> Transport:
-        return self._transport
 
     def models(self, call: Call) -> list[ModelDescription]:
         return self._retrying(lambda: self._settled_models(call), "", call)
 
     def detect(self, query: Query, payloads: Sequence[wire.Payload], call: Call) -> list[Detections]:
         tensor = wire.input_tensor(payloads)
-        sender = (self._shared_frames if tensor.name == contract.FRAME else None) or self._transport
+        sender = (self._shared_frames if tensor.name == contract.FRAME else None) or self.transport
 
         def attempt() -> list[Detections]:
-            # Asked first, because a server that is draining answers this request and no later one.
+            # Labels are fetched first: a draining server may answer the picture and nothing after it.
             model = self._describe(query.model, "", call)
             outputs = () if query.masks else [name for name in model.outputs if name != contract.DET_MASKS]
             try:
@@ -114,7 +110,9 @@ class Session:
         server = f"the server at {self._url}"
         match error:
             case ModelNotFoundError():
-                return self._absence(model, call, model in self._answered or _UNLOADED in str(error))
+                return self._missing_model_error(
+                    model, call, model in self._answered or _UNLOADED in str(error)
+                )
             case WrongPortError():
                 return WrongPortError(f"{self._url} is the wrong port, since {error}")
             case OverloadedError():
@@ -132,13 +130,15 @@ class Session:
         self._closed = True
         if self._shared_frames is not None:
             self._shared_frames.close()
-        self._transport.close()
+        self.transport.close()
 
     def _describe(self, model: str, version: str, call: Call) -> ModelDescription:
         found = self._descriptions.get((model, version))
         now = time.monotonic()
         if found is None or now > found.expires:
-            found = _Remembered(self._fetch_description(model, version, call), now + _INFO_LIFETIME_S)
+            found = _CachedDescription(
+                self._fetch_description(model, version, call), now + _DESCRIPTION_LIFETIME_S
+            )
             fresh = {key: entry for key, entry in self._descriptions.items() if entry.expires >= now}
             # Replaced whole, so that other threads need no lock.
             self._descriptions = {**fresh, (model, version): found}
@@ -147,7 +147,7 @@ class Session:
 
     def _fetch_description(self, model: str, version: str, call: Call) -> ModelDescription:
         try:
-            config = self._transport.model_config(model, version, call)
+            config = self.transport.model_config(model, version, call)
         except InvalidInputError as error:  # how older Tritons say it over HTTP
             raise ModelNotFoundError(str(error)) from error
         return describe(model, config)
@@ -155,18 +155,18 @@ class Session:
     def _served_models(self, call: Call) -> list[ModelDescription]:
         """The names come from the statistics, because `serve` closes the repository's index to clients."""
         served = []
-        for name in sorted(self._transport.model_names(call)):
+        for name in sorted(self.transport.model_names(call)):
             with suppress(ModelNotFoundError, ServerError):  # an ensemble's step, or a `--tensors` model
                 served.append(self._describe(name, "", call))
         return served
 
     def _settled_models(self, call: Call) -> list[ModelDescription]:
         """A server unloads every model before it stops or starts again, and goes on answering meanwhile."""
-        until = time.monotonic() + min(_EMPTY_FOR_GOOD_S, call.remaining_s / 2)
+        until = time.monotonic() + min(_EMPTY_SERVER_WAIT_S, call.remaining_s / 2)
         while not (served := self._served_models(call)):
-            if not self._transport.is_ready(call):
-                raise ServerUnavailableError(_BETWEEN_RUNS)
-            if time.monotonic() > until or call.cancelled.wait(_EMPTY_FOR_GOOD_S / 10):
+            if not self.transport.is_ready(call):
+                raise ServerUnavailableError(_NOT_READY)
+            if time.monotonic() > until or call.cancelled.wait(_EMPTY_SERVER_WAIT_S / 10):
                 break
         return served
 
@@ -176,17 +176,20 @@ class Session:
         except (ModelNotFoundError, ServerUnavailableError, RequestTimeoutError) as error:
             raise self.explained(error, model, call) from error
 
-    def _absence(self, model: str, call: Call, is_known: bool) -> BoxwrightError:
-        """One broken model keeps a server from being ready, so that alone does not excuse a wrong name."""
+    def _missing_model_error(self, model: str, call: Call, is_known: bool) -> BoxwrightError:
+        """Tells a wrong name from a model that is reloading.
+
+        A server that is not ready proves nothing by itself, since one broken model keeps it so.
+        """
         try:
             served = [each.name for each in self._settled_models(call)]
-            is_coming = model in served or (is_known and not self._transport.is_ready(call))
+            is_loading = model in served or (is_known and not self.transport.is_ready(call))
         except ServerUnavailableError as error:
             return self.explained(error, model, call)
         except BoxwrightError:
-            served, is_coming = [], False
-        if is_coming:
-            return self.explained(ServerUnavailableError(_BETWEEN_RUNS), model, call)
+            served, is_loading = [], False
+        if is_loading:
+            return self.explained(ServerUnavailableError(_NOT_READY), model, call)
         hint = f" (it serves {', '.join(served)})" if served else ""
         return ModelNotFoundError(
             f"the server at {self._url} has no model {model!r}{hint}: "
@@ -195,22 +198,22 @@ class Session:
 
     def _with_back_off(self, attempt: Callable[[], _Result], model: str, call: Call) -> _Result:
         call.start()
-        pause_s, retried = _FIRST_PAUSE_S, 0
         longest_s = _LONGEST_DEFAULT_PAUSE_S if self._retries is None else _LONGEST_PAUSE_S
+        back_off = None  # made only once it is needed, since this is every request's path
         while True:
             try:
                 return attempt()
             except (ServerUnavailableError, ModelNotFoundError) as error:
-                if self._closed or retried >= self._retry_limit(error, model):
+                back_off = back_off or BackOff(_FIRST_PAUSE_S, longest_s, jitter=0.5)
+                if self._closed or back_off.retries >= self._retry_limit(error, model):
                     raise
                 # A copy, since the error's traceback holds the request's bytes.
-                call.setback = type(error)(*error.args)
-                jittered_s = pause_s * random.uniform(0.5, 1.5)
-                # Stop with the real cause, rather than make a last attempt that could only time out.
-                if call.remaining_s < 2 * jittered_s + 0.1 or call.cancelled.wait(jittered_s):
-                    raise
+                call.last_error = type(error)(*error.args)
                 growth = _OVERLOADED_PAUSE_GROWTH if isinstance(error, OverloadedError) else _PAUSE_GROWTH
-                pause_s, retried = min(pause_s * growth, longest_s), retried + 1
+                pause_s = back_off.next_pause_s(growth)
+                # Stop with the real cause, rather than make a last attempt that could only time out.
+                if call.remaining_s < 2 * pause_s + 0.1 or call.cancelled.wait(pause_s):
+                    raise
 
     def _retry_limit(self, error: BoxwrightError, model: str) -> float:
         is_overloaded, is_known = isinstance(error, OverloadedError), model in self._answered

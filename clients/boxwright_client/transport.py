@@ -82,7 +82,7 @@ class Call:
         self.cancellable = cancellable
         self._sender = sender
         self.cancelled = threading.Event()
-        self.setback: BoxwrightError | None = None  # why it was last sent again
+        self.last_error: BoxwrightError | None = None  # the reason for its latest retry
         self._abort: Callable[[], object] | None = None
         self.start()
 

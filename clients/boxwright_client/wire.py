@@ -1,7 +1,9 @@
-"""Pictures to tensors, and tensors to `Detections`."""
+"""What goes to a server and comes back: pictures as tensors, and a model's description and detections."""
 
+import json
 import struct
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -11,11 +13,11 @@ from numpy.typing import NDArray
 
 from boxwright_client import contract
 from boxwright_client.class_filter import format_classes
-from boxwright_client.description import ModelDescription
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError, ServerError
 from boxwright_client.masks import Masks
-from boxwright_client.transport import InputTensor, Query, Reply
+from boxwright_client.pixel_values import ValueRange
+from boxwright_client.transport import InputTensor, ModelConfig, Query, Reply
 
 Picture = str | PathLike[str] | bytes | bytearray | memoryview | NDArray[Any]
 ChannelOrder = Literal["rgb", "bgr"]
@@ -23,6 +25,45 @@ ChannelOrder = Literal["rgb", "bgr"]
 # Protobuf and Triton both stop at 2 GiB a request. The server's own, lower limit is its to set.
 _MOST_BYTES = 2_000_000_000
 _LENGTH = struct.Struct("<I")
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    """`labels` is indexed by class id, and `second_labels` by the class id of a second stage."""
+
+    name: str
+    versions: tuple[str, ...]
+    task: contract.Task
+    labels: tuple[str, ...]
+    second_labels: tuple[str, ...]
+    max_batch: int
+    outputs: tuple[str, ...]
+    input_size: tuple[int, int] | None  # the network's height and width; older repositories do not say
+    video_model: str | None = None  # and they have none
+    value_range: ValueRange | None = None  # how it reads files of more than 8 bits
+    keypoint_names: tuple[tuple[str, ...], ...] = ()  # by class id, where the model has them
+
+
+def describe(name: str, config: ModelConfig) -> ModelDescription:
+    parameters = config.parameters
+    if contract.LABELS_PARAMETER not in parameters or not set(contract.BOX_OUTPUTS) <= set(config.outputs):
+        raise ServerError(f"{name!r} takes tensors, not pictures: call it with tritonclient")
+    older_task = '"segment"' if contract.DET_MASKS in config.outputs else '"detect"'
+    size = json.loads(parameters.get(contract.INPUT_SIZE_PARAMETER, "null"))
+    value_range = json.loads(parameters.get(contract.VALUE_RANGE_PARAMETER, "null"))
+    return ModelDescription(
+        name,
+        tuple(config.versions),
+        json.loads(parameters.get(contract.TASK_PARAMETER, older_task)),
+        tuple(json.loads(parameters[contract.LABELS_PARAMETER])),
+        tuple(json.loads(parameters.get(contract.SECOND_LABELS_PARAMETER, "[]"))),
+        config.max_batch,
+        tuple(config.outputs),
+        size and (size[0], size[1]),
+        json.loads(parameters.get(contract.VIDEO_MODEL_PARAMETER, "null")),
+        tuple(value_range) if isinstance(value_range, list) else value_range,
+        tuple(map(tuple, json.loads(parameters.get(contract.KEYPOINT_NAMES_PARAMETER, "[]")))),
+    )
 
 
 class Payload(NamedTuple):

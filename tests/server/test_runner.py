@@ -10,8 +10,8 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from boxwright.cpu.letterbox import letterbox
 from boxwright.manifest import Limits, Serving
-from boxwright.serving import tokens
 from boxwright.serving.instance import RUNNERS_VARIABLE
+from boxwright.serving.runners import new_token, token_tensor
 from boxwright_client import Client
 from boxwright_tools.repository import publish
 from boxwright_tools.server.installation import install_backend
@@ -89,7 +89,7 @@ def test_only_real_tensors_need_the_pictures_size(server):
 def test_a_token_works_once_and_not_after_its_lease(server):
     used, waiting = preprocess(server), preprocess(server)
     finish(server, **used)
-    made_up = [tokens.to_tensor([tokens.new_token(device)]) for device in (0, 7)]
+    made_up = [token_tensor([new_token(device)]) for device in (0, 7)]
     time.sleep(4)
     for pixels in (used["pixels"], waiting["pixels"], *made_up):
         with pytest.raises(InferenceServerException, match="UNAVAILABLE"):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from boxwright.runner.video.groups import GroupCutter
+from boxwright.runner.video.stream import GroupCutter
 from boxwright_client import DamagedVideoError
 from tests.video.clips import damage_packet, number_in, packets_of, run_of, write_clip
 from tests.video.test_files import assert_as_pictures

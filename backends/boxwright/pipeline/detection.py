@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
 from boxwright.devices import open_workspace
-from boxwright.geometry import Placement, place, unmoved
-from boxwright.manifest import Device, Limits, read_manifest
+from boxwright.geometry import Placement, Rectangle, place, to_source, unmoved
+from boxwright.manifest import Device, Limits, SecondStage, read_manifest
 from boxwright.pictures import Picture, admit, within_budget
 from boxwright.pipeline import tiling
-from boxwright.pipeline.second_stage import with_second_classes
 from boxwright.pipeline.source_pixels import Found, to_found
 from boxwright.pipeline.tiling import TileMerger
 from boxwright.refusal import RefusalError
@@ -25,6 +25,8 @@ from boxwright.usage import Usage
 from boxwright.workspace import DecodedPicture, Kept, Region, Workspace, whole
 from boxwright_client.contract import Parameters
 from boxwright_client.pixel_values import Pixels
+
+_SKIPPED = (-1, 0)  # the class and score of a box that the second stage does not look at
 
 
 class Selected(NamedTuple):
@@ -39,10 +41,10 @@ class Selected(NamedTuple):
 class Pipeline:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
-        # A tiled picture takes many passes of the network, which are no sign of a hang.
+        # For the watchdog: a tiled picture is slow, but has not hung while it starts new passes.
         self.last_pass_at = 0.0
         self.is_cancelled = False  # set by another thread, to end `run_tiled` with CancelledError
-        self._stand_in = place(workspace.detector.recipe, 1, 1)
+        self._stand_in = place(workspace.detector.recipe, 1, 1)  # for the slot of a refused picture
 
     def start_batch(
         self, pictures: Sequence[Picture], parameters: Sequence[Parameters], want_masks: Sequence[bool]
@@ -78,7 +80,7 @@ class Pipeline:
             merger.add(some, placements, workspace.kept())
         kept, masks = merger.merge(height, width)
         merged = Selected(kept, unmoved(height, width), masks, merger.cut_short)
-        return self._classified([decoded], [merged])[0]
+        return _with_second_classes(self.workspace, [decoded], [merged])[0]
 
     def detect_batch(
         self, pictures: Sequence[Picture], parameters: Sequence[Parameters], want_masks: Sequence[bool]
@@ -154,14 +156,8 @@ class Pipeline:
             own_parameters = [parameters[at] for at in good]
             self._queue_network(placements, own_parameters)
             selected = self._selected(placements, own_parameters, [want_masks[at] for at in good])
-            results = self._classified(list(good.values()), selected)
+            results = _with_second_classes(self.workspace, list(good.values()), selected)
         return [each if isinstance(each, RefusalError) else results.pop(0) for each in decoded]
-
-    def _classified(self, pictures: Sequence[DecodedPicture], selected: Sequence[Selected]) -> list[Selected]:
-        kept, placements, *rest = zip(*selected, strict=True)
-        return list(
-            map(Selected, with_second_classes(self.workspace, pictures, kept, placements), placements, *rest)
-        )
 
     def _found(self, outcome: Selected | RefusalError) -> Found | RefusalError:
         if not isinstance(outcome, Selected):
@@ -178,3 +174,40 @@ def open_pipeline(folder: Path, device: Device | None = None) -> Iterator[Pipeli
         manifest = replace(manifest, serving=replace(manifest.serving, device=device))
     with closing(open_workspace(manifest, folder)) as workspace:
         yield Pipeline(workspace)
+
+
+def _with_second_classes(
+    workspace: Workspace, pictures: Sequence[DecodedPicture], selected: list[Selected]
+) -> list[Selected]:
+    """Classifies the kept boxes of all pictures in shared batches, and adds the answers to their rows."""
+    stage = workspace.detector.second_stage
+    if stage is None:
+        return selected
+    kept = [each.kept for each in selected]
+    regions: list[Region] = []
+    is_wanted = []
+    for picture, (rows, placement, *_) in zip(pictures, selected, strict=True):
+        boxes = to_source(rows[:, :4], placement)
+        is_wanted.append(_wanted(stage, boxes, rows[:, 5]))
+        corners = (boxes[is_wanted[-1]].astype(float) + 0.5).astype(int)
+        regions += [
+            Region(picture, Rectangle(left, top, right - left, bottom - top))
+            for left, top, right, bottom in corners.tolist()
+        ]
+    answers = np.full((sum(map(len, kept)), 2), _SKIPPED, np.float32)
+    if regions:
+        best = workspace.classify(regions)
+        without_scores = {id(regions[at].picture) for at in np.flatnonzero(best[:, 1] == 0)}
+        workspace.usage.count("non_finite_images", len(without_scores))
+        answers[np.concatenate(is_wanted)] = np.where(best[:, 1:] > 0, best, _SKIPPED)
+    shares = np.split(answers, np.cumsum([len(rows) for rows in kept])[:-1])
+    return [
+        each._replace(kept=np.hstack([each.kept, own])) for each, own in zip(selected, shares, strict=True)
+    ]
+
+
+def _wanted(
+    stage: SecondStage, boxes: NDArray[np.float32], classes: NDArray[np.float32]
+) -> NDArray[np.bool_]:
+    has_pixels = np.asarray((boxes[:, 2:] - boxes[:, :2] >= 1).all(axis=1))
+    return has_pixels if stage.class_ids is None else has_pixels & np.isin(classes, stage.class_ids)

@@ -20,7 +20,7 @@ from boxwright.refusal import RefusalError
 from boxwright.workspace import Kept, Workspace
 from boxwright_client import rle
 from boxwright_client.contract import MOST_DETECTIONS, Parameters
-from boxwright_client.overlap import shared_area
+from boxwright_client.overlap import area, shared_area
 
 MOST_TILES = 2000
 # These are shares of a tile's side.
@@ -39,13 +39,13 @@ _FEWEST_A_TILE = 100
 
 class Tile(NamedTuple):
     area: Rectangle
-    # Of the boxes to believe, in the tile's own pixels.
+    # A box is believed if it lies within these bounds and is at least this long, in the tile's own pixels.
     bounds: tuple[float, float, float, float]
     least_side: float
 
 
 def check_tiles(detector: Detector, pictures: Iterable[Picture], tile_size: int) -> None:
-    """From their headers alone."""
+    """Refuses what cannot be tiled. It reads only the pictures' headers."""
     if detector.classifies:
         raise RefusalError(
             "parameter", "tile_size is for detectors, and this model classifies whole pictures"
@@ -78,7 +78,7 @@ def tiles_of(height: int, width: int, tile_size: int) -> Iterator[Tile]:
 
 
 def believed(boxes: NDArray[np.float32], tile: Tile) -> NDArray[np.bool_]:
-    """Of [N,4] corners in the tile's pixels."""
+    """Which of [N,4] boxes, in the tile's pixels, are neither cut by it nor seen better in a finer tile."""
     near, far = boxes[:, :2], boxes[:, 2:]
     is_whole = ((near >= tile.bounds[:2]) & (far <= tile.bounds[2:])).all(axis=1)
     return np.asarray(is_whole & ((far - near).max(axis=1) >= tile.least_side))
@@ -90,7 +90,7 @@ def are_parts(rows: NDArray[np.float32], areas: NDArray[np.float32]) -> NDArray[
     `rows` is [N,6], best first, and `areas` has their tiles' corners. Both are in source pixels.
     """
     is_part = np.zeros(len(rows), bool)
-    tile_sizes = shared_area(areas, areas)
+    tile_sizes = area(areas)
     coarser = np.flatnonzero(tile_sizes > tile_sizes.min(initial=np.inf))
     for some in np.array_split(coarser, len(coarser) // _PAIRED_AT_ONCE + 1):
         at, part = np.nonzero((rows[some, 5:6] == rows[:, 5]) & (tile_sizes[some, None] > tile_sizes))
@@ -114,7 +114,7 @@ def _count(length: int, side: int) -> int:
 
 
 def _starts(length: int, side: int) -> list[int]:
-    """Evenly spread, from one end to the other."""
+    """Where tiles start along one side, evenly spread from end to end."""
     gaps = _count(length, side) - 1
     return [0, *[round(index * (length - side) / gaps) for index in range(1, gaps + 1)]]
 
@@ -133,7 +133,7 @@ class TileMerger:
         self._masks: list[bytes] = []  # each at the size of its tile
 
     def add(self, tiles: Sequence[Tile], placements: Sequence[Placement], kept: Sequence[Kept]) -> None:
-        """The workspace's present batch."""
+        """Takes in the batch that the workspace has just run."""
         self.cut_short |= max(map(len, kept)) == self.tile_parameters.max_detections or any(
             self._workspace.cut_short([self.tile_parameters] * len(kept), kept)
         )

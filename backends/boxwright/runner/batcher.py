@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from boxwright.pictures import Picture
 from boxwright.runner.messages import Job
-from boxwright.runner.picture_memory import PictureReader
+from boxwright.runner.shared_memory import PictureReader
 
 
 class QueuedJob(NamedTuple):
@@ -27,14 +27,14 @@ class Batcher:
         self._slots = slots
         self._network_pixels = network_pixels
 
-    def add(self, tasks: Iterable[QueuedJob]) -> None:
-        for task in tasks:
-            (self.tiled if task.job.parameters.tile_size else self.waiting).append(task)
+    def add(self, jobs: Iterable[QueuedJob]) -> None:
+        for queued in jobs:
+            (self.tiled if queued.job.parameters.tile_size else self.waiting).append(queued)
 
     def remove(self, tokens: Container[bytes]) -> list[QueuedJob]:
-        removed = [task for task in (*self.waiting, *self.tiled) if task.job.token in tokens]
+        removed = [queued for queued in (*self.waiting, *self.tiled) if queued.job.token in tokens]
         self.waiting, self.tiled = (
-            deque(task for task in queue if task.job.token not in tokens)
+            deque(queued for queued in queue if queued.job.token not in tokens)
             for queue in (self.waiting, self.tiled)
         )
         return removed
@@ -53,5 +53,5 @@ class Batcher:
         """Under half a batch. A large picture counts for more, since it takes longer to decode."""
         if 2 * len(self.waiting) >= self._slots:
             return False
-        pixels = sum([task.job.picture.pixel_count for task in self.waiting if task.job.picture])
+        pixels = sum([queued.job.picture.pixel_count for queued in self.waiting if queued.job.picture])
         return 2 * pixels < self._slots * self._network_pixels

@@ -8,8 +8,6 @@ from contextlib import suppress
 
 from boxwright.pictures import Picture
 from boxwright.runner import messages, sockets
-from boxwright.runner.busy_wait import BusyWait
-from boxwright.runner.ledger import Ledger
 from boxwright.runner.messages import (
     AskStatus,
     Cancel,
@@ -21,8 +19,8 @@ from boxwright.runner.messages import (
     VideoAnswer,
     VideoCall,
 )
-from boxwright.runner.picture_memory import PictureWriter
-from boxwright.runner.sockets import Channel
+from boxwright.runner.shared_memory import Ledger, PictureWriter
+from boxwright.runner.sockets import BusyWait, Channel
 from boxwright_client.errors import ServerUnavailableError
 
 # A runner that has only just been started answers once Python is up.
@@ -50,12 +48,12 @@ class RunnerConnection:
     def __init__(
         self, address: str, sends_pictures: bool, polls: bool = False, ledger: Ledger | None = None
     ) -> None:
-        """One that `polls` may keep a core busy while it waits for a single result.
+        """With `polls`, it may keep a core busy while it waits for a single result.
 
-        One that sends pictures has `ledger` follow its runner's.
+        With `sends_pictures`, each new connection attaches `ledger` to that of its runner.
         """
         self._address, self._ledger = address, ledger
-        self._polls, self._vigil = polls, BusyWait()
+        self._polls, self._busy_wait = polls, BusyWait()
         self._sends_pictures = sends_pictures
         self._connection: Channel | None = None
         self._memory: PictureWriter | None = None
@@ -68,7 +66,7 @@ class RunnerConnection:
         keep: bool = False,
         is_wanted: Callable[[], bool] | None = None,
     ) -> list[Outcome]:
-        """As `JobCall`. `pictures` has one for each job, or none. They end if `is_wanted` says no."""
+        """Sends a `JobCall`, with a picture for each job or none. It is cancelled if `is_wanted` says no."""
         call = JobCall(jobs, list(collect), keep)
         try:
             try:
@@ -92,7 +90,7 @@ class RunnerConnection:
         # Always new: a runner that is cut off may still be reading the old, or clearing its flags.
         self._memory = PictureWriter() if self._sends_pictures else None
         self._connection = open_connection(self._address, [self._memory.file] if self._memory else [])
-        if self._connection and self._takes_ledger(self._connection) and _is_serving(self._connection):
+        if self._connection and self._receives_ledger(self._connection) and _is_serving(self._connection):
             return self._connection
         self.close()
         raise ServerUnavailableError(_RESTARTING)
@@ -107,8 +105,8 @@ class RunnerConnection:
                 resource.close()
         self._connection = self._memory = None
 
-    def _takes_ledger(self, connection: Channel) -> bool:
-        """A runner answers a picture memory with its ledger."""
+    def _receives_ledger(self, connection: Channel) -> bool:
+        """A runner sends its ledger's file to each front that has sent it a picture memory."""
         if not self._memory:
             return True
         with suppress(EOFError, OSError):
@@ -129,11 +127,11 @@ class RunnerConnection:
 
     def _receive(self, connection: Channel, count: int) -> list[Outcome]:
         if self._polls and count == 1:
-            self._vigil.begin()
-        while self._vigil.is_on() and not connection.poll():
+            self._busy_wait.begin()
+        while self._busy_wait.is_on() and not connection.poll():
             pass
         outcomes: list[Outcome] = messages.decode_outcomes(connection.receive())
-        self._vigil.end()
+        self._busy_wait.end()
         return outcomes
 
 

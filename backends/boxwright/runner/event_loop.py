@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 
 from boxwright.runner import messages, sockets
 from boxwright.runner.batcher import QueuedJob
-from boxwright.runner.ledger import create_ledger, post_pace
 from boxwright.runner.messages import (
     AskStatus,
     Cancel,
@@ -23,7 +22,7 @@ from boxwright.runner.messages import (
     VideoAnswer,
     VideoCall,
 )
-from boxwright.runner.picture_memory import PictureReader
+from boxwright.runner.shared_memory import PictureReader, create_ledger, post_pace
 from boxwright.runner.sockets import Channel
 from boxwright.usage import Usage
 
@@ -69,31 +68,31 @@ class EventLoop:
         self.scheduler: Scheduler | None = None
         self.video: VideoStreams | None = None
         self._listener = listener
-        self._early: list[tuple[_Front, JobCall]] = []  # calls for jobs that have not been read yet
+        self._early_calls: list[tuple[_Front, JobCall]] = []  # calls for jobs that have not been read yet
         self._selector = selectors.DefaultSelector()
-        self._wakings = os.eventfd(0)
+        self._wake_event = os.eventfd(0)
         self._ledger = create_ledger()
         self._fronts = 0
-        for source in (listener, self._wakings):
+        for source in (listener, self._wake_event):
             self._selector.register(source, selectors.EVENT_READ)
 
     def wake(self) -> None:
         """From any thread."""
-        os.eventfd_write(self._wakings, 1)
+        os.eventfd_write(self._wake_event, 1)
 
     def run(self, is_wanted: Callable[[], bool]) -> None:
-        """Until the last front has gone, or `is_wanted` says no. The first has connected already."""
-        checked_at, is_hot = time.monotonic(), False
+        """Until the last front has gone, or `is_wanted` says no. The front that started it is connected."""
+        checked_at, must_poll = time.monotonic(), False
         while True:
-            for key, _ in self._selector.select(self._patience(is_hot)):
+            for key, _ in self._selector.select(self._wait_s(must_poll)):
                 if key.data:
                     self._read(key.data)
-                elif key.fd == self._wakings:
-                    os.eventfd_read(self._wakings)
+                elif key.fd == self._wake_event:
+                    os.eventfd_read(self._wake_event)
                 else:
                     self._accept()
-            while self._early:
-                self._call_after_its_jobs(*self._early.pop())
+            while self._early_calls:
+                self._call_after_its_jobs(*self._early_calls.pop())
             if time.monotonic() - checked_at > _HOUSEKEEPING_INTERVAL_S:
                 if not (self._fronts and is_wanted()):
                     return
@@ -103,24 +102,24 @@ class EventLoop:
                 if self.video:
                     self.video.keep_house()
                 checked_at = time.monotonic()
-            is_hot = self._advance()
+            must_poll = self._advance()
 
     def _advance(self) -> bool:
         """Whether the GPU has a batch to poll, or another may start."""
         if not (self.scheduler and self.video):
             return False
         self.video.take_frames()
-        # Beside many decoders this thread's turns are few, so it makes the most of each.
-        is_hot = self.scheduler.advance(fill_lanes=self.video.is_busy)
+        # Many decoders leave this thread few turns at Python's lock, so it then fills every lane in one.
+        must_poll = self.scheduler.advance(fill_lanes=self.video.is_busy)
         self.video.send_answers()
-        return is_hot
+        return must_poll
 
-    def _patience(self, is_hot: bool) -> float:
+    def _wait_s(self, must_poll: bool) -> float:
         has_video = self.video is not None and self.video.is_busy
         sys.setswitchinterval(_VIDEO_SWITCH_INTERVAL_S if has_video else _SWITCH_INTERVAL_S)
         if has_video:
             return _VIDEO_POLL_S
-        return 0 if is_hot else _HOUSEKEEPING_INTERVAL_S
+        return 0 if must_poll else _HOUSEKEEPING_INTERVAL_S
 
     def _accept(self) -> None:
         link, _ = self._listener.accept()
@@ -152,7 +151,7 @@ class EventLoop:
         ):
             self._call(front, request)
         else:
-            self._early.append((front, request))
+            self._early_calls.append((front, request))
 
     def _call_after_its_jobs(self, front: _Front, call: JobCall) -> None:
         """A token can come through Triton before its job is read, but not before that is sent."""

@@ -24,7 +24,7 @@ class Lane:
     def __init__(self, workspace: Workspace, wake: Callable[[], object]) -> None:
         """`wake` is called from the lane's thread when that has finished."""
         self.workspace = workspace
-        self.tasks: Sequence[QueuedJob] = ()
+        self.batch: Sequence[QueuedJob] = ()
         self.started_at = self._released_at = time.monotonic()
         self.is_busy = False
         self.is_polled = False  # the GPU has the batch, and nothing will say when it is done
@@ -35,11 +35,11 @@ class Lane:
         self._is_done: Callable[[], bool] = bool
         self._finish: Finish = tuple
 
-    def start(self, tasks: Sequence[QueuedJob]) -> None:
-        self._begin(tasks)
+    def start(self, batch: Sequence[QueuedJob]) -> None:
+        self._begin(batch)
         self._pipeline.is_cancelled = False
-        jobs = [task.job for task in tasks]
-        pictures = [picture for task in tasks if (picture := task.picture())]
+        jobs = [queued.job for queued in batch]
+        pictures = [picture for queued in batch if (picture := queued.picture())]
         detector = self.workspace.detector
         is_plain = jobs[0].stage == "fused" and not (
             jobs[0].parameters.tile_size
@@ -53,7 +53,7 @@ class Lane:
 
     @property
     def is_tiling(self) -> bool:
-        return bool(self.tasks and self.tasks[0].job.parameters.tile_size)
+        return bool(self.batch and self.batch[0].job.parameters.tile_size)
 
     def stop_tiling(self) -> None:
         self._pipeline.is_cancelled = True
@@ -81,13 +81,13 @@ class Lane:
         return self._is_done()
 
     def finish(self) -> Sequence[Outcome]:
-        """An outcome for each of `tasks`, or the batch's error. Either way the lane is then free."""
+        """An outcome for each of `batch`, or the batch's error. Either way the lane is then free."""
         finish, self._finish, self._is_done = self._finish, tuple, bool
         self.is_busy = self.is_polled = False
         return finish()
 
-    def _begin(self, tasks: Sequence[QueuedJob]) -> None:
-        self.tasks, self.started_at, self.is_busy = tasks, time.monotonic(), True
+    def _begin(self, batch: Sequence[QueuedJob]) -> None:
+        self.batch, self.started_at, self.is_busy = batch, time.monotonic(), True
 
     def _on_device(self, start: Callable[[], Finish]) -> None:
         try:

@@ -1,4 +1,4 @@
-"""What a front and a runner say to each other. Pictures travel in shared memory (`picture_memory`)."""
+"""What a front and a runner say to each other. Pictures travel in shared memory (`shared_memory`)."""
 
 from typing import Literal
 

@@ -13,28 +13,28 @@ from boxwright.runner.messages import Lost, Outcome, Result
 # An ensemble's steps cannot tell whether masks are wanted, so those of requests for boxes alone pile up.
 # Whoever wants them asks straight after the boxes, so dropping the oldest starves nobody.
 MOST_MASK_BYTES = 128 << 20
-# Far more than are ever in flight. It bounds those whose masks are smaller than their bookkeeping.
+# Results with tiny masks would never reach that limit, so their number has one too.
 MOST_LEFT_BEHIND = 16_384
 _UNKNOWN = Lost("unknown")
 
-Reply = Callable[[list[Outcome]], None]
+OnOutcomes = Callable[[list[Outcome]], None]
 
 
 @dataclass(slots=True, eq=False)
 class _Collector:
     tokens: Sequence[bytes]
     keep: bool
-    reply: Reply
+    reply: OnOutcomes
     missing: int = 0
 
 
-class Results:
+class ResultStore:
     def __init__(self, lease_seconds: float) -> None:
         self._lease_seconds = lease_seconds
         self._pending: dict[bytes, list[_Collector]] = {}
         # Each outcome with the end of its lease, soonest first.
         self._finished: OrderedDict[bytes, tuple[float, Outcome]] = OrderedDict()
-        # The sizes of those whose boxes have been collected.
+        # The size of each result whose boxes have been collected, and whose masks have not.
         self._left_behind: OrderedDict[bytes, int] = OrderedDict()
         self._left_bytes = 0
 
@@ -48,7 +48,7 @@ class Results:
         for token in tokens:
             self._pending[token] = []
 
-    def collect(self, tokens: Sequence[bytes], keep: bool, reply: Reply) -> None:
+    def collect(self, tokens: Sequence[bytes], keep: bool, reply: OnOutcomes) -> None:
         """`reply` is called now, or when the last of these jobs finishes."""
         collector = _Collector(tokens, keep, reply)
         for token in tokens:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Container, Sequence
 
 from boxwright.heap import Heap
 from boxwright.runner.batcher import Batcher, QueuedJob
-from boxwright.runner.busy_wait import BusyWait
 from boxwright.runner.lane import Lane
 from boxwright.runner.messages import Lost, Outcome
-from boxwright.runner.result_store import Results
+from boxwright.runner.result_store import ResultStore
+from boxwright.runner.sockets import BusyWait
 from boxwright.usage import Count, Usage
 from boxwright.workspace import Workspace
 
@@ -25,7 +25,7 @@ class Scheduler:
 
     def __init__(self, model: str, first: Workspace, wake: Callable[[], object]) -> None:
         recipe = first.detector.recipe
-        self.results = Results(first.serving.limits.lease_seconds)
+        self.results = ResultStore(first.serving.limits.lease_seconds)
         self.pinned = first.pinned
         self.heap = Heap()
         self.seconds_a_picture = 0.0  # in the last batch that was not tiled
@@ -33,7 +33,7 @@ class Scheduler:
         self._batcher = Batcher(first.slots, recipe.height * recipe.width)
         self._lanes: list[Lane] = []
         self._release_is_due = self._tiled_went_last = False
-        self._vigil = BusyWait()  # for the next picture of a client that sends one after another
+        self._busy_wait = BusyWait()  # for the next picture of a client that sends one after another
         self._usage = Usage()
         self._warnings = dict(_WARNINGS)
         self.add_lane(first)
@@ -42,16 +42,16 @@ class Scheduler:
         """The last to be added is the first to get work."""
         self._lanes = [Lane(workspace, self._wake), *self._lanes]
 
-    def submit(self, tasks: Sequence[QueuedJob]) -> None:
-        self._vigil.end()
-        self.results.expect([task.job.token for task in tasks])
-        self._batcher.add(tasks)
+    def submit(self, jobs: Sequence[QueuedJob]) -> None:
+        self._busy_wait.end()
+        self.results.expect([queued.job.token for queued in jobs])
+        self._batcher.add(jobs)
 
     def cancel(self, tokens: Container[bytes]) -> None:
-        tasks = self._batcher.remove(tokens)
-        self._settle(tasks, [Lost("cancelled")] * len(tasks))
+        removed = self._batcher.remove(tokens)
+        self._settle(removed, [Lost("cancelled")] * len(removed))
         for lane in self._lanes:
-            if lane.is_tiling and lane.tasks[0].job.token in tokens:
+            if lane.is_tiling and lane.batch[0].job.token in tokens:
                 lane.stop_tiling()
 
     def advance(self, fill_lanes: bool = False) -> bool:
@@ -66,12 +66,12 @@ class Scheduler:
         while self._batcher.waiting and self._start_a_batch():
             if not fill_lanes:
                 return True
-        return any(lane.is_polled for lane in self._lanes) or self._vigil.is_on()
+        return any(lane.is_polled for lane in self._lanes) or self._busy_wait.is_on()
 
     def keep_house(self) -> None:
         self.results.expire()
         # One lane at a time, since each is out of service meanwhile.
-        is_releasing = any(lane.is_busy and not lane.tasks for lane in self._lanes)
+        is_releasing = any(lane.is_busy and not lane.batch for lane in self._lanes)
         self._release_is_due = not is_releasing and any(lane.is_due_a_release() for lane in self._lanes)
 
     def busy_seconds(self) -> float:
@@ -90,13 +90,13 @@ class Scheduler:
             return False
         # While the other lanes are being opened, the first takes whatever comes.
         may_be_light = free.workspace.takes_light_batches or free is self._lanes[0]
-        if tasks := self._batcher.next_batch(may_be_light):
-            free.start(tasks)
+        if batch := self._batcher.next_batch(may_be_light):
+            free.start(batch)
             self._tiled_went_last = False
-        return bool(tasks)
+        return bool(batch)
 
     def _start_a_tiled_job(self) -> bool:
-        """The half of the lanes that come first stay for other jobs. A lone lane takes turns."""
+        """Tiled jobs get at most half of the lanes. On the last free lane, they take turns with others."""
         free = [lane for lane in self._lanes if not lane.is_busy]
         has_its_share = sum([lane.is_tiling for lane in self._lanes]) >= max(1, len(self._lanes) // 2)
         if not free or has_its_share or (len(free) == 1 and self._tiled_went_last and self._batcher.waiting):
@@ -114,27 +114,27 @@ class Scheduler:
         return False
 
     def _finish(self, lane: Lane) -> None:
-        if lane.tasks and not lane.is_tiling:
-            self.seconds_a_picture = (time.monotonic() - lane.started_at) / len(lane.tasks)
-        tasks, lane.tasks = lane.tasks, ()
+        if lane.batch and not lane.is_tiling:
+            self.seconds_a_picture = (time.monotonic() - lane.started_at) / len(lane.batch)
+        batch, lane.batch = lane.batch, ()
         # Polling would keep Python's lock from a lane's thread.
         if lane.is_polled and not self._batcher.waiting and sum([each.is_busy for each in self._lanes]) == 1:
-            self._vigil.begin()
+            self._busy_wait.begin()
         try:
             outcomes: Sequence[Outcome] = lane.finish()
         except Exception:
-            if not (tasks and lane.workspace.is_usable()):
+            if not (batch and lane.workspace.is_usable()):
                 raise
             self._log(f"a batch failed:\n{traceback.format_exc()}")
-            outcomes = [Lost("failed")] * len(tasks)
-        self._settle(tasks, outcomes)
+            outcomes = [Lost("failed")] * len(batch)
+        self._settle(batch, outcomes)
         lane.workspace.take_usage(self._usage)
 
-    def _settle(self, tasks: Sequence[QueuedJob], outcomes: Sequence[Outcome]) -> None:
-        for job, memory, _ in tasks:
+    def _settle(self, batch: Sequence[QueuedJob], outcomes: Sequence[Outcome]) -> None:
+        for job, memory, _ in batch:
             if memory and job.picture:
                 memory.release(job.picture)
-        self.results.finish([task.job.token for task in tasks], outcomes)
+        self.results.finish([queued.job.token for queued in batch], outcomes)
 
     def _log(self, text: str) -> None:
         print(f"boxwright: {self._model}: {text}", file=sys.stderr, flush=True)

@@ -1,4 +1,4 @@
-"""How fronts find their runner and pass it whole messages. Linux's abstract sockets leave no file.
+"""How fronts find their runner, pass it whole messages, and wait. Linux's abstract sockets leave no file.
 
 `multiprocessing.connection` reads a large one in pieces, and waits for Python's lock after each. Beside a
 hundred decoders' threads, that leaves a runner's loop no time for anything else.
@@ -8,13 +8,18 @@ import os
 import select
 import socket
 import struct
+import time
 from contextlib import suppress
 from pathlib import Path
 
+from boxwright import sizing
 from boxwright.cache import digest
 
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 _LENGTH = struct.Struct("Q")
+_LONGEST_BUSY_WAIT_S = 0.005
+# A run of this many short waits means a light load on a quick network. Any other load needs the core more.
+_SHORT_WAITS = 8
 
 
 def address_of(server_pid: int, model: str, manifest: bytes, device: int) -> str:
@@ -94,3 +99,23 @@ class Channel:
                 raise EOFError
             content += more
         return content
+
+
+class BusyWait:
+    """Polls through waits while they stay short. Waking a core that sleeps adds up to 0.2 ms to a request."""
+
+    def __init__(self) -> None:
+        self._is_allowed = sizing.has_core_to_spare()
+        self._short_waits = 0
+        self._until = 0.0
+
+    def begin(self) -> None:
+        self._until = time.monotonic() + _LONGEST_BUSY_WAIT_S
+
+    def is_on(self) -> bool:
+        return self._short_waits >= _SHORT_WAITS and time.monotonic() < self._until
+
+    def end(self) -> None:
+        """Without a `begin`, it counts as a long wait."""
+        was_short = self._is_allowed and time.monotonic() < self._until
+        self._short_waits, self._until = self._short_waits + 1 if was_short else 0, 0.0

@@ -12,7 +12,7 @@ from boxwright.pipeline.detection import Pipeline, Selected
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Lost, Outcome, Refused, Result
 from boxwright.wiring import KEPT
-from boxwright.workspace import Kept, Workspace
+from boxwright.workspace import Workspace
 
 
 def run_jobs(pipeline: Pipeline, jobs: Sequence[Job], pictures: Sequence[Picture]) -> Sequence[Outcome]:
@@ -33,7 +33,7 @@ def run_jobs(pipeline: Pipeline, jobs: Sequence[Job], pictures: Sequence[Picture
 def start_whole(
     pipeline: Pipeline, jobs: Sequence[Job], pictures: Sequence[Picture]
 ) -> Callable[[], list[Outcome]]:
-    """As `Pipeline.start_batch`."""
+    """Queues every stage of the jobs. The function that it gives waits for their outcomes."""
     finish = pipeline.start_batch(pictures, [job.parameters for job in jobs], [job.masks for job in jobs])
     pipeline.workspace.usage.batch_sizes.append(len(jobs))
     return lambda: list(map(_outcome, finish()))
@@ -49,7 +49,7 @@ def _tiled(pipeline: Pipeline, job: Job, picture: Picture) -> Outcome:
 def _preprocess(workspace: Workspace, pictures: Sequence[Picture]) -> list[Outcome]:
     outcomes = workspace.preprocess(pictures)
     return [
-        Result(each, tensors=tensors) if isinstance(each, Placement) else _refused(each)
+        Result(each, tensors=tensors) if isinstance(each, Placement) else _outcome(each)
         for each, tensors in zip(outcomes, _read(workspace, [PIXELS], len(pictures)), strict=True)
     ]
 
@@ -65,7 +65,7 @@ def _engine(workspace: Workspace, jobs: Sequence[Job], placements: list[Placemen
 def _postprocess(workspace: Workspace, jobs: Sequence[Job], placements: list[Placement]) -> list[Result]:
     _write(workspace, workspace.detector.outputs[:1], jobs)
     workspace.select([job.parameters for job in jobs])
-    return list(map(_result, workspace.kept(), placements))
+    return [Result(each, kept.tobytes()) for each, kept in zip(placements, workspace.kept(), strict=True)]
 
 
 def _masks(workspace: Workspace, jobs: Sequence[Job], placements: list[Placement]) -> list[Result]:
@@ -94,14 +94,6 @@ def _read(workspace: Workspace, names: Sequence[str], images: int) -> list[dict[
 
 
 def _outcome(each: Selected | RefusalError) -> Outcome:
-    return _result(*each) if isinstance(each, Selected) else _refused(each)
-
-
-def _result(
-    kept: Kept, placement: Placement, masks: list[bytes] | None = None, cut_short: bool = False
-) -> Result:
-    return Result(placement, kept.tobytes(), masks, cut_short=cut_short)
-
-
-def _refused(refusal: RefusalError) -> Refused:
-    return Refused(refusal.cause, str(refusal))
+    if not isinstance(each, Selected):
+        return Refused(each.cause, str(each))
+    return Result(each.placement, each.kept.tobytes(), each.masks, cut_short=each.cut_short)

@@ -20,6 +20,7 @@ from boxwright.runner.connection import open_connection
 from boxwright.runner.messages import AskStatus, Status
 from boxwright.runner.sockets import Channel
 from boxwright.usage import Usage
+from boxwright_client.back_off import BackOff
 from boxwright_client.errors import BoxwrightError
 
 # In Triton's stub, `sys.executable` is the first python3 on PATH, which may be of another version.
@@ -32,8 +33,9 @@ _RUN_MODULE = (
 _POLL_S = 0.1
 _STOPPED_LIMIT_S = 1
 _EXIT_S = 2
-# The pause before a start, after so many runners in a row that each ended within `_STEADY_S` of loading.
-BACK_OFF_S = (0, 0, 0, 1, 2, 4, 8, 16, 30)
+# A runner that keeps ending within `_STEADY_S` of loading is started again after longer and longer pauses.
+_IMMEDIATE_RESTARTS = 2
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S, _PAUSE_GROWTH = 1, 30, 2
 _STEADY_S = 30
 
 
@@ -58,7 +60,7 @@ class Watchdog:
         self._process: psutil.Process | None = None
         self._loaded_at: float | None = None
         self._problem = ""
-        self._failures = 0
+        self._back_off = BackOff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S, immediate_retries=_IMMEDIATE_RESTARTS)
         self._next_start = 0.0
 
     def wait_until_loaded(self) -> None:
@@ -71,7 +73,7 @@ class Watchdog:
             time.sleep(_POLL_S)
 
     def check(self, take_usage: bool = True) -> Usage:
-        """To be called several times a second. Gives the work that no other front has been told of."""
+        """To be called several times a second. Gives the runner's usage since any front last took it."""
         if self._connection is None:
             self._connect_or_start()
         try:
@@ -148,18 +150,18 @@ class Watchdog:
         self._log(f"ending its runner, because {reason}")
 
     def _note_loss(self) -> None:
-        if self._process is None:  # it was leaving, as its last fronts had, before we reached it
+        if self._process is None:  # it never answered: it was already exiting, after its last front left
             self.close()
             return
-        was_steady = self._loaded_at is not None and time.monotonic() - self._loaded_at > _STEADY_S
-        self._failures = 1 if was_steady else self._failures + 1
-        pause_s = BACK_OFF_S[min(self._failures, len(BACK_OFF_S) - 1)]
+        if self._loaded_at is not None and time.monotonic() - self._loaded_at > _STEADY_S:
+            self._back_off.reset()
+        pause_s = self._back_off.next_pause_s(_PAUSE_GROWTH)
         self._next_start = time.monotonic() + pause_s
         ending = "its runner ended"
         if self._child:
             with suppress(subprocess.TimeoutExpired):
                 ending += f" with status {self._child.wait(_EXIT_S)}"
-            self._log(f"{ending}{self._problem and f' ({self._problem})'}; the next starts in {pause_s} s")
+            self._log(f"{ending}{self._problem and f' ({self._problem})'}; the next starts in {pause_s:g} s")
         self._problem = self._problem or f"{ending} as it started; see the server's log"
         self.close()
 

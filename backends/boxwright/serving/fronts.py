@@ -15,10 +15,19 @@ from boxwright.manifest import CANDIDATES, KEPT_COLUMNS, PIXELS, Manifest, Stage
 from boxwright.pipeline.tiling import check_tiles
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Result
-from boxwright.serving import intake, replies, tokens
+from boxwright.serving import replies
 from boxwright.serving.replies import ResultReader
-from boxwright.serving.requests import Arrays, Reply, Request, parameters_reader
-from boxwright.serving.runners import RequestWork, Runners
+from boxwright.serving.requests import (
+    Arrays,
+    Reply,
+    Request,
+    parameters_reader,
+    read_kept,
+    read_pictures,
+    read_sizes,
+    read_tensors,
+)
+from boxwright.serving.runners import RequestWork, Runners, new_token, token_tensor, tokens_in
 from boxwright.usage import Usage
 from boxwright.wiring import KEPT
 from boxwright_client import contract
@@ -34,7 +43,7 @@ class Front(ABC):
     sends_pictures: ClassVar[bool] = False
 
     def __init__(self, manifest: Manifest, runners: Runners, flat_outputs: bool) -> None:
-        """Tokens fit only into outputs that the model's config declares as flat."""
+        """`flat_outputs` says that the model's config gives its outputs any length, which tokens need."""
         self.usage = Usage()
         self._detector, self._serving = manifest.detector, manifest.serving
         self._runners = runners
@@ -80,7 +89,7 @@ class Front(ABC):
 
     @abstractmethod
     def _work(self, request: Request) -> RequestWork | Arrays:
-        """Arrays are a reply that needs no runner."""
+        """What the request needs of a runner or, if it needs nothing, its reply."""
 
     @abstractmethod
     def _reply(self, work: RequestWork, results: list[Result]) -> Reply: ...
@@ -96,12 +105,12 @@ class Front(ABC):
 
     def _picture_work(self, request: Request, stage: Stage, masks: bool) -> RequestWork:
         parameters = self._read_parameters(request.parameters)
-        pictures = intake.read_pictures(request, self._serving.limits)
+        pictures = read_pictures(request, self._serving.limits)
         if parameters.tile_size:
             if stage != "fused":
                 raise RefusalError("parameter", _NO_TILES_WITH_TENSORS)
             check_tiles(self._detector, pictures, parameters.tile_size)
-        jobs = [Job(tokens.new_token(self._runners.device), stage, parameters, masks) for _ in pictures]
+        jobs = [Job(new_token(self._runners.device), stage, parameters, masks) for _ in pictures]
         return RequestWork(jobs, pictures, [job.token for job in jobs])
 
     def _tensor_work(self, request: Request, specs: Sequence[TensorSpec]) -> RequestWork:
@@ -111,9 +120,9 @@ class Front(ABC):
         if self._detector.second_stage and self.stage == "postprocess":
             raise RefusalError("tensor", "a second stage needs the picture, so this step takes only tokens")
         jobs = []
-        for slot, size in enumerate(intake.read_sizes(request, self._serving.limits)):
-            jobs.append(job := Job(tokens.new_token(self._runners.device), self.stage, parameters))
-            job.size, job.tensors = size, intake.read_tensors(request, specs, slot)
+        for slot, size in enumerate(read_sizes(request, self._serving.limits)):
+            jobs.append(job := Job(new_token(self._runners.device), self.stage, parameters))
+            job.size, job.tensors = size, read_tensors(request, specs, slot)
         return RequestWork(jobs, (), [job.token for job in jobs])
 
     def _tensor_outputs(self, specs: Sequence[TensorSpec], results: Sequence[Result]) -> Arrays:
@@ -147,13 +156,13 @@ class PreprocessFront(Front):
     def _work(self, request: Request) -> RequestWork:
         if not self._flat_outputs:
             return self._picture_work(request, "preprocess", masks=False)
-        # No step can tell whether masks are wanted, and encoded they take far less room than their sources.
+        # No step can tell whether masks are wanted, so they are always made. Encoded, they take little room.
         return self._picture_work(request, "fused", self._detector.masks is not None)
 
     def _reply(self, work: RequestWork, results: list[Result]) -> Reply:
         sizes = [each.placement[:2] for each in results] or [each.size or (0, 0) for each in work.pictures]
         if self._flat_outputs:
-            return {PIXELS: tokens.to_tensor([job.token for job in work.jobs])} | replies.size_output(sizes)
+            return {PIXELS: token_tensor([job.token for job in work.jobs])} | replies.size_output(sizes)
         return self._tensor_outputs([self._detector.pixels], results) | replies.size_output(sizes)
 
 
@@ -162,7 +171,7 @@ class EngineFront(Front):
 
     def _work(self, request: Request) -> RequestWork | Arrays:
         pixels = request.inputs[PIXELS]
-        if self._flat_outputs and tokens.from_tensor(pixels):
+        if self._flat_outputs and tokens_in(pixels):
             return {spec.name: pixels.view(spec.dtype) for spec in self._detector.outputs}
         return self._tensor_work(request, [self._detector.pixels])
 
@@ -178,7 +187,7 @@ class PostprocessFront(Front):
         self._keeps_results = self._detector.masks is not None
 
     def _work(self, request: Request) -> RequestWork:
-        given = tokens.from_tensor(request.inputs[CANDIDATES])
+        given = tokens_in(request.inputs[CANDIDATES])
         return RequestWork(collect=given) if given else self._tensor_work(request, self._detector.outputs[:1])
 
     def _reply(self, work: RequestWork, results: list[Result]) -> Reply:
@@ -195,11 +204,11 @@ class MasksFront(Front):
 
     def _work(self, request: Request) -> RequestWork:
         candidates, *sources = self._detector.outputs
-        if given := tokens.from_tensor(request.inputs[sources[0].name]):
+        if given := tokens_in(request.inputs[sources[0].name]):
             return RequestWork(collect=given)
         work = self._tensor_work(request, sources)
         for job, rows in zip(work.jobs, request.inputs[KEPT], strict=True):
-            job.tensors[KEPT] = intake.read_kept(rows, candidates.shape[0])
+            job.tensors[KEPT] = read_kept(rows, candidates.shape[0])
         return work
 
     def _reply(self, work: RequestWork, results: list[Result]) -> Reply:

@@ -15,6 +15,8 @@ _COUNTERS = {
     "decoder_failures": "Batches that the JPEG engines failed on",
     "non_finite_images": "Images for which the network gave NaN or infinite values",
     "abandoned_requests": "Requests that their clients gave up while they waited",
+    "queue_microseconds": "Time that requests waited in Boxwright's own queue",
+    "queued_work_microseconds": "Time from their leaving that queue to their answers",
     "video_frames": "Video frames that went through the network",
     "video_frames_thinned": "Video frames passed over for max_fps",
     "video_frames_dropped": "Video frames decoded and passed over, to keep up",

@@ -1,19 +1,51 @@
-"""A front's batch, as calls to its own runner and to those that the batch's tokens name."""
+"""A front's batch as calls to runners, and the tokens that say which runner has a picture.
 
+A token names one picture's job, and passes between an ensemble's steps in place of tensors. It is random,
+since clients can call a step directly, and ASCII, which reads as finite numbers in a tensor of any type.
+"""
+
+import os
+import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
 from boxwright.runner.connection import RunnerConnection
-from boxwright.runner.ledger import Ledger
 from boxwright.runner.messages import Job, Lost, Outcome, Refused, Result
-from boxwright.serving.tokens import device_of
+from boxwright.runner.shared_memory import Ledger
 from boxwright_client.errors import BoxwrightError, ServerError, ServerUnavailableError
 
+_MARK = b"BWTK"
+_DEVICE = slice(4, 8)
+_TOKEN_BYTES = 32
+_TOKEN = re.compile(_MARK + rb"\d{4}.{24}", re.DOTALL)
 BATCH_FAILED = "the model failed on this batch; see the server's log"
 _UNKNOWN_TOKEN = "no result has this token: its lease has ended, or the runner has started again"
+
+
+def new_token(device: int) -> bytes:
+    return b"%b%04d%b" % (_MARK, device, os.urandom(12).hex().encode())
+
+
+def device_of(token: bytes) -> int:
+    return int(token[_DEVICE])
+
+
+def token_tensor(tokens: Sequence[bytes]) -> NDArray[Any]:
+    return np.ndarray((len(tokens), _TOKEN_BYTES), np.uint8, b"".join(tokens))
+
+
+def tokens_in(values: NDArray[Any]) -> list[bytes] | None:
+    """None if it is a real tensor."""
+    if values.nbytes != _TOKEN_BYTES * len(values):
+        return None
+    tokens = _TOKEN.findall(values.tobytes())
+    return tokens if len(tokens) == len(values) else None
 
 
 class CancelledRequestError(BoxwrightError):

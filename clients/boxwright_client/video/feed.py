@@ -1,6 +1,5 @@
 """One source's thread: it opens the source, sends its packets on, and opens a live one again."""
 
-import random
 import threading
 import time
 from collections import deque
@@ -8,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
 from typing import NamedTuple
 
+from boxwright_client.back_off import BackOff
 from boxwright_client.errors import (
     BoxwrightError,
     InvalidInputError,
@@ -104,18 +104,19 @@ class Feed:
             self._deliver(self, [Ended(None)])
 
     def _read_until_done(self) -> None:
-        pause_s, reported = _FIRST_PAUSE_S, ""
+        back_off, reported = BackOff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S, jitter=0.25), ""
         while True:
             detected = self._numbering.detected
             if (setback := self._read_once()) is None:
                 return
             if self._numbering.detected > detected:
-                pause_s, reported = _FIRST_PAUSE_S, ""
+                back_off.reset()
+                reported = ""
             if str(setback) != reported:
                 self._emit([Setback(setback)])
-            if self._stopped.wait(pause_s * random.uniform(0.75, 1.25)):
+            if self._stopped.wait(back_off.next_pause_s()):
                 return
-            pause_s, reported = min(2 * pause_s, _LONGEST_PAUSE_S), str(setback)
+            reported = str(setback)
 
     def _read_once(self) -> BoxwrightError | None:
         """Why a live source must be opened again, or None at the end of a recording."""

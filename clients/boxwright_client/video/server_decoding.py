@@ -1,7 +1,6 @@
 """The link that sends a source's packets as they are, and outlasts a rebuild or a restart of the server."""
 
 import json
-import random
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,7 @@ import av
 import numpy as np
 
 from boxwright_client import contract, wire
-from boxwright_client.description import ModelDescription
+from boxwright_client.back_off import BackOff
 from boxwright_client.errors import BoxwrightError, ModelNotFoundError, ServerError, ServerUnavailableError
 from boxwright_client.grpc_transport import GrpcTransport
 from boxwright_client.session import Session
@@ -27,6 +26,7 @@ from boxwright_client.video.link import MOST_RUN_BYTES, USUAL_RUNS, Run, Seen
 from boxwright_client.video.pixel_follower import PixelFollower
 from boxwright_client.video.protocol import Fate, VideoParameters
 from boxwright_client.video.sequence import PacketSequence, SequenceLostError
+from boxwright_client.wire import ModelDescription
 
 _MOST_FRAMES_WITH_PIXELS = 4
 _FIRST_PAUSE_S = 0.05
@@ -137,11 +137,11 @@ class ServerDecoding:
 
     def _carry_on(self, error: SequenceLostError) -> Reply:
         """The oldest run's reply, from a new sequence."""
-        call, pause_s = Call(self._session.timeout_s), _FIRST_PAUSE_S
+        call, back_off = Call(self._session.timeout_s), BackOff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S, jitter=0.5)
         self._repeats_through = self._history.reported
-        while self._history.is_whole and call.remaining_s > pause_s:
+        while self._history.is_whole and call.remaining_s > back_off.pause_s:
             self._sequence.close()
-            if self._closed.wait(pause_s * random.uniform(0.5, 1.5)):
+            if self._closed.wait(back_off.next_pause_s()):
                 raise BoxwrightError("the video was closed")
             self._model, self._sequence = self._open(
                 self._session.describe_again(self._query.model, Call(call.remaining_s))
@@ -149,7 +149,7 @@ class ServerDecoding:
             try:
                 return self._replay()
             except SequenceLostError as again:
-                error, pause_s = again, min(2 * pause_s, _LONGEST_PAUSE_S)
+                error = again
         raise ServerUnavailableError(f"the server lost this video, and could not take it up again ({error})")
 
     def _replay(self) -> Reply:

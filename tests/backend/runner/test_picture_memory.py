@@ -2,16 +2,16 @@ import random
 from contextlib import closing
 
 from boxwright.pictures import Picture
-from boxwright.runner import picture_memory
+from boxwright.runner import shared_memory
 from boxwright.runner.messages import Job
-from boxwright.runner.picture_memory import PictureReader, PictureWriter
+from boxwright.runner.shared_memory import PictureReader, PictureWriter
 from boxwright_client.contract import Parameters
 
 PINNED = 8192
 
 
 def test_pictures_stay_whole_until_released_in_any_order_and_none_is_partly_pinned(monkeypatch):
-    monkeypatch.setattr(picture_memory, "PINNED_BYTES", PINNED)
+    monkeypatch.setattr(shared_memory, "PINNED_BYTES", PINNED)
     chance, held, places = random.Random(0), [], []
     with closing(PictureWriter()) as writer:
         reader = PictureReader(writer.file)

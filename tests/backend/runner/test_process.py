@@ -18,11 +18,11 @@ from boxwright.manifest import Limits, Serving
 from boxwright.pictures import admit
 from boxwright.pipeline.detection import open_pipeline
 from boxwright.refusal import RefusalError
-from boxwright.runner import busy_wait, picture_memory, sockets, watchdog
+from boxwright.runner import shared_memory, sockets, watchdog
 from boxwright.runner.connection import RunnerConnection
 from boxwright.runner.messages import Job, Lost, Refused, Result
 from boxwright.runner.watchdog import Watchdog
-from boxwright.serving.tokens import new_token
+from boxwright.serving.runners import new_token
 from boxwright.usage import Usage
 from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError, ServerUnavailableError
@@ -97,7 +97,7 @@ def expected_of(pipeline, pictures, thresholds, want_masks):
 
 def test_a_front_that_polls_gets_its_results_and_notices_a_dead_runner(fronts, monkeypatch):
     monkeypatch.setattr(sizing, "cores", lambda: 16)
-    monkeypatch.setattr(busy_wait, "_LONGEST_S", 3600)
+    monkeypatch.setattr(sockets, "_LONGEST_BUSY_WAIT_S", 3600)
     save_blobs(fronts.folder)
     fronts.start()
     connection, call = fronts.connection(polls=True), [column[:1] for column in mixed_batch(0)]
@@ -189,7 +189,7 @@ def test_a_runner_outlasts_a_failed_batch_an_outsized_one_and_a_stray_caller(fro
     for _ in range(2):
         assert submit(connection, outsized, thresholds, want_masks)[1:] == expected[1:]
         connection.release_spare_memory()
-        assert os.fstat(connection._memory.file).st_blocks * 512 <= picture_memory.PINNED_BYTES
+        assert os.fstat(connection._memory.file).st_blocks * 512 <= shared_memory.PINNED_BYTES
     assert submit(connection, pictures, thresholds, want_masks) == expected
     assert not is_gone(runner)
 
@@ -229,7 +229,8 @@ def test_a_lost_runner_is_replaced_by_one_of_its_fronts(fronts, number):
 
 
 def test_a_runner_that_keeps_dying_is_started_less_and_less_often(fronts, monkeypatch, capfd):
-    monkeypatch.setattr(watchdog, "BACK_OFF_S", (0, 0, 1, 600))
+    for name, value in {"_IMMEDIATE_RESTARTS": 1, "_PAUSE_GROWTH": 600, "_LONGEST_PAUSE_S": 600}.items():
+        monkeypatch.setattr(watchdog, name, value)
     save_blobs(fronts.folder)
     watcher, killed = fronts.start(), set()
 

@@ -5,7 +5,7 @@ import pytest
 from boxwright.geometry import Placement
 from boxwright.runner import result_store
 from boxwright.runner.messages import Lost, Result
-from boxwright.runner.result_store import Results
+from boxwright.runner.result_store import ResultStore
 
 PLACEMENT = Placement(1, 1, 1, 1, 0, 0)
 
@@ -22,7 +22,7 @@ def collected(results, *tokens, keep=False):
 
 
 def test_a_collector_is_answered_once_by_its_last_job_however_long_the_first_has_waited():
-    results = Results(lease_seconds=0)
+    results = ResultStore(lease_seconds=0)
     finished(results, b"early")
     finished(results, b"cancelled")
     results.expect([b"late"])
@@ -37,7 +37,7 @@ def test_a_collector_is_answered_once_by_its_last_job_however_long_the_first_has
 @pytest.mark.parametrize("limit", [("MOST_MASK_BYTES", 35_000), ("MOST_LEFT_BEHIND", 3)])
 def test_masks_that_nobody_wants_make_way_for_those_that_are_wanted(monkeypatch, limit):
     monkeypatch.setattr(result_store, *limit)
-    results = Results(lease_seconds=600)
+    results = ResultStore(lease_seconds=600)
     finished(results, b"on its way to postprocess")
     for token in (b"%d" % number for number in range(100)):
         finished(results, token, bytes(10_000))

@@ -10,11 +10,11 @@ from boxwright.cpu.network import CpuNetwork
 from boxwright.cpu.workspace import CpuWorkspace
 from boxwright.manifest import Limits, Recipe
 from boxwright.pictures import admit
-from boxwright.runner import busy_wait
+from boxwright.runner import sockets
 from boxwright.runner.batcher import QueuedJob
 from boxwright.runner.messages import Job, Lost, Result
-from boxwright.runner.picture_memory import PictureReader, PictureWriter
 from boxwright.runner.scheduler import Scheduler
+from boxwright.runner.shared_memory import PictureReader, PictureWriter
 from boxwright_client.contract import Parameters
 from tests.support.graphs import blob_detector, blob_picture
 from tests.support.waiting import wait_until
@@ -113,7 +113,7 @@ def test_a_large_request_is_split_and_answered_when_all_of_it_is_done(runner):
 
 def test_it_stays_awake_for_a_lone_client_but_not_after_a_crowd(monkeypatch, request):
     monkeypatch.setattr(sizing, "cores", lambda: 16)
-    monkeypatch.setattr(busy_wait, "_LONGEST_S", 3600)
+    monkeypatch.setattr(sockets, "_LONGEST_BUSY_WAIT_S", 3600)
     runner = request.getfixturevalue("runner")
     for number in range(10):
         runner.submit(f"lone{number}", 1)

@@ -67,7 +67,7 @@ def _in_folder(folder: Path, sources: Sequence[InputSource]) -> dict[InputSource
     shared = os.path.commonpath([path.parent for path in paths.values()]) if paths else ""
     targets: dict[InputSource, Path] = {}
     taken: set[Path] = set()
-    pictures: dict[Path, Path] = {}  # one may be named twice, in two ways
+    pictures: dict[Path, Path] = {}  # so that a picture that is named twice gets one target
     for source, path in paths.items():
         target = folder / path.relative_to(shared)
         writable, usual = (
@@ -78,7 +78,7 @@ def _in_folder(folder: Path, sources: Sequence[InputSource]) -> dict[InputSource
         if source.kind == "picture":
             targets[source] = pictures.setdefault(path, _untaken(target, taken))
         else:
-            # Or it could land on the draft of another video.
+            # A name with .partial in it could be that of another video's unfinished file.
             targets[source] = _untaken(
                 target.with_name(target.name.replace(outputs.PARTIAL, "-partial")), taken
             )

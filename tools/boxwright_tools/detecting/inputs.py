@@ -46,7 +46,7 @@ def find_sources(words: Iterable[str]) -> tuple[list[InputSource], list[Boxwrigh
 
 
 def live_source(word: str) -> InputSource | None:
-    """If the word is a URL, or names a webcam."""
+    """None unless the word is a URL, or names a webcam."""
     if not (camera := _CAMERA.fullmatch(word)) and not _URL.match(word):
         return None
     location = int(camera[1]) if camera else word
@@ -54,12 +54,12 @@ def live_source(word: str) -> InputSource | None:
 
 
 def without_password(word: str) -> str:
-    """Of what may be a mistyped URL."""
+    """For a message about a word that may be a mistyped URL."""
     return _CREDENTIALS.sub("...@", word)
 
 
 def _unused(name: str, taken: Container[str]) -> str:
-    """Each video has its own counts, and two channels of a recorder may differ only in their query."""
+    """Numbers a repeated name. Names leave out a URL's query, so two channels of a recorder may share one."""
     numbered = (f"{name} ({copy})" for copy in itertools.count(2))
     return next(each for each in itertools.chain([name], numbered) if each not in taken)
 

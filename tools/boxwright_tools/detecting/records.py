@@ -89,7 +89,7 @@ class CocoIds:
         raise InvalidInputError(f"it is not among the images of {self._annotations_file}")
 
 
-class Wording(NamedTuple):
+class ResultFormat(NamedTuple):
     """How a run's results become text. It is apart from the writing, so that other processes can do it."""
 
     prints_json: bool
@@ -113,6 +113,6 @@ class RunSettings(NamedTuple):
     masks: bool
     track: bool
     max_fps: float | None
-    wording: Wording
+    result_format: ResultFormat
     draws: bool
     font: Path | None

@@ -15,11 +15,10 @@ from boxwright_client.drawing import missing_characters
 from boxwright_tools import outputs
 from boxwright_tools.console import UsageError, log
 from boxwright_tools.detecting import annotated
-from boxwright_tools.detecting.hints import Hints
 from boxwright_tools.detecting.inputs import InputSource, find_sources
-from boxwright_tools.detecting.outlets import Outlets, OutputPlan
 from boxwright_tools.detecting.pictures import detect_pictures
-from boxwright_tools.detecting.records import CocoIds, RunSettings, Wording
+from boxwright_tools.detecting.records import CocoIds, ResultFormat, RunSettings
+from boxwright_tools.detecting.result_writer import Hints, OutputPlan, ResultWriter
 from boxwright_tools.detecting.video.cameras import VideoOptions
 from boxwright_tools.detecting.video.roster import Roster
 
@@ -69,14 +68,14 @@ def run(
     _refuse_clashes([*sources, *(camera.source for camera in roster.listed.values())], plan, output, video)
     # Asked before any file is opened, so that a wrong name, address or label leaves nothing behind.
     description = client.describe(model)
-    job = _job(description, parameters, output, roster)
+    settings = _run_settings(description, parameters, output, roster)
     with _signals_as_interrupts(plan.is_live):
-        outlets = Outlets(plan, Hints(description, parameters))
-        with outlets.open_files:
+        writer = ResultWriter(plan, Hints(description, parameters))
+        with writer.open_files:
             if problems:
-                outlets.fall_short(outputs.Ending.FLAWED)
-            _detect(client, job, sources, roster, outlets)
-    return outlets.went_well
+                writer.note_ending(outputs.Ending.FLAWED)
+            _detect(client, settings, sources, roster, writer)
+    return writer.is_whole
 
 
 @contextmanager
@@ -98,11 +97,15 @@ def _signals_as_interrupts(is_live: bool) -> Iterator[None]:
 
 
 def _detect(
-    client: Client, job: RunSettings, sources: Sequence[InputSource], roster: Roster, outlets: Outlets
+    client: Client,
+    settings: RunSettings,
+    sources: Sequence[InputSource],
+    roster: Roster,
+    writer: ResultWriter,
 ) -> None:
     """Pictures and files come in the order given. Live sources never end, so they come last."""
     if not roster.has_video:
-        detect_pictures(client, job, sources, outlets)
+        detect_pictures(client, settings, sources, writer)
         return
     # Here, so that pictures alone do not wait for FFmpeg to load.
     from boxwright_tools.detecting.video.watching import watching
@@ -110,10 +113,10 @@ def _detect(
     finite = [source for source in sources if source.kind != "live"]
     groups = [list(alike) for _, alike in itertools.groupby(finite, lambda source: source.kind)]
     last_files = groups.pop() if groups and groups[-1][0].kind == "video" else []
-    with watching(client, job, roster, outlets) as videos:
+    with watching(client, settings, roster, writer) as videos:
         for group in groups:
             if group[0].kind == "picture":
-                detect_pictures(client, job, group, outlets)
+                detect_pictures(client, settings, group, writer)
             else:
                 videos.watch(group)
         videos.watch(last_files, with_live=True)
@@ -133,7 +136,9 @@ def _plan(sources: Sequence[InputSource], output: RunOutputs, video: VideoOption
     )
 
 
-def _job(model: ModelDescription, parameters: Parameters, output: RunOutputs, roster: Roster) -> RunSettings:
+def _run_settings(
+    model: ModelDescription, parameters: Parameters, output: RunOutputs, roster: Roster
+) -> RunSettings:
     if roster.tracks and model.task == "classify":
         raise UsageError(f"{model.name} is a classifier: it finds no objects to track or count")
     if parameters.classes is not None:
@@ -143,7 +148,7 @@ def _job(model: ModelDescription, parameters: Parameters, output: RunOutputs, ro
         log.print(f"warning: the font lacks {missing[:20]}, which labels use; pass --font FILE")
     coco_ids = CocoIds(output.annotations, model.labels) if output.suffix == ".json" else None
     paths = (output.path, roster.options.events, roster.options.summary)
-    wording = Wording(
+    result_format = ResultFormat(
         prints_json=output.as_json or output.lines_are_printed,
         records_lines=output.suffix == ".jsonl",
         coco_ids=coco_ids,
@@ -156,7 +161,7 @@ def _job(model: ModelDescription, parameters: Parameters, output: RunOutputs, ro
         masks,
         roster.tracks,
         roster.options.max_fps,
-        wording,
+        result_format,
         output.draws,
         output.font,
     )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from boxwright_client import BoxwrightError, Client
 from boxwright_client.contract import Parameters
-from boxwright_client.description import ModelDescription
+from boxwright_client.wire import ModelDescription
 from boxwright_tools.console import log
 from boxwright_tools.datasets.annotated_images import read_class_folders
 from boxwright_tools.evaluation.label_matching import match_folders

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from boxwright_client import BoxwrightError, Client, Detections
 from boxwright_client.class_filter import format_classes, parse_classes
 from boxwright_client.contract import MOST_DETECTIONS, Parameters
-from boxwright_client.description import ModelDescription
+from boxwright_client.wire import ModelDescription
 from boxwright_tools.console import log
 from boxwright_tools.datasets.annotated_images import AnnotatedImages
 from boxwright_tools.datasets.coco import Annotations, id_key

@@ -15,8 +15,7 @@ from boxwright.pictures import Picture
 from boxwright.runner.batcher import QueuedJob
 from boxwright.runner.messages import Lost, Outcome, PacketRun, Refused, Result, VideoAnswer, VideoCall
 from boxwright.runner.scheduler import Scheduler
-from boxwright.runner.video.frame_budget import FrameBudget
-from boxwright.runner.video.stream import DecoderThread, Stream, Work
+from boxwright.runner.video.stream import DecoderThread, DecodeTask, FrameBudget, Stream
 from boxwright.usage import Count, Usage
 from boxwright_client.video.protocol import MOST_UNANSWERED, Fate, VideoParameters
 
@@ -39,10 +38,10 @@ class FrontLink(Hashable, Protocol):
 
 
 @dataclass(slots=True)
-class _Entry:
+class _StreamState:
     front: FrontLink
     sequence: int | str
-    unanswered: deque[list[Work]] = field(default_factory=deque)  # the parts of each run
+    unanswered: deque[list[DecodeTask]] = field(default_factory=deque)  # the parts of each run
     answered_at: float = 0.0
     has_fallen_back: bool = False
 
@@ -58,8 +57,8 @@ class VideoStreams:
         self._budget = FrameBudget(_BATCHES_AHEAD * limits.decode_budget_bytes, _BATCHES_AHEAD * self._batch)
         self._unanswered, self._taken_at = 0, 0.0
         self._open: dict[tuple[FrontLink, int | str], Stream] = {}
-        self._entries: dict[Stream, _Entry] = {}  # those too that have ended, and owe answers
-        self._handed_over: deque[tuple[Stream, Work, Picture | None]] = deque()
+        self._entries: dict[Stream, _StreamState] = {}  # the open ones, and ended ones that still owe answers
+        self._handed_over: deque[tuple[Stream, DecodeTask, Picture | None]] = deque()
         self._answers: dict[FrontLink, list[VideoAnswer]] = {}
         self._tokens = itertools.count()
 
@@ -69,7 +68,7 @@ class VideoStreams:
 
     @property
     def is_busy(self) -> bool:
-        """Then it must be asked for frames: waking the loop for each would pass Python's lock to and fro."""
+        """While it is, the loop polls for frames. Waking it for each would pass Python's lock to and fro."""
         return self._unanswered > 0
 
     def submit(self, front: FrontLink, call: VideoCall) -> None:
@@ -103,7 +102,7 @@ class VideoStreams:
                 self._end(stream, abandon=True)
 
     def keep_house(self) -> None:
-        """Triton says nothing of a client that has gone."""
+        """Ends idle streams, since Triton does not say when a client has gone."""
         idle_since = time.monotonic() - self._limits.stream_idle_seconds
         for stream, entry in list(self._entries.items()):
             if not entry.unanswered and entry.answered_at < idle_since:
@@ -121,11 +120,11 @@ class VideoStreams:
                 )
                 return Refused("streams", message)
             stream = self._open[front, run.sequence] = self._new_stream(run.parameters)
-            self._entries[stream] = _Entry(front, run.sequence)
+            self._entries[stream] = _StreamState(front, run.sequence)
         if stream is None:
             return Lost("unknown")
         entry = self._entries[stream]
-        # One more may come to end it.
+        # The request that ends a stream is allowed beyond the limit.
         if len(entry.unanswered) >= MOST_UNANSWERED + run.ends:
             self._end(stream, abandon=False)
             message = f"a stream may have {MOST_UNANSWERED} requests unanswered: wait before sending more"
@@ -137,7 +136,7 @@ class VideoStreams:
         return None
 
     def _new_stream(self, parameters: VideoParameters) -> Stream:
-        def hand_over(work: Work, picture: Picture | None) -> None:
+        def hand_over(work: DecodeTask, picture: Picture | None) -> None:
             """On a decoder's thread."""
             self._handed_over.append((stream, work, picture))
 
@@ -147,7 +146,7 @@ class VideoStreams:
         stream = Stream(parameters, new_decoder)
         return stream
 
-    def _detect(self, stream: Stream, work: Work, picture: Picture) -> None:
+    def _detect(self, stream: Stream, work: DecodeTask, picture: Picture) -> None:
         # No front's token has this form, so no client can ask for the result.
         job = replace(work.run.job, token=b"frame %d" % next(self._tokens))
         self._scheduler.submit([QueuedJob(job, None, picture)])
@@ -157,13 +156,13 @@ class VideoStreams:
         self._scheduler.results.collect([job.token], False, detected)
 
     def _detected(
-        self, stream: Stream, work: Work, picture: Picture, place: int, outcomes: list[Outcome]
+        self, stream: Stream, work: DecodeTask, picture: Picture, place: int, outcomes: list[Outcome]
     ) -> None:
         (work.outcomes[place],) = outcomes
         self._budget.give_back(work.decoder, picture)
         self._note_progress(stream, work)
 
-    def _note_progress(self, stream: Stream, work: Work) -> None:
+    def _note_progress(self, stream: Stream, work: DecodeTask) -> None:
         """Runs are answered in order, so a failure in a later one cannot cost an earlier one its frames."""
         work.unfinished -= 1
         if work.unfinished:
@@ -193,7 +192,7 @@ class VideoStreams:
         self._answers.setdefault(front, []).append(answer)
 
 
-def _joined(parts: list[Work]) -> VideoAnswer:
+def _joined(parts: list[DecodeTask]) -> VideoAnswer:
     outcomes = [outcome for part in parts for outcome in (part.failure, *part.outcomes)]
     return VideoAnswer(
         parts[0].run.number,

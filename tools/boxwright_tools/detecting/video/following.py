@@ -58,7 +58,7 @@ class Following:
             found = found if wanted.all() else found[wanted]
         else:
             self._counter.capped_frames += found.capped
-        printed, recorded = self._job.wording.texts(
+        printed, recorded = self._job.result_format.texts(
             PictureResult(self.source, found, frame.index, frame.time)
         )
         self._printed.append(printed)

@@ -12,8 +12,8 @@ from boxwright_tools import outputs
 from boxwright_tools.console import log
 from boxwright_tools.detecting.annotated import named_target
 from boxwright_tools.detecting.inputs import InputSource
-from boxwright_tools.detecting.outlets import Outlets
 from boxwright_tools.detecting.records import RunSettings
+from boxwright_tools.detecting.result_writer import ResultWriter
 from boxwright_tools.detecting.video import summary
 from boxwright_tools.detecting.video.cameras import Camera, misplaced_shapes
 from boxwright_tools.detecting.video.in_order import InOrder
@@ -40,8 +40,8 @@ _SUMMARY_S = 2.0
 
 
 @contextmanager
-def watching(client: Client, job: RunSettings, roster: Roster, outlets: Outlets) -> Iterator["Watching"]:
-    videos = Watching(client, job, roster, outlets)
+def watching(client: Client, job: RunSettings, roster: Roster, writer: ResultWriter) -> Iterator["Watching"]:
+    videos = Watching(client, job, roster, writer)
     try:
         yield videos
     finally:
@@ -49,8 +49,8 @@ def watching(client: Client, job: RunSettings, roster: Roster, outlets: Outlets)
 
 
 class Watching:
-    def __init__(self, client: Client, job: RunSettings, roster: Roster, outlets: Outlets) -> None:
-        self._roster, self._outlets, options = roster, outlets, roster.options
+    def __init__(self, client: Client, job: RunSettings, roster: Roster, writer: ResultWriter) -> None:
+        self._roster, self._writer, options = roster, writer, roster.options
         self._entries: dict[str, summary.Entry] = {}
         processes = options.processes or usual_processes()
         self._workers = (
@@ -59,17 +59,17 @@ class Watching:
             else OwnWorker(client, job)
         )
         self._files_at_once = processes if job.draws else max(processes, _FILES_AT_ONCE)
-        self._in_order = InOrder(outlets.write)
+        self._in_order = InOrder(writer.write)
         self._running: dict[str, Camera] = {}
         self._sizes: dict[str, tuple[int, int]] = {}
         self._targets = {
-            source.name: path for source, path in outlets.plan.targets.items() if source.kind != "picture"
+            source.name: path for source, path in writer.plan.targets.items() if source.kind != "picture"
         }
-        plan = outlets.plan
+        plan = writer.plan
         self._taken_paths = set(filter(None, (*plan.targets.values(), plan.events, plan.summary)))
         self._never_opened: set[str] = set()
         self._interrupted_at = 0.0
-        self._task = outlets.progress.add_task("", total=None, visible=False)
+        self._task = writer.progress.add_task("", total=None, visible=False)
         self._stated_frames = 0
         self._started = time.monotonic()
 
@@ -90,7 +90,7 @@ class Watching:
                     self._pass_on(report)
                 if time.monotonic() > next_look:
                     next_look = time.monotonic() + _LOOK_AT_FILES_S
-                    self._outlets.follow_rotation()
+                    self._writer.follow_rotation()
                     if follows_file:
                         self._follow_sources_file()
                 if time.monotonic() > next_summary:
@@ -151,8 +151,8 @@ class Watching:
 
     def _start(self, camera: Camera) -> None:
         name = camera.source.name
-        if self._outlets.plan.folder and name not in self._targets:
-            self._targets[name] = self._new_target(self._outlets.plan.folder, name)
+        if self._writer.plan.folder and name not in self._targets:
+            self._targets[name] = self._new_target(self._writer.plan.folder, name)
         self._running[name] = camera
         self._entries.setdefault(name, summary.NOTHING_YET)
         is_recording = camera.source.kind == "live" or name not in self._roster.given
@@ -188,20 +188,20 @@ class Watching:
             self._start(camera)
 
     def _pass_on(self, report: Report) -> None:
-        progress = self._outlets.progress
+        progress = self._writer.progress
         match report:
             case Text(name, frames, printed, recorded, events):
-                self._outlets.note_events(events)
+                self._writer.note_events(events)
                 self._in_order.write(name, printed, recorded)
                 progress.advance(self._task, frames)
             case Tally(name, entry):
                 self._entries[name] = entry
                 if "capped_frames" in entry:
-                    self._outlets.hints.note_capped(name)
+                    self._writer.hints.note_capped(name)
             case Started(name, image_size, stated_frames):
-                self._outlets.has_results = True
+                self._writer.has_results = True
                 self._sizes[name] = image_size
-                self._outlets.hints.check_size(name, image_size)
+                self._writer.hints.check_size(name, image_size)
                 self._check_shapes(name)
                 self._stated_frames += stated_frames
                 progress.update(self._task, total=self._stated_frames or None, visible=True)
@@ -228,15 +228,15 @@ class Watching:
                 for each in live:
                     self._stop(each)
         if ending:
-            self._outlets.fall_short(ending)
+            self._writer.note_ending(ending)
         log.print(f"{'error' if ending else 'warning'}: {name}: {message}")
 
     def _save_summary(self, is_last: bool = False) -> None:
         """A live run's takes the place of an earlier run's only once it has a frame to count."""
-        plan = self._outlets.plan
+        plan = self._writer.plan
         if plan.summary and (
             not plan.is_live
             or self._sizes
             or (self._roster.options.sources_file and not plan.summary.exists())
         ):
-            self._outlets.save_summary(summary.as_json(self._entries), is_last)
+            self._writer.save_summary(summary.as_json(self._entries), is_last)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from boxwright import sizing
-from boxwright.runner import busy_wait
+from boxwright.runner import sockets
 
 SHORT_S, LONG_S = 0.001, 0.03
 
@@ -14,11 +14,11 @@ SHORT_S, LONG_S = 0.001, 0.03
 def waits(monkeypatch):
     """For each wait, whether it is polled at its start and at its end. None is one that had no `begin`."""
     clock = SimpleNamespace(now=100.0)
-    monkeypatch.setattr(busy_wait, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(sockets, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def run(lengths, cores=16):
         monkeypatch.setattr(sizing, "cores", lambda: cores)
-        watch, polled = busy_wait.BusyWait(), []
+        watch, polled = sockets.BusyWait(), []
         for seconds in lengths:
             if seconds:
                 watch.begin()

@@ -1,7 +1,9 @@
-"""The memory through which one front hands its pictures to a runner."""
+"""The memory that a runner shares with its fronts: their pictures, and a ledger of the work that waits."""
 
+import math
 import mmap
 import os
+import struct
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,6 +20,10 @@ _MAPPED_BYTES = 1 << 35
 # The runner pins this much, so that the GPU fetches files by itself, in two thirds of the time.
 PINNED_BYTES = 16 << 20
 _IN_USE = b"\1"
+_ENTRY = struct.Struct("qq")  # requests, bytes
+_MOST_FRONTS = 64
+_PACE, _PACE_AT = struct.Struct("d"), _MOST_FRONTS * _ENTRY.size
+_LEDGER_BYTES = _PACE_AT + _PACE.size
 
 
 class _Extent(Struct, order=True):
@@ -114,3 +120,40 @@ class PictureReader:
 
     def release(self, shared: SharedPicture) -> None:
         self._memory[shared.flag] = 0
+
+
+def create_ledger() -> int:
+    """For the runner, which hands the file to each front."""
+    file = os.memfd_create("boxwright-ledger")
+    os.ftruncate(file, _LEDGER_BYTES)
+    return file
+
+
+def post_pace(ledger: int, seconds_a_picture: float) -> None:
+    os.pwrite(ledger, _PACE.pack(seconds_a_picture), _PACE_AT)
+
+
+class Ledger:
+    """How much work waits in each front of one runner, and that runner's pace, as one front sees them.
+
+    A front writes only its own entry, so it needs no lock. Until `share`, it sees no other.
+    """
+
+    def __init__(self, front: int) -> None:
+        self._offset = front % _MOST_FRONTS * _ENTRY.size
+        self._memory = mmap.mmap(-1, _LEDGER_BYTES)
+
+    def share(self, file: int) -> None:
+        self._memory = mmap.mmap(file, _LEDGER_BYTES)
+
+    def post(self, requests: int, nbytes: int) -> None:
+        _ENTRY.pack_into(self._memory, self._offset, requests, nbytes)
+
+    def seconds_a_picture(self) -> float:
+        """In the runner's last batch, without the wait for a lane."""
+        return float(_PACE.unpack_from(self._memory, _PACE_AT)[0]) or math.inf
+
+    def totals(self) -> tuple[int, int]:
+        """The requests and the bytes of all fronts."""
+        values = memoryview(self._memory)[:_PACE_AT].cast("q").tolist()
+        return sum(values[::2]), sum(values[1::2])

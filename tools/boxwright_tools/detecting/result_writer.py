@@ -1,18 +1,49 @@
-"""Where a run's results go, and what becomes of those files when it ends."""
+"""Where a run's results and hints go, and what becomes of its files when it ends."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from boxwright_client import BoxwrightError
+from boxwright_client import BoxwrightError, ModelDescription
+from boxwright_client.contract import Parameters
 from boxwright_tools import outputs
 from boxwright_tools.console import log, progress_bar, write_stdout
-from boxwright_tools.detecting.hints import Hints
 from boxwright_tools.detecting.inputs import InputSource
 from boxwright_tools.outputs import Appender, Draft, Ending, Recording
 
+_MOST_SHRINKING = 4
 _Write = Callable[[str], None]
+
+
+class Hints:
+    """Notes on stderr when a run's parameters do not suit its pictures. Each is given once."""
+
+    def __init__(self, model: ModelDescription, parameters: Parameters) -> None:
+        self._input_size = None if parameters.tile_size or model.task == "classify" else model.input_size
+        remedies = ["a higher --max-detections"] * ("max_detections" in parameters.chosen)
+        remedies += ["smaller tiles" if parameters.tile_size else "--tile PIXELS"]
+        self._cap_remedy: str | None = ", or ".join(remedies)
+
+    def check_size(self, name: str, image_size: tuple[int, int]) -> None:
+        if self._input_size is None:
+            return
+        (height, width), (input_height, input_width) = image_size, self._input_size
+        if (shrinking := max(height / input_height, width / input_width)) > _MOST_SHRINKING:
+            log.print(
+                f"note: {name} is {width}x{height}, so it is shrunk {shrinking:.1f} times to fit the"
+                f" network's {input_width}x{input_height}; to find small objects,"
+                f" try --tile {max(self._input_size)}"
+            )
+            self._input_size = None
+
+    def note_capped(self, name: str) -> None:
+        if self._cap_remedy:
+            log.print(
+                f"warning: {name}: the answer is capped, so objects may be missing; "
+                f"try {self._cap_remedy}, or ask for fewer with --classes or --score"
+            )
+            self._cap_remedy = None
 
 
 class OutputPlan(NamedTuple):
@@ -27,7 +58,7 @@ class OutputPlan(NamedTuple):
     is_live: bool  # it has no end, so it adds to what earlier runs wrote
 
 
-class Outlets:
+class ResultWriter:
     """Results are written as they come, so that memory stays flat."""
 
     def __init__(self, plan: OutputPlan, hints: Hints) -> None:
@@ -37,22 +68,23 @@ class Outlets:
         self._logs: list[Appender] = []
         with ExitStack() as stack:
             self._record = stack.enter_context(
-                self._list(plan.coco_results) if plan.coco_results else self._lines(plan.lines)
+                self._json_list(plan.coco_results) if plan.coco_results else self._line_file(plan.lines)
             )
-            self.note_events = stack.enter_context(self._lines(plan.events))
+            self.note_events = stack.enter_context(self._line_file(plan.events))
             self._summary = plan.summary
             if plan.summary and plan.is_live:
                 outputs.check_writable(plan.summary)
             elif plan.summary:
-                self._summary = stack.enter_context(self._written(Draft(plan.summary)))
+                self._summary = stack.enter_context(self._finishing(Draft(plan.summary)))
             self.progress = stack.enter_context(progress_bar())
             self.open_files = stack.pop_all()
 
     @property
-    def went_well(self) -> bool:
+    def is_whole(self) -> bool:
         return self._ending == Ending.WHOLE
 
-    def fall_short(self, ending: Ending) -> None:
+    def note_ending(self, ending: Ending) -> None:
+        """The worst one that is noted decides what becomes of the files."""
         self._ending = min(self._ending, ending)
 
     def write(self, printed: str, recorded: str) -> None:
@@ -64,12 +96,12 @@ class Outlets:
             outputs.write_whole(self._summary, text.encode(), name=self.plan.summary)
 
     def follow_rotation(self) -> None:
-        """A log that has been moved away gets its successor now, rather than with its next line."""
+        """If a log has been rotated away, starts the new file now rather than with its next line."""
         for appender in self._logs:
             appender.write(b"")
 
     @contextmanager
-    def _lines(self, path: Path | None) -> Iterator[_Write]:
+    def _line_file(self, path: Path | None) -> Iterator[_Write]:
         if path is None:
             yield lambda text: None
             return
@@ -77,13 +109,13 @@ class Outlets:
             if self.plan.is_live:
                 self._logs.append(appender := stack.enter_context(Appender(path, is_log=True)))
             else:
-                file = stack.enter_context(self._written(Draft(path)))
+                file = stack.enter_context(self._finishing(Draft(path)))
                 appender = stack.enter_context(Appender(file, name=path))
             yield lambda text: appender.write(text.encode()) if text else None
 
     @contextmanager
-    def _list(self, path: Path) -> Iterator[_Write]:
-        """Each item starts with a comma. The list is closed however the run ends."""
+    def _json_list(self, path: Path) -> Iterator[_Write]:
+        """Writes a JSON list, from items that each start with a comma. It is closed however the run ends."""
         output = Recording(path) if self.plan.is_live else Draft(path)
         is_first, notice = True, output.notice if isinstance(output, Recording) else None
 
@@ -96,7 +128,7 @@ class Outlets:
                 appender.write((items.removeprefix(",") if is_first else items).encode())
                 is_first = False
 
-        with self._written(output) as file, Appender(file, name=output.name) as appender:
+        with self._finishing(output) as file, Appender(file, name=output.name) as appender:
             appender.write(b"[")
             try:
                 yield write
@@ -107,11 +139,11 @@ class Outlets:
             appender.write(b"\n]\n")
 
     @contextmanager
-    def _written(self, output: Draft | Recording) -> Iterator[Path]:
+    def _finishing(self, output: Draft | Recording) -> Iterator[Path]:
         try:
             yield output.file
         except BaseException:
-            self.fall_short(Ending.STOPPED)
+            self.note_ending(Ending.STOPPED)
             raise
         finally:
             if notice := output.finish(self._ending if self.has_results else Ending.NOTHING):
