@@ -18,7 +18,7 @@ from boxwright.cancellations import TABLE_VARIABLE, Cancellations
 from boxwright.heap import RELEASE_INTERVAL_S, Heap
 from boxwright.manifest import Tensors
 from boxwright.refusal import RefusalError
-from boxwright.runner.ledger import Ledger
+from boxwright.runner.shared_memory import Ledger
 from boxwright.serving.admission import Admission
 from boxwright.serving.fronts import FRONTS
 from boxwright.serving.instance import Instance
@@ -26,8 +26,7 @@ from boxwright.serving.metrics import Metrics
 from boxwright.serving.requests import Reply, Request
 from boxwright.serving.runners import BATCH_FAILED, CancelledRequestError, Runners
 from boxwright.serving.tensor_handler import TensorsHandler, open_tensor_model
-from boxwright.serving.video_front import VideoFront, VideoRequest
-from boxwright.serving.video_intake import Place
+from boxwright.serving.video_front import Place, VideoFront, VideoRequest
 from boxwright.serving.workers import BatchWorker, Handler
 from boxwright.usage import SharedUsage, Usage
 from boxwright_client.errors import BoxwrightError, ServerError, ServerUnavailableError

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from numpy.typing import NDArray
 
 from boxwright.manifest import Manifest, Stage, Tensors
-from boxwright.runner.ledger import Ledger
+from boxwright.runner.shared_memory import Ledger
 from boxwright.serving.requests import Reply, Request
 from boxwright.serving.runners import CancelledRequestError
 from boxwright.serving.waiting_room import Waiter, WaitingRoom
