@@ -51,8 +51,11 @@ def workspace(tmp_path_factory):
         ],
     }
     (folder / "coco" / "instances.json").write_text(json.dumps(instances))
-    for name in ("benchmarks", "clients"):
+    for name in ("backends", "benchmarks", "clients"):
         (folder / name).symlink_to(CHECKOUT / name)
+    # The README activates an environment. The test's own is already on PATH.
+    (folder / ".venv" / "bin").mkdir(parents=True)
+    (folder / ".venv" / "bin" / "activate").touch()
     run(BOXWRIGHT, "build", "yolov8n.onnx", "--name=yolo", "--device=cpu", cwd=folder)
     return folder
 
