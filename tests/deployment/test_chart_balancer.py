@@ -103,8 +103,8 @@ def test_http_passes_through(cluster):
 
 def test_servers_export_the_metrics_that_the_autoscaling_rule_reads(cluster):
     (rule,) = yaml.safe_load((CHART.parent / "prometheus-adapter.yaml").read_text())["rules"]["custom"]
-    wanted = set(re.findall(r"nv_\w+", rule["metricsQuery"]))
-    assert len(wanted) == 2
+    wanted = set(re.findall(r"(?:nv|boxwright)_\w+", rule["metricsQuery"]))
+    assert len(wanted) == 4
     assert wanted <= set(re.findall(r"^(\w+)\{", cluster.metrics(HOSTS[0]), re.MULTILINE))
 
 

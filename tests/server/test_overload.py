@@ -64,6 +64,14 @@ def counted(server, name, model):
 def test_a_patient_client_with_many_requests_in_flight_gets_every_answer(server, model):
     cases = [make_case(model, number) for number in range(16)]
     assert send_all(server.grpc_url, cases, count=150, in_flight=150) == {"right": 150}
+    wait_until(
+        lambda: (
+            counted(server, "queue_microseconds", model)
+            > counted(server, "queued_work_microseconds", model)
+            > 0
+        ),
+        10,
+    )
 
 
 @pytest.mark.parametrize("model", LAYOUTS)

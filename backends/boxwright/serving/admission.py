@@ -194,6 +194,7 @@ class Admission:
         if not live:
             return
         with worker.turn:
+            started_at = time.monotonic()
             replies = worker.answer(
                 [waiter.request for waiter in live],
                 sum(waiter.pictures for waiter in live),
@@ -203,6 +204,12 @@ class Admission:
             in_time, late = _split_cancelled(live)
             reply_to = dict(zip(live, replies, strict=True))
             self._settle(room, [(waiter, reply_to[waiter]) for waiter in in_time], late)
+        # Triton's own statistics end when a request starts to wait.
+        waited_s = sum(started_at - waiter.arrived_at for waiter in live)
+        worked_s = len(live) * (time.monotonic() - started_at)
+        with self._tally.lock:
+            self._tally.usage.count("queue_microseconds", round(1e6 * waited_s))
+            self._tally.usage.count("queued_work_microseconds", round(1e6 * worked_s))
 
     def _settle(
         self, room: WaitingRoom, answered: list[tuple[Waiter, Reply]], given_up: list[Waiter]
