@@ -11,6 +11,8 @@ Count = Literal[
     "decoder_failures",
     "non_finite_images",
     "abandoned_requests",
+    "queue_microseconds",
+    "queued_work_microseconds",
     "video_frames",
     "video_frames_thinned",
     "video_frames_dropped",

@@ -8,7 +8,12 @@ from typer.testing import CliRunner
 
 from boxwright_client.errors import BoxwrightError, ModelNotFoundError, ServerUnavailableError
 from boxwright_tools.cli import make_app
-from boxwright_tools.measuring.server_metrics import mean_batch, parse_metrics, stage_ms_per_image
+from boxwright_tools.measuring.server_metrics import (
+    mean_batch,
+    parse_metrics,
+    stage_ms_per_image,
+    with_queued_time,
+)
 from boxwright_tools.measuring.workload import read_pictures
 
 
@@ -104,3 +109,18 @@ def test_stage_times_are_of_one_model_and_one_interval():
     assert stage_ms_per_image(reading(100, 1), reading(100, 1)) == {}
     assert [mean_batch(reading(100, 1), reading(images, 2)) for images in (600, 100)] == [4, None]
     assert reading(0, 0).gpu_memory_mib == 3
+
+
+def test_time_in_the_backends_own_queue_is_added_to_tritons():
+    def reading(**totals):
+        lines = (f'boxwright_{name}_total{{model="yolo"}} {total}' for name, total in totals.items())
+        return parse_metrics(
+            "\n".join([*lines, 'boxwright_queue_microseconds_total{model="other"} 9']), "yolo"
+        )
+
+    before = reading(images=10, queue_microseconds=1000)
+    after = reading(images=20, queue_microseconds=51_000, queued_work_microseconds="2e+04")
+    assert with_queued_time({"queue": 1, "compute": 1}, before, after) == {"queue": 6, "compute": 3}
+    steps = {"queue": 0, "engine": 1, "preprocess": 1}
+    assert with_queued_time(steps, before, after) == {"queue": 5, "engine": 1, "preprocess": 3}
+    assert with_queued_time(steps, after, after) == steps

@@ -91,9 +91,9 @@ def _measure_point(load: Load, metrics_url: str | None) -> BenchmarkPoint:
     if metrics_url and before:
         after = server_metrics.read_metrics(metrics_url, load.model)
         stage_ms, memory = server_metrics.stage_ms_per_image(before, after), after.gpu_memory_mib
-        measurement = replace(
-            measurement, mean_batch=server_metrics.mean_batch(before, after) or measurement.mean_batch
-        )
+        mean_batch = server_metrics.mean_batch(before, after) or measurement.mean_batch
+        server_ms = server_metrics.with_queued_time(measurement.server_ms, before, after)
+        measurement = replace(measurement, mean_batch=mean_batch, server_ms=server_ms)
     if memory is None and split_url(load.url)[1].rpartition(":")[0] in _THIS_MACHINE:
         memory = server_metrics.local_gpu_memory_mib()
     return BenchmarkPoint(measurement, stage_ms, memory, shlex.join(perf_analyzer.command_line(load)))

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import urllib.request
+from collections import defaultdict
 from collections.abc import Collection
 from http.client import HTTPException
 from typing import NamedTuple
@@ -20,6 +21,9 @@ class MetricsReading(NamedTuple):
     stage_seconds: dict[str, float]
     gpu_memory_mib: float | None
     batches: float
+    # Of the requests that the backend's own queue held: their wait, and the time from then to their answers.
+    queue_us: float
+    queued_work_us: float
 
 
 def read_metrics(url: str, model: str) -> MetricsReading:
@@ -35,18 +39,32 @@ def read_metrics(url: str, model: str) -> MetricsReading:
 
 
 def parse_metrics(text: str, model: str) -> MetricsReading:
-    images, batches, stage_seconds, gpu_bytes = 0.0, 0.0, {}, []
+    totals: defaultdict[str, float] = defaultdict(float)
+    stage_seconds, gpu_bytes = {}, []
     for name, label_text, value in re.findall(r"^(\w+)\{(.*)\} (\S+)$", text, re.MULTILINE):
         labels = dict(re.findall(r'(\w+)="([^"]*)"', label_text))
         if name == "nv_gpu_memory_used_bytes":
             gpu_bytes.append(float(value))
-        elif labels.get("model") == model and name == "boxwright_images_total":
-            images += float(value)
-        elif labels.get("model") == model and name == "boxwright_batch_size_count":
-            batches += float(value)
         elif labels.get("model") == model and name == "boxwright_stage_seconds_total":
             stage_seconds[labels["stage"]] = float(value)
-    return MetricsReading(images, stage_seconds, sum(gpu_bytes) / MIB if gpu_bytes else None, batches)
+        elif labels.get("model") == model:
+            totals[name.removeprefix("boxwright_")] += float(value)
+    images, batches = totals["images_total"], totals["batch_size_count"]
+    queued = totals["queue_microseconds_total"], totals["queued_work_microseconds_total"]
+    return MetricsReading(
+        images, stage_seconds, sum(gpu_bytes) / MIB if gpu_bytes else None, batches, *queued
+    )
+
+
+def with_queued_time(
+    server_ms: dict[str, float], before: MetricsReading, after: MetricsReading
+) -> dict[str, float]:
+    """Adds the time of requests that the backend's own queue held, which Triton's statistics do not see."""
+    images, times = max(1, after.images - before.images), dict(server_ms)
+    first_step = "preprocess" if "preprocess" in times else "compute"
+    times["queue"] += (after.queue_us - before.queue_us) / 1000 / images
+    times[first_step] += (after.queued_work_us - before.queued_work_us) / 1000 / images
+    return times
 
 
 def mean_batch(before: MetricsReading, after: MetricsReading) -> float | None:
