@@ -32,14 +32,8 @@ JPEG_SIGNATURE = b"\xff\xd8\xff"
 EXIF_PREFIX = b"Exif\0\0"
 SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations that swap height and width
 
-_FLIP_CODES = {
-    2: 1,
-    3: -1,
-    4: 0,
-    6: 1,
-    7: -1,
-    8: 0,
-}  # OpenCV's flip for each orientation, applied after a sideways picture has been transposed.
+# OpenCV's flip for each orientation, applied after a sideways picture has been transposed.
+_FLIP_CODES = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 _ORIENTATION_TAG = ExifTags.Base.Orientation.value
 _SHORT = 3
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")

@@ -86,10 +86,6 @@ def require_files(paths: list[Path], advice: str) -> None:
         )
 
 
-def is_usual_split(name: str) -> bool:
-    return _usual_spelling(name) in _SPELLINGS.values()
-
-
 def choose_split(wanted: str, splits: Collection[str], place: object) -> str:
     """The dataset's own name for a split. Roboflow calls `val` `valid`, and CVAT calls it `Validation`."""
     if wanted in splits:
@@ -111,7 +107,7 @@ def split_folder(folder: Path, split: str | None) -> Path:
         raise BoxwrightError(f"{folder} is not a folder; a classifier is scored on a folder for each class")
     names = sorted(path.name for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
     # A class may be called "train", but then its neighbours are not splits.
-    splits = list(filter(is_usual_split, names))
+    splits = [name for name in names if _usual_spelling(name) in _SPELLINGS.values()]
     if split is None and len(splits) < min(2, len(names) or 1):
         return folder
     chosen = folder / choose_split(split or DEFAULT_SPLIT, names, folder)

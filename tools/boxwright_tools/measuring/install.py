@@ -13,14 +13,13 @@ import zipfile
 from pathlib import Path
 
 from boxwright_tools.console import log
-from boxwright_tools.measuring.perf_analyzer import scripts_folder
 
 _VERSION = "2.51.0"
 _LIBRARIES = {"libb64.so.0d": "libb64-*", "libcudart.so.12": "libcudart-*"}
 
 
 def main() -> None:
-    launcher = Path(scripts_folder(), "perf_analyzer")
+    launcher = Path(sysconfig.get_path("scripts"), "perf_analyzer")
     if launcher.exists():
         log.print(f"{launcher} is already there")
         return

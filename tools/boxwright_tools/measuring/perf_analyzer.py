@@ -78,17 +78,14 @@ def write_input(pictures: Iterable[bytes], path: Path) -> Path:
 
 def find_perf_analyzer() -> str:
     """Look on PATH, then in this Python's environment, which need not be activated."""
-    found = shutil.which("perf_analyzer", path=os.pathsep.join([*os.get_exec_path(), scripts_folder()]))
+    folders = [*os.get_exec_path(), sysconfig.get_path("scripts")]
+    found = shutil.which("perf_analyzer", path=os.pathsep.join(folders))
     if found is None:
         raise BoxwrightError(
             "perf_analyzer is not installed: run `python -m boxwright_tools.measuring.install`, "
             "or `pip install perf-analyzer` where glibc is 2.38 or newer"
         )
     return found
-
-
-def scripts_folder() -> str:
-    return sysconfig.get_path("scripts")
 
 
 def split_url(url: str) -> tuple[str, str]:

@@ -114,7 +114,7 @@ def serving_warnings(settings: ServerSettings, *, supervised: bool = True) -> li
     if not settings.is_local:
         findings += [_exposure(settings), *([] if find_triton().is_mended else [_guard()])]
     warnings = [f"{finding.subject}: {finding.text}" for finding in findings if finding.level != "ok"]
-    if settings.is_exposed:
+    if not settings.is_local and not settings.tls:
         warnings.append(
             f"{settings.host} is open to other machines with no TLS: anyone who reaches it can run the "
             "models and read the traffic. Give --tls-cert and --tls-key, or put a proxy in front"

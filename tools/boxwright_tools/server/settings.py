@@ -68,14 +68,10 @@ class ServerSettings:
     max_http_bytes: int | None = None  # by default, what the repository's models can use
 
     @property
-    def http_host(self) -> str:
-        """With TLS, HTTP stays on this machine: Triton's HTTP has no TLS, and would be a way round it."""
-        return LOOPBACK if self.tls else self.host
-
-    @property
     def endpoints(self) -> dict[str, tuple[str, int]]:
+        """With TLS, HTTP stays on this machine: Triton's HTTP has no TLS, and would be a way round it."""
         return {
-            "http": (self.http_host, self.http_port),
+            "http": (LOOPBACK if self.tls else self.host, self.http_port),
             "grpc": (self.host, self.grpc_port),
             "metrics": (self.host, self.metrics_port),
         }
@@ -84,11 +80,6 @@ class ServerSettings:
         """The `host:port` at which this machine reaches an endpoint."""
         host, port = self.endpoints[endpoint]
         return f"{LOOPBACK if host == '0.0.0.0' else host}:{port}"
-
-    @property
-    def is_exposed(self) -> bool:
-        """Whether other machines can send requests in the clear."""
-        return not self.is_local and not self.tls
 
     @property
     def is_local(self) -> bool:
