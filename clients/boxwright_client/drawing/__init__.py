@@ -6,12 +6,13 @@ from numpy.typing import NDArray
 from boxwright_client.detections import Detections
 from boxwright_client.drawing.canvas import Canvas
 from boxwright_client.drawing.colours import Colour, TrackColours
+from boxwright_client.drawing.shapes import COCO_SKELETON
 from boxwright_client.drawing.text import FontFile, missing_characters
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.picture_files import decode_file
 from boxwright_client.wire import ChannelOrder, Picture, load_payload, rgb_pixels
 
-__all__ = ["Canvas", "Colour", "TrackColours", "draw", "missing_characters"]
+__all__ = ["COCO_SKELETON", "Canvas", "Colour", "TrackColours", "draw", "missing_characters"]
 
 
 def draw(

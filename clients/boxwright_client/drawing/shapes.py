@@ -14,14 +14,14 @@ from boxwright_client.masks import Masks
 Pixels = NDArray[np.uint8]
 
 # Pairs of COCO's 17 points, counted from 0: the face, then the arms, the trunk and the legs.
-_COCO_SKELETON = (
+COCO_SKELETON = (
     *((0, 1), (0, 2), (1, 2), (1, 3), (2, 4), (3, 5), (4, 6)),
     *((5, 7), (7, 9), (6, 8), (8, 10)),
     *((5, 6), (5, 11), (6, 12), (11, 12)),
     *((11, 13), (13, 15), (12, 14), (14, 16)),
 )
 _COCO_POINTS = 17
-_LIMBS = np.array(_COCO_SKELETON)
+_LIMBS = np.array(COCO_SKELETON)
 _CONFIDENT = 0.5
 _FRACTION_BITS = 4  # OpenCV takes coordinates between pixels as fixed-point numbers
 _FAR_OUTSIDE = 100_000
