@@ -44,7 +44,7 @@ CLASSES = {
     "runtime": "Runtime",
     "timings": "ITimingCache",
 }
-FILES = [f"engines/{name}.py" for name in ("tensorrt_api", "plans", "execution", "network", "tensor_context")]
+FILES = [f"engines/{name}.py" for name in ("tensorrt_api", "plans", "execution", "network")]
 # Used only behind a check of which TensorRT this is.
 ONLY_RTX = re.compile(r"IRuntimeC|create_runtime_config|SpecializationStrategy|(?i:compute_?capabilit)")
 ONLY_TENSORRT_10 = re.compile(r"BuilderFlag\.(FP16|OBEY)|ILayer\.(precision|set_output_type)")

@@ -97,7 +97,7 @@ class EngineStep:
         # An engine with a batch of one has tensors of its own, and each slot is copied through them.
         self._bound = tensors if batched else {}
         if not batched:
-            for name in engine.inputs:
+            for name in self._engine.inputs:
                 self._bound[name] = stream.zeros((1, *tensors[name].shape[1:]), tensors[name].dtype)
         self._slots = sizes[-1]
         # TensorRT ties a captured graph to its context's shapes, so each size has a context.
