@@ -7,7 +7,7 @@ from enum import Enum
 from inspect import Parameter
 from operator import attrgetter
 from pathlib import Path
-from typing import get_args, get_type_hints
+from typing import Literal, get_args, get_origin
 
 import yaml
 
@@ -19,11 +19,13 @@ _WORD = re.compile(r"(?P<names>[^=.!]+)(?P<value>=(?P<choices>[^.!]*))?(?P<many>
 def choices_of(annotation):
     if isinstance(annotation, type) and issubclass(annotation, Enum):
         return [member.value for member in annotation]
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
     return [choice for inner in get_args(annotation) for choice in choices_of(inner)]
 
 
 def command_breaks(command, released):
-    annotations = get_type_hints(inspect.unwrap(command.callback))
+    declared = inspect.signature(command.callback, eval_str=True).parameters
     arguments = (param for param in command.params if param.param_type_name == "argument")
     needed = {param.name for param in command.params if param.required}
     for word in map(_WORD.fullmatch, released.split()):
@@ -41,8 +43,8 @@ def command_breaks(command, released):
             yield f"{word['names']} has changed in whether it takes a value"
         if word["many"] and not (param.multiple or param.nargs == -1):
             yield f"{word['names']} can no longer be repeated"
-        choices = choices_of(annotations[param.name])
-        if word["choices"] and choices and (lost := set(word["choices"].split("|")) - set(choices)):
+        choices = choices_of(declared[param.name].annotation)
+        if word["choices"] and (lost := set(word["choices"].split("|")) - set(choices)):
             yield f"{word['names']} no longer takes {sorted(lost)}"
     yield from (f"{name} is now required" for name in sorted(needed))
 
