@@ -26,7 +26,7 @@ _AHEAD_S = 2.0
 _GATHER_S = 0.02
 
 
-class _Request(NamedTuple):
+class _PendingRequest(NamedTuple):
     answer: "Future[list[Outcome]]"
     call: Call
     pictures: int
@@ -56,7 +56,7 @@ class PictureStream:
         # malloc keeps what a thread frees for that thread. If each waiting thread copied its own request,
         # memory would grow by megabytes whenever a busy moment added one.
         self._sender = ThreadPoolExecutor(1, thread_name_prefix="boxwright-sender")
-        self._requests: deque[_Request] = deque()
+        self._requests: deque[_PendingRequest] = deque()
         self._gathered: list[Payload] = []
         self._gathered_bytes = 0
         self._pictures = 0
@@ -86,7 +86,7 @@ class PictureStream:
             self.flush()
             refusal: Future[list[Outcome]] = Future()
             refusal.set_result([payload])
-            self._track(_Request(refusal, Call(0), 1, 0))
+            self._track(_PendingRequest(refusal, Call(0), 1, 0))
             return
         if self._gathered and not self._joins(payload):
             self.flush()
@@ -104,7 +104,7 @@ class PictureStream:
             if all(request.answer.done() for request in reversed(self._requests)):
                 self._progress_at = time.monotonic()
             answer = self._threads.submit(self._ask, self._gathered, call)
-            self._track(_Request(answer, call, len(self._gathered), self._gathered_bytes))
+            self._track(_PendingRequest(answer, call, len(self._gathered), self._gathered_bytes))
             self._gathered, self._gathered_bytes = [], 0
             self._last_sent = time.monotonic()
 
@@ -138,7 +138,7 @@ class PictureStream:
         fits = self._gathered_bytes + len(payload.data) <= _REQUEST_BYTES
         return fits and payload.frame_shape == self._gathered[0].frame_shape
 
-    def _track(self, request: _Request) -> None:
+    def _track(self, request: _PendingRequest) -> None:
         self._requests.append(request)
         self._pictures += request.pictures
         self._byte_size += request.byte_size

@@ -14,7 +14,7 @@ _FOLDER = "/dev/shm"
 _UNREGISTER_TIMEOUT_S = 1.0
 
 
-class _Region(NamedTuple):
+class _SharedMemoryRegion(NamedTuple):
     name: str
     byte_size: int
     file: BinaryIO
@@ -25,7 +25,7 @@ class SharedFrames:
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._idle: deque[_Region] = deque()
+        self._idle: deque[_SharedMemoryRegion] = deque()
 
     def infer(self, query: Query, tensor: InputTensor, call: Call) -> Reply:
         region = self._take(tensor.byte_size, call)
@@ -47,7 +47,7 @@ class SharedFrames:
             while True:
                 self._discard(self._idle.pop())
 
-    def _take(self, byte_size: int, call: Call) -> _Region:
+    def _take(self, byte_size: int, call: Call) -> _SharedMemoryRegion:
         with suppress(IndexError):
             region = self._idle.pop()
             if region.byte_size >= byte_size:
@@ -63,15 +63,15 @@ class SharedFrames:
                 f"run by this user on this host, and room in {_FOLDER}"
             ) from error
 
-    def _register(self, byte_size: int, call: Call) -> _Region:
+    def _register(self, byte_size: int, call: Call) -> _SharedMemoryRegion:
         # The name goes once the server has opened it, so that not even a killed client leaves a file behind.
         with tempfile.NamedTemporaryFile(dir=_FOLDER, prefix="boxwright_frame_") as named:
             os.posix_fallocate(named.fileno(), 0, byte_size)
             path = Path(named.name)
             self._transport.register_region(path.name, byte_size, call)
-            return _Region(path.name, byte_size, path.open("r+b"))
+            return _SharedMemoryRegion(path.name, byte_size, path.open("r+b"))
 
-    def _discard(self, region: _Region) -> None:
+    def _discard(self, region: _SharedMemoryRegion) -> None:
         region.file.close()
         with suppress(BoxwrightError):
             self._transport.unregister_region(region.name, Call(_UNREGISTER_TIMEOUT_S, cancellable=False))

@@ -40,7 +40,7 @@ _SWITCH_INTERVAL_S, _VIDEO_SWITCH_INTERVAL_S = 0.0005, 0.01
 _STALL_LIMIT = struct.pack("ll", 10, 0)
 
 
-class _Front:
+class _FrontConnection:
     """Its connection closes with its last reference, so a late reply can never reach a newer front."""
 
     def __init__(self, link: socket.socket, ledger: int) -> None:
@@ -68,7 +68,9 @@ class EventLoop:
         self.scheduler: Scheduler | None = None
         self.video: VideoStreams | None = None
         self._listener = listener
-        self._early_calls: list[tuple[_Front, JobCall]] = []  # calls for jobs that have not been read yet
+        self._early_calls: list[
+            tuple[_FrontConnection, JobCall]
+        ] = []  # calls for jobs that have not been read yet
         self._selector = selectors.DefaultSelector()
         self._wake_event = os.eventfd(0)
         self._ledger = create_ledger()
@@ -125,11 +127,11 @@ class EventLoop:
         link, _ = self._listener.accept()
         with link, suppress(OSError):
             if sockets.is_our_user(link):
-                front = _Front(link, self._ledger)
+                front = _FrontConnection(link, self._ledger)
                 self._selector.register(front.connection, selectors.EVENT_READ, front)
                 self._fronts += 1
 
-    def _read(self, front: _Front) -> None:
+    def _read(self, front: _FrontConnection) -> None:
         try:
             request = messages.decode_request(front.connection.receive())
         except (EOFError, OSError):
@@ -153,7 +155,7 @@ class EventLoop:
         else:
             self._early_calls.append((front, request))
 
-    def _call_after_its_jobs(self, front: _Front, call: JobCall) -> None:
+    def _call_after_its_jobs(self, front: _FrontConnection, call: JobCall) -> None:
         """A token can come through Triton before its job is read, but not before that is sent."""
         while self.scheduler and not self.scheduler.results.knows(call.collect):
             senders = [key.data for key, _ in self._selector.select(0) if key.data and key.data.memory]
@@ -163,7 +165,7 @@ class EventLoop:
                 self._read(sender)
         self._call(front, call)
 
-    def _status(self, front: _Front, request: AskStatus) -> Status:
+    def _status(self, front: _FrontConnection, request: AskStatus) -> Status:
         phase, scheduler = self.phase, self.scheduler
         if scheduler and front.memory:
             front.memory.pin(scheduler.pinned)
@@ -175,7 +177,7 @@ class EventLoop:
             os.getpid(), phase, self.problem, busy_seconds, usage, self.video.count if self.video else 0
         )
 
-    def _call(self, front: _Front, call: JobCall) -> None:
+    def _call(self, front: _FrontConnection, call: JobCall) -> None:
         scheduler = self.scheduler
         assert scheduler is not None  # a front asks for the status before it calls
         if call.jobs:
