@@ -26,7 +26,7 @@ from boxwright.serving.metrics import Metrics
 from boxwright.serving.requests import Reply, Request
 from boxwright.serving.runners import BATCH_FAILED, CancelledRequestError, Runners
 from boxwright.serving.tensor_handler import TensorsHandler, open_tensor_model
-from boxwright.serving.video_front import Place, VideoFront, VideoRequest
+from boxwright.serving.video_front import SequencePlace, VideoFront, VideoRequest
 from boxwright.serving.workers import BatchWorker, Handler
 from boxwright.usage import SharedUsage, Usage
 from boxwright_client.errors import BoxwrightError, ServerError, ServerUnavailableError
@@ -48,19 +48,21 @@ class TritonPythonModel:
         self._watchdog = None if isinstance(manifest.model, Tensors) else instance.watchdog()
         if self._watchdog:
             self._watchdog.wait_until_loaded()
-        self._tally, table = SharedUsage(), os.environ.get(TABLE_VARIABLE)
+        self._shared_usage, table = SharedUsage(), os.environ.get(TABLE_VARIABLE)
         self._cancellations = Cancellations(Path(table)) if table else None
         self._front: VideoFront | Admission
         if instance.stage == "video":
-            self._front = VideoFront(manifest, instance.runner_address(instance.device), self._tally.lock)
+            self._front = VideoFront(
+                manifest, instance.runner_address(instance.device), self._shared_usage.lock
+            )
         else:
             ledger = Ledger(instance.number)
             self._front = Admission(
                 manifest,
                 instance.stage,
-                lambda: BatchWorker(_open_handler(instance, ledger), self._tally, _report_failure),
+                lambda: BatchWorker(_open_handler(instance, ledger), self._shared_usage, _report_failure),
                 ledger,
-                self._tally,
+                self._shared_usage,
             )
         self._shows_streams = instance.stage == "video" and instance.is_first_of_its_device
         self._metrics = _open_metrics(instance.served_name)
@@ -126,10 +128,10 @@ class TritonPythonModel:
 
         def answer(reply: Reply) -> None:
             if isinstance(reply, RefusalError):
-                self._tally.usage.refuse(reply.cause)  # the video front holds the tally's lock
+                self._shared_usage.usage.refuse(reply.cause)  # the video front holds its lock
             _send(sender, outputs, reply)
 
-        return VideoRequest(request, Place(received.correlation_id(), starts, ends), answer)
+        return VideoRequest(request, SequencePlace(received.correlation_id(), starts, ends), answer)
 
     def _keep_house(self) -> None:
         failed_before = False
@@ -157,8 +159,10 @@ class TritonPythonModel:
     def _publish(self) -> None:
         """Watches the runner, and publishes its counts with this front's."""
         if isinstance(self._front, VideoFront):
-            self._tally.take_from(self._front.usage)
-        usage = self._tally.move_to(self._watchdog.check(self._takes_usage()) if self._watchdog else Usage())
+            self._shared_usage.take_from(self._front.usage)
+        usage = self._shared_usage.move_to(
+            self._watchdog.check(self._takes_usage()) if self._watchdog else Usage()
+        )
         if self._metrics:
             self._metrics.publish(usage)
             if self._shows_streams and self._watchdog:

@@ -45,12 +45,12 @@ class Admission:
         stage: Stage,
         open_worker: Callable[[], BatchWorker],
         ledger: Ledger,
-        tally: SharedUsage,
+        shared_usage: SharedUsage,
     ) -> None:
         serving, model = manifest.serving, manifest.model
         self._workers = [open_worker()]  # those for tiles join it when they are needed
         self._main, self._open_worker = self._workers[0], open_worker
-        self._ledger, self._tally = ledger, tally
+        self._ledger, self._shared_usage = ledger, shared_usage
         self._fronts = serving.instances.get(stage, 1)
         self._has_batch_axis = not isinstance(model, Tensors) or model.network.batched
         self._triton_batch = serving.max_batch if self._has_batch_axis else 1
@@ -114,8 +114,8 @@ class Admission:
             else self._main.seconds_a_picture
         )
         if reason := self._why_not(room, seconds):
-            with self._tally.lock:
-                self._tally.usage.refuse("overload")
+            with self._shared_usage.lock:
+                self._shared_usage.usage.refuse("overload")
             return OverloadedError(f"{OVERLOADED}: {reason}. Try again later")
         # Triton's arrays are in /dev/shm, which may be small and never shrinks.
         request.inputs = {name: values.copy() for name, values in request.inputs.items()}
@@ -207,9 +207,9 @@ class Admission:
         # Triton's own statistics end when a request starts to wait.
         waited_s = sum(started_at - waiter.arrived_at for waiter in live)
         worked_s = len(live) * (time.monotonic() - started_at)
-        with self._tally.lock:
-            self._tally.usage.count("queue_microseconds", round(1e6 * waited_s))
-            self._tally.usage.count("queued_work_microseconds", round(1e6 * worked_s))
+        with self._shared_usage.lock:
+            self._shared_usage.usage.count("queue_microseconds", round(1e6 * waited_s))
+            self._shared_usage.usage.count("queued_work_microseconds", round(1e6 * worked_s))
 
     def _settle(
         self, room: WaitingRoom, answered: list[tuple[Waiter, Reply]], given_up: list[Waiter]
@@ -221,8 +221,8 @@ class Admission:
             room.leave([waiter for waiter, _ in answered], given_up, time.monotonic())
             self._post()
             self._changed.notify_all()
-        with self._tally.lock:
-            self._tally.usage.count("abandoned_requests", len(given_up))
+        with self._shared_usage.lock:
+            self._shared_usage.usage.count("abandoned_requests", len(given_up))
         for waiter, reply in answered:
             waiter.send(reply)
         for waiter in given_up:

@@ -31,7 +31,7 @@ _NO_DECODER = (
 )
 
 
-class Place(NamedTuple):
+class SequencePlace(NamedTuple):
     """Which of Triton's sequences a request belongs to, and whether it is the first or the last there."""
 
     sequence: int | str
@@ -41,7 +41,7 @@ class Place(NamedTuple):
 
 class VideoRequest(NamedTuple):
     request: Request
-    place: Place
+    place: SequencePlace
     answer: Callable[[Reply], None]
 
 
@@ -86,7 +86,7 @@ class VideoFront:
     def close(self) -> None:
         self._runner.close()
 
-    def _read_packets(self, number: int, request: Request, place: Place) -> PacketRun:
+    def _read_packets(self, number: int, request: Request, place: SequencePlace) -> PacketRun:
         parameters, video = self._read_parameters(request.parameters)
         if place.starts and not video.codec:
             codecs = ", ".join(protocol.CODECS)

@@ -51,13 +51,13 @@ class BatchWorker:
     """Whoever calls `answer` holds `turn` until it is done with the replies."""
 
     def __init__(
-        self, handler: Handler, tally: SharedUsage, report_failure: Callable[[Handler], None]
+        self, handler: Handler, shared_usage: SharedUsage, report_failure: Callable[[Handler], None]
     ) -> None:
         """`report_failure` is called while an unforeseen exception is being handled."""
         self.handler = handler
         self.turn = threading.Lock()
         self.seconds_a_picture = math.inf  # in the last batch that it saw to the end
-        self._tally, self._report_failure = tally, report_failure
+        self._shared_usage, self._report_failure = shared_usage, report_failure
         self._started_at = self._handed_over_at = self._released_at = time.monotonic()
 
     def answer(
@@ -92,7 +92,7 @@ class BatchWorker:
 
     def _between_batches(self) -> None:
         self._handed_over_at = time.monotonic()
-        self._tally.take_from(self.handler.usage)
+        self._shared_usage.take_from(self.handler.usage)
         if self._handed_over_at - self._released_at > RELEASE_INTERVAL_S:
             self._released_at = self._handed_over_at
             self.handler.release_spare_memory()

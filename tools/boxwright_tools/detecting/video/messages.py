@@ -64,10 +64,10 @@ class Tally(NamedTuple):
     entry: Entry
 
 
-class Ended(NamedTuple):
+class SourceEnded(NamedTuple):
     """By itself, and not by a command."""
 
     source: InputSource
 
 
-Report = Started | Text | Problem | Notice | Tally | Ended
+Report = Started | Text | Problem | Notice | Tally | SourceEnded

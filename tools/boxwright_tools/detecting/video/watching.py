@@ -19,10 +19,10 @@ from boxwright_tools.detecting.video.cameras import Camera, misplaced_shapes
 from boxwright_tools.detecting.video.in_order import InOrder
 from boxwright_tools.detecting.video.messages import (
     Drop,
-    Ended,
     Notice,
     Problem,
     Report,
+    SourceEnded,
     Started,
     Tally,
     Text,
@@ -209,7 +209,9 @@ class Watching:
                 log.print(text)
             case Problem():
                 self._tell_problem(report)
-            case Ended(source) if (camera := self._running.get(source.name)) and camera.source == source:
+            case SourceEnded(source) if (
+                camera := self._running.get(source.name)
+            ) and camera.source == source:
                 self._forget(source.name)
 
     def _check_shapes(self, name: str) -> None:

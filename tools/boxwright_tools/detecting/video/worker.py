@@ -11,9 +11,9 @@ from boxwright_tools.detecting.video.following import Following
 from boxwright_tools.detecting.video.messages import (
     Command,
     Drop,
-    Ended,
     Problem,
     Report,
+    SourceEnded,
     Started,
     Stop,
     Tally,
@@ -73,7 +73,7 @@ class Worker:
         for name in [name for name in self._active if self._run.statistics[name].has_ended]:
             self._active[name].ending = self._active[name].ending or Ending.WHOLE
             self._finish(name)
-            self._reports.append(Ended(self._known[name].source))
+            self._reports.append(SourceEnded(self._known[name].source))
         if time.monotonic() > self._next_tally:
             self._next_tally = time.monotonic() + _TALLY_S
             self._reports += [Tally(name, following.entry()) for name, following in self._active.items()]

@@ -12,7 +12,7 @@ from typing import cast
 
 from boxwright_client import BoxwrightError, Client
 from boxwright_tools.detecting.records import RunSettings
-from boxwright_tools.detecting.video.messages import Command, Drop, Ended, Report, Stop, Watch
+from boxwright_tools.detecting.video.messages import Command, Drop, Report, SourceEnded, Stop, Watch
 from boxwright_tools.detecting.video.worker import IDLE_S, Worker
 
 Connect = Callable[[], Client]
@@ -68,7 +68,7 @@ class WorkerProcesses:
     def reports(self) -> Iterator[Report]:
         for pipe in cast(list[Connection], wait(list(self._processes), IDLE_S)):
             for report in self._receive(pipe):
-                if isinstance(report, Ended):
+                if isinstance(report, SourceEnded):
                     self._loads.pop(report.source.name, None)
                 yield report
 
