@@ -8,7 +8,7 @@ import pytest
 from boxwright.cuda import engines
 from boxwright.manifest import BuilderOptions
 from boxwright.pipeline.detection import open_pipeline
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_tools import evaluation
 from boxwright_tools.building import BuildOptions, build_model, families, sources
 from boxwright_tools.building.graphs.onnx_file import load_onnx
@@ -61,7 +61,7 @@ def test_accuracy_matches_the_reference(name, device, data_dir, tmp_path):
 
     with open_pipeline(current_folder(tmp_path, "model")) as pipeline:
         results = pipeline.detect(
-            files, Thresholds(reference.score, reference.iou, 100), masks=bool(detector.masks)
+            files, Parameters(reference.score, reference.iou, 100), masks=bool(detector.masks)
         )
     found = {
         image.id: as_detections(result, detector.labels)

@@ -10,7 +10,7 @@ from PIL import Image
 from boxwright.cuda import engines
 from boxwright.manifest import BuilderOptions
 from boxwright.pipeline.detection import open_pipeline
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_tools import evaluation
 from boxwright_tools.building import BuildOptions, build_model, sources
 from boxwright_tools.building.precision import PrecisionOptions
@@ -52,7 +52,7 @@ def coco(data_dir):
 )
 def test_pose_matches_the_reference(name, box_ap, keypoint_ap, device, results_of, coco, data_dir):
     results, labels = results_of(
-        data_dir / "models" / f"{name}.onnx", coco.paths, Thresholds(0.001, 0.7, 100)
+        data_dir / "models" / f"{name}.onnx", coco.paths, Parameters(0.001, 0.7, 100)
     )
 
     ids = [image.id for image in coco.annotations.images]
@@ -67,7 +67,7 @@ def test_oriented_boxes_match_the_reference(device, results_of, data_dir):
     dota = open_yolo(data_dir / "dota" / "data.yaml")
 
     results, labels = results_of(
-        data_dir / "models" / "yolo26n-obb.onnx", dota.paths, Thresholds(0.001, 0.7, 300)
+        data_dir / "models" / "yolo26n-obb.onnx", dota.paths, Parameters(0.001, 0.7, 300)
     )
 
     found = {image.id: each for image, each in zip(dota.annotations.images, results, strict=True)}
@@ -109,7 +109,7 @@ def test_a_classifier_has_its_own_frameworks_top_class(name, device, results_of,
     is_file = Path(name).suffix == ".onnx"
 
     results, _ = results_of(
-        data_dir / "models" / name if is_file else name, coco.paths, Thresholds(0, 0.7, 1)
+        data_dir / "models" / name if is_file else name, coco.paths, Parameters(0, 0.7, 1)
     )
 
     theirs = ultralytics_top_classes(data_dir, coco) if is_file else hub_top_classes(name, coco.paths)

@@ -41,9 +41,7 @@ def test_a_wrong_mask_counts_although_its_box_is_right():
 
 
 def with_field(output, values):
-    result = found((BOX, 0.8, 0))
-    result.fields = {output: np.array([values], np.float32)}
-    return result
+    return found((BOX, 0.8, 0))._replace(fields={output: np.array([values], np.float32)})
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from boxwright.cuda.engines import tensorrt_api
 from boxwright.devices import open_workspace
 from boxwright.manifest import CANDIDATES, Serving
 from boxwright.pictures import admit
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_tools import repository
 from boxwright_tools.building import precision_table, sources
 from boxwright_tools.building.precision import PrecisionOptions, cpu_inference
@@ -91,7 +91,7 @@ def on_gpu(prepared):
         closing(open_workspace(prepared.manifest, folder)) as workspace,
     ):
         placements = workspace.preprocess([admit(picture, workspace.serving.limits) for picture in PICTURES])
-        workspace.infer(placements, [Thresholds()] * len(PICTURES))
+        workspace.infer(placements, [Parameters()] * len(PICTURES))
         return workspace.stream.download(workspace.tensors[CANDIDATES])
 
 

@@ -106,7 +106,7 @@ def classifier():
 
 
 def test_a_second_stage_is_checked_on_the_boxes_that_it_will_get(classifier, pictures, capsys):
-    both = prepared_model.joined(cell_detector(), classifier, (0, 2))
+    both = prepared_model.join_stages(cell_detector(), classifier, (0, 2))
     annotations = pictures / "instances.json"
 
     reduced = reduce_precision(
@@ -129,7 +129,7 @@ def test_a_second_stage_is_calibrated_and_quantised_too(pictures):
     wide = prepared_from(rewritten(classifier_export(softmax=False), widened))
 
     reduced = reduce_precision(
-        prepared_model.joined(cell_detector(), wide, None),
+        prepared_model.join_stages(cell_detector(), wide, None),
         PrecisionOptions(precision="int8", calibration=pictures),
     )
 
@@ -139,14 +139,14 @@ def test_a_second_stage_is_calibrated_and_quantised_too(pictures):
 
 
 def test_images_with_none_of_its_objects_cannot_check_a_second_stage(classifier, pictures):
-    both = prepared_model.joined(cell_detector(), classifier, ())
+    both = prepared_model.join_stages(cell_detector(), classifier, ())
 
     with pytest.raises(BoxwrightError, match=r"the second stage: .* only 0 boxes"):
         reduce_precision(both, PrecisionOptions(precision="fp16", check_images=pictures))
 
 
 def test_a_pattern_may_be_for_either_network_but_not_for_neither(classifier):
-    both = prepared_model.joined(cell_detector(), classifier, None)
+    both = prepared_model.join_stages(cell_detector(), classifier, None)
 
     half = half_nodes(
         reduce_precision(both, PrecisionOptions(precision="fp16", keep_fp32=("stem", "/model/*")))
@@ -160,7 +160,7 @@ def test_a_pattern_may_be_for_either_network_but_not_for_neither(classifier):
 
 
 def test_both_networks_get_their_engines_ahead_of_time(classifier, rtx, no_gpu, tmp_path):
-    both = with_serving(prepared_model.joined(cell_detector(), classifier, None), device="gpu")
+    both = with_serving(prepared_model.join_stages(cell_detector(), classifier, None), device="gpu")
     repository.publish(tmp_path / "repo", "both", both)
 
     plans = {graph.name: plan for graph, plan in build_engines(tmp_path / "repo", "both")}

@@ -8,7 +8,7 @@ from skimage import data
 
 from boxwright.pipeline.detection import open_pipeline
 from boxwright_client import BoxwrightError
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_tools.building import sources
 from boxwright_tools.building.source_options import SourceOptions
 from boxwright_tools.building.sources.measured_recipe import measure_recipe
@@ -33,7 +33,7 @@ def served_scores(folder, picture, **options):
     (folder / "version").mkdir()
     prepared.save(folder / "version")
     with open_pipeline(folder / "version") as pipeline:
-        (found,) = pipeline.detect([picture], Thresholds(0))
+        (found,) = pipeline.detect([picture], Parameters(0))
     assert prepared.manifest.detector.labels == tuple(LABELS)
     assert prepared.manifest.steps[0].batched
     return found.scores[np.argsort(found.class_ids)], prepared.manifest.detector.recipe

@@ -9,7 +9,7 @@ from skimage import data
 
 from boxwright.pipeline.detection import open_pipeline
 from boxwright_client import BoxwrightError, Client, Detections
-from boxwright_client.contract import Thresholds
+from boxwright_client.contract import Parameters
 from boxwright_tools import evaluation
 from boxwright_tools.building import BuildOptions, build_model, sources
 from boxwright_tools.building.source_options import SourceOptions
@@ -70,7 +70,7 @@ def check_against_transformers(name, folder, picture, pairs=5, **options):
     assert list(prepared.manifest.detector.labels) == LABELS
     assert prepared.manifest.steps[0].batched
     with open_pipeline(folder) as pipeline:
-        (found,) = pipeline.detect([picture], Thresholds(score_threshold=0))
+        (found,) = pipeline.detect([picture], Parameters(score_threshold=0))
     boxes, scores, classes = their_detections(*load(name), picture, **options)
     assert len(found.scores) == pairs
     # RT-DETR lists only as many pairs of box and class as it has queries.

@@ -61,7 +61,7 @@ def with_second_stage(detector: Prepared, options: SecondStageOptions, first: So
     if not (isinstance(model, Detector) and model.classifies):
         found = f"its task is {model.task}" if isinstance(model, Detector) else "it was built with --tensors"
         raise BoxwrightError(f"--then takes a classifier, and {options.source} is none: {found}")
-    return prepared_model.joined(detector, classifier, class_ids)
+    return prepared_model.join_stages(detector, classifier, class_ids)
 
 
 def _class_ids(detector: Detector, labels: list[str] | None) -> tuple[int, ...] | None:

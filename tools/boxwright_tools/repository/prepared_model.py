@@ -31,7 +31,7 @@ class Prepared:
             shutil.copyfile(plan, folder / name)
 
 
-def joined(detector: Prepared, classifier: Prepared, class_ids: tuple[int, ...] | None) -> Prepared:
+def join_stages(detector: Prepared, classifier: Prepared, class_ids: tuple[int, ...] | None) -> Prepared:
     """One model, with the classifier as its second stage and the detector's serving settings.
 
     `class_ids` are the detector's classes whose objects are classified. None means all of them.
@@ -55,7 +55,7 @@ def joined(detector: Prepared, classifier: Prepared, class_ids: tuple[int, ...] 
     return replace(detector, manifest=structs.replace(detector.manifest, model=model), graphs=graphs)
 
 
-def apart(both: Prepared) -> tuple[Prepared, Prepared]:
+def split_stages(both: Prepared) -> tuple[Prepared, Prepared]:
     """Splits a two-stage model into its detector and its classifier, each a model of its own."""
     manifest, graphs = both.manifest, dict(both.graphs)
     stage = manifest.detector.second_stage

@@ -59,7 +59,7 @@ def reduce_precision(prepared: Prepared, options: PrecisionOptions) -> Prepared:
 
 def _reduce_both(both: Prepared, stage: SecondStage, options: PrecisionOptions) -> Prepared:
     """Reduces the detector and its second stage separately, so that each is held to its own budget."""
-    detector, classifier = prepared_model.apart(both)
+    detector, classifier = prepared_model.split_stages(both)
     reduced = reduce_precision(detector, _with_own_patterns(options, detector, classifier))
     precision = options.precision or _default_precision(classifier)
     options = _with_own_patterns(replace(options, precision=precision), classifier, detector)
@@ -76,7 +76,7 @@ def _reduce_both(both: Prepared, stage: SecondStage, options: PrecisionOptions) 
                 classifier = reduce_precision(classifier, with_crops)
     except BoxwrightError as error:
         raise BoxwrightError(f"the second stage: {error}") from error
-    return prepared_model.joined(reduced, classifier, stage.class_ids)
+    return prepared_model.join_stages(reduced, classifier, stage.class_ids)
 
 
 def _with_own_patterns(options: PrecisionOptions, own: Prepared, other: Prepared) -> PrecisionOptions:
