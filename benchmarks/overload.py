@@ -6,7 +6,7 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib import import_module
 from itertools import cycle
@@ -43,8 +43,10 @@ def overload(study: Study) -> None:
 def _overload(launch: Launch, files: Sequence[bytes], options: StudyOptions) -> dict[str, Any]:
     seconds, processes = options.duration, options.processes or 1
     requests = [ready_made_request(launch.model, file) for file in files]
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"), import_module, (__name__,))
-    list(pool.map(time.sleep, [0] * processes))  # so that the clients' imports do not use up the warm-up
+    pool = ProcessPoolExecutor(
+        processes + 1, multiprocessing.get_context("spawn"), import_module, (__name__,)
+    )
+    list(pool.map(time.sleep, [0.5] * (processes + 1)))  # so that imports do not use up the warm-up
     with pool, serving(launch) as server:
 
         def run(load: Callable[..., list[Ending]], duration: float) -> tuple[list[Ending], list[float]]:
@@ -52,7 +54,7 @@ def _overload(launch: Launch, files: Sequence[bytes], options: StudyOptions) -> 
             clients = [
                 pool.submit(load, server.grpc_url, requests, start, duration) for _ in range(processes)
             ]
-            memory = _memory_until(clients, server)
+            memory = _memory_until(start + duration, server)
             return [ending for client in clients for ending in client.result()], memory
 
         run(partial(_closed_loop, options.capacity_in_flight // processes), 2)
@@ -62,11 +64,10 @@ def _overload(launch: Launch, files: Sequence[bytes], options: StudyOptions) -> 
         patient = Counter(status for _, status, _ in endings)
         capacity = patient["OK"] / max(at for at, _, _ in endings)
         before, idle_gib = _latencies_ms(server.grpc_url, requests), server.memory()["host_gib"]
-        with ThreadPoolExecutor(1) as thread:
-            later = thread.submit(_latencies_ms, server.grpc_url, requests, _SET_UP_S + seconds + 1)
-            endings, memory = run(
-                partial(_open_loop, options.times_capacity * capacity / processes, options.deadline), seconds
-            )
+        # In a process of its own, since this one is then busy with the clients' results.
+        later = pool.submit(_latencies_ms, server.grpc_url, requests, _SET_UP_S + seconds + 1)
+        rate = options.times_capacity * capacity / processes
+        endings, memory = run(partial(_open_loop, rate, options.deadline), seconds)
         after = later.result()
     in_time = Counter(int(at // _WINDOW_S) for at, status, _ in endings if status == "OK")
     refusals = sorted(took for _, status, took in endings if status == "UNAVAILABLE")
@@ -161,8 +162,10 @@ def _latencies_ms(url: str, requests: Sequence[bytes], delay_s: float = 0) -> li
     return latencies
 
 
-def _memory_until(clients: Sequence[Future[list[Ending]]], server: Served) -> list[float]:
+def _memory_until(end: float, server: Served) -> list[float]:
+    """Reading it holds up the server, so no reading comes near the end."""
     samples = []
-    while wait(clients, _WINDOW_S).not_done:
+    while time.monotonic() + _WINDOW_S + 2 < end:
+        time.sleep(_WINDOW_S)
         samples.append(server.memory()["host_gib"])
     return samples

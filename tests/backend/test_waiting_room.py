@@ -96,6 +96,16 @@ def test_a_client_that_goes_away_costs_a_patient_one_nothing():
     assert front.fates("interrupted")["dropped"] > 50
 
 
+def test_a_burst_that_is_given_up_as_it_arrives_turns_nobody_away():
+    front = Front(200)
+    for at in arrivals(2000, 0.5):
+        front.send(at, "interrupted", deadline=0.02)
+    front.send(0.5, "patient")
+    front.run_until(1000)
+    assert front.fates("patient") == {"answered": 1}
+    assert not front.fates("interrupted")["refused"]
+
+
 def test_a_few_hasty_requests_do_not_turn_a_patient_client_away():
     front = Front(50)
     for number, at in enumerate(arrivals(100, 30)):

@@ -15,9 +15,13 @@ from boxwright.serving.requests import Reply, Request
 
 # A request is started in time if it has waited less than this share of its client's patience.
 _TIMELY_SHARE = 0.5
+# While it sheds load, the room holds this share, so that it is soon empty once the overload ends.
+_HELD_SHARE = 1 / 3
 _PATIENCE_LASTS_S = 10
 # The room sheds load once this many requests more than a quarter of those answered have been given up.
 _SHEDDING_SCORE, _ANSWER_SCORE = 4, -0.25
+# Only those count that came this long after the first was given up.
+_LASTING_S = 1
 # Shedding ends once the room has stood empty, or has turned nobody away, for so long.
 _IDLE_S, _CALM_S = 0.5, 3
 # Work that has left the room cannot be taken back, so it leaves in short batches.
@@ -66,7 +70,7 @@ class WaitingRoom:
         """Whether to turn a newcomer away, because clients keep giving up sooner than it would start."""
         if now - self._shed_at > _CALM_S + self._patience_s or not self.waiters:
             return False
-        if self.pictures * seconds_a_picture <= _TIMELY_SHARE * self._patience_s:
+        if self.pictures * seconds_a_picture <= _HELD_SHARE * self._patience_s:
             return False
         self._shed_at = now
         return True
@@ -106,11 +110,11 @@ class WaitingRoom:
         if not given_up:
             return
         self._patience_s = now - max(map(_arrival, given_up))
-        if now - self._last_given_up_at > max(1, self._patience_s):
+        if now - self._last_given_up_at > max(_LASTING_S, self._patience_s):
             self._first_given_up_at, self._score = now, 0
         self._last_given_up_at = now
         # One client that goes away gives up much at once. An overload goes on with requests that came later.
-        self._score += sum(waiter.arrived_at > self._first_given_up_at for waiter in given_up)
+        self._score += sum(waiter.arrived_at > self._first_given_up_at + _LASTING_S for waiter in given_up)
         if self._score >= _SHEDDING_SCORE:
             self._shed_at, self._score = now, _SHEDDING_SCORE
 
