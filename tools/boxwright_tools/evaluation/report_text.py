@@ -48,7 +48,7 @@ def _detector(report: dict[str, Any]) -> list[str]:
     if best["f1"]:
         advice = [
             f"Best F1: {best['f1']:.4f} with --score {best['score']}, where precision is "
-            f"{best['precision']:.4f} and recall {best['recall']:.4f}. The table's are at this score.",
+            f"{best['precision']:.4f} and recall {best['recall']:.4f}. The table uses this score.",
             f"Best F1 of each class: --classes {shlex.quote(best['classes'])}",
         ]
     else:

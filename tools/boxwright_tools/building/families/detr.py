@@ -107,7 +107,7 @@ def _match_rtdetr(export: Export) -> Match | None:
         return Match(f"Ultralytics' metadata names RT-DETR, and the output is {list(shape)}", certain=True)
     if yolo.from_ultralytics(export) or not (shape[2] == 6 or _is_deformable(export)):
         return None
-    return Match(f"{list(shape)} has a row for each query")
+    return Match(f"{list(shape)}, which has a row for each query")
 
 
 def _rtdetr_head(head: HeadBuilder) -> Head:

@@ -71,7 +71,7 @@ def _match_columns(export: Export) -> Match | None:
     if stock and not is_end_to_end and shape[2] > RANKED_WIDTH + _further_width(export):
         return Match(f"Ultralytics' metadata, and a raw head {list(shape)}", certain=True)
     if not stock and export.strides_for(shape[2]):
-        return Match(f"{list(shape)} has a column for each cell", certain=shape[2] > shape[1])
+        return Match(f"{list(shape)}, which has a column for each cell", certain=shape[2] > shape[1])
     return None
 
 
@@ -113,7 +113,7 @@ def _match_ranked(export: Export) -> Match | None:
             return None
         return Match(f"Ultralytics' metadata, and an end-to-end head {list(shape)}", certain=True)
     flagged = bool(export.task.flag) and not export.is_dense
-    return Match(f"{list(shape)} has a box, a score and a class in each row", certain=flagged)
+    return Match(f"{list(shape)}, which has a box, a score and a class in each row", certain=flagged)
 
 
 def _holds_class_ids(export: Export) -> bool:

@@ -24,7 +24,7 @@ def _match_rows(export: Export, anchors: int) -> Match | None:
     cells, left_over = divmod(shape[1], anchors)
     if left_over or not export.strides_for(cells) or shape[2] <= _FIRST_CLASS + yolo.mask_channels(export):
         return None
-    return Match(f"{list(shape)} has {anchors} {'row' if anchors == 1 else 'rows'} for each cell")
+    return Match(f"{list(shape)}, which has {anchors} {'row' if anchors == 1 else 'rows'} for each cell")
 
 
 def _match_v5(export: Export) -> Match | None:
