@@ -60,4 +60,5 @@ def _without_newer_side_data(frame: av.VideoFrame) -> av.VideoFrame:
         graph.add("buffersink"),
     ).configure()
     graph.vpush(frame)
-    return graph.vpull()
+    filtered: av.VideoFrame = graph.vpull()
+    return filtered
