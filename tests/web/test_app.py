@@ -17,8 +17,10 @@ FRIEND = "https://app.example"
 
 # Runs the contract's source with two more fields, as if someone had added them, and then asks the gateway.
 WITH_NEW_PARAMETERS = """
-import inspect, json
+import inspect, json, typing
 from boxwright_client import contract
+for clear in typing._cleanups:  # or Python 3.10 reuses the annotations of the first run
+    clear()
 fields = '''
     margin: Annotated[int, ParameterRule("Pixels to add.", (0, 9))] = 2
     flip: Annotated[bool, ParameterRule("Mirror it.")] = False
