@@ -85,6 +85,8 @@ class BatchWorker:
         if not self.turn.acquire(blocking=False):
             return time.monotonic() - self._started_at
         try:
+            # Or a batch that has taken its turn, and not yet noted its start, would seem as old as the last.
+            self._started_at = time.monotonic()
             self._between_batches()
         finally:
             self.turn.release()
