@@ -51,12 +51,13 @@ VIDEO_MODEL_PARAMETER = "video_model"  # the name of the model that takes its co
 INPUT_SIZE_PARAMETER = "input_size"  # the network's height and width
 VALUE_RANGE_PARAMETER = "value_range"  # "auto", or the values that become black and white
 KEYPOINT_NAMES_PARAMETER = "keypoint_names"  # a list for each class
+LEAST_SCORE_PARAMETER = "least_score"  # the score threshold of an NMS that stays inside the network
 
 MOST_DETECTIONS = 1000
 MOST_TILED_DETECTIONS = 10_000
 # What COCO scores of a picture. Checks that compare two answers take as many.
 SCORED_DETECTIONS = 100
-# In `det_classes`, the class of the row after a picture's last, where the model itself ran out of rows.
+# In `det_classes`, the class of the row after a picture's last, where the model may have left objects out.
 # An output of its own would cost every request time, and the configs of stored models could not give it.
 CUT_SHORT = -1
 
