@@ -65,7 +65,7 @@ def supervised_arguments(
 
 
 def supervised_environment(settings: ServerSettings, folder: RunFolder, grpc_key: str) -> dict[str, str]:
-    """The variables that guard/supervision.c reads. Without it, even `serve` cannot load over gRPC."""
+    """The variables that guard/supervision.c reads."""
     return {
         "BOXWRIGHT_CLOSED_RULE": _rule(settings, _IMPOSSIBLE_HEADER),
         "BOXWRIGHT_KEYED_RULE": _rule(settings, f"{KEY_HEADER}={grpc_key}"),

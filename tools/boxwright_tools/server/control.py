@@ -57,7 +57,7 @@ class ModelControl:
         """
         text = config and json_format.MessageToJson(config, preserving_proto_field_name=True)
         # Over HTTP a load blocks a thread that other connections share, so gRPC is tried first. It cannot be
-        # used under TLS, for which we hold no certificate, or without the guard, which gives Triton the key.
+        # used under TLS, for which we hold no certificate, or if the guard could not give Triton the key.
         if not self._settings.tls:
             url, options = self._settings.url("grpc"), [("grpc.enable_http_proxy", 0)]
             try:

@@ -112,7 +112,7 @@ def serving_warnings(settings: ServerSettings, *, supervised: bool = True) -> li
     manifests = readable_manifests(settings.repo).values()
     findings = [shared_memory(manifests, len(gpus_in_use(manifests)), shutil.disk_usage(SHARED_MEMORY).free)]
     if not settings.is_local:
-        findings += [_exposure(settings), *([] if find_triton().is_mended else [_guard()])]
+        findings.append(_exposure(settings))
     warnings = [f"{finding.subject}: {finding.text}" for finding in findings if finding.level != "ok"]
     if not settings.is_local and not settings.tls:
         warnings.append(
@@ -200,15 +200,13 @@ def _guard() -> Finding:
     """Checks that the guard, the library that is preloaded into Triton, compiles here."""
     is_old = not find_triton().is_mended
     harm = "an impossible shape or a BYTES output as a classification"
-    waste = "tiled requests that nobody waits for"
     try:
         with tempfile.TemporaryDirectory() as folder:
             compile_guard(Path(folder), checks=is_old)
     except BoxwrightError as error:
-        restart = f"{harm} makes `serve` restart Triton, and " if is_old else ""
-        return Finding("warning", "gRPC guard", f"{error}. Without it, {restart}an ensemble finishes {waste}")
+        return Finding("error", "gRPC guard", str(error))
     refusal = f"refuses {harm}, which would end this Triton, and " if is_old else ""
-    return Finding("ok", "gRPC guard", f"{refusal}lets an ensemble stop {waste}")
+    return Finding("ok", "gRPC guard", f"{refusal}lets an ensemble drop requests that nobody waits for")
 
 
 def _numpy() -> str:

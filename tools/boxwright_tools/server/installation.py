@@ -111,8 +111,7 @@ def assemble_backends(triton: Triton, backends: Path) -> None:
             if backend.name != BACKEND and not (backends / backend.name).is_symlink():
                 (backends / backend.name).symlink_to(backend)
     install_backend(backends)
-    with suppress(BoxwrightError):  # `doctor` reports this, as does a `serve` that is exposed
-        compile_guard(backends, checks=not triton.is_mended)
+    compile_guard(backends, checks=not triton.is_mended)
 
 
 def _numbers(version: str) -> list[int]:

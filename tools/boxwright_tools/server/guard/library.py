@@ -3,6 +3,9 @@
 import os
 import shlex
 import subprocess
+import sys
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from boxwright.atomic_files import replacing
@@ -16,31 +19,44 @@ from boxwright_tools.server.memory_needs import largest_file
 _LIBRARY = "guard.so"
 _LIMITS = "guard-limits"
 _FLAGS = ("-O2", "-shared", "-fPIC", "-pthread")
-_COMPILE_TIMEOUT_S = 60
+_COMPILE_TIMEOUT_S = 180
 
 
 def compile_guard(folder: Path, checks: bool = True) -> None:
     """Compiles the guard here, so that the wheel holds no binary. Only an old Triton needs the `checks`."""
-    compiler = os.environ.get("CC") or "cc"
     names = ["cancellation.c", "supervision.c", *(["checks.c"] if checks else [])]
-    sources = [Path(__file__).with_name(name) for name in names]
-    try:
-        with replacing(folder / _LIBRARY) as draft:  # a running server may be using the file
-            command = [*shlex.split(compiler), *_FLAGS, *map(str, sources), "-ldl", "-o", str(draft)]
-            subprocess.run(command, capture_output=True, check=True, timeout=_COMPILE_TIMEOUT_S)
-    except (OSError, ValueError, subprocess.SubprocessError) as error:
-        raise BoxwrightError(
-            f"{compiler!r} cannot compile it: install a C compiler (Debian: gcc libc6-dev), or set CC"
-        ) from error
+    sources = [str(Path(__file__).with_name(name)) for name in names]
+    own = os.environ.get("CC") or "cc"
+    # The `server` extra brings Zig's compiler. It comes second because it takes seconds to start.
+    for compiler in (own, shlex.join([sys.executable, "-m", "ziglang", "cc"])):
+        with (
+            suppress(FileNotFoundError, PermissionError, ValueError, subprocess.SubprocessError),
+            tempfile.TemporaryDirectory(dir=folder) as scratch,
+        ):
+            built = Path(scratch, _LIBRARY)
+            subprocess.run(
+                [*shlex.split(compiler), *_FLAGS, *sources, "-ldl", "-o", str(built)],
+                env=os.environ | {"ZIG_GLOBAL_CACHE_DIR": scratch, "ZIG_LOCAL_CACHE_DIR": scratch},
+                capture_output=True,
+                check=True,
+                timeout=_COMPILE_TIMEOUT_S,
+            )
+            built.replace(folder / _LIBRARY)  # a running server may be using the old file
+            return
+    raise BoxwrightError(
+        f"{own!r} cannot compile the guard that Triton needs: run `pip install ziglang`, install a C "
+        "compiler (Debian: gcc libc6-dev), or set CC"
+    )
 
 
 def guard_environment(folder: Path) -> dict[str, str]:
-    """The variables that preload the guard, if there is one, and that name the table of cancellations."""
-    table = {TABLE_VARIABLE: str(cancellations_file(folder))}
-    if not (folder / _LIBRARY).exists():
-        return table
+    """The variables that preload the guard, and that name its files."""
     preloaded = filter(None, [os.environ.get("LD_PRELOAD"), str(folder / _LIBRARY)])
-    return table | {"LD_PRELOAD": ":".join(preloaded), "BOXWRIGHT_GUARD_LIMITS": str(folder / _LIMITS)}
+    return {
+        TABLE_VARIABLE: str(cancellations_file(folder)),
+        "LD_PRELOAD": ":".join(preloaded),
+        "BOXWRIGHT_GUARD_LIMITS": str(folder / _LIMITS),
+    }
 
 
 def cancellations_file(folder: Path) -> Path:

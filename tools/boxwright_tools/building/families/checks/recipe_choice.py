@@ -33,9 +33,10 @@ _GREY, _GRAIN = 128, 24
 _FEWEST_FILTERS = 4
 # Coherence is how alike a filter's responses to red, green and blue are: 1 if random, up to 3 if trained.
 _LEAST_COHERENCE = 1.4
+_CENTRED: Values = {"mean": (127.5,) * 3, "std": (127.5,) * 3}
 _COMMON_VALUES = (UNIT_RANGE, UNSCALED, IMAGENET)
 # Classifiers are never tried on unscaled values, which make them sure of nonsense.
-_CLASSIFIERS_VALUES = (UNIT_RANGE, IMAGENET, {"mean": (127.5,) * 3, "std": (127.5,) * 3})
+_CLASSIFIERS_VALUES = (UNIT_RANGE, IMAGENET, _CENTRED)
 # A classifier with fewer classes is confident under any recipe, so its recipe cannot be chosen by trial.
 _FEWEST_CLASSES = 100
 _WEIGHED = Parameters(0.05, 0.5, 100)
@@ -52,6 +53,13 @@ _LEAST_MERIT = 0.7
 _BEATEN, _AS_GOOD = 0.7, 0.85
 # The user is asked about another recipe only if the family's has less than this share of its merit.
 _FAILED = 0.3
+# Faded pictures keep this share of their contrast.
+_FADED = 0.25
+# Other recipes are tried if one merit, on plain or on faded pictures, is under this share of the other.
+_UNEVEN = 0.65
+# Another recipe is suspected if its two merits reach the first in all, and the family's have under the
+# second share of them in all, and under the third on one kind of picture.
+_LEAST_TOTAL, _BEHIND, _FAR_BEHIND = 1.0, 0.75, 0.5
 # Limits on `_red_over_blue`. It takes more evidence to overturn the family's order than to confirm it.
 _CONFIRMS, _OVERTURNS = 1.0, -2.0
 
@@ -113,7 +121,27 @@ def _choose_values(
         if contest.merit(best) >= max(2 * _LEAST_MERIT, merit / _FAILED):
             doubt = f"it finds far more with another recipe than with {reading.family.name}'s"
             raise contest.question([best, choice.recipe], doubt)
+    _check_contrast(contest, choice.recipe, _with_values(usual, (*common, _CENTRED)))
     return choice
+
+
+def _check_contrast(contest: "_RecipeContest", chosen: Recipe, rivals: Sequence[Recipe]) -> None:
+    """Raises if another recipe is clearly better over plain and faded pictures together.
+
+    A wrong std only changes the contrast, of which a network bears a lot. But it then has none to spare:
+    it loses faded pictures if the std is too large, and does better on them if it is too small.
+    """
+
+    def merits(recipe: Recipe) -> NDArray[np.float64]:
+        return np.array([contest.merit(recipe), contest.merit(recipe, faded=True)])
+
+    own = merits(chosen)
+    if own.min() >= _UNEVEN * own.max():
+        return
+    ranked = sorted(rivals, key=lambda recipe: merits(recipe).sum(), reverse=True)
+    better = [recipe for recipe in ranked if own.sum() < _BEHIND * merits(recipe).sum()]
+    if better and (best := merits(better[0])).sum() >= _LEAST_TOTAL and (own < _FAR_BEHIND * best).any():
+        raise contest.question([*better, chosen], "it does better with another mean and std than the usual")
 
 
 def _red_over_blue(export: Export, recipe: Recipe) -> float:
@@ -172,10 +200,10 @@ class _RecipeContest:
         self.classifies = reading.export.task.name == "classify"
         self._reading = reading
         self._canvases = [_cropped(canvas_of(picture, reading.recipe)) for picture in pictures]
-        self._results: dict[Recipe, _RecipeResult] = {}
+        self._results: dict[tuple[Recipe, bool], _RecipeResult] = {}
 
-    def merit(self, recipe: Recipe) -> float:
-        return self._result(recipe).merit
+    def merit(self, recipe: Recipe, faded: bool = False) -> float:
+        return self._result(recipe, faded).merit
 
     def choose(self, recipes: Sequence[Recipe], must_win: bool) -> RecipeChoice:
         """The clear winner. With none, raises unless the first recipe is about as good and need not win."""
@@ -200,12 +228,13 @@ class _RecipeContest:
             *filter(None, [caution]),
         )
 
-    def _result(self, recipe: Recipe) -> _RecipeResult:
-        if recipe not in self._results:
-            self._results[recipe] = self._try(recipe)
-        return self._results[recipe]
+    def _result(self, recipe: Recipe, faded: bool = False) -> _RecipeResult:
+        if (recipe, faded) not in self._results:
+            canvases = list(map(_faded, self._canvases)) if faded else self._canvases
+            self._results[recipe, faded] = self._try(recipe, canvases)
+        return self._results[recipe, faded]
 
-    def _try(self, recipe: Recipe) -> _RecipeResult:
+    def _try(self, recipe: Recipe, canvases: Sequence[PaddedPicture]) -> _RecipeResult:
         model, _ = with_head(replace(self._reading, recipe=recipe))
         surgery.keep_outputs(model, [CANDIDATES])
         runner = GraphRunner(model, self._reading.export.fixed_batch)
@@ -215,7 +244,7 @@ class _RecipeContest:
             return _in_window(rows[select(rows, _WEIGHED)], canvas)
 
         merit, scores = 0.0, []
-        for number, canvas in enumerate(self._canvases):
+        for number, canvas in enumerate(canvases):
             found = detections(canvas)
             sure = found[found[:, 4] > CONFIDENT, 4].tolist()
             scores += sure
@@ -231,6 +260,13 @@ def _cropped(canvas: PaddedPicture) -> PaddedPicture:
     """Clips the window to the input, because a classifier's crop leaves part of the picture outside."""
     (left, top, right, bottom), (height, width) = canvas.window, canvas.pixels.shape[:2]
     return canvas._replace(window=(max(left, 0), max(top, 0), min(right, width), min(bottom, height)))
+
+
+def _faded(canvas: PaddedPicture) -> PaddedPicture:
+    left, top, right, bottom = canvas.window
+    pixels = canvas.pixels.copy()
+    pixels[top:bottom, left:right] = _GREY + (pixels[top:bottom, left:right] - np.float32(_GREY)) * _FADED
+    return canvas._replace(pixels=pixels)
 
 
 def _moved(canvas: PaddedPicture, recipe: Recipe) -> PaddedPicture:
