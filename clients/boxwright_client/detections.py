@@ -1,8 +1,10 @@
 """What was found in one picture."""
 
+import html
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import orjson
@@ -20,16 +22,36 @@ if TYPE_CHECKING:
 # The arrays that `Detections` may have, with the shape of one object's value.
 _OPTIONAL_SHAPES = {field.attribute: field.shape for field in FIELDS.values()} | {"track_ids": ()}
 _JSON_KEYS = {field.attribute: field.json_key for field in FIELDS.values() if field.json_key}
+_PRINTED_ROWS, _PRINTED_LABELS = 20, 8
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+class Labels(list[str]):
+    """A list that is compared with one string label by label, as an array would be."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> Any:
+        if isinstance(other, str):
+            return np.array([label == other for label in self], dtype=bool)
+        return super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        return ~(self == other) if isinstance(other, str) else super().__ne__(other)
+
+
+class Preview(Protocol):
+    def data_url(self, found: "Detections") -> str | None:
+        """The picture with these objects drawn on it, or None if it is no longer at hand."""
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Detections:
     """N objects, best first. Indexing by a number, slice, list or boolean array gives `Detections` again."""
 
     boxes: NDArray[np.float32]  # [N,4]: x1, y1, x2, y2 in pixels of the upright picture
     scores: NDArray[np.float32]
     class_ids: NDArray[np.int32]
-    labels: list[str]  # one for each object
+    labels: list[str]  # one for each object; `labels == "cat"` gives a boolean array
     image_size: tuple[int, int]  # height, width
     masks: Masks | None = None
     model_version: str = ""
@@ -45,8 +67,14 @@ class Detections:
     # The answer reached `max_detections` or the model's own limit, so the picture may hold more objects.
     capped: bool = False
     value_range: ValueRange | None = None  # the model's, so that `draw` shows what it saw
+    # While tracking: these objects and the weaker ones that tracks follow, which counters count too.
+    with_weak: "Detections | None" = None
+    preview: Preview | None = None  # for a notebook
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "labels", Labels(self.labels))
+        if self.second_labels is not None:
+            object.__setattr__(self, "second_labels", Labels(self.second_labels))
         count = len(self.labels)
         shapes = (self.boxes.shape, self.scores.shape, self.class_ids.shape)
         if shapes != ((count, 4), (count,), (count,)):
@@ -67,18 +95,53 @@ class Detections:
         return len(self.labels)
 
     def __getitem__(self, index: int | slice | Sequence[int] | NDArray[Any]) -> "Detections":
+        if isinstance(index, str | bool):
+            raise InvalidInputError(
+                f"Detections cannot be indexed by {index!r}: to choose by label, "
+                "write found[found.labels == 'cat'] or found.filter(labels={'cat', 'dog'})"
+            )
         rows = np.atleast_1d(np.arange(len(self))[index])
-        masks, second_labels = self.masks, self.second_labels
-        return replace(
-            self,
+        if rows.ndim != 1:
+            raise InvalidInputError(f"an index of Detections has one axis, not {rows.ndim}")
+        numbers, masks, second_labels = rows.tolist(), self.masks, self.second_labels
+        return self._changed(
             boxes=self.boxes[rows],
             scores=self.scores[rows],
             class_ids=self.class_ids[rows],
-            labels=[self.labels[row] for row in rows.tolist()],
-            masks=None if masks is None else Masks((masks.counts[row] for row in rows), self.image_size),
-            second_labels=None if second_labels is None else [second_labels[row] for row in rows],
+            labels=Labels([self.labels[row] for row in numbers]),
+            masks=None if masks is None else Masks((masks.counts[row] for row in numbers), self.image_size),
+            second_labels=None if second_labels is None else Labels([second_labels[row] for row in numbers]),
+            with_weak=None,
             **{name: array[rows] for name, array in self._optional_arrays().items()},
         )
+
+    def __repr__(self) -> str:
+        counts = Counter(self.labels).most_common()
+        named = [f"{count} {_printable(label)}" for label, count in counts[:_PRINTED_LABELS]]
+        if rest := sum(count for _, count in counts[_PRINTED_LABELS:]):
+            named.append(f"{rest} more")
+        what = ", ".join(named) or "nothing"
+        if self.from_classifier and self.labels:
+            what = f"{_printable(self.labels[0])} {self.scores[0]:.2f}"
+        height, width = self.image_size
+        return f"<Detections in {width}x{height}: {what}{', capped' if self.capped else ''}>"
+
+    def __str__(self) -> str:
+        """The summary, and a table of the best objects."""
+        shown = self[:_PRINTED_ROWS]
+        columns = [
+            [name, *map(str, values)] for name, values in shown._printed_columns().items() if len(shown)
+        ]
+        widths = [max(map(len, column)) for column in columns]
+        rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in zip(*columns, strict=True)]
+        more = [f"and {len(self) - len(shown)} more"] if len(self) > len(shown) else []
+        return "\n".join([repr(self), *rows, *more])
+
+    def _repr_html_(self) -> str:
+        """For notebooks."""
+        url = self.preview and self.preview.data_url(self)
+        picture = f'<img src="{url}" alt="{html.escape(repr(self))}">' if url else ""
+        return f"{picture}<pre>{html.escape(str(self))}</pre>"
 
     def filter(self, *, labels: str | Collection[str] | None = None, min_score: float = 0.0) -> "Detections":
         """The objects that have one of `labels` and score at least `min_score`."""
@@ -89,13 +152,9 @@ class Detections:
         return self[keep]
 
     def with_track_ids(self, track_ids: NDArray[np.int64]) -> "Detections":
-        """As `dataclasses.replace` would give, whose checks would take a tenth of a tracker's time."""
         if track_ids.shape != self.scores.shape:
             raise InvalidInputError(f"{len(self)} labels need {len(self)} track_ids, not {track_ids.shape}")
-        tracked = object.__new__(Detections)
-        for name in self.__dataclass_fields__:
-            object.__setattr__(tracked, name, track_ids if name == "track_ids" else getattr(self, name))
-        return tracked
+        return self._changed(track_ids=track_ids)
 
     def to_dicts(self) -> list[dict[str, Any]]:
         """`box`, `score`, `class_id`, `label` and whatever else each object has, ready for JSON."""
@@ -156,6 +215,27 @@ class Detections:
             data=data,
         )
 
+    def _changed(self, **changes: object) -> "Detections":
+        """As `dataclasses.replace` would give, whose checks would take a tenth of a tracker's time."""
+        changed = object.__new__(Detections)
+        for name in self.__dataclass_fields__:
+            object.__setattr__(changed, name, changes[name] if name in changes else getattr(self, name))
+        return changed
+
+    def _printed_columns(self) -> dict[str, Sequence[object]]:
+        columns: dict[str, Sequence[object]] = {
+            "label": list(map(_printable, self.labels)),
+            "score": [f"{score:.2f}" for score in self.scores],
+        }
+        if not self.from_classifier:
+            for name, values in zip(("left", "top", "right", "bottom"), self.boxes.T, strict=True):
+                columns[name] = [f"{value:.0f}" for value in values]
+        if self.second_labels is not None:
+            columns["second"] = list(map(_printable, self.second_labels))
+        if self.track_ids is not None:
+            columns["track"] = self.track_ids.tolist()
+        return columns
+
     def _optional_arrays(self) -> dict[str, Any]:
         return {name: array for name in _OPTIONAL_SHAPES if (array := getattr(self, name)) is not None}
 
@@ -170,6 +250,11 @@ class Detections:
             None if class_id < 0 else {"class_id": class_id, "label": label, "score": score}
             for class_id, label, score in zip(*columns, strict=True)
         ]
+
+
+def _printable(label: str) -> str:
+    """A label comes from a model's file, and must not steer a terminal."""
+    return label if label.isprintable() else repr(label)
 
 
 def _with_columns(objects: list[dict[str, Any]], columns: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -42,6 +42,7 @@ class ModelDescription:
     video_model: str | None = None  # and they have none
     value_range: ValueRange | None = None  # how it reads files of more than 8 bits
     keypoint_names: tuple[tuple[str, ...], ...] = ()  # by class id, where the model has them
+    least_score: float = 0.0  # its own NMS drops whatever scores less
 
 
 def describe(name: str, config: ModelConfig) -> ModelDescription:
@@ -63,6 +64,7 @@ def describe(name: str, config: ModelConfig) -> ModelDescription:
         json.loads(parameters.get(contract.VIDEO_MODEL_PARAMETER, "null")),
         tuple(value_range) if isinstance(value_range, list) else value_range,
         tuple(map(tuple, json.loads(parameters.get(contract.KEYPOINT_NAMES_PARAMETER, "[]")))),
+        json.loads(parameters.get(contract.LEAST_SCORE_PARAMETER, "0")),
     )
 
 
@@ -170,7 +172,7 @@ def read_detections(reply: Reply, model: ModelDescription, query: Query) -> list
                 None if masks is None else Masks(masks[rows], (height, width)),
                 reply.version,
                 from_classifier=classifies,
-                capped=(count >= most or is_cut_short) and not classifies,
+                capped=is_cut_short or (count >= most and not classifies),
                 value_range=model.value_range,
                 **own,
             )

@@ -116,3 +116,41 @@ def test_chinese_labels_are_drawn_with_a_font_that_has_them(chinese_font):
     assert (drawn("行人", chinese_font) != drawn("汽车", chinese_font)).any()
     assert missing_characters("a 行人", None) == "行人"
     assert missing_characters("a 行人", chinese_font) == ""
+
+
+def animals(*labels):
+    count = len(labels)
+    boxes = np.tile(np.float32([1, 2, 30, 40]), (count, 1))
+    return Detections(
+        boxes, np.full(count, 0.5, np.float32), np.zeros(count, np.int32), list(labels), (48, 64)
+    )
+
+
+def test_labels_are_a_list_that_can_be_compared_with_one_label():
+    found = animals("cat", "dog", "cat")
+    assert found[found.labels == "cat"].labels == ["cat", "cat"]
+    assert found[(found.labels != "cat") & (found.scores > 0.4)].labels == ["dog"]
+    assert found.labels != ["cat"] and json.dumps(found.labels) == '["cat", "dog", "cat"]'
+    nothing = found[found.labels == "bird"]
+    assert len(nothing) == len(nothing[nothing.labels == "cat"]) == 0
+    for index in ("cat", "cat" in found.labels):
+        with pytest.raises(InvalidInputError, match=r"found\.labels == "):
+            found[index]
+
+
+def test_it_prints_as_a_summary_and_a_short_table():
+    assert str(animals()) == "<Detections in 64x48: nothing>"
+    assert str(animals("cat", "traffic light")).splitlines() == [
+        "<Detections in 64x48: 1 cat, 1 traffic light>",
+        "label          score  left  top  right  bottom",
+        "cat            0.50   1     2    30     40",
+        "traffic light  0.50   1     2    30     40",
+    ]
+    crowd = animals(*map(str, range(500)))
+    assert repr(crowd).endswith("1 7, 492 more>") and str(crowd).endswith("\nand 480 more")
+
+
+def test_labels_stay_text_in_a_terminal_and_a_notebook():
+    found = animals("\x1b[2J", '"><script>alert(1)</script>')
+    assert "\x1b" not in str(found)
+    assert "<script" not in found._repr_html_() and "&lt;script&gt;" in found._repr_html_()
