@@ -1,7 +1,7 @@
 """What a device does to one batch. The CPU and CUDA paths each implement it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -80,6 +80,12 @@ class Workspace(ABC):
     def masks(self, kept: Sequence[Kept], placements: Sequence[Placement]) -> list[list[bytes]]:
         """COCO RLE counts at source size, one for each kept row."""
 
+    def queue_masks(
+        self, placements: Sequence[Placement], wanted: Sequence[bool]
+    ) -> Callable[[Sequence[Kept]], list[list[bytes]]]:
+        """After `select`: start on the wanted images' masks. The function gives them, from their rows."""
+        return lambda kept: self.masks(kept, placements)
+
     @abstractmethod
     def suppress(self, candidates: NDArray[np.float32], parameters: Parameters) -> NDArray[np.intp]:
         """NMS of [N,6] candidates, or [N,11] with oriented boxes: the row numbers to keep, best first."""
@@ -113,7 +119,7 @@ class Workspace(ABC):
         ]
 
     def only_queues(self, pictures: Sequence[Picture]) -> bool:
-        """Whether `preprocess`, `infer` and `select` would return at once, leaving the work to the device."""
+        """Whether the steps from `preprocess` to `queue_masks` would only give the device work."""
         return False
 
     def is_idle(self) -> bool:

@@ -1,8 +1,9 @@
 """A batch on the GPU. Work is queued on one stream, and the host waits only for results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -162,6 +163,15 @@ class CudaWorkspace(Workspace):
         encoded = self._masks.encode(kept, placements)
         self._finish(1)
         return encoded
+
+    def queue_masks(
+        self, placements: Sequence[Placement], wanted: Sequence[bool]
+    ) -> Callable[[Sequence[Kept]], list[list[bytes]]]:
+        assert self._masks is not None
+        self._clock.begin("masks")
+        self._masks.queue(self._select.kept_rows, placements, wanted)
+        self._clock.begin("")
+        return partial(self._masks.collect, placements=placements)
 
     def suppress(self, candidates: NDArray[np.float32], parameters: Parameters) -> NDArray[np.intp]:
         return self._suppressor.rows_to_keep(candidates, parameters)

@@ -54,8 +54,7 @@ class Pipeline:
             return partial(self._two_stages, pictures, parameters, want_masks)
         outcomes = self.workspace.preprocess(pictures)
         placements = [outcome if isinstance(outcome, Placement) else self._stand_in for outcome in outcomes]
-        self._queue_network(placements, parameters)
-        selected = partial(self._selected, placements, parameters, want_masks)
+        selected = self._start_detector(placements, parameters, want_masks)
         return lambda: [
             each if isinstance(outcome, Placement) else outcome
             for outcome, each in zip(outcomes, selected(), strict=True)
@@ -125,16 +124,26 @@ class Pipeline:
         self.workspace.infer(placements, parameters)
         self.workspace.select(parameters)
 
-    def _selected(
+    def _start_detector(
         self, placements: Sequence[Placement], parameters: Sequence[Parameters], want_masks: Sequence[bool]
-    ) -> list[Selected]:
-        kept = self.workspace.kept()
-        masks: Sequence[list[bytes] | None] = [None] * len(kept)
-        if self.workspace.detector.masks and any(want_masks):
-            wanted = [rows if want else rows[:0] for rows, want in zip(kept, want_masks, strict=True)]
-            made = self.workspace.masks(wanted, placements)
-            masks = [counts if want else None for counts, want in zip(made, want_masks, strict=True)]
-        return list(map(Selected, kept, placements, masks, self.workspace.cut_short(parameters, kept)))
+    ) -> Callable[[], list[Selected]]:
+        """Queues the network, the selection and the masks. The function given waits for them."""
+        workspace = self.workspace
+        self._queue_network(placements, parameters)
+        needs_masks = workspace.detector.masks and any(want_masks)
+        masks_of = workspace.queue_masks(placements, want_masks) if needs_masks else None
+
+        def selected() -> list[Selected]:
+            kept = workspace.kept()
+            masks: Sequence[list[bytes] | None] = [None] * len(kept)
+            if masks_of:
+                made = masks_of(
+                    [rows if want else rows[:0] for rows, want in zip(kept, want_masks, strict=True)]
+                )
+                masks = [counts if want else None for counts, want in zip(made, want_masks, strict=True)]
+            return list(map(Selected, kept, placements, masks, workspace.cut_short(parameters, kept)))
+
+        return selected
 
     def _two_stages(
         self, pictures: Sequence[Picture], parameters: Sequence[Parameters], want_masks: Sequence[bool]
@@ -154,8 +163,7 @@ class Pipeline:
         if good:
             placements = self.workspace.resample(list(map(whole, good.values())))
             own_parameters = [parameters[at] for at in good]
-            self._queue_network(placements, own_parameters)
-            selected = self._selected(placements, own_parameters, [want_masks[at] for at in good])
+            selected = self._start_detector(placements, own_parameters, [want_masks[at] for at in good])()
             results = _with_second_classes(self.workspace, list(good.values()), selected)
         return [each if isinstance(each, RefusalError) else results.pop(0) for each in decoded]
 

@@ -2,11 +2,14 @@
 //
 // A mask exists only as one bit for each pixel of its window. A column of the window takes height / 32 + 1
 // words, so that it always ends in a clear bit.
+//
+// The three kernels follow `select_detections` with no help from the host, which does not yet know how many
+// masks there are. So they share out buffers of a fixed size, and leave out the masks that find no room.
 
 struct Mask {
     const float* planes;        // [depth, plane_height, plane_width]
     const float* coefficients;  // [depth], or null where depth is 1
-    unsigned* words;
+    unsigned* words;            // null if there was no room
     int left, top, width, height, source_width, source_height;
     float scale_x, scale_y, shift_x, shift_y;
 };
@@ -15,7 +18,81 @@ struct Planes {
     int depth, height, width, zero_border;
 };
 
+// A `Placement`, and the most masks that are wanted of its picture.
+struct Image {
+    int source_height, source_width, height, width, top, left, most_masks;
+};
+
+// What the batch has asked for so far. All start at 0.
+struct Totals {
+    unsigned long long words;
+    unsigned runs, characters;
+};
+
+// A mask's place in the text. A length of 0 means no room, and `start` is then the runs that would do, if any.
+struct Span {
+    unsigned start, length;
+};
+
+enum Kind { PROTOTYPES, CANVAS, BOX, PADDED_BOX, WHOLE_BOX };  // as `MaskKind`
+
+// A mask's window along x or y. Source pixel p reads the plane at p * scale + shift.
+struct Axis {
+    int start, size;
+    float scale, shift;
+};
+
 __device__ int words_per_column(const Mask& mask) { return mask.height / 32 + 1; }
+
+// `from` and `to` are the box's edges, in the network's input of side `input`.
+__device__ Axis locate(int kind, float from, float to, int source, int placed, int origin, int input, int plane) {
+    const double zoom = (double)source / placed, low = ((double)from - origin) * zoom, high = ((double)to - origin) * zoom;
+    double start, stop, corner = -zoom * origin, cell = (double)input / plane * zoom;
+    if (kind == PROTOTYPES) {
+        start = ceil(low - 1e-3), stop = ceil(high - 1e-3);
+    } else if (kind == CANVAS) {
+        const double margin = (high - low) / 28 + 2 * cell;
+        start = ceil(low - margin - 0.5), stop = ceil(high + margin - 0.5);
+    } else if (kind == BOX) {
+        start = floor(low), stop = ceil(high);
+        corner = low, cell = fmax(high - low, 1e-3) / plane;
+    } else {
+        const int border = kind == PADDED_BOX;
+        const double growth = (high - low) * border / plane;
+        start = trunc(low - growth), stop = fmax(trunc(high + growth), start) + 1;
+        cell = (stop - start) / (plane + 2 * border), corner = start + border * cell;
+    }
+    const double first = fmin(fmax(start, 0.0), (double)source), last = fmin(fmax(stop, first), (double)source);
+    return {(int)first, (int)(last - first), (float)(1 / cell), (float)((0.5 - corner) / cell - 0.5)};
+}
+
+// One block an image. `kept` is [images, rows, columns], and `masks` [images, rows]. An image has one set of
+// planes, with coefficients for each of its candidates, or else a plane for each.
+extern "C" __global__ void locate_masks(const Image* images, const float* kept, int rows, int columns,
+                                        const int* kept_counts, int count_stride, int kind, int input_height,
+                                        int input_width, const float* planes, int depth, int plane_height,
+                                        int plane_width, const float* coefficients, int candidates, unsigned* words,
+                                        int word_capacity, Totals* totals, Mask* masks, int* counts) {
+    const size_t slot = blockIdx.x, plane_size = (size_t)plane_height * plane_width;
+    const Image image = images[slot];
+    const int count = min(kept_counts[slot * count_stride], image.most_masks);
+    if (threadIdx.x == 0) counts[slot] = count;
+    for (int row = threadIdx.x; row < count; row += blockDim.x) {
+        const float* box = kept + (slot * rows + row) * columns;
+        const Axis x = locate(kind, box[0], box[2], image.source_width, image.width, image.left, input_width, plane_width);
+        const Axis y = locate(kind, box[1], box[3], image.source_height, image.height, image.top, input_height, plane_height);
+        const int candidate = (int)box[6];
+        Mask mask = {planes + (slot * depth + (coefficients ? 0 : candidate)) * plane_size,
+                     coefficients ? coefficients + (slot * candidates + candidate) * depth : nullptr,
+                     nullptr,
+                     x.start, y.start, x.size, y.size, image.source_width, image.source_height,
+                     x.scale, y.scale, x.shift, y.shift};
+        const unsigned long long wanted = (unsigned long long)mask.width * words_per_column(mask);
+        const unsigned long long first = atomicAdd(&totals->words, wanted);
+        if (first + wanted <= (unsigned long long)word_capacity) mask.words = words + first;
+        masks[slot * rows + row] = mask;
+    }
+}
 
 __device__ float cell(const Mask& mask, const Planes& planes, int y, int x) {
     if (planes.zero_border && (y < 0 || y >= planes.height || x < 0 || x >= planes.width)) return 0;
@@ -35,13 +112,10 @@ __device__ float along_row(const Mask& mask, const Planes& planes, int y, float 
     return low + (high - low) * (x - before);
 }
 
-// Grid: (masks, any). A thread paints one word at a time; neighbours take neighbouring columns.
-extern "C" __global__ void paint_masks(const Mask* masks, int depth, int plane_height, int plane_width,
-                                       int zero_border, float threshold) {
-    const Mask mask = masks[blockIdx.x];
-    const Planes planes = {depth, plane_height, plane_width, zero_border};
+// A thread paints one word at a time; neighbours take neighbouring columns.
+__device__ void paint(const Mask mask, const Planes& planes, float threshold) {
     const int per_column = words_per_column(mask);
-    for (int at = blockIdx.y * blockDim.x + threadIdx.x; at < mask.width * per_column; at += gridDim.y * blockDim.x) {
+    for (int at = blockIdx.z * blockDim.x + threadIdx.x; at < mask.width * per_column; at += gridDim.z * blockDim.x) {
         const int column = at % mask.width, word = at / mask.width;
         const float x = (float)(mask.left + column) * mask.scale_x + mask.shift_x;
         unsigned bits = 0;
@@ -58,6 +132,16 @@ extern "C" __global__ void paint_masks(const Mask* masks, int depth, int plane_h
             bits |= (unsigned)(low + (high - low) * (y - before) > threshold) << bit;
         }
         mask.words[column * per_column + word] = bits;
+    }
+}
+
+// Grid: (images, any, any).
+extern "C" __global__ void paint_masks(const Mask* masks, int rows, const int* counts, int kind, int depth,
+                                       int plane_height, int plane_width) {
+    const Planes planes = {depth, plane_height, plane_width, kind == BOX || kind == PADDED_BOX};
+    for (int row = blockIdx.y; row < counts[blockIdx.x]; row += gridDim.y) {
+        const Mask& mask = masks[blockIdx.x * rows + row];
+        if (mask.words) paint(mask, planes, kind == PROTOTYPES ? 0.0f : 0.5f);
     }
 }
 
@@ -113,12 +197,10 @@ __device__ int spell_run(const unsigned* ends, int run, char* text) {
     }
 }
 
-// One block a mask. `ledger` is the runs needed, the characters used, then each mask's start and length in
-// `text`; the first two start at 0. If more than `capacity` runs are needed, the rest of the result is void.
-extern "C" __global__ void encode_masks(const Mask* masks, unsigned* run_ends, int capacity, char* text,
-                                        unsigned* ledger) {
+// For a whole block. The text is copied to the host in order, which is far quicker than in scattered bytes.
+__device__ Span encode(const Mask mask, unsigned* run_ends, int run_capacity, char* text, char* host_text,
+                       Totals* totals) {
     __shared__ unsigned runs[2], characters[2];
-    const Mask mask = masks[blockIdx.x];
     const int per_column = words_per_column(mask), words = mask.width * per_column;
     const int word_share = words / blockDim.x + 1;
     const int first_word = threadIdx.x * word_share, last_word = min(first_word + word_share, words);
@@ -126,8 +208,8 @@ extern "C" __global__ void encode_masks(const Mask* masks, unsigned* run_ends, i
 
     unsigned own_runs = closes;
     for (int at = first_word; at < last_word; ++at) own_runs += __popc(flips_in(mask, at));
-    unsigned next = reserve(own_runs, ledger, runs);
-    if ((size_t)runs[0] + runs[1] > (size_t)capacity) return;
+    unsigned next = reserve(own_runs, &totals->runs, runs);
+    if ((size_t)runs[0] + runs[1] > (size_t)run_capacity) return {runs[0] + runs[1], 0};
     for (int at = first_word; at < last_word; ++at) {
         const unsigned origin = (unsigned)(mask.left + at / per_column) * mask.source_height + mask.top + at % per_column * 32;
         for (unsigned flips = flips_in(mask, at); flips; flips &= flips - 1) run_ends[next++] = origin + __ffs(flips) - 1;
@@ -140,7 +222,21 @@ extern "C" __global__ void encode_masks(const Mask* masks, unsigned* run_ends, i
     const int first_run = threadIdx.x * run_share, last_run = min(first_run + run_share, (int)runs[1]);
     unsigned own_characters = 0;
     for (int run = first_run; run < last_run; ++run) own_characters += spell_run(ends, run, nullptr);
-    char* cursor = text + reserve(own_characters, ledger + 1, characters);
+    char* cursor = text + reserve(own_characters, &totals->characters, characters);
     for (int run = first_run; run < last_run; ++run) cursor += spell_run(ends, run, cursor);
-    if (threadIdx.x < 2) ledger[2 + 2 * blockIdx.x + threadIdx.x] = characters[threadIdx.x];
+    __syncthreads();
+
+    const Span span = {characters[0], characters[1]};
+    for (unsigned at = threadIdx.x; at < span.length; at += blockDim.x) host_text[span.start + at] = text[span.start + at];
+    return span;
+}
+
+// Grid: (images, any). Both texts have room for 7 characters a run. `spans` is [images, rows].
+extern "C" __global__ void encode_masks(const Mask* masks, int rows, const int* counts, unsigned* run_ends,
+                                        int run_capacity, char* text, char* host_text, Totals* totals, Span* spans) {
+    for (int row = blockIdx.y; row < counts[blockIdx.x]; row += gridDim.y) {
+        const int at = blockIdx.x * rows + row;
+        const Span span = masks[at].words ? encode(masks[at], run_ends, run_capacity, text, host_text, totals) : Span{0, 0};
+        if (threadIdx.x == 0) spans[at] = span;
+    }
 }

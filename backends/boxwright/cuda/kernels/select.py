@@ -1,6 +1,7 @@
 """Launches `select.cu`."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,16 @@ _THRESHOLDS = np.dtype(
 _KEY_BYTES = 8
 
 _Memory = DeviceArray | PinnedArray | Address
+
+
+class KeptRows(NamedTuple):
+    """Where a later kernel finds each image's kept rows."""
+
+    rows: PinnedArray  # FP32 [images, most, columns]
+    most: int
+    columns: int
+    counts: PinnedArray  # INT32, one for each image, `count_stride` apart
+    count_stride: int
 
 
 class _Launcher:
@@ -80,6 +91,7 @@ class FinalSelect(_Selector):
         slots, _, width = candidates.shape
         self._kept = PinnedArray((slots, MOST_DETECTIONS, width + 1), np.float32)
         self._target = (self._kept, MOST_DETECTIONS, width + 1)
+        self.kept_rows = KeptRows(*self._target, self._summaries, self._summaries.array.shape[1])
 
     def run(self, parameters: Sequence[Parameters]) -> None:
         self._set(parameters)
