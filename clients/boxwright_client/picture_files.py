@@ -1,6 +1,6 @@
 """Picture files as upright RGB. The server and `draw` both decode here, so they see the same picture.
 
-OpenCV and tifffile are imported where they are used, so that Triton's models stay small.
+The decoders are imported where they are used, so that Triton's models stay small.
 """
 
 import io
@@ -46,7 +46,10 @@ _READERS: dict[bytes, Callable[[IO[bytes]], Image.Image]] = {
 }
 _SIGNATURE_BYTES = 32
 _HEVC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
-_PNG_BITS_AT = 24
+_PNG_CHUNKS_AT, _PNG_BITS_AT = 8, 24
+_PNG_RGB_8_BITS = b"\x08\x02"
+_PNG_EXTRAS = (b"tRNS", b"eXIf", b"acTL")  # a transparent colour, an orientation, an animation
+_PLAIN_WEBP = b"WEBPVP8 "  # the simple lossy format, which has no alpha or orientation
 # TIFF's photometric interpretations, and its kinds of extra sample.
 _ZERO_IS_WHITE, _ZERO_IS_BLACK, _RGB = range(3)
 _PREMULTIPLIED_ALPHA, _PLAIN_ALPHA = 1, 2
@@ -102,6 +105,12 @@ def decode_file(
     try:
         if data[:3] == JPEG_SIGNATURE:
             return _decode_with_opencv(data, jpeg_orientation or _jpeg_orientation(data))
+        if _is_plain_png(data):
+            import imagecodecs  # its libpng takes two thirds of OpenCV's time on most files
+
+            return imagecodecs.png_decode(bytes(data))
+        if data[:4] == b"RIFF" and data[8:16] == _PLAIN_WEBP:
+            return _decode_with_opencv(data, 1)
         if page := _banded_tiff_page(data):
             orientation = page.tags.valueof(_ORIENTATION_TAG, 1)
             return _upright(to_rgb(_tiff_bands(page), value_range), orientation)
@@ -128,6 +137,18 @@ def exif_orientation(exif: bytes) -> int:
     except struct.error:
         return 0
     return 1
+
+
+def _is_plain_png(data: Encoded) -> bool:
+    if data[:4] != b"\x89PNG" or data[_PNG_BITS_AT : _PNG_BITS_AT + 2] != _PNG_RGB_8_BITS:
+        return False
+    at = _PNG_CHUNKS_AT
+    while at + 8 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, at)
+        if kind in _PNG_EXTRAS:
+            return False
+        at += length + 12
+    return at == len(data)
 
 
 def _signature(file: IO[bytes]) -> bytes:

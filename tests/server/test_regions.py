@@ -76,15 +76,18 @@ def test_a_bad_parameter_is_refused_with_its_cause(server, model, parameters, me
 
 
 @pytest.mark.parametrize("model", LAYOUTS)
-def test_small_requests_are_answered_while_a_tiled_one_is_under_way(server, model):
+@pytest.mark.parametrize("slowness", ["tiles", "png"])
+def test_small_requests_are_answered_while_a_slow_one_is_under_way(server, model, slowness):
     """Even though each stage has a single front."""
     order = []
+    picture, parameters = blob_picture(512, 768), {"tile_size": 32}
+    if slowness == "png":
+        picture, parameters = cv2.imencode(".png", blob_picture(8000, 8000))[1].tobytes(), {}
     with tritonclient.grpc.InferenceServerClient(server.grpc_url) as stock, ThreadPoolExecutor(1) as thread:
-        large = [picture_input([blob_picture(512, 768)])]
-        slow = thread.submit(stock.infer, model, large, parameters={"tile_size": 32})
-        slow.add_done_callback(lambda _: order.append("tiled"))
+        slow = thread.submit(stock.infer, model, [picture_input([picture])], parameters=parameters)
+        slow.add_done_callback(lambda _: order.append("slow"))
         while not slow.done():
             order.append(stock.infer(model, [picture_input([PICTURE])]).as_numpy("num_dets").item())
         slow.result()
-    assert order.index("tiled") > 8
-    assert set(order) == {1, "tiled"}
+    assert order.index("slow") > 8
+    assert set(order) == {1, "slow"}

@@ -1,41 +1,53 @@
 """Forms batches from the jobs of all fronts."""
 
 from collections import deque
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from typing import NamedTuple
 
 from boxwright.pictures import Picture
 from boxwright.runner.messages import Job
 from boxwright.runner.shared_memory import PictureReader
 
+# Bringing a decoded picture of more pixels to the device would hold up the rest of its batch.
+LARGE_PIXELS = 4_000_000
+
 
 class QueuedJob(NamedTuple):
     job: Job
     memory: PictureReader | None  # of the front that sent the job's picture
-    frame: Picture | None = None  # of a video, in place of that picture
+    frame: Picture | None = None  # of a video, or that picture once it has been decoded
+
+    @property
+    def pixel_count(self) -> int:
+        return self.job.picture.pixel_count if self.job.picture else 0
+
+    @property
+    def runs_alone(self) -> bool:
+        return bool(self.job.parameters.tile_size or (self.frame and self.pixel_count > LARGE_PIXELS))
 
     def picture(self) -> Picture | None:
-        return self.memory.read(self.job.picture) if self.memory and self.job.picture else self.frame
+        return self.frame or (
+            self.memory.read(self.job.picture) if self.memory and self.job.picture else None
+        )
 
 
 class Batcher:
-    """Jobs run in the order that they came. Tiled ones have a queue of their own, and go one at a time."""
+    """Jobs run in the order that they came. Those that run alone have a queue of their own."""
 
     def __init__(self, slots: int, network_pixels: int) -> None:
         self.waiting: deque[QueuedJob] = deque()
-        self.tiled: deque[QueuedJob] = deque()
+        self.lone: deque[QueuedJob] = deque()
         self._slots = slots
         self._network_pixels = network_pixels
 
-    def add(self, jobs: Iterable[QueuedJob]) -> None:
-        for queued in jobs:
-            (self.tiled if queued.job.parameters.tile_size else self.waiting).append(queued)
+    def add(self, queued: QueuedJob) -> None:
+        (self.lone if queued.runs_alone else self.waiting).append(queued)
 
     def remove(self, tokens: Container[bytes]) -> list[QueuedJob]:
-        removed = [queued for queued in (*self.waiting, *self.tiled) if queued.job.token in tokens]
-        self.waiting, self.tiled = (
+        removed = [queued for queued in (*self.waiting, *self.lone) if queued.job.token in tokens]
+        self.waiting, self.lone = (
             deque(queued for queued in queue if queued.job.token not in tokens)
-            for queue in (self.waiting, self.tiled)
+            for queue in (self.waiting, self.lone)
         )
         return removed
 
@@ -53,5 +65,5 @@ class Batcher:
         """Under half a batch. A large picture counts for more, since it takes longer to decode."""
         if 2 * len(self.waiting) >= self._slots:
             return False
-        pixels = sum([queued.job.picture.pixel_count for queued in self.waiting if queued.job.picture])
+        pixels = sum([queued.pixel_count for queued in self.waiting])
         return 2 * pixels < self._slots * self._network_pixels

@@ -46,15 +46,21 @@ class RunnerConnection:
     """Connects when it is used, and again to a runner that has taken another's place. For one thread."""
 
     def __init__(
-        self, address: str, sends_pictures: bool, polls: bool = False, ledger: Ledger | None = None
+        self,
+        address: str,
+        sends_pictures: bool,
+        polls: bool = False,
+        ledger: Ledger | None = None,
+        pins: bool = True,
     ) -> None:
         """With `polls`, it may keep a core busy while it waits for a single result.
 
-        With `sends_pictures`, each new connection attaches `ledger` to that of its runner.
+        With `sends_pictures`, each new connection attaches `ledger` to that of its runner, and with `pins`
+        the runner pins its picture memory.
         """
         self._address, self._ledger = address, ledger
         self._polls, self._busy_wait = polls, BusyWait()
-        self._sends_pictures = sends_pictures
+        self._sends_pictures, self._pins = sends_pictures, pins
         self._connection: Channel | None = None
         self._memory: PictureWriter | None = None
 
@@ -88,7 +94,7 @@ class RunnerConnection:
         if self._connection:
             return self._connection
         # Always new: a runner that is cut off may still be reading the old, or clearing its flags.
-        self._memory = PictureWriter() if self._sends_pictures else None
+        self._memory = PictureWriter(self._pins) if self._sends_pictures else None
         self._connection = open_connection(self._address, [self._memory.file] if self._memory else [])
         if self._connection and self._receives_ledger(self._connection) and _is_serving(self._connection):
             return self._connection

@@ -40,20 +40,15 @@ class Lane:
         self._pipeline.is_cancelled = False
         jobs = [queued.job for queued in batch]
         pictures = [picture for queued in batch if (picture := queued.picture())]
-        detector = self.workspace.detector
-        is_plain = jobs[0].stage == "fused" and not (
-            jobs[0].parameters.tile_size
-            or detector.second_stage
-            or (detector.masks and any(job.masks for job in jobs))
-        )
-        if is_plain and self.workspace.only_queues(pictures):
+        is_plain = jobs[0].stage == "fused" and not self.workspace.detector.second_stage
+        if is_plain and not self.has_lone_job and self.workspace.only_queues(pictures):
             self._on_device(partial(stages.start_whole, self._pipeline, jobs, pictures))
         else:
             self._in_thread(partial(stages.run_jobs, self._pipeline, jobs, pictures))
 
     @property
-    def is_tiling(self) -> bool:
-        return bool(self.batch and self.batch[0].job.parameters.tile_size)
+    def has_lone_job(self) -> bool:
+        return bool(self.batch and self.batch[0].runs_alone)
 
     def stop_tiling(self) -> None:
         self._pipeline.is_cancelled = True

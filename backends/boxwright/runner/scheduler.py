@@ -6,9 +6,11 @@ import traceback
 from collections.abc import Callable, Container, Sequence
 
 from boxwright.heap import Heap
+from boxwright.refusal import RefusalError
 from boxwright.runner.batcher import Batcher, QueuedJob
+from boxwright.runner.decode_ahead import FileDecoders, needs_decoding_ahead
 from boxwright.runner.lane import Lane
-from boxwright.runner.messages import Lost, Outcome
+from boxwright.runner.messages import Lost, Outcome, Refused
 from boxwright.runner.result_store import ResultStore
 from boxwright.runner.sockets import BusyWait
 from boxwright.usage import Count, Usage
@@ -28,13 +30,14 @@ class Scheduler:
         self.results = ResultStore(first.serving.limits.lease_seconds)
         self.pinned = first.pinned
         self.heap = Heap()
-        self.seconds_a_picture = 0.0  # in the last batch that was not tiled
+        self.seconds_a_picture = 0.0  # in the last batch that was not a lone job
         self._model, self._wake = model, wake
         self._batcher = Batcher(first.slots, recipe.height * recipe.width)
         self._lanes: list[Lane] = []
-        self._release_is_due = self._tiled_went_last = False
+        self._release_is_due = self._lone_went_last = False
         self._busy_wait = BusyWait()  # for the next picture of a client that sends one after another
         self._usage = Usage()
+        self._decoders = FileDecoders(first.serving, self._usage, wake)
         self._warnings = dict(_WARNINGS)
         self.add_lane(first)
 
@@ -45,13 +48,14 @@ class Scheduler:
     def submit(self, jobs: Sequence[QueuedJob]) -> None:
         self._busy_wait.end()
         self.results.expect([queued.job.token for queued in jobs])
-        self._batcher.add(jobs)
+        for queued in jobs:
+            (self._decoders if needs_decoding_ahead(queued) else self._batcher).add(queued)
 
     def cancel(self, tokens: Container[bytes]) -> None:
-        removed = self._batcher.remove(tokens)
+        removed = self._batcher.remove(tokens) + self._decoders.remove(tokens)
         self._settle(removed, [Lost("cancelled")] * len(removed))
         for lane in self._lanes:
-            if lane.is_tiling and lane.batch[0].job.token in tokens:
+            if lane.has_lone_job and lane.batch[0].job.token in tokens:
                 lane.stop_tiling()
 
     def advance(self, fill_lanes: bool = False) -> bool:
@@ -59,9 +63,11 @@ class Scheduler:
         for lane in self._lanes:
             if lane.is_busy and lane.is_done():
                 self._finish(lane)
+        if self._decoders.has_work:
+            self._take_decoded_files()
         if self._release_is_due and self._start_a_release():
             return True
-        if self._batcher.tiled and self._start_a_tiled_job():
+        if self._batcher.lone and self._start_a_lone_job():
             return True
         while self._batcher.waiting and self._start_a_batch():
             if not fill_lanes:
@@ -75,14 +81,27 @@ class Scheduler:
         self._release_is_due = not is_releasing and any(lane.is_due_a_release() for lane in self._lanes)
 
     def busy_seconds(self) -> float:
-        now = time.monotonic()
-        return now - min([now, *(lane.progressed_at for lane in self._lanes if lane.is_busy)])
+        starts = [
+            self._decoders.oldest_start(),
+            *(lane.progressed_at for lane in self._lanes if lane.is_busy),
+        ]
+        return time.monotonic() - min(starts)
 
     def take_usage(self) -> Usage:
         usage = self._usage.move_to(Usage())
         for name in [name for name in self._warnings if usage.counts.get(name)]:
             self._log(f"{self._warnings.pop(name)}. From now on only boxwright_{name}_total shows this")
         return usage
+
+    def _take_decoded_files(self) -> None:
+        for queued, error in self._decoders.advance():
+            if error is None:
+                self._batcher.add(queued)
+            elif isinstance(error, RefusalError):
+                self._settle([queued], [Refused(error.cause, str(error))])
+            else:
+                self._log(f"decoding a file failed:\n{''.join(traceback.format_exception(error))}")
+                self._settle([queued], [Lost("failed")])
 
     def _start_a_batch(self) -> bool:
         free = next((lane for lane in self._lanes if not lane.is_busy), None)
@@ -92,17 +111,17 @@ class Scheduler:
         may_be_light = free.workspace.takes_light_batches or free is self._lanes[0]
         if batch := self._batcher.next_batch(may_be_light):
             free.start(batch)
-            self._tiled_went_last = False
+            self._lone_went_last = False
         return bool(batch)
 
-    def _start_a_tiled_job(self) -> bool:
-        """Tiled jobs get at most half of the lanes. On the last free lane, they take turns with others."""
+    def _start_a_lone_job(self) -> bool:
+        """Such jobs get at most half of the lanes. On the last free lane, they take turns with others."""
         free = [lane for lane in self._lanes if not lane.is_busy]
-        has_its_share = sum([lane.is_tiling for lane in self._lanes]) >= max(1, len(self._lanes) // 2)
-        if not free or has_its_share or (len(free) == 1 and self._tiled_went_last and self._batcher.waiting):
+        has_its_share = sum([lane.has_lone_job for lane in self._lanes]) >= max(1, len(self._lanes) // 2)
+        if not free or has_its_share or (len(free) == 1 and self._lone_went_last and self._batcher.waiting):
             return False
-        free[-1].start([self._batcher.tiled.popleft()])
-        self._tiled_went_last = True
+        free[-1].start([self._batcher.lone.popleft()])
+        self._lone_went_last = True
         return True
 
     def _start_a_release(self) -> bool:
@@ -114,11 +133,12 @@ class Scheduler:
         return False
 
     def _finish(self, lane: Lane) -> None:
-        if lane.batch and not lane.is_tiling:
+        if lane.batch and not lane.has_lone_job:
             self.seconds_a_picture = (time.monotonic() - lane.started_at) / len(lane.batch)
         batch, lane.batch = lane.batch, ()
         # Polling would keep Python's lock from a lane's thread.
-        if lane.is_polled and not self._batcher.waiting and sum([each.is_busy for each in self._lanes]) == 1:
+        is_last = not (self._batcher.waiting or self._decoders.has_work)
+        if lane.is_polled and is_last and sum([each.is_busy for each in self._lanes]) == 1:
             self._busy_wait.begin()
         try:
             outcomes: Sequence[Outcome] = lane.finish()
@@ -134,6 +154,8 @@ class Scheduler:
         for job, memory, _ in batch:
             if memory and job.picture:
                 memory.release(job.picture)
+        if self._decoders.has_work:
+            self._decoders.release(batch)
         self.results.finish([queued.job.token for queued in batch], outcomes)
 
     def _log(self, text: str) -> None:

@@ -19,6 +19,7 @@ from boxwright.runner.messages import Job, SharedPicture
 _MAPPED_BYTES = 1 << 35
 # The runner pins this much, so that the GPU fetches files by itself, in two thirds of the time.
 PINNED_BYTES = 16 << 20
+_TRAILER = struct.Struct("q")  # after the mapped bytes: how many of them to pin
 _IN_USE = b"\1"
 _ENTRY = struct.Struct("qq")  # requests, bytes
 _MOST_FRONTS = 64
@@ -38,9 +39,11 @@ class _Extent(Struct, order=True):
 class PictureWriter:
     """The front's end."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_pinned: bool = True) -> None:
+        """Memory that is not pinned is all given back when it is not in use."""
         self.file = os.memfd_create("boxwright-pictures")
-        os.ftruncate(self.file, _MAPPED_BYTES)
+        self._pinned_bytes = PINNED_BYTES if is_pinned else 0
+        os.pwrite(self.file, _TRAILER.pack(self._pinned_bytes), _MAPPED_BYTES)
         self._memory = mmap.mmap(self.file, _MAPPED_BYTES)
         self._extents: list[_Extent] = []  # oldest first
         self._has_spilled = False
@@ -54,7 +57,7 @@ class PictureWriter:
         nbytes = len(contents) + sum(map(len, contents))
         first = self._find_room(nbytes)
         self._extents.append(_Extent(first, first + nbytes, len(jobs), time.monotonic()))
-        self._has_spilled |= first >= PINNED_BYTES
+        self._has_spilled |= first >= self._pinned_bytes
         memory = self._memory
         memory.seek(first)
         memory.write(_IN_USE * len(jobs))
@@ -71,9 +74,9 @@ class PictureWriter:
 
     def release_spare_memory(self) -> None:
         if self._has_spilled:
-            end = max([PINNED_BYTES, *(extent.stop for extent in self._in_use())])
+            end = max([self._pinned_bytes, *(extent.stop for extent in self._in_use())])
             self._memory.madvise(mmap.MADV_REMOVE, -(-end // mmap.PAGESIZE) * mmap.PAGESIZE)
-            self._has_spilled = end > PINNED_BYTES
+            self._has_spilled = end > self._pinned_bytes
 
     def close(self) -> None:
         self._memory.close()
@@ -87,7 +90,7 @@ class PictureWriter:
     def _find_room(self, nbytes: int) -> int:
         """The lowest place, whose pages are warm. CUDA cannot copy from memory that is partly pinned."""
         start = 0
-        for taken in sorted([*self._in_use(), _Extent(PINNED_BYTES, PINNED_BYTES)]):
+        for taken in sorted([*self._in_use(), _Extent(self._pinned_bytes, self._pinned_bytes)]):
             if start + nbytes <= taken.start:
                 break
             start = taken.stop
@@ -99,11 +102,13 @@ class PictureReader:
 
     def __init__(self, file: int) -> None:
         self._memory = memoryview(mmap.mmap(file, _MAPPED_BYTES))
+        (self._pinned_bytes,) = _TRAILER.unpack(os.pread(file, _TRAILER.size, _MAPPED_BYTES))
 
     def pin(self, pinned: Callable[[memoryview], AbstractContextManager[None]]) -> None:
-        stack = ExitStack()
-        stack.enter_context(pinned(self._memory[:PINNED_BYTES]))
-        weakref.finalize(self, stack.close)
+        if self._pinned_bytes:
+            stack = ExitStack()
+            stack.enter_context(pinned(self._memory[: self._pinned_bytes]))
+            weakref.finalize(self, stack.close)
 
     def read(self, shared: SharedPicture) -> Picture:
         """Nothing is copied."""

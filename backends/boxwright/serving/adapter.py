@@ -60,7 +60,9 @@ class TritonPythonModel:
             self._front = Admission(
                 manifest,
                 instance.stage,
-                lambda: BatchWorker(_open_handler(instance, ledger), self._shared_usage, _report_failure),
+                lambda is_main: BatchWorker(
+                    _open_handler(instance, ledger, is_main), self._shared_usage, _report_failure
+                ),
                 ledger,
                 self._shared_usage,
             )
@@ -178,17 +180,26 @@ class TritonPythonModel:
         return True
 
 
-def _open_handler(instance: Instance, ledger: Ledger) -> Handler:
+def _open_handler(instance: Instance, ledger: Ledger, is_main: bool) -> Handler:
+    """Those that are not the main one take only slow requests, which gain nothing from its shortcuts."""
     manifest = instance.manifest
     if isinstance(manifest.model, Tensors):
         gpu_index = instance.device if manifest.serving.device == "gpu" else 0
         return TensorsHandler(manifest.model, open_tensor_model(manifest, instance.folder, gpu_index))
     front = FRONTS[instance.stage]
     # A light load stays on the first front, and a CPU's network wants every core.
-    polls = instance.is_first_of_its_device and manifest.serving.device == "gpu"
-    runners = Runners(instance.runner_address, instance.device, front.sends_pictures, polls, ledger)
-    with suppress(ServerUnavailableError):  # pinning its memory should not fall on a request
-        runners.own.connect()
+    polls = is_main and instance.is_first_of_its_device and manifest.serving.device == "gpu"
+    runners = Runners(
+        instance.runner_address,
+        instance.device,
+        front.sends_pictures,
+        polls,
+        ledger,
+        pins=is_main,
+    )
+    if is_main:
+        with suppress(ServerUnavailableError):  # pinning its memory should not fall on a request
+            runners.own.connect()
     return front(manifest, runners, instance.has_flat_outputs)
 
 

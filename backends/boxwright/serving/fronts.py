@@ -21,6 +21,8 @@ from boxwright.serving.requests import (
     Arrays,
     Reply,
     Request,
+    Slowness,
+    has_cpu_file,
     parameters_reader,
     read_kept,
     read_pictures,
@@ -69,11 +71,15 @@ class Front(ABC):
     def unfinished(self) -> tuple[int, float]:
         return self._runners.own.unfinished() if self.replies_early else (0, 0)
 
-    def is_tiled(self, request: Request) -> bool:
+    def slowness(self, request: Request) -> Slowness | None:
+        if not self.sends_pictures:
+            return None
         try:
-            return self.sends_pictures and self._read_parameters(request.parameters).tile_size > 0
+            if self._read_parameters(request.parameters).tile_size:
+                return "tiles"
+            return "cpu_file" if has_cpu_file(request, self._serving.limits) else None
         except RefusalError:
-            return False
+            return None
 
     def batch_key(self, request: Request) -> bool:
         return True  # the runner takes any mixture

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
@@ -21,14 +21,24 @@ from boxwright.wiring import KEPT
 from boxwright_client import contract
 from boxwright_client.contract import Parameters, parse_parameters
 from boxwright_client.errors import BoxwrightError, InvalidInputError
+from boxwright_client.picture_files import JPEG_SIGNATURE
 
 Arrays = dict[str, NDArray[Any]]
+
+# Why a request may take so long that no other should wait behind it.
+Slowness = Literal["tiles", "cpu_file"]
+
+_JPEG_SIGNATURES = (
+    (contract.IMAGE, JPEG_SIGNATURE),
+    (contract.IMAGE_BASE64, base64.b64encode(JPEG_SIGNATURE)),
+)
 
 
 class Request(Struct):
     inputs: Mapping[str, NDArray[Any]]  # each with a batch axis
     parameters: str  # JSON
     outputs: Sequence[str]  # the names that the request wants
+    files: list[Picture] | None = None  # its picture files, once they have been read
 
 
 # Arrays by output name.
@@ -78,6 +88,8 @@ def _iou_after(own: float, given: Parameters) -> float:
 
 
 def read_pictures(request: Request, limits: Limits) -> list[Picture]:
+    if request.files:
+        return request.files
     if len(request.inputs) != 1:
         names = ", ".join(contract.INPUTS)
         raise RefusalError("tensor", f"send exactly one of the inputs {names}; got {len(request.inputs)}")
@@ -87,7 +99,22 @@ def read_pictures(request: Request, limits: Limits) -> list[Picture]:
     if name == contract.FRAME:
         return [admit(frame, limits) for frame in values]
     files = values.ravel().tolist()
-    return [admit(_from_base64(file) if name == contract.IMAGE_BASE64 else file, limits) for file in files]
+    request.files = [
+        admit(_from_base64(file) if name == contract.IMAGE_BASE64 else file, limits) for file in files
+    ]
+    return request.files
+
+
+def has_cpu_file(request: Request, limits: Limits) -> bool:
+    """Whether it holds a file that only the CPU decodes. Only JPEGs are read, as others are slow to check."""
+    if contract.FRAME in request.inputs:
+        return False
+    for name, signature in _JPEG_SIGNATURES:
+        if name in request.inputs and not all(
+            file.startswith(signature) for file in request.inputs[name].flat
+        ):
+            return True
+    return not all(picture.is_plain_jpeg for picture in read_pictures(request, limits))
 
 
 def read_sizes(request: Request, limits: Limits) -> list[tuple[int, int]]:

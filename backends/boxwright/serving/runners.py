@@ -69,9 +69,10 @@ class Runners:
         sends_pictures: bool,
         polls: bool = False,
         ledger: Ledger | None = None,
+        pins: bool = True,
     ) -> None:
         self.device = device
-        self.own = RunnerConnection(address_of(device), sends_pictures, polls, ledger)
+        self.own = RunnerConnection(address_of(device), sends_pictures, polls, ledger, pins)
         self._address_of = address_of
         self._others: dict[int, RunnerConnection] = {}
 

@@ -51,8 +51,8 @@ class TensorsHandler:
     def unfinished(self) -> tuple[int, float]:
         return 0, 0
 
-    def is_tiled(self, request: Request) -> bool:
-        return False
+    def slowness(self, request: Request) -> None:
+        return None
 
     def batch_key(self, request: Request) -> Hashable:
         """As in Triton's own batches, the shapes must agree."""

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from boxwright.heap import RELEASE_INTERVAL_S
 from boxwright.refusal import RefusalError
-from boxwright.serving.requests import Reply, Request
+from boxwright.serving.requests import Reply, Request, Slowness
 from boxwright.serving.runners import BATCH_FAILED, CancelledRequestError
 from boxwright.usage import SharedUsage, Usage
 from boxwright_client.errors import ServerError
@@ -33,8 +33,7 @@ class Handler(Protocol):
     def unfinished(self) -> tuple[int, float]:
         """How many pictures it has replied to early are still in the runner, and the oldest's age."""
 
-    def is_tiled(self, request: Request) -> bool:
-        """Such a request may take minutes, so no other should wait behind it."""
+    def slowness(self, request: Request) -> Slowness | None: ...
 
     def batch_key(self, request: Request) -> Hashable:
         """Only requests with the same one can share a batch."""

@@ -129,7 +129,8 @@ def test_fronts_at_once_each_get_what_a_pipeline_of_their_own_gives(fronts, devi
     with ThreadPoolExecutor(len(calls)) as pool:
         found = list(pool.map(work, [fronts.connection() for _ in calls], calls))
     assert found == [[own] * 20 for own in expected]
-    usage, images = Usage(), 20 * sum(map(len, expected))
+    # The file that cannot be decoded never joins a batch.
+    usage, images = Usage(), 20 * sum(isinstance(each, Result) for own in expected for each in own)
     wait_until(lambda: sum(watcher.check().move_to(usage).batch_sizes) == images)
     assert max(usage.batch_sizes) == 4
     assert all(

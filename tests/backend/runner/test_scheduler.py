@@ -3,6 +3,7 @@
 import threading
 from contextlib import closing
 
+import cv2
 import pytest
 
 from boxwright import sizing
@@ -10,9 +11,9 @@ from boxwright.cpu.network import CpuNetwork
 from boxwright.cpu.workspace import CpuWorkspace
 from boxwright.manifest import Limits, Recipe
 from boxwright.pictures import admit
-from boxwright.runner import sockets
+from boxwright.runner import decode_ahead, sockets
 from boxwright.runner.batcher import QueuedJob
-from boxwright.runner.messages import Job, Lost, Result
+from boxwright.runner.messages import Job, Lost, Refused, Result
 from boxwright.runner.scheduler import Scheduler
 from boxwright.runner.shared_memory import PictureReader, PictureWriter
 from boxwright_client.contract import Parameters
@@ -49,12 +50,12 @@ class Runner:
         self.replies = {}
         self._writer, self._reader = writer, PictureReader(writer.file)
 
-    def submit(self, name, pictures, enlarged=1, tile_size=0):
+    def submit(self, name, pictures, enlarged=1, tile_size=0, content=None):
         jobs = [
             Job(f"{name}{number}".encode(), "fused", Parameters(tile_size=tile_size))
             for number in range(pictures)
         ]
-        self._writer.write(jobs, [admit(blob_picture(SIDE, enlarged * SIDE), Limits())] * pictures)
+        self._writer.write(jobs, [admit(content or blob_picture(SIDE, enlarged * SIDE), Limits())] * pictures)
         self.scheduler.submit([QueuedJob(job, self._reader) for job in jobs])
         self.scheduler.results.collect(
             [job.token for job in jobs], False, lambda own: self.replies.update({name: own})
@@ -64,6 +65,9 @@ class Runner:
     def finish(self, lane):
         self.lanes[lane].is_held = False
         self._advance()
+
+    def finish_until(self, *names):
+        wait_until(lambda: [self.finish(lane) for lane in range(3)] and set(names) <= set(self.replies))
 
     def batches(self):
         """The size of the batch that each lane has."""
@@ -155,3 +159,66 @@ def test_a_decoders_failures_are_all_counted_and_logged_once(runner, capfd):
         runner.finish(0)
         assert runner.scheduler.take_usage().counts["decoder_failures"] == 1
     assert capfd.readouterr().err.count("JPEG engines failed") == 1
+
+
+def png(height, width):
+    return cv2.imencode(".png", blob_picture(height, width))[1].tobytes()
+
+
+@pytest.fixture
+def slow_files(monkeypatch):
+    """Files wider than the network are decoded only once `may_end` is set. `started` has their widths."""
+    started, may_end, decode = [], threading.Event(), decode_ahead.decode_or_refuse
+
+    def held(picture):
+        pixels = decode(picture)
+        if pixels.shape[1] > SIDE:
+            started.append(pixels.shape[1])
+            may_end.wait()
+        return pixels
+
+    monkeypatch.setattr(decode_ahead, "decode_or_refuse", held)
+    monkeypatch.setattr(decode_ahead, "cores", lambda: 4)
+    yield started, may_end
+    may_end.set()
+
+
+def test_large_files_share_the_cores_and_hold_up_no_other_picture(slow_files, runner):
+    started, may_end = slow_files
+    runner.submit("large", 5, content=png(2000, 2100))
+    runner.submit("small file", 2, content=png(SIDE, SIDE))
+    runner.submit("frame", 1)
+    runner.finish_until("small file", "frame")
+    wait_until(lambda: len(started) == 3)
+    assert "large" not in runner.replies
+    may_end.set()
+    runner.finish_until("large")
+    assert [outcome.placement[:2] for outcome in runner.replies["large"]] == [(2000, 2100)] * 5
+
+
+def test_decoding_runs_ahead_of_the_network_only_by_its_budget(slow_files, runner):
+    started, may_end = slow_files
+    may_end.set()
+    runner.scheduler._decoders._small._budget_bytes = 5 * 3 * SIDE * 100
+    runner.submit("files", 20, content=png(SIDE, 100))
+    wait_until(lambda: runner.scheduler.advance() and not runner.scheduler._decoders._small.started_at)
+    assert len(started) == 5
+    runner.finish_until("files")
+    assert [type(outcome) for outcome in runner.replies["files"]] == [Result] * 20
+
+
+def test_a_cancelled_file_that_has_not_started_is_never_decoded(slow_files, runner):
+    started, may_end = slow_files
+    runner.submit("files", 20, content=png(SIDE, 100))
+    runner.scheduler.cancel({f"files{number}".encode() for number in range(20)})
+    may_end.set()
+    runner.finish_until("files")
+    assert runner.replies["files"].count(Lost("cancelled")) == 20 - len(started) == 12
+
+
+def test_a_file_that_does_not_decode_is_refused_alone(runner):
+    whole = cv2.imencode(".bmp", blob_picture(SIDE, SIDE))[1].tobytes()
+    runner.submit("cut", 1, content=whole[:-200])
+    runner.submit("whole", 1, content=whole)
+    runner.finish_until("cut", "whole")
+    assert [type(runner.replies[name][0]) for name in ("cut", "whole")] == [Refused, Result]
