@@ -12,6 +12,10 @@ class InvalidInputError(BoxwrightError):
     """A picture, tensor or threshold that cannot be used. Sending it again will not help."""
 
 
+class LoginRefusedError(InvalidInputError):
+    """A camera has refused the user name or password in its address."""
+
+
 class ModelNotFoundError(BoxwrightError):
     """The server has no such model, or has unloaded it."""
 

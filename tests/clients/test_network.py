@@ -16,6 +16,7 @@ from tests.clients.scenes import (
     numbered_file,
     numbered_frame,
 )
+from tests.support.certificates import self_signed
 from tests.support.graphs import blob_detector
 from tests.support.programs import is_listening
 from tests.support.server import serving, statistics
@@ -27,11 +28,7 @@ def pems(tmp_path_factory):
     """Self-signed certificates, so that each is its own authority."""
     folder = tmp_path_factory.mktemp("pems")
     for name in ("server", "client", "stranger"):
-        command = (
-            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
-            f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.pem"
-        )
-        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+        self_signed(folder, name)
     return folder
 
 

@@ -1,8 +1,6 @@
 """What a client can and cannot reach on our own test servers."""
 
-import shutil
 import stat
-import subprocess
 from pathlib import Path
 
 import psutil
@@ -22,24 +20,13 @@ from tests.server.exposure import (
     shared_memory_modes,
 )
 from tests.server.serve_process import http_status
+from tests.support.certificates import self_signed
 from tests.support.graphs import blob_detector, blob_picture
 from tests.support.programs import require
 from tests.support.server import picture_input, serving, with_serving
 from tests.support.waiting import wait_until
 
 FUSED = with_serving(blob_detector(), layout="fused")
-
-
-def self_signed(folder, name):
-    if not shutil.which("openssl"):
-        pytest.skip("needs openssl to make certificates")
-    certificate, key = folder / f"{name}.pem", folder / f"{name}.key"
-    request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1"
-    names = ["-subj", f"/CN={name}", "-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(
-        [*request.split(), *names, "-out", certificate, "-keyout", key], check=True, capture_output=True
-    )
-    return certificate, key
 
 
 def test_tritons_only_port_is_grpcs_on_loopback(shared_server):

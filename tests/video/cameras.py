@@ -1,14 +1,18 @@
 """Cameras on loopback that show numbered frames, and that can freeze, stop and return."""
 
 import base64
+import hashlib
 import itertools
+import ssl
 import subprocess
 import threading
 import time
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from functools import partial
+from http.client import parse_headers
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import StreamRequestHandler
 
 import av
 import yaml
@@ -17,6 +21,7 @@ from boxwright_tools.server.supervisor import free_ports
 from tests.clients.scenes import encoded
 from tests.support.graphs import blob_picture
 from tests.support.programs import in_background, is_listening, require
+from tests.support.waiting import wait_until
 from tests.video.clips import ORANGE, RATE, add_encoder, box_of
 
 USER, PASSWORD = "viewer", "s3cret-pw"
@@ -49,8 +54,12 @@ class Camera:
 
 
 @contextmanager
-def _http_server(handler):
+def _http_server(handler, certificate=None):
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*certificate)
+            server.socket = context.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:
             yield f"127.0.0.1:{server.server_port}"
@@ -99,8 +108,27 @@ class _QuietFiles(SimpleHTTPRequestHandler):
         pass
 
 
-def file_server(folder):
-    return _http_server(partial(_QuietFiles, directory=folder))
+def file_server(folder, certificate=None):
+    return _http_server(partial(_QuietFiles, directory=folder), certificate)
+
+
+@contextmanager
+def refusing_recorder(*challenges):
+    """An RTSP device that refuses every login. It gives its address, and a list of the logins so far."""
+    logins = []
+
+    class Handler(StreamRequestHandler):
+        def handle(self):
+            while self.rfile.readline():
+                headers = parse_headers(self.rfile)
+                logins.extend(headers.get_all("Authorization", []))
+                offers = "".join(f"WWW-Authenticate: {each}\r\n" for each in challenges)
+                self.wfile.write(
+                    f"RTSP/1.0 401 Unauthorized\r\nCSeq: {headers['CSeq']}\r\n{offers}\r\n".encode()
+                )
+
+    with _http_server(Handler) as address:
+        yield address, logins
 
 
 @contextmanager
@@ -112,9 +140,19 @@ def hls_camera(folder):
 
 
 @contextmanager
-def relay(folder):
-    """mediamtx. It gives a function that makes a camera from a scheme, rtsp or rtmp."""
-    ports = dict(zip(("rtsp", "rtmp"), free_ports(2), strict=True))
+def relay(folder, logins=(), certificate=None, **settings):
+    """mediamtx. It gives a function that makes a camera from a scheme: rtsp, rtmp or rtsps.
+
+    `logins` are further users with their passwords, and `certificate` is a PEM file with its key's.
+    """
+    schemes = ("rtsp", "rtmp", "rtsps") if certificate else ("rtsp", "rtmp")
+    ports = dict(zip(schemes, free_ports(len(schemes)), strict=True))
+    if certificate:
+        settings |= {
+            "rtspEncryption": "optional",
+            "rtspServerCert": str(certificate[0]),
+            "rtspServerKey": str(certificate[1]),
+        }
     config = {
         **dict.fromkeys(("hls", "webrtc", "srt"), False),
         **{f"{scheme}Address": f"127.0.0.1:{port}" for scheme, port in ports.items()},
@@ -122,9 +160,13 @@ def relay(folder):
         "readTimeout": "60s",
         "authInternalUsers": [
             {"user": "any", "permissions": [{"action": "publish"}]},
-            {"user": USER, "pass": PASSWORD, "permissions": [{"action": "read"}]},
+            *(
+                {"user": user, "pass": _hashed(password), "permissions": [{"action": "read"}]}
+                for user, password in [(USER, PASSWORD), *logins]
+            ),
         ],
         "paths": {"all_others": {}},
+        **settings,
     }
     (path := folder / "mediamtx.yml").write_text(yaml.safe_dump(config))
     names = itertools.count()
@@ -133,11 +175,12 @@ def relay(folder):
     def camera_of(scheme, **encoder):
         name = f"live/camera{next(names)}"
         address = f"127.0.0.1:{ports[scheme]}/{name}"
-        muxer = ("rtsp", {"rtsp_transport": "tcp"}) if scheme == "rtsp" else ("flv", {})
-        with _publishing(f"{scheme}://{address}", *muxer, **encoder) as camera:
-            is_rtsp = scheme == "rtsp"
+        is_rtsp = scheme != "rtmp"
+        muxer = ("rtsp", {"rtsp_transport": "tcp"}) if is_rtsp else ("flv", {})
+        target = f"rtsp://127.0.0.1:{ports['rtsp']}/{name}" if is_rtsp else f"rtmp://{address}"
+        with _publishing(target, *muxer, **encoder) as camera:
             camera.url = (
-                f"rtsp://{USER}:{PASSWORD}@{address}"
+                f"{scheme}://{USER}:{PASSWORD}@{address}"
                 if is_rtsp
                 else f"rtmp://{address}?user={USER}&pass={PASSWORD}"
             )
@@ -148,6 +191,11 @@ def relay(folder):
         command, lambda: all(map(is_listening, ports.values())), stdout=subprocess.DEVNULL, cwd=folder
     ):
         yield camera_of
+
+
+def _hashed(password):
+    """mediamtx takes few signs in a plain password."""
+    return "sha256:" + base64.b64encode(hashlib.sha256(password.encode()).digest()).decode()
 
 
 @contextmanager
@@ -173,3 +221,15 @@ def _publishing(target, container_format, options, **encoder):
         is_done.set()
         camera.is_off = True
         thread.join()
+
+
+def wait_until_playing(url):
+    def is_playing():
+        with (
+            suppress(av.FFmpegError),
+            av.open(url, options={"tls_verify": "0", "rtsp_transport": "tcp", "analyzeduration": "1"}),
+        ):
+            return True
+        return False
+
+    wait_until(is_playing)

@@ -2,9 +2,10 @@
 
 import pytest
 
+from boxwright_client import InvalidInputError
 from boxwright_client.video.decoding import RawPacket
 from boxwright_client.video.history import History
-from boxwright_client.video.sources import name_sources, parse_source
+from boxwright_client.video.sources import expand_variables, name_sources, parse_source
 from boxwright_client.video.timeline import Timeline
 
 
@@ -24,6 +25,59 @@ from boxwright_client.video.timeline import Timeline
 def test_a_name_has_no_password(url, name):
     source = parse_source(url)
     assert source.name == name and "secret" not in repr(source)
+
+
+@pytest.mark.parametrize(
+    ("typed", "address"),
+    [
+        ("me:a#b?c/d@camera/live", "me:a%23b%3Fc%2Fd@camera/live"),
+        ("me:p@ss/word@camera/live", "me:p%40ss%2Fword@camera/live"),
+        ("me:1234/5@camera/live", "me:1234%2F5@camera/live"),
+        ("me:a/b?c=d@10.0.0.2", "me:a%2Fb%3Fc=d@10.0.0.2"),
+        ("me@example.com:a b@camera:554", "me%40example.com:a%20b@camera:554"),
+        ("me:100%@camera/live", "me:100%25@camera/live"),
+        ("me:a%41@camera/live", "me:a%2541@camera/live"),
+        ("me:a%2541%40%C3%A9@camera/live", None),
+        ("me:secret@10.0.0.2/video@2x/live", None),
+        ("camera/video@2x/live", None),
+        ("camera:80/live?user=me@example.com", None),
+        ("camera/live?user=me&pass=a#b", "camera/live?user=me&pass=a%23b"),
+    ],
+)
+def test_a_typed_password_is_escaped_once(typed, address):
+    source = parse_source(f"rtsp://{typed}")
+    assert source.address == f"rtsp://{address or typed}"
+    assert parse_source(source.address) == source
+
+
+@pytest.mark.parametrize(
+    ("text", "address"),
+    [
+        ("rtsp://me:${SECRET}@${HOST}/live", "rtsp://me:a%2540%2F%23&@camera:554/live"),
+        ("rtsp://me:#${SECRET}@camera/live", "rtsp://me:%23a%2540%2F%23&@camera/live"),
+        (
+            "rtmp://${HOST}/live?user=me@x&pass=${SECRET}",
+            "rtmp://camera:554/live?user=me@x&pass=a%2540%2F%23%26",
+        ),
+        ("${WHOLE}", "rtsp://me:a%23b@camera/live"),
+    ],
+)
+def test_a_password_from_a_variable_is_taken_literally(monkeypatch, text, address):
+    for name, value in {
+        "SECRET": "a%40/#&\n",
+        "HOST": "camera:554",
+        "WHOLE": "rtsp://me:a#b@camera/live",
+    }.items():
+        monkeypatch.setenv(name, value)
+    assert parse_source(expand_variables(text)).address == address
+
+
+@pytest.mark.parametrize(
+    ("name", "problem"), [("absent.pem", "cannot read"), (__file__, "holds no certificate")]
+)
+def test_a_bad_ca_is_refused_at_once(tmp_path, name, problem):
+    with pytest.raises(InvalidInputError, match=problem):
+        parse_source("rtsps://camera/live", ca=tmp_path / name)
 
 
 def test_sources_that_would_share_a_name_are_numbered():

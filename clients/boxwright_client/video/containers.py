@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,22 +13,12 @@ from av.stream import Disposition
 from av.video.stream import VideoStream
 
 from boxwright_client.errors import InvalidInputError
+from boxwright_client.video.camera_access import PYAV_VERSION, explain_failure, network_settings
+from boxwright_client.video.logins import login_attempt
 from boxwright_client.video.sources import Source, parse_source
 
-_OPEN_TIMEOUT_S = 6.0
-_SILENCE_S = 4.0
-# HLS is silent between its segments.
-_PLAYLIST_SILENCE_S = 12.0
-_NETWORK_OPTIONS = {
-    "rtsp_flags": "prefer_tcp",  # UDP loses packets when a hundred cameras share a link
-    "allowed_media_types": "video",
-    "live_start_index": "-1",
-    # By default FFmpeg studies a stream for 5 s before it gives the first packet.
-    "analyzeduration": "500000",
-    "fpsprobesize": "0",
-}
 # Before version 19, which dropped this argument, PyAV refuses a video with a tag that is not UTF-8.
-_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if PYAV_VERSION < 19 else {}
 _WEBCAM_BY_PLATFORM = {"linux": ("v4l2", "/dev/video{}"), "darwin": ("avfoundation", "{}")}
 
 # PNG, WebP, BMP, TIFF, and the brands that set AVIF and HEIC apart from MP4.
@@ -42,25 +33,31 @@ _STILL_CODECS = ("mjpeg", "png", "bmp", "gif", "tiff", "webp")
 _TEXT_CODECS = ("ansi", "bintext", "idf", "xbin")  # FFmpeg draws text files as a terminal would
 
 
-def open_container(source: Source) -> InputContainer:
-    address = source.address
-    settings: dict[str, Any] = {}
+def open_container(source: Source, options: Mapping[str, str] | None = None) -> InputContainer:
+    """`options` are FFmpeg's, for a URL. A camera that is off may hold this up for several seconds."""
     if source.kind == "url":
-        silence = _PLAYLIST_SILENCE_S if ".m3u8" in address else _SILENCE_S
-        settings = {"options": dict(_NETWORK_OPTIONS), "timeout": (max(_OPEN_TIMEOUT_S, silence), silence)}
-    elif source.kind == "webcam":
-        if sys.platform not in _WEBCAM_BY_PLATFORM:
-            raise InvalidInputError("webcams are read on Linux and macOS only")
-        driver, device = _WEBCAM_BY_PLATFORM[sys.platform]
-        address, settings = device.format(address), {"format": driver}
+        with login_attempt(source):
+            return _open(source, source.address, network_settings(source, options or {}))
+    if source.kind == "file":
+        return _open(source, source.address, {})
+    if sys.platform not in _WEBCAM_BY_PLATFORM:
+        raise InvalidInputError("webcams are read on Linux and macOS only")
+    driver, device = _WEBCAM_BY_PLATFORM[sys.platform]
+    return _open(source, device.format(source.address), {"format": driver})
+
+
+def _open(source: Source, address: str, settings: Mapping[str, Any]) -> InputContainer:
     try:
         container: InputContainer = av.open(address, "r", **settings, **_ANY_TAGS)
         return container
     except av.FFmpegError as error:
-        reason, is_unreadable = reason_for(error), isinstance(error, OSError)
+        reason, kind = reason_for(error), type(error)
     # Raised out here, so that FFmpeg's error is not kept as its context.
-    if source.kind != "file":
-        raise InvalidInputError(f"cannot open it: check that it is on, and any password ({reason})")
+    if source.kind == "url":
+        raise explain_failure(source, kind, reason)
+    if source.kind == "webcam":
+        raise InvalidInputError(f"cannot open it: check that it is plugged in, and not in use ({reason})")
+    is_unreadable = issubclass(kind, OSError)
     raise InvalidInputError(f"cannot read it: {reason}" if is_unreadable else "not a video, or a damaged one")
 
 
