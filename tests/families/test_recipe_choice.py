@@ -179,6 +179,24 @@ def test_a_trained_model_with_another_recipe_folded_in_gets_it(name, order, valu
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "values", "flags"),
+    [
+        ("yolov8n", IMAGENET, "rgb --mean 123.675"),
+        ("yolov5n", IMAGENET, "rgb --mean 123.675"),
+        ("yolov5n", {"mean": (127.5,) * 3, "std": (127.5,) * 3}, "rgb --mean 127.5"),
+        ("rtmdet_nano_person", UNIT_RANGE, "bgr --mean 0 --std 255"),
+    ],
+)
+def test_a_trained_model_with_values_foreign_to_its_family_is_asked_about(name, values, flags, data_dir):
+    model = load_onnx(data_dir / "models" / f"{name}.onnx")
+    recipe = identified(model, name, skip_checks=True)
+
+    with pytest.raises(BoxwrightError, match=f"another mean and std.*\n--channel-order {flags}"):
+        identified(trained_on(model, recipe, recipe.channel_order, values), name)
+
+
+@pytest.mark.slow
 def test_a_classifier_that_has_lost_its_metadata_is_asked_about(data_dir):
     model = load_onnx(data_dir / "models" / "yolo26n-cls.onnx")
     del model.metadata_props[:]

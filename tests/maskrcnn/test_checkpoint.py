@@ -9,7 +9,7 @@ import torch
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
-from benchmarks.train_shapes import small_maskrcnn
+from benchmarks.train_shapes import as_tensor, draw_scene, small_maskrcnn
 from boxwright.cpu.network import open_session
 from boxwright.cuda import engines
 from boxwright.cuda.engines.tensorrt_api import load_tensorrt
@@ -231,3 +231,37 @@ def test_anchors_that_no_picture_confirms_are_asked_for(model, prepare, capsys):
         prepare(blind)
     prepare(blind, anchor_sizes=(16, 32, 64, 128, 256))
     assert "to confirm the anchors that were given" in capsys.readouterr().err
+
+
+def with_statistics_of(**settings):
+    """A model whose first batch norm has seen drawn scenes, normalised as `settings` say."""
+    torch.manual_seed(0)
+    model, random = small_maskrcnn(**settings), np.random.default_rng(0)
+    batch, _ = model.transform([as_tensor(draw_scene(random, 160, 224).rgb) for _ in range(16)])
+    body = model.backbone.body
+    body.bn1.momentum = 1
+    with torch.no_grad():
+        body.bn1(body.conv1(batch.tensors))
+    return model.state_dict()
+
+
+@pytest.mark.parametrize(("std", "flags"), [(1, "--mean 0 --std 255"), (1 / 255, "--mean 0 --std 1")])
+def test_a_checkpoint_that_was_trained_on_unnormalised_values_is_asked_about(prepare, std, flags):
+    checkpoint = with_statistics_of(image_mean=[0] * 3, image_std=[std] * 3)
+
+    with pytest.raises(BoxwrightError, match=f"first batch norm.*\n{flags}\n"):
+        prepare(checkpoint)
+    stated = prepare(checkpoint, recipe={"mean": (0, 0, 0), "std": (255 * std,) * 3})
+    assert stated.manifest.detector.recipe.mean == (0, 0, 0)
+
+
+def test_a_checkpoint_that_was_trained_on_normalised_values_is_not_asked_about(prepare):
+    assert prepare(with_statistics_of()).manifest.detector.recipe.mean[0] == 123.675
+
+
+def test_another_size_of_box_pooling_is_refused(model, prepare):
+    checkpoint = model.state_dict()
+    checkpoint["roi_heads.box_head.fc6.weight"] = checkpoint["roi_heads.box_head.fc6.weight"].repeat(1, 4)
+
+    with pytest.raises(BoxwrightError, match="pools each box to 196 cells"):
+        prepare(checkpoint)

@@ -29,6 +29,10 @@ def http_status(url, route, method="GET", body=None):
         connection.close()
 
 
+# Its guard exports no function, and so has no effect on Triton.
+INERT_GUARD_COMPILER = "cc -fvisibility=hidden"
+
+
 class Serve:
     def __init__(self, repo, options, variables):
         ports = free_ports(3)

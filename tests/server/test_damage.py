@@ -14,7 +14,7 @@ from boxwright_tools.repository.contents import list_servable, list_strays
 from tests.clients.scenes import numbered_file
 from tests.server.exposure import assert_command_line_opens_nothing
 from tests.server.raw_http import picture_request, send
-from tests.server.serve_process import serve
+from tests.server.serve_process import INERT_GUARD_COMPILER, serve
 from tests.server.traffic import Case, connection
 from tests.support.graphs import blob_detector
 from tests.support.processes import runners_of
@@ -56,7 +56,7 @@ def repo(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(repo):
-    with serve(repo, CC="false") as server:  # with no compiler, there is no gRPC guard
+    with serve(repo, CC=INERT_GUARD_COMPILER) as server:
         yield server
 
 

@@ -13,10 +13,15 @@ from hypothesis import strategies as st
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from boxwright_client.video.protocol import KEY_FRAMES, PACKET_TIMES, PACKETS
+from boxwright_tools.repository import publish
 from boxwright_tools.repository.names import video_name
+from boxwright_tools.server.guard import library
 from boxwright_tools.server.installation import find_triton
+from boxwright_tools.server.supervisor import free_ports
 from tests.clients.scenes import numbered_box, numbered_file
-from tests.support.programs import require
+from tests.server.serve_process import serve
+from tests.support.graphs import blob_detector
+from tests.support.programs import port_flags, require
 from tests.support.server import infer
 from tests.support.waiting import wait_until
 
@@ -111,13 +116,25 @@ def test_the_limit_is_for_each_picture(stub):
     assert struct.pack("<2i", 1, 1) in reply.raw_output_contents
 
 
-def test_doctor_says_whether_there_is_a_guard(boxwright, monkeypatch):
+def test_doctor_says_whether_there_is_a_guard(boxwright, monkeypatch, tmp_path):
     require("cc")
     if find_triton().is_mended:
         pytest.skip("only an old Triton gets the guard")
     assert "ok      gRPC guard: refuses" in boxwright("doctor").out
     monkeypatch.setenv("CC", "no-such-compiler")
-    assert "warning gRPC guard: 'no-such-compiler' cannot compile it" in boxwright("doctor").out
+    monkeypatch.setattr(library, "_ZIG_COMPILER", "false")
+    assert "error   gRPC guard: 'no-such-compiler' cannot compile" in boxwright("doctor").out
+    publish(tmp_path / "repo", "blobs", blob_detector())
+    refused = boxwright("serve", "--repo=repo", *port_flags(*free_ports(3)))
+    assert refused.status == 1 and "pip install ziglang" in refused.err
+
+
+@pytest.mark.slow
+def test_a_machine_with_no_compiler_of_its_own_has_the_guard(tmp_path):
+    publish(tmp_path, "blobs", blob_detector())
+    harmful = request("blobs", ("frame", "UINT8", [1, 2**32, 2**32, 3], b""))
+    with serve(tmp_path, CC="no-such-compiler") as server, grpc.insecure_channel(server.grpc_url) as channel:
+        assert "impossible shape" in refusal(service_pb2_grpc.GRPCInferenceServiceStub(channel), harmful)
 
 
 sides = st.sampled_from([0, 1, 1, 2, 3, 8, -1, -8, 2**20, 2**31 - 1, 2**31, 2**32, 2**62, -(2**63)])

@@ -12,7 +12,7 @@ from boxwright_tools.repository.changes import remove_version, use_version
 from boxwright_tools.repository.contents import earlier_versions
 from boxwright_tools.server.run_folder import SHARED_MEMORY, run_folder
 from boxwright_tools.server.supervisor import free_ports, running_server
-from tests.server.serve_process import BOXWRIGHT, http_status, serve
+from tests.server.serve_process import BOXWRIGHT, INERT_GUARD_COMPILER, http_status, serve
 from tests.server.traffic import Load
 from tests.support.graphs import blob_detector, parse_graph
 from tests.support.programs import in_background, port_flags
@@ -34,7 +34,7 @@ def assert_serves(server, model, version):
     assert set(load.verdicts) == {"right"}
 
 
-@pytest.mark.parametrize("compiler", ["cc", pytest.param("false", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("compiler", ["cc", pytest.param(INERT_GUARD_COMPILER, marks=pytest.mark.slow)])
 def test_the_last_good_version_and_the_other_models_serve(tmp_path, compiler):
     for model in (blob_detector(), BROKEN):
         publish(tmp_path, "blobs", model)

@@ -14,11 +14,13 @@ from boxwright.manifest import (
     Select,
     TensorSpec,
 )
+from boxwright.photos import PHOTO_FILES
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.maskrcnn import roi_heads
 from boxwright_tools.building.maskrcnn.anchor_check import check_anchors
 from boxwright_tools.building.maskrcnn.backbone import STRIDES
 from boxwright_tools.building.maskrcnn.conventions import FAMILY, USUAL_RECIPE, labels_with_background
+from boxwright_tools.building.maskrcnn.normalisation_check import check_normalisation
 from boxwright_tools.building.maskrcnn.proposals import FEATURES, SCORED_ANCHORS, anchors_for, proposal_graph
 from boxwright_tools.building.maskrcnn.weights import read_weights
 from boxwright_tools.building.source_options import SourceOptions, provenance_of
@@ -80,6 +82,8 @@ def prepare_checkpoint(path: Path, options: SourceOptions) -> Prepared:
         stated = bool(options.anchor_sizes or options.anchor_ratios)
         stages = graphs[_PROPOSALS.file], roi_heads.refinement_graph(weights)
         photos = trial_photos(options.trial_images, options.value_range)
+        if {"mean", "std"}.isdisjoint(options.recipe):
+            check_normalisation(weights, recipe, photos[: len(PHOTO_FILES)])
         log.print(check_anchors(anchors, stated, stages, _BOX_POOLING, recipe, photos))
     detector = Detector(
         recipe=recipe, network=_NETWORK, outputs=_OUTPUTS, labels=labels, nms=False, masks="padded_box"

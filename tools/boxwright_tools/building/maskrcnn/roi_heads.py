@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 
 from boxwright.manifest import CANDIDATES, MASK_PLANES, WINDOW
+from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.maskrcnn import layer_writer
 from boxwright_tools.building.maskrcnn.backbone import pyramid_channels
 from boxwright_tools.building.maskrcnn.layer_writer import LayerWriter, float_inputs
@@ -73,6 +74,16 @@ def _box_trunk(writer: LayerWriter) -> str:
     else:
         names = [f"{_BOX_HEAD}.fc6", f"{_BOX_HEAD}.fc7"]
     first, *rest = (weights.layer(name) for name in names)
+    channels = (
+        len(weights.layer(f"{_BOX_HEAD}.{convolutions - 1}.0").weight)
+        if convolutions
+        else pyramid_channels(weights)
+    )
+    if (cells := first.weight.shape[1] / channels) != BOX_POOL**2:
+        raise BoxwrightError(
+            f"the checkpoint pools each box to {cells:g} cells, not to torchvision's {BOX_POOL}x{BOX_POOL}; "
+            "export it to ONNX and build that"
+        )
     tensor = body.reshape(tensor, -1, first.weight.shape[1])
     for layer in (_channels_last(first), *rest):
         tensor = writer.relu(writer.linear(tensor, layer))

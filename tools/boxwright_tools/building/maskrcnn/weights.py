@@ -59,6 +59,10 @@ class Weights:
         shifted = (bias - self._take(f"{norm}.running_mean")) * scale + self._take(f"{norm}.bias")
         return Layer(weight * scale[:, None, None, None], shifted)
 
+    def statistics(self, norm: str) -> tuple[Array, Array]:
+        """The running mean and variance of a batch norm."""
+        return self._take(f"{norm}.running_mean"), self._take(f"{norm}.running_var")
+
     def require_all_used(self) -> None:
         """Raises if a weight was never used, because a missing layer would silently change the answers."""
         if self._unused:

@@ -19,6 +19,8 @@ from boxwright_tools.server.memory_needs import largest_file
 _LIBRARY = "guard.so"
 _LIMITS = "guard-limits"
 _FLAGS = ("-O2", "-shared", "-fPIC", "-pthread")
+# The `server` extra brings this one. It is the second choice, because it takes seconds to start.
+_ZIG_COMPILER = shlex.join([sys.executable, "-m", "ziglang", "cc"])
 _COMPILE_TIMEOUT_S = 180
 
 
@@ -27,8 +29,7 @@ def compile_guard(folder: Path, checks: bool = True) -> None:
     names = ["cancellation.c", "supervision.c", *(["checks.c"] if checks else [])]
     sources = [str(Path(__file__).with_name(name)) for name in names]
     own = os.environ.get("CC") or "cc"
-    # The `server` extra brings Zig's compiler. It comes second because it takes seconds to start.
-    for compiler in (own, shlex.join([sys.executable, "-m", "ziglang", "cc"])):
+    for compiler in (own, _ZIG_COMPILER):
         with (
             suppress(FileNotFoundError, PermissionError, ValueError, subprocess.SubprocessError),
             tempfile.TemporaryDirectory(dir=folder) as scratch,
