@@ -67,6 +67,13 @@ def place(recipe: Recipe, source_height: int, source_width: int) -> Placement:
     return Placement(source_height, source_width, height, width, top, left)
 
 
+@lru_cache(maxsize=4096)
+def shape_for(recipes: tuple[Recipe, ...], height: int, width: int) -> int:
+    """The number of the last, and so smallest, recipe that resizes such a picture as the first does."""
+    sizes = [place(recipe, height, width)[2:4] for recipe in recipes]
+    return max(number for number, size in enumerate(sizes) if size == sizes[0])
+
+
 def to_source(boxes: NDArray[np.float32], placement: Placement) -> NDArray[np.float32]:
     """Map [N,4] corners from network pixels to source pixels, clipped to the picture."""
     origin, zoom, source = way_back(placement)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
@@ -29,6 +30,8 @@ PROTOTYPES = "prototypes"  # FP32 [B,M,h,w], covering all of `pixels`
 MASK_PLANES = "mask_planes"  # FP32 [B,A,h,w], probabilities
 
 CANDIDATE_COLUMNS = 6
+# The class of a last row that holds, negated, the best score that the network left out of CANDIDATES.
+LEFT_OUT_CLASS = -2
 # A kept row has its candidate's row number between those columns and the fields.
 KEPT_COLUMNS = 7
 
@@ -97,6 +100,8 @@ class Graph(_Variant, frozen=True, kw_only=True, tag="graph"):
 
     file: FileName
     batched: bool = True  # False: the graph takes a batch of exactly one, and runs image by image
+    # The `file` of the `Shape` in which the graph runs. `Detector.in_each_shape` sets it.
+    constants: FileName | None = None
 
 
 class Plan(_Variant, frozen=True, kw_only=True, tag="plan"):
@@ -154,6 +159,18 @@ class Field(_Record, frozen=True, kw_only=True):
     geometry: Literal["none", "points", "oriented_box"] = "none"
 
 
+class Shape(_Record, frozen=True, kw_only=True):
+    """A smaller input that a network of one graph also takes. Pictures keep their scale, with less padding.
+
+    `file` is an ONNX graph with no nodes. It has the inputs, outputs and constants that differ in this shape.
+    """
+
+    height: Positive
+    width: Positive
+    file: FileName
+    outputs: tuple[TensorSpec, ...]
+
+
 class SecondStage(_Record, frozen=True, kw_only=True):
     """A classifier for the detector's boxes. Its files are in the same folder."""
 
@@ -182,7 +199,22 @@ class Detector(_Variant, frozen=True, kw_only=True, tag="detector"):
     second_stage: SecondStage | None = None
     # The IoU threshold of an NMS that stays inside `network`. A request can only tighten it.
     own_iou_threshold: float | None = None
+    # That NMS's score threshold. An answer to a lower one is marked as cut short.
+    own_score_threshold: float | None = None
+    # Whether the last row of CANDIDATES is no object, but tells of the best label that found no room.
+    has_left_out_row: bool = False
     keypoint_names: tuple[tuple[str, ...], ...] = ()  # by class id, where the export has them
+    shapes: tuple[Shape, ...] = ()  # beside the recipe's own, largest first
+
+    def in_each_shape(self) -> tuple["Detector", ...]:
+        """This detector, and then what it becomes in each of `shapes`. A shape's number is its place here."""
+        return (self, *map(self._in_shape, self.shapes))
+
+    def _in_shape(self, shape: Shape) -> "Detector":
+        (graph,) = self.network
+        recipe = replace(self.recipe, height=shape.height, width=shape.width)
+        network = (replace(graph, constants=shape.file),)
+        return replace(self, recipe=recipe, network=network, outputs=shape.outputs, shapes=())
 
     @property
     def served_fields(self) -> tuple[Field, ...]:
@@ -314,20 +346,31 @@ class Manifest(_Record, frozen=True, kw_only=True):
         second = self.model.second_stage
         return (*self.model.network, *(second.classifier.network if second else ()))
 
+    @property
+    def shape_steps(self) -> tuple[Step, ...]:
+        """The network's step in each further shape."""
+        further = self.model.in_each_shape()[1:] if isinstance(self.model, Detector) else ()
+        return tuple(step for detector in further for step in detector.network)
+
+    @property
+    def shape_files(self) -> list[str]:
+        return [shape.file for shape in self.model.shapes] if isinstance(self.model, Detector) else []
+
 
 def with_usual_own_iou(manifest: Manifest) -> Manifest:
-    """Fills in the exporter's default IoU threshold for a network whose own NMS does not state one."""
+    """Fills in the exporter's default thresholds for a network whose own NMS does not state them."""
     model, family = manifest.model, manifest.provenance.family
-    if not isinstance(model, Detector) or model.own_iou_threshold is not None:
+    if not isinstance(model, Detector):
         return manifest
     if any(isinstance(step, Plan) for step in model.network):
-        usual = 0.65 if family == "yolov6" else 0.45
+        iou, score = (0.65, 0.5) if family == "yolov6" else (0.45, 0.25)
     elif family == "maskrcnn" and len(model.network) == 1:
-        usual = 0.5
+        iou, score = 0.5, 0.05
     else:
         return manifest
-    stated = msgspec.structs.replace(model, nms=True, own_iou_threshold=usual)
-    return msgspec.structs.replace(manifest, model=stated)
+    usual = {"own_iou_threshold": iou, "own_score_threshold": score}
+    unstated = {name: value for name, value in usual.items() if getattr(model, name) is None}
+    return replace(manifest, model=replace(model, nms=True, **unstated))
 
 
 class _FormatOnly(msgspec.Struct):
