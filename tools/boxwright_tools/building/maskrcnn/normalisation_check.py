@@ -30,14 +30,9 @@ def check_normalisation(weights: Weights, recipe: Recipe, photos: Sequence[Pixel
     filters = weights.layer(_FIRST_LAYER).weight
     means, variances = weights.statistics(_FIRST_NORM)
     step = 1 if recipe.channel_order == "rgb" else -1
-    patches = np.concatenate(
-        [
-            sliding_window_view(photo[..., ::step], filters.shape[2:], (0, 1))[
-                ::_PATCH_STEP, ::_PATCH_STEP
-            ].reshape(-1, filters[0].size)
-            for photo in photos
-        ]
-    )
+    planes = (photo.transpose(2, 0, 1)[::step] for photo in photos)
+    windows = (sliding_window_view(each, filters.shape[1:])[0] for each in planes)
+    patches = np.vstack([each[::_PATCH_STEP, ::_PATCH_STEP].reshape(-1, filters[0].size) for each in windows])
     scaled = filters / np.reshape(recipe.std, (3, 1, 1))
     expected = (patches @ scaled.reshape(len(filters), -1).T).var(axis=0)
     if not (alive := expected > 1e-6 * expected.max()).any():
