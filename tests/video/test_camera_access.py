@@ -7,16 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
+from typer.testing import CliRunner
 
 from boxwright_client.errors import InvalidInputError, LoginRefusedError
 from boxwright_client.video import logins
 from boxwright_client.video.camera_access import PYAV_VERSION
 from boxwright_client.video.containers import open_container
 from boxwright_client.video.sources import expand_variables, parse_source
+from boxwright_tools.cli.app import make_app
+from boxwright_tools.detecting import camera_check
 from tests.support.certificates import self_signed
 from tests.video import cameras
 from tests.video.cameras import PASSWORD, USER
-from tests.video.clips import write_clip
+from tests.video.clips import RATE, write_clip
 
 ODD_PASSWORDS = ["s3c#ret", "s3c?r=et", "12/s3cret", "s3c@r/et", "s3c%41ret", "s3c+ré t%"]
 MD5 = 'Digest realm="camera", nonce="1", algorithm="MD5"'
@@ -171,3 +174,43 @@ def test_a_playlist_that_has_moved_finds_its_segments(certificate, tmp_path):
     (folder / "clip.m3u8").rename(folder / "index.html")
     with cameras.file_server(tmp_path, certificate) as address:
         assert first_packet(f"https://{address}/live.m3u8", ca=certificate[0]).size
+
+
+def doctor(*words):
+    """Its exit status, and each subject's level and text."""
+    result = CliRunner().invoke(make_app(), ["doctor", "--camera", *map(str, words)], catch_exceptions=False)
+    assert PASSWORD not in result.output
+    lines = [(line[:8].strip(), *line[8:].split(": ", 1)) for line in result.stdout.splitlines()]
+    return result.exit_code, {subject: (level, text) for level, subject, text in lines}
+
+
+def test_doctor_describes_a_camera(secure_url, certificate, monkeypatch):
+    monkeypatch.setattr(camera_check, "_SHORTEST_WATCH_S", 0)
+    status, found = doctor(secure_url, "--ca", certificate[0])
+    assert status == 0 and list(found) == ["login", "TLS", "codec", "size", "rate", "key frames"]
+    assert [found[subject][0] for subject in ("login", "TLS")] == ["ok", "ok"]
+    assert found["codec"] == ("ok", "H.264") and found["size"][1].startswith("128x96")
+    assert found["rate"][1].startswith(f"{RATE} frames/s") and found["key frames"][1].endswith("(10 frames)")
+
+
+def test_doctor_logs_in_once():
+    with cameras.refusing_recorder(MD5) as (address, tried):
+        status, found = doctor(f"rtsp://me:{PASSWORD}@{address}/live")
+    assert (status, found["login"][0], len(tried)) == (1, "error", 1)
+
+
+@pytest.mark.parametrize(
+    ("form", "subject", "remedy"),
+    [
+        ({"rate": 2, "group": 4}, "rate", "Set 10 or more"),
+        ({"group": 300}, "key frames", "I-frame interval"),
+        ({"b_frames": 2}, "codec", "Turn them off"),
+        ({"pixel_format": "yuv444p"}, "codec", "Main profile"),
+        ({"codec": "mpeg4"}, "codec", "H.264 or HEVC"),
+    ],
+)
+def test_doctor_gives_a_remedy(tmp_path, form, subject, remedy):
+    write_clip(tmp_path / "clip.mkv", 20, **form)
+    with cameras.file_server(tmp_path) as address:
+        status, found = doctor(f"http://{address}/clip.mkv")
+    assert status == 0 and found[subject][0] != "ok" and remedy in found[subject][1]

@@ -81,7 +81,7 @@ def _explain_refusal(source: Source, status: str) -> InvalidInputError:
         remedy = "it refused the login. Check the user name, the password, and that this user may watch it"
         if "%" in source.address.split("/")[2]:
             remedy += ". If the password itself has a %, type that as %25"
-    pause = f"So that the account is not locked, this run will not try it again for {PAUSE_S // 60} minutes"
+    pause = f"So that the account is not locked, it is not tried again for {PAUSE_S // 60} minutes"
     return LoginRefusedError(f"cannot open it: {remedy} ({status}). {pause}")
 
 

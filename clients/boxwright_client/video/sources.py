@@ -13,6 +13,8 @@ from boxwright_client.errors import InvalidInputError
 
 SCHEMES = ("rtsp", "rtsps", "rtmp", "rtmps", "http", "https")
 _URL = re.compile(r"([a-z][a-z0-9+]*)://(.*)", re.IGNORECASE | re.DOTALL)
+_WEBCAM = re.compile(r"(?:/dev/video)?([0-9]{1,3})")
+_CREDENTIALS = re.compile(r".*:.*@", re.DOTALL)
 _HOST = re.compile(r"(?P<name>[\w.-]+|\[[^]]*\])(?P<port>:\d+)?(?P<after>[/?]|$)")
 _NUMBERED_HOST = re.compile(r"\d+(\.\d+){3}|\[.*|localhost")
 _IN_QUERY = re.compile(r"/.*\?.*=", re.DOTALL)
@@ -75,6 +77,18 @@ def parse_source(
     name = os.fsencode(location).decode(errors="replace")
     # Absolute, or FFmpeg would take the start of a name such as 12:30.mp4 for a protocol.
     return Source("file", str(Path(location).absolute()), name)
+
+
+def live_source(word: str, ca: str | os.PathLike[str] | None = None, insecure: bool = False) -> Source | None:
+    """None unless the word is a URL, or names a webcam."""
+    if webcam := _WEBCAM.fullmatch(word):
+        return parse_source(int(webcam[1]))
+    return parse_source(word, ca, insecure) if _URL.match(word.lstrip()) else None
+
+
+def without_password(word: str) -> str:
+    """For a message about a word that may be a mistyped URL."""
+    return _CREDENTIALS.sub("...@", word)
 
 
 def name_sources(locations: Locations) -> dict[str, Source]:

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -24,18 +25,51 @@ def command(
             "and print a report to paste into an issue.",
         ),
     ] = False,
+    camera: Annotated[
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help="Instead, log in to this camera once, and check its video. It may hold a ${VARIABLE}.",
+        ),
+    ] = None,
+    ca: Annotated[Path | None, typer.Option(help="For --camera: a PEM certificate to trust.")] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", help="For --camera: trust any certificate.")
+    ] = False,
 ) -> None:
     """Check that this machine can serve the repository, and say how to fix what is wrong."""
-    from boxwright_tools.server import diagnostics
-    from boxwright_tools.server.settings import ServerSettings
+    if camera is None and (ca or insecure):
+        raise typer.BadParameter("--ca and --insecure are for --camera")
+    if camera is not None and self_test:
+        raise typer.BadParameter("give either --camera or --self-test")
+    if camera is not None:
+        findings = _camera(camera, ca, insecure)
+    elif self_test:
+        findings = _self_test()
+    else:
+        from boxwright_tools.server import diagnostics
+        from boxwright_tools.server.settings import ServerSettings
 
-    settings, errors = ServerSettings(repo, host, http_port, grpc_port, metrics_port), 0
-    for finding in _self_test() if self_test else diagnostics.examine(settings):
+        findings = diagnostics.examine(ServerSettings(repo, host, http_port, grpc_port, metrics_port))
+    errors = 0
+    for finding in findings:
         out.print(f"{finding.level:<8}{finding.subject}: {finding.text}")
         errors += finding.level == "error"
     if self_test:
         out.print(f"The self-test {'failed' if errors else 'passed'}.")
     raise typer.Exit(int(errors > 0))
+
+
+def _camera(address: str, ca: Path | None, insecure: bool) -> Iterator["Finding"]:
+    from boxwright_client.video.sources import expand_variables, parse_source
+    from boxwright_tools.detecting.camera_check import examine_camera
+
+    source = parse_source(expand_variables(address), ca, insecure)
+    if source.kind != "url":
+        raise typer.BadParameter(
+            "it takes an address such as rtsp://USER:PASSWORD@HOST/PATH", param_hint="--camera"
+        )
+    return examine_camera(source)
 
 
 def _self_test() -> Iterator["Finding"]:
