@@ -31,6 +31,11 @@ _BENCHMARKS = (
     Benchmark("no-jpeg-engines", "comparison:race", builds=("ensemble",)),
     Benchmark("tuned", "comparison:race", builds=("batch-32",)),
     Benchmark("nothing", "comparison:race", needs=("images",)),
+    Benchmark("formats", "breadth:formats", ("ensemble",), ("batch-32",)),
+    Benchmark("mixed", "breadth:mixed", ("ensemble",)),
+    Benchmark("masks", "breadth:masks", ("ensemble",), ("segmenter",), ("model", "segmenter", "images")),
+    Benchmark("four-cores", "breadth:four_cores", builds=("ensemble",)),
+    Benchmark("medium", "breadth:medium", ("medium",), ("medium-batch-32",), ("medium", "images")),
     Benchmark("large-pictures", "comparison:send_large_pictures", ("ensemble", "fused")),
     # These two fill the minute that the servers get to give their memory back.
     Benchmark("limits", "comparison:limits", builds=("batch-32",)),
@@ -45,6 +50,7 @@ _BENCHMARKS = (
     Benchmark("detect-many", "clients:detect_many", ("ensemble",)),
     Benchmark("gateway", "clients:gateway", ("ensemble",)),
     Benchmark("restart", "comparison:restart", ("ensemble",)),
+    Benchmark("first-answer", "breadth:first_answer", builds=("ensemble",)),
     Benchmark("tile-growth", "regions:tile_growth", builds=("ensemble",), needs=("model", "mosaic")),
     Benchmark(
         "second-stage",
@@ -71,6 +77,7 @@ def main(**given: Any) -> None:
         study = Study(options, Path(scratch))
         study.record_setup()
         raced = [each.part for each in chosen if each.part in ("ensemble", "fused", "jetson")]
+        raced += ["ensemble"] * ("first-answer" in options.parts)
         study.build(*(name for each in chosen for name in each.shares + each.builds), *study.others(raced))
         try:
             _run(study, chosen)
@@ -103,6 +110,7 @@ def _run(study: Study, chosen: list[Benchmark]) -> None:
             resolve_name(f"benchmarks.{function}")(study)
         (study.options.out / "results.md").write_text(report.markdown(study.results))
         wanted = {name for each in waiting for name in each.shares}
+        wanted |= {"tuned" for each in waiting if each.part == "formats"}
         if len(study.failed) > failures:  # its servers may be broken, so later parts get new ones
             wanted -= {name for each in running for name in each.shares}
         study.keep_serving(wanted)

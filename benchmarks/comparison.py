@@ -29,7 +29,7 @@ from boxwright_tools.measuring.perf_analyzer import Measurement, measure, write_
 
 _COUNTED_PICTURES = 16
 _BATCH = 32  # of the bare engine and decoder
-_FULL_HD, _TWELVE_MEGAPIXELS = (1920, 1080), (4000, 3000)
+FULL_HD, TWELVE_MEGAPIXELS = (1920, 1080), (4000, 3000)
 _LARGE_PICTURES, _LARGE_IN_FLIGHT, _REST_S = 500, 32, 60
 
 PictureSets = dict[str, list[bytes]]
@@ -79,12 +79,12 @@ def _ap(server: Served, images: Path, annotations: Path) -> float:
 
 
 def on_1080p(study: Study) -> None:
-    input_file = write_input(_enlarged(study.pictures, _FULL_HD), study.scratch / "1080p.json")
+    input_file = write_input(enlarged(study.pictures, FULL_HD), study.scratch / "1080p.json")
     load = study.load(study.server("fused"), study.loads[-1])
     study.in_turns({"fused-1080p": replace(load, input_file=input_file)})
 
 
-def _enlarged(pictures: Sequence[bytes], size_wh: tuple[int, int]) -> list[bytes]:
+def enlarged(pictures: Sequence[bytes], size_wh: tuple[int, int]) -> list[bytes]:
     resized = (
         cv2.resize(rival_steps.decode(each), size_wh, interpolation=cv2.INTER_CUBIC) for each in pictures
     )
@@ -93,12 +93,17 @@ def _enlarged(pictures: Sequence[bytes], size_wh: tuple[int, int]) -> list[bytes
 
 def limits(study: Study) -> None:
     """The bare engine and the bare decoder."""
-    picture_sets = {"decoder": study.pictures, "decoder-1080p": _enlarged(study.pictures, _FULL_HD)}
+    record_bare_engine(
+        study, "engine", "batch-32", decoder=study.pictures, decoder_1080p=enlarged(study.pictures, FULL_HD)
+    )
+
+
+def record_bare_engine(study: Study, name: str, build: str, **picture_sets: list[bytes]) -> None:
+    """It also records the bare decoder's rate on each set of pictures."""
     bare_rates = _gpu_rates if study.on_gpu else _cpu_rates
-    for name, rates in in_own_process(
-        bare_rates, study.folder_of("batch-32"), picture_sets, study.turns
-    ).items():
-        study.record(name, images_per_second=round(median(rates), 2), spread=spread(rates))
+    for key, rates in in_own_process(bare_rates, study.folder_of(build), picture_sets, study.turns).items():
+        figures = {"images_per_second": round(median(rates), 2), "spread": spread(rates)}
+        study.record(name if key == "engine" else key.replace("_", "-"), **figures)
 
 
 def _gpu_rates(folder: Path, picture_sets: PictureSets, turns: int) -> dict[str, list[float]]:
@@ -115,7 +120,7 @@ def _cpu_rates(folder: Path, picture_sets: PictureSets, turns: int) -> dict[str,
     def infer(_: bytes) -> object:
         return network.run_one(pixels, (0, 0, 1, 1), contract.Parameters())
 
-    engine = _each(partial(_rate, infer), {"engine": picture_sets["decoder"][:_BATCH]}, turns)
+    engine = _each(partial(_rate, infer), {"engine": [b""] * _BATCH}, turns)
     return engine | _each(partial(_rate, rival_steps.decode), picture_sets, turns)
 
 
@@ -133,7 +138,7 @@ def _rate(work: Callable[[bytes], object], pictures: Sequence[bytes]) -> float:
 
 
 def send_large_pictures(study: Study) -> None:
-    photos = _enlarged(study.pictures[:8], _TWELVE_MEGAPIXELS)
+    photos = enlarged(study.pictures[:8], TWELVE_MEGAPIXELS)
     for name, server in study.serve(*LAYOUTS).items():
         before = server.memory()
         with Client(server.grpc_url) as client, ThreadPoolExecutor(_LARGE_IN_FLIGHT) as pool:

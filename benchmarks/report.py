@@ -41,13 +41,23 @@ def _targets(loads: list[int]) -> Iterator[_Target]:
         yield share(f"{layout}@32", "tuned@32", 2.4)
         yield share(f"{layout}@512", "engine", engine_share)
         yield share(f"cpu-{layout}", "cpu-bare-loop", 0.85)
-        yield _Target(f"{layout}/gpu_gib", None, 2.5, at_least=False)
+        yield _Target(f"{layout}/gpu_gib", None, 2.2, at_least=False)
         yield _Target(f"{layout}/host_gib", None, 3.5, at_least=False)
         for kind in ("gpu_gib", "own_host_gib"):
             yield _Target(
                 f"{layout}-large/after/{kind}", f"{layout}-large/before/{kind}", 1.2, at_least=False
             )
-    yield from (share(f"no-jpeg-engines@{n}", f"tuned@{n}", 1) for n in loads)
+    yield from (share(f"no-jpeg-engines@{n}", f"tuned@{n}", 2 if n == 32 else 1) for n in loads)
+    yield share("four-cores-no-jpeg-engines", "four-cores", 0.75)
+    yield from (share(f"ensemble-{kind}", f"tuned-{kind}", 1.1) for kind in ("png", "webp", "progressive"))
+    for size in ("1080p", "12-megapixel"):
+        yield _Target(f"jpegs-among-{size}-pngs/p99_ms", "jpegs-alone/p99_ms", 2, at_least=False)
+    yield share("medium", "medium-engine", 0.85)
+    yield share("medium-1080p", "medium-engine", 1.1)
+    yield share("medium-files", "medium-engine", 0.9)
+    yield share("masks", "boxes", 0.7)
+    for start in ("first-answer/cold_s", "first-answer/warm_s"):
+        yield _Target(f"ensemble-{start}", f"other-ensemble-{start}", 1.5, at_least=False)
     yield _Target("restart/seconds", None, 10, at_least=False)
     yield _Target("three-models/gpu_gib", None, 6, at_least=False)
     yield share("three-models", "one-of-three", 0.6)

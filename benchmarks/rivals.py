@@ -137,7 +137,7 @@ def _config(name: str, ports: Ports, **fields: object) -> Any:
 
 def _write(repo: Path, config: Any, python_class: str | None = None) -> None:
     folder: Path = repo / config.name / "1"
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     (folder.parent / "config.pbtxt").write_bytes(render(config))
     if python_class:
         (folder / "model.py").write_text(

@@ -32,9 +32,11 @@ class Launch:
     python: Path = Path(sys.executable)
     environment: Mapping[str, str] = field(default_factory=dict)
     triton_args: Sequence[str] = ()
+    cores: Sequence[int] = ()  # to hold it to; none means all
 
     def command(self, *words: str) -> list[str]:
-        return [str(self.python), "-m", "boxwright_tools", *words, f"--repo={self.repo}"]
+        held = ["taskset", "--cpu-list", ",".join(map(str, self.cores))] if self.cores else []
+        return [*held, str(self.python), "-m", "boxwright_tools", *words, f"--repo={self.repo}"]
 
 
 def run_boxwright(launch: Launch, *words: str) -> None:

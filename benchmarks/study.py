@@ -33,6 +33,7 @@ SIDE = 640
 LAYOUTS: tuple[Layout, ...] = ("ensemble", "fused")
 # A CPU would take minutes to answer the larger numbers in flight.
 _IN_FLIGHT = {"gpu": "1,8,32,128,512", "cpu": "1,8"}
+_USUAL_IN_FLIGHT = {"gpu": 32, "cpu": 4}
 _SECONDS = {"gpu": 1.5, "cpu": 8.0}
 # Of a final measurement's time.
 _WARM_UP_SHARE = 0.4
@@ -68,6 +69,8 @@ class StudyOptions:
     model: Annotated[Path | None, _input(help="A stock YOLOv8 export with a dynamic batch.")] = None
     images: Annotated[Path | None, _input(help="A folder of JPEGs.")] = None
     annotations: Annotated[Path | None, _input(help="Their COCO instances, to score AP in the race.")] = None
+    medium: Annotated[Path | None, _input(help="A larger detector, such as YOLO11m.")] = None
+    segmenter: Annotated[Path | None, _input(help="A model with masks.")] = None
     pose: Annotated[Path | None, _input(help="A pose model.")] = None
     classifier: Annotated[Path | None, _input(help="A classifier, which is also the second stage.")] = None
     mosaic: Annotated[Path | None, _input(help="A large JPEG, to cut into tiles.")] = None
@@ -99,6 +102,7 @@ class Study:
         if not all(number.strip().isdecimal() and int(number) for number in numbers):
             raise BoxwrightError(f"--in-flight takes numbers such as 1,8,32, not {options.in_flight!r}")
         self.loads = sorted(set(map(int, numbers)))
+        self.usual_load = _USUAL_IN_FLIGHT[options.device]
         self.layouts = (options.layout,) if options.layout else LAYOUTS
         self.other_python = options.against and python_for(options.against, scratch / "other")
         self.failed: list[str] = []
@@ -182,12 +186,15 @@ class Study:
 
     def _build(self, name: str) -> None:
         options, launch = self.options, self.launch(name)
-        detector = [options.model, f"--size={SIDE}x{SIDE}"]
+        detector, bare = [options.model], [f"--size={SIDE}x{SIDE}", "--max-batch=32"]
         sized = [options.model, f"--size={options.size}"]
         recipes: dict[str, list[Any]] = {
             **{layout: [*detector, f"--layout={layout}"] for layout in LAYOUTS},
             **{f"sized-{layout}": [*sized, f"--layout={layout}"] for layout in LAYOUTS},
-            "batch-32": [*detector, "--max-batch=32"],
+            "batch-32": [*detector, *bare],
+            "medium": [options.medium],
+            "medium-batch-32": [options.medium, *bare],
+            "segmenter": [options.segmenter],
             "jetson": [*detector, "--target=jetson"],
             "two-stages": [*detector, "--then", options.classifier],
             "pose": [options.pose],
