@@ -28,8 +28,8 @@ from benchmarks.servers import CHECKOUT, serving
 from benchmarks.study import Study, in_own_process
 from boxwright_client import BoxwrightError, Client, Tracker
 from boxwright_client.pixel_values import Pixels
-from boxwright_client.video.bitstream import Bitstream
 from boxwright_client.video.decoding import RawPacket, open_software_codec
+from boxwright_client.video.packets import Bitstream
 from boxwright_client.video.protocol import VideoParameters
 
 RATE = 30

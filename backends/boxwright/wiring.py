@@ -33,7 +33,11 @@ _PACKETS = (
     TensorSpec(protocol.PACKET_TIMES, "int64", (-1,)),
     TensorSpec(protocol.KEY_FRAMES, "bool", (-1,)),
 )
-_FRAMES = (TensorSpec(protocol.FRAME_TIMES, "int64", (-1,)), TensorSpec(protocol.FRAME_FATES, "uint8", (-1,)))
+_FRAMES = (
+    TensorSpec(protocol.FRAME_TIMES, "int64", (-1,)),
+    TensorSpec(protocol.FRAME_FATES, "uint8", (-1,)),
+    TensorSpec(protocol.RUNS, "bytes", (1,)),
+)
 
 
 class StagePorts(NamedTuple):

@@ -24,8 +24,9 @@ if TYPE_CHECKING:
     from boxwright_client.masks import Masks
     from boxwright_client.tracking import Tracker
     from boxwright_client.transport import Tls
-    from boxwright_client.video.frames import DamagedVideoError, SourceStatistics, VideoFrame
+    from boxwright_client.video.frames import SourceStatistics, VideoFrame
     from boxwright_client.video.run import VideoRun
+    from boxwright_client.video.updates import DamagedVideoError
     from boxwright_client.wire import ModelDescription
 
 __all__ = [
@@ -53,7 +54,7 @@ __all__ = [
 _MODULE_BY_NAME = {
     "AsyncClient": "async_client",
     "Client": "client",
-    "DamagedVideoError": "video.frames",
+    "DamagedVideoError": "video.updates",
     "Detections": "detections",
     "Masks": "masks",
     "ModelDescription": "wire",

@@ -165,9 +165,7 @@ def packets_of(path):
 def run_of(packets, **parameters):
     """A whole stream in one request, as the runner gets it."""
     columns = map(list, zip(*packets, strict=True))
-    return PacketRun(
-        0, 1, True, True, VideoParameters(**parameters), Job(b"", "fused", Parameters()), *columns
-    )
+    return PacketRun(0, True, True, VideoParameters(**parameters), Job(b"", "fused", Parameters()), *columns)
 
 
 def damage_packet(path, number):

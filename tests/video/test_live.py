@@ -7,8 +7,6 @@ from contextlib import ExitStack
 import pytest
 
 from boxwright_client import InvalidInputError
-from boxwright_client.video import backlog
-from boxwright_client.video.server_decoding import ServerDecoding
 from tests.clients.scenes import free_port
 from tests.support.waiting import wait_until
 from tests.video import cameras
@@ -128,16 +126,3 @@ def test_no_message_has_the_password(grpc_client, capfd, password):
 def test_a_webcam_that_is_not_there_says_so(grpc_client):
     with pytest.raises(InvalidInputError, match="camera 987: cannot open it"):
         next(grpc_client.detect_video("blobs", 987))
-
-
-def test_many_cameras_send_a_few_frames_at_a_time_and_lose_none(grpc_client, monkeypatch):
-    sizes, send = [], ServerDecoding.send
-    monkeypatch.setattr(
-        ServerDecoding, "send", lambda link, run: sizes.append(len(run.packets)) or send(link, run)
-    )
-    monkeypatch.setattr(backlog, "_REQUESTS_A_SECOND", 10)
-    monkeypatch.setattr(backlog, "_STALE_S", 60)
-    with cameras.mjpeg_camera() as camera, watching(grpc_client, "blobs", camera.url) as seen:
-        wait_until(lambda: len(seen.frames) > 50)
-    assert [frame.index for frame in seen.frames] == list(range(len(seen.frames)))
-    assert sum(sizes[-12:-2]) >= 15

@@ -4,7 +4,7 @@ import pytest
 
 from boxwright_client import InvalidInputError
 from boxwright_client.video.decoding import RawPacket
-from boxwright_client.video.history import History
+from boxwright_client.video.packets import History
 from boxwright_client.video.sources import expand_variables, name_sources, parse_source
 from boxwright_client.video.timeline import Timeline
 
@@ -115,6 +115,6 @@ def test_history_starts_at_the_newest_key_frame_that_has_been_reported():
     packets = [RawPacket(b"x", time, time in (0, 5)) for time in (0, 2, 1, 5, 3, 4, 7, 6)]
     history = History()
     history.add(packets[:5], [0, 1, 2])
-    assert times(history.split()) == [[0, 2, 1], [5, 3]]
-    history.add(packets[5:], [3, 4, 5])
-    assert times(history.split()) == [[5, 3, 4], [7, 6]]
+    assert times(history.take()) == [[0, 2, 1], [5, 3]]
+    history.add(packets, [3, 4, 5])
+    assert times(history.take()) == [[5, 3, 4], [7, 6]]

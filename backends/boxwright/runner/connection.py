@@ -142,7 +142,7 @@ class RunnerConnection:
 
 
 class VideoConnection:
-    """One thread sends, and a thread of its own passes on the answers. Every run gets exactly one."""
+    """One thread sends, and a thread of its own passes on the answers. Every request gets exactly one."""
 
     def __init__(self, address: str, on_answer: Callable[[VideoAnswer], None]) -> None:
         self._address, self._on_answer = address, on_answer
@@ -153,7 +153,7 @@ class VideoConnection:
 
     def send(self, call: VideoCall) -> None:
         with self._lock:
-            self._unanswered.update(run.number for run in call.runs)
+            self._unanswered.update(request.number for request in call.requests)
             connection = self._connection or self._connect()
         if connection is None:
             self._give_up()

@@ -11,7 +11,7 @@ from boxwright.refusal import Cause
 from boxwright.usage import Usage
 from boxwright_client.contract import Parameters
 from boxwright_client.pixel_values import ValueRange
-from boxwright_client.video.protocol import VideoParameters
+from boxwright_client.video.protocol import Limit, VideoParameters
 
 
 class _Message(Struct, array_like=True, tag=True, gc=False):
@@ -59,27 +59,6 @@ class Cancel(_Message):
     tokens: list[bytes]
 
 
-class PacketRun(Struct, array_like=True, gc=False):
-    """One request's packets. Each of their frames gets a copy of `job`."""
-
-    number: int  # which its answer repeats
-    sequence: int | str
-    starts: bool
-    ends: bool
-    parameters: VideoParameters
-    job: Job
-    packets: list[bytes]
-    times: list[int]
-    keys: list[bool]
-
-
-class VideoCall(_Message):
-    """Each run is answered by itself, when it is done."""
-
-    runs: list[PacketRun]
-    broken: list[int | str]  # sequences that end because the front has refused a request
-
-
 class AskStatus(_Message):
     take_usage: bool
 
@@ -108,12 +87,49 @@ class Lost(_Message):
 Outcome = Result | Refused | Lost
 
 
-class VideoAnswer(Struct, array_like=True, gc=False):
-    number: int
+class PacketRun(Struct, array_like=True, gc=False):
+    """One stream's packets in a request. Each of their frames gets a copy of `job`."""
+
+    stream: int  # within its sequence
+    starts: bool
+    ends: bool
+    parameters: VideoParameters
+    job: Job
+    packets: list[bytes]
+    times: list[int]
+    keys: list[bool]
+    due_at: float | None = None  # of the first packet, by `time.monotonic`, if late ones may be shed
+
+
+class RunAnswer(Struct, array_like=True, gc=False):
+    stream: int
     times: list[int] = field(default_factory=list)
     fates: bytes = b""
     results: list[Result] = field(default_factory=list)  # of the frames that were detected
     failure: Refused | Lost | None = None
+    limit: Limit | None = None  # why packets were shed
+
+
+class PacketRequest(Struct, array_like=True, gc=False):
+    number: int  # which its answer repeats
+    sequence: int | str
+    starts: bool
+    ends: bool
+    is_shared: bool  # by many streams, so it does not wait long for a slow one
+    runs: list[PacketRun]
+    refused: list[RunAnswer]  # by the front. Their packets are lost, so their streams end
+
+
+class VideoCall(_Message):
+    """Each request is answered by itself."""
+
+    requests: list[PacketRequest]
+
+
+class VideoAnswer(Struct, array_like=True, gc=False):
+    number: int
+    runs: list[RunAnswer] = field(default_factory=list)
+    failure: Refused | Lost | None = None  # of the whole sequence
 
 
 # A runner takes jobs from "serving" on, while it opens its further lanes.

@@ -1,110 +1,167 @@
-"""A live source's packets, between the thread that reads them and the one that sends them."""
+"""A source's packets as runs: a recording's as they are asked for, and a camera's as they have come."""
 
+import heapq
+import math
 import threading
 import time
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from boxwright_client.video.decoding import Packet
-from boxwright_client.video.demuxing import Demuxer
-from boxwright_client.video.link import MOST_RUN_BYTES, Run
+from boxwright_client.errors import InvalidInputError
 from boxwright_client.video.protocol import MICROSECONDS
+
+MOST_RUN_BYTES = 4 << 20
+MOST_RUN_PACKETS = 256
 
 # A frame that has waited this long is dropped, though it must still be decoded.
 _STALE_S = 0.25
 # After this long even decoding is behind, so everything before the newest key frame goes.
 _HOPELESS_S = 2.0
 _MOST_BYTES = 64 << 20
-_MOST_RUN_PACKETS = 256
 # A burst, such as an HLS segment, is due a little faster than it plays, so that a head start wears off.
 _PACE = 0.9
 _LONGEST_BURST_S = 12.0
-# A request costs a process more than a frame does, so many cameras each send a few frames at a time.
-_REQUESTS_A_SECOND = 150
-_LONGEST_GATHERING_S = 0.1
+_MOST_ARRIVALS = 4096
 
-_open: set["Backlog"] = set()
+# Reading a camera as its packets come wakes a thread a dozen times a frame, which costs six times as much.
+# So a reader that has caught up rests. B-frames already wait for each other, so their reader rests less.
+_REST_S, _REST_WITH_B_FRAMES_S = 0.075, 0.045
+_WAITED_S, _ON_TIME_S = 0.001, 0.02
+_TRANSIT_WINDOW_S = 2.0
+_MOST_REORDERED = 16
 
 
-class _Waiting(NamedTuple):
-    packet: Packet
-    due: float
+class Run(NamedTuple):
+    """Packets that follow each other: FFmpeg's own, or `RawPacket`s."""
+
+    packets: list[Any]
+    newest: int | None = None  # only this many of the last frames are wanted
+    is_last: bool = False
+    discarded: int = 0  # packets before these
+    due_at: float | None = None  # of its first packet, if the server may shed it
+
+
+class Recording:
+    """It is read by the thread that takes its runs."""
+
+    is_ready = True
+
+    def __init__(self, packets: Iterator[Any]) -> None:
+        self.failure: InvalidInputError | None = None  # why it ended too soon
+        self._packets = packets
+
+    def take(self, frames: int | None) -> Run:
+        taken, nbytes = [], 0
+        try:
+            for packet in self._packets:
+                taken.append(packet)
+                nbytes += packet.size
+                if len(taken) == frames or nbytes >= MOST_RUN_BYTES:
+                    return Run(taken)
+        except InvalidInputError as error:
+            self.failure = error
+        return Run(taken, is_last=True)
+
+    def arrival_of(self, timestamp: int) -> None:
+        return None
 
 
 class Backlog:
-    """It owns the demuxer, and closes it once `stop` is called or the source fails."""
+    """A camera's packets, between the thread that reads them and the one that sends them."""
 
-    def __init__(self, demuxer: Demuxer) -> None:
-        self.failure: Exception | None = None
-        self._changed = threading.Condition()
-        self._waiting: deque[_Waiting] = deque()
-        self._bytes = 0
-        self._discarded = 0
+    def __init__(self) -> None:
+        self.is_ready = False
+        self._lock = threading.Lock()
+        self._waiting: deque[tuple[Any, float]] = deque()  # each with when it is due
+        self._arrivals: dict[int, float] = {}
+        self._bytes = self._discarded = self._latest = 0
         self._needs_key_frame = self._has_ended = False
-        self._due, self._latest = 0.0, 0
-        self._taken_at = 0.0
-        _open.add(self)
-        threading.Thread(target=self._read, args=(demuxer,), name="boxwright-camera", daemon=True).start()
+        self._due = self._arrived = 0.0
 
-    def take(self, frames: int) -> tuple[Run, int]:
-        """Wait for a run with at most `frames` to detect. Also how many packets were discarded before it."""
-        turn = self._taken_at + min(len(_open) / _REQUESTS_A_SECOND, _LONGEST_GATHERING_S)
-        if len(self._waiting) < frames and (early_s := turn - time.monotonic()) > 0:
-            time.sleep(early_s)
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._has_ended)
-            self._taken_at = time.monotonic()
-            stale_before = self._taken_at - _STALE_S
-            packets: list[Packet] = []
-            fresh = nbytes = 0
-            while (
-                self._waiting
-                and fresh < frames
-                and nbytes < MOST_RUN_BYTES
-                and len(packets) < _MOST_RUN_PACKETS
-            ):
-                packet, due = self._waiting.popleft()
+    def add(self, packet: Any, arrived: float) -> None:
+        now, timestamp = time.monotonic(), packet.pts or 0
+        played_s = max(0, timestamp - self._latest) / MICROSECONDS if self._due else 0
+        self._due = min(max(now, self._due + _PACE * played_s), now + _LONGEST_BURST_S)
+        self._latest, self._arrived = max(self._latest, timestamp), arrived
+        with self._lock:
+            waiting, arrivals = self._waiting, self._arrivals
+            is_hopeless = packet.is_keyframe and waiting and now - waiting[0][1] > _HOPELESS_S
+            if is_hopeless or self._bytes > _MOST_BYTES:
+                self._discarded += len(waiting)
+                waiting.clear()
+                self._bytes, self._needs_key_frame = 0, True
+            if self._needs_key_frame and not packet.is_keyframe:
+                self._discarded += 1
+                return
+            waiting.append((packet, self._due))
+            self._needs_key_frame, self.is_ready = False, True
+            self._bytes += packet.size
+            arrivals[timestamp] = arrived
+            if len(arrivals) > _MOST_ARRIVALS:  # of packets that gave no frame
+                del arrivals[next(iter(arrivals))]
+
+    def end(self) -> None:
+        with self._lock:
+            self._has_ended = self.is_ready = True
+
+    def take(self, frames: int | None) -> Run:
+        """A run with at most `frames` to detect, less any stale ones. With None, the server is to choose."""
+        stale_before, most = time.monotonic() - _STALE_S, frames or MOST_RUN_PACKETS
+        packets: list[Any] = []
+        fresh = nbytes = 0
+        with self._lock:
+            waiting = self._waiting
+            due_at = waiting[0][1] if waiting and frames is None else None
+            while waiting and fresh < most and nbytes < MOST_RUN_BYTES and len(packets) < MOST_RUN_PACKETS:
+                packet, due = waiting.popleft()
                 packets.append(packet)
                 fresh += due >= stale_before
                 nbytes += packet.size
             self._bytes -= nbytes
             discarded, self._discarded = self._discarded, 0
-            newest = None if fresh == len(packets) else max(1, fresh)
-            return Run(packets, newest, self._has_ended and not self._waiting), discarded
+            self.is_ready = bool(waiting)
+            newest = None if frames is None or fresh == len(packets) else max(1, fresh)
+            return Run(packets, newest, self._has_ended and not waiting, discarded, due_at)
 
-    def stop(self) -> None:
-        _open.discard(self)
-        with self._changed:
-            self._has_ended = True
-            self._changed.notify()
+    def arrival_of(self, timestamp: int) -> float:
+        """By `time.monotonic`. It answers once for each frame."""
+        with self._lock:
+            return self._arrivals.pop(timestamp, self._arrived)
 
-    def _read(self, demuxer: Demuxer) -> None:
-        try:
-            for packet in demuxer.packets():
-                if self._has_ended:
-                    break
-                with self._changed:
-                    self._add(packet)
-                    self._changed.notify()
-        except Exception as error:
-            self.failure = error
-        finally:
-            self.stop()
-            demuxer.close()
 
-    def _add(self, packet: Packet) -> None:
-        now, timestamp = time.monotonic(), packet.pts or 0
-        played_s = max(0, timestamp - self._latest) / MICROSECONDS
-        self._due = min(max(now, self._due + _PACE * played_s), now + _LONGEST_BURST_S)
-        self._latest = max(self._latest, timestamp)
-        is_hopeless = packet.is_keyframe and self._waiting and now - self._waiting[0].due > _HOPELESS_S
-        if is_hopeless or self._bytes > _MOST_BYTES:
-            self._discarded += len(self._waiting)
-            self._waiting.clear()
-            self._bytes, self._needs_key_frame = 0, True
-        if self._needs_key_frame and not packet.is_keyframe:
-            self._discarded += 1
-            return
-        self._needs_key_frame = False
-        self._waiting.append(_Waiting(packet, self._due))
-        self._bytes += packet.size
+class ReadingPace:
+    """Tells from a camera's own clock whether its reader has caught up, and when each packet came.
+
+    That a read took long is no proof of catching up, since it may have waited for Python's lock.
+    """
+
+    def __init__(self) -> None:
+        self.rest_s = 0.0  # how long the reader may rest after the last packet
+        self._unsorted: list[int] = []
+        self._reordered, self._sent_at = 0, -math.inf
+        # The least that our clock has been ahead of the camera's, in this window and in the last.
+        self._transit = self._earlier_transit = math.inf
+        self._window_end = self._caught_up_at = 0.0
+
+    def arrival(self, timestamp: int, asked_at: float) -> float:
+        """Call it as soon as a packet has been read."""
+        now = time.monotonic()
+        # Packets are sent at the times of their frames, though not in that order.
+        heapq.heappush(self._unsorted, timestamp)
+        if timestamp < self._sent_at and self._reordered < _MOST_REORDERED:
+            self._reordered += 1
+        else:
+            self._sent_at = heapq.heappop(self._unsorted)
+        transit = now - self._sent_at / MICROSECONDS
+        if now > self._window_end:
+            self._earlier_transit, self._transit = self._transit, transit
+            self._window_end = now + _TRANSIT_WINDOW_S
+        elif transit < self._transit:
+            self._transit = transit
+        late_s = transit - min(self._transit, self._earlier_transit)
+        arrived, self.rest_s = max(now - late_s, self._caught_up_at), 0
+        if late_s < _ON_TIME_S and now - asked_at > _WAITED_S:
+            self._caught_up_at = now
+            self.rest_s = (_REST_WITH_B_FRAMES_S if self._reordered else _REST_S) - late_s
+        return arrived

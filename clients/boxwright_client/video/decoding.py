@@ -1,5 +1,7 @@
-"""Packets to frames, with an account of those that damage has cost. Client and server decode alike."""
+"""Packets to the frames that are to be detected, and an account of the rest. Client and server share it."""
 
+import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -8,13 +10,15 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.reformatter import ColorRange
 
 from boxwright_client.video.display import usable_aspect
-from boxwright_client.video.protocol import Fate, VideoParameters
+from boxwright_client.video.protocol import MICROSECONDS, Fate, VideoParameters
 
 Packet: TypeAlias = "av.Packet[Any]"
 
 # No decoder holds more frames than this, so an older packet will give none.
 _MOST_HELD = 64
 _DECODERS = {"av1": "libdav1d"}  # FFmpeg's own needs a GPU
+# Matroska rounds its times to milliseconds.
+_ROUNDING = 1000
 
 
 class UndecodableError(Exception):
@@ -139,6 +143,39 @@ class PacketDecoder:
 
     def _is_damaged(self, place: _Place) -> bool:
         return place.number >= self._first_damaged.get(place.group, place.number + 1)
+
+
+class FrameChooser:
+    """Thins a stream to the first frame in each 1/`max_fps` of a second, whichever frame it starts from."""
+
+    def __init__(self, max_fps: float | None) -> None:
+        self._max_fps = max_fps
+        self._period: int | None = None
+
+    def choose(self, frames: Iterable[Decoded], newest: int | None) -> Iterator[Decoded]:
+        """All of `frames`, in order. With `newest`, only that many of the last are left to be detected."""
+        thinned = map(self._thin, frames)
+        return thinned if newest is None else _keep_newest(thinned, newest)
+
+    def _thin(self, decoded: Decoded) -> Decoded:
+        if not self._max_fps or decoded.fate == Fate.DAMAGED:
+            return decoded
+        earlier = self._period
+        self._period = math.floor((decoded.timestamp + _ROUNDING) * self._max_fps / MICROSECONDS)
+        return Decoded(decoded.timestamp, Fate.THINNED) if self._period == earlier else decoded
+
+
+def _keep_newest(frames: Iterable[Decoded], count: int) -> Iterator[Decoded]:
+    held: deque[Decoded] = deque()
+    wanted = 0
+    for decoded in frames:
+        held.append(decoded)
+        wanted += decoded.fate == Fate.DETECTED
+        while wanted > count:
+            oldest = held.popleft()
+            wanted -= oldest.fate == Fate.DETECTED
+            yield Decoded(oldest.timestamp, Fate.DROPPED) if oldest.fate == Fate.DETECTED else oldest
+    yield from held
 
 
 def open_software_codec(parameters: VideoParameters, most_pixels: int | None = None) -> VideoCodecContext:

@@ -3,21 +3,21 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, dropwhile, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import av
 from av.format import Flags
+from av.video.stream import VideoStream
 
 from boxwright_client.errors import InvalidInputError
-from boxwright_client.video.bitstream import Bitstream
 from boxwright_client.video.containers import main_stream, open_container, reason_for
 from boxwright_client.video.decoding import Packet
 from boxwright_client.video.display import usable_aspect
+from boxwright_client.video.packets import Bitstream
 from boxwright_client.video.protocol import MICROSECONDS
 from boxwright_client.video.recorded_times import RecordedTimes, Stamp, steady_interval
 from boxwright_client.video.sources import Source
 from boxwright_client.video.timeline import Timeline
-from boxwright_client.video.truncation import missing_bytes
 
 _USUAL_FRAME_RATE = 30.0
 # A source that does not know its rate gives 0, or its clock's: 90,000, or in a bitstream 1,000 or 600.
@@ -31,6 +31,8 @@ _UNORDERED_FORMATS = ("asf", "avi", "h264", "hevc", "m4v", "mpegvideo")
 _PACKETS_AHEAD, _PACKETS_AHEAD_IN_ORDER = 64, 12
 # FFmpeg too takes a longer step for an error in formats such as MPEG-TS. Others may hold a still screen.
 _LONGEST_BROADCAST_PAUSE, _LONGEST_PAUSE = 10 * MICROSECONDS, 600 * MICROSECONDS
+_MATROSKA_SEGMENT = bytes.fromhex("18538067")
+_RIFF_UNKNOWN_SIZE = 0xFFFFFFFF
 
 
 class Demuxer:
@@ -45,10 +47,10 @@ class Demuxer:
             container.close()
             raise
         self.context = stream.codec_context
-        self.bitstream = Bitstream(stream)
         shown, coded = float(stream.sample_aspect_ratio or 0), float(self.context.sample_aspect_ratio or 0)
         # Only where the container overrules the bitstream, whose own ratio may change along the way.
         self.pixel_aspect = usable_aspect(shown) if usable_aspect(shown) != usable_aspect(coded) else None
+        self.bitstream = Bitstream(stream, self.pixel_aspect)
         # Over HTTP, what has a length is a recording.
         is_recording = source.address.startswith("http") and bool(container.duration)
         self.is_live = source.kind != "file" and not is_recording
@@ -85,7 +87,7 @@ class Demuxer:
             packet.pts, packet.dts = time, None
             yield packet
         if self._source.kind == "file" and (
-            missing := missing_bytes(self._stream, Path(self._source.address))
+            missing := _missing_bytes(self._stream, Path(self._source.address))
         ):
             raise InvalidInputError(f"it is cut short: its last {missing:,} bytes are missing")
         problem = self._problem
@@ -157,3 +159,44 @@ class Demuxer:
             lasts = (packet.duration or 0) * tick
             due = time + (lasts if lasts * _HIGHEST_BITSTREAM_RATE >= MICROSECONDS else usual)
             yield Stamp(round(time), packet.is_keyframe, packet)
+
+
+def _missing_bytes(stream: VideoStream, path: Path) -> int:
+    """FFmpeg reads a cut file as if it ended there. MPEG-TS, and what was written to a pipe, do not say."""
+    if not path.is_file():
+        return 0
+    formats = stream.container.format.name.split(",")
+    with path.open("rb") as file:
+        if "mp4" in formats:
+            stated = max((entry.pos + entry.size for entry in stream.index_entries), default=0)
+        elif "matroska" in formats:
+            stated = _matroska_size(file)
+        else:
+            stated = _riff_size(file) if "avi" in formats else 0
+    return max(0, stated - path.stat().st_size)
+
+
+def _matroska_size(file: BinaryIO) -> int:
+    file.seek(4)
+    file.seek(_element_size(file), 1)
+    return _element_size(file) + file.tell() if file.read(4) == _MATROSKA_SEGMENT else 0
+
+
+def _element_size(file: BinaryIO) -> int:
+    """Its leading zeros give its length. All ones means unknown."""
+    first = file.read(1)
+    length = 9 - int.from_bytes(first, "big").bit_length()
+    ones = (1 << 7 * length) - 1
+    size = int.from_bytes(first + file.read(length - 1), "big") & ones
+    return 0 if size == ones else size
+
+
+def _riff_size(file: BinaryIO) -> int:
+    """A file past a gigabyte is several RIFF chunks."""
+    end = 0
+    while (header := file.read(8)).startswith(b"RIFF"):
+        if (size := int.from_bytes(header[4:], "little")) == _RIFF_UNKNOWN_SIZE:
+            return 0
+        end += 8 + size
+        file.seek(end)
+    return end

@@ -1,13 +1,11 @@
 """What a caller gets from a video: its frames, and the count of what became of the others."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from boxwright_client.detections import Detections
-from boxwright_client.errors import BoxwrightError, InvalidInputError
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -34,35 +32,3 @@ class SourceStatistics:
     is_live: bool = False
     has_ended: bool = False
     has_failed: bool = False  # it ended before its end, or was never read
-
-
-class DamagedVideoError(InvalidInputError):
-    """Some frames were lost to a damaged packet. The source goes on."""
-
-
-class Gap(NamedTuple):
-    """Frames that were not detected."""
-
-    dropped: int = 0
-    thinned: int = 0
-    damaged: int = 0
-
-
-class Opened(NamedTuple):
-    frame_rate: float
-    stated_frames: int
-    is_live: bool
-    is_reconnection: bool
-
-
-class Setback(NamedTuple):
-    """A problem that the source outlasts."""
-
-    error: BoxwrightError
-
-
-class Ended(NamedTuple):
-    error: Exception | None
-
-
-Event = VideoFrame | Gap | Opened | Setback | Ended

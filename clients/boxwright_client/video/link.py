@@ -1,43 +1,163 @@
-"""The way from one opening of a source to the network, whichever side decodes."""
+"""The loop that takes feeds' runs to the network, and their frames to the caller."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Generic, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
+from boxwright_client.video.backlog import Run
+from boxwright_client.video.feed import Feed, Seen
+from boxwright_client.video.updates import Update
 
-from boxwright_client.detections import Detections
-from boxwright_client.video.decoding import Packet
-from boxwright_client.video.protocol import Fate
+# Up to this many cameras leave a decoder time to spare. So they drop single frames, which suits a tracker
+# better than losing whole stretches, and each frame is sent as it comes.
+_FEW_CAMERAS = 3
+# More of them share one request in this time, since a request costs far more than a frame does.
+_GATHERING_S = 0.02
+# With more unanswered, a camera's packets wait here, and then go in longer runs, which cost the server less.
+_MOST_UNANSWERED = 3
+_UNREAD_DELIVERIES = 2
+# A link that spends this long on anything but waiting for answers is itself why frames are dropped.
+_HELD_UP_S, _BLAME_S = 0.15, 3.0
 
-MOST_RUN_BYTES = 4 << 20
-# One being decoded, one in the network and one on its way.
-USUAL_RUNS = 3
-
-
-class Run(NamedTuple):
-    """Packets that follow each other."""
-
-    packets: Sequence[Packet]
-    newest: int | None = None  # only this many of the last frames are wanted
-    is_last: bool = False
-
-
-class Seen(NamedTuple):
-    timestamp: int
-    fate: Fate
-    detections: Detections | None = None
-    pixels: NDArray[np.uint8] | None = None
+AnyFeed = TypeVar("AnyFeed", bound=Feed)
 
 
-class Link(Protocol):
-    most_frames: int  # to be detected in one run
-    most_runs: int  # of a recording, that are unanswered
+class Outbox:
+    """Updates, between the threads that make them and the one that polls."""
 
-    def send(self, run: Run) -> None: ...
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._updates: list[Update] = []
+        self._unread: Counter[object] = Counter()
+        self._is_woken = self._is_closed = False
 
-    def receive(self) -> list[Seen]:
-        """Wait for the frames of the oldest run, in display order."""
+    def put(self, updates: Sequence[Update], sender: object = None) -> None:
+        """A `sender` waits while it is ahead of the caller."""
+        with self._changed:
+            if sender:
+                self._changed.wait_for(lambda: self._unread[sender] < _UNREAD_DELIVERIES or self._is_closed)
+                self._unread[sender] += 1
+            if not self._is_closed:
+                self._updates += updates
+                self._changed.notify_all()
 
-    def close(self) -> None:
-        """Any thread may call it, to end the wait."""
+    def take(self, timeout_s: float | None) -> list[Update]:
+        with self._changed:
+            self._changed.wait_for(lambda: self._updates or self._is_woken or self._is_closed, timeout_s)
+            updates, self._updates, self._is_woken = self._updates, [], False
+            self._unread.clear()
+            self._changed.notify_all()
+            return updates
+
+    def wake(self, closes: bool = False) -> None:
+        with self._changed:
+            self._is_woken = True
+            self._is_closed |= closes
+            self._changed.notify_all()
+
+
+class Link(ABC, Generic[AnyFeed]):
+    """One thread runs it, until its last feed has finished. Any may call `join`, `notify` and `drop`."""
+
+    def __init__(self, first: AnyFeed, outbox: Outbox, most_requests: int, most_feeds: int = 1) -> None:
+        self._feeds, self._outbox = [first], outbox
+        self._most_requests, self._most_feeds = 1 if first.is_live else most_requests, most_feeds
+        self._lock = threading.RLock()
+        self._news = threading.Event()
+        self._requests = 0  # that are unanswered
+        self._sent_at = self._held_up_s = self._blamed_until = 0.0
+
+    @property
+    def is_crowded(self) -> bool:
+        return len(self._feeds) > _FEW_CAMERAS
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._feeds
+
+    def join(self, feed: AnyFeed) -> bool:
+        """Whether it has room, and is still running."""
+        with self._lock:
+            if has_room := 0 < len(self._feeds) < self._most_feeds:
+                self._feeds = [*self._feeds, feed]
+            return has_room
+
+    def notify(self) -> None:
+        """A feed has packets."""
+        if not self._news.is_set():
+            self._news.set()
+
+    def drop(self, feed: Feed, failure: Exception | None = None) -> None:
+        with self._lock:
+            self._feeds = [each for each in self._feeds if each is not feed]
+            is_empty = not self._feeds
+        feed.finish(failure)
+        self._news.set()
+        if is_empty:
+            self._close()
+
+    def run(self) -> None:
+        try:
+            while self._feeds:
+                self._fill()
+                if self._requests:
+                    self._pass_on_a_reply()
+                self._wait_for_packets()
+        except Exception as error:
+            while feeds := self._feeds:
+                self.drop(feeds[0], error)
+        finally:
+            self._close()
+
+    @abstractmethod
+    def _send(self, runs: Sequence[tuple[AnyFeed, Run]]) -> None:
+        """One request. With no runs, it asks for the answers that earlier requests left owing."""
+
+    @abstractmethod
+    def _receive(self) -> Iterable[tuple[AnyFeed, list[Seen]]]:
+        """Waits for the oldest request's reply. Each entry is of a feed's oldest run, in display order."""
+
+    @abstractmethod
+    def _close(self) -> None:
+        """From any thread, to end the wait for a reply. It may be called again."""
+
+    def _fill(self) -> None:
+        self._news.clear()
+        is_crowded = self.is_crowded
+        most = _MOST_UNANSWERED if is_crowded else self._most_requests
+        while self._requests < self._most_requests:
+            ready = [feed for feed in self._feeds if feed.has_run and len(feed.unanswered) < most]
+            if not ready and (self._requests or not any(feed.unanswered for feed in self._feeds)):
+                return
+            self._sent_at = time.monotonic()
+            self._send([(feed, feed.next_run(may_shed=is_crowded)) for feed in ready])
+            self._requests += 1
+
+    def _pass_on_a_reply(self) -> None:
+        self._requests -= 1
+        answers, now = self._receive(), time.monotonic()
+        updates: list[Update] = []
+        for feed, seen in answers:
+            updates += feed.answer(seen, self._held_up_s, now < self._blamed_until)
+        if self._most_requests > 1:
+            self._fill()  # first, since reading beside a busy caller would pass Python's lock to and fro
+        if updates:
+            self._outbox.put(updates, self)
+        self._note_delay(time.monotonic() - now)
+        for feed in self._feeds:
+            if feed.has_ended:
+                self.drop(feed)
+
+    def _wait_for_packets(self) -> None:
+        if self.is_crowded and (early_s := self._sent_at + _GATHERING_S - time.monotonic()) > 0:
+            time.sleep(early_s)
+        if self._feeds and not any(feed.unanswered or feed.has_run for feed in self._feeds):
+            self._news.wait()
+
+    def _note_delay(self, seconds: float) -> None:
+        self._held_up_s = seconds
+        if seconds > _HELD_UP_S:
+            self._blamed_until = time.monotonic() + _BLAME_S

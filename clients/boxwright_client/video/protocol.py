@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.video.display import WIDEST_PIXEL
@@ -17,11 +17,14 @@ KEY_FRAMES = "key_frames"
 # Outputs, each [1,F]. The detector's own outputs have a row for each frame that was detected.
 FRAME_TIMES = "frame_times"
 FRAME_FATES = "frame_fates"
+# A parameter and an output, both in JSON, with which many streams share one sequence.
+RUNS = "runs"
 
 CODECS = ("h264", "hevc", "vp8", "vp9", "av1", "mpeg4", "mjpeg")
 CODECS_PARAMETER = "codecs"  # of the video model's config, in JSON
 
-MOST_PACKETS = 1024  # in a request
+MOST_PACKETS = 1024  # of one stream in a request
+MOST_RUNS = 256  # in a request
 MOST_NEWEST = 32
 MOST_UNANSWERED = 8  # requests of a stream
 
@@ -34,13 +37,16 @@ FAILED = "failed: "
 UNSPECIFIED = 2
 HDR_TRANSFERS = PQ, HLG = 16, 18
 
+# What keeps a live stream's frames from being answered. "network" is the neural network.
+Limit = Literal["decoder", "network", "cores"]
+
 
 class Fate(IntEnum):
     """What became of a frame."""
 
     DETECTED = 0
     THINNED = 1  # by `max_fps`
-    DROPPED = 2  # by `newest`, to keep up with a live source
+    DROPPED = 2  # by `newest` or `age`, to keep up with a live source
     DAMAGED = 3
 
 

@@ -4,21 +4,27 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import replace
-from queue import Empty, SimpleQueue
+from time import monotonic
 
 from boxwright_client.errors import BoxwrightError, InvalidInputError
 from boxwright_client.tracking import Tracker
-from boxwright_client.video.feed import Feed, Settings
-from boxwright_client.video.frames import Ended, Event, Gap, Opened, Setback, SourceStatistics, VideoFrame
-from boxwright_client.video.numbering import Numbering
+from boxwright_client.video.feed import Settings
+from boxwright_client.video.frames import SourceStatistics, VideoFrame
+from boxwright_client.video.multiplexer import Multiplexer
 from boxwright_client.video.sources import Location, Source, parse_source
+from boxwright_client.video.updates import (
+    Damaged,
+    Ended,
+    Frame,
+    Offline,
+    Online,
+    Skipped,
+    Stream,
+    StreamSettings,
+    Update,
+)
 
 OnProblem = Callable[[str, BoxwrightError], object]
-
-# Enough to keep a GPU's decoders busy. Further files wait their turn.
-_FILES_AT_ONCE = 16
 
 
 class VideoRun(Iterator[VideoFrame]):
@@ -29,22 +35,23 @@ class VideoRun(Iterator[VideoFrame]):
     """
 
     def __init__(
-        self, sources: Mapping[str, Source], settings: Settings, on_problem: OnProblem | None
+        self,
+        sources: Mapping[str, Source],
+        settings: Settings,
+        on_problem: OnProblem | None,
     ) -> None:
         # By name. A source that has ended or been removed keeps its entry.
         self.statistics: dict[str, SourceStatistics] = {}
-        self._settings, self._on_problem = settings, on_problem
+        session, query, self._tracking, max_fps, pixels, waits = settings
+        self._settings, self._on_problem = StreamSettings(query, max_fps, pixels, waits=waits), on_problem
         self._lock = threading.RLock()
-        self._feeds: dict[str, Feed] = {}
-        self._waiting_files: deque[Feed] = deque()
-        self._open_files: set[Feed] = set()
-        self._numberings: dict[str, Numbering] = {}
+        self._names: dict[Stream, str] = {}
+        self._opened: set[Stream] = set()
+        self._latest: dict[str, tuple[int, float, float]] = {}  # a frame's index and time, and when it came
         self._trackers: dict[str, Tracker] = {}  # they outlast their sources, so no id is used twice
-        self._is_closed = False
-        self._deliveries: SimpleQueue[tuple[Feed, list[Event]] | None] = SimpleQueue()
-        self._events: deque[tuple[Feed, Event]] = deque()
-        # The feeds do not refer to this, so leaving a loop early stops them.
-        self._stop_feeds = weakref.finalize(self, _stop_all, self._feeds)
+        self._updates: deque[Update] = deque()
+        self._streams = Multiplexer(session)
+        self._stop_streams = weakref.finalize(self, self._streams.close)  # as when a loop is left early
         for name, source in sources.items():
             self._add(name, source)
 
@@ -63,107 +70,87 @@ class VideoRun(Iterator[VideoFrame]):
         with self._lock:
             if name not in self.statistics:
                 raise InvalidInputError(f"no source is named {name!r}")
-            if feed := self._feeds.get(name):
-                feed.stop()
-                self._retire(feed)
-        self._deliveries.put(None)
+            for stream in [stream for stream, its_name in self._names.items() if its_name == name]:
+                self._retire(stream)
+        self._streams.wake()
 
     def close(self) -> None:
         with self._lock:
-            self._is_closed = True
-            self._stop_feeds()
-        self._deliveries.put(None)
+            self._names.clear()
+            self._stop_streams()
 
     def __next__(self) -> VideoFrame:
         while True:
             with self._lock:
-                if not self._feeds:
+                if not self._names:
                     raise StopIteration
             if frame := self.poll(None):
                 return frame
 
     def poll(self, timeout_s: float | None) -> VideoFrame | None:
         """The next frame, for a caller with other work. None after `timeout_s`, or after any other news."""
-        if not self._events:
-            with suppress(Empty):
-                if delivery := self._deliveries.get(timeout=timeout_s):
-                    feed, events = delivery
-                    feed.note_read()
-                    self._events.extend((feed, event) for event in events)
-        while self._events:
-            feed, event = self._events.popleft()
-            feed.give_way()
-            if self._feeds.get(feed.name) is feed and (frame := self._apply(feed, event)):
+        if not self._updates:
+            self._updates += self._streams.poll(timeout_s)
+        while self._updates:
+            update = self._updates.popleft()
+            with self._lock:
+                name = self._names.get(update.stream)
+            if name is not None and (frame := self._apply(name, update)):
                 return frame
         return None
 
     def _add(self, name: str, source: Source) -> None:
-        deliveries = self._deliveries
         with self._lock:
-            if self._is_closed:
-                raise BoxwrightError("this run of videos is closed")
-            if name in self._feeds:
+            if name in self._names.values():
                 raise InvalidInputError(f"a source is already named {name!r}")
-            numbering = self._numberings.setdefault(name, Numbering(name))
-            feed = Feed(name, source, self._settings, numbering, lambda *delivery: deliveries.put(delivery))
+            settings = self._settings
+            if name in self._latest:
+                index, time, came_at = self._latest[name]
+                settings = settings._replace(first_index=index + 1, first_time=time + monotonic() - came_at)
+            self._names[self._streams.add(source, settings)] = name
             statistics = self.statistics.get(name, SourceStatistics())
             statistics.has_ended = statistics.has_failed = False
             self.statistics = self.statistics | {name: statistics}  # another thread may be walking the old
-            self._feeds[name] = feed
-            if source.kind == "file":
-                self._waiting_files.append(feed)
-                self._start_files()
-            else:
-                feed.start()
 
-    def _retire(self, feed: Feed) -> None:
+    def _retire(self, stream: Stream) -> None:
         with self._lock:
-            if self._feeds.get(feed.name) is feed:
-                del self._feeds[feed.name]
-                self.statistics[feed.name].has_ended = True
-                self._open_files.discard(feed)
-                self._start_files()
+            self._streams.remove(stream)
+            self._opened.discard(stream)
+            if (name := self._names.pop(stream, None)) is not None:
+                self.statistics[name].has_ended = True
 
-    def _start_files(self) -> None:
-        while self._waiting_files and len(self._open_files) < _FILES_AT_ONCE:
-            feed = self._waiting_files.popleft()
-            if self._feeds.get(feed.name) is feed:
-                self._open_files.add(feed)
-                feed.start()
-
-    def _apply(self, feed: Feed, event: Event) -> VideoFrame | None:
-        statistics = self.statistics[feed.name]
-        match event:
-            case VideoFrame():
+    def _apply(self, name: str, update: Update) -> VideoFrame | None:
+        statistics = self.statistics[name]
+        match update:
+            case Frame():
                 statistics.frames += 1
-                return self._tracked(event, statistics.frame_rate)
-            case Gap(dropped, thinned, damaged):
+                self._latest[name] = update.index, update.time, monotonic()
+                return self._tracked(name, update, statistics.frame_rate)
+            case Skipped(_, dropped, thinned, damaged):
                 statistics.dropped += dropped
                 statistics.thinned += thinned
                 statistics.damaged += damaged
-            case Opened():
-                statistics.frame_rate, statistics.stated_frames, statistics.is_live = event[:3]
-                statistics.reconnects += event.is_reconnection
-            case Setback(error) if self._on_problem:
-                self._on_problem(feed.name, error)
-            case Ended(error):
-                self._retire(feed)
+            case Online(stream):
+                statistics.frame_rate, statistics.stated_frames, statistics.is_live = update[1:]
+                statistics.reconnects += stream in self._opened
+                self._opened.add(stream)
+            case Damaged(_, problem) | Offline(_, problem) if self._on_problem:
+                self._on_problem(name, problem)
+            case Ended(stream, error):
+                self._retire(stream)
                 if error:
                     statistics.has_failed = True
-                    self._fail(feed.name, error)
+                    self._fail(name, error)
         return None
 
-    def _tracked(self, frame: VideoFrame, frame_rate: float) -> VideoFrame:
-        """On the caller's thread: in the sources' own, NumPy would pass Python's lock on at every step."""
-        thresholds, max_fps = self._settings.tracking, self._settings.max_fps
-        if thresholds is None:
-            return frame
-        if (tracker := self._trackers.get(frame.source)) is None:
-            tracker = self._trackers[frame.source] = Tracker(min(frame_rate, max_fps or frame_rate))
-        wanted = thresholds.wanted(frame.detections)
-        return replace(
-            frame, detections=tracker.update(frame.detections, frame.time, confident=wanted)[wanted]
-        )
+    def _tracked(self, name: str, frame: Frame, frame_rate: float) -> VideoFrame:
+        found, max_fps = frame.detections, self._settings.max_fps
+        if self._tracking:
+            if (tracker := self._trackers.get(name)) is None:
+                tracker = self._trackers[name] = Tracker(min(frame_rate, max_fps or frame_rate))
+            wanted = self._tracking.wanted(found)
+            found = tracker.update(found, frame.time, confident=wanted)[wanted]
+        return VideoFrame(name, frame.index, frame.time, found, frame.pixels)
 
     def _fail(self, name: str, error: Exception) -> None:
         if not isinstance(error, BoxwrightError):
@@ -171,8 +158,3 @@ class VideoRun(Iterator[VideoFrame]):
         if not self._on_problem:
             raise type(error)(f"{name}: {error}") from error
         self._on_problem(name, error)
-
-
-def _stop_all(feeds: dict[str, Feed]) -> None:
-    while feeds:
-        feeds.popitem()[1].stop()

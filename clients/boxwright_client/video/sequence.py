@@ -95,7 +95,7 @@ class PacketSequence:
         if self._closed.is_set():  # this may answer the request that closed it
             raise SequenceLostError("it was idle for too long")
         if response.error_message:
-            raise _error(response.error_message)
+            raise error_in(response.error_message)
         answer = response.infer_response
         shapes = {output.name: output.shape[1:] for output in answer.outputs}
         return Reply("", dict(zip(shapes, answer.raw_output_contents, strict=True)), shapes)
@@ -123,7 +123,7 @@ class PacketSequence:
         deadline.cancel()
 
 
-def _error(message: str) -> BoxwrightError:
+def error_in(message: str) -> BoxwrightError:
     if message.startswith(protocol.REFUSED):
         return InvalidInputError(message.removeprefix(protocol.REFUSED))
     if message.startswith(protocol.FULL):

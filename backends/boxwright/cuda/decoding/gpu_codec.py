@@ -22,6 +22,12 @@ _SEQUENCE_PARAMETERS = {
     "h264": re.compile(rb"\0\0\x01([\x27\x47\x67].*?)\0\0[\0\x01]", re.DOTALL),
     "hevc": re.compile(rb"\0\0\x01(\x42.*?)\0\0[\0\x01]", re.DOTALL),
 }
+_PARAMETER_SETS = {
+    "h264": re.compile(rb"\0\0\x01[\x27\x47\x67\x28\x48\x68].*?(?=\0\0[\0\x01])", re.DOTALL),
+    "hevc": re.compile(rb"\0\0\x01[\x40\x42\x44].*?(?=\0\0[\0\x01])", re.DOTALL),
+}
+# A key frame that is only a point from which H.264's intra refresh builds a whole picture.
+_RECOVERY_POINT = re.compile(rb"\0\0\x01[\x21\x41\x61]\Z")
 _FIRST_SLICE = {
     "h264": re.compile(rb"\0\0\x01[\x21\x41\x61\x25\x45\x65]"),
     "hevc": re.compile(rb"\0\0\x01[\x20-\x2b]"),
@@ -36,7 +42,7 @@ class GpuCodec(VideoCodec):
         self._parameters, self._limits, self._gpu_index = parameters, limits, gpu_index
         self._software = SoftwareCodec(parameters, limits)
         self._hardware: Nvdec | None = None
-        self._sequence_parameters = b""
+        self._sequence_parameters = self._parameter_sets = b""
         self._probed_aspect: Any = None
         self._expected: deque[RawPacket] = deque()
         if parameters.codec not in _SEQUENCE_PARAMETERS:
@@ -56,11 +62,15 @@ class GpuCodec(VideoCodec):
             pass  # a damaged one is left out
         if self.has_fallen_back:
             return self._software.decode(packet)
-        if packet is not None and packet.is_keyframe and self._needs_new_decoder(packet):
-            return self._start_again(packet)
+        if packet is not None and packet.is_keyframe:
+            packet = self._with_parameter_sets(packet)
+            if self._needs_new_decoder(packet):
+                return self._start_again(packet)
         if self._hardware is None:
             raise UndecodableError
-        return self._hardware.decode(packet, self._expected) if packet else self._hardware.flush()
+        if packet is None:
+            return self._hardware.flush() if self._hardware.holds_frames else []  # which is slow
+        return self._hardware.decode(packet, self._expected)
 
     def picture(self, frame: Any, display: Display) -> Picture:
         if not isinstance(frame, Frame):
@@ -79,10 +89,20 @@ class GpuCodec(VideoCodec):
         hardware, self._hardware = self._hardware, None
         return hardware.retire() if hardware else []
 
+    def _header_of(self, packet: RawPacket) -> bytes:
+        first_slice = _FIRST_SLICE[self._parameters.codec].search(packet.data)
+        return packet.data[: first_slice and first_slice.end()]
+
+    def _with_parameter_sets(self, key_frame: RawPacket) -> RawPacket:
+        """A camera may send them only once, and a decoder that is new or has been flushed lacks them."""
+        codec, header = self._parameters.codec, self._header_of(key_frame)
+        if not _SEQUENCE_PARAMETERS[codec].search(header):
+            return key_frame._replace(data=self._parameter_sets + key_frame.data)
+        self._parameter_sets = b"".join(_PARAMETER_SETS[codec].findall(header))
+        return key_frame
+
     def _needs_new_decoder(self, packet: RawPacket) -> bool:
-        codec, data = self._parameters.codec, packet.data
-        first_slice = _FIRST_SLICE[codec].search(data)
-        if not (units := _SEQUENCE_PARAMETERS[codec].findall(data[: first_slice and first_slice.end()])):
+        if not (units := _SEQUENCE_PARAMETERS[self._parameters.codec].findall(self._header_of(packet))):
             return False
         earlier, self._sequence_parameters = self._sequence_parameters, units[-1]
         return self._hardware is None or earlier != units[-1] or self._hardware.is_worn(packet)
@@ -90,12 +110,17 @@ class GpuCodec(VideoCodec):
     def _start_again(self, packet: RawPacket) -> Sequence[Any]:
         probe = SoftwareCodec(self._parameters, self._limits)
         try:
-            (sample, *_) = [*probe.decode(packet), *probe.decode(None)]
-        except (av.FFmpegError, ValueError):
+            samples = [*probe.decode(packet), *probe.decode(None)]
+        except av.FFmpegError:
+            samples = []
+        sample = samples[0] if samples else None
+        if not (sample or _RECOVERY_POINT.search(self._header_of(packet))):
             self._sequence_parameters = b""
-            raise UndecodableError from None
+            raise UndecodableError
         held, self._probed_aspect = self._retire(), probe.sample_aspect_ratio
-        if sample.format.name not in _SAMPLE_BYTES or sample.interlaced_frame:
+        if sample is None:
+            self._fall_back("a stream with intra refresh has no whole picture for NVDEC to start from")
+        elif sample.format.name not in _SAMPLE_BYTES or sample.interlaced_frame:
             self._fall_back("NVDEC is used only for progressive 4:2:0 of 8 or 10 bits")
         else:
             full_range = sample.color_range == ColorRange.JPEG

@@ -86,7 +86,7 @@ def load_library() -> Any:
 
 
 def open_decoder(kind: Kind, gpu_index: int, first_timestamp: int) -> "Nvdec":
-    """A spare decoder of this kind, or a new one. Call it on the thread that will decode."""
+    """A spare decoder of this kind, or a new one."""
     decoder: Nvdec = _pool_of(gpu_index).take_decoder(kind) or Nvdec(kind, gpu_index)
     decoder.start_at(first_timestamp)
     return decoder
@@ -130,11 +130,17 @@ class Nvdec:
         self._stream.activate()
         self._origin = timestamp - (self._latest_tick + _TICKS_BETWEEN_VIDEOS) * _MICROSECONDS_A_TICK
 
+    @property
+    def holds_frames(self) -> bool:
+        return bool(self._timestamps or self._decoded_ahead)
+
     def is_worn(self, packet: RawPacket) -> bool:
         return not 0 <= self._tick(packet) < _TICKS_BEFORE_REOPENING
 
     def decode(self, packet: RawPacket, following: Iterable[RawPacket] = ()) -> list[Frame]:
         """It may decode some of those `following` too, so they must be the next that it is given."""
+        if not self._decoded_ahead:
+            self._stream.activate()  # any thread may have had the last turn
         if self._is_prompt and not self._decoded_ahead:
             ordinary = takewhile(self._is_ordinary, chain([packet], following))
             if len(packets := list(islice(ordinary, self._most_a_call))) > 1:
@@ -143,6 +149,7 @@ class Nvdec:
 
     def flush(self) -> list[Frame]:
         """The frames that it was holding."""
+        self._stream.activate()
         self._decoded_ahead.clear()
         self._is_prompt = False
         return self._with_timestamps(self._call(b"", 0))

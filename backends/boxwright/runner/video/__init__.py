@@ -1,1 +1,1 @@
-"""A runner's video streams: each has a decoder and a thread, and its frames join the batches as pictures."""
+"""A runner's video streams: each has a decoder, and its frames join the batches as pictures."""

@@ -1,12 +1,14 @@
-"""One stream's decoding. It has threads of its own, so a slow or damaged stream holds up no other."""
+"""One stream's decoding. Streams take turns on a pool of threads, so a slow one holds up no other."""
 
 import re
 import threading
+import time
 import traceback
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from queue import SimpleQueue
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -14,7 +16,10 @@ from boxwright.manifest import Manifest
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Lost, Outcome, PacketRun, Refused
-from boxwright_client.video.protocol import Fate, VideoParameters
+from boxwright_client.video.protocol import VideoParameters
+
+if TYPE_CHECKING:
+    from boxwright.runner.video.decoder import StreamDecoder
 
 # A new decoder can start at a packet that has both sequence parameters and an IDR picture.
 _UNITS = {
@@ -24,6 +29,8 @@ _UNITS = {
 _HEADER_BYTES = 4096
 # A decoder is flushed at the end of each turn, which makes short turns slow.
 _FEWEST_PACKETS_A_TURN = 24
+# A thread mostly waits for one of a GPU's video engines, so it takes several for each to keep them all busy.
+_MOST_THREADS = 32
 
 
 class FrameBudget:
@@ -33,28 +40,40 @@ class FrameBudget:
     """
 
     def __init__(self, most_bytes: int, most_frames_each: int) -> None:
+        self.most_live_frames = (
+            0  # in all, since a frame that has been decoded is not shed however late it is
+        )
         self._most_bytes, self._most_frames_each = most_bytes, most_frames_each
         self._lock = threading.Lock()
-        self._bytes = 0
+        self._bytes = self._all_frames = 0
         self._frames: Counter[Hashable] = Counter()
         self._waiting: dict[Hashable, threading.Event] = {}
 
-    def take(self, stream: Hashable, picture: Picture) -> None:
+    def take(self, stream: Hashable, picture: Picture, is_live: bool) -> float:
+        """The seconds that it waited."""
         nbytes, freed = _bytes_of(picture), None
         with self._lock:
             frames = self._frames[stream]
-            if frames >= self._most_frames_each or (frames and self._bytes + nbytes > self._most_bytes):
+            is_full = self._bytes + nbytes > self._most_bytes or (
+                is_live and self._all_frames >= self.most_live_frames
+            )
+            if frames >= self._most_frames_each or (frames and is_full):
                 freed = self._waiting[stream] = threading.Event()
             self._frames[stream] += 1
+            self._all_frames += 1
             self._bytes += nbytes
-        if freed:
-            freed.wait()
+        if not freed:
+            return 0
+        started = time.monotonic()
+        freed.wait()
+        return time.monotonic() - started
 
     def give_back(self, stream: Hashable, picture: Picture) -> None:
         """Wakes only that stream's decoder, since waking them all would cost more than it gains."""
         with self._lock:
             self._bytes -= _bytes_of(picture)
             self._frames[stream] -= 1
+            self._all_frames -= 1
             if not self._frames[stream]:
                 del self._frames[stream]
             if freed := self._waiting.pop(stream, None):
@@ -77,14 +96,14 @@ class GroupCutter:
     def parts(self, run: PacketRun, may_cut: bool) -> Iterator[PacketRun]:
         """Each but the last `ends` its decoder's turn."""
         start = 0
-        if may_cut and self._units and run.parameters.newest is None:
+        if may_cut and self._units and run.parameters.newest is None and run.due_at is None:
             for at, is_key in enumerate(run.keys):
                 is_due = is_key and self._packets_this_turn + at - start >= _FEWEST_PACKETS_A_TURN
                 if is_due and all(unit.search(run.packets[at], 0, _HEADER_BYTES) for unit in self._units):
                     yield _part(run, slice(start, at), ends=True)
                     start, self._packets_this_turn = at, 0
         self._packets_this_turn += len(run.packets) - start
-        yield _part(run, slice(start, None), run.ends)
+        yield _part(run, slice(start, None), run.ends) if start else run
 
 
 def _part(run: PacketRun, span: slice, ends: bool) -> PacketRun:
@@ -93,37 +112,49 @@ def _part(run: PacketRun, span: slice, ends: bool) -> PacketRun:
 
 @dataclass(slots=True, eq=False)
 class DecodeTask:
-    """A decoder's part of a run. That decoder's thread writes the frames, and the loop the outcomes."""
+    """A decoder's part of a run. A thread of the pool writes the frames, and the loop the outcomes."""
 
     run: PacketRun
-    decoder: "DecoderThread"
+    decoder: "DecoderQueue"
     times: list[int] = field(default_factory=list)
     fates: bytearray = field(default_factory=bytearray)
     failure: Refused | Lost | None = None
     has_fallen_back: bool = False
+    busy_s: float = 0.0
+    waited_s: float = 0.0  # of those, for the network
     outcomes: list[Outcome | None] = field(default_factory=list)
     unfinished: int = 1  # its decoding, and each frame that is in the network
 
 
-# A frame of this work to be detected, or None once all are decoded.
-HandOver = Callable[[DecodeTask, Picture | None], None]
+class DecoderPool:
+    """What a runner's decoders share."""
+
+    def __init__(self, manifest: Manifest, device: int, budget: FrameBudget) -> None:
+        self.manifest, self.device, self.budget = manifest, device, budget
+        self.threads = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="video")
+        # Each frame that is to be detected, and then None once all of a task's are decoded.
+        self.decoded: deque[tuple[DecodeTask, Picture | None]] = deque()
 
 
-class Stream:
-    """It has one decoder, or two that take turns."""
+class StreamDecoders:
+    """One decoder, or two that take turns."""
 
-    def __init__(self, parameters: VideoParameters, new_decoder: Callable[[], "DecoderThread"]) -> None:
-        self._cutter, self._new_decoder = GroupCutter(parameters), new_decoder
-        self._decoders = [new_decoder()]
+    def __init__(self, parameters: VideoParameters, pool: DecoderPool) -> None:
+        self._parameters, self._pool = parameters, pool
+        self._cutter = GroupCutter(parameters)
+        self._decoders = [DecoderQueue(parameters, pool)]
 
     def put(self, run: PacketRun, may_take_turns: bool) -> list[DecodeTask]:
-        works: list[DecodeTask] = []
+        tasks: list[DecodeTask] = []
         for part in self._cutter.parts(run, may_take_turns):
-            if works:
+            if tasks:
                 current, *others = self._decoders
-                self._decoders = [others[0] if others else self._new_decoder(), current]
-            works.append(self._decoders[0].put(part))
-        return works
+                self._decoders = [
+                    others[0] if others else DecoderQueue(self._parameters, self._pool),
+                    current,
+                ]
+            tasks.append(self._decoders[0].put(part))
+        return tasks
 
     def close(self, abandon: bool) -> None:
         """After the work that it has, unless that is abandoned."""
@@ -131,57 +162,69 @@ class Stream:
             decoder.close(abandon)
 
 
-class DecoderThread:
-    def __init__(
-        self,
-        manifest: Manifest,
-        device: int,
-        parameters: VideoParameters,
-        budget: FrameBudget,
-        hand_over: HandOver,
-    ) -> None:
-        self._manifest, self._device, self._parameters = manifest, device, parameters
-        self._budget, self._hand_over = budget, hand_over
-        self._queue: SimpleQueue[DecodeTask | None] = SimpleQueue()
-        self._is_abandoned = False
-        threading.Thread(target=self._run, name="video", daemon=True).start()
+class DecoderQueue:
+    """One decoder's tasks. After each, it goes to the back of the pool's queue."""
+
+    def __init__(self, parameters: VideoParameters, pool: DecoderPool) -> None:
+        self._parameters, self._pool = parameters, pool
+        self._lock = threading.Lock()
+        self._tasks: deque[DecodeTask | None] = deque()  # None closes the decoder
+        self._decoder: StreamDecoder | None = None
+        self._failure: Refused | Lost | None = None
 
     def put(self, run: PacketRun) -> DecodeTask:
-        self._queue.put(work := DecodeTask(run, self))
-        return work
+        self._add(task := DecodeTask(run, self))
+        return task
 
     def close(self, abandon: bool) -> None:
-        self._is_abandoned |= abandon
-        self._queue.put(None)
+        if abandon:
+            self._failure = self._failure or Lost("unknown")
+        self._add(None)
 
-    def _run(self) -> None:
-        decoder = None
-        failure: Refused | Lost | None = None
-        for work in iter(self._queue.get, None):
-            try:
-                if not failure:
-                    # Here, so that the event loop never waits for FFmpeg to load, and only video loads it.
-                    from boxwright.runner.video.decoder import StreamDecoder
+    def _add(self, task: DecodeTask | None) -> None:
+        with self._lock:
+            self._tasks.append(task)
+            is_first = len(self._tasks) == 1
+        if is_first:
+            self._pool.threads.submit(self._take_a_turn)
 
-                    decoder = decoder or StreamDecoder(self._manifest, self._device, self._parameters)
-                    self._pass_on(work, decoder.frames(work.run))
-            except RefusalError as refusal:
-                failure = Refused(refusal.cause, str(refusal))
-            except Exception:
-                traceback.print_exc()
-                failure = Lost("failed")
-            work.failure = failure = failure or (Lost("unknown") if self._is_abandoned else None)
-            work.has_fallen_back = decoder is not None and decoder.has_fallen_back
-            self._hand_over(work, None)
-        if decoder:
-            decoder.close()
+    def _take_a_turn(self) -> None:
+        if (task := self._tasks[0]) is None:
+            if self._decoder:
+                self._decoder.close()
+            self._decoder = None
+            return
+        started = time.monotonic()
+        try:
+            self._decode(task)
+        except RefusalError as refusal:
+            self._failure = Refused(refusal.cause, str(refusal))
+        except Exception:
+            traceback.print_exc()
+            self._failure = Lost("failed")
+        task.failure, task.busy_s = self._failure, time.monotonic() - started
+        task.has_fallen_back = self._decoder is not None and self._decoder.has_fallen_back
+        self._pool.decoded.append((task, None))
+        with self._lock:
+            self._tasks.popleft()
+            has_more = bool(self._tasks)
+        if has_more:
+            self._pool.threads.submit(self._take_a_turn)
 
-    def _pass_on(self, work: DecodeTask, frames: Iterable[tuple[int, Fate, Picture | None]]) -> None:
-        for timestamp, fate, picture in frames:
-            if self._is_abandoned:
+    def _decode(self, task: DecodeTask) -> None:
+        if self._failure:
+            return
+        pool, is_live = self._pool, task.run.due_at is not None
+        if self._decoder is None:
+            # Here, so that the event loop never waits for FFmpeg to load, and only video loads it.
+            from boxwright.runner.video.decoder import StreamDecoder
+
+            self._decoder = StreamDecoder(pool.manifest, pool.device, self._parameters)
+        for timestamp, fate, picture in self._decoder.frames(task.run):
+            if self._failure:
                 return
-            work.times.append(timestamp)
-            work.fates.append(fate)
+            task.times.append(timestamp)
+            task.fates.append(fate)
             if picture:
-                self._budget.take(self, picture)
-                self._hand_over(work, picture)
+                task.waited_s += pool.budget.take(self, picture, is_live)
+                pool.decoded.append((task, picture))

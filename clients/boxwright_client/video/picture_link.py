@@ -1,7 +1,7 @@
 """The link for what the server cannot decode: frames are decoded here, and sent as pictures."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 
@@ -10,40 +10,47 @@ from numpy.typing import NDArray
 
 from boxwright_client.detections import Detections
 from boxwright_client.session import Session
-from boxwright_client.transport import Call, Query
-from boxwright_client.video.choosing import FrameChooser
+from boxwright_client.transport import Call
+from boxwright_client.video.backlog import Run
 from boxwright_client.video.conversion import RgbConverter, orientation_of
-from boxwright_client.video.decoding import Decoded, PacketDecoder
+from boxwright_client.video.decoding import Decoded, FrameChooser, PacketDecoder
 from boxwright_client.video.demuxing import Demuxer
 from boxwright_client.video.display import Display, usable_aspect
-from boxwright_client.video.link import USUAL_RUNS, Run, Seen
+from boxwright_client.video.feed import Feed, Seen
+from boxwright_client.video.link import Link, Outbox
+from boxwright_client.video.updates import StreamSettings
 from boxwright_client.wire import load_payload
 
 _REQUEST_BYTES = 16_000_000
-_THREADS = 4
+# One being sent, one in the network and one on its way back.
+_MOST_REQUESTS = 3
 
 
-class ClientDecoding:
+def frames_a_request(demuxer: Demuxer, max_batch: int) -> int:
+    aspect = demuxer.pixel_aspect or usable_aspect(float(demuxer.context.sample_aspect_ratio or 0))
+    frame_bytes = round(3 * demuxer.context.width * demuxer.context.height * aspect)
+    return max(1, min(max_batch, _REQUEST_BYTES // (frame_bytes or _REQUEST_BYTES)))
+
+
+class PictureLink(Link[Feed]):
     def __init__(
-        self, session: Session, query: Query, demuxer: Demuxer, max_fps: float | None, keeps_pixels: bool
+        self, feed: Feed, outbox: Outbox, session: Session, settings: StreamSettings, demuxer: Demuxer
     ) -> None:
-        self._session, self._query, self._keeps_pixels = session, query, keeps_pixels
-        max_batch = session.describe(query.model, Call(session.timeout_s)).max_batch
-        aspect = demuxer.pixel_aspect or usable_aspect(float(demuxer.context.sample_aspect_ratio or 0))
-        frame_bytes = round(3 * demuxer.context.width * demuxer.context.height * aspect)
-        self.most_frames = max(1, min(max_batch, _REQUEST_BYTES // (frame_bytes or _REQUEST_BYTES)))
-        self.most_runs = USUAL_RUNS
+        super().__init__(feed, outbox, _MOST_REQUESTS)
+        self._feed, self._session = feed, session
+        self._query, self._keeps_pixels = settings.query, settings.pixels
         self._decoder = PacketDecoder(demuxer.context, demuxer.pixel_aspect)
-        self._chooser = FrameChooser(max_fps)
+        self._chooser = FrameChooser(settings.max_fps)
         self._converter = RgbConverter()
         self._orientation: Display | None = None
         self._has_display_times, self._interval = demuxer.has_display_times, demuxer.interval
         self._latest = -demuxer.interval
         self._delay: int | None = None
-        self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="boxwright-video")
+        self._threads = ThreadPoolExecutor(_MOST_REQUESTS, thread_name_prefix="boxwright-video")
         self._sent: deque[tuple[list[Seen], Future[list[Detections]], Call]] = deque()
 
-    def send(self, run: Run) -> None:
+    def _send(self, runs: Sequence[tuple[Feed, Run]]) -> None:
+        ((_, run),) = runs
         frames = (
             self._decoder.decode_all(run.packets, run.is_last)
             if self._has_display_times
@@ -57,20 +64,21 @@ class ClientDecoding:
         pictures = [each.pixels for each in seen if each.pixels is not None]
         self._sent.append((seen, self._threads.submit(self._detect, pictures, call), call))
 
-    def receive(self) -> list[Seen]:
+    def _receive(self) -> list[tuple[Feed, list[Seen]]]:
         seen, answer, _ = self._sent[0]
         try:
             found = iter(answer.result())
         finally:
             self._sent.popleft()
-        return [
+        seen = [
             each
             if each.pixels is None
             else each._replace(detections=next(found), pixels=each.pixels if self._keeps_pixels else None)
             for each in seen
         ]
+        return [(self._feed, seen)]
 
-    def close(self) -> None:
+    def _close(self) -> None:
         for _, _, call in list(self._sent):
             call.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
@@ -95,6 +103,8 @@ class ClientDecoding:
         found: list[Detections] = []
         for _, alike in groupby(pictures, np.shape):
             payloads = [load_payload(pixels, "rgb") for pixels in alike]
-            for start in range(0, len(payloads), self.most_frames):
-                found += self._session.detect(self._query, payloads[start : start + self.most_frames], call)
+            for start in range(0, len(payloads), self._feed.most_frames):
+                found += self._session.detect(
+                    self._query, payloads[start : start + self._feed.most_frames], call
+                )
         return found

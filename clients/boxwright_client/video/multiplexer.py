@@ -1,0 +1,258 @@
+"""Any number of files and cameras, read at once, with one queue of what becomes of their frames."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
+
+from boxwright_client.back_off import BackOff
+from boxwright_client.errors import (
+    BoxwrightError,
+    InvalidInputError,
+    ModelNotFoundError,
+    RequestTimeoutError,
+    ServerError,
+    ServerUnavailableError,
+)
+from boxwright_client.session import Session
+from boxwright_client.video.backlog import Backlog, ReadingPace, Recording
+from boxwright_client.video.demuxing import Demuxer
+from boxwright_client.video.feed import Feed, Numbering
+from boxwright_client.video.link import Link, Outbox
+from boxwright_client.video.packet_link import (
+    PacketFeed,
+    PacketLink,
+    VideoModel,
+    find_video_model,
+    sharing_key,
+)
+from boxwright_client.video.packets import Excerpt, RecentPackets
+from boxwright_client.video.picture_link import PictureLink, frames_a_request
+from boxwright_client.video.sources import Source
+from boxwright_client.video.timeline import Timeline
+from boxwright_client.video.updates import Ended, Offline, Online, Stream, StreamSettings, Update
+
+# Enough to keep a GPU's decoders busy. Further files wait their turn.
+_FILES_AT_ONCE = 16
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 3.0
+_SERVER_ERRORS = (ModelNotFoundError, RequestTimeoutError, ServerError, ServerUnavailableError)
+
+
+class Multiplexer:
+    """One thread polls, and any may call the rest. Its own threads do not refer to it."""
+
+    def __init__(self, session: Session) -> None:
+        self._links = _Links(session)
+        self._lock = threading.RLock()
+        self._readers: dict[Stream, _Reader] = {}
+        self._waiting_files: deque[_Reader] = deque()
+        self._open_files: set[Stream] = set()
+        self._is_closed = False
+
+    def add(self, source: Source, settings: StreamSettings) -> Stream:
+        reader = _Reader(source, settings, self._links)
+        with self._lock:
+            if self._is_closed:
+                raise BoxwrightError("this run of videos is closed")
+            self._readers[reader] = reader
+            if source.kind == "file":
+                self._waiting_files.append(reader)
+                self._start_files()
+            else:
+                reader.start()
+        return reader
+
+    def remove(self, stream: Stream) -> None:
+        """Later polls give nothing of it. One that has ended needs no removing."""
+        with self._lock:
+            if reader := self._readers.pop(stream, None):
+                reader.stop()
+                self._open_files.discard(stream)
+                self._start_files()
+
+    def poll(self, timeout_s: float | None) -> list[Update]:
+        """All that is ready, with each stream's in order. Nothing after `timeout_s`, `wake` or `close`."""
+        updates = [each for each in self._links.outbox.take(timeout_s) if each.stream in self._readers]
+        for update in updates:
+            if type(update) is Ended:
+                self.remove(update.stream)
+        return updates
+
+    def wake(self) -> None:
+        self._links.outbox.wake()
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._waiting_files.clear()
+            for stream in list(self._readers):
+                self.remove(stream)
+        self._links.outbox.wake(closes=True)
+
+    def _start_files(self) -> None:
+        while self._waiting_files and len(self._open_files) < _FILES_AT_ONCE:
+            if (reader := self._waiting_files.popleft()) in self._readers:
+                self._open_files.add(reader)
+                reader.start()
+
+
+class _Links:
+    """Finds a link for each opening of a source, and starts those of cameras."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.outbox = session, Outbox()
+        self._lock = threading.Lock()
+        self._shared: list[tuple[object, PacketLink]] = []
+
+    def for_packets(self, feed: PacketFeed, model: VideoModel) -> Link[Any]:
+        key = sharing_key(model, feed)
+        with self._lock:
+            self._shared = [each for each in self._shared if not each[1].has_ended]
+            for its_key, link in self._shared:
+                if its_key == key and link.join(feed):
+                    return link
+            link = PacketLink(feed, self.outbox, self.session, model)
+            if key:
+                self._shared.append((key, link))
+        return self._started(link, feed)
+
+    def for_pictures(self, feed: Feed, settings: StreamSettings, demuxer: Demuxer) -> Link[Any]:
+        return self._started(PictureLink(feed, self.outbox, self.session, settings, demuxer), feed)
+
+    def _started(self, link: Link[Any], feed: Feed) -> Link[Any]:
+        if feed.is_live:
+            threading.Thread(target=link.run, name="boxwright-link", daemon=True).start()
+        return link
+
+
+class _Reader:
+    """One source's thread. It reads a recording to its end, and opens a camera again whenever that fails."""
+
+    def __init__(self, source: Source, settings: StreamSettings, links: _Links) -> None:
+        self._source, self._settings, self._links = source, settings, links
+        self._timeline, self._numbering = Timeline(), Numbering(self, settings)
+        self._stopped = threading.Event()
+        self._detach: Callable[[], None] | None = None
+        self._recent: RecentPackets | None = None
+        self._waits = settings.waits and source.kind != "file"
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, name="boxwright-source", daemon=True).start()
+
+    def stop(self) -> None:
+        """It does not wait: FFmpeg cannot be interrupted, so a silent camera is let go at its timeout."""
+        self._stopped.set()
+        if detach := self._detach:
+            detach()
+
+    def excerpt(self, start_time: float, end_time: float) -> Excerpt | None:
+        recent, origin = self._recent, self._numbering.origin
+        return recent.cut(origin, start_time, end_time) if recent and origin is not None else None
+
+    def _run(self) -> None:
+        try:
+            self._read_until_done()
+        except Exception as error:
+            self._report(Ended(self, error))
+        else:
+            self._report(Ended(self, None))
+
+    def _read_until_done(self) -> None:
+        back_off, reported = BackOff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S, jitter=0.25), ""
+        while True:
+            detected = self._numbering.detected
+            if (setback := self._read_once()) is None:
+                return
+            if self._numbering.detected > detected:
+                back_off.reset()
+                reported = ""
+            if str(setback) != reported or (self._detach and not self._numbering.opening):
+                self._report(Offline(self, setback))
+            reported, self._detach = str(setback), None
+            if self._stopped.wait(back_off.next_pause_s()):
+                return
+
+    def _read_once(self) -> BoxwrightError | None:
+        """Why a live source must be opened again, or None at the end of a recording."""
+        session = self._links.session
+        try:
+            # The server comes first, so that a camera is not asked for its video in vain.
+            model = find_video_model(session, self._settings.query.model, session.timeout_s)
+            demuxer = Demuxer(self._source, self._timeline)
+        except (InvalidInputError, *_SERVER_ERRORS) as error:
+            if not self._waits:
+                raise
+            return error
+        with closing(demuxer):
+            if not demuxer.is_live:
+                self._read_recording(demuxer, model)
+                return None
+            self._waits = True
+            try:
+                return self._read_camera(demuxer, model)
+            except _SERVER_ERRORS as error:
+                return error
+
+    def _read_recording(self, demuxer: Demuxer, model: VideoModel) -> None:
+        packets: Iterator[Any] = demuxer.packets()
+        recording = Recording(map(demuxer.bitstream.take, packets) if model.decodes(demuxer) else packets)
+        feed, link = self._attach(recording, demuxer, model)
+        link.run()
+        if failure := feed.failure or recording.failure:
+            raise failure
+        if not self._numbering.detected:
+            raise InvalidInputError("no frame could be read from it")
+
+    def _read_camera(self, demuxer: Demuxer, model: VideoModel) -> InvalidInputError | None:
+        backlog, pace, silence = Backlog(), ReadingPace(), None
+        is_raw, keep_s = model.decodes(demuxer), self._settings.keep_s
+        self._recent = recent = RecentPackets(demuxer.bitstream, keep_s) if keep_s else None
+        feed, link = self._attach(backlog, demuxer, model)
+        asked_at = time.monotonic()
+        try:
+            for demuxed in demuxer.packets():
+                if feed.finished.is_set():
+                    break
+                arrived = pace.arrival(demuxed.pts or 0, asked_at)
+                raw = demuxer.bitstream.take(demuxed) if is_raw else None
+                backlog.add(raw or demuxed, arrived)
+                link.notify()
+                if recent:
+                    recent.add(raw or demuxer.bitstream.copy(demuxed))
+                if pace.rest_s and link.is_crowded:
+                    time.sleep(pace.rest_s)
+                asked_at = time.monotonic()
+        except InvalidInputError as error:
+            silence = error
+        finally:
+            backlog.end()
+            link.notify()
+            feed.finished.wait()
+        if feed.failure:
+            raise feed.failure
+        return silence
+
+    def _attach(
+        self, packets: Backlog | Recording, demuxer: Demuxer, model: VideoModel
+    ) -> tuple[Feed, Link[Any]]:
+        online = Online(self, demuxer.frame_rate, demuxer.stated_frames, demuxer.is_live)
+        if demuxer.is_live:
+            self._numbering.opening = [online]  # once the server has taken it too
+        else:
+            self._report(online)
+        feed: Feed
+        if model.decodes(demuxer):
+            feed = PacketFeed(packets, self._numbering, self._settings, demuxer.bitstream)
+            link = self._links.for_packets(feed, model)
+        else:
+            feed = Feed(packets, self._numbering, frames_a_request(demuxer, model.detector.max_batch))
+            link = self._links.for_pictures(feed, self._settings, demuxer)
+        self._detach = lambda: link.drop(feed)
+        if self._stopped.is_set():
+            link.drop(feed)
+        return feed, link
+
+    def _report(self, update: Update) -> None:
+        self._links.outbox.put([update])
