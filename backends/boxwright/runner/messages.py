@@ -30,6 +30,7 @@ class SharedPicture(Struct, array_like=True, gc=False):
     orientation: int | None
     jpeg_layout: JpegLayout | None
     value_range: ValueRange | None = None
+    has_more_pages: bool = False
 
 
 class Job(Struct, array_like=True, gc=False):

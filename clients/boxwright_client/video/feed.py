@@ -21,7 +21,6 @@ from boxwright_client.video.updates import (
     Frame,
     Skipped,
     Stream,
-    StreamSettings,
     Update,
 )
 
@@ -50,12 +49,12 @@ class Seen(NamedTuple):
 class Numbering:
     """Gives a stream's frames numbers and times, which keep rising across its reconnections."""
 
-    def __init__(self, stream: Stream, settings: StreamSettings) -> None:
+    def __init__(self, stream: Stream) -> None:
         self.detected = 0
         self.origin: int | None = None  # the timestamp of time 0
         self.opening: list[Update] = []  # to go before the next answer
-        self._stream, self._index = stream, settings.first_index
-        self._first_time, self._time = settings.first_time, -1.0
+        self._stream, self._index = stream, 0
+        self._time = -1.0
         self._is_in_damage = False
 
     def updates(
@@ -67,7 +66,7 @@ class Numbering:
         skipped = [0, 0, discarded, 0]  # by fate
         for timestamp, fate, detections, pixels in seen:
             if self.origin is None:
-                self.origin = timestamp - round(self._first_time * MICROSECONDS)
+                self.origin = timestamp
             seconds, arrived = (timestamp - self.origin) / MICROSECONDS, packets.arrival_of(timestamp)
             if fate == Fate.DAMAGED and not self._is_in_damage:
                 reason = f"it is damaged at {seconds:.2f} s: frames up to the next key frame are lost"

@@ -132,7 +132,7 @@ class _Reader:
 
     def __init__(self, source: Source, settings: StreamSettings, links: _Links) -> None:
         self._source, self._settings, self._links = source, settings, links
-        self._timeline, self._numbering = Timeline(), Numbering(self, settings)
+        self._timeline, self._numbering = Timeline(), Numbering(self)
         self._stopped = threading.Event()
         self._detach: Callable[[], None] | None = None
         self._recent: RecentPackets | None = None

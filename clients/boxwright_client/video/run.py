@@ -48,6 +48,7 @@ class VideoRun(Iterator[VideoFrame]):
         self._names: dict[Stream, str] = {}
         self._opened: set[Stream] = set()
         self._latest: dict[str, tuple[int, float, float]] = {}  # a frame's index and time, and when it came
+        self._starts: dict[str, tuple[int, float]] = {}
         self._trackers: dict[str, Tracker] = {}  # they outlast their sources, so no id is used twice
         self._updates: deque[Update] = deque()
         self._streams = Multiplexer(session)
@@ -103,11 +104,9 @@ class VideoRun(Iterator[VideoFrame]):
         with self._lock:
             if name in self._names.values():
                 raise InvalidInputError(f"a source is already named {name!r}")
-            settings = self._settings
-            if name in self._latest:
-                index, time, came_at = self._latest[name]
-                settings = settings._replace(first_index=index + 1, first_time=time + monotonic() - came_at)
-            self._names[self._streams.add(source, settings)] = name
+            index, time, came_at = self._latest.get(name, (-1, 0.0, 0.0))
+            self._starts[name] = index + 1, came_at and time + monotonic() - came_at
+            self._names[self._streams.add(source, self._settings)] = name
             statistics = self.statistics.get(name, SourceStatistics())
             statistics.has_ended = statistics.has_failed = False
             self.statistics = self.statistics | {name: statistics}  # another thread may be walking the old
@@ -124,6 +123,8 @@ class VideoRun(Iterator[VideoFrame]):
         match update:
             case Frame():
                 statistics.frames += 1
+                index, time = self._starts[name]
+                update = update._replace(index=index + update.index, time=time + update.time)
                 self._latest[name] = update.index, update.time, monotonic()
                 return self._tracked(name, update, statistics.frame_rate)
             case Skipped(_, dropped, thinned, damaged):

@@ -22,8 +22,6 @@ class StreamSettings(NamedTuple):
     pixels: bool = False
     keep_s: float = 0.0  # how much of a camera's recent video `excerpt` can give
     waits: bool = True  # for a camera that has never opened, and for its server
-    first_index: int = 0
-    first_time: float = 0.0
 
 
 class Stream(Protocol):
