@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from boxwright.manifest import Detector, Select
+from boxwright.manifest import LEFT_OUT_CLASS, Detector, Select
 from boxwright_client.class_filter import class_ids, parse_classes
 from boxwright_client.contract import Parameters
 
@@ -28,12 +29,20 @@ def for_labels(request: Parameters, labels: Sequence[str]) -> Parameters:
     )
 
 
-def gives_shortlist(detector: Detector) -> bool:
-    """Whether its candidates are a fixed number of objects, rather than a guess at every place.
+def leaves_objects_out(detector: Detector) -> bool:
+    """Whether its candidates may lack an object that its network saw.
 
-    So it is with an NMS-free head, a DETR's queries, a Mask R-CNN and an engine that ends in its own NMS.
+    So it is with an NMS-free head, a DETR's queries, a Mask R-CNN, an engine that ends in its own NMS, and
+    a head that gives each box a few labels.
     """
-    return not detector.classifies and (not detector.nms or detector.own_iou_threshold is not None)
+    has_own_nms = detector.own_iou_threshold is not None or detector.own_score_threshold is not None
+    return not detector.classifies and (not detector.nms or has_own_nms or detector.has_left_out_row)
+
+
+def ran_out_of_rows(candidates: NDArray[np.float32], request: Parameters) -> bool:
+    """Whether every candidate passes the score threshold, or one that was left out would have."""
+    threshold, (score, label) = np.float32(request.score_threshold), candidates[-1, 4:6]
+    return bool(label == LEFT_OUT_CLASS and -score > threshold) or not (candidates[:, 4] <= threshold).any()
 
 
 def for_step(step: Select, request: Parameters) -> Parameters:

@@ -12,7 +12,7 @@ from boxwright.geometry import Placement, Rectangle
 from boxwright.manifest import CANDIDATES, Manifest
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
-from boxwright.selection import gives_shortlist
+from boxwright.selection import leaves_objects_out, ran_out_of_rows
 from boxwright.usage import Usage
 from boxwright_client.contract import Parameters
 
@@ -50,7 +50,7 @@ class Workspace(ABC):
         self.serving = manifest.serving
         self.slots = slots
         self.usage = Usage()
-        self._gives_shortlist = gives_shortlist(self.detector)
+        self._leaves_objects_out = leaves_objects_out(self.detector)
 
     @abstractmethod
     def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
@@ -103,20 +103,18 @@ class Workspace(ABC):
         """A tensor's first slots, in host memory."""
 
     def cut_short(self, parameters: Sequence[Parameters], kept: Sequence[Kept]) -> list[bool]:
-        """After `kept`: the images for which the model ran out of rows before the request's own limit."""
-        if not self._gives_shortlist:
+        """After `kept`: the images for which the model may have left out what the request would keep."""
+        if not self._leaves_objects_out:
             return [False] * len(kept)
+        least_score = np.float32(self.detector.own_score_threshold or 0)
         return [
-            is_full and len(rows) < asked.max_detections
-            for is_full, rows, asked in zip(self.all_passed(parameters), kept, parameters, strict=True)
+            bool(is_full or np.float32(asked.score_threshold) < least_score)
+            and len(rows) < asked.max_detections
+            for is_full, rows, asked in zip(self.ran_out_of_rows(parameters), kept, parameters, strict=True)
         ]
 
-    def all_passed(self, parameters: Sequence[Parameters]) -> list[bool]:
-        """For each image, whether none of CANDIDATES fell to the score threshold."""
-        return [
-            not (candidates[:, 4] <= np.float32(asked.score_threshold)).any()
-            for candidates, asked in zip(self.read(CANDIDATES, len(parameters)), parameters, strict=True)
-        ]
+    def ran_out_of_rows(self, parameters: Sequence[Parameters]) -> list[bool]:
+        return list(map(ran_out_of_rows, self.read(CANDIDATES, len(parameters)), parameters))
 
     def only_queues(self, pictures: Sequence[Picture]) -> bool:
         """Whether the steps from `preprocess` to `queue_masks` would only give the device work."""

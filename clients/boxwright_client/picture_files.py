@@ -8,6 +8,7 @@ import math
 import struct
 from collections.abc import Callable
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -50,6 +51,8 @@ _PNG_CHUNKS_AT, _PNG_BITS_AT = 8, 24
 _PNG_RGB_8_BITS = b"\x08\x02"
 _PNG_EXTRAS = (b"tRNS", b"eXIf", b"acTL")  # a transparent colour, an orientation, an animation
 _PLAIN_WEBP = b"WEBPVP8 "  # the simple lossy format, which has no alpha or orientation
+# A TIFF has fewer reduced copies of its first page than this, each of about half its width or less.
+_MOST_COPIES, _LARGEST_MINIATURE = 64, 0.51
 # TIFF's photometric interpretations, and its kinds of extra sample.
 _ZERO_IS_WHITE, _ZERO_IS_BLACK, _RGB = range(3)
 _PREMULTIPLIED_ALPHA, _PLAIN_ALPHA = 1, 2
@@ -85,14 +88,32 @@ def count_pages(path: Path) -> int:
     """How many pages or frames a file has, of which only the first is decoded. 1 if it cannot be read."""
     try:
         with path.open("rb") as file:
-            if not _signature(file).startswith(_TIFF_SIGNATURES):
-                return int(getattr(_open(file), "n_frames", 1))
-            import tifffile
+            return _count_pages(file, None)
+    except OSError:
+        return 1
 
-            pages = tifffile.TiffFile(file).pages
-            return max(1, sum(not (page.is_reduced or page.is_mask) for page in pages))
+
+def has_more_pages(data: bytes) -> bool:
+    return _count_pages(io.BytesIO(data), _MOST_COPIES) > 1
+
+
+def _count_pages(file: IO[bytes], most_looked_at: int | None) -> int:
+    try:
+        if not _signature(file).startswith(_TIFF_SIGNATURES):
+            return int(getattr(_open(file), "n_frames", 1))
+        import tifffile
+
+        first, *others = islice(tifffile.TiffFile(file).pages, most_looked_at)
+        return 1 + sum(not _is_copy(page, first) for page in others)
     except Exception:
         return 1
+
+
+def _is_copy(page: Any, first: Any) -> bool:
+    """Whether a TIFF's page is a mask, a thumbnail or a level of a pyramid. Not every writer tags those."""
+    scale = page.imagewidth / first.imagewidth
+    is_miniature = scale <= _LARGEST_MINIATURE and abs(page.imagelength - scale * first.imagelength) <= 2
+    return bool(page.is_reduced or page.is_mask or is_miniature)
 
 
 def decode_file(

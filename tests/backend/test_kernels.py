@@ -8,8 +8,8 @@ from boxwright.cpu.masks import encode_masks
 from boxwright.cpu.roi_align import roi_align
 from boxwright.cpu.select import has_non_finite, select
 from boxwright.geometry import Rectangle, place
-from boxwright.manifest import Recipe, RoiAlign, Select
-from boxwright.selection import for_labels
+from boxwright.manifest import LEFT_OUT_CLASS, Recipe, RoiAlign, Select
+from boxwright.selection import for_labels, ran_out_of_rows
 from boxwright.workspace import Region
 from boxwright_client.contract import Parameters
 from tests.backend.cases import MASK_KINDS, MASK_RECIPE, mask_case, random_candidates
@@ -161,6 +161,16 @@ def test_select_gathers_fields_and_weighs_oriented_boxes_as_the_reference_does(s
         rows = select(own, wanted, True, oriented_column)
         assert np.array_equal(kept, np.insert(own[rows], 6, rows, axis=1))
     assert selector.met_non_finite(3) == [True, False, False]
+
+
+def test_select_notices_a_left_out_score_as_the_reference_does(stream):
+    candidates = np.stack([random_candidates(seed, 90) for seed in range(3)])
+    candidates[:, -1, 4:6] = (-0.4, LEFT_OUT_CLASS), (-0.2, LEFT_OUT_CLASS), (-1, -1)
+    selector, asked = FinalSelect(stream, on_gpu(stream, candidates), True), [Parameters()] * 3
+    selector.run(asked)
+    stream.synchronize()
+    expected = list(map(ran_out_of_rows, candidates, asked))
+    assert selector.ran_out_of_rows(3) == expected == [True, False, False]
 
 
 def test_a_select_step_filters_by_class(stream):

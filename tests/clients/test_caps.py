@@ -38,6 +38,9 @@ def server(tmp_path_factory):
     models = {
         "crowd": known_detector(SPOTS, RECIPE, serving=FUSED),
         "three_rows": changed(blob_detector(RECIPE, masks=True, serving=Serving(max_batch=4)), nms=False),
+        "own_nms": changed(
+            known_detector(SPOTS[-3:], RECIPE, serving=FUSED), own_iou_threshold=0.5, own_score_threshold=0.3
+        ),
         "classes": changed(known_detector(SPOTS[:3], RECIPE, serving=FUSED), nms=False, classifies=True),
     }
     with serving(tmp_path_factory.mktemp("caps_repo"), models) as running:
@@ -60,6 +63,12 @@ def count_and_cap(found):
 def test_an_answer_has_every_object_or_says_that_it_is_capped(client, options, expected):
     assert count_and_cap(client.detect("crowd", GREY, **options)) == expected
     assert list(map(count_and_cap, client.detect_many("crowd", [GREY] * 2, **options))) == [expected] * 2
+
+
+def test_an_answer_to_a_score_below_the_models_own_threshold_is_capped(client):
+    assert client.describe("own_nms").least_score == 0.3
+    asked = [{}, {"score_threshold": 0.3}, {"score_threshold": 0.5}]
+    assert [client.detect("own_nms", GREY, **each).capped for each in asked] == [True, False, False]
 
 
 def test_plain_tritonclient_and_asyncio_get_every_object(server):

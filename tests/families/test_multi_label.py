@@ -114,8 +114,20 @@ def test_a_box_that_passes_for_every_class_adds_a_fixed_number_of_candidates(pre
 
     (found,) = detect(prepared, [PICTURE], score_threshold=0, iou_threshold=1, max_detections=1000)
 
-    assert prepared.manifest.detector.outputs[0].shape == (LABELS_A_BOX * CELLS, 6)
+    assert prepared.manifest.detector.outputs[0].shape == (LABELS_A_BOX * CELLS + 1, 6)
     assert found.class_ids.tolist() == list(range(79, 79 - LABELS_A_BOX, -1))
+
+
+@pytest.mark.parametrize(
+    ("fifth", "threshold", "is_cut_short"), [(0.4, 0.25, True), (0.4, 0.45, False), (0.2, 0.1, False)]
+)
+def test_an_answer_that_lacks_a_boxs_fifth_label_says_so(prepare, detect, fifth, threshold, is_cut_short):
+    table = np.zeros((CELLS, 80))
+    table[exports.SLOTS[2], :5] = 0.9, 0.8, 0.7, 0.6, fifth
+
+    (found,) = detect(prepare(eighty_classes(table), labels="coco"), [PICTURE], score_threshold=threshold)
+
+    assert (found.class_ids.tolist(), found.cut_short) == ([0, 1, 2, 3], is_cut_short)
 
 
 def test_a_sigmoid_detr_gives_its_best_300_pairs(prepare, detect):

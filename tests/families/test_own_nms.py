@@ -83,7 +83,7 @@ def test_nms_with_a_background_class_is_not_cut_wrongly(prepare):
 def test_an_nms_inside_a_branch_stays_and_limits_iou_threshold(prepare):
     net = exports.Network(batch=1)
     boxes, table = net.emit(exports.corners()), net.emit(exports.scores().T)
-    limits = net.integers(10), net.constant([0.45])
+    limits = net.integers(10), net.constant([0.45]), net.constant([0.3])
     branch = onnx.helper.make_graph(
         [onnx.helper.make_node("NonMaxSuppression", [boxes, table, *limits], ["picks"])],
         "branch",
@@ -96,4 +96,4 @@ def test_an_nms_inside_a_branch_stays_and_limits_iou_threshold(prepare):
 
     detector = prepare(export, family="yolo-e2e").manifest.detector
 
-    assert (detector.nms, detector.own_iou_threshold) == (True, 0.45)
+    assert (detector.nms, detector.own_iou_threshold, detector.own_score_threshold) == (True, 0.45, 0.3)

@@ -131,9 +131,9 @@ def iou_for(detector, **parameters):
     return parameters_reader(detector)(json.dumps(parameters)).iou_threshold
 
 
-def test_the_limit_of_iou_threshold_is_the_graphs_last_nms(prepare, tmp_path):
+def test_the_limits_of_the_thresholds_are_the_graphs_own(prepare, tmp_path):
     model = small_v1()
-    model.roi_heads.nms_thresh = 0.85
+    model.roi_heads.nms_thresh, model.roi_heads.score_thresh = 0.85, 0.3
     path = exports.export_torchvision(model, as_tensor(PICTURE), tmp_path / "export.onnx")
     detector = prepare(path).manifest.detector
 
@@ -142,6 +142,7 @@ def test_the_limit_of_iou_threshold_is_the_graphs_last_nms(prepare, tmp_path):
         0.85,
         0.7,
     ]
+    assert detector.own_score_threshold == 0.3
     with pytest.raises(BoxwrightError, match=r"at most 0\.85"):
         iou_for(detector, iou_threshold=0.86)
 

@@ -98,3 +98,10 @@ def test_an_engine_that_cannot_be_a_detector_is_refused_with_the_cause(prepare, 
 )
 def test_the_engines_own_nms_limits_iou_threshold(options, limit, prepare):
     assert prepare(end_to_end(), **options).manifest.detector.own_iou_threshold == limit
+
+
+@pytest.mark.parametrize(
+    ("options", "least"), [({}, 0.5), ({"family": "yolov7"}, 0.25), ({"engine_score": 0.01}, 0.01)]
+)
+def test_the_engines_own_score_threshold_is_recorded(options, least, prepare):
+    assert prepare(end_to_end(), **options).manifest.detector.own_score_threshold == least

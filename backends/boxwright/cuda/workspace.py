@@ -154,8 +154,8 @@ class CudaWorkspace(Workspace):
         self.usage.count("non_finite_images", sum(map(any, zip(*flags, strict=True))))
         return self._select.results(images)
 
-    def all_passed(self, parameters: Sequence[Parameters]) -> list[bool]:
-        return self._select.all_passed(len(parameters))
+    def ran_out_of_rows(self, parameters: Sequence[Parameters]) -> list[bool]:
+        return self._select.ran_out_of_rows(len(parameters))
 
     def masks(self, kept: Sequence[Kept], placements: Sequence[Placement]) -> list[list[bytes]]:
         assert self._masks is not None

@@ -32,6 +32,7 @@ class SourceOptions:
     anchor_ratios: tuple[float, ...] | None = None  # height over width
     value_range: ValueRange | None = None  # how files of more than 8 bits a value are read
     engine_iou: float | None = None  # the IoU threshold of a ready engine's NMS
+    engine_score: float | None = None  # and its score threshold
 
     def override(self, recipe: Recipe) -> Recipe:
         """`recipe` with the user's changes. Its size is left alone, since a graph may fix it."""

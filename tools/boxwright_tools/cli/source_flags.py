@@ -121,6 +121,9 @@ EngineIou = Annotated[
         help="The IoU threshold that a ready engine's NMS was exported with. Default: its exporter's.",
     ),
 ]
+EngineScore = Annotated[
+    float | None, typer.Option(min=0, max=1, help="The score threshold of that NMS. Default: its exporter's.")
+]
 Then = Annotated[
     str | None, _then_option("CLASSIFIER", "Classify each box with this source, or with a built REPO/NAME.")
 ]

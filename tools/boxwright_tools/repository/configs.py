@@ -96,6 +96,7 @@ def _description(detector: Detector) -> dict[str, object]:
         contract.INPUT_SIZE_PARAMETER: (detector.recipe.height, detector.recipe.width),
         **({contract.SECOND_LABELS_PARAMETER: second.classifier.labels} if second else {}),
         **({contract.KEYPOINT_NAMES_PARAMETER: detector.keypoint_names} if detector.keypoint_names else {}),
+        **({contract.LEAST_SCORE_PARAMETER: least} if (least := detector.own_score_threshold) else {}),
     }
 
 

@@ -9,6 +9,8 @@ struct Thresholds {
     int by_class;  // whether the image's row of `class_scores` applies too
 };
 
+constexpr float LEFT_OUT_CLASS = -2;
+
 // The start of a row. Any fields follow it.
 struct Candidate {
     float x1, y1, x2, y2, score, label;
@@ -19,7 +21,7 @@ struct OrientedBox {
 };
 
 struct Summary {
-    int kept, met_non_finite, all_passed;  // the last is whether no row fell to the score threshold
+    int kept, met_non_finite, ran_out_of_rows;  // the last as in boxwright/selection.py
 };
 
 struct Rows {
@@ -179,7 +181,10 @@ extern "C" __global__ void select_detections(const float* candidates, int count,
         ++found;
     }
 
-    if (threadIdx.x == 0) summaries[blockIdx.x] = {found, met_non_finite, !met_weak};
+    if (threadIdx.x == 0) {
+        const bool left_out = count && rows[count - 1].label == LEFT_OUT_CLASS && -rows[count - 1].score > limits.score;
+        summaries[blockIdx.x] = {found, met_non_finite, left_out || !met_weak};
+    }
     if (columns == 6) {
         for (int at = found * 6 + threadIdx.x; at < capacity * 6; at += blockDim.x) kept[at] = 0;
     }

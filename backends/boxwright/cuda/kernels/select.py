@@ -102,8 +102,8 @@ class FinalSelect(_Selector):
         counts = self._summaries.array[:images, 0].tolist()
         return [self._kept.array[slot, :count] for slot, count in enumerate(counts)]
 
-    def all_passed(self, images: int) -> list[bool]:
-        """Once the stream is idle: for each image, whether no row fell to the score threshold."""
+    def ran_out_of_rows(self, images: int) -> list[bool]:
+        """Once the stream is idle: `selection.ran_out_of_rows` for each image."""
         return list(map(bool, self._summaries.array[:images, 2].tolist()))
 
 

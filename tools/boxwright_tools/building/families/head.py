@@ -40,6 +40,7 @@ class Head(NamedTuple):
     scores: ClassScores | None = None  # None if the export has chosen its classes already
     multi_label: bool = False  # whether the model's own post-processing gives a box several labels
     mask_planes: str | None = None  # each covers the whole input
+    has_left_out_row: bool = False  # as in the manifest
 
     @property
     def masks(self) -> MaskKind | None:

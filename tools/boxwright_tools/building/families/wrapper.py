@@ -25,7 +25,7 @@ from boxwright_tools.building.families.task import FLAGS_HINT
 from boxwright_tools.building.families.yolo import WITH_FIELDS
 from boxwright_tools.building.graphs import surgery
 from boxwright_tools.building.graphs.dynamic_batch import settle_shapes
-from boxwright_tools.building.graphs.nms import last_iou_threshold
+from boxwright_tools.building.graphs.nms import last_iou_threshold, last_score_threshold
 from boxwright_tools.building.graphs.onnx_file import GRAPH_FILE, stored_precision
 from boxwright_tools.console import log
 from boxwright_tools.datasets.label_files import choose_labels
@@ -56,6 +56,8 @@ def wrap(reading: ExportReading, labels_option: str | None, provenance: Provenan
         labels=labels,
         nms=head.nms or own_iou is not None,
         own_iou_threshold=own_iou,
+        own_score_threshold=last_score_threshold(model),
+        has_left_out_row=head.has_left_out_row,
         masks=head.masks,
         fields=head.fields,
         classifies=task.name == "classify",

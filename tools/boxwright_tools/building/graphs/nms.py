@@ -20,6 +20,7 @@ _PLUGINS = {
 }
 _GATHERERS = {"Gather", "GatherElements", "GatherND"}
 _RESHAPERS = {"Cast", "Identity", "Reshape", "Transpose", "Unsqueeze"}
+_SCORE_MOVERS = {*_RESHAPERS, "Flatten", "Gather", "ReduceMax", "Slice", "Split", "Squeeze", "Transpose"}
 _Producers = dict[str, onnx.NodeProto]
 
 
@@ -46,15 +47,51 @@ def last_iou_threshold(model: onnx.ModelProto) -> float | None:
     last = next((node for node in reversed(nodes) if node.op_type == STANDARD_NMS), None)
     if last is None:
         return None
+    return _constant_input(model, nodes, last, 3)
+
+
+def last_score_threshold(model: onnx.ModelProto) -> float | None:
+    """The score that the graph itself demands of an object. None if it does not filter by a constant.
+
+    That is its last NMS's, or the limit that it last compares scores with in order to pick rows.
+    """
+    nodes = list(_in_running_order(model.graph))
     producers = {name: node for node in nodes for name in node.output}
-    name = last.input[3] if last.input[3:] else ""
+    picks = surgery.nodes_of(model, "NonZero")
+
+    def is_score_filter(node: onnx.NodeProto) -> bool:
+        if node.op_type not in ("Greater", "GreaterOrEqual") or not _holds_scores(node.input[0], producers):
+            return False
+        filtered = surgery.descendants(model, node.output)
+        return any(pick.input[0] in filtered for pick in picks)
+
+    filters = [_constant_input(model, nodes, node, 1) for node in nodes if is_score_filter(node)]
+    suppressions = [_constant_input(model, nodes, node, 4) for node in nodes if node.op_type == STANDARD_NMS]
+    return max((limit for limit in (*filters[-1:], *suppressions[-1:]) if 0 < limit < 1), default=None)
+
+
+def _holds_scores(tensor: str, producers: _Producers) -> bool:
+    node = producers.get(tensor)
+    if node is None or node.op_type in ("Softmax", "Sigmoid"):
+        return node is not None
+    sources = node.input if node.op_type == "Concat" else node.input[: node.op_type in _SCORE_MOVERS]
+    return any(_holds_scores(source, producers) for source in sources)
+
+
+def _constant_input(
+    model: onnx.ModelProto, nodes: list[onnx.NodeProto], node: onnx.NodeProto, position: int
+) -> float:
+    """The number that `node` takes at that position, or 0 if it is not one constant."""
+    producers = {name: each for each in nodes for name in each.output}
+    name = node.input[position] if node.input[position:] else ""
     while name in producers and producers[name].op_type in {*_RESHAPERS, "Squeeze"}:
         name = producers[name].input[0]
     weights = (weight for graph in surgery.all_graphs(model.graph) for weight in graph.initializer)
     constant = _made_by(producers, name, "Constant")
     value = attribute(constant, "value") if constant else next((w for w in weights if w.name == name), None)
+    numbers = None if value is None else numpy_helper.to_array(value)
     # Rounding gives back the number that was typed, which FP32 does not hold.
-    return 0.0 if value is None else round(float(numpy_helper.to_array(value).item()), 6)
+    return round(float(numbers.item()), 6) if numbers is not None and numbers.size == 1 else 0.0
 
 
 def _in_running_order(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:

@@ -18,7 +18,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.graphs import surgery
 from boxwright_tools.building.graphs.builder import HEAD, GraphBuilder
 from boxwright_tools.building.graphs.front import normalised_pixels, with_front
-from boxwright_tools.building.graphs.nms import last_iou_threshold
+from boxwright_tools.building.graphs.nms import last_iou_threshold, last_score_threshold
 from boxwright_tools.building.graphs.onnx_file import (
     GRAPH_FILE,
     metadata_of,
@@ -73,6 +73,7 @@ def prepare_onnx(model: onnx.ModelProto, options: SourceOptions, provenance: Pro
         labels=labels,
         masks=masks,
         own_iou_threshold=last_iou_threshold(wrapped),
+        own_score_threshold=last_score_threshold(wrapped),
     )
     manifest = Manifest(model=detector, precision=stored_precision(wrapped), provenance=provenance)
     return Prepared(manifest, {_GRAPH.file: wrapped})

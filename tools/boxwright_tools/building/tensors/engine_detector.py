@@ -59,6 +59,7 @@ def prepare_engine_detector(path: Path, options: SourceOptions) -> Prepared:
         labels=labels,
         nms=True,  # again, so that a request can ask for a stricter IoU than the engine's
         own_iou_threshold=options.engine_iou,
+        own_score_threshold=options.engine_score,
     )
     serving = Serving(device="gpu", max_batch=ports.max_batch) if ports.batched else Serving(device="gpu")
     manifest = Manifest(model=detector, serving=serving, provenance=provenance_of(path, options.family))

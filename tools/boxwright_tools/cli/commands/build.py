@@ -97,6 +97,7 @@ def command(
     anchor_sizes: source_flags.AnchorSizes = None,
     anchor_ratios: source_flags.AnchorRatios = None,
     engine_iou: source_flags.EngineIou = None,
+    engine_score: source_flags.EngineScore = None,
 ) -> None:
     """Turn a detector's or classifier's export into a model in a Triton repository."""
     from boxwright_tools import building
@@ -130,6 +131,7 @@ def command(
             anchor_sizes=anchor_sizes,
             anchor_ratios=anchor_ratios,
             engine_iou=engine_iou,
+            engine_score=engine_score,
         ),
         second_stage=source_flags.second_stage_options(then, then_for, then_labels),
         layout=layout,
