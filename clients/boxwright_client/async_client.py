@@ -4,27 +4,31 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing, suppress
+from os import PathLike
 from typing import TYPE_CHECKING, Literal, TypeVar, overload
 
 from boxwright_client.contract import ParameterKeywords
 from boxwright_client.detections import Detections
+from boxwright_client.errors import InvalidInputError
+from boxwright_client.picture_inputs import ChannelOrder, Picture, refuse_single_picture
 from boxwright_client.picture_stream import (
     DEFAULT_IN_FLIGHT,
     Outcome,
     PictureStream,
     checked,
     load_or_refuse,
-    refuse_single_picture,
 )
-from boxwright_client.session import DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
+from boxwright_client.session import DEFAULT_TIMEOUT_S, Session
+from boxwright_client.shared_requests import RequestSharing
 from boxwright_client.transport import Call, Tls
-from boxwright_client.wire import ChannelOrder, ModelDescription, Picture, load_payload, make_query
+from boxwright_client.wire import ModelDescription, Payload, make_query
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Pictures = Iterable[Picture] | AsyncIterable[Picture]
 
+_Loading = asyncio.Future[Payload | InvalidInputError]
 _Result = TypeVar("_Result")
 
 
@@ -33,7 +37,7 @@ class AsyncClient:
 
     def __init__(
         self,
-        url: str = DEFAULT_URL,
+        url: str | None = None,
         *,
         timeout_s: float = DEFAULT_TIMEOUT_S,
         retries: int | None = None,
@@ -43,6 +47,8 @@ class AsyncClient:
     ) -> None:
         self._session = Session(url, timeout_s, retries, tls, shared_memory, retry_overload)
         self._threads = ThreadPoolExecutor(DEFAULT_IN_FLIGHT, thread_name_prefix="boxwright")
+        self._sharing = RequestSharing(self._session)
+        self._loader = _Loader(self._session)
 
     async def __aenter__(self) -> "AsyncClient":
         return self
@@ -70,9 +76,10 @@ class AsyncClient:
         **parameters: "Unpack[ParameterKeywords]",
     ) -> Detections:
         query = make_query(model, parameters, masks)
-        return await self._run(
-            lambda call: self._session.detect(query, [load_payload(picture, channel_order)], call)[0]
-        )
+        payload = await self._loader.load(picture, channel_order)
+        if isinstance(payload, InvalidInputError):
+            raise payload
+        return await self._sharing.detect_in_task(query, payload, self._threads)
 
     @overload
     def detect_many(
@@ -116,7 +123,7 @@ class AsyncClient:
         query = make_query(model, parameters, masks)
         max_batch = (await self.describe(model)).max_batch
         with closing(PictureStream(self._session, query, max_batch, max_in_flight)) as stream:
-            async with aclosing(_outcomes(stream, pictures, channel_order)) as outcomes:
+            async with aclosing(_outcomes(stream, self._loader, pictures, channel_order)) as outcomes:
                 async for outcome in outcomes:
                     yield checked(outcome, return_errors)
 
@@ -129,14 +136,51 @@ class AsyncClient:
             raise
 
 
+class _Loader:
+    """Reads pictures without holding up the event loop, in as few trips to a thread as it can."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._paths: dict[asyncio.AbstractEventLoop, list[tuple[Picture, ChannelOrder, _Loading]]] = {}
+
+    async def load(self, picture: Picture, channel_order: ChannelOrder) -> Payload | InvalidInputError:
+        if isinstance(picture, bytes):
+            return load_or_refuse(self._session, picture, channel_order)
+        if not isinstance(picture, str | PathLike):
+            return await asyncio.to_thread(load_or_refuse, self._session, picture, channel_order)
+        # The trip takes longer than reading a photo, so the tasks that run in this turn of the loop share it.
+        loop = asyncio.get_running_loop()
+        if loop not in self._paths:
+            loop.call_soon(self._read_paths, loop)
+        loading: _Loading = loop.create_future()
+        self._paths.setdefault(loop, []).append((picture, channel_order, loading))
+        return await loading
+
+    def _read_paths(self, loop: asyncio.AbstractEventLoop) -> None:
+        paths = self._paths.pop(loop)
+
+        def hand_out(read: "asyncio.Future[list[Payload | InvalidInputError]]") -> None:
+            for index, (_, _, loading) in enumerate(paths):
+                if loading.cancelled():
+                    continue
+                if error := read.exception():
+                    loading.set_exception(error)
+                else:
+                    loading.set_result(read.result()[index])
+
+        loop.run_in_executor(
+            None, lambda: [load_or_refuse(self._session, path, order) for path, order, _ in paths]
+        ).add_done_callback(hand_out)
+
+
 async def _outcomes(
-    stream: PictureStream, pictures: Pictures, channel_order: ChannelOrder
+    stream: PictureStream, loader: _Loader, pictures: Pictures, channel_order: ChannelOrder
 ) -> AsyncGenerator[Outcome, None]:
     fed, taken = asyncio.Event(), asyncio.Event()
 
     async def feed() -> None:
         async for picture in pictures if isinstance(pictures, AsyncIterable) else _each(pictures):
-            stream.put(await asyncio.to_thread(load_or_refuse, picture, channel_order))
+            stream.put(await loader.load(picture, channel_order))
             fed.set()
             while not stream.has_room:
                 taken.clear()

@@ -8,18 +8,19 @@ from typing import TYPE_CHECKING, Literal, overload
 from boxwright_client.contract import ParameterKeywords
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
+from boxwright_client.picture_inputs import ChannelOrder, Picture, refuse_single_picture
 from boxwright_client.picture_stream import (
     DEFAULT_IN_FLIGHT,
     Outcome,
     PictureStream,
     checked,
     load_or_refuse,
-    refuse_single_picture,
 )
-from boxwright_client.session import DEFAULT_TIMEOUT_S, DEFAULT_URL, Session
+from boxwright_client.session import DEFAULT_TIMEOUT_S, Session
+from boxwright_client.shared_requests import RequestSharing
 from boxwright_client.transport import Call, Tls
 from boxwright_client.video.sources import Locations, name_sources
-from boxwright_client.wire import ChannelOrder, ModelDescription, Picture, load_payload, make_query
+from boxwright_client.wire import ModelDescription, make_query
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -28,17 +29,18 @@ if TYPE_CHECKING:
 
 
 class Client:
-    """A connection to one server or balancer. Threads may share it.
+    """A connection to one server or balancer. Threads may share it, and their calls then share requests.
 
-    `url` is HOST:PORT for gRPC, or starts with grpcs://, http:// or https://. `timeout_s` bounds each
-    request, with its `retries`. By default a request is tried for about 3.5 s or, once its model has
-    answered, until the timeout. So is one that an overloaded model refuses, unless `retry_overload` is off.
-    `shared_memory` sends arrays through /dev/shm to a server that allows it.
+    `url` is HOST:PORT for gRPC, or starts with grpcs://, http:// or https://. It defaults to the variable
+    BOXWRIGHT_URL, or else localhost:8001. `timeout_s` bounds each request, with its `retries`. By default a
+    request is tried for about 3.5 s or, once its model has answered, until the timeout. So is one that an
+    overloaded model refuses, unless `retry_overload` is off. `shared_memory` sends arrays through /dev/shm,
+    to a server that allows it and cannot see this process, as in another container.
     """
 
     def __init__(
         self,
-        url: str = DEFAULT_URL,
+        url: str | None = None,
         *,
         timeout_s: float = DEFAULT_TIMEOUT_S,
         retries: int | None = None,
@@ -47,6 +49,7 @@ class Client:
         retry_overload: bool = True,
     ) -> None:
         self._session = Session(url, timeout_s, retries, tls, shared_memory, retry_overload)
+        self._sharing = RequestSharing(self._session)
 
     def __enter__(self) -> "Client":
         return self
@@ -73,15 +76,14 @@ class Client:
         channel_order: ChannelOrder = "rgb",
         **parameters: "Unpack[ParameterKeywords]",
     ) -> Detections:
-        """`picture` is a path, a file's bytes or a uint8 [H,W,3] array.
+        """`picture` is a path, a file's bytes, an open file, a PIL image, or a uint8 array or tensor.
 
         `parameters` are the request's, such as `score_threshold=0.4`; `contract.Parameters` describes each.
         `classes` may also be `["person", "car"]`, or `{"person": None, "car": 0.6}` to give one label its
         own score threshold.
         """
         query = make_query(model, parameters, masks)
-        payload = load_payload(picture, channel_order)
-        return self._session.detect(query, [payload], self._call())[0]
+        return self._sharing.detect(query, self._session.load(picture, channel_order))
 
     @overload
     def detect_many(
@@ -129,7 +131,7 @@ class Client:
         query = make_query(model, parameters, masks)
         max_batch = self.describe(model).max_batch
         with closing(PictureStream(self._session, query, max_batch, max_in_flight)) as stream:
-            for outcome in _outcomes(stream, pictures, channel_order):
+            for outcome in _outcomes(stream, self._session, pictures, channel_order):
                 yield checked(outcome, return_errors)
 
     def detect_video(
@@ -175,7 +177,7 @@ class Client:
 
 
 def _outcomes(
-    stream: PictureStream, pictures: Iterable[Picture], channel_order: ChannelOrder
+    stream: PictureStream, session: Session, pictures: Iterable[Picture], channel_order: ChannelOrder
 ) -> Generator[Outcome, None, None]:
     source, failure = iter(pictures), None
     while True:
@@ -186,7 +188,7 @@ def _outcomes(
         except Exception as error:  # raised in its turn, so that no earlier answer is lost
             failure = error
             break
-        stream.put(load_or_refuse(picture, channel_order))
+        stream.put(load_or_refuse(session, picture, channel_order))
         while stream.oldest and (stream.oldest.done() or not stream.has_room or not stream.seconds_left):
             yield from stream.take()
     stream.flush()

@@ -3,14 +3,14 @@
 import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from os import PathLike
 from typing import NamedTuple
 
 from boxwright_client.detections import Detections
 from boxwright_client.errors import BoxwrightError, InvalidInputError, OverloadedError, RequestTimeoutError
+from boxwright_client.picture_inputs import ChannelOrder, Picture
 from boxwright_client.session import Session
 from boxwright_client.transport import Call, Query
-from boxwright_client.wire import ChannelOrder, Payload, Picture, load_payload
+from boxwright_client.wire import Payload
 
 Outcome = Detections | InvalidInputError
 
@@ -18,8 +18,8 @@ Outcome = Detections | InvalidInputError
 DEFAULT_IN_FLIGHT = 256
 _USUAL_REQUESTS = 16
 _MOST_REQUESTS = 64
-_MOST_BYTES_IN_FLIGHT = 128_000_000
-_REQUEST_BYTES = 4_000_000
+# A picture that travels is held twice, as it is and in its request.
+_MOST_BYTES_HELD = 256_000_000
 # How much of the server's time to keep under way.
 _AHEAD_S = 2.0
 # A source slower than this is not waited for to fill a request.
@@ -67,7 +67,7 @@ class PictureStream:
     def has_room(self) -> bool:
         return (
             self._pictures < int(self._window)
-            and self._byte_size < _MOST_BYTES_IN_FLIGHT
+            and self._byte_size < _MOST_BYTES_HELD
             and len(self._requests) < _MOST_REQUESTS
         )
 
@@ -104,7 +104,8 @@ class PictureStream:
             if all(request.answer.done() for request in reversed(self._requests)):
                 self._progress_at = time.monotonic()
             answer = self._threads.submit(self._ask, self._gathered, call)
-            self._track(_PendingRequest(answer, call, len(self._gathered), self._gathered_bytes))
+            held = self._gathered_bytes * (1 if self._gathered[0].reference else 2)
+            self._track(_PendingRequest(answer, call, len(self._gathered), held))
             self._gathered, self._gathered_bytes = [], 0
             self._last_sent = time.monotonic()
 
@@ -135,8 +136,7 @@ class PictureStream:
         self._sender.shutdown(wait=False)
 
     def _joins(self, payload: Payload) -> bool:
-        fits = self._gathered_bytes + len(payload.data) <= _REQUEST_BYTES
-        return fits and payload.frame_shape == self._gathered[0].frame_shape
+        return payload.kind == self._gathered[0].kind and payload.fits_after(self._gathered_bytes)
 
     def _track(self, request: _PendingRequest) -> None:
         self._requests.append(request)
@@ -174,9 +174,11 @@ class PictureStream:
         self._window = min(max(window, fewest), self._max_in_flight)
 
 
-def load_or_refuse(picture: Picture, channel_order: ChannelOrder) -> Payload | InvalidInputError:
+def load_or_refuse(
+    session: Session, picture: Picture, channel_order: ChannelOrder
+) -> Payload | InvalidInputError:
     try:
-        return load_payload(picture, channel_order)
+        return session.load(picture, channel_order)
     except InvalidInputError as error:
         return error
 
@@ -185,8 +187,3 @@ def checked(outcome: Outcome, return_errors: bool) -> Outcome:
     if isinstance(outcome, InvalidInputError) and not return_errors:
         raise outcome
     return outcome
-
-
-def refuse_single_picture(pictures: object) -> None:
-    if isinstance(pictures, str | bytes | PathLike):
-        raise InvalidInputError("detect_many takes a list or iterator of pictures; use detect for one")

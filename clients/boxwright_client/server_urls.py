@@ -10,11 +10,18 @@ from boxwright_client.transport import Tls, Transport
 _SECURE_BY_SCHEME = {"grpc": False, "grpcs": True, "http": False, "https": True}
 # People type passwords that hold @, /, ? or # without escaping them, so a login ends at the last @.
 _ADDRESS = re.compile(r"(?P<scheme>[\w+.-]*://)?(?:(?P<login>[^/:]*(?::.*)?)@)?(?P<place>.*)", re.DOTALL)
+_THIS_MACHINE = re.compile(r"localhost|127(\.\d+){3}|0\.0\.0\.0|::1?")
 
 
 def without_login(url: str) -> str:
     """A server's address with no `user:password@`. Every message names a server by this."""
     return _take_login(url)[0]
+
+
+def is_this_machine(url: str) -> bool:
+    """Of an address that `open_transport` takes."""
+    url = without_login(url)
+    return bool(_THIS_MACHINE.fullmatch(urlsplit(url if "://" in url else f"//{url}").hostname or ""))
 
 
 def open_transport(url: str, tls: Tls | None) -> Transport:

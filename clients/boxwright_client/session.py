@@ -1,6 +1,7 @@
 """What both clients do for one request: labels, retries, and errors that say what to do."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,12 +20,15 @@ from boxwright_client.errors import (
     ServerUnavailableError,
     WrongPortError,
 )
-from boxwright_client.server_urls import open_transport, without_login
+from boxwright_client.frame_memory import FrameMemory
+from boxwright_client.picture_inputs import ChannelOrder, Picture
+from boxwright_client.previews import RecentPicture
+from boxwright_client.server_urls import is_this_machine, open_transport, without_login
 from boxwright_client.shared_frames import SharedFrames
 from boxwright_client.transport import Call, Query, Tls
 from boxwright_client.wire import ModelDescription, describe
 
-DEFAULT_URL = "localhost:8001"
+_DEFAULT_URL = "localhost:8001"
 DEFAULT_TIMEOUT_S = 60.0
 # Many quick tries, about 3.5 s in all: behind a balancer, every other one may reach the draining server.
 _FIRST_CONTACT_RETRIES = 20
@@ -51,7 +55,7 @@ class _CachedDescription(NamedTuple):
 class Session:
     def __init__(
         self,
-        url: str,
+        url: str | None,
         timeout_s: float,
         retries: int | None,
         tls: Tls | None,
@@ -62,11 +66,14 @@ class Session:
             raise InvalidInputError(
                 f"the timeout must be above 0 and retries at least 0, not {timeout_s} and {retries}"
             )
+        if url is None:
+            url = os.environ.get("BOXWRIGHT_URL") or _DEFAULT_URL
         self.timeout_s = timeout_s
         self._url = without_login(url)
         self._retries, self._retry_overload = retries, retry_overload
         self.transport = open_transport(url, tls)
         self._shared_frames = SharedFrames(self.transport) if shared_memory else None
+        self._frame_memory = FrameMemory() if is_this_machine(url) and not shared_memory else None
         self._descriptions: dict[tuple[str, str], _CachedDescription] = {}
         # Models that have answered before. If one goes missing, the server is restarting: that is waited out.
         self._answered: set[str] = set()
@@ -83,27 +90,27 @@ class Session:
     def models(self, call: Call) -> list[ModelDescription]:
         return self._retrying(lambda: self._settled_models(call), "", call)
 
+    def load(self, picture: Picture, channel_order: ChannelOrder) -> wire.Payload:
+        return wire.load_payload(picture, channel_order, self._frame_memory)
+
+    def most_pictures(self, query: Query) -> int:
+        """In one request, as far as is known without asking. A picture's tiles fill batches by themselves."""
+        known = self._descriptions.get((query.model, ""))
+        return known.description.max_batch if known and not query.parameters.tile_size else 1
+
     def detect(self, query: Query, payloads: Sequence[wire.Payload], call: Call) -> list[Detections]:
-        tensor = wire.input_tensor(payloads)
-        sender = (self._shared_frames if tensor.name == contract.FRAME else None) or self.transport
-
-        def attempt() -> list[Detections]:
-            # Labels are fetched first: a draining server may answer the picture and nothing after it.
-            model = self._describe(query.model, "", call)
-            outputs = () if query.masks else [name for name in model.outputs if name != contract.DET_MASKS]
-            try:
-                reply = sender.infer(query._replace(outputs=outputs), tensor, call)
-            except InvalidInputError:
-                # A rebuild may have taken away an output that the request named.
-                self._descriptions = {} if outputs else self._descriptions
-                if self._describe(query.model, "", call).outputs == model.outputs:
-                    raise
-                return attempt()
-            if model.versions != (reply.version,):
-                model = self._describe(query.model, reply.version, call)
-            return wire.read_detections(reply, model, query)
-
-        return self._retrying(attempt, query.model, call)
+        """`payloads` are of one kind."""
+        try:
+            return self._detect(query, payloads, call)
+        except InvalidInputError:
+            if not payloads[0].reference:
+                raise
+        # The server may be another user's, in a container, or of an older release.
+        if len(payloads) > 1:
+            return [self.detect(query, [payload], call)[0] for payload in payloads]
+        found = self._detect(query, [payloads[0]._replace(reference=None)], call)
+        self._stop_lending()
+        return found
 
     def explained(self, error: BoxwrightError, model: str, call: Call) -> BoxwrightError:
         """A transport's error, with the server's address and what to do."""
@@ -131,6 +138,33 @@ class Session:
         if self._shared_frames is not None:
             self._shared_frames.close()
         self.transport.close()
+        self._stop_lending()
+
+    def _stop_lending(self) -> None:
+        if self._frame_memory:
+            self._frame_memory.close()
+
+    def _detect(self, query: Query, payloads: Sequence[wire.Payload], call: Call) -> list[Detections]:
+        tensor = wire.input_tensor(payloads)
+        sender = (self._shared_frames if tensor.name == contract.FRAME else None) or self.transport
+
+        def attempt() -> list[Detections]:
+            # Labels are fetched first: a draining server may answer the picture and nothing after it.
+            model = self._describe(query.model, "", call)
+            outputs = () if query.masks else [name for name in model.outputs if name != contract.DET_MASKS]
+            try:
+                reply = sender.infer(query._replace(outputs=outputs), tensor, call)
+            except InvalidInputError:
+                # A rebuild may have taken away an output that the request named.
+                self._descriptions = {} if outputs else self._descriptions
+                if self._describe(query.model, "", call).outputs == model.outputs:
+                    raise
+                return attempt()
+            if model.versions != (reply.version,):
+                model = self._describe(query.model, reply.version, call)
+            return wire.read_detections(reply, model, query, list(map(RecentPicture, payloads)))
+
+        return self._retrying(attempt, query.model, call)
 
     def _describe(self, model: str, version: str, call: Call) -> ModelDescription:
         found = self._descriptions.get((model, version))

@@ -1,5 +1,6 @@
 """What the client asks of a protocol, in terms that gRPC and HTTP share."""
 
+import math
 import re
 import threading
 import time
@@ -47,7 +48,7 @@ class InputTensor(NamedTuple):
     name: str
     datatype: str
     shape: tuple[int, ...]
-    parts: Sequence[bytes]
+    parts: Sequence[bytes | memoryview]
     region: str | None = None
 
     @property
@@ -84,10 +85,17 @@ class Call:
         self.cancelled = threading.Event()
         self.last_error: BoxwrightError | None = None  # the reason for its latest retry
         self._abort: Callable[[], object] | None = None
+        self._latest_deadline = math.inf
         self.start()
 
     def start(self) -> None:
-        self._deadline = time.monotonic() + self.timeout_s * self._turns
+        self._deadline = min(time.monotonic() + self.timeout_s * self._turns, self._latest_deadline)
+
+    def sequel(self) -> "Call":
+        """A call that has only the time which this one has left."""
+        call = Call(self.timeout_s, cancellable=self.cancellable)
+        call._latest_deadline = self._deadline
+        return call
 
     @property
     def remaining_s(self) -> float:

@@ -1,29 +1,27 @@
 """What goes to a server and comes back: pictures as tensors, and a model's description and detections."""
 
 import json
+import os
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from os import PathLike
-from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from boxwright_client import contract
 from boxwright_client.class_filter import format_classes
-from boxwright_client.detections import Detections
-from boxwright_client.errors import InvalidInputError, ServerError
+from boxwright_client.detections import Detections, Preview
+from boxwright_client.errors import ServerError
+from boxwright_client.frame_memory import FrameMemory
 from boxwright_client.masks import Masks
+from boxwright_client.picture_inputs import ChannelOrder, Picture, read_picture
 from boxwright_client.pixel_values import ValueRange
 from boxwright_client.transport import InputTensor, ModelConfig, Query, Reply
 
-Picture = str | PathLike[str] | bytes | bytearray | memoryview | NDArray[Any]
-ChannelOrder = Literal["rgb", "bgr"]
-
-# Protobuf and Triton both stop at 2 GiB a request. The server's own, lower limit is its to set.
-_MOST_BYTES = 2_000_000_000
+_REQUEST_BYTES = 4_000_000
+_REFERENCED_BYTES = 32_000_000  # in one request. They do not travel, but a front copies them in turn
 _LENGTH = struct.Struct("<I")
 
 
@@ -71,8 +69,19 @@ def describe(name: str, config: ModelConfig) -> ModelDescription:
 class Payload(NamedTuple):
     """An encoded file or, with a `frame_shape`, RGB pixels. It shares no memory with the caller's picture."""
 
-    data: bytes
+    data: bytes | memoryview
     frame_shape: tuple[int, ...] | None = None
+    reference: bytes | None = None  # travels in place of pixels that are in a `FrameMemory`
+    path: str | None = None
+
+    @property
+    def kind(self) -> Hashable:
+        """Only payloads of one kind can share a request."""
+        return "reference" if self.reference else self.frame_shape
+
+    def fits_after(self, byte_size: int) -> bool:
+        """Whether it may join a request that holds so much."""
+        return byte_size + len(self.data) <= (_REFERENCED_BYTES if self.reference else _REQUEST_BYTES)
 
 
 def make_query(model: str, keywords: Mapping[str, Any], masks: bool) -> Query:
@@ -88,56 +97,27 @@ def make_query(model: str, keywords: Mapping[str, Any], masks: bool) -> Query:
     return Query(model, contract.parse_parameters(given), masks)
 
 
-def load_payload(picture: Picture, channel_order: ChannelOrder) -> Payload:
-    if isinstance(picture, np.ndarray):
-        pixels = rgb_pixels(picture, channel_order)
-        _check_size(pixels.nbytes)
-        return Payload(pixels.tobytes(), pixels.shape)
-    if isinstance(picture, bytes | bytearray | memoryview):
-        _check_size(len(picture))
-        return Payload(bytes(picture))
-    if not isinstance(picture, str | PathLike):
-        raise InvalidInputError(f"a picture is a path, bytes or a NumPy array, not {type(picture).__name__}")
-    path = picture if isinstance(picture, Path) else Path(picture)
-    try:
-        _check_size(path.stat().st_size)
-        return Payload(path.read_bytes())
-    except OSError as error:
-        raise InvalidInputError(f"cannot read {path}: {error.strerror}") from error
-
-
-def check_pixels(array: NDArray[Any], channel_order: ChannelOrder) -> None:
-    if channel_order not in ("rgb", "bgr"):
-        raise InvalidInputError(f"channel_order must be 'rgb' or 'bgr', not {channel_order!r}")
-    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] != 3 or not array.size:
-        raise InvalidInputError(f"an array must be uint8 [H,W,3], not {array.dtype} {list(array.shape)}")
-
-
-def rgb_pixels(array: NDArray[Any], channel_order: ChannelOrder) -> NDArray[np.uint8]:
-    check_pixels(array, channel_order)
-    if channel_order == "rgb":
-        return array
-    import cv2
-
-    # Many times faster than copying `array[..., ::-1]`.
-    return np.asarray(cv2.cvtColor(array, cv2.COLOR_BGR2RGB), dtype=np.uint8)
-
-
-def _check_size(byte_size: int) -> None:
-    if byte_size > _MOST_BYTES:
-        raise InvalidInputError(f"the picture has {byte_size:,} bytes; a request holds {_MOST_BYTES:,}")
+def load_payload(picture: Picture, channel_order: ChannelOrder, memory: FrameMemory | None = None) -> Payload:
+    content = read_picture(picture, channel_order)
+    if isinstance(content, bytes):
+        return Payload(content, path=os.fsdecode(picture) if isinstance(picture, str | os.PathLike) else None)
+    shape = content.pixels.shape
+    pixels, reference = (memory and memory.take(shape)) or (np.empty(shape, np.uint8), None)
+    return Payload(content.copy_to(pixels).data.cast("B"), shape, reference)
 
 
 def input_tensor(payloads: Sequence[Payload]) -> InputTensor:
-    """Any number of files, or of frames that have one shape."""
-    shape = payloads[0].frame_shape
-    if shape is not None:
-        return InputTensor(contract.FRAME, "UINT8", (len(payloads), *shape), [data for data, _ in payloads])
-    parts = [part for data, _ in payloads for part in (_LENGTH.pack(len(data)), data)]
+    """Any number of one kind."""
+    contents = [each.reference or each.data for each in payloads]
+    if payloads[0].frame_shape and not payloads[0].reference:
+        return InputTensor(contract.FRAME, "UINT8", (len(payloads), *payloads[0].frame_shape), contents)
+    parts = [part for content in contents for part in (_LENGTH.pack(len(content)), content)]
     return InputTensor(contract.IMAGE, "BYTES", (len(payloads), 1), parts)
 
 
-def read_detections(reply: Reply, model: ModelDescription, query: Query) -> list[Detections]:
+def read_detections(
+    reply: Reply, model: ModelDescription, query: Query, previews: Sequence[Preview] = ()
+) -> list[Detections]:
     """Each result owns its arrays, so keeping one does not keep the reply."""
     outputs = reply.outputs
     counts = np.frombuffer(outputs[contract.NUM_DETS], np.int32).tolist()
@@ -174,6 +154,7 @@ def read_detections(reply: Reply, model: ModelDescription, query: Query) -> list
                 from_classifier=classifies,
                 capped=is_cut_short or (count >= most and not classifies),
                 value_range=model.value_range,
+                preview=previews[index] if previews else None,
                 **own,
             )
         )

@@ -1,3 +1,4 @@
+import io
 import itertools
 import socket
 import subprocess
@@ -9,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tritonclient.grpc
+from PIL import Image
 
 from boxwright.manifest import Serving
 from boxwright_client import (
@@ -78,7 +80,7 @@ def test_nothing_found_keeps_types_and_ranks(client):
         (b"some text", {}, "not a JPEG"),
         ("missing.jpg", {}, "cannot read missing.jpg"),
         (SCENE.astype(np.float32), {}, "not float32"),
-        (SCENE[..., 0], {}, r"\[96, 128\]"),
+        (SCENE[..., :2], {}, r"\[96, 128, 2\]"),
         (None, {}, "not NoneType"),
         (SCENE, {"score_threshold": float("nan")}, "score_threshold"),
         (SCENE, {"channel_order": "rbg"}, "channel_order"),
@@ -124,6 +126,15 @@ def test_a_silent_server_times_out(scheme):
 def test_a_malformed_address_is_refused(address):
     with pytest.raises(InvalidInputError, match="HOST:PORT"):
         Client(address)
+
+
+def test_the_address_comes_from_the_environment_unless_it_is_given(server, monkeypatch):
+    monkeypatch.setenv("BOXWRIGHT_URL", server.grpc_url)
+    with Client() as client:
+        assert len(client.detect("blobs", SCENE)) == 3
+    monkeypatch.setenv("BOXWRIGHT_URL", "ftp://localhost:1")
+    with Client(server.grpc_url) as client:
+        assert len(client.detect("blobs", SCENE)) == 3
 
 
 def test_labels_follow_the_version(server, clients_repo):
@@ -197,9 +208,14 @@ def test_an_endless_source_is_read_only_a_little_ahead_and_leaves_no_thread(clie
     wait_until(lambda: set(threading.enumerate()) <= before)
 
 
-def test_one_path_is_not_taken_for_its_letters(client):
+@pytest.mark.parametrize(
+    "picture",
+    ["street.jpg", SCENE, Image.fromarray(SCENE), io.BytesIO(b"a\nb")],
+    ids=["path", "array", "image", "file"],
+)
+def test_one_picture_is_not_taken_for_its_letters_or_rows(client, picture):
     with pytest.raises(InvalidInputError, match="use detect for one"):
-        list(client.detect_many("blobs", "street.jpg"))
+        list(client.detect_many("blobs", picture))
 
 
 def test_shared_memory_carries_frames_survives_a_forgetful_server_and_leaves_nothing(url, server):

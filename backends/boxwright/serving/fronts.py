@@ -15,7 +15,7 @@ from boxwright.manifest import CANDIDATES, KEPT_COLUMNS, PIXELS, Manifest, Stage
 from boxwright.pipeline.tiling import check_tiles
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Result
-from boxwright.serving import replies
+from boxwright.serving import client_frames, replies
 from boxwright.serving.replies import ResultReader
 from boxwright.serving.requests import (
     Arrays,
@@ -86,6 +86,7 @@ class Front(ABC):
 
     def release_spare_memory(self) -> None:
         self._runners.own.release_spare_memory()
+        client_frames.forget_closed_clients()
 
     def is_usable(self) -> bool:
         return True

@@ -17,8 +17,9 @@ from boxwright.manifest import Detector, Limits, TensorSpec
 from boxwright.pictures import Picture, admit
 from boxwright.refusal import RefusalError
 from boxwright.selection import for_labels
+from boxwright.serving import client_frames
 from boxwright.wiring import KEPT
-from boxwright_client import contract
+from boxwright_client import contract, frame_memory
 from boxwright_client.contract import Parameters, parse_parameters
 from boxwright_client.errors import BoxwrightError, InvalidInputError
 from boxwright_client.picture_files import JPEG_SIGNATURE
@@ -99,6 +100,8 @@ def read_pictures(request: Request, limits: Limits) -> list[Picture]:
     if name == contract.FRAME:
         return [admit(frame, limits) for frame in values]
     files = values.ravel().tolist()
+    if _has_lent_frames(request):
+        return [admit(client_frames.read_frame(file), limits) for file in files]
     request.files = [
         admit(_from_base64(file) if name == contract.IMAGE_BASE64 else file, limits) for file in files
     ]
@@ -107,7 +110,7 @@ def read_pictures(request: Request, limits: Limits) -> list[Picture]:
 
 def has_cpu_file(request: Request, limits: Limits) -> bool:
     """Whether it holds a file that only the CPU decodes. Only JPEGs are read, as others are slow to check."""
-    if contract.FRAME in request.inputs:
+    if contract.FRAME in request.inputs or _has_lent_frames(request):
         return False
     for name, signature in _JPEG_SIGNATURES:
         if name in request.inputs and not all(
@@ -115,6 +118,11 @@ def has_cpu_file(request: Request, limits: Limits) -> bool:
         ):
             return True
     return not all(picture.is_plain_jpeg for picture in read_pictures(request, limits))
+
+
+def _has_lent_frames(request: Request) -> bool:
+    files = request.inputs.get(contract.IMAGE)
+    return files is not None and files.size > 0 and files.item(0).startswith(frame_memory.MARK)
 
 
 def read_sizes(request: Request, limits: Limits) -> list[tuple[int, int]]:

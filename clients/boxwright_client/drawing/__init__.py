@@ -10,7 +10,7 @@ from boxwright_client.drawing.shapes import COCO_SKELETON
 from boxwright_client.drawing.text import FontFile, missing_characters
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.picture_files import decode_file
-from boxwright_client.wire import ChannelOrder, Picture, load_payload, rgb_pixels
+from boxwright_client.picture_inputs import ChannelOrder, Frame, Picture, read_picture
 
 __all__ = ["COCO_SKELETON", "Canvas", "Colour", "TrackColours", "draw", "missing_characters"]
 
@@ -23,16 +23,20 @@ def draw(
     A file looks as it did to the model.
     `font` is a TrueType or OpenType file. The built-in font has little more than ASCII.
     """
-    pixels = picture.copy() if isinstance(picture, np.ndarray) else _as_served(picture, found, channel_order)
+    content = read_picture(picture, channel_order)
+    pixels = (
+        _as_served(content, found, channel_order)
+        if isinstance(content, bytes)
+        else content.copy(channel_order)
+    )
     Canvas(pixels, font=font, channel_order=channel_order).detections(found)
     return pixels
 
 
-def _as_served(file: Picture, found: Detections, channel_order: ChannelOrder) -> NDArray[np.uint8]:
-    pixels = decode_file(load_payload(file, channel_order).data, found.value_range)
+def _as_served(file: bytes, found: Detections, channel_order: ChannelOrder) -> NDArray[np.uint8]:
+    pixels = decode_file(file, found.value_range)
     if pixels is None:
         raise InvalidInputError(
             "cannot draw on this file: it is not a picture that a server takes, or is damaged"
         )
-    # Swapping red and blue is its own inverse.
-    return rgb_pixels(pixels, channel_order)
+    return pixels if channel_order == "rgb" else Frame(pixels).copy(channel_order)

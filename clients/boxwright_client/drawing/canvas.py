@@ -16,7 +16,7 @@ from boxwright_client.drawing.label_placement import Box, LabelPlaces
 from boxwright_client.drawing.shapes import Pixels
 from boxwright_client.drawing.text import Coverage, FontFile, font_path, write_row
 from boxwright_client.errors import InvalidInputError
-from boxwright_client.wire import ChannelOrder, check_pixels
+from boxwright_client.picture_inputs import ChannelOrder, check_channel_order
 
 Rows = Sequence[Sequence[str]]  # a label's rows, each made of phrases
 
@@ -36,7 +36,11 @@ class Canvas:
     """Draws on `pixels`, uint8 [H,W,3], in place. Colours are red, green, blue in either channel order."""
 
     def __init__(self, pixels: Pixels, *, font: FontFile = None, channel_order: ChannelOrder = "rgb") -> None:
-        check_pixels(pixels, channel_order)
+        check_channel_order(channel_order)
+        if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
+            raise InvalidInputError(
+                f"a canvas must be uint8 [H,W,3], not {pixels.dtype} {list(pixels.shape)}"
+            )
         if not (pixels.flags.writeable and pixels[0].flags.c_contiguous and pixels.strides[0] >= 0):
             raise InvalidInputError("cannot draw in place on a read-only or strided array: pass a copy")
         self._pixels, self._font, self._is_bgr = pixels, font_path(font), channel_order == "bgr"
