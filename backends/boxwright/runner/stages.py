@@ -36,12 +36,12 @@ def start_whole(
     """Queues every stage of the jobs. The function that it gives waits for their outcomes."""
     finish = pipeline.start_batch(pictures, [job.parameters for job in jobs], [job.masks for job in jobs])
     pipeline.workspace.usage.batch_sizes.append(len(jobs))
-    return lambda: list(map(_outcome, finish()))
+    return lambda: list(map(_outcome, finish(), jobs))
 
 
 def _tiled(pipeline: Pipeline, job: Job, picture: Picture) -> Outcome:
     try:
-        return _outcome(pipeline.run_tiled(picture, job.parameters, job.masks))
+        return _outcome(pipeline.run_tiled(picture, job.parameters, job.masks), job)
     except CancelledError:
         return Lost("cancelled")
 
@@ -93,7 +93,8 @@ def _read(workspace: Workspace, names: Sequence[str], images: int) -> list[dict[
     return [{name: values[slot].tobytes() for name, values in tensors.items()} for slot in range(images)]
 
 
-def _outcome(each: Selected | RefusalError) -> Outcome:
+def _outcome(each: Selected | RefusalError, job: Job | None = None) -> Outcome:
     if not isinstance(each, Selected):
         return Refused(each.cause, str(each))
-    return Result(each.placement, each.kept.tobytes(), each.masks, cut_short=each.cut_short)
+    cut_short = each.cut_short or bool(job and job.picture and job.picture.has_more_pages)
+    return Result(each.placement, each.kept.tobytes(), each.masks, cut_short=cut_short)
