@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from boxwright_client import InvalidInputError, Tracker
-from boxwright_client.counting import Line, TrackCounter, Zone
+from boxwright_client.counting import Line, Places, TrackCounter, Zone
 from tests.clients.scenes import objects
 
 GATE = {"gate": Line([0, -100, 0, 100])}
@@ -77,7 +77,7 @@ def test_a_visit_is_timed_from_border_to_border_however_it_trembles():
 
 def test_a_zone_narrower_than_the_object_and_its_notch_and_border():
     thin = TrackCounter(zones={"thin": Zone([0, -100, 10, -100, 10, 100, 0, 100])})
-    assert play(thin, [-50, 5, 12, 20, 90])[1][4:] == (0.2, 0.1)
+    assert play(thin, [-50, 5, 12, 20, 90])[1][4:6] == (0.2, 0.1)
     notched = TrackCounter(zones={"u": Zone([0, 0, 90, 0, 90, 90, 60, 90, 60, 30, 30, 30, 30, 90, 0, 90])})
     assert play(notched, [(45, 80)]) == [] and kinds(play(notched, [(15, 90)], 1)) == ["enter"]
 
@@ -86,7 +86,9 @@ def test_one_who_is_hidden_stays_and_one_who_vanishes_leaves_when_last_seen():
     counter = TrackCounter(zones=BAY)
     assert kinds(play(counter, [50, *[nobody()] * 29, 50])) == ["enter"]
     assert counter.summary()["zones"]["bay"] == {"entered": {"c0": 1}, "mean_seconds": 3, "inside": {"c0": 1}}
-    assert play(counter, [nobody()] * 60, 3.1) == [("exit", "bay", 1, "c0", 3, 3)]
+    assert play(counter, [nobody()] * 60, 3.1) == [
+        ("exit", "bay", 1, "c0", 3, 3, (30, -80, 70, 0), 0.9, None)
+    ]
 
 
 def test_at_the_end_only_those_out_of_view_have_left():
@@ -135,7 +137,7 @@ def test_two_that_start_in_one_place_and_part_count_apart():
 def test_counts_carry_on_when_shapes_change_and_a_moved_line_crosses_nobody():
     counter = TrackCounter(GATE, BAY)
     play(counter, [-50, 50, 50])
-    assert kinds(counter.reshape({"gate": Line([90, -100, 90, 100])}, {})) == ["exit"]
+    assert kinds(counter.reshape(Places({"gate": Line([90, -100, 90, 100])}))) == ["exit"]
     assert kinds(play(counter, [50, 50, 150], 1)) == ["forward"]
     assert counter.summary()["lines"]["gate"] == {"forward": {"c0": 2}, "backward": {}}
     assert counter.summary()["tracks"] == counter.summary()["zones"]["bay"]["entered"] == {"c0": 1}

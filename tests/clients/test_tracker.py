@@ -6,7 +6,7 @@ import pytest
 
 from boxwright_client import InvalidInputError, Masks, Tracker
 from boxwright_client.tracking import TrackingThresholds
-from boxwright_client.tracking.tracker import cheapest_pairs
+from boxwright_client.tracking.pairing import cheapest_pairs
 from tests.clients.scenes import objects
 
 

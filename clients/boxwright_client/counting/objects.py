@@ -5,26 +5,36 @@ twice, or not at all. So boxes in the same place are one object, whatever their 
 """
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field
-from itertools import compress
+from math import hypot
+from typing import Any, NamedTuple
 
-from boxwright_client.counting.shapes import Point
-from boxwright_client.overlap import pairwise_iou
-
-Box = Sequence[float]
+from boxwright_client.counting.boxes import Box, BoxIndex, holds_centre, overlap
+from boxwright_client.counting.events import Event, Kind
+from boxwright_client.detections import Detections
+from boxwright_client.tracking.patience import patience_s
 
 # The least IoU of one object's boxes: to join in one frame, to join across frames, and to stay joined.
 _SAME_BOX, _NEXT_BOX, _PARTED = 0.8, 0.6, 0.5
+# An object has stood still for as long as its box has overlapped an earlier one by this much.
+_STILL = 0.5
+_SETTLED_S = 3.0
 _FRAMES_LOOKED_BACK = 10
 _MOST_TRACKS = 8  # of one object, which may stay for days
 
 
-@dataclass(slots=True)
+class Moment(NamedTuple):
+    time: float
+    watched_s: float  # it hardly moves while a camera is away, as the tracker's patience does
+
+
+@dataclass
 class BorderSide:
     is_positive: bool  # the side that it was last counted on
     is_clear: bool  # it has been clear of the border since it was last counted
     strayed_at: float | None = None  # when it went over, if that is not yet counted
+    went_through: bool = False  # it last went over between a line's ends
 
     def move(self, is_positive: bool, is_clear: bool, time: float) -> float | None:
         """Notes where the object is. If it has changed sides, gives the time at which it went over."""
@@ -40,114 +50,183 @@ class BorderSide:
         return crossed_at
 
 
-@dataclass(slots=True, eq=False)
-class Sighting:
-    track_id: int
-    label: str
-    score: float
-    box: Box
-
-
-@dataclass(slots=True, eq=False)
+@dataclass(eq=False)
 class CountedObject:
     box: Box
+    seen: Moment
+    first_time: float
+    spot: Box
+    still_since: float
     earlier_box: Box = ()
-    time: float = 0.0
-    watched_s: float = 0.0
+    score: float = 0.0
+    # Until its foot is `leeway` pixels from this point, nothing can happen to it at any line or zone.
+    x: float = 0.0
+    y: float = 0.0
+    leeway: float = 0.0
     # The sum of each of its tracks' scores, by id and label.
     votes: defaultdict[tuple[int, str], float] = field(default_factory=lambda: defaultdict(float))
     lines: dict[str, BorderSide] = field(default_factory=dict)
-    # For each line: whether it last went over between the ends.
-    went_through: dict[str, bool] = field(default_factory=dict)
     zones: dict[str, BorderSide] = field(default_factory=dict)
-    visits: dict[str, tuple[float, int, str]] = field(default_factory=dict)  # since when, and as which track
 
     @property
     def track(self) -> tuple[int, str]:
         return max(self.votes, key=self.votes.__getitem__)
 
+    def is_on_its_spot(self) -> bool:
+        """As something passes in front of one that has stood for a while, its box may shrink or swell."""
+        if self.seen.watched_s - self.still_since < _SETTLED_S:
+            return overlap(self.box, self.spot) > _STILL
+        return holds_centre(self.spot, self.box) or holds_centre(self.box, self.spot)
+
+    def event(self, kind: Kind, place: str, time: float, since: float | None = None) -> Event:
+        seconds = None if since is None else round(time - since, 6)
+        box = tuple([round(value, 2) for value in self.box])
+        return Event(kind, place, *self.track, time, seconds, box, round(self.score, 4))
+
+
+class _Frame(NamedTuple):
+    places: BoxIndex
+    ids: list[int]  # 0 for a box that belongs to no object
+    labels: list[str]
+    scores: list[float]
+
 
 class CountedObjects:
     def __init__(self) -> None:
+        self.all: dict[CountedObject, None] = {}
         self._by_track: dict[int, CountedObject] = {}
         self._in_last_frame: list[CountedObject] = []
-        # For each recent frame, the boxes that had no track, and the objects' boxes.
-        self._history: deque[tuple[list[Box], list[Box]]] = deque(maxlen=_FRAMES_LOOKED_BACK)
+        self._history: deque[_Frame] = deque(maxlen=_FRAMES_LOOKED_BACK)
 
-    def all(self) -> list[CountedObject]:
-        return list(dict.fromkeys(self._by_track.values()))
+    def __getstate__(self) -> dict[str, Any]:
+        """Recent frames would be most of a copy's cost, and are stale by the time that it is used."""
+        return vars(self) | {"_history": deque(maxlen=_FRAMES_LOOKED_BACK)}
 
-    def see(self, sightings: Sequence[Sighting]) -> list[CountedObject]:
-        """Takes one frame's boxes, and gives the objects in it, moved to their new boxes."""
-        boxes: dict[CountedObject, Box] = {}
-        strangers = []
-        for each in sightings:
-            known = self._by_track.get(each.track_id)
-            if known and (known not in boxes or pairwise_iou(boxes[known], each.box).item() > _PARTED):
-                boxes.setdefault(known, each.box)
-                known.votes[each.track_id, each.label] += each.score
+    def see(
+        self, tracked: Detections, ids: list[int], now: Moment
+    ) -> tuple[list[CountedObject], list[CountedObject]]:
+        """Moves the objects to one frame's boxes. Gives the new ones, and all that are past their leeway."""
+        boxes, scores, labels = tracked.boxes.tolist(), tracked.scores.tolist(), tracked.labels
+        present, moved, strangers, find = [], [], [], self._by_track.get
+        # Nearly every box of every frame takes only this loop, so it calls as little as it can.
+        for row, track_id in enumerate(ids):
+            if not track_id:
                 continue
-            if known:
-                known.votes.pop((each.track_id, each.label), None)
-            strangers.append(each)
-        missing = [each for each in self._in_last_frame if each not in boxes]
-        overlaps = _overlaps([each.box for each in strangers], [each.box for each in missing])
-        for each, row in zip(strangers, overlaps, strict=True):
-            near = [lost for lost, overlap in zip(missing, row, strict=True) if overlap > _NEXT_BOX]
-            if owner := self._owner(each, boxes, near):
-                boxes.setdefault(owner, each.box)
-                if each.track_id:
-                    self._join(owner, each)
-        for seen, box in boxes.items():
-            seen.earlier_box, seen.box = seen.box, box
-        self._history.appendleft(([each.box for each in strangers if not each.track_id], [*boxes.values()]))
-        self._in_last_frame = list(boxes)
-        return self._in_last_frame
+            each = find(track_id)
+            if each is None or each.seen is now:
+                strangers.append(row)
+                continue
+            each.earlier_box = each.box
+            each.box = x1, _, x2, y2 = boxes[row]
+            each.seen = now
+            each.score = scores[row]
+            each.votes[track_id, labels[row]] += scores[row]
+            present.append(each)
+            if hypot((x1 + x2) / 2 - each.x, y2 - each.y) >= each.leeway:
+                moved.append(each)
+        frame, new = _Frame(BoxIndex(boxes), ids, labels, scores), []
+        missing = [each for each in self._in_last_frame if each.seen is not now]
+        if strangers or missing:
+            strangers = [self._part(frame, row, moved) for row in strangers]
+            returned = [each for each in missing if self._find_again(each, frame, now)]
+            new = [each for row in strangers if (each := self._adopt(frame, row, now))]
+            present += returned + new
+            moved += returned + new
+        self._history.appendleft(frame)
+        self._in_last_frame = present
+        return new, moved
 
-    def forget(self, watched_before: float) -> list[CountedObject]:
-        gone = {key: each for key, each in self._by_track.items() if each.watched_s < watched_before}
-        for key in gone:
-            del self._by_track[key]
-        return list(dict.fromkeys(gone.values()))
+    def scale(self, across: float, down: float) -> None:
+        def scaled(box: Box) -> Box:
+            return box[0] * across, box[1] * down, box[2] * across, box[3] * down
 
-    def _owner(
-        self, stranger: Sighting, boxes: dict[CountedObject, Box], near: list[CountedObject]
-    ) -> CountedObject | None:
-        """The object of a box with no known track. `near` are the missing objects last seen at its place."""
-        if returned := next((each for each in near if each not in boxes), None):
-            return returned
-        if not stranger.track_id:
+        for each in self.all:
+            each.box, each.spot = scaled(each.box), scaled(each.spot)
+        self._history.clear()
+
+    def note_gap(self) -> None:
+        """After a gap in the frames, a box where an object was need not be that object."""
+        self._in_last_frame = []
+        self._history.clear()
+
+    def overdue(self, watched_s: float) -> list[CountedObject]:
+        """Notes which objects stand still, and gives those that have been unseen for too long."""
+        for each in self.all:
+            if not each.is_on_its_spot():
+                each.spot, each.still_since = each.box, each.seen.watched_s
+        unseen = [each for each in self.all if each.seen.watched_s < watched_s]
+        waits = patience_s([each.seen.watched_s - each.still_since for each in unseen]).tolist()
+        return [
+            each for each, wait in zip(unseen, waits, strict=True) if watched_s - each.seen.watched_s > wait
+        ]
+
+    def forget(self, gone: Collection[CountedObject]) -> None:
+        for each in gone:
+            del self.all[each]
+            for track_id, _ in each.votes:
+                self._by_track.pop(track_id, None)
+        self._in_last_frame = [each for each in self._in_last_frame if each in self.all]
+
+    def _part(self, frame: _Frame, row: int, moved: list[CountedObject]) -> int:
+        """Handles a second track of an object, which may have gone its own way. Gives the spare row."""
+        if (each := self._by_track.get(frame.ids[row])) is None:
+            return row
+        boxes = frame.places.boxes
+        each.votes[frame.ids[row], frame.labels[row]] += frame.scores[row]
+        if overlap(each.box, boxes[row]) > _PARTED:
+            return row
+        if overlap(each.earlier_box, boxes[row]) > overlap(each.earlier_box, each.box):
+            other = next(place for place, box in enumerate(boxes) if box is each.box)
+            each.box, each.score, row = boxes[row], frame.scores[row], other
+            moved.append(each)
+        if any(track_id != frame.ids[row] for track_id, _ in each.votes):
+            self._drop_track(each, frame.ids[row])
+        return row
+
+    def _find_again(self, lost: CountedObject, frame: _Frame, now: Moment) -> bool:
+        """Gives a missing object the box in its place, if that belongs to no other."""
+        for row in frame.places.over(lost.box, _NEXT_BOX):
+            if frame.ids[row] not in self._by_track:
+                if frame.ids[row]:
+                    self._join(lost, frame, row)
+                frame.ids[row] = frame.ids[row] or lost.track[0]
+                lost.earlier_box, lost.box = lost.box, frame.places.boxes[row]
+                lost.seen, lost.score = now, frame.scores[row]
+                return True
+        return False
+
+    def _adopt(self, frame: _Frame, row: int, now: Moment) -> CountedObject | None:
+        """Finds an object for a track that has none. Gives it, if it is a new one."""
+        if frame.ids[row] in self._by_track:
             return None
-        for each in compress(boxes, _is_over(stranger.box, [*boxes.values()], _SAME_BOX)):
-            if each.track[1] != stranger.label:  # two boxes of one label are two objects, however close
-                return each
-        return CountedObject(self._origin(stranger.box))
+        box = frame.places.boxes[row]
+        for other in frame.places.over(box, _SAME_BOX):
+            twin = self._by_track.get(frame.ids[other])
+            if twin and twin.track[1] != frame.labels[row]:  # two boxes of one label are two objects
+                self._join(twin, frame, row)
+                return None
+        new = CountedObject(box, now, now.time, box, now.watched_s, self._origin(box), frame.scores[row])
+        self.all[new] = None
+        self._join(new, frame, row)
+        return new
 
-    def _join(self, owner: CountedObject, stranger: Sighting) -> None:
+    def _join(self, owner: CountedObject, frame: _Frame, row: int) -> None:
         if len(owner.votes) >= _MOST_TRACKS:
-            del owner.votes[weakest := min(owner.votes, key=owner.votes.__getitem__)]
-            self._by_track.pop(weakest[0], None)
-        self._by_track[stranger.track_id] = owner
-        owner.votes[stranger.track_id, stranger.label] += stranger.score
+            self._drop_track(owner, min(owner.votes, key=owner.votes.__getitem__)[0])
+        self._by_track[frame.ids[row]] = owner
+        owner.votes[frame.ids[row], frame.labels[row]] += frame.scores[row]
+        owner.leeway = 0.0
+
+    def _drop_track(self, owner: CountedObject, track_id: int) -> None:
+        del self._by_track[track_id]
+        for vote in [vote for vote in owner.votes if vote[0] == track_id]:
+            del owner.votes[vote]
 
     def _origin(self, box: Box) -> Box:
         """Where a new object was first seen, since it may have crossed a line while it waited for its id."""
-        for untracked, owned in self._history:
-            earlier = next(compress(untracked, _is_over(box, untracked, _NEXT_BOX)), None)
-            if earlier is None or any(_is_over(earlier, owned, _NEXT_BOX)):
+        for index, ids, _, _ in self._history:
+            earlier = next((index.boxes[row] for row in index.over(box, _NEXT_BOX) if not ids[row]), None)
+            if earlier is None or any(ids[row] for row in index.over(earlier, _NEXT_BOX)):
                 break
             box = earlier
         return box
-
-
-def foot(box: Box) -> Point:
-    return (box[0] + box[2]) / 2, box[3]
-
-
-def _overlaps(first: Sequence[Box], second: Sequence[Box]) -> list[list[float]]:
-    """Their table of IoUs. In most frames it is empty, and then NumPy's overhead is spared."""
-    return pairwise_iou(first, second).tolist() if first and second else [[] for _ in first]
-
-
-def _is_over(box: Box, others: Sequence[Box], least_iou: float) -> list[bool]:
-    return [overlap > least_iou for overlap in _overlaps([box], others)[0]]

@@ -1,34 +1,65 @@
 """Lines and zones, in pixels of the upright picture. Each says how far a point is on its positive side."""
 
+import copy
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from numbers import Integral, Real
+from typing import TypeVar
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from boxwright_client.class_filter import Classes, ClassScores, format_classes, parse_classes
+from boxwright_client.counting.boxes import Point, foot
+from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
 
-Point = tuple[float, float]
+Size = tuple[int, int]  # width, height
+_Place = TypeVar("_Place", bound="Place")
 
 _MOST_POINTS = 1000
 _FARTHEST = 1e6
 
 
 @dataclass(frozen=True)
-class Line:
-    """`Line([x1, y1, x2, y2])`. If it is drawn from left to right, crossing it upwards is forward."""
+class Place:
+    """A line or a zone. With `classes` it counts only those labels, each once it has passed its own score."""
 
     coordinates: tuple[float, ...]
+    classes: ClassScores | None = field(hash=False)
 
-    def __init__(self, coordinates: Iterable[float | str]) -> None:
-        numbers = _numbers(coordinates)
-        if len(numbers) != 4:
+    def __init__(self, coordinates: Iterable[float | str], classes: Classes | None) -> None:
+        object.__setattr__(self, "coordinates", _numbers(coordinates))
+        object.__setattr__(
+            self, "classes", None if classes is None else parse_classes(format_classes(classes))
+        )
+
+    def admits(self, label: str, score: float) -> bool:
+        return self.classes is None or (label in self.classes and score >= (self.classes[label] or 0))
+
+    def scaled(self: _Place, drawn_on: Size, size: Size) -> _Place:
+        """The same place in a picture of another size."""
+        if drawn_on == size:
+            return self
+        place, points = copy.copy(self), np.reshape(self.coordinates, (-1, 2)) * size / drawn_on
+        object.__setattr__(place, "coordinates", tuple(points.ravel().tolist()))
+        vars(place).pop("_corners", None)
+        return place
+
+
+@dataclass(frozen=True)
+class Line(Place):
+    """`Line([x1, y1, x2, y2])`. If it is drawn from left to right, crossing it upwards is forward."""
+
+    def __init__(self, coordinates: Iterable[float | str], *, classes: Classes | None = None) -> None:
+        super().__init__(coordinates, classes)
+        if len(numbers := self.coordinates) != 4:
             raise InvalidInputError(f"a line is 4 numbers, X1,Y1,X2,Y2, not {len(numbers)}")
         if numbers[:2] == numbers[2:]:
             raise InvalidInputError("a line's two ends must differ")
-        object.__setattr__(self, "coordinates", numbers)
 
     @property
     def forward(self) -> Point:
@@ -50,29 +81,93 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Zone:
-    """`Zone([x1, y1, x2, y2, x3, y3, ...])`: a polygon, whose border is part of it."""
+class Zone(Place):
+    """`Zone([x1, y1, x2, y2, x3, y3, ...])`: a polygon, whose border is part of it.
 
-    coordinates: tuple[float, ...]
-    _corners: NDArray[np.float32] = field(compare=False, repr=False)
+    It gives a `linger` event for an object that has stayed for `linger_seconds`, and a `crowd` event when it
+    holds more than `crowd` objects.
+    """
 
-    def __init__(self, coordinates: Iterable[float | str]) -> None:
-        numbers = _numbers(coordinates)
-        if len(numbers) < 6 or len(numbers) % 2:
+    linger_seconds: float | None
+    crowd: int | None
+
+    def __init__(
+        self,
+        coordinates: Iterable[float | str],
+        *,
+        classes: Classes | None = None,
+        linger_seconds: float | None = None,
+        crowd: int | None = None,
+    ) -> None:
+        super().__init__(coordinates, classes)
+        if (count := len(self.coordinates)) < 6 or count % 2:
             raise InvalidInputError(
-                f"a zone is an X and a Y for each of 3 or more corners, not {len(numbers)} numbers"
+                f"a zone is an X and a Y for each of 3 or more corners, not {count} numbers"
             )
-        corners = np.array(numbers, np.float32).reshape(-1, 2)
-        if _crosses_itself(corners.astype(float)):
+        if _crosses_itself(self._corners.astype(float)):
             raise InvalidInputError("a zone's sides must not cross: list its corners in order around it")
-        if not cv2.contourArea(corners):
+        if not cv2.contourArea(self._corners):
             raise InvalidInputError("a zone's corners must not all be on one line")
-        object.__setattr__(self, "coordinates", numbers)
-        object.__setattr__(self, "_corners", corners)
+        if linger_seconds is not None and not (_is_a(linger_seconds, Real) and 0 < linger_seconds < math.inf):
+            raise InvalidInputError("linger_seconds must be a number above 0")
+        if crowd is not None and not (_is_a(crowd, Integral) and crowd >= 0):
+            raise InvalidInputError("crowd must be a whole number, 0 or more")
+        object.__setattr__(self, "linger_seconds", linger_seconds)
+        object.__setattr__(self, "crowd", crowd)
 
     def distance(self, point: Point) -> float:
         """The point's distance from the border, positive inside the zone."""
-        return cv2.pointPolygonTest(self._corners, point, measureDist=True)
+        return cv2.pointPolygonTest(self._corners, point, True)
+
+    @cached_property
+    def _corners(self) -> NDArray[np.float32]:
+        return np.array(self.coordinates, np.float32).reshape(-1, 2)
+
+
+@dataclass(frozen=True)
+class Places:
+    """One camera's lines, zones and ignored areas, and the size of the picture that they were drawn on."""
+
+    lines: Mapping[str, Line] = field(default_factory=dict)
+    zones: Mapping[str, Zone] = field(default_factory=dict)
+    ignore: Mapping[str, Zone] = field(default_factory=dict)
+    size: Size | None = None
+
+    def __post_init__(self) -> None:
+        if self.size is None:
+            return
+        if len(self.size) != 2 or not all(_is_a(side, Real) and 1 <= side <= _FARTHEST for side in self.size):
+            raise InvalidInputError("size is a picture's width and height in pixels, such as [1920, 1080]")
+        object.__setattr__(self, "size", tuple(self.size))
+
+    def scaled(self, size: Size) -> "Places":
+        """The same places in a picture of this size. Without a `size`, they were drawn on that one."""
+        drawn_on = self.size or size
+
+        def fitted(places: Mapping[str, _Place]) -> dict[str, _Place]:
+            return {name: place.scaled(drawn_on, size) for name, place in places.items()}
+
+        return Places(fitted(self.lines), fitted(self.zones), fitted(self.ignore), size)
+
+    def without_ignored(self, found: Detections) -> Detections:
+        """The objects that stand in no ignored area."""
+        if not self.ignore:
+            return found
+        size = found.image_size[::-1]
+        feet, is_ignored = list(map(foot, found.boxes.tolist())), np.zeros(len(found), bool)
+        for area in (self if self.size == size else self.scaled(size)).ignore.values():
+            is_ignored |= np.array(
+                [
+                    area.admits(label, score) and area.distance(point) >= 0
+                    for point, label, score in zip(feet, found.labels, found.scores.tolist(), strict=True)
+                ],
+                bool,
+            )
+        return found[~is_ignored] if is_ignored.any() else found
+
+
+def _is_a(value: object, kind: type) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
 
 
 def _numbers(coordinates: Iterable[float | str]) -> tuple[float, ...]:

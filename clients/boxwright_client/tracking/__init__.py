@@ -1,5 +1,5 @@
 """Follows objects from frame to frame by their motion."""
 
-from boxwright_client.tracking.tracker import Tracker, TrackingThresholds
+from boxwright_client.tracking.tracker import WEAK_SCORE, Tracker, TrackingThresholds
 
-__all__ = ["Tracker", "TrackingThresholds"]
+__all__ = ["WEAK_SCORE", "Tracker", "TrackingThresholds"]

@@ -1,17 +1,13 @@
-"""Where each track's box will be, and how surely: a Kalman filter for all tracks at once.
+"""Where each track's box will be, and how surely: a Kalman filter for a whole table of tracks.
 
-A box is its centre, which has a velocity, and the logarithms of its sides. The centre's variances are the
-same in every direction, and in units of the box's area, so that nothing depends on resolution or distance.
-At these sizes a NumPy call costs more than its arithmetic, so the tracks are the columns of one table.
+A box's centre has a velocity. The centre's variances are the same in every direction, and in units of the
+box's area, so that nothing depends on resolution or distance.
 """
 
-import functools
-import statistics
-
 import numpy as np
-from numpy.typing import NDArray
 
-Table = NDArray[np.float64]
+from boxwright_client.tracking import table
+from boxwright_client.tracking.table import Flags, Indices, Table
 
 # These are all variances. The first two are a detector's error.
 _CENTRE_NOISE = 0.045**2
@@ -27,124 +23,105 @@ _FIRST_SPEED = 2.0**2
 _FIRST_STEP = 0.2**2
 # A detector's errors have long tails, so they follow Student's distribution with these degrees of freedom.
 _FREEDOM = 4
+_STEEPNESS = (_FREEDOM + 4) / 2
 # The squared error, in variances, beyond which an object is taken to have changed course.
 _SWERVE = 3.0**2
 # The part of a camera's sudden shift that will recur, and the shortest time that it is spread over.
 _SHIFT_RECURS = 0.5
 _SHIFT_SECONDS = 0.1
-# Boxes of a few pixels tremble by more than their size suggests.
-_SIDE_MARGIN = 4.0
 
-# The table's rows.
-_X, _Y, _LOG_WIDTH, _LOG_HEIGHT, _VX, _VY = range(6)
-_CENTRE_VARIANCE, _SIDE_VARIANCE, _COVARIANCE, _SPEED_VARIANCE, _SPEED_SQUARED, _ONE = range(6, 12)
-_CENTRE, _SIDES, _VELOCITY = slice(0, 2), slice(2, 4), slice(4, 6)
-_BOX, _BOX_VARIANCES = slice(0, 4), slice(6, 8)
 _NOISES = np.array([[_CENTRE_NOISE], [_SIDE_NOISE]])
-_FROM_CORNERS = np.array([[0.5, 0, 0.5, 0], [0, 0.5, 0, 0.5], [-1, 0, 1, 0], [0, -1, 0, 1]])
 _PAIR_SUMS = np.array([[1.0, 1, 0, 0], [0, 0, 1, 1]])
+# The rows from the velocity to its variance, for an object that is taken to be where it stood.
+_AT_REST = np.array([[0], [0], [3 * _CENTRE_NOISE], [_SIDE_NOISE], [0], [_ACCELERATION]])
 
 
-def measure(corners: NDArray[np.float32]) -> Table:
-    """[4,N] boxes in the filter's terms, from [N,4] corners."""
-    boxes: Table = _FROM_CORNERS.dot(corners.T)
-    boxes[_SIDES] = np.log(np.abs(boxes[_SIDES]) + _SIDE_MARGIN)
-    return boxes
+def start(boxes: Table, velocities: Table, frame_seconds: Table) -> Table:
+    """A table of new tracks."""
+    new = np.zeros((table.ROWS, boxes.shape[1]))
+    new[table.BOX], new[table.VELOCITY], new[table.BOX_VARIANCES] = boxes, velocities, _NOISES
+    new[table.SPEED_VARIANCE] = np.maximum(_FIRST_SPEED, _FIRST_STEP / frame_seconds**2)
+    return new
 
 
-class Motion:
-    def __init__(self) -> None:
-        self._table = np.empty((_ONE + 1, 0))
-        self._areas = np.empty(0)
-        self._spreads = np.empty((2, 0))  # the variances of a box's centre and sides about the prediction
+def halt(tracks: Table, which: Indices) -> None:
+    """Puts these tracks back on their spots, at rest."""
+    tracks[table.BOX, which] = tracks[table.SPOT, which]
+    tracks[table.VX : table.SPEED_VARIANCE + 1, which] = _AT_REST
 
-    def add(self, boxes: Table, peers: NDArray[np.intp] | None, frame_seconds: float) -> None:
-        """New objects are expected to move as the tracks in `peers` do, since the camera moves them all."""
-        new = np.zeros((_ONE + 1, boxes.shape[1]))
-        new[_BOX], new[_BOX_VARIANCES], new[_ONE] = boxes, _NOISES, 1
-        new[_SPEED_VARIANCE] = max(_FIRST_SPEED, _FIRST_STEP / frame_seconds**2)
-        if peers is not None:
-            new[_VELOCITY] = [[statistics.median(row)] for row in self._table[_VELOCITY, peers].tolist()]
-        self._table = np.concatenate([self._table, new], axis=1)
 
-    def keep(self, tracks: NDArray[np.bool_]) -> None:
-        self._table = self._table.compress(tracks, axis=1)
+def speeds(tracks: Table) -> Table:
+    """In each track's own sizes a second."""
+    sizes = np.exp(tracks[table.SIDES].mean(axis=0))
+    return np.asarray(np.hypot(*tracks[table.VELOCITY]) / sizes)
 
-    def speeds(self) -> Table:
-        """Each track's speed, in its own sizes a second."""
-        speeds: Table = np.sqrt(self._table[_SPEED_SQUARED])
-        return speeds
 
-    def predict(self, seconds: float) -> Table:
-        """Moves every track on. Gives how uncertain each is: the log of the volume where its box may be."""
-        table = self._table
-        self._areas = np.exp(table[_LOG_WIDTH] + table[_LOG_HEIGHT])
-        table[_SPEED_SQUARED] = np.hypot(table[_VX], table[_VY]) ** 2 / self._areas
-        self._table = table = _transition(round(seconds, 6)).dot(table)
-        self._spreads = spreads = table[_BOX_VARIANCES] + _NOISES
-        vagueness: Table = np.log(spreads[0] * spreads[1] * (1 / (_CENTRE_NOISE * _SIDE_NOISE)))
-        return vagueness
+class Prediction:
+    """Moves a table of tracks on, each by its own `seconds`, and then corrects it by one frame's boxes."""
 
-    def likely_pairs(self, boxes: Table, odds: Table) -> tuple[NDArray[np.intp], NDArray[np.intp], Table]:
-        """The boxes and tracks whose surprise is less than the track's `odds`, and the difference.
+    def __init__(self, tracks: Table, seconds: Table) -> None:
+        self._tracks = tracks
+        self._areas = areas = np.exp(tracks[table.LOG_WIDTH] + tracks[table.LOG_HEIGHT])
+        velocity, covariance = tracks[table.VELOCITY], tracks[table.COVARIANCE]
+        centre, side, speed = (
+            tracks[table.CENTRE_VARIANCE],
+            tracks[table.SIDE_VARIANCE],
+            tracks[table.SPEED_VARIANCE],
+        )
+        squared = velocity * velocity
+        added = ((squared[0] + squared[1]) * _TURNING / areas + _ACCELERATION) * seconds
+        tracks[table.CENTRE] += velocity * seconds
+        centre += (covariance + covariance + (speed + added * (1 / 3)) * seconds + _CENTRE_DRIFT) * seconds
+        covariance += (speed + added * 0.5) * seconds
+        speed += added
+        side += seconds * _SIDE_DRIFT
+        spreads = tracks[table.BOX_VARIANCES] + _NOISES
+        # The odds fall by the log of the volume where a track's box may be.
+        self.odds: Table = tracks[table.ODDS] - np.log(
+            spreads[0] * spreads[1] * (1 / (_CENTRE_NOISE * _SIDE_NOISE))
+        )
+        spreads *= _FREEDOM
+        spreads[0] *= areas
+        self._spreads = spreads
 
-        Surprise is how far a box's log-likelihood is below that of the prediction.
-        """
-        weights = (1 / _FREEDOM) / self._spreads
-        weights[0] /= self._areas
-        # Sums of weighted squared differences, multiplied out so that no [4, tracks, boxes] array is made.
-        predicted = self._table[_BOX]
-        weighted = weights.repeat(2, axis=0) * predicted
-        ours = np.concatenate([weights, weighted, weighted * predicted])
-        theirs = np.empty((10, boxes.shape[1]))
-        theirs[:2], theirs[2:6], theirs[6:] = _PAIR_SUMS.dot(boxes * boxes), boxes * -2.0, 1.0
-        distances, steepness = theirs.T.dot(ours), (_FREEDOM + 4) / 2
-        (places,) = (distances < np.expm1(odds / steepness)).ravel().nonzero()
-        rows, tracks = np.divmod(places, len(odds))
-        return rows, tracks, np.log1p(distances.ravel()[places]) * steepness - odds[tracks]
+    def reach(self) -> Table:
+        """How many pixels from each track's centre a box can be and still cost less than nothing."""
+        reach: Table = np.sqrt(np.expm1(np.maximum(self.odds, 0.0) * (1 / _STEEPNESS)) * self._spreads[0])
+        return reach
 
-    def follow_camera(self, tracks: NDArray[np.intp], boxes: Table, seconds: float) -> bool:
-        """Shifts every track by the error that these matches share. True if that may change the matches."""
-        table, count = self._table, len(tracks)
-        errors = boxes[_CENTRE] - table[_CENTRE].take(tracks, axis=1)
-        # With few matches, more of the shift is the objects' own motion, so less of it is applied.
-        x, y = (statistics.median(row) * count / (count + 4) for row in errors.tolist())
-        rate = _SHIFT_RECURS / max(seconds, _SHIFT_SECONDS)
-        table[: _VY + 1] += np.array([x, y, 0, 0, x * rate, y * rate])[:, None]
-        return bool(x * x + y * y > _CENTRE_NOISE / 4 * min(self._areas.tolist()))
+    def costs(self, which: Indices, boxes: Table) -> Table:
+        """For pairs of tracks and boxes, the log-odds against their belonging together."""
+        errors = boxes - self._tracks[table.BOX].take(which, axis=1)
+        distances = _PAIR_SUMS.dot(errors * errors) / self._spreads.take(which, axis=1)
+        return np.asarray(np.log1p(distances[0] + distances[1]) * _STEEPNESS - self.odds[which])
 
-    def correct(self, tracks: NDArray[np.intp], boxes: Table) -> None:
-        table = self._table.take(tracks, axis=1)
-        errors = boxes - table[_BOX]
+    def follow_cameras(self, shifts: Table, seconds: Table) -> Flags:
+        """Moves each track by its camera's shift. Gives those that moved enough to change their match."""
+        self._tracks[table.CENTRE] += shifts
+        self._tracks[table.VELOCITY] += shifts * (_SHIFT_RECURS / np.maximum(seconds, _SHIFT_SECONDS))
+        squared = shifts * shifts
+        return np.asarray(squared[0] + squared[1] > self._areas * (_CENTRE_NOISE / 4))
+
+    def correct(self, which: Indices, boxes: Table) -> None:
+        state = self._tracks[: table.SPEED_VARIANCE + 1]
+        tracks = state.take(which, axis=1)
+        errors = boxes - tracks[table.BOX]
         squared = _PAIR_SUMS.dot(errors * errors)
-        centre, side = table[_CENTRE_VARIANCE], table[_SIDE_VARIANCE]
+        centre, side = tracks[table.CENTRE_VARIANCE], tracks[table.SIDE_VARIANCE]
         # A box whose sides change is partly hidden, and that moves its centre by half as much.
         noise = squared[1] * 0.25 + _CENTRE_NOISE
         # An error that this does not explain is a change of course, which the filter is too sure to follow.
-        doubt = np.maximum(squared[0] / (self._areas.take(tracks) * (centre + noise) * _SWERVE), 1.0)
+        doubt = np.maximum(squared[0] / (self._areas[which] * (centre + noise) * _SWERVE), 1.0)
         centre *= doubt
-        table[_COVARIANCE:_SPEED_SQUARED] *= doubt
+        tracks[table.COVARIANCE :] *= doubt
         spread = centre + noise
-        centre_gain, speed_gain = centre / spread, table[_COVARIANCE] / spread
+        centre_gain, speed_gain = centre / spread, tracks[table.COVARIANCE] / spread
         side_gain = side / (side + _SIDE_NOISE)
-        table[_CENTRE] += errors[_CENTRE] * centre_gain
-        table[_SIDES] += errors[_SIDES] * side_gain
-        table[_VELOCITY] += errors[_CENTRE] * speed_gain
-        table[_SPEED_VARIANCE] -= table[_COVARIANCE] * speed_gain
-        table[_COVARIANCE] = speed_gain * noise
-        table[_CENTRE_VARIANCE] = centre_gain * noise
-        table[_SIDE_VARIANCE] = side_gain * _SIDE_NOISE
-        self._table[:, tracks] = table
-
-
-@functools.lru_cache(maxsize=256)
-def _transition(seconds: float) -> Table:
-    """The matrix that moves the table on in time. Means and variances both change linearly."""
-    matrix = np.eye(_ONE + 1)
-    matrix[_X, _VX] = matrix[_Y, _VY] = matrix[_COVARIANCE, _SPEED_VARIANCE] = seconds
-    matrix[_CENTRE_VARIANCE, [_COVARIANCE, _SPEED_VARIANCE]] = 2 * seconds, seconds**2
-    matrix[[_CENTRE_VARIANCE, _COVARIANCE, _SPEED_VARIANCE], _SPEED_SQUARED:] = np.outer(
-        [seconds**3 / 3, seconds**2 / 2, seconds], [_TURNING, _ACCELERATION]
-    )
-    matrix[_BOX_VARIANCES, _ONE] += _CENTRE_DRIFT * seconds, _SIDE_DRIFT * seconds
-    return matrix
+        tracks[table.CENTRE] += errors[table.CENTRE] * centre_gain
+        tracks[table.SIDES] += errors[table.SIDES] * side_gain
+        tracks[table.VELOCITY] += errors[table.CENTRE] * speed_gain
+        tracks[table.SPEED_VARIANCE] -= tracks[table.COVARIANCE] * speed_gain
+        tracks[table.COVARIANCE] = speed_gain * noise
+        tracks[table.CENTRE_VARIANCE] = centre_gain * noise
+        tracks[table.SIDE_VARIANCE] = side_gain * _SIDE_NOISE
+        state[:, which] = tracks

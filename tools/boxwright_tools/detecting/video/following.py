@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 from pathlib import Path
 
-from boxwright_client.counting import Event, TrackCounter
+from boxwright_client.counting import Event, Places, TrackCounter
 from boxwright_client.tracking import Tracker, TrackingThresholds
 from boxwright_client.video.frames import SourceStatistics, VideoFrame
 from boxwright_tools.detecting.records import PictureResult, RunSettings
@@ -45,7 +45,7 @@ class Following:
 
     def change(self, camera: Camera) -> None:
         self.source = camera.source
-        self._note(self._counter.reshape(camera.lines, camera.zones))
+        self._note(self._counter.reshape(Places(camera.lines, camera.zones)))
 
     def take(self, frame: VideoFrame) -> None:
         found, self._index = frame.detections, frame.index
@@ -104,7 +104,7 @@ class Following:
         return min(self._statistics.frame_rate, self._job.max_fps or self._statistics.frame_rate)
 
     def _note(self, events: Iterable[Event]) -> None:
-        for kind, place, track_id, label, time, seconds in events:
+        for kind, place, track_id, label, time, seconds, *_ in events:
             record = {"source": self.source.name, "frame": self._index, "time": time}
             if kind in ("forward", "backward"):
                 record |= {"event": "cross", "line": place, "direction": kind}

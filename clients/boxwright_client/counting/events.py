@@ -1,0 +1,18 @@
+"""What a counter reports."""
+
+from typing import Literal, NamedTuple
+
+Kind = Literal["forward", "backward", "enter", "exit", "appear", "leave", "linger", "crowd"]
+
+
+class Event(NamedTuple):
+    kind: Kind
+    place: str  # the line's or zone's name; empty for `appear` and `leave`
+    track_id: int  # for a crowd, the last to come in
+    label: str
+    time: float  # when it happened, which for an object that vanished is its last sighting
+    seconds: float | None  # for `exit` and `linger`, how long it was inside; for `leave`, in view
+    box: tuple[float, ...]  # x1, y1, x2, y2
+    score: float
+    # For a crowd, how many are inside.
+    count: int | None = None  # type: ignore[assignment]

@@ -1,0 +1,55 @@
+"""Finds the boxes that are near tracks, and chooses among the pairs."""
+
+import lap
+import numpy as np
+
+from boxwright_client.tracking.table import Indices, Table, keys
+
+# The solver's time grows with the square of its table. Up to this many pairs, it is quicker than sparing it.
+_FEW_PAIRS = 40
+
+
+class Strips:
+    """Boxes in the order of their group and their x."""
+
+    def __init__(self, groups: Table, x: Table) -> None:
+        unordered = keys(groups, x)
+        self._rows = unordered.argsort(kind="stable")
+        self._keys = unordered[self._rows]
+
+    def within(self, groups: Table, x: Table, reach: Table) -> tuple[Indices, Indices]:
+        """Pairs of a place in these arrays and a box of its group that is within its reach, across."""
+        starts = self._keys.searchsorted(keys(groups, x - reach))
+        stops = self._keys.searchsorted(keys(groups, x + reach))
+        counts = stops - starts
+        places = np.arange(len(counts)).repeat(counts)
+        return places, self._rows[np.arange(len(places)) + (stops - counts.cumsum())[places]]
+
+
+def cheapest_pairs(tracks: Indices, rows: Indices, costs: Table) -> tuple[Indices, Indices]:
+    """The pairs with the least total cost that use no track or row twice. Every cost must be below 0."""
+    chosen_tracks, chosen_rows = [tracks[:0]], [rows[:0]]
+    while len(costs):
+        # A pair that is worth more than all of its rivals together is in the best choice.
+        is_sure = np.bincount(tracks, costs)[tracks] + np.bincount(rows, costs)[rows] > costs * 3.0
+        chosen_tracks.append(tracks[is_sure])
+        chosen_rows.append(rows[is_sure])
+        if len(chosen_rows[-1]) == len(costs):
+            break
+        is_open = np.bincount(tracks, is_sure)[tracks] + np.bincount(rows, is_sure)[rows] == 0
+        tracks, rows, costs = tracks[is_open], rows[is_open], costs[is_open]
+        if len(costs) and (len(costs) <= _FEW_PAIRS or not len(chosen_rows[-1])):
+            (down, height), (across, width) = _renumbered(tracks), _renumbered(rows)
+            square = np.zeros((max(height, width),) * 2)  # a pair that costs nothing is no pair
+            square[down, across] = costs
+            is_chosen = lap.lapjv(square, return_cost=False)[0][down] == across
+            chosen_tracks.append(tracks[is_chosen])
+            chosen_rows.append(rows[is_chosen])
+            break
+    return np.concatenate(chosen_tracks), np.concatenate(chosen_rows)
+
+
+def _renumbered(indices: Indices) -> tuple[Indices, int]:
+    """The indices numbered again from 0 with no gaps, and how many different ones there are."""
+    numbers: dict[int, int] = {}
+    return np.array([numbers.setdefault(each, len(numbers)) for each in indices.tolist()]), len(numbers)
