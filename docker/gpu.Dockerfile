@@ -5,7 +5,7 @@ FROM nvcr.io/nvidia/tritonserver:26.07-py3
 # pip cannot replace the packages that the distribution installed. The base has virtualenv, but no venv.
 RUN python3 -m virtualenv /opt/boxwright
 ENV PATH=/opt/boxwright/bin:$PATH
-# The base's value puts DALI's own NumPy and nvImageCodec before ours.
+# The base's value puts DALI's own NumPy before ours.
 ENV PYTHONPATH=""
 
 # `serve` compiles a small library for Triton.

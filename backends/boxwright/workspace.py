@@ -56,6 +56,14 @@ class Workspace(ABC):
     def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
         """Decode and letterbox into PIXELS. A picture that fails keeps its slot, with any content."""
 
+    def start_preprocessing(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
+        """As `preprocess`, but it need not wait to learn which files are `damaged`."""
+        return self.preprocess(pictures)
+
+    def damaged(self) -> list[int]:
+        """Once that batch is done: the slots whose results are void, as only the CPU can read their files."""
+        return []
+
     @abstractmethod
     def decode(self, pictures: Sequence[Picture]) -> Sequence[DecodedPicture | RefusalError]:
         """For pictures that are needed more than once. They are valid until the next are decoded."""

@@ -23,7 +23,7 @@ from tests.support.emulator.jpeg import StandInJpeg
 from tests.video import nvdec_stand_in
 
 PHOTO = admit(PHOTO_FILES[2].read_bytes(), Limits())
-OPEN_HYBRID, NVDEC_FAULT = decoder.PictureDecoder._open_hybrid, nvdec_check.nvdec_fault
+OPEN_KERNELS, NVDEC_FAULT = decoder.PictureDecoder._open_kernels, nvdec_check.nvdec_fault
 FAULTS = {
     "blue for red": lambda pixels: pixels[..., ::-1],
     "one black row": lambda pixels: np.vstack([pixels[:-1], 0 * pixels[-1:]]),
@@ -34,30 +34,30 @@ FAULTS = {
 
 @pytest.fixture
 def open_decoder(gpu, monkeypatch):
-    monkeypatch.setattr(decoder.PictureDecoder, "_open_hybrid", OPEN_HYBRID)
+    monkeypatch.setattr(decoder.PictureDecoder, "_open_kernels", OPEN_KERNELS)
     decoder._say_once.cache_clear()
 
-    def open_(engines, hybrid):
+    def open_(engines, kernels):
         monkeypatch.setattr(decoder, "HardwareJpeg", engines)
-        monkeypatch.setattr(decoder, "HybridJpeg", hybrid)
+        monkeypatch.setattr(decoder, "KernelJpeg", kernels)
         return closing(decoder.PictureDecoder(CudaStream(), 1 << 20, max_batch=1))
 
     return open_
 
 
-def counts_of_a_right_decoding(opened, tolerance=0):
+def counts_of_a_right_decoding(opened):
     usage = Usage()
     (picture,) = opened.decode([PHOTO], usage)
     pixels = opened._stream.read(picture.pointer, (*picture.shape, 3), np.uint8)
-    assert np.abs(pixels.astype(int) - decode(PHOTO)).mean() <= tolerance
+    assert np.array_equal(pixels, decode(PHOTO))
     return {name: count for name, count in usage.counts.items() if count}
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_wrong_jpeg_engines_give_way_to_nvimagecodec(open_decoder, capsys, fault):
+def test_wrong_jpeg_engines_give_way_to_the_kernels(open_decoder, capsys, fault):
     with open_decoder(StandInJpeg(FAULTS[fault]), StandInJpeg()) as opened:
         assert (counts_of_a_right_decoding(opened), opened.has_engines) == ({}, False)
-    assert "hardware decoder is left out, and nvImageCodec takes its place" in capsys.readouterr().err
+    assert "hardware decoder is left out, and the JPEG kernels take its place" in capsys.readouterr().err
 
 
 def test_with_both_wrong_the_cpu_decodes_and_further_lanes_say_no_more(open_decoder, capsys):
@@ -65,17 +65,17 @@ def test_with_both_wrong_the_cpu_decodes_and_further_lanes_say_no_more(open_deco
         with open_decoder(StandInJpeg(np.rot90), StandInJpeg(np.flipud)) as opened:
             assert counts_of_a_right_decoding(opened) == {"decoder_fallbacks": 1}
     _, second = capsys.readouterr().err.splitlines()
-    assert "nvImageCodec is left out, and the CPU takes its place: it decodes a 4:4:4 JPEG" in second
+    assert "kernels are left out, and the CPU takes their place: it decodes a 4:4:4 JPEG" in second
 
 
-def test_a_batch_that_the_engines_fail_on_goes_to_nvimagecodec_and_the_next_does_not(open_decoder, capsys):
-    engines, hybrid = StandInJpeg(), StandInJpeg()
-    with open_decoder(engines, hybrid) as opened:
-        assert (counts_of_a_right_decoding(opened), hybrid.is_available) == ({}, False)
+def test_a_batch_that_the_engines_fail_on_goes_to_the_kernels_and_the_next_does_not(open_decoder, capsys):
+    engines, kernels = StandInJpeg(), StandInJpeg()
+    with open_decoder(engines, kernels) as opened:
+        assert (counts_of_a_right_decoding(opened), kernels.is_available) == ({}, False)
         engines.failures = 1
         assert counts_of_a_right_decoding(opened) == {"decoder_failures": 1}
-        taken = hybrid.decoded
-        assert (counts_of_a_right_decoding(opened), hybrid.decoded) == ({}, taken)
+        taken = kernels.decoded
+        assert (counts_of_a_right_decoding(opened), kernels.decoded) == ({}, taken)
     assert taken and not capsys.readouterr().err
 
 
@@ -87,13 +87,13 @@ def test_engines_that_go_on_failing_are_not_asked_again(open_decoder, capsys):
 
 
 @pytest.mark.gpu
-def test_the_real_nvimagecodec_takes_over_from_the_real_engines(monkeypatch):
-    with closing(decoder.PictureDecoder(CudaStream(), 1 << 20)) as opened:
+def test_the_real_kernels_take_over_from_the_real_engines(monkeypatch):
+    with closing(decoder.PictureDecoder(CudaStream(), 1 << 26)) as opened:
         if not opened.has_engines:
             pytest.skip("this GPU has no JPEG engine")
         monkeypatch.setattr(opened._hardware._slow, "nvjpegDecodeBatchedEx", lambda *_: 6)
-        assert counts_of_a_right_decoding(opened, tolerance=2) == {"decoder_failures": 1}
-        assert (counts_of_a_right_decoding(opened, tolerance=2), opened.has_engines) == ({}, False)
+        assert counts_of_a_right_decoding(opened) == {"decoder_failures": 1}
+        assert (counts_of_a_right_decoding(opened), opened.has_engines) == ({}, False)
 
 
 @pytest.mark.parametrize("is_wrong", [False, True])

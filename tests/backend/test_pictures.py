@@ -255,7 +255,8 @@ def test_a_refusal_names_its_cause_before_any_decoding(content, limits, cause, m
 def test_only_jpegs_that_the_gpu_gets_right_count_as_plain():
     layout, is_plain = read_jpeg_header(saved("JPEG"))
     assert (layout.height, layout.width, is_plain) == (64, 96, True)
-    assert admit(saved("JPEG", "L", progressive=True), Limits()).is_plain_jpeg
+    assert admit(saved("JPEG", "L"), Limits()).is_plain_jpeg
+    assert not admit(saved("JPEG", progressive=True), Limits()).is_plain_jpeg
     assert not admit(saved("JPEG", keep_rgb=True), Limits()).is_plain_jpeg
     assert not admit(saved("JPEG", "CMYK"), Limits()).is_plain_jpeg
 

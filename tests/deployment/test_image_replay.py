@@ -90,6 +90,5 @@ def test_jetson_images_packages_exist_for_its_python_and_processor(root):
     python = [sys.executable, "-m", "pip", "--python", require_python("3.10")]
     listing = run("sh", "-c", f"{step.replace('python3 -m pip', shlex.join(python))} {shlex.join(dry_run)}")
     installed = listing.partition("Would install")[2]
-    assert re.search(r"nvimgcodec.tegra.cu12", installed)
     assert re.search(r"cuda.bindings-12\.", installed)
     assert " numpy-1." in installed

@@ -32,7 +32,6 @@ def machine(tmp_path, monkeypatch):
         emulate_builds(patch, driver)
         patch.setenv("BOXWRIGHT_JPEG_ENGINES", "on")
         patch.setattr(self_test, "HardwareJpeg", StandInJpeg())
-        patch.setattr(self_test, "HybridJpeg", StandInJpeg())
         patch.setattr(nvdec, "load_library", lambda: LIBRARY)
         nvdec._pool_of.cache_clear()
         yield patch, driver
@@ -45,7 +44,7 @@ def subjects(report, level):
 
 def assert_passed(report):
     assert (report.status, report.out.splitlines()[-1]) == (0, "The self-test passed."), report.out
-    tried = {"letterbox kernel", "select kernel", "masks kernel", "RoIAlign kernel", "nvImageCodec"}
+    tried = {"letterbox kernel", "select kernel", "masks kernel", "RoIAlign kernel", "JPEG kernels"}
     assert tried | {"packages", "driver", "GPU 0", "TensorRT"} < set(subjects(report, "ok"))
     assert all(f"ok      engine: at batch {size}," in report.out for size in SIZES)
 

@@ -23,7 +23,6 @@ class CudaStream:
         # The primary context is the one that TensorRT and the decoders use.
         self._context = call(cu.cuDevicePrimaryCtxRetain, self.device)
         self.activate()
-        # Never destroyed: nvImageCodec frees its buffers on it whenever Python collects them.
         self.handle = int(call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING.value))
         self._done: Any = None
 

@@ -71,12 +71,9 @@ def open_cuda_lanes(manifest: Manifest, folder: Path, gpu_index: int) -> Iterato
         for kernel in ("letterbox", "select"):  # while the engines load
             compiler.submit(compile_source, kernel, find_gpus()[gpu_index].capability)
         engines, (lanes, batch) = load_within_memory(manifest, folder, gpu_index)
-    light_lanes = _LIGHT_LANES
     for rank in reversed(range(lanes)):
-        sizes = sizing.batch_sizes(batch, 1 if rank < light_lanes else batch // 2)
-        yield (workspace := CudaWorkspace(manifest, engines, CudaStream(gpu_index), sizes))
-        if not workspace.has_jpeg_engines:
-            light_lanes = lanes  # lanes then wait for the CPU to decode, so more of them pay off
+        sizes = sizing.batch_sizes(batch, 1 if rank < _LIGHT_LANES else batch // 2)
+        yield CudaWorkspace(manifest, engines, CudaStream(gpu_index), sizes)
 
 
 class CudaWorkspace(Workspace):
@@ -101,16 +98,17 @@ class CudaWorkspace(Workspace):
         self._classifier = CudaClassifier(stream, stage.classifier, engines, sizes) if stage else None
         self._images_selected = self._most_pixels = self._most_pixels_lately = 0
         self._decoder, self._masks = self._open_buffers_that_grow()
-        self.has_jpeg_engines = self._decoder.has_engines
 
-    def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
+    def preprocess(
+        self, pictures: Sequence[Picture], provisional: bool = False
+    ) -> list[Placement | RefusalError]:
         outcomes: list[Placement | RefusalError] = []
         budget = self.serving.limits.decode_budget_bytes
         for run in within_budget(pictures, budget, _ENOUGH_DECODED_BYTES, self._decoder.engines):
             if run.start:
                 self._finish(len(pictures))  # the last run's pictures are about to be overwritten
             sources: list[LetterboxSource | FrameSource] = []
-            for decoded in self.decode(pictures[run]):
+            for decoded in self.decode(pictures[run], provisional and run == slice(0, len(pictures))):
                 if isinstance(decoded, DevicePicture):
                     placement = place(self.detector.recipe, decoded.height, decoded.width)
                     sources.append(LetterboxSource(decoded.pointer, decoded.width, placement))
@@ -125,11 +123,19 @@ class CudaWorkspace(Workspace):
             self._letterbox.run(sources, run.start)
         return outcomes
 
-    def decode(self, pictures: Sequence[Picture]) -> list[DevicePicture | DeviceFrame | RefusalError]:
+    def start_preprocessing(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
+        return self.preprocess(pictures, provisional=True)
+
+    def damaged(self) -> list[int]:
+        return self._decoder.damaged()
+
+    def decode(
+        self, pictures: Sequence[Picture], provisional: bool = False
+    ) -> list[DevicePicture | DeviceFrame | RefusalError]:
         self.stream.activate()
         self._most_pixels_lately = max(self._most_pixels_lately, *[each.pixel_count for each in pictures])
         self._clock.begin("decode")
-        return self._decoder.decode(pictures, self.usage)
+        return self._decoder.decode(pictures, self.usage, provisional)
 
     def resample(self, regions: Sequence[Region]) -> list[Placement]:
         sources = [source_of(region, self.detector.recipe) for region in regions]

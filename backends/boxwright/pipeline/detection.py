@@ -52,13 +52,24 @@ class Pipeline:
         """Queue as many pictures as the workspace has slots. The function given waits for their results."""
         if self.workspace.detector.second_stage:
             return partial(self._two_stages, pictures, parameters, want_masks)
-        outcomes = self.workspace.preprocess(pictures)
+        outcomes = self.workspace.start_preprocessing(pictures)
         placements = [outcome if isinstance(outcome, Placement) else self._stand_in for outcome in outcomes]
         selected = self._start_detector(placements, parameters, want_masks)
-        return lambda: [
-            each if isinstance(outcome, Placement) else outcome
-            for outcome, each in zip(outcomes, selected(), strict=True)
-        ]
+
+        def finish() -> list[Selected | RefusalError]:
+            results = selected()
+            if damaged := self.workspace.damaged():
+                again = [
+                    picture._replace(is_plain_jpeg=False) if slot in damaged else picture
+                    for slot, picture in enumerate(pictures)
+                ]
+                return self.start_batch(again, parameters, want_masks)()
+            return [
+                each if isinstance(outcome, Placement) else outcome
+                for outcome, each in zip(outcomes, results, strict=True)
+            ]
+
+        return finish
 
     def run_tiled(
         self, picture: Picture, parameters: Parameters, want_masks: bool

@@ -73,7 +73,12 @@ class Lane:
         self._in_thread(release)
 
     def is_done(self) -> bool:
-        return self._is_done()
+        is_done = self._is_done()
+        if is_done and self.is_polled and self.workspace.damaged():  # so finishing needs the CPU's decoder
+            self.is_polled = False
+            self._in_thread(self._finish)
+            return False
+        return is_done
 
     def finish(self) -> Sequence[Outcome]:
         """An outcome for each of `batch`, or the batch's error. Either way the lane is then free."""

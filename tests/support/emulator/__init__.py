@@ -32,7 +32,7 @@ def emulated_gpu():
                 patch.setattr(quick_calls, name, getattr(driver, name))
         _replace_nvrtc(patch, driver)
         _replace_tensorrt(patch, driver)
-        _replace_nvjpeg(patch)
+        _replace_decoders(patch)
         yield driver
         reported = driver.fault
         driver.finish()
@@ -73,9 +73,9 @@ def _replace_tensorrt(patch, driver):
     patch.setattr(plans, "load_engine", lambda file, _: OnnxEngine(driver, file, max_batches[file]))
 
 
-def _replace_nvjpeg(patch):
-    """There is neither decoder, so all files go through the host, and there is nothing to warm up."""
+def _replace_decoders(patch):
+    """There are no JPEG engines. Files go through the host, which is far quicker than emulated kernels."""
     patch.setenv(SWITCH_VARIABLE, "off")
-    patch.setattr(decoder.PictureDecoder, "_open_hybrid", lambda _: None)
+    patch.setattr(decoder.PictureDecoder, "_open_kernels", lambda _: None)
     patch.setattr(decoder.PictureDecoder, "_warm_up", lambda *_: None)
     patch.setattr(nvdec_check, "nvdec_fault", lambda *_: None)

@@ -27,6 +27,9 @@ class StandInJpeg:
         self.decoded += len(pictures)
         return {slot: DevicePicture(array.pointer, *array.shape[:2]) for slot, array in self._arrays.items()}
 
+    def damaged(self):
+        return []
+
     def count_engines(self):
         return 1
 

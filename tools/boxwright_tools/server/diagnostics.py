@@ -39,9 +39,8 @@ from boxwright_tools.server.run_folder import SHARED_MEMORY
 from boxwright_tools.server.settings import ServerSettings, check_ports
 from boxwright_tools.server.triton_process import MISSING_LIBRARY
 
-_GPU_PACKAGES = {"nvidia.nvimgcodec": "nvImageCodec", "cuda.bindings.nvrtc": "cuda-bindings"}
 _REPORTED_PACKAGES = re.compile(
-    r"(av|boxwright|cuda-bindings|numpy|onnxruntime|pynvvideocodec)$|opencv|nvidia-(cuda-nvrtc|nvimgcodec|nvjpeg)"
+    r"(av|boxwright|cuda-bindings|numpy|onnxruntime|pynvvideocodec)$|opencv|nvidia-(cuda-nvrtc|nvjpeg)"
 )
 
 
@@ -229,11 +228,9 @@ def _driver() -> str:
 
 
 def _gpu_packages() -> str:
-    for module, product in _GPU_PACKAGES.items():
-        # Importing nvImageCodec would print notices about codecs that we do not use.
-        if not (find_spec(module.partition(".")[0]) and find_spec(module)):
-            raise BoxwrightError(f"{product} is not installed: install the 'gpu' or 'rtx' extra")
-    return ", ".join(_GPU_PACKAGES.values())
+    if not (find_spec("cuda") and find_spec("cuda.bindings")):
+        raise BoxwrightError("cuda-bindings is not installed: install the 'gpu' or 'rtx' extra")
+    return "cuda-bindings"
 
 
 def _engine_cache() -> str:

@@ -15,14 +15,24 @@ from boxwright import progress
 from boxwright.cuda import engines
 from boxwright.cuda.decoding import SWITCH_VARIABLE, nvdec_check
 from boxwright.cuda.decoding.hardware_jpeg import HardwareJpeg
-from boxwright.cuda.decoding.hybrid_jpeg import HybridJpeg
 from boxwright.cuda.decoding.jpeg_check import check_jpeg_decoder
+from boxwright.cuda.decoding.kernel_jpeg import KernelJpeg
 from boxwright.cuda.engines import plan_cache
 from boxwright.cuda.engines.plans import exact_batches
 from boxwright.cuda.engines.verification import compare_engine
 from boxwright.cuda.probe import Gpu, is_switched_on
 from boxwright.cuda.stream import CudaStream
-from boxwright.manifest import CANDIDATES, Detector, Graph, Manifest, Provenance, Recipe, Serving, TensorSpec
+from boxwright.manifest import (
+    CANDIDATES,
+    Detector,
+    Graph,
+    Limits,
+    Manifest,
+    Provenance,
+    Recipe,
+    Serving,
+    TensorSpec,
+)
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.server.diagnostics import Finding, attempt
 from boxwright_tools.server.kernel_checks import KERNEL_CHECKS
@@ -67,7 +77,7 @@ def try_gpu(gpu: Gpu) -> Iterator[Finding]:
     for name, check in KERNEL_CHECKS.items():
         yield attempt(f"{name} kernel", partial(_with_own_errors, partial(check, stream)))
     yield _jpeg_engines(stream)
-    yield _decoder("nvImageCodec", partial(_hybrid_jpeg, stream))
+    yield _decoder("JPEG kernels", partial(_jpeg_kernels, stream))
     for codec in nvdec_check.ENCODERS:
         yield _decoder(f"NVDEC, {codec}", partial(nvdec_check.check_nvdec, codec, gpu.index))
     try:
@@ -104,9 +114,9 @@ def _jpeg_engines(stream: CudaStream) -> Finding:
         return _decoder("JPEG engines", partial(check_jpeg_decoder, hardware, stream))
 
 
-def _hybrid_jpeg(stream: CudaStream) -> str:
-    with closing(HybridJpeg(stream, threads=2, retained_bytes=0)) as hybrid:
-        return check_jpeg_decoder(hybrid, stream)
+def _jpeg_kernels(stream: CudaStream) -> str:
+    with closing(KernelJpeg(stream, Limits().decode_budget_bytes)) as kernels:
+        return check_jpeg_decoder(kernels, stream)
 
 
 def _small_engine(gpu: Gpu) -> list[Finding]:

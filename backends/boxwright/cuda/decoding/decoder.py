@@ -1,6 +1,6 @@
 """Brings a batch of pictures onto the GPU.
 
-Plain JPEGs go to the best decoder that works: its JPEG engines, then nvImageCodec. OpenCV takes the rest.
+Plain JPEGs go to the best decoder that works: its JPEG engines, then our kernels. OpenCV takes the rest.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,8 +11,8 @@ import cv2
 import numpy as np
 
 from boxwright.cuda.decoding.hardware_jpeg import HardwareJpeg, HardwareJpegError
-from boxwright.cuda.decoding.hybrid_jpeg import HybridJpeg
 from boxwright.cuda.decoding.jpeg_check import check_jpeg_decoder
+from boxwright.cuda.decoding.kernel_jpeg import KernelJpeg
 from boxwright.cuda.memory import DevicePicture, GrowingBuffers
 from boxwright.cuda.stream import CudaStream
 from boxwright.manifest import Limits
@@ -23,7 +23,7 @@ from boxwright.sizing import cores
 from boxwright.usage import Usage
 from boxwright_client.errors import BoxwrightError
 
-# Each lane has these threads, for the host's share of JPEG decoding and for formats that only OpenCV reads.
+# Each lane has these threads, for files that the GPU leaves to the CPU.
 _THREADS = max(min(2, cores()), min(8, cores() // 2))
 _say_once = cache(say)
 
@@ -33,9 +33,11 @@ class PictureDecoder:
         """Up to `retained_bytes` of buffers are kept from one batch to the next."""
         self._stream, self._retained_bytes = stream, retained_bytes
         self._hardware = HardwareJpeg(stream, retained_bytes)
-        self._hybrid: HybridJpeg | None = None
-        self._has_tried_hybrid = False
+        self._kernels: KernelJpeg | None = None
+        self._has_tried_kernels = self._is_provisional = False
         self._check_engines()
+        if not self.has_engines:
+            self._open_kernels()
         self._threads = ThreadPoolExecutor(_THREADS)
         self._buffers = GrowingBuffers(retained_bytes)
         self._warm_up(max_batch)
@@ -45,43 +47,67 @@ class PictureDecoder:
         return self._hardware.is_available
 
     def decode(
-        self, pictures: Sequence[Picture], usage: Usage
+        self, pictures: Sequence[Picture], usage: Usage, provisional: bool = False
     ) -> list[DevicePicture | DeviceFrame | RefusalError]:
-        """The pictures are valid until the next call, and the stream must be idle by then."""
+        """The pictures are valid until the next call, and the stream must be idle by then.
+
+        Our kernels find damage only as they run. A `provisional` call does not wait for that, so its caller
+        must ask for `damaged` later.
+        """
         plain = {index: picture for index, picture in enumerate(pictures) if picture.is_plain_jpeg}
         results: dict[int, DevicePicture | DeviceFrame | RefusalError] = {
             index: picture.content
             for index, picture in enumerate(pictures)
             if isinstance(picture.content, DeviceFrame)
         }
-        results.update(self._decode_jpegs(plain, usage))
+        results.update(self._with_engines(plain, usage))
+        left = {index: picture for index, picture in plain.items() if index not in results}
+        self._is_provisional = provisional and bool(left)
+        if left:
+            results.update(self._with_kernels(left))
         if rest := [index for index in range(len(pictures)) if index not in results]:
             decoded = self._through_host([pictures[index] for index in rest], usage)
             results.update(zip(rest, decoded, strict=True))
         return [results[index] for index in range(len(pictures))]
 
+    def damaged(self) -> list[int]:
+        """Once the stream is idle: which pictures of a provisional call the CPU must decode after all."""
+        return self._kernels.damaged() if self._kernels and self._is_provisional else []
+
     def only_queues(self, pictures: Sequence[Picture]) -> bool:
-        return all(
-            isinstance(each.content, DeviceFrame) or self._hardware.has_precedent(each) for each in pictures
-        )
+        """Whether a provisional `decode` would return at once."""
+        takes = self._hardware.has_precedent
+        if self._kernels and not self.has_engines:
+            takes = self._kernels.takes
+        return all(isinstance(each.content, DeviceFrame) or takes(each) for each in pictures)
 
     def close(self) -> None:
         self._threads.shutdown()
         self._hardware.close()
         self._buffers.clear()
-        if self._hybrid:
-            self._hybrid.close()
+        if self._kernels:
+            self._kernels.close()
 
-    def _decode_jpegs(self, pictures: Mapping[int, Picture], usage: Usage) -> Mapping[int, DevicePicture]:
+    def _with_engines(self, pictures: Mapping[int, Picture], usage: Usage) -> Mapping[int, DevicePicture]:
         if self._hardware.is_available:
             try:
                 return self._hardware.decode(pictures)
             except HardwareJpegError:
                 usage.count("decoder_failures", 1)
                 self._check_engines()  # the cause may be no more than one damaged file
-        if not self._has_tried_hybrid:
-            self._open_hybrid()
-        return self._hybrid.decode(pictures) if self._hybrid else {}
+        return {}
+
+    def _with_kernels(self, pictures: Mapping[int, Picture]) -> Mapping[int, DevicePicture]:
+        if not self._has_tried_kernels:  # a card with engines may never need them
+            self._open_kernels()
+        if not self._kernels:
+            return {}
+        decoded = self._kernels.decode(pictures)
+        if not self._is_provisional:
+            self._stream.synchronize()
+            for slot in self._kernels.damaged():
+                del decoded[slot]
+        return decoded
 
     def _check_engines(self) -> None:
         try:
@@ -89,19 +115,17 @@ class PictureDecoder:
                 check_jpeg_decoder(self._hardware, self._stream)
         except BoxwrightError as error:
             self._hardware.close()
-            _say_once(f"nvJPEG's hardware decoder is left out, and nvImageCodec takes its place: {error}")
+            _say_once(f"nvJPEG's hardware decoder is left out, and the JPEG kernels take its place: {error}")
         self.engines = self._hardware.count_engines()
 
-    def _open_hybrid(self) -> None:
-        self._has_tried_hybrid = True
+    def _open_kernels(self) -> None:
+        self._has_tried_kernels = True
         try:
-            self._hybrid = HybridJpeg(self._stream, _THREADS, self._retained_bytes)
-            check_jpeg_decoder(self._hybrid, self._stream)
+            kernels = KernelJpeg(self._stream, self._retained_bytes)
+            check_jpeg_decoder(kernels, self._stream)
+            self._kernels = kernels
         except BoxwrightError as error:
-            if self._hybrid:
-                self._hybrid.close()
-            self._hybrid = None
-            _say_once(f"nvImageCodec is left out, and the CPU takes its place: {error}")
+            _say_once(f"the JPEG kernels are left out, and the CPU takes their place: {error}")
 
     def _warm_up(self, max_batch: int) -> None:
         """Grows the decoders' buffers now, since growing stalls a batch. Noise makes the largest files."""

@@ -1,8 +1,4 @@
-"""The GPU's JPEG engines, through nvJPEG's C API.
-
-nvImageCodec drives them too, but it makes objects, allocates memory and gives up Python's lock several times
-for each picture. Here a batch is one call, into memory that is used again.
-"""
+"""The GPU's JPEG engines, through nvJPEG's C API. A batch is one call, into memory that is used again."""
 
 import ctypes
 import math
@@ -46,7 +42,7 @@ class HardwareJpeg:
         self._buffers = GrowingBuffers(budget_bytes)
         self._library, self._state, self._header = c_void_p(), c_void_p(), c_void_p()
         self._settings: list[c_void_p] = []
-        self._precedents: set[bytes] = set()
+        self._precedents: set[tuple[bytes, ...]] = set()
         self.is_available = is_switched_on(SWITCH_VARIABLE) and self._start()
 
     def decode(self, pictures: Mapping[int, Picture]) -> dict[int, DevicePicture]:

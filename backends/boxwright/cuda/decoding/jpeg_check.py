@@ -41,8 +41,8 @@ def check_jpeg_decoder(decoder: JpegDecoder, stream: CudaStream) -> str:
         found = {
             slot: stream.read(each.pointer, (*each.shape, 3), np.uint8) for slot, each in decoded.items()
         }
-    except Exception as error:  # nvImageCodec's errors are not ours
-        raise BoxwrightError(f"it stops on sound JPEGs ({' '.join(str(error).split())})") from error
+    except BoxwrightError as error:
+        raise BoxwrightError(f"it stops on sound JPEGs ({error})") from error
     if not found:  # it may leave some kinds to the CPU
         raise BoxwrightError("it takes none of the trial JPEGs")
     worst = 0.0
