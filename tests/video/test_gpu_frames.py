@@ -1,6 +1,8 @@
 """A stream's frames on the GPU. Without one, the kernels run in the emulator and NVDEC has a stand-in."""
 
+import ctypes
 from fractions import Fraction
+from time import monotonic
 from types import SimpleNamespace
 
 import av
@@ -247,9 +249,13 @@ def stored_frames(path):
         return [semi_planar(frame).tobytes() for frame in container.decode(video=0)]
 
 
-def fates_and_samples(codec, packets, a_run):
+def timed_packets(path):
+    return [(data, ticks * 100 // 9, is_key) for data, ticks, is_key in packets_of(path)]
+
+
+def fates_and_samples(codec, packets, a_run, low_latency=False):
     """Of each frame, by the number of the run that brought it out."""
-    decoder = StreamDecoder(GPU_MANIFEST, 0, VideoParameters(codec))
+    decoder = StreamDecoder(GPU_MANIFEST, 0, VideoParameters(codec, low_latency=low_latency))
     return [
         (start // a_run, time, fate, picture and samples_of(picture.content).tobytes())
         for start in range(0, len(packets), a_run)
@@ -272,7 +278,7 @@ def test_packets_without_b_frames_share_calls_and_are_answered_at_once(
     frames_a_call, tmp_path, codec, form, a_run
 ):
     path = write_clip(tmp_path / "clip.ts", numbered(25, (160, 192)), **form)
-    packets = [(data, ticks * 100 // 9, is_key) for data, ticks, is_key in packets_of(path)]
+    packets = timed_packets(path)
     expected = [
         (number // a_run, packets[number][1], Fate.DETECTED, samples)
         for number, samples in enumerate(stored_frames(path))
@@ -287,7 +293,7 @@ def test_a_decoder_that_holds_frames_back_gets_one_packet_at_a_time(frames_a_cal
         nvdec.load_library(), "DisplayDecodeLatencyType", SimpleNamespace(LOW=latencies.NATIVE)
     )
     path = write_clip(tmp_path / "clip.ts", numbered(25, (160, 192)))
-    packets = [(data, ticks * 100 // 9, is_key) for data, ticks, is_key in packets_of(path)]
+    packets = timed_packets(path)
     found = [frame[1:] for frame in fates_and_samples("h264", packets, 25)]
     assert found == [(packets[at][1], Fate.DETECTED, each) for at, each in enumerate(stored_frames(path))]
     assert len(frames_a_call) == len(packets) + 1
@@ -296,7 +302,7 @@ def test_a_decoder_that_holds_frames_back_gets_one_packet_at_a_time(frames_a_cal
 @pytest.mark.parametrize(("kept_bytes", "first_lost"), [(0, 14), (1, 12)])
 def test_no_frame_gets_the_time_of_one_that_is_missing(hardware, tmp_path, kept_bytes, first_lost):
     path = write_clip(tmp_path / "clip.ts", numbered(30, (160, 192)))
-    packets = [(data, ticks * 100 // 9, is_key) for data, ticks, is_key in packets_of(path)]
+    packets = timed_packets(path)
     # It starts as a picture does, and names parameters that do not exist.
     packets[14] = (kept_bytes * (b"\0\0\1\x41\xcc" + 40 * b"\xff"), *packets[14][1:])
     found = [frame[1:] for frame in fates_and_samples("h264", packets, 30)]
@@ -304,6 +310,81 @@ def test_no_frame_gets_the_time_of_one_that_is_missing(hardware, tmp_path, kept_
         (packets[at][1], *((Fate.DAMAGED, None) if first_lost <= at < 20 else (Fate.DETECTED, samples)))
         for at, samples in enumerate(stored_frames(path))
     ]
+
+
+B_FRAMES = [("h264", {"options": {"x264-params": "b-adapt=0:scenecut=0"}}), ("hevc", {"codec": "libx265"})]
+
+
+@pytest.mark.parametrize(("codec", "form"), B_FRAMES)
+def test_a_cameras_b_frames_share_calls_and_wait_only_for_earlier_ones(frames_a_call, tmp_path, codec, form):
+    path = write_clip(tmp_path / "clip.ts", numbered(26, (160, 192)), b_frames=3, group=13, **form)
+    packets = timed_packets(path)
+    times = sorted(time for _, time, _ in packets)
+    expected = [(time, Fate.DETECTED, each) for time, each in zip(times, stored_frames(path), strict=True)]
+    one_by_one, in_threes = (fates_and_samples(codec, packets, a_run, low_latency=True) for a_run in (1, 3))
+    assert [frame[1:] for frame in one_by_one] == [frame[1:] for frame in in_threes] == expected
+    assert max(frames_a_call) == 3
+    for number, time, _, _ in one_by_one[2:]:
+        assert number == max(at for at, packet in enumerate(packets) if packet[1] <= time)
+
+
+@pytest.mark.parametrize(("codec", "form"), [("h264", {}), *B_FRAMES])
+def test_a_camera_resumes_rightly_after_a_stretch_is_shed(hardware, tmp_path, codec, form):
+    path = write_clip(
+        tmp_path / "clip.ts", numbered(36, (160, 192)), b_frames=3 * bool(form), group=12, **form
+    )
+    packets = timed_packets(path)
+    right = dict(zip(sorted(time for _, time, _ in packets), stored_frames(path), strict=True))
+    decoder, found = StreamDecoder(GPU_MANIFEST, 0, VideoParameters(codec, low_latency=True)), []
+    for span, lag_s in [(slice(0, 5), 0), (slice(5, 8), 60), (slice(8, 36), -60)]:
+        run = replace(run_of(packets[span], codec=codec), ends=span.stop == 36, due_at=monotonic() - lag_s)
+        found += [
+            (time, fate, each and samples_of(each.content).tobytes())
+            for time, fate, each in decoder.frames(run)
+        ]
+    kept = [*range(5), *range(12, 36)]
+    assert sorted(found, key=lambda frame: frame[0]) == [
+        (time, Fate.DETECTED, samples) if at in kept else (time, Fate.DROPPED, None)
+        for at, (time, samples) in enumerate(right.items())
+    ]
+
+
+def test_damage_that_nvdec_conceals_is_reported(hardware, capfd, tmp_path):
+    noise = np.random.default_rng(0).integers(0, 256, (20, 160, 192, 3), np.uint8)
+    packets = timed_packets(write_clip(tmp_path / "clip.ts", noise))
+    data, *rest = packets[4]
+    packets[4] = (data[: len(data) // 2], *rest)
+    fates = [fate for _, _, fate, _ in fates_and_samples("h264", packets, 1)]
+    assert fates == 4 * [Fate.DETECTED] + 6 * [Fate.DAMAGED] + 10 * [Fate.DETECTED]
+    ctypes.CDLL(None).printf(b"other text\n")
+    assert capfd.readouterr().out == "other text\n"
+
+
+def fates_on_each_device(packets):
+    decoders = [
+        StreamDecoder(each, 0, VideoParameters("h264")) for each in (GPU_MANIFEST, blob_detector().manifest)
+    ]
+    return [[frame[:2] for frame in each.frames(run_of(packets, codec="h264"))] for each in decoders]
+
+
+def test_intra_refresh_can_be_joined_midway(hardware, tmp_path):
+    options = {"x264-params": "intra-refresh=1:ref=1"}
+    packets = timed_packets(write_clip(tmp_path / "clip.ts", numbered(50, (160, 192)), options=options))
+    on_gpu, on_cpu = fates_on_each_device(packets[[key for _, _, key in packets].index(True, 1) :])
+    assert on_gpu == on_cpu
+    assert on_gpu[-20:] == [(time, Fate.DETECTED) for _, time, _ in packets[-20:]]
+
+
+def test_parameter_sets_that_come_once_outlast_a_damaged_first_key_frame(hardware, tmp_path):
+    packets = timed_packets(write_clip(tmp_path / "clip.ts", numbered(30, (160, 192))))
+    for at in (10, 20):
+        data, *rest = packets[at]
+        packets[at] = (data[data.index(b"\0\0\1\x65") :], *rest)
+    data, *rest = packets[0]
+    packets[0] = (data[: data.index(b"\0\0\1\x65") + 4] + 40 * b"\xff", *rest)
+    on_gpu, on_cpu = fates_on_each_device(packets)
+    assert on_gpu == on_cpu
+    assert [fate for _, fate in on_gpu] == 10 * [Fate.DAMAGED] + 20 * [Fate.DETECTED]
 
 
 def samples_of(frame):

@@ -54,12 +54,13 @@ def sequence(server, model="blobs", protocol=tritonclient.grpc):
         yield send
 
 
-def test_the_example_needs_only_tritonclient(video_server, tmp_path):
+def test_the_example_needs_only_tritonclient(video_server, grpc_client, tmp_path):
     example = CHECKOUT / "clients/examples/video_tritonclient.py"
     assert "boxwright" not in example.read_text().split('"""')[2]
-    path = write_clip(tmp_path / "clip.mp4", 12, b_frames=2)
+    path = write_clip(tmp_path / "clip.mp4", 12, b_frames=2, rotation=90, mirrored=True)
     lines = run(sys.executable, example, "blobs", path, video_server.grpc_url).splitlines()
-    assert [line.split()[:2] for line in lines] == [[f"{number / 25:.3f}", "red"] for number in range(12)]
+    boxes = [frame.detections.boxes[0].round().tolist() for frame in grpc_client.detect_video("blobs", path)]
+    assert lines == [f"{number / 25:.3f} red {boxes[number]}" for number in range(12)]
 
 
 @pytest.mark.parametrize("protocol", [tritonclient.grpc, tritonclient.http])

@@ -107,6 +107,16 @@ def test_a_cameras_stray_display_time_moves_no_other(error):
     assert 80_000 < placed[3] < 5_000_000
 
 
+def test_a_camera_that_stalls_and_catches_up_keeps_its_own_times(monkeypatch):
+    """FFmpeg gives the first packet after its timeout no time."""
+    timeline, placed = Timeline(), []
+    for number in range(60):
+        monkeypatch.setattr("time.monotonic", lambda now=1000 + number / 10 + 7 * (number >= 5): now)
+        own = None if number == 5 else 100_000 * number
+        placed.append(timeline.place(own, own, 100_000, is_live=True))
+    assert placed == [100_000 * number for number in range(60)]
+
+
 def test_history_starts_at_the_newest_key_frame_that_has_been_reported():
     def times(parts):
         return [[packet.pts for packet in part] for part in parts]

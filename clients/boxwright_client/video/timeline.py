@@ -34,7 +34,9 @@ class Timeline:
         if shown_at is not None and decoded_at is not None and abs(shown_at - decoded_at) > _JUMP:
             shown_at = decoded_at = None
         if shown_at is None:
-            placed = 0 if self._latest is None else self._latest + waited
+            # Amid a camera's own times it is the next frame, however long a stall has kept it.
+            step = waited if self._shift is None else min(waited, interval)
+            placed = 0 if self._latest is None else self._latest + step
         else:
             if self._shift is None or self._has_jumped(decoded_at, waited):
                 self._shift = (0 if self._latest is None else self._latest + max(waited, interval)) - shown_at

@@ -1,6 +1,6 @@
 """What a `Multiplexer` is asked for each stream, and what it reports."""
 
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 from boxwright_client.detections import Detections
 from boxwright_client.errors import BoxwrightError, InvalidInputError
 from boxwright_client.transport import Query
-from boxwright_client.video.packets import Excerpt
 from boxwright_client.video.protocol import Limit
+
+if TYPE_CHECKING:  # it loads FFmpeg
+    from boxwright_client.video.packets import Excerpt
 
 
 class DamagedVideoError(InvalidInputError):
@@ -27,7 +29,7 @@ class StreamSettings(NamedTuple):
 class Stream(Protocol):
     """A source, from when it is added until it ends or is removed."""
 
-    def excerpt(self, start_time: float, end_time: float) -> Excerpt | None:
+    def excerpt(self, start_time: float, end_time: float) -> "Excerpt | None":
         """The packets that it still holds of these times, from the key frame before. For any thread."""
 
 

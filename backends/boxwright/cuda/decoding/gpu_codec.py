@@ -1,5 +1,7 @@
 """Gives a video stream to NVDEC, with a decoder for each format. What NVDEC cannot take goes to software."""
 
+import heapq
+import math
 import re
 from collections import deque
 from collections.abc import Sequence
@@ -35,6 +37,33 @@ _FIRST_SLICE = {
 _SAMPLE_BYTES = {"yuv420p": 1, "yuvj420p": 1, "yuv420p10le": 2}
 
 
+class DisplayOrder:
+    """Sorts a camera's frames, which NVDEC gives as it decodes them.
+
+    NVDEC's own sorting holds four frames back. This holds a frame only until those before it have come.
+    """
+
+    def __init__(self, depth: int) -> None:
+        """No frame is decoded after more than `depth` that are shown later."""
+        self._depth = depth
+        self._held: list[tuple[int, int, Frame]] = []
+        self._last, self._interval = -math.inf, math.inf  # the shortest that has been seen
+
+    def add(self, frames: Sequence[Frame]) -> list[Frame]:
+        held, ready = self._held, []
+        for frame in frames:
+            heapq.heappush(held, (frame.pts or 0, id(frame), frame))
+        while held and (len(held) > self._depth or held[0][0] - self._last < 1.5 * self._interval < math.inf):
+            timestamp, _, frame = heapq.heappop(held)
+            self._last, self._interval = timestamp, min(self._interval, abs(timestamp - self._last))
+            ready.append(frame)
+        return ready
+
+    def flush(self) -> list[Frame]:
+        held, self._held, self._last = self._held, [], -math.inf
+        return [frame for _, _, frame in sorted(held)]
+
+
 class GpuCodec(VideoCodec):
     """Software decodes the first key frame of each format too. That checks its size and finds its colours."""
 
@@ -42,6 +71,7 @@ class GpuCodec(VideoCodec):
         self._parameters, self._limits, self._gpu_index = parameters, limits, gpu_index
         self._software = SoftwareCodec(parameters, limits)
         self._hardware: Nvdec | None = None
+        self._order: DisplayOrder | None = None
         self._sequence_parameters = self._parameter_sets = b""
         self._probed_aspect: Any = None
         self._expected: deque[RawPacket] = deque()
@@ -68,9 +98,13 @@ class GpuCodec(VideoCodec):
                 return self._start_again(packet)
         if self._hardware is None:
             raise UndecodableError
-        if packet is None:
-            return self._hardware.flush() if self._hardware.holds_frames else []  # which is slow
-        return self._hardware.decode(packet, self._expected)
+        if packet is not None:
+            frames = self._hardware.decode(packet, self._expected)
+            return self._order.add(frames) if self._order else frames
+        if self._order:
+            self._hardware.flush()  # so that it expects none of the frames that are being left out
+            return self._order.flush()
+        return self._hardware.flush() if self._hardware.holds_frames else []  # since that is slow
 
     def picture(self, frame: Any, display: Display) -> Picture:
         if not isinstance(frame, Frame):
@@ -86,8 +120,8 @@ class GpuCodec(VideoCodec):
 
     def _retire(self) -> list[Frame]:
         """The frames that its decoder was holding."""
-        hardware, self._hardware = self._hardware, None
-        return hardware.retire() if hardware else []
+        hardware, order, self._hardware, self._order = self._hardware, self._order, None, None
+        return (order.flush() if order else []) + (hardware.retire() if hardware else [])
 
     def _header_of(self, packet: RawPacket) -> bytes:
         first_slice = _FIRST_SLICE[self._parameters.codec].search(packet.data)
@@ -126,16 +160,26 @@ class GpuCodec(VideoCodec):
             full_range = sample.color_range == ColorRange.JPEG
             colours = sample.colorspace, full_range, sample.color_trc, sample.color_primaries
             shown = Format(sample.height, sample.width, _SAMPLE_BYTES[sample.format.name], *colours)
-            has_b_frames = bool(probe.context.has_b_frames)
-            kind = Kind(self._parameters.codec, self._sequence_parameters, shown, has_b_frames)
             try:
-                self._hardware = nvdec.open_decoder(kind, self._gpu_index, packet.pts)
-                return [*held, *self._hardware.decode(packet)]
+                return [*held, *self._open(shown, probe.context.reorder_depth, packet)]
             except Exception as error:
                 self._hardware = None
                 cause = " ".join(str(error).split())
                 self._fall_back(f"NVDEC cannot open a {sample.width}x{sample.height} stream ({cause})")
         return [*held, *self._software.decode(packet)]
+
+    def _open(self, shown: Format, reorder_depth: int, key_frame: RawPacket) -> list[Frame]:
+        kind = Kind(
+            self._parameters.codec, self._sequence_parameters, shown, "NATIVE" if reorder_depth else "LOW"
+        )
+        if reorder_depth and self._parameters.low_latency:
+            self._hardware = nvdec.open_decoder(kind._replace(latency="ZERO"), self._gpu_index, key_frame.pts)
+            # Only a frame that comes at once is known to be its packet's.
+            if frames := self._hardware.decode(key_frame):
+                self._order = DisplayOrder(reorder_depth)
+                return self._order.add(frames)
+        self._hardware = nvdec.open_decoder(kind, self._gpu_index, key_frame.pts)
+        return self._hardware.decode(key_frame)
 
     def _fall_back(self, reason: str | None) -> None:
         self.has_fallen_back = True

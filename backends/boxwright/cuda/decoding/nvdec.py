@@ -6,8 +6,10 @@ from collections import deque
 from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
 from itertools import chain, islice, takewhile
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
 
+from boxwright.cuda.decoding import nvdec_damage
 from boxwright.cuda.decoding.video_pool import PooledFrame, VideoPool
 from boxwright.pictures import DeviceFrame
 from boxwright.video_codec import say_why_in_software
@@ -47,7 +49,9 @@ class Kind(NamedTuple):
     codec: str
     sequence_parameters: bytes
     shown: Format
-    has_b_frames: bool
+    # In the library's words. NATIVE holds a few frames back, and is the quickest for B-frames. LOW is for
+    # video without them. ZERO gives each as it is decoded, so B-frames are out of order.
+    latency: Literal["NATIVE", "LOW", "ZERO"]
 
 
 class Frame(NamedTuple):
@@ -56,7 +60,6 @@ class Frame(NamedTuple):
 
     @property
     def is_corrupt(self) -> bool:
-        """PyNvVideoCodec only prints that NVDEC has concealed damage."""
         return self.pixels is None
 
 
@@ -100,29 +103,30 @@ class Nvdec:
     """
 
     def __init__(self, kind: Kind, gpu_index: int) -> None:
-        codec, _, self._format, has_b_frames = kind
+        codec, _, self._format, latency = kind
         self.kind: Hashable = kind
         self.pixel_count = self._format.height * self._format.width
         self._library = library = load_library()
-        self._ending = b"" if has_b_frames else _TWO_DELIMITERS[codec]
+        self._ending = b"" if latency == "NATIVE" else _TWO_DELIMITERS[codec]
+        self._is_in_decoding_order = latency == "ZERO"
         self._ordinary_picture = _ORDINARY_PICTURE[codec]
         self._frame_bytes = DeviceFrame(0, *self._format).nbytes
         self._most_a_call = min(_MOST_FRAMES_A_CALL, _MOST_BYTES_A_CALL // self._frame_bytes)
         self._origin = self._latest_tick = 0
-        self._has_failed = self._has_been_late = self._is_prompt = False
+        self._has_failed = self._has_been_late = self._is_prompt = self._was_damaged = False
         self._timestamps: dict[int, int] = {}  # by tick
         self._decoded_ahead: deque[Frame] = deque()
         self._pool = _pool_of(gpu_index)
         self._stream = self._pool.lend_stream(self)
         self._stream.activate()
-        latencies = library.DisplayDecodeLatencyType
+        nvdec_damage.listen()
         self._decoder = library.CreateDecoder(
             gpuid=gpu_index,
             codec=getattr(library.cudaVideoCodec, codec.upper()),
             cudacontext=self._stream.context,
             cudastream=self._stream.handle,
             usedevicememory=True,
-            latency=latencies.NATIVE if has_b_frames else latencies.LOW,
+            latency=getattr(library.DisplayDecodeLatencyType, latency),
         )
 
     def start_at(self, timestamp: int) -> None:
@@ -169,6 +173,12 @@ class Nvdec:
 
     def _decode_alone(self, packet: RawPacket) -> list[Frame]:
         tick = self._new_tick(packet)
+        if self._is_in_decoding_order:  # such frames come with no timestamp
+            decoded = self._call(packet.data + self._ending, tick)
+            if len(decoded) > 1:
+                raise UndecodableError("a packet gave several frames")
+            self._is_prompt = bool(decoded)
+            return [Frame(packet.pts, pixels) for pixels in self._copied(decoded)]
         self._timestamps[tick] = packet.pts
         if len(self._timestamps) > _MOST_HELD:
             del self._timestamps[next(iter(self._timestamps))]
@@ -182,7 +192,7 @@ class Nvdec:
     def _decode_together(self, packets: Sequence[RawPacket]) -> list[Frame]:
         """If a frame is missing, nothing says whose, so all count as damaged."""
         first_tick = self._new_tick(packets[0])
-        self._new_tick(packets[-1])
+        self._new_tick(max(packets, key=attrgetter("pts")))
         try:
             decoded = self._call(b"".join([*[each.data for each in packets], self._ending]), first_tick)
         except UndecodableError:
@@ -202,6 +212,8 @@ class Nvdec:
         except Exception as error:
             self._has_failed = True
             raise UndecodableError(str(error)) from None
+        finally:
+            self._was_damaged = nvdec_damage.take_report()
         if any(each.framesize() != self._frame_bytes for each in decoded):
             raise UndecodableError(f"a frame does not have {self._frame_bytes:,} bytes")
         return decoded
@@ -220,8 +232,10 @@ class Nvdec:
         timestamps = [self._timestamps.pop(each.getPTS(), None) for each in decoded]
         return list(map(Frame, timestamps, self._copied(decoded)))
 
-    def _copied(self, decoded: Sequence[Any]) -> list[PooledFrame]:
-        """Copies of these frames, since the decoder writes its next ones over them."""
+    def _copied(self, decoded: Sequence[Any]) -> Sequence[PooledFrame | None]:
+        """Copies of the last call's frames, which the next overwrites. None for all, if any is damaged."""
+        if self._was_damaged:
+            return [None] * len(decoded)
         frames = [PooledFrame(0, *self._format) for _ in decoded]
         if frames:
             self._pool.fill(frames, [each.GetPtrToPlane(0) for each in decoded], self._stream)

@@ -45,7 +45,15 @@ def check_nvdec(codec: str, gpu_index: int) -> str:
     """Says what agreed, or raises."""
     if nvdec.load_library() is None:
         raise UntriedError("PyNvVideoCodec does not load, so video is decoded in software")
-    parameters, packets, stream = VideoParameters(codec), _clip(codec), CudaStream(gpu_index)
+    packets = _clip(codec)
+    has_b_frames = packets != sorted(packets, key=lambda packet: packet.pts)
+    for low_latency in (False, True)[: 1 + has_b_frames]:  # a camera's B-frames take a path of their own
+        _compare(VideoParameters(codec, low_latency=low_latency), packets, gpu_index)
+    return f"{_FRAMES} frames are the same as FFmpeg's"
+
+
+def _compare(parameters: VideoParameters, packets: list[RawPacket], gpu_index: int) -> None:
+    stream = CudaStream(gpu_index)
     software = SoftwareCodec(parameters, Limits())
     expected = [frame for packet in (*packets, None) for frame in software.decode(packet)]
     try:
@@ -63,7 +71,6 @@ def check_nvdec(codec: str, gpu_index: int) -> str:
         samples = stream.read(ours.pixels.pointer, (ours.pixels.nbytes,), np.uint8)
         if wrong := np.count_nonzero(samples != theirs.to_ndarray(format="nv12").ravel()):
             raise BoxwrightError(f"it gives {wrong:,} wrong samples in frame {number}")
-    return f"{_FRAMES} frames are the same as FFmpeg's"
 
 
 @cache
