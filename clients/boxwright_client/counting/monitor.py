@@ -18,7 +18,7 @@ from boxwright_client.tracking.patience import LONGEST_UNSEEN_S
 from boxwright_client.tracking.tracker import Tracker, TrackerInput, TrackingThresholds, track_together
 
 # More ids than a camera gives between two copies of its state.
-_IDS_SKIPPED = 100_000
+_IDS_SKIPPED = 10_000
 
 
 @dataclass(frozen=True)

@@ -122,7 +122,7 @@ class Batch:
         return cheapest_pairs(which[possible], rows[possible], (costs * _RANK_WORTHS[ranks])[possible])
 
     def _match_with_cameras(self, prediction: motion.Prediction, seconds: Table) -> tuple[Indices, Indices]:
-        """The error that a camera's matches share is its own motion, which may change the matches."""
+        """The error that a camera's matches share is its own motion, which may find spare boxes a match."""
         reach = prediction.reach()
         which, rows = self._match(prediction, reach)
         if len(which) < _FEWEST_PEERS:
@@ -133,9 +133,9 @@ class Batch:
         # With few matches, more of the shift is the objects' own motion, so less of it is applied.
         shifts = table.medians(cameras, errors, counts) * ((counts >= _FEWEST_PEERS) * counts / (counts + 4))
         is_jolted = prediction.follow_cameras(shifts.take(self._cameras, axis=1), seconds)
-        if not np.count_nonzero(is_jolted):
+        has_shaken = (np.bincount(self._cameras, is_jolted, self._count) > 0) & (counts < self._box_counts)
+        if not np.count_nonzero(has_shaken):
             return which, rows
-        has_shaken = np.bincount(self._cameras, is_jolted, self._count) > 0
         again, kept = self._match(prediction, reach * has_shaken[self._cameras]), ~has_shaken[cameras]
         return np.concatenate([which[kept], again[0]]), np.concatenate([rows[kept], again[1]])
 

@@ -113,13 +113,16 @@ class TrackingThresholds:
     """The low thresholds to ask the server for while tracking, and the caller's own.
 
     Weak objects keep their tracks alive. `wanted` then hides them, so the caller sees the same objects as
-    without tracking.
+    without tracking. `least_score` is the lowest that the model gives.
     """
 
-    def __init__(self, score_threshold: float, classes: Classes | None, labels: Sequence[str]) -> None:
+    def __init__(
+        self, score_threshold: float, classes: Classes | None, labels: Sequence[str], least_score: float = 0.0
+    ) -> None:
         own = {} if classes is None else parse_classes(format_classes(classes))
-        self.score_threshold = min(score_threshold, WEAK_SCORE)
-        lowered = {label: score and min(score, WEAK_SCORE) for label, score in own.items()}
+        weak = max(WEAK_SCORE, least_score)
+        self.score_threshold = min(score_threshold, weak)
+        lowered = {label: score and min(score, weak) for label, score in own.items()}
         self.classes = format_classes(lowered) if own else None
         # The last entry stands for classes that a rebuilt model has added.
         self._by_class = np.full(len(labels) + 1, score_threshold, np.float32)
