@@ -47,7 +47,7 @@ _BENCHMARKS = (
     Benchmark("classifier", "tasks:race", ("ensemble",), ("classifier",), ("model", "classifier", "images")),
     Benchmark("classes", "regions:classes", ("ensemble",)),
     Benchmark("tiles", "regions:tiles", ("ensemble",), needs=("model", "mosaic", "images")),
-    Benchmark("detect-many", "clients:detect_many", ("ensemble",)),
+    Benchmark("ways", "clients:ways_in", ("ensemble",)),
     Benchmark("gateway", "clients:gateway", ("ensemble",)),
     Benchmark("restart", "comparison:restart", ("ensemble",)),
     Benchmark("first-answer", "breadth:first_answer", builds=("ensemble",)),

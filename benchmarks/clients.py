@@ -1,5 +1,6 @@
-"""The ways in, each under load: ready-made gRPC requests, `Client.detect_many` and the gateway."""
+"""The ways in, each under load: ready-made gRPC requests, the Python clients and the gateway."""
 
+import asyncio
 import base64
 import ctypes
 import json
@@ -9,12 +10,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
+import cv2
 import grpc
 import numpy as np
 import psutil
@@ -24,7 +27,8 @@ from tritonclient.grpc import service_pb2
 
 from benchmarks.servers import Served
 from benchmarks.study import Study, in_own_process
-from boxwright_client import Client, contract
+from boxwright_client import AsyncClient, Client, contract
+from boxwright_client.errors import BoxwrightError
 from boxwright_tools import evaluation
 from boxwright_tools.measuring.perf_analyzer import Measurement
 from boxwright_tools.server import memory_needs
@@ -35,7 +39,9 @@ _LOW_SCORE_PROCESSES = 4  # each sends about 2,000 requests a second
 # Replies in this first share of the time do not count, as with perf_analyzer's first window.
 _WARM_UP_SHARE = 1 / 3
 _M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3  # from malloc.h
-_MEMORY_SAMPLES = 10
+_CALLERS = 32
+_FRAMES = 50  # too many for a CPU's caches
+_VGA, _FULL_HD = (640, 480), (1920, 1080)
 _UPLOADS_IN_FLIGHT, _UPLOADED_PICTURES, _GATEWAY_START_S = 32, 50, 60
 # Each gives a picture's body and its type.
 _ENCODINGS: dict[str, Callable[[bytes], tuple[bytes, str]]] = {
@@ -140,29 +146,124 @@ def _batching(server: Served) -> Any:
     return np.array([statistics.inference_count, statistics.execution_count])
 
 
-def detect_many(study: Study) -> None:
-    """How fast one process feeds the server from files on disk, and whether its memory grows."""
-    server, count = study.server("ensemble"), study.options.requests or 50_000
-    study.record("detect-many", **in_own_process(_feed, server.grpc_url, server.model, study.photos, count))
+class _Caller:
+    """What a way in is given. It calls `count` for each answer, for as long as that says to go on."""
 
+    def __init__(self, server: Served, photos: Sequence[Path], seconds: float) -> None:
+        self.url, self.model, self.photos, self._seconds = server.grpc_url, server.model, photos, seconds
+        self._answers: list[tuple[float, int]] = []  # when each came, and its objects
+        # The answers and CPU seconds so far: once it is warm, and once the time is up.
+        self._warm: list[tuple[int, float]] = []
+        self._over: list[tuple[int, float]] = []
+        self._rss_mb: list[int] = []
 
-def _feed(url: str, model: str, paths: Sequence[Path], count: int) -> dict[str, Any]:
-    marks = {count * step // _MEMORY_SAMPLES for step in range(1, _MEMORY_SAMPLES + 1)}
-    rss_mb, detections = [], 0
-    with Client(url) as client:
-        client.detect(model, paths[0])
-        started, cpu_started = time.perf_counter(), time.process_time()
-        for done, found in enumerate(client.detect_many(model, islice(cycle(paths), count)), 1):
-            detections += len(found)
-            if done in marks:
-                rss_mb.append(round(psutil.Process().memory_info().rss / 1e6, 1))
+    def pictures(self, form: str | tuple[int, int]) -> Iterator[Any]:
+        """Without end: "paths", "bytes", or RGB arrays of a width and height."""
+        if isinstance(form, str):
+            return cycle(self.photos if form == "paths" else [path.read_bytes() for path in self.photos])
+        photos = (cv2.imread(str(path), cv2.IMREAD_COLOR_RGB) for path in self.photos[:_FRAMES])
+        return cycle([cv2.resize(photo, form) for photo in photos])
+
+    def count(self, objects: int) -> bool:
+        self._answers.append((now := time.monotonic(), objects))
+        for share, marks in ((_WARM_UP_SHARE, self._warm), (1, self._over)):
+            if not marks and now - self._answers[0][0] > share * self._seconds:
+                marks.append((len(self._answers), time.process_time()))
+                self._rss_mb.append(round(psutil.Process().memory_info().rss / 1e6))
+                break
+        return not self._over
+
+    def figures(self) -> dict[str, Any]:
+        (first, cpu_before), (last, cpu_after) = self._warm[0], self._over[0]
+        times, objects = np.array(self._answers[first - 1 : last]).T
+        count, seconds = last - first, times[-1] - times[0]
         return {
-            "images": done,
-            "detections": detections,
-            "images_per_second": round(done / (time.perf_counter() - started), 1),
-            "client_cpu_ms_per_image": round(1000 * (time.process_time() - cpu_started) / done, 3),
-            "rss_mb": rss_mb,
+            "images_per_second": round(count / seconds, 1),
+            "ms_per_image": round(1000 * seconds / count, 3),
+            "client_cpu_ms_per_image": round(1000 * (cpu_after - cpu_before) / count, 3),
+            "objects_per_image": round(objects.mean(), 1),
+            "rss_mb": self._rss_mb,
         }
+
+
+def _from_threads(form: Any, threads: int, caller: _Caller) -> None:
+    pictures = caller.pictures(form)
+
+    def call() -> None:
+        while caller.count(len(client.detect(caller.model, next(pictures)))):
+            pass
+
+    with Client(caller.url) as client, ThreadPoolExecutor(threads) as pool:
+        for calling in [pool.submit(call) for _ in range(threads)]:
+            calling.result()
+
+
+def _from_tasks(form: Any, caller: _Caller) -> None:
+    pictures = caller.pictures(form)
+
+    async def call(client: AsyncClient) -> None:
+        while caller.count(len(await client.detect(caller.model, next(pictures)))):
+            pass
+
+    async def call_from_all() -> None:
+        async with AsyncClient(caller.url) as client:
+            await asyncio.gather(*(call(client) for _ in range(_CALLERS)))
+
+    asyncio.run(call_from_all())
+
+
+def _many(form: Any, caller: _Caller) -> None:
+    with (
+        Client(caller.url) as client,
+        closing(client.detect_many(caller.model, caller.pictures(form))) as many,
+    ):
+        while caller.count(len(next(many))):
+            pass
+
+
+def _call_in_process(way: Callable[[_Caller], None]) -> Callable[[Study, Served], dict[str, Any]]:
+    """For a way that is Python calls. It gets a new process, with a user's own allocator settings."""
+    return lambda study, server: in_own_process(_figures, way, _Caller(server, study.photos, study.seconds))
+
+
+def _figures(way: Callable[[_Caller], None], caller: _Caller) -> dict[str, Any]:
+    way(caller)
+    return caller.figures()
+
+
+class Way(NamedTuple):
+    measure: Callable[[Study, Served], dict[str, Any]]  # its figures, which include `images_per_second`
+    wanted_share: float | None = None  # of perf_analyzer's rate
+
+
+WAYS = {
+    "threads-bytes": Way(_call_in_process(partial(_from_threads, "bytes", _CALLERS)), 0.55),
+    "threads-paths": Way(_call_in_process(partial(_from_threads, "paths", _CALLERS)), 0.55),
+    "tasks-bytes": Way(_call_in_process(partial(_from_tasks, "bytes")), 0.55),
+    "tasks-paths": Way(_call_in_process(partial(_from_tasks, "paths")), 0.55),
+    "many-paths": Way(_call_in_process(partial(_many, "paths"))),
+    "many-640x480": Way(_call_in_process(partial(_many, _VGA)), 0.45),
+    "many-1080p": Way(_call_in_process(partial(_many, _FULL_HD)), 0.2),
+    "loop-640x480": Way(_call_in_process(partial(_from_threads, _VGA, 1))),
+    "loop-1080p": Way(_call_in_process(partial(_from_threads, _FULL_HD, 1))),
+}
+
+
+def ways_in(study: Study) -> None:
+    """Each way's rate from one process, and its share of what perf_analyzer gets from the same server."""
+    names = study.options.ways.split(",") if study.options.ways else list(WAYS)
+    if unknown := set(names) - set(WAYS):
+        raise BoxwrightError(f"there is no way {min(unknown)!r}. The ways are {', '.join(WAYS)}")
+    server = study.server("ensemble")
+    study.in_turns({"way-perf-analyzer": study.load(server, _CALLERS)})
+    full_rate = study.results["way-perf-analyzer"]["images_per_second"]
+    for name in names:
+        with study.attempting(name):
+            figures, wanted = WAYS[name].measure(study, server), WAYS[name].wanted_share
+            share = round(figures["images_per_second"] / full_rate, 3)
+            study.record(
+                f"way-{name}", **figures, share=share, **({"wanted_share": wanted} if wanted else {})
+            )
 
 
 def gateway(study: Study) -> None:

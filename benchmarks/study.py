@@ -63,7 +63,8 @@ class StudyOptions:
     duration: Annotated[int, Option(min=1, help="Seconds of overload, and of paced cameras.")] = 60
     processes: Annotated[int | None, Option(min=1, help="Clients of overload (1) and paced (8).")] = None
     layout: Annotated[Layout | None, Option(help="Only this one in overload and maskrcnn.")] = None
-    requests: Annotated[int | None, Option(min=10, help="Of detect-many (50,000) and gateway (200).")] = None
+    requests: Annotated[int | None, Option(min=10, help="Of gateway (200).")] = None
+    ways: Annotated[str | None, Option(help="Only these ways in, as many-1080p,loop-1080p.")] = None
     tile: int = 640
 
     model: Annotated[Path | None, _input(help="A stock YOLOv8 export with a dynamic batch.")] = None
