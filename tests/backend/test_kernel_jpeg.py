@@ -97,6 +97,14 @@ def test_scans_that_span_many_thread_blocks(fates):
     assert set(fates(files)) == {"exact"}
 
 
+@pytest.mark.parametrize("optimize", [False, True])
+def test_blank_areas_between_details(fates, optimize):
+    page = np.full((600, 1000, 3), 255, np.uint8)
+    page[100:161, 40:123] = page[400:461, 700:783] = SMALL
+    files = [encoded(page, sampling, optimize=optimize) for sampling in ("420", "444", "grey")]
+    assert set(fates([*files, encoded(page, restart_mcus=200, optimize=optimize)])) == {"exact"}
+
+
 def test_sound_files_as_cameras_write_them(fates):
     with_restarts = encoded(SMALL, restart_mcus=2)
     files = {

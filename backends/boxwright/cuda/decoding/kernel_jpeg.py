@@ -18,13 +18,13 @@ from boxwright_client.picture_files import SIDEWAYS
 
 # As in jpeg.cu.
 _THREADS, _RUN_BYTES, _PIECE_BYTES, _PIXELS_A_THREAD = 128, 16, 128, 8
-_SIZEOF_FINDINGS, _SIZEOF_TOTALS, _SIZEOF_PIECE, _SIZEOF_BLOCK = 16544, 16, 32, 8
+_SIZEOF_FINDINGS, _SIZEOF_TOTALS, _SIZEOF_PIECE, _SIZEOF_BLOCK = 16640, 16, 32, 8
 _GEOMETRY = struct.Struct("26i")
 _PICTURE = struct.Struct(f"9Q2i{_GEOMETRY.size}s8x")
 _ALIGNMENT = 16
 
 # Two suffice for photos. Each further launch carries the truth through 16 kB of codes that never fall into
-# step, as those of a blank area may not. A file that needs still more goes to the CPU.
+# step, as those of noise may not. A file that needs still more goes to the CPU.
 _SYNCHRONISATIONS = 4
 # The kernels count bits and pixels in 32 bits, and libjpeg refuses longer sides.
 _MOST_FILE_BYTES, _MOST_PIXELS, _LONGEST_SIDE = 1 << 27, 1 << 30, 65500

@@ -38,6 +38,7 @@ struct __align__(16) HuffmanTable {
     Symbol in_order[256];
     int limits[LONGEST];   // by length: the first 16 bits of any longer code are at least this
     int offsets[LONGEST];  // by length: from a code to its place in `in_order`
+    int zero_bits;         // the length of symbol 0's code: no change in DC, or the end of a block
 };
 
 // What the kernels find out about a file.
@@ -88,7 +89,7 @@ struct __align__(16) Picture {
     __device__ Byte* plane(const Component& component) const { return planes + 64ll * mcus() * component.first; }
 };
 
-static_assert(sizeof(Findings) == 16544 && sizeof(Piece) == 32 && sizeof(Block) == 8 && sizeof(Picture) == 192, "");
+static_assert(sizeof(Findings) == 16640 && sizeof(Piece) == 32 && sizeof(Block) == 8 && sizeof(Picture) == 192, "");
 
 __device__ int4 operator+(int4 a, int4 b) { return make_int4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
 
@@ -195,12 +196,15 @@ __device__ Symbol search(const HuffmanTable& table, int bits) {
 __device__ bool build_table(const Byte* counts, bool is_dc, HuffmanTable& table) {
     bool is_sound = true;
     int code = 0, place = 0;
+    if (threadIdx.x == 0) table.zero_bits = 0;
+    __syncthreads();
     for (int length = 1; length <= LONGEST; ++length, code *= 2) {
         const int count = counts[length - 1];
         for (int at = place + threadIdx.x; at < place + count; at += THREADS) {
             const int zeros = counts[LONGEST + at] >> 4, value_bits = counts[LONGEST + at] & 15;
             const bool ends_block = !is_dc && !value_bits && zeros < 15;
             table.in_order[at] = make_symbol(length, value_bits, ends_block ? END_OF_BLOCK : zeros + 1);
+            if (!zeros && !value_bits) table.zero_bits = length;
             is_sound &= !(is_dc && zeros);
         }
         code += count, place += count;
@@ -383,13 +387,15 @@ __device__ int interval_end_from(const Picture& picture, int position) {
     return picture.interval_ends[low];
 }
 
-// Follows the codes that start in a piece, and adds to `totals`. If those are the file's, it can note the blocks.
+// Follows the codes that start in a stretch of bits, and adds to `totals`. If those are the file's, it can note the
+// blocks.
 template <bool NOTES_BLOCKS>
-__device__ Handover follow(const Picture& picture, const HuffmanTable* tables, int piece, Handover entry, int4& totals) {
-    const int border = (piece + 1) * PIECE_BITS, stop = min(border, picture.findings->bits);
+__device__ Handover follow(const Picture& picture, const HuffmanTable* tables, int start, int bits, Handover entry,
+                           int4& totals) {
+    const int border = start + bits, stop = min(border, picture.findings->bits);
     const int mcu_blocks = picture.mcu_blocks, block_count = picture.block_count();
     const int first_blue = picture.components[1].first, first_red = picture.components[2].first;
-    BitReader reader(picture.scan, min(piece * PIECE_BITS + (int)(entry & 255), stop));
+    BitReader reader(picture.scan, min(start + (int)(entry & 255), picture.findings->bits));
     int zigzag = entry >> 8 & 255, block = entry >> 16, interval_end = interval_end_from(picture, reader.position);
     while (reader.position < stop) {
         const int component = (block >= first_blue) + (block >= first_red);
@@ -417,8 +423,36 @@ __device__ Handover follow(const Picture& picture, const HuffmanTable* tables, i
 
 __device__ int count_pieces(const Picture& picture) { return picture.findings->bits / PIECE_BITS + 1; }
 
+// The bits of an MCU that has one flat colour, the same as the one before.
+__device__ int blank_mcu_bits(const Picture& picture, const HuffmanTable* tables) {
+    int bits = 0;
+    for (int index = 0; index < picture.component_count; ++index) {
+        const Component& component = picture.components[index];
+        bits += component.across * component.down * (tables[2 * index].zero_bits + tables[2 * index + 1].zero_bits);
+    }
+    return bits;
+}
+
+// All threads call this. How many pieces just before this thread's repeat themselves every `period` bits.
+__device__ int count_repeating_pieces(const Picture& picture, int piece, int period) {
+    __shared__ bool repeats[THREADS];
+    const int border = (piece + 1) * PIECE_BITS;
+    bool is_alike = period && border + period <= picture.findings->bits;
+    for (int at = piece * PIECE_BITS; is_alike && at < border; at += 32) {
+        is_alike = BitReader(picture.scan, at).peek() == BitReader(picture.scan, at + period).peek();
+    }
+    repeats[threadIdx.x] = is_alike;
+    __syncthreads();
+    int count = 0;
+    while (count < threadIdx.x && repeats[threadIdx.x - 1 - count]) ++count;
+    return count;
+}
+
 // Brings the pieces of each thread block into step with its first. The first launch guesses how that one is entered,
 // and later ones take it from the block before.
+//
+// In a blank area, codes may never fall into step, and the truth would advance by one piece a round. But there the
+// state repeats with the bits, so all its pieces take their next guess from the first.
 extern "C" __global__ void synchronise_pieces(const Picture* pictures, int launch) {
     const Picture& picture = pictures[blockIdx.y];
     if (is_given_up(picture)) return;
@@ -434,17 +468,27 @@ extern "C" __global__ void synchronise_pieces(const Picture* pictures, int launc
     bool is_stale = has_piece && (!launch || entry != piece.entry);
     if (!__syncthreads_or(is_stale)) return;
     const HuffmanTable* tables = tables_in_shared_memory(picture);
-    __shared__ Handover exits[THREADS];
+    const int period = blank_mcu_bits(picture, tables), blanks = count_repeating_pieces(picture, index, period);
+    __shared__ Handover handovers[THREADS + 1];
+    if (threadIdx.x == 0) handovers[0] = entry;
+    Handover blank_entry = ~0u;
     do {  // each round settles at least one more piece
         if (is_stale) {
             piece.totals = make_int4(0, 0, 0, 0);
             piece.entry = entry;
-            piece.exit = follow<false>(picture, tables, index, entry, piece.totals);
+            piece.exit = follow<false>(picture, tables, index * PIECE_BITS, PIECE_BITS, entry, piece.totals);
         }
-        exits[threadIdx.x] = piece.exit;
+        handovers[threadIdx.x + 1] = piece.exit;
         __syncthreads();
-        if (threadIdx.x) entry = exits[threadIdx.x - 1];
+        entry = handovers[threadIdx.x];
         is_stale = has_piece && entry != piece.entry;
+        if (blanks && blank_entry != handovers[threadIdx.x - blanks]) {
+            blank_entry = handovers[threadIdx.x - blanks];
+            const int start = (index - blanks) * PIECE_BITS;
+            int4 unused = {};
+            entry = follow<false>(picture, tables, start, blanks * PIECE_BITS % period, blank_entry, unused);
+            is_stale = true;
+        }
     } while (__syncthreads_or(is_stale));
     if (has_piece) picture.pieces[index] = piece;
     int4 total;
@@ -461,7 +505,7 @@ extern "C" __global__ void locate_blocks(const Picture* pictures) {
     const Piece piece = index < pieces ? picture.pieces[index] : Piece{};
     int4 totals = sum_in_file_before(piece.totals, picture.group_totals);
     if (index >= pieces) return;
-    follow<true>(picture, tables, index, piece.entry, totals);
+    follow<true>(picture, tables, index * PIECE_BITS, PIECE_BITS, piece.entry, totals);
     const bool is_in_step = index == 0 || piece.entry == picture.pieces[index - 1].exit;
     if (!is_in_step || (index == pieces - 1 && totals.x < picture.block_count())) picture.is_damaged = true;
 }
