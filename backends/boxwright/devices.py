@@ -13,12 +13,17 @@ if TYPE_CHECKING:
     from boxwright.video_codec import VideoCodec
 
 
-def open_lanes(manifest: Manifest, folder: Path, gpu_index: int = 0) -> Iterator[Workspace]:
-    """As many workspaces as suit this machine, each opened when it is asked for. They share the weights."""
+def open_lanes(
+    manifest: Manifest, folder: Path, gpu_index: int = 0, in_a_hurry: bool = False
+) -> Iterator[Workspace]:
+    """As many workspaces as suit this machine, each opened when it is asked for. They share the weights.
+
+    In a hurry, they may give the same answers more slowly until they are refitted.
+    """
     if manifest.serving.device == "gpu":
         from boxwright.cuda.workspace import open_cuda_lanes
 
-        return open_cuda_lanes(manifest, folder, gpu_index)
+        return open_cuda_lanes(manifest, folder, gpu_index, in_a_hurry)
     from boxwright.cpu.workspace import open_cpu_lanes
 
     return open_cpu_lanes(manifest, folder)

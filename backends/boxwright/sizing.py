@@ -1,6 +1,8 @@
 """How many lanes a runner opens, and how large their batches are. docs/speed.md has the measurements."""
 
 import os
+from bisect import bisect_left
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,9 +16,16 @@ _BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
 # One lane decodes while another is in the network.
 _FEWEST_LANES = 2
 _MOST_LANES = 4
+# Only this many lanes take batches that are under half full, which cost much the same whatever they hold. One
+# lane decodes while another is in the network, and a third batch does better to wait and grow.
+LIGHT_LANES = 2
+# In a large network, this many empty slots cost more than a further batch does.
+_COSTLY_PADDING = 4
 _CORES_TO_SPARE_ONE = 8
 # Further lanes fill the gaps between a small network's kernels. A large network leaves none.
 _SMALL_NETWORK_LANE_BYTES = 400 * MIB
+# In its 16:9 shape, even a large network takes no longer than decoding a 1080p picture does.
+_LANES_WITH_SHAPES = 3
 # nvJPEG keeps half as much again as the decoded pictures take.
 _DECODER_SHARE = 1.5
 
@@ -31,6 +40,7 @@ class Footprint(NamedTuple):
 
     shared_bytes: int  # weights and kernels
     slot_bytes: int  # tensors and working memory, for each image of each lane's batch
+    has_shapes: bool = False
 
     def bytes_for(self, choice: Lanes, serving: Serving) -> int:
         """The most that the model takes, which is while every lane decodes large pictures."""
@@ -50,6 +60,12 @@ def batch_sizes(largest: int, smallest: int = 1) -> list[int]:
     return [size for size in _BATCH_SIZES if smallest <= size < largest] + [largest]
 
 
+def without_costly_padding(images: int, sizes: Sequence[int]) -> int:
+    """How many of these images a large network should take, if it rounds a batch up to one of `sizes`."""
+    above = bisect_left(sizes, images)
+    return sizes[above - 1] if above and sizes[above] - images >= _COSTLY_PADDING else images
+
+
 def with_one_lane(manifest: Manifest) -> Manifest:
     return replace(manifest, serving=replace(manifest.serving, lanes=1))
 
@@ -62,7 +78,8 @@ def usual_gpu_lanes(serving: Serving, footprint: Footprint) -> Lanes:
     """The lanes that the model gets when there is memory to spare."""
     batch = serving.largest_lane_batch
     is_small = batch * footprint.slot_bytes <= _SMALL_NETWORK_LANE_BYTES
-    lanes = max(_FEWEST_LANES, min(_MOST_LANES, cores())) if is_small else _FEWEST_LANES
+    most = _MOST_LANES if is_small else _LANES_WITH_SHAPES if footprint.has_shapes else _FEWEST_LANES
+    lanes = max(_FEWEST_LANES, min(most, cores()))
     return Lanes(serving.lanes or (1 if serving.target == "jetson" else lanes), batch)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.geometry import Placement, Rectangle
+from boxwright.geometry import Placement, Rectangle, shape_for
 from boxwright.manifest import CANDIDATES, Manifest
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
@@ -46,11 +46,25 @@ class Workspace(ABC):
     takes_light_batches = True
 
     def __init__(self, manifest: Manifest, slots: int) -> None:
-        self.detector = manifest.detector
+        self.shapes = manifest.detector.in_each_shape()
+        self._recipes = tuple(detector.recipe for detector in self.shapes)
+        self.shape, self.detector = 0, manifest.detector  # those of the batch in hand
         self.serving = manifest.serving
         self.slots = slots
         self.usage = Usage()
         self._leaves_objects_out = leaves_objects_out(self.detector)
+
+    def shape_for(self, height: int, width: int) -> int:
+        """The number of the shape that a picture or region of this size takes."""
+        return shape_for(self._recipes, height, width) if len(self._recipes) > 1 else 0
+
+    def use_shape(self, shape: int) -> None:
+        """Before a batch's slots are filled. All of its pictures have this shape."""
+        self.shape, self.detector = shape, self.shapes[shape]
+
+    def batch_size_for(self, waiting: int) -> int:
+        """How many of the pictures that are waiting to take now."""
+        return min(waiting, self.slots)
 
     @abstractmethod
     def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
@@ -139,6 +153,14 @@ class Workspace(ABC):
     def pinned(self, memory: memoryview) -> AbstractContextManager[None]:
         """While this lasts, the device reads pictures from `memory` faster. Any thread may call it."""
         return nullcontext()
+
+    def prepare_refit(self) -> bool:
+        """Whether `refit` can now make each lane faster. Any thread may call it, and it may take minutes."""
+        return False
+
+    def refit(self) -> None:
+        """Between batches: take up what `prepare_refit` has made ready."""
+        return
 
     @abstractmethod
     def release_spare_memory(self) -> None:

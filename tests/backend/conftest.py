@@ -1,10 +1,10 @@
+import dataclasses
 from contextlib import ExitStack
 
 import pytest
 from msgspec.structs import replace
 
 from boxwright.pipeline.detection import open_pipeline
-from boxwright_tools.repository.prepared_model import Prepared
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def pipeline_of(device, tmp_path_factory):
         def open_(prepared, max_batch=2, **serving):
             settings = replace(prepared.manifest.serving, device=device, max_batch=max_batch, **serving)
             folder = tmp_path_factory.mktemp("model")
-            Prepared(replace(prepared.manifest, serving=settings), prepared.graphs).save(folder)
+            dataclasses.replace(prepared, manifest=replace(prepared.manifest, serving=settings)).save(folder)
             return stack.enter_context(open_pipeline(folder))
 
         yield open_

@@ -17,6 +17,7 @@ from boxwright.cuda.engines import plan_cache, plans, tensorrt_api
 from boxwright.cuda.engines.differences import detector_differences, tensor_differences
 from boxwright.cuda.probe import find_gpus
 from boxwright.devices import open_lanes, open_workspace
+from boxwright.graph_files import GraphFiles
 from boxwright.manifest import (
     CANDIDATES,
     COEFFICIENTS,
@@ -273,7 +274,9 @@ def test_full_tensorrt_keeps_its_timings_unasked_unless_they_gave_a_wrong_engine
     BLOBS.save(tmp_path)
 
     def build(max_batch, check=None):
-        plans.ensure_engine(tmp_path / "model.onnx", max_batch, BLOBS.manifest.builder, gpu, (), check)
+        plans.ensure_engine(
+            GraphFiles(tmp_path / "model.onnx"), max_batch, BLOBS.manifest.builder, gpu, (), check
+        )
 
     build(1)
     with pytest.raises(BoxwrightError, match="wrong"):

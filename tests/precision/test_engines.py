@@ -9,6 +9,7 @@ from boxwright.cuda import engines
 from boxwright.cuda.engines import plan_cache, tensorrt_api
 from boxwright.cuda.engines.shapes import shape_ranges
 from boxwright.cuda.probe import Gpu
+from boxwright.graph_files import GraphFiles
 from boxwright.manifest import BuilderOptions, ShapeRange
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.precision import PrecisionOptions, apply_options
@@ -38,21 +39,25 @@ def test_each_precision_builds(rtx, precision, pictures):
     assert engines.build_plan(graph.SerializeToString(), 4, builder)[1:4] == b"trt"
 
 
-def test_the_key_covers_graph_batch_options_and_gpu(rtx, graph_file, monkeypatch):
+def test_the_key_covers_graph_shape_batches_options_and_gpu(rtx, graph_file, monkeypatch):
     monkeypatch.setattr(engines.plans, "build_plan", lambda *_: b"plan")
-    first = engines.ensure_engine(graph_file, 2, PLAIN, ADA)
-    assert engines.ensure_engine(graph_file, 2, PLAIN, ADA._replace(index=1)) == first
+    first = engines.ensure_engine(GraphFiles(graph_file), 2, PLAIN, ADA)
+    assert engines.ensure_engine(GraphFiles(graph_file), 2, PLAIN, ADA._replace(index=1)) == first
     others = [
-        engines.ensure_engine(graph_file, 4, PLAIN, ADA),
-        engines.ensure_engine(graph_file, 2, BuilderOptions(workspace_mib=64), ADA),
-        engines.ensure_engine(graph_file, 2, PLAIN, TURING),
+        engines.ensure_engine(GraphFiles(graph_file), 4, PLAIN, ADA),
+        engines.ensure_engine(GraphFiles(graph_file), 2, BuilderOptions(workspace_mib=64), ADA),
+        engines.ensure_engine(GraphFiles(graph_file), 2, PLAIN, TURING),
+        engines.ensure_engine(GraphFiles(graph_file, graph_file), 2, PLAIN, ADA),
+        engines.ensure_engine(GraphFiles(graph_file), 2, PLAIN, ADA, [1, 2]),
     ]
     cell_detector(gain=2).save(graph_file.parent)
-    assert len({first, *others, engines.ensure_engine(graph_file, 2, PLAIN, ADA)}) == 5
+    assert len({first, *others, engines.ensure_engine(GraphFiles(graph_file), 2, PLAIN, ADA)}) == 7
 
 
 def test_an_engine_built_with_no_gpu_is_taken_over_except_by_turing(rtx, graph_file):
-    portable, ada, turing = (engines.ensure_engine(graph_file, 2, PLAIN, gpu) for gpu in (None, ADA, TURING))
+    portable, ada, turing = (
+        engines.ensure_engine(GraphFiles(graph_file), 2, PLAIN, gpu) for gpu in (None, ADA, TURING)
+    )
     assert ada.runtime_cache != portable.runtime_cache
     assert ada.plan.read_bytes() == portable.plan.read_bytes() != turing.plan.read_bytes()
 

@@ -92,7 +92,7 @@ def on_gpu(prepared):
     ):
         placements = workspace.preprocess([admit(picture, workspace.serving.limits) for picture in PICTURES])
         workspace.infer(placements, [Parameters()] * len(PICTURES))
-        return workspace.stream.download(workspace.tensors[CANDIDATES])
+        return workspace.stream.download(workspace.in_shape.tensors[CANDIDATES])
 
 
 def assert_agree(found, expected):
@@ -135,5 +135,5 @@ def test_the_server_finds_what_engine_built(tmp_path, cache):
     repository.publish(tmp_path / "repo", "cells", prepared)
     ((graph_file, plan),) = build_engines(tmp_path / "repo", None)
     built = plan.stat().st_mtime_ns
-    open_workspace(prepared.manifest, graph_file.parent).close()
+    open_workspace(prepared.manifest, graph_file.graph.parent).close()
     assert [file.stat().st_mtime_ns for file in cache.rglob("engine.plan")] == [built]

@@ -1,7 +1,10 @@
 """Tiny detectors whose right answers are known."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
+from msgspec import structs
 from onnx import numpy_helper
 
 from boxwright.manifest import (
@@ -14,6 +17,7 @@ from boxwright.manifest import (
     Provenance,
     Recipe,
     Serving,
+    Shape,
     TensorSpec,
 )
 from boxwright_tools.repository.prepared_model import Prepared
@@ -103,6 +107,18 @@ def blob_detector(recipe=None, masks=False, serving=None):
     )
     kind = "prototypes" if masks else None
     return _prepared(model, serving, recipe=recipe, outputs=tuple(outputs), labels=COLOURS, masks=kind)
+
+
+def with_wide_shape(make, side=128, **options):
+    """The square detector that `make` gives, with a further shape that is half as high."""
+    square, wide = (make(Recipe(height=height, width=side), **options) for height in (side, side // 2))
+    (constants,) = wide.graphs.values()
+    del constants.graph.node[:]
+    shape = Shape(height=side // 2, width=side, file="wide.onnx", outputs=wide.manifest.detector.outputs)
+    model = structs.replace(square.manifest.detector, shapes=(shape,))
+    return replace(
+        square, manifest=structs.replace(square.manifest, model=model), constants={shape.file: constants}
+    )
 
 
 def blob_picture(height, width, *blobs):

@@ -12,6 +12,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 
 from boxwright.cpu.roi_align import roi_align
 from boxwright.cpu.select import select
+from boxwright.graph_files import GraphFiles
 from boxwright.manifest import PIXELS, WINDOW, Detector, Graph, Manifest, Plan, RoiAlign, Select
 from boxwright.refusal import RefusalError
 from boxwright.selection import for_step
@@ -58,7 +59,7 @@ class CpuNetwork:
             raise BoxwrightError(_NEEDS_A_GPU)
         self._steps = detector.network
         self._sessions = {
-            step.file: open_session(folder / step.file)
+            step.file: open_session(GraphFiles.of(folder, step).read())
             for step in detector.network
             if isinstance(step, Graph)
         }

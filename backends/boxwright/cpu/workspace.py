@@ -28,18 +28,23 @@ _BLANK = np.zeros((1, 1, 3), np.uint8)
 
 
 def open_cpu_lanes(manifest: Manifest, folder: Path) -> Iterator["CpuWorkspace"]:
-    network, choice = CpuNetwork(manifest.detector, folder), cpu_lanes(manifest.serving)
-    stage = manifest.detector.second_stage
+    networks = [CpuNetwork(detector, folder) for detector in manifest.detector.in_each_shape()]
+    stage, choice = manifest.detector.second_stage, cpu_lanes(manifest.serving)
     classifier = CpuNetwork(stage.classifier, folder) if stage else None
-    return (CpuWorkspace(manifest, network, choice.batch, classifier) for _ in range(choice.lanes))
+    return (CpuWorkspace(manifest, networks, choice.batch, classifier) for _ in range(choice.lanes))
 
 
 class CpuWorkspace(Workspace):
     def __init__(
-        self, manifest: Manifest, network: CpuNetwork, slots: int, classifier: CpuNetwork | None = None
+        self,
+        manifest: Manifest,
+        networks: Sequence[CpuNetwork],
+        slots: int,
+        classifier: CpuNetwork | None = None,
     ) -> None:
+        """`networks` has one for each shape."""
         super().__init__(manifest, slots)
-        self._network, self._classifier = network, classifier
+        self._networks, self._classifier = networks, classifier
         self._slots: dict[str, list[NDArray[Any]]] = {}
         self._kept: list[Kept] = []
         self._selects = [step for step in self.detector.network if isinstance(step, Select)]
@@ -69,9 +74,10 @@ class CpuWorkspace(Workspace):
 
     def infer(self, placements: Sequence[Placement], parameters: Sequence[Parameters]) -> None:
         self._slots.update({spec.name: [] for spec in self.detector.outputs})
+        network = self._networks[self.shape]
         with self._timed("network"):
             for slot, (placement, wanted) in enumerate(zip(placements, parameters, strict=True)):
-                tensors = self._network.run_one(self._slots[PIXELS][slot], placement.window, wanted)
+                tensors = network.run_one(self._slots[PIXELS][slot], placement.window, wanted)
                 if any(has_non_finite(tensors[s.candidates][0], for_step(s, wanted)) for s in self._selects):
                     self._non_finite.add(slot)
                 for spec in self.detector.outputs:

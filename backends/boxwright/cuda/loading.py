@@ -7,10 +7,11 @@ from pathlib import Path
 
 from boxwright import sizing
 from boxwright.cuda.driver import call, cu
-from boxwright.cuda.engines import plan_cache, plan_for
+from boxwright.cuda.engines import plan_cache, plan_for, provision
 from boxwright.cuda.engines.execution import Engine, TensorContext
 from boxwright.cuda.engines.network import Engines
 from boxwright.cuda.engines.plan_cache import CachedEngine
+from boxwright.cuda.engines.provision import FirstPlans
 from boxwright.cuda.probe import Gpu
 from boxwright.cuda.stream import CudaStream
 from boxwright.manifest import Graph, Manifest, Plan, Tensors
@@ -32,49 +33,66 @@ def free_bytes(gpu_index: int) -> float:
     return int(call(cu.cuMemGetInfo))
 
 
-def load_engines(manifest: Manifest, folder: Path, gpu_index: int, free: float) -> tuple[Engines, Footprint]:
-    return _load(manifest, _plans(manifest, folder, CudaStream(gpu_index).gpu), free)
+class ModelEngines:
+    """A detector's loaded engines, which its lanes share."""
+
+    def __init__(self, manifest: Manifest, folder: Path, gpu: Gpu, first: FirstPlans, free: float) -> None:
+        self._manifest, self._folder, self._gpu, self._stopgaps = manifest, folder, gpu, first.stopgaps
+        shared = _LIBRARY_BYTES + sum(cached.plan.stat().st_size for cached in first.plans.values())
+        # TensorRT would fail to load weights that do not fit, and not say why.
+        sizing.gpu_lanes(manifest.serving, Footprint(shared, 0), free)
+        self.by_step: Engines = self._loaded(first.plans)
+        self.is_large = not all(provision.is_small(folder, step) for step in first.plans)
+        # The further shapes use the first one's tensors and working memory.
+        usual = (engine for step, engine in self.by_step.items() if step in manifest.steps)
+        to_come = provision.copied_bytes(manifest, folder, first.stopgaps)
+        self.footprint = Footprint(shared + to_come, _slot_bytes(usual), bool(manifest.shape_steps))
+
+    def replace_stopgaps(self) -> bool:
+        """Waits for the exact engines, and loads them in place of general ones. False if there are none."""
+        steps, self._stopgaps = self._stopgaps, []
+        if steps:
+            say(f"{self._folder.parent.name} is served by a general engine while faster ones are made")
+            exact = provision.exact_plans(self._manifest, self._folder, steps, self._gpu)
+            self.by_step = {**self.by_step, **self._loaded(exact)}
+        return bool(steps)
+
+    def _loaded(self, plans: Mapping[Graph | Plan, CachedEngine]) -> Engines:
+        return {step: Engine(cached, self._manifest.builder) for step, cached in plans.items()}
 
 
-def load_within_memory(manifest: Manifest, folder: Path, gpu_index: int) -> tuple[Engines, Lanes]:
+def measure_footprint(manifest: Manifest, folder: Path, gpu_index: int, free: float) -> Footprint:
+    gpu = CudaStream(gpu_index).gpu
+    first = provision.first_plans(manifest, folder, gpu, free, in_a_hurry=True)
+    return ModelEngines(manifest, folder, gpu, first, free).footprint
+
+
+def load_within_memory(
+    manifest: Manifest, folder: Path, gpu_index: int, in_a_hurry: bool
+) -> tuple[ModelEngines, Lanes]:
     """Loads the engines, and chooses the lanes. Memory is read last, as other models load meanwhile."""
     gpu = CudaStream(gpu_index).gpu
-    plans = _plans(manifest, folder, gpu)
+    first = provision.first_plans(manifest, folder, gpu, free_bytes(gpu_index), in_a_hurry)
+
+    def load(on_shortfall: Callable[[str], None]) -> tuple[ModelEngines, Lanes]:
+        free = free_bytes(gpu_index)
+        engines = ModelEngines(manifest, folder, gpu, first, free)
+        choice = sizing.gpu_lanes(manifest.serving, engines.footprint, free)
+        if shortfall := sizing.describe_shortfall(manifest.serving, engines.footprint, choice):
+            on_shortfall(shortfall)
+        return engines, choice
+
     # Another model's build takes memory for a while. If this model does not fit, it waits for that to end.
     is_crowded = plan_cache.is_building_on(gpu)
     if is_crowded:
         with suppress(BoxwrightError):
-            return _load_lanes(manifest, plans, gpu, _refuse)
+            return load(_refuse)
     with plan_cache.turn_on(gpu) if is_crowded else nullcontext():
-        return _load_lanes(manifest, plans, gpu, lambda shortfall: say(f"{folder.parent.name} {shortfall}"))
-
-
-def _plans(manifest: Manifest, folder: Path, gpu: Gpu) -> dict[str, CachedEngine]:
-    steps = [step for step in manifest.steps if isinstance(step, Graph | Plan)]
-    return {step.file: plan_for(manifest, folder, step, gpu) for step in steps}
-
-
-def _load_lanes(
-    manifest: Manifest, plans: Mapping[str, CachedEngine], gpu: Gpu, on_shortfall: Callable[[str], None]
-) -> tuple[Engines, Lanes]:
-    free = free_bytes(gpu.index)
-    engines, footprint = _load(manifest, plans, free)
-    choice = sizing.gpu_lanes(manifest.serving, footprint, free)
-    if shortfall := sizing.describe_shortfall(manifest.serving, footprint, choice):
-        on_shortfall(shortfall)
-    return engines, choice
+        return load(lambda shortfall: say(f"{folder.parent.name} {shortfall}"))
 
 
 def _refuse(shortfall: str) -> None:
     raise BoxwrightError(shortfall)
-
-
-def _load(manifest: Manifest, plans: Mapping[str, CachedEngine], free: float) -> tuple[Engines, Footprint]:
-    shared = _LIBRARY_BYTES + sum(cached.plan.stat().st_size for cached in plans.values())
-    # TensorRT would fail to load weights that do not fit, and not say why.
-    sizing.gpu_lanes(manifest.serving, Footprint(shared, 0), free)
-    engines = {file: Engine(cached, manifest.builder) for file, cached in plans.items()}
-    return engines, Footprint(shared, _slot_bytes(engines.values()))
 
 
 def _slot_bytes(engines: Iterable[Engine]) -> int:

@@ -1,5 +1,6 @@
 """GPU and pinned memory, freed with the objects that own it."""
 
+import copy
 import ctypes
 import math
 import weakref
@@ -38,11 +39,21 @@ class DeviceArray:
         self.slot_bytes = math.prod(shape[1:]) * self.dtype.itemsize
         self.nbytes = shape[0] * self.slot_bytes
         self.pointer = int(call(cu.cuMemAlloc, max(self.nbytes, 1)))
+        self._owner: DeviceArray | None = None  # of the memory, if it is another array's
         weakref.finalize(self, cu.cuMemFree, self.pointer).atexit = False
 
     def slot(self, index: int) -> int:
         """The address of one entry along the first axis."""
         return self.pointer + index * self.slot_bytes
+
+    def with_smaller_slots(self, shape: tuple[int, ...]) -> "DeviceArray":
+        """An array of as many slots, each of this shape, in the same memory."""
+        view = copy.copy(self)
+        view.shape, view.slot_bytes = (self.shape[0], *shape), math.prod(shape) * self.dtype.itemsize
+        view.nbytes, view._owner = self.shape[0] * view.slot_bytes, self
+        if view.nbytes > self.nbytes:
+            raise ValueError(f"slots of {shape} do not fit in an array of {self.shape}")
+        return view
 
 
 class PinnedArray:

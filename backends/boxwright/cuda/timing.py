@@ -24,7 +24,7 @@ def time_network(
     """Seconds for a batch of each size, up to the manifest's `largest_lane_batch`."""
     with closing(next(open_cuda_lanes(with_one_lane(manifest), folder, 0))) as workspace:
         return [
-            _seconds_per_run(workspace.stream, partial(workspace.network.replay, batch), seconds)
+            _seconds_per_run(workspace.stream, partial(workspace.in_shape.network.replay, batch), seconds)
             for batch in batches
         ]
 

@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from boxwright import sizing
 from boxwright.cuda.decoding.decoder import PictureDecoder
 from boxwright.cuda.driver import cu
-from boxwright.cuda.engines.network import CudaNetwork, Engines
+from boxwright.cuda.engines.network import CudaNetwork, Engines, WorkingMemory
 from boxwright.cuda.kernels.compiler import compile_source
 from boxwright.cuda.kernels.letterbox import NO_PICTURE, FrameSource, Letterbox, LetterboxSource, source_of
 from boxwright.cuda.kernels.masks import MaskEncoder
 from boxwright.cuda.kernels.select import BestRow, FinalSelect, Suppressor
-from boxwright.cuda.loading import load_within_memory
-from boxwright.cuda.memory import Address, DevicePicture, GrowingBuffers
+from boxwright.cuda.loading import ModelEngines, load_within_memory
+from boxwright.cuda.memory import Address, DeviceArray, DevicePicture, GrowingBuffers
 from boxwright.cuda.probe import find_gpus
 from boxwright.cuda.stream import CudaStream, StageClock
 from boxwright.geometry import Placement, place
@@ -32,9 +32,8 @@ from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError
 
 _ROW_BYTES = 4 * CANDIDATE_COLUMNS
-# Only this many lanes take batches that are under half full, which cost much the same whatever they hold. One
-# lane decodes while another is in the network, and a third batch does better to wait and grow.
-_LIGHT_LANES = 2
+# A batch size that every lane has in the further shapes, since any may be given a rare shape's pictures.
+_FEW_IMAGES = 2
 # Sleeping through a batch frees a core, but waking takes up to 0.4 ms, which a small batch would notice.
 _IMAGES_WORTH_A_SLEEP = 8
 # Decoded pictures that keep the JPEG engines busy. More at once would only take memory.
@@ -65,39 +64,94 @@ class CudaClassifier:
         return np.ndarray((len(regions), CANDIDATE_COLUMNS), np.float32, best.array.data)
 
 
-def open_cuda_lanes(manifest: Manifest, folder: Path, gpu_index: int) -> Iterator["CudaWorkspace"]:
+class CudaShape:
+    """A lane's network in one of its shapes, with the kernels that come before and after it."""
+
+    def __init__(
+        self,
+        stream: CudaStream,
+        detector: Detector,
+        engines: Engines,
+        sizes: Sequence[int],
+        first: "CudaShape | None" = None,
+    ) -> None:
+        """It works in the memory of the `first` shape, as a lane has one batch at a time."""
+        self._stream, self._detector = stream, detector
+        self.memory: WorkingMemory = first.memory if first else WorkingMemory()
+        self.tensors: dict[str, DeviceArray]
+        if first:
+            specs = (detector.pixels, *detector.outputs)
+            self.tensors = {
+                spec.name: first.tensors[spec.name].with_smaller_slots(spec.shape) for spec in specs
+            }
+        else:
+            self.tensors = {PIXELS: stream.zeros((sizes[-1], *detector.pixels.shape), detector.pixels.dtype)}
+        self.network = CudaNetwork(stream, detector, engines, sizes, self.tensors, self.memory)
+        self._check_outputs()
+        self.letterbox = Letterbox(stream, detector.recipe, self.tensors[PIXELS])
+        self.select = FinalSelect(
+            stream, self.tensors[CANDIDATES], detector.nms, detector.oriented_column, len(detector.labels)
+        )
+        self.masks = self.open_masks()
+
+    def open_masks(self) -> MaskEncoder | None:
+        kind, recipe = self._detector.masks, self._detector.recipe
+        return MaskEncoder(self._stream, kind, recipe, self.tensors) if kind else None
+
+    def _check_outputs(self) -> None:
+        """Checks the network's outputs against the manifest, since the kernels trust its shapes."""
+        for spec in self._detector.outputs:
+            array = self.tensors.get(spec.name)
+            if array is None or (array.dtype.name, array.shape[1:]) != (spec.dtype, spec.shape):
+                raise BoxwrightError(f"the network does not give the {spec} of its manifest: build it again")
+
+
+def open_cuda_lanes(
+    manifest: Manifest, folder: Path, gpu_index: int, in_a_hurry: bool = False
+) -> Iterator["CudaWorkspace"]:
     """Opens the lanes one by one. Those that take only large batches come first, as they open sooner."""
     with ThreadPoolExecutor(1) as compiler:
         for kernel in ("letterbox", "select"):  # while the engines load
             compiler.submit(compile_source, kernel, find_gpus()[gpu_index].capability)
-        engines, (lanes, batch) = load_within_memory(manifest, folder, gpu_index)
+        engines, (lanes, batch) = load_within_memory(manifest, folder, gpu_index, in_a_hurry)
     for rank in reversed(range(lanes)):
-        sizes = sizing.batch_sizes(batch, 1 if rank < _LIGHT_LANES else batch // 2)
-        yield CudaWorkspace(manifest, engines, CudaStream(gpu_index), sizes)
+        sizes = sizing.batch_sizes(batch, 1 if rank < sizing.LIGHT_LANES else batch // 2)
+        # Requests would wait for a lone lane's refit.
+        yield CudaWorkspace(manifest, engines, CudaStream(gpu_index), sizes, in_a_hurry and lanes > 1)
 
 
 class CudaWorkspace(Workspace):
     def __init__(
-        self, manifest: Manifest, engines: Engines, stream: CudaStream, sizes: Sequence[int]
+        self,
+        manifest: Manifest,
+        engines: ModelEngines,
+        stream: CudaStream,
+        sizes: Sequence[int],
+        in_a_hurry: bool = False,
     ) -> None:
+        """In a hurry, the further shapes pad every batch to the largest size until `refit`."""
         super().__init__(manifest, sizes[-1])
-        detector = self.detector
         self.stream = stream
         self.takes_light_batches = sizes[0] == 1
         self._clock = StageClock(stream, self.usage)
         self._images_worth_a_sleep = _IMAGES_WORTH_A_SLEEP if sizing.has_core_to_spare() else 1
-        self.tensors = {PIXELS: stream.zeros((self.slots, *detector.pixels.shape), detector.pixels.dtype)}
-        self.network = CudaNetwork(stream, detector, engines, sizes, self.tensors)
-        self._check_outputs()
-        self._letterbox = Letterbox(stream, detector.recipe, self.tensors[PIXELS])
-        self._select = FinalSelect(
-            stream, self.tensors[CANDIDATES], detector.nms, detector.oriented_column, len(detector.labels)
-        )
-        self._suppressor = Suppressor(stream, bool(detector.oriented_column))
-        stage = detector.second_stage
-        self._classifier = CudaClassifier(stream, stage.classifier, engines, sizes) if stage else None
+        self._engines, self._sizes = engines, sizes
+        self._engines_in_use: Engines = {}
+        self._shapes: list[CudaShape] = []
+        self._classifier: CudaClassifier | None = None
+        self._lacks_sizes = in_a_hurry and len(self.shapes) > 1
+        self._open_networks()
+        self._suppressor = Suppressor(stream, bool(self.detector.oriented_column))
         self._images_selected = self._most_pixels = self._most_pixels_lately = 0
-        self._decoder, self._masks = self._open_buffers_that_grow()
+        self._decoder = self._open_decoder()
+
+    @property
+    def in_shape(self) -> CudaShape:
+        return self._shapes[self.shape]
+
+    def batch_size_for(self, waiting: int) -> int:
+        images = min(waiting, self.slots)
+        return sizing.without_costly_padding(images, self._sizes) if self._engines.is_large else images
 
     def preprocess(
         self, pictures: Sequence[Picture], provisional: bool = False
@@ -120,7 +174,7 @@ class CudaWorkspace(Workspace):
                     sources.append(NO_PICTURE)
                     outcomes.append(decoded)
             self._clock.begin("letterbox")
-            self._letterbox.run(sources, run.start)
+            self.in_shape.letterbox.run(sources, run.start)
         return outcomes
 
     def start_preprocessing(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
@@ -140,44 +194,45 @@ class CudaWorkspace(Workspace):
     def resample(self, regions: Sequence[Region]) -> list[Placement]:
         sources = [source_of(region, self.detector.recipe) for region in regions]
         self._clock.begin("letterbox")
-        self._letterbox.run(sources)
+        self.in_shape.letterbox.run(sources)
         return [source.placement for source in sources]
 
     def infer(self, placements: Sequence[Placement], parameters: Sequence[Parameters]) -> None:
         self._clock.begin("network")
-        self.network.run(placements, parameters)
+        self.in_shape.network.run(placements, parameters)
 
     def select(self, parameters: Sequence[Parameters]) -> None:
         self._clock.begin("select")
-        self._select.run(parameters)
+        self.in_shape.select.run(parameters)
         self._clock.begin("")
         self._images_selected = len(parameters)
 
     def kept(self) -> list[Kept]:
         images = self._images_selected
         self._finish(images)
-        flags = [selector.met_non_finite(images) for selector in (self._select, *self.network.selectors)]
+        shape = self.in_shape
+        flags = [selector.met_non_finite(images) for selector in (shape.select, *shape.network.selectors)]
         self.usage.count("non_finite_images", sum(map(any, zip(*flags, strict=True))))
-        return self._select.results(images)
+        return shape.select.results(images)
 
     def ran_out_of_rows(self, parameters: Sequence[Parameters]) -> list[bool]:
-        return self._select.ran_out_of_rows(len(parameters))
+        return self.in_shape.select.ran_out_of_rows(len(parameters))
 
     def masks(self, kept: Sequence[Kept], placements: Sequence[Placement]) -> list[list[bytes]]:
-        assert self._masks is not None
+        assert self.in_shape.masks is not None
         self._clock.begin("masks")
-        encoded = self._masks.encode(kept, placements)
+        encoded = self.in_shape.masks.encode(kept, placements)
         self._finish(1)
         return encoded
 
     def queue_masks(
         self, placements: Sequence[Placement], wanted: Sequence[bool]
     ) -> Callable[[Sequence[Kept]], list[list[bytes]]]:
-        assert self._masks is not None
+        assert self.in_shape.masks is not None
         self._clock.begin("masks")
-        self._masks.queue(self._select.kept_rows, placements, wanted)
+        self.in_shape.masks.queue(self.in_shape.select.kept_rows, placements, wanted)
         self._clock.begin("")
-        return partial(self._masks.collect, placements=placements)
+        return partial(self.in_shape.masks.collect, placements=placements)
 
     def suppress(self, candidates: NDArray[np.float32], parameters: Parameters) -> NDArray[np.intp]:
         return self._suppressor.rows_to_keep(candidates, parameters)
@@ -192,16 +247,16 @@ class CudaWorkspace(Workspace):
     def write(self, name: str, values: Sequence[NDArray[Any]]) -> None:
         self.stream.activate()
         for slot, value in enumerate(values):
-            self.stream.upload(self.tensors[name].slot(slot), value)
+            self.stream.upload(self.in_shape.tensors[name].slot(slot), value)
 
     def read(self, name: str, images: int) -> Sequence[NDArray[Any]]:
         self._finish(images)
-        return list(self.stream.download(self.tensors[name], images))
+        return list(self.stream.download(self.in_shape.tensors[name], images))
 
     def only_queues(self, pictures: Sequence[Picture]) -> bool:
         one_run = min(_ENOUGH_DECODED_BYTES, self.serving.limits.decode_budget_bytes)
         is_one_run = 3 * sum([picture.pixel_count for picture in pictures]) <= one_run
-        return is_one_run and self.network.only_queues and self._decoder.only_queues(pictures)
+        return is_one_run and self.in_shape.network.only_queues and self._decoder.only_queues(pictures)
 
     def is_idle(self) -> bool:
         return self.stream.is_idle()
@@ -222,13 +277,23 @@ class CudaWorkspace(Workspace):
                 self.stream.activate()
                 cu.cuMemHostUnregister(address)
 
+    def prepare_refit(self) -> bool:
+        return self._lacks_sizes or self._engines.replace_stopgaps()
+
+    def refit(self) -> None:
+        self.stream.activate()
+        self._lacks_sizes = False
+        self._open_networks()
+
     def release_spare_memory(self) -> None:
         lately, self._most_pixels_lately = self._most_pixels_lately, 0
         self._most_pixels = max(self._most_pixels, lately)
         if self._most_pixels > 2 * max(lately, _USUAL_PIXELS):
             self.close()  # nvJPEG's buffers never shrink
             self._most_pixels = 0
-            self._decoder, self._masks = self._open_buffers_that_grow()
+            self._decoder = self._open_decoder()
+            for shape in self._shapes:
+                shape.masks = shape.open_masks()
 
     def is_usable(self) -> bool:
         return self.stream.is_usable()
@@ -237,17 +302,20 @@ class CudaWorkspace(Workspace):
         self.stream.activate()
         self._decoder.close()
 
-    def _open_buffers_that_grow(self) -> tuple[PictureDecoder, MaskEncoder | None]:
-        kind, recipe = self.detector.masks, self.detector.recipe
-        decoder = PictureDecoder(self.stream, self.serving.limits.decode_budget_bytes, self.slots)
-        return decoder, MaskEncoder(self.stream, kind, recipe, self.tensors) if kind else None
+    def _open_networks(self) -> None:
+        """Opens what is not yet open with the model's present engines. If that fails, nothing changes."""
+        stream, engines, sizes = self.stream, self._engines.by_step, self._sizes
+        if engines is self._engines_in_use:
+            first, classifier = self._shapes[0], self._classifier
+        else:
+            first, stage = CudaShape(stream, self.shapes[0], engines, sizes), self.detector.second_stage
+            classifier = CudaClassifier(stream, stage.classifier, engines, sizes) if stage else None
+        further_sizes = sizes[-1:] if self._lacks_sizes else sorted({min(_FEW_IMAGES, self.slots), *sizes})
+        further = [CudaShape(stream, detector, engines, further_sizes, first) for detector in self.shapes[1:]]
+        self._shapes, self._classifier, self._engines_in_use = [first, *further], classifier, engines
+
+    def _open_decoder(self) -> PictureDecoder:
+        return PictureDecoder(self.stream, self.serving.limits.decode_budget_bytes, self.slots)
 
     def _finish(self, images: int) -> None:
         self._clock.wait(sleep=images >= self._images_worth_a_sleep and not self.stream.is_idle())
-
-    def _check_outputs(self) -> None:
-        """Checks the network's outputs against the manifest, since the kernels trust its shapes."""
-        for spec in self.detector.outputs:
-            array = self.tensors.get(spec.name)
-            if array is None or (array.dtype.name, array.shape[1:]) != (spec.dtype, spec.shape):
-                raise BoxwrightError(f"the network does not give the {spec} of its manifest: build it again")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from boxwright.manifest import Device, Limits, SecondStage, read_manifest
 from boxwright.pictures import Picture, admit, within_budget
 from boxwright.pipeline import tiling
 from boxwright.pipeline.source_pixels import Found, to_found
-from boxwright.pipeline.tiling import TileMerger
+from boxwright.pipeline.tiling import Tile, TileMerger
 from boxwright.refusal import RefusalError
 from boxwright.selection import for_labels
 from boxwright.usage import Usage
@@ -44,16 +45,20 @@ class Pipeline:
         # For the watchdog: a tiled picture is slow, but has not hung while it starts new passes.
         self.last_pass_at = 0.0
         self.is_cancelled = False  # set by another thread, to end `run_tiled` with CancelledError
-        self._stand_in = place(workspace.detector.recipe, 1, 1)  # for the slot of a refused picture
+        # By shape: the placement for the slot of a refused picture.
+        self._stand_ins = [place(detector.recipe, 1, 1) for detector in workspace.shapes]
 
     def start_batch(
         self, pictures: Sequence[Picture], parameters: Sequence[Parameters], want_masks: Sequence[bool]
     ) -> Callable[[], list[Selected | RefusalError]]:
         """Queue as many pictures as the workspace has slots. The function given waits for their results."""
-        if self.workspace.detector.second_stage:
-            return partial(self._two_stages, pictures, parameters, want_masks)
+        shape = self._only_shape(pictures)
+        if shape is None or self.workspace.detector.second_stage:
+            return partial(self._decoded_first, pictures, parameters, want_masks)
+        self.workspace.use_shape(shape)
+        stand_in = self._stand_ins[shape]
         outcomes = self.workspace.start_preprocessing(pictures)
-        placements = [outcome if isinstance(outcome, Placement) else self._stand_in for outcome in outcomes]
+        placements = [outcome if isinstance(outcome, Placement) else stand_in for outcome in outcomes]
         selected = self._start_detector(placements, parameters, want_masks)
 
         def finish() -> list[Selected | RefusalError]:
@@ -81,10 +86,10 @@ class Pipeline:
         height, width = decoded.shape[:2]
         tiles = list(tiling.tiles_of(height, width, parameters.tile_size))
         merger = TileMerger(workspace, parameters, want_masks and bool(workspace.detector.masks))
-        for start in range(0, len(tiles), workspace.slots):
+        for shape, some in self._tile_batches(tiles):
             if self.is_cancelled:
                 raise CancelledError
-            some = tiles[start : start + workspace.slots]
+            workspace.use_shape(shape)
             placements = workspace.resample([Region(decoded, tile.area) for tile in some])
             self._queue_network(placements, [merger.tile_parameters] * len(some))
             merger.add(some, placements, workspace.kept())
@@ -106,9 +111,9 @@ class Pipeline:
 
     def warm_up(self) -> None:
         """ONNX Runtime and CUDA set things up on first use; that should not fall on a request."""
-        recipe = self.workspace.detector.recipe
-        grey = admit(np.full((recipe.height, recipe.width, 3), 128, np.uint8), Limits())
-        self.detect_batch([grey], [Parameters()], [True])
+        for detector in self.workspace.shapes:
+            grey = admit(np.full(detector.pixels.shape, 128, np.uint8), Limits())
+            self.detect_batch([grey], [Parameters()], [True])
         self.workspace.take_usage(Usage())
 
     def detect(
@@ -129,6 +134,22 @@ class Pipeline:
                 raise outcome
             results.append(outcome)
         return results
+
+    def _only_shape(self, pictures: Sequence[Picture]) -> int | None:
+        """None if they have several shapes, or if one's is not known until it is decoded."""
+        if len(self.workspace.shapes) == 1:
+            return 0
+        sizes = {picture.size for picture in pictures}
+        shapes = {self.workspace.shape_for(*size) if size else None for size in sizes}
+        return shapes.pop() if len(shapes) == 1 else None
+
+    def _tile_batches(self, tiles: Sequence[Tile]) -> Iterator[tuple[int, list[Tile]]]:
+        workspace = self.workspace
+        for shape, alike in groupby(
+            tiles, lambda tile: workspace.shape_for(tile.area.height, tile.area.width)
+        ):
+            while some := list(islice(alike, workspace.slots)):
+                yield shape, some
 
     def _queue_network(self, placements: Sequence[Placement], parameters: Sequence[Parameters]) -> None:
         self.last_pass_at = time.monotonic()
@@ -156,26 +177,31 @@ class Pipeline:
 
         return selected
 
-    def _two_stages(
+    def _decoded_first(
         self, pictures: Sequence[Picture], parameters: Sequence[Parameters], want_masks: Sequence[bool]
     ) -> list[Selected | RefusalError]:
-        """The decoded pictures must outlast the detector, so it takes only as many as fit the budget."""
+        """The decoded pictures outlast a pass of the detector, so it takes only as many as fit the budget."""
         outcomes: list[Selected | RefusalError] = []
         for run in within_budget(pictures, self.workspace.serving.limits.decode_budget_bytes):
-            outcomes += self._both_networks(pictures[run], parameters[run], want_masks[run])
+            outcomes += self._all_passes(pictures[run], parameters[run], want_masks[run])
         return outcomes
 
-    def _both_networks(
+    def _all_passes(
         self, pictures: Sequence[Picture], parameters: Sequence[Parameters], want_masks: Sequence[bool]
     ) -> list[Selected | RefusalError]:
         decoded = self.workspace.decode(pictures)
         good = {at: each for at, each in enumerate(decoded) if not isinstance(each, RefusalError)}
-        results: list[Selected] = []
-        if good:
-            placements = self.workspace.resample(list(map(whole, good.values())))
-            own_parameters = [parameters[at] for at in good]
-            selected = self._start_detector(placements, own_parameters, [want_masks[at] for at in good])()
-            results = _with_second_classes(self.workspace, list(good.values()), selected)
+        shapes = {at: self.workspace.shape_for(*each.shape[:2]) for at, each in good.items()}
+        selected: dict[int, Selected] = {}
+        for shape in set(shapes.values()):
+            alike = [at for at in good if shapes[at] == shape]
+            self.workspace.use_shape(shape)
+            placements = self.workspace.resample([whole(good[at]) for at in alike])
+            asked = [parameters[at] for at in alike], [want_masks[at] for at in alike]
+            for at, each in zip(alike, self._start_detector(placements, *asked)(), strict=True):
+                selected[at] = each._replace(kept=each.kept.copy())  # to outlast the next pass
+        in_order = [selected[at] for at in good]
+        results = _with_second_classes(self.workspace, list(good.values()), in_order) if good else []
         return [each if isinstance(each, RefusalError) else results.pop(0) for each in decoded]
 
     def _found(self, outcome: Selected | RefusalError) -> Found | RefusalError:

@@ -15,6 +15,7 @@ import psutil
 
 from boxwright.heap import Heap
 from boxwright.manifest import read_manifest
+from boxwright.progress import say
 from boxwright.runner.event_loop import EventLoop
 from boxwright_client.errors import BoxwrightError
 
@@ -54,8 +55,9 @@ def _load(loop: EventLoop, model: str, folder: Path, device: int) -> None:
         from boxwright.runner.video.streams import VideoStreams
 
         manifest = read_manifest(folder)
-        workspaces = open_lanes(manifest, folder, device)
-        loop.scheduler = scheduler = Scheduler(model, next(workspaces), loop.wake)
+        workspaces = open_lanes(manifest, folder, device, in_a_hurry=True)
+        first = next(workspaces)
+        loop.scheduler = scheduler = Scheduler(model, first, loop.wake)
         loop.video = VideoStreams(manifest, device, scheduler)
         loop.phase = "serving"
         for workspace in workspaces:
@@ -69,6 +71,14 @@ def _load(loop: EventLoop, model: str, folder: Path, device: int) -> None:
         loop.problem, loop.phase = str(error) or repr(error), "failed"
         time.sleep(_TERMINATION_DELAY_S)  # for the fronts to learn why
         os._exit(1)
+    try:
+        while first.prepare_refit():
+            scheduler.refit_lanes()
+    except BoxwrightError as error:
+        say(f"{model} goes on with slower kernels, since {error}")
+    else:
+        if manifest.serving.device == "gpu":
+            say(f"{model} has all its kernels")
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -1,12 +1,15 @@
 """Forms batches from the jobs of all fronts."""
 
+import itertools
+import math
 from collections import deque
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from boxwright.pictures import Picture
 from boxwright.runner.messages import Job
 from boxwright.runner.shared_memory import PictureReader
+from boxwright.workspace import Workspace
 
 # Bringing a decoded picture of more pixels to the device would hold up the rest of its batch.
 LARGE_PIXELS = 4_000_000
@@ -32,38 +35,59 @@ class QueuedJob(NamedTuple):
 
 
 class Batcher:
-    """Jobs run in the order that they came. Those that run alone have a queue of their own."""
+    """Each of the network's shapes has a queue, and so have the jobs that run alone.
 
-    def __init__(self, slots: int, network_pixels: int) -> None:
-        self.waiting: deque[QueuedJob] = deque()
+    The next batch is of the shape whose first job has waited longest, so no shape can starve another.
+    """
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.waiting = 0  # the jobs in the shapes' queues
         self.lone: deque[QueuedJob] = deque()
-        self._slots = slots
-        self._network_pixels = network_pixels
+        self._workspace = workspace
+        self._slots = workspace.slots
+        self._network_pixels = math.prod(workspace.shapes[0].pixels.shape[:2])
+        self._queues: list[deque[tuple[int, QueuedJob]]] = [deque() for _ in workspace.shapes]
+        self._arrivals = itertools.count()
 
     def add(self, queued: QueuedJob) -> None:
-        (self.lone if queued.runs_alone else self.waiting).append(queued)
+        if queued.runs_alone:
+            self.lone.append(queued)
+        else:
+            self._queues[self._shape_of(queued)].append((next(self._arrivals), queued))
+            self.waiting += 1
 
     def remove(self, tokens: Container[bytes]) -> list[QueuedJob]:
-        removed = [queued for queued in (*self.waiting, *self.lone) if queued.job.token in tokens]
-        self.waiting, self.lone = (
-            deque(queued for queued in queue if queued.job.token not in tokens)
-            for queue in (self.waiting, self.lone)
-        )
-        return removed
+        jobs = [*(queued for queue in self._queues for _, queued in queue), *self.lone]
+        self._queues = [
+            deque(each for each in queue if each[1].job.token not in tokens) for queue in self._queues
+        ]
+        self.lone = deque(queued for queued in self.lone if queued.job.token not in tokens)
+        self.waiting = sum(map(len, self._queues))
+        return [queued for queued in jobs if queued.job.token in tokens]
 
-    def next_batch(self, may_be_light: bool) -> list[QueuedJob]:
-        """Jobs of one stage; or none, if those that are waiting are too few."""
-        waiting = self.waiting
-        if not waiting or (not may_be_light and self._is_light()):
-            return []
-        batch = [waiting.popleft()]
-        while waiting and len(batch) < self._slots and waiting[0].job.stage == batch[0].job.stage:
-            batch.append(waiting.popleft())
+    def next_batch(self, may_be_light: Callable[[int], bool]) -> tuple[int, list[QueuedJob]] | None:
+        """A shape, and jobs of one stage. None if those that are waiting are too few."""
+        for _, shape in sorted([(queue[0][0], shape) for shape, queue in enumerate(self._queues) if queue]):
+            if may_be_light(shape) or not self._is_light(self._queues[shape]):
+                return shape, self._take(self._queues[shape])
+        return None
+
+    def _shape_of(self, queued: QueuedJob) -> int:
+        """Real tensors have the first shape. A picture whose header leaves its size open waits with them."""
+        picture = queued.picture() if len(self._queues) > 1 and queued.job.stage == "fused" else None
+        size = picture.size if picture else None
+        return self._workspace.shape_for(*size) if size else 0
+
+    def _take(self, queue: deque[tuple[int, QueuedJob]]) -> list[QueuedJob]:
+        most = self._workspace.batch_size_for(len(queue))
+        batch = [queue.popleft()[1]]
+        while len(batch) < most and queue[0][1].job.stage == batch[0].job.stage:
+            batch.append(queue.popleft()[1])
+        self.waiting -= len(batch)
         return batch
 
-    def _is_light(self) -> bool:
+    def _is_light(self, queue: deque[tuple[int, QueuedJob]]) -> bool:
         """Under half a batch. A large picture counts for more, since it takes longer to decode."""
-        if 2 * len(self.waiting) >= self._slots:
+        if 2 * len(queue) >= self._slots:
             return False
-        pixels = sum([queued.pixel_count for queued in self.waiting])
-        return 2 * pixels < self._slots * self._network_pixels
+        return 2 * sum([queued.pixel_count for _, queued in queue]) < self._slots * self._network_pixels

@@ -72,6 +72,21 @@ class Lane:
         self._released_at = self.started_at
         self._in_thread(release)
 
+    def refit(self, done: Future[None]) -> None:
+        """Keeps the lane busy, as a batch of no jobs. If that fails, the lane stays as it was."""
+
+        def refit() -> Sequence[Outcome]:
+            try:
+                self.workspace.refit()
+            except Exception as error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
+            return ()
+
+        self._begin(())
+        self._in_thread(refit)
+
     def is_done(self) -> bool:
         is_done = self._is_done()
         if is_done and self.is_polled and self.workspace.damaged():  # so finishing needs the CPU's decoder

@@ -4,6 +4,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Container, Sequence
+from concurrent.futures import Future
 
 from boxwright.heap import Heap
 from boxwright.refusal import RefusalError
@@ -13,6 +14,7 @@ from boxwright.runner.lane import Lane
 from boxwright.runner.messages import Lost, Outcome, Refused
 from boxwright.runner.result_store import ResultStore
 from boxwright.runner.sockets import BusyWait
+from boxwright.sizing import LIGHT_LANES
 from boxwright.usage import Count, Usage
 from boxwright.workspace import Workspace
 
@@ -23,17 +25,21 @@ _WARNINGS: dict[Count, str] = {
 
 
 class Scheduler:
-    """For the event loop's thread alone, apart from `add_lane`. It raises only if the device is lost."""
+    """For the event loop's thread alone, apart from `add_lane` and `refit_lanes`.
+
+    It raises only if the device is lost.
+    """
 
     def __init__(self, model: str, first: Workspace, wake: Callable[[], object]) -> None:
-        recipe = first.detector.recipe
         self.results = ResultStore(first.serving.limits.lease_seconds)
         self.pinned = first.pinned
         self.heap = Heap()
         self.seconds_a_picture = 0.0  # in the last batch that was not a lone job
         self._model, self._wake = model, wake
-        self._batcher = Batcher(first.slots, recipe.height * recipe.width)
+        self._batcher = Batcher(first)
         self._lanes: list[Lane] = []
+        self._shapes_running: dict[Lane, int] = {}
+        self._refit: tuple[Lane, Future[None]] | None = None  # the lane whose turn it is
         self._release_is_due = self._lone_went_last = False
         self._busy_wait = BusyWait()  # for the next picture of a client that sends one after another
         self._usage = Usage()
@@ -44,6 +50,14 @@ class Scheduler:
     def add_lane(self, workspace: Workspace) -> None:
         """The last to be added is the first to get work."""
         self._lanes = [Lane(workspace, self._wake), *self._lanes]
+
+    def refit_lanes(self) -> None:
+        """Refits each lane between two of its batches, while the others serve. It waits, and may raise."""
+        for lane in self._lanes:
+            done: Future[None] = Future()
+            self._refit = lane, done
+            self._wake()
+            done.result()
 
     def submit(self, jobs: Sequence[QueuedJob]) -> None:
         self._busy_wait.end()
@@ -65,6 +79,9 @@ class Scheduler:
                 self._finish(lane)
         if self._decoders.has_work:
             self._take_decoded_files()
+        if self._refit and not self._refit[0].is_busy:
+            (lane, done), self._refit = self._refit, None
+            lane.refit(done)
         if self._release_is_due and self._start_a_release():
             return True
         if self._batcher.lone and self._start_a_lone_job():
@@ -108,11 +125,17 @@ class Scheduler:
         if free is None:
             return False
         # While the other lanes are being opened, the first takes whatever comes.
-        may_be_light = free.workspace.takes_light_batches or free is self._lanes[0]
-        if batch := self._batcher.next_batch(may_be_light):
-            free.start(batch)
+        takes_any = free.workspace.takes_light_batches or free is self._lanes[0]
+        if batch := self._batcher.next_batch(lambda shape: takes_any or self._is_crowded_out(shape)):
+            self._shapes_running[free], jobs = batch
+            free.start(jobs)
             self._lone_went_last = False
         return bool(batch)
+
+    def _is_crowded_out(self, shape: int) -> bool:
+        """Whether other shapes hold the lanes for light batches. Each shape may have that many at once."""
+        running = list(self._shapes_running.values())
+        return running.count(shape) < min(len(running), LIGHT_LANES)
 
     def _start_a_lone_job(self) -> bool:
         """Such jobs get at most half of the lanes. On the last free lane, they take turns with others."""
@@ -136,6 +159,7 @@ class Scheduler:
         if lane.batch and not lane.has_lone_job:
             self.seconds_a_picture = (time.monotonic() - lane.started_at) / len(lane.batch)
         batch, lane.batch = lane.batch, ()
+        self._shapes_running.pop(lane, None)
         # Polling would keep Python's lock from a lane's thread.
         is_last = not (self._batcher.waiting or self._decoders.has_work)
         if lane.is_polled and is_last and sum([each.is_busy for each in self._lanes]) == 1:

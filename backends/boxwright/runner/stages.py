@@ -23,6 +23,7 @@ def run_jobs(pipeline: Pipeline, jobs: Sequence[Job], pictures: Sequence[Picture
         return [_tiled(pipeline, job, picture) for job, picture in zip(jobs, pictures, strict=True)]
     if stage == "fused":
         return start_whole(pipeline, jobs, pictures)()
+    workspace.use_shape(0)  # the only one that a step's tensors have
     if stage == "preprocess":
         return _preprocess(workspace, pictures)
     return _LATER_STAGES[stage](

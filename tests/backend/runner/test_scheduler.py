@@ -17,7 +17,7 @@ from boxwright.runner.messages import Job, Lost, Refused, Result
 from boxwright.runner.scheduler import Scheduler
 from boxwright.runner.shared_memory import PictureReader, PictureWriter
 from boxwright_client.contract import Parameters
-from tests.support.graphs import blob_detector, blob_picture
+from tests.support.graphs import blob_detector, blob_picture, with_wide_shape
 from tests.support.waiting import wait_until
 
 SLOTS = 8
@@ -38,11 +38,15 @@ class HeldWorkspace(CpuWorkspace):
 
 
 class Runner:
-    def __init__(self, folder, writer):
-        prepared = blob_detector(Recipe(height=SIDE, width=SIDE))
+    def __init__(self, folder, writer, has_shapes=False):
+        prepared = (
+            with_wide_shape(blob_detector, SIDE)
+            if has_shapes
+            else blob_detector(Recipe(height=SIDE, width=SIDE))
+        )
         prepared.save(folder)
-        network = CpuNetwork(prepared.manifest.detector, folder)
-        self.lanes = [HeldWorkspace(prepared.manifest, network, SLOTS) for _ in range(3)]
+        networks = [CpuNetwork(each, folder) for each in prepared.manifest.detector.in_each_shape()]
+        self.lanes = [HeldWorkspace(prepared.manifest, networks, SLOTS) for _ in range(3)]
         self.lanes[-1].takes_light_batches = False
         self.scheduler = Scheduler("blobs", self.lanes[-1], wake=lambda: None)
         for lane in self.lanes[-2::-1]:
@@ -50,9 +54,9 @@ class Runner:
         self.replies = {}
         self._writer, self._reader = writer, PictureReader(writer.file)
 
-    def submit(self, name, pictures, enlarged=1, tile_size=0, content=None):
+    def submit(self, name, pictures, enlarged=1, tile_size=0, content=None, stage="fused"):
         jobs = [
-            Job(f"{name}{number}".encode(), "fused", Parameters(tile_size=tile_size))
+            Job(f"{name}{number}".encode(), stage, Parameters(tile_size=tile_size))
             for number in range(pictures)
         ]
         self._writer.write(jobs, [admit(content or blob_picture(SIDE, enlarged * SIDE), Limits())] * pictures)
@@ -82,6 +86,65 @@ class Runner:
 def runner(tmp_path):
     with closing(PictureWriter()) as writer:
         yield Runner(tmp_path, writer)
+
+
+@pytest.fixture
+def with_shapes(tmp_path):
+    with closing(PictureWriter()) as writer:
+        yield Runner(tmp_path, writer, has_shapes=True)
+
+
+def test_a_batch_has_one_shape_and_the_shape_that_has_waited_longest_goes_first(with_shapes):
+    runner = with_shapes
+    runner.submit("busy", 3 * SLOTS)
+    for name, enlarged in (("wide", 2), ("square", 1), ("wide too", 2)):
+        runner.submit(name, 1 if enlarged == 2 else 2 * SLOTS, enlarged)
+    runner.finish(0)
+    assert (runner.batches()[0], runner.lanes[0].shape) == (2, 1)
+    runner.submit("late", 1, enlarged=2)
+    for _ in range(2):
+        runner.finish(0)
+        assert (runner.batches()[0], runner.lanes[0].shape) == (SLOTS, 0)
+    runner.finish(0)
+    assert (runner.batches()[0], runner.lanes[0].shape) == (1, 1)
+
+
+def test_a_rare_shape_takes_a_spare_lane_and_can_be_cancelled(with_shapes):
+    runner = with_shapes
+    for name in "abc":
+        runner.submit(name, 1)
+    for name in ("wide", "cancelled"):
+        runner.submit(name, 1, enlarged=2)
+    assert (runner.batches(), runner.lanes[2].shape) == ([1, 1, 1], 1)
+    runner.scheduler.cancel({b"cancelled0"})
+    runner.finish_until("a", "b", "c", "wide")
+    assert runner.replies["cancelled"] == [Lost("cancelled")]
+
+
+def test_a_step_that_gives_real_tensors_keeps_to_the_first_shape(with_shapes):
+    for stage in ("fused", "preprocess"):
+        with_shapes.submit(stage, 1, enlarged=2, stage=stage)
+        with_shapes.finish_until(stage)
+    (whole,), (step,) = with_shapes.replies.values()
+    assert (whole.placement.top, step.placement.top) == (0, SIDE // 4)
+    assert len(step.tensors["pixels"]) == SIDE * SIDE * 3
+
+
+def test_lanes_are_refitted_in_turn_between_batches_while_the_others_serve(runner):
+    refitted, may_end = [], threading.Event()
+    for number, lane in enumerate(runner.lanes):
+        lane.refit = lambda number=number: refitted.append(number) or may_end.wait()
+    runner.submit("a", 1)
+    (refitting := threading.Thread(target=runner.scheduler.refit_lanes, daemon=True)).start()
+    runner.submit("b", 1)
+    assert not refitted
+    wait_until(lambda: runner.finish(0) or refitted)
+    runner.submit("c", 1)
+    runner.finish_until("a", "b", "c")
+    assert refitted == [0]
+    may_end.set()
+    wait_until(lambda: runner.finish(0) or not refitting.is_alive())
+    assert refitted == [0, 1, 2]
 
 
 def test_light_jobs_behind_two_batches_wait_and_run_as_one(runner):

@@ -15,7 +15,7 @@ from tests.support.emulator.engines import TENSORRT, OnnxEngine
 from tests.support.emulator.kernels import compile_for_cpu
 from tests.support.programs import require
 
-_ENSURE_ENGINE = plans.ensure_engine
+_ENSURE_ENGINE, _FIND_ENGINE = plans.ensure_engine, plans.find_engine
 
 
 @contextmanager
@@ -42,12 +42,16 @@ def emulated_gpu():
 def emulate_builds(patch, driver, spoil=lambda name, values: values):
     """Engines then go through the real cache and its check. A plan is its largest batch and its graph."""
 
+    def build_plan(graph, max_batch, *_):
+        return bytes([max_batch]) + (graph if isinstance(graph, bytes) else graph.read_bytes())
+
     def load_engine(file, _):
         plan = file.read_bytes()
         return OnnxEngine(driver, plan[1:], plan[0], spoil)
 
     patch.setattr(plans, "ensure_engine", _ENSURE_ENGINE)
-    patch.setattr(plans, "build_plan", lambda graph, max_batch, *_: bytes([max_batch]) + graph.read_bytes())
+    patch.setattr(plans, "find_engine", _FIND_ENGINE)
+    patch.setattr(plans, "build_plan", build_plan)
     patch.setattr(plans, "load_engine", load_engine)
 
 
@@ -62,15 +66,17 @@ def _replace_nvrtc(patch, driver):
 
 
 def _replace_tensorrt(patch, driver):
-    max_batches = {}
+    graphs = {}
 
-    def ensure_engine(graph_file, max_batch, *_):
-        max_batches[graph_file] = max_batch
-        return CachedEngine(graph_file, None)
+    def ensure_engine(graph, max_batch, *_):
+        plan = graph.constants or graph.graph
+        graphs[plan] = graph.read(), max_batch
+        return CachedEngine(plan, None)
 
     patch.setattr(tensorrt_api, "load_tensorrt", lambda: TENSORRT)
     patch.setattr(plans, "ensure_engine", ensure_engine)
-    patch.setattr(plans, "load_engine", lambda file, _: OnnxEngine(driver, file, max_batches[file]))
+    patch.setattr(plans, "load_engine", lambda file, _: OnnxEngine(driver, *graphs[file]))
+    patch.setattr(plans, "find_engine", lambda *_: None)
 
 
 def _replace_decoders(patch):

@@ -6,7 +6,17 @@ from pathlib import Path
 import onnx
 
 from boxwright.cuda.engines import tensorrt_api
-from boxwright.manifest import BuilderOptions, Detector, Field, Graph, Manifest, Plan, Precision, Recipe
+from boxwright.manifest import (
+    BuilderOptions,
+    Detector,
+    Field,
+    Graph,
+    Manifest,
+    Plan,
+    Precision,
+    Recipe,
+    Shape,
+)
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.pixel_values import ValueRange
@@ -98,7 +108,7 @@ def describe_model(manifest: Manifest) -> list[str]:
         return [line(side, describe(spec)) for side, specs in sides for spec in specs]
     return [
         line("family", manifest.provenance.family),
-        *describe_recipe(model.recipe),
+        *describe_recipe(model.recipe, model.shapes),
         *_describe_range(manifest.serving.limits.value_range),
         line("labels", describe_labels(model.labels)),
         describe_findings(model.task, model.fields, model.nms),
@@ -156,7 +166,7 @@ def describe_serving(manifest: Manifest) -> str:
     return line("serving", f"{runtime}, {precision}{layout}, up to {serving.max_batch} a batch")
 
 
-def describe_recipe(recipe: Recipe) -> list[str]:
+def describe_recipe(recipe: Recipe, shapes: Sequence[Shape] = ()) -> list[str]:
     resize = f"{recipe.resize}, {recipe.interpolation}"
     if recipe.resize != "stretch":
         pad = channel_text(recipe.pad)
@@ -165,8 +175,9 @@ def describe_recipe(recipe: Recipe) -> list[str]:
     if recipe.resize == "fit" and recipe.margin:
         resize += f", margin {recipe.margin}"
     mean, std = channel_text(recipe.mean), channel_text(recipe.std)
+    further = "".join(f", {shape.height}x{shape.width}" for shape in shapes)
     return [
-        line("size", f"{recipe.height}x{recipe.width}"),
+        line("size", f"{recipe.height}x{recipe.width}{further}"),
         line("resize", resize),
         line("values", f"{recipe.channel_order}, mean {mean}, std {std}"),
     ]

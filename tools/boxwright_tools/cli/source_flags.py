@@ -61,7 +61,7 @@ Family = Annotated[
     FamilyName | None, typer.Option(case_sensitive=False, help="Needed where the file does not tell.")
 ]
 Size = Annotated[
-    str | None, typer.Option(metavar="HxW", help="The network's size, if the export leaves it open.")
+    str | None, typer.Option(metavar="HxW", help="The network's only size, if the export leaves it open.")
 ]
 Labels = Annotated[
     str | None,

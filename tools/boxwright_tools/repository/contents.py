@@ -123,6 +123,7 @@ def open_model(repo: Path, name: str) -> Prepared:
             step.file: onnx.load(folder / step.file) for step in manifest.steps if isinstance(step, Graph)
         },
         plans={step.file: folder / step.file for step in manifest.steps if isinstance(step, Plan)},
+        constants={file: onnx.load(folder / file) for file in manifest.shape_files},
     )
 
 

@@ -21,11 +21,12 @@ class Prepared:
     graphs: dict[str, onnx.ModelProto] = field(default_factory=dict)
     plans: dict[str, Path] = field(default_factory=dict)
     checked: bool = False  # whether a trial on pictures showed that its outputs are read correctly
+    constants: dict[str, onnx.ModelProto] = field(default_factory=dict)  # the file of each `Shape`
 
     def save(self, folder: Path) -> None:
         """Write a model version, which the backend's pipelines can open, into an existing folder."""
         write_manifest(self.manifest, folder)
-        for name, graph in self.graphs.items():
+        for name, graph in (self.graphs | self.constants).items():
             onnx.save(graph, folder / name)
         for name, plan in self.plans.items():
             shutil.copyfile(plan, folder / name)

@@ -100,19 +100,20 @@ def predict_gpu_memory(
     folders: Mapping[str, Path], manifests: Mapping[str, Manifest], gpu_index: int
 ) -> Iterator[Verdict]:
     """A verdict for each GPU detector, as if they loaded in this order."""
-    from boxwright.cuda.engines.plans import builds_slowly
-    from boxwright.cuda.loading import free_bytes, load_engines  # needs CUDA's packages
+    from boxwright.cuda.engines.provision import builds_slowly
+    from boxwright.cuda.loading import free_bytes, measure_footprint  # needs CUDA's packages
+    from boxwright.cuda.probe import find_gpus
 
     # This process's own context stands for the first runner's.
     free = free_bytes(gpu_index) - _TRITON_CONTEXT_BYTES
     for name, manifest in manifests.items():
         if manifest.serving.device != "gpu" or not isinstance(manifest.model, Detector):
             continue
-        if builds_slowly(manifest, folders[name], gpu_index):
+        if builds_slowly(manifest, folders[name], find_gpus()[gpu_index]):
             yield "note", f"{name}'s need is known once its engine is built: run `boxwright engine`"
             continue
         try:
-            footprint = load_engines(manifest, folders[name], gpu_index, free)[1]
+            footprint = measure_footprint(manifest, folders[name], gpu_index, free)
             verdict, taken = judge(name, manifest.serving, footprint, free)
         except BoxwrightError as error:
             verdict, taken = ("error", f"{name}: {error}"), 0

@@ -136,7 +136,7 @@ def _small_engine(gpu: Gpu) -> list[Finding]:
     ):
         folder = Path(name)
         onnx.save(_small_graph(), graph_file := folder / step.file)
-        limit, sizes = engines.batch_limit(manifest, step), exact_batches(manifest, graph_file, step)
+        limit, sizes = engines.batch_limit(manifest, step), exact_batches(manifest, step)
         built = plan_cache.CachedEngine(folder / "engine.plan", None)
         with plan_cache.turn_on(gpu):
             built.plan.write_bytes(engines.plans.build_plan(graph_file, limit, manifest.builder, gpu, sizes))

@@ -18,7 +18,19 @@ from boxwright.progress import say
 from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError
 
-Engines = Mapping[str, Engine]  # by their step's file
+Engines = Mapping[Graph | Plan, Engine]
+
+
+class WorkingMemory:
+    """TensorRT's, for contexts that run one at a time on one stream. The largest should ask first."""
+
+    def __init__(self) -> None:
+        self._array: DeviceArray | None = None
+
+    def at_least(self, nbytes: int) -> DeviceArray:
+        if self._array is None or self._array.nbytes < nbytes:
+            self._array = DeviceArray((nbytes,), np.uint8)
+        return self._array
 
 
 class CudaNetwork:
@@ -31,8 +43,10 @@ class CudaNetwork:
         engines: Engines,
         sizes: Sequence[int],
         tensors: dict[str, DeviceArray],
+        memory: WorkingMemory | None = None,
     ) -> None:
         """A batch is rounded up to one of `sizes`."""
+        memory = memory or WorkingMemory()
         self.only_queues = True
         self._stream = stream
         self._sizes = sizes
@@ -45,10 +59,10 @@ class CudaNetwork:
             elif isinstance(step, RoiAlign):
                 self._steps.append(RoiAlignStep(stream, step, tensors))
             else:
-                self._steps.append(EngineStep(stream, engines[step.file], step.batched, self._sizes, tensors))
+                self._steps.append(EngineStep(stream, engines[step], step.batched, sizes, tensors, memory))
         self.selectors = [step for step in self._steps if isinstance(step, SelectStep)]
-        files = [step.file for step in detector.network if isinstance(step, Graph | Plan)]
-        self._reads_windows = any(WINDOW in engines[file].inputs for file in files)
+        used = [engines[step] for step in detector.network if isinstance(step, Graph | Plan)]
+        self._reads_windows = any(WINDOW in each.inputs for each in used)
         self._replays = [self._capture(size) for size in self._sizes]
 
     def run(self, placements: Sequence[Placement], parameters: Sequence[Parameters]) -> None:
@@ -67,13 +81,19 @@ class CudaNetwork:
     def _capture(self, batch: int) -> Callable[[], None]:
         enqueue = partial(_enqueue, self._steps, batch)
         try:
-            replay = self._stream.capture(enqueue)
+            replay = self._capture_twice(enqueue)
         except BoxwrightError as error:  # shapes that depend on the data make TensorRT wait for the GPU
             say(f"batches of {batch} run without a CUDA graph: {error}")
             replay, self.only_queues = enqueue, False
         replay()
         self._stream.synchronize()
         return replay
+
+    def _capture_twice(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        try:
+            return self._stream.capture(enqueue)
+        except BoxwrightError:  # a library on another thread may have waited for the whole GPU just then
+            return self._stream.capture(enqueue)
 
 
 def _enqueue(steps: Sequence["EngineStep | SelectStep | RoiAlignStep"], batch: int) -> None:
@@ -89,6 +109,7 @@ class EngineStep:
         batched: bool,
         sizes: Sequence[int],
         tensors: dict[str, DeviceArray],
+        memory: WorkingMemory,
     ) -> None:
         self._stream = stream
         self._engine = engine
@@ -103,9 +124,8 @@ class EngineStep:
         # TensorRT ties a captured graph to its context's shapes, so each size has a context.
         with self._engine.compiling(eager=True):
             self._contexts = {size: self._bind(size) for size in (sizes if batched else [1])}
-            # They run one at a time on one stream, so they can share their working memory.
             needs = [context.update_device_memory_size_for_shapes() for context in self._contexts.values()]
-            self._scratch = DeviceArray((max(needs),), np.uint8)
+            self._scratch = memory.at_least(max(needs))
             for context in self._contexts.values():
                 context.set_device_memory(self._scratch.pointer, self._scratch.nbytes)
                 # The first run sets things up in ways that a capture cannot record.
@@ -146,3 +166,8 @@ class EngineStep:
         for arrays, slots in ((self._tensors, self._slots), (self._bound, 1)):
             if name not in arrays:
                 arrays[name] = self._stream.zeros((slots, *shape[1:]), self._engine.dtype(name))
+        if (self._tensors[name].shape[1:], self._tensors[name].dtype) != (
+            shape[1:],
+            self._engine.dtype(name),
+        ):
+            raise BoxwrightError(f"the network does not give the {name!r} of its manifest: build it again")

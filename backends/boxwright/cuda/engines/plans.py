@@ -15,8 +15,9 @@ from boxwright import progress
 from boxwright.cache import cache_entry, digest, write_atomically
 from boxwright.cuda.engines import plan_cache, tensorrt_api
 from boxwright.cuda.engines.plan_cache import CachedEngine, Check, Origin
-from boxwright.cuda.engines.shapes import fixed_ranges, shape_ranges
+from boxwright.cuda.engines.shapes import batch_ranges, shape_ranges
 from boxwright.cuda.probe import TURING, Gpu, describe_old_card, find_gpus
+from boxwright.graph_files import GraphFiles
 from boxwright.manifest import BuilderOptions, Detector, Graph, Manifest
 from boxwright.sizing import MIB, batch_sizes
 from boxwright_client.errors import BoxwrightError
@@ -25,7 +26,8 @@ _DEFAULT_OPTIONS = BuilderOptions()
 # Their output sizes depend on the data, or they need a plugin that TensorRT-RTX does not run.
 _NOT_IN_RTX = ("NonMaxSuppression", "NonZero", "RoiAlign")
 _PLUGIN_REMEDY = "export the model without it, or name a library that implements it with --plugin"
-_SMALL_GRAPH_BYTES = 32 * MIB
+# Beside the largest. Full TensorRT times its tactics again for each profile, which takes minutes.
+_FULL_TENSORRT_BATCHES = (1, 4)
 
 
 def batch_limit(manifest: Manifest, step: Graph) -> int:
@@ -36,33 +38,38 @@ def batch_limit(manifest: Manifest, step: Graph) -> int:
     return 1 if isinstance(manifest.model, Detector) else 0
 
 
-def exact_batches(manifest: Manifest, graph_file: Path, step: Graph) -> list[int]:
-    """The batch sizes that get kernels of their own, which are up to twice as fast on a small batch.
+def exact_batches(manifest: Manifest, step: Graph) -> list[int]:
+    """The batch sizes that an exact engine has a profile for. It is up to twice as fast on a small batch."""
+    if not isinstance(manifest.model, Detector) or manifest.builder.usual_batch is not None:
+        return []
+    largest = batch_limit(manifest, step)
+    if tensorrt_api.is_rtx():
+        return batch_sizes(largest)
+    # A Jetson has no memory to spare for a build beside a model that is being served.
+    if manifest.serving.target == "jetson" or largest == 1:
+        return []
+    return [size for size in _FULL_TENSORRT_BATCHES if size < largest] + [largest]
 
-    Each size copies the weights. Full TensorRT would also time its tactics again for each, for minutes.
-    """
-    is_worth_it = (
-        isinstance(manifest.model, Detector)
-        and tensorrt_api.is_rtx()
-        and manifest.builder.usual_batch is None
-        and graph_file.stat().st_size <= _SMALL_GRAPH_BYTES
-    )
-    return batch_sizes(batch_limit(manifest, step)) if is_worth_it else []
+
+def find_engine(
+    graph: GraphFiles, max_batch: int, options: BuilderOptions, gpu: Gpu, exact: Sequence[int] = ()
+) -> CachedEngine | None:
+    return plan_cache.find(_key(graph, max_batch, options, exact), Origin(tensorrt_api.version(), str(gpu)))
 
 
 def ensure_engine(
-    graph_file: Path,
+    graph: GraphFiles,
     max_batch: int,
     options: BuilderOptions,
     gpu: Gpu | None,
-    fixed_batches: Sequence[int] = (),
+    exact: Sequence[int] = (),
     check: Check | None = None,
 ) -> CachedEngine:
     """The cached engine, built first if need be. `gpu` must be the calling thread's current CUDA device.
 
     With no GPU, TensorRT-RTX builds an engine that later calls take over for any GPU from Ampere on.
     """
-    key = _key(graph_file, max_batch, options, fixed_batches)
+    key = _key(graph, max_batch, options, exact)
     portable = Origin(tensorrt_api.version(), "any GPU from Ampere on")
     origin = Origin(tensorrt_api.version(), str(gpu)) if gpu else portable
 
@@ -71,13 +78,10 @@ def ensure_engine(
     def build() -> bytes:
         if is_rtx and gpu and gpu.capability > TURING and (ready := plan_cache.find(key, portable)):
             return ready.plan.read_bytes()
-        if gpu:
+        if gpu and not is_rtx:  # the turn lasts through the check, which would spoil another build's timings
             turn.enter_context(plan_cache.turn_on(gpu))
-        with progress.reporting(f"building the engine of {graph_file}"):
-            plan = build_plan(graph_file, max_batch, options, gpu, fixed_batches)
-        if is_rtx:  # with full TensorRT, the check would spoil the next build's timings and lack its memory
-            turn.close()
-        return plan
+        with progress.reporting(f"building the engine of {graph}"):
+            return build_plan(graph.read(), max_batch, options, gpu, exact)
 
     def check_or_forget_timings(built: CachedEngine) -> None:
         assert check is not None
@@ -89,23 +93,12 @@ def ensure_engine(
             raise
 
     with turn:
-        return plan_cache.find_or_build(
-            key, origin, build, check_or_forget_timings if check else None, graph_file
-        )
+        return plan_cache.find_or_build(key, origin, build, check_or_forget_timings if check else None, graph)
 
 
-def _key(graph_file: Path, max_batch: int, options: BuilderOptions, fixed_batches: Sequence[int] = ()) -> str:
-    return digest(hashlib.sha256(graph_file.read_bytes()).hexdigest(), max_batch, options, *fixed_batches)
-
-
-def builds_slowly(manifest: Manifest, folder: Path, gpu_index: int) -> bool:
-    """Whether `plan_for` would take minutes: full TensorRT does, for a graph that is not in the cache."""
-    origin = Origin(tensorrt_api.version(), str(find_gpus()[gpu_index]))
-    return not tensorrt_api.is_rtx() and not all(
-        plan_cache.find(_key(folder / step.file, batch_limit(manifest, step), manifest.builder), origin)
-        for step in manifest.steps
-        if isinstance(step, Graph)
-    )
+def _key(graph: GraphFiles, max_batch: int, options: BuilderOptions, exact: Sequence[int]) -> str:
+    hashes = [hashlib.sha256(file.read_bytes()).hexdigest() for file in graph if file]
+    return digest(*hashes, max_batch, options, *exact)
 
 
 def build_plan(
@@ -113,9 +106,9 @@ def build_plan(
     max_batch: int,
     options: BuilderOptions = _DEFAULT_OPTIONS,
     gpu: Gpu | None = None,
-    fixed_batches: Sequence[int] = (),
+    exact: Sequence[int] = (),
 ) -> bytes:
-    """Build an engine for batches of 1 to `max_batch`, or for `fixed_batches` alone. RTX needs no GPU."""
+    """An engine for batches of 1 to `max_batch`, with a profile for each of `exact`. RTX needs no GPU."""
     check_options(options)
     builder = _new_builder()
     # TensorRT 10 offers DLA only to weakly typed networks, which are the ones with precision flags.
@@ -124,7 +117,7 @@ def build_plan(
     if problems:
         raise refusal(problems)
     config = _configure(builder, options, gpu)
-    _add_profiles(builder, network, config, max_batch, options, fixed_batches)
+    _add_profiles(builder, network, config, max_batch, options, exact)
     if weakly_typed:
         _hold_types(network, config)
     with _saved_timings(config, gpu), tensorrt_api.logged_lines() as errors:
@@ -285,12 +278,14 @@ def _add_profiles(
     config: Any,
     max_batch: int,
     options: BuilderOptions,
-    fixed_batches: Sequence[int],
+    exact: Sequence[int],
 ) -> None:
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
     shapes = {tensor.name: tuple(tensor.shape) for tensor in inputs}
     varying = [name for name, shape in shapes.items() if -1 in shape]
-    profiles = [fixed_ranges(shapes, batch) for batch in fixed_batches] or [
+    # With TensorRT-RTX every batch is padded to one of them. Full TensorRT has fewer, which cover the rest.
+    smallest = exact if tensorrt_api.is_rtx() else [1 + batch for batch in (0, *exact)]
+    profiles = [batch_ranges(shapes, *ends) for ends in zip(smallest, exact, strict=False)] or [
         shape_ranges(shapes, max_batch, options)
     ]
     for ranges in profiles if varying else ():

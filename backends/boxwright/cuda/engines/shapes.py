@@ -24,10 +24,12 @@ def shape_ranges(
     return {name: shape_range(name, shape, max_batch, options) for name, shape in shapes.items()}
 
 
-def fixed_ranges(shapes: Mapping[str, tuple[int, ...]], batch: int) -> dict[str, ShapeRange]:
-    """One shape for each input of a graph in which only the batch varies."""
-    whole = {name: (batch, *shape[1:]) for name, shape in shapes.items()}
-    return {name: ShapeRange(shape, shape, shape) for name, shape in whole.items()}
+def batch_ranges(shapes: Mapping[str, tuple[int, ...]], smallest: int, largest: int) -> dict[str, ShapeRange]:
+    """For the inputs of a graph in which only the batch varies. The largest batch is the usual one."""
+    return {
+        name: ShapeRange(*((batch, *shape[1:]) for batch in (smallest, largest, largest)))
+        for name, shape in shapes.items()
+    }
 
 
 def shape_range(name: str, shape: tuple[int, ...], max_batch: int, options: BuilderOptions) -> ShapeRange:

@@ -25,6 +25,7 @@ from boxwright.cuda.engines.plans import batch_limit
 from boxwright.cuda.engines.shapes import made_up_inputs
 from boxwright.cuda.stream import CudaStream
 from boxwright.geometry import place
+from boxwright.graph_files import GraphFiles
 from boxwright.manifest import CANDIDATES, Detector, Graph, Manifest, Plan, Select
 from boxwright.photos import PHOTO_FILES
 from boxwright.pictures import decode_picture
@@ -77,14 +78,13 @@ def compare_engine(
     manifest: Manifest, folder: Path, step: Graph, built: CachedEngine, gpu_index: int
 ) -> Iterator[EngineComparison]:
     stream = CudaStream(gpu_index)
-    engine, graph = Engine(built, manifest.builder), onnx.load(folder / step.file)
+    engine, graph = Engine(built, manifest.builder), GraphFiles.of(folder, step).load()
     if not isinstance(detector := manifest.model, Detector):
         return _compare_tensors(manifest, folder, step, graph, TensorContext(stream, engine))
-    if step not in detector.network and detector.second_stage:
-        detector = detector.second_stage.classifier
+    classifiers = [detector.second_stage.classifier] if detector.second_stage else []
+    detector = next(each for each in (*detector.in_each_shape(), *classifiers) if step in each.network)
     rows = {CANDIDATES, *(each.candidates for each in detector.network if isinstance(each, Select))}
     reference = _Reference(
-        folder / step.file,
         graph,
         partial(_photo_inputs, manifest, detector, folder, step, graph),
         lambda expected, found: detector_differences(_first_slot(expected), _first_slot(found), rows),
@@ -97,7 +97,7 @@ class _Reference:
     """A graph's inputs, ONNX Runtime's outputs for each, and how far from those an engine's may be."""
 
     def __init__(
-        self, file: Path, graph: onnx.ModelProto, make_inputs: Callable[[], list[Arrays]], measure: _Measure
+        self, graph: onnx.ModelProto, make_inputs: Callable[[], list[Arrays]], measure: _Measure
     ) -> None:
         self._graph, self._measure = graph, measure
         operators = _operators(graph)
@@ -106,7 +106,7 @@ class _Reference:
         is_quantised = "DequantizeLinear" in operators
         self._tolerance, self._noise_factor = _QUANTISED_TOLERANCE if is_quantised else _TOLERANCE
         try:
-            session = open_session(file)
+            session = open_session(graph.SerializeToString())
             wanted = [port.name for port in session.get_inputs()]
             self.inputs = [{name: each[name] for name in wanted} for each in make_inputs()]
             self._outputs = [run_session(session, each) for each in self.inputs]
@@ -171,7 +171,7 @@ def _run_batches(
     tensors = {name: stream.zeros((size, *each.shape[1:]), each.dtype) for name, each in inputs[0].items()}
     (step,) = detector.network
     assert isinstance(step, Graph)
-    network = CudaNetwork(stream, detector, {step.file: engine}, [size], tensors)
+    network = CudaNetwork(stream, detector, {step: engine}, [size], tensors)
     for start in range(0, len(inputs), size):
         numbers = [(start + slot) % len(inputs) for slot in range(size)]
         for slot, number in enumerate(numbers):
@@ -188,7 +188,6 @@ def _compare_tensors(
     limit = batch_limit(manifest, step)
     batches = sorted({1, min(_TENSOR_BATCH, limit or 1)})
     reference = _Reference(
-        folder / step.file,
         graph,
         lambda: [made_up_inputs(graph, limit, manifest.builder, batch) for batch in batches],
         partial(tensor_differences, ranks=not _RANKING_OPERATORS.isdisjoint(_operators(graph))),

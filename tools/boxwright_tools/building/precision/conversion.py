@@ -9,7 +9,7 @@ from boxwright_client.pixel_values import Pixels
 from boxwright_tools.building.graphs.onnx_file import normalised
 from boxwright_tools.building.precision import cpu_inference, half_policy, layers, quantisation
 from boxwright_tools.building.precision.calibration import calibrate
-from boxwright_tools.building.precision.half import emulated, soften_attention_masks, to_half
+from boxwright_tools.building.precision.half import constants_for, emulated, soften_attention_masks, to_half
 from boxwright_tools.building.precision.options import PrecisionOptions
 from boxwright_tools.repository.prepared_model import Prepared
 
@@ -73,7 +73,9 @@ class Conversion:
             types = layers.element_types(graph)
             chosen = half_policy.choose_half(graph, types, self._surveys[file], keep_fp32, ports)
             graphs[file] = to_half(graph, types, chosen, ports)
-        return replace(self._fp32, graphs=graphs)
+        first = next(iter(graphs.values()))  # a network with further shapes has no other
+        constants = {file: constants_for(first, shape) for file, shape in self._fp32.constants.items()}
+        return replace(self._fp32, graphs=graphs, constants=constants)
 
     def trial(self, reduced: Collection[str]) -> Prepared:
         """A model for the CPU in which only these layers are reduced, to measure the harm that they do."""
@@ -102,7 +104,8 @@ class Conversion:
 def for_cpu(prepared: Prepared) -> Prepared:
     """A copy for ONNX Runtime that rounds its FP16 tensors as a GPU would."""
     graphs = {file: emulated(graph, layers.element_types(graph)) for file, graph in prepared.graphs.items()}
-    return replace(prepared, graphs=graphs)
+    constants = {file: emulated(shape, {}) for file, shape in prepared.constants.items()}
+    return replace(prepared, graphs=graphs, constants=constants)
 
 
 def _tidied(prepared: Prepared, for_quantising: bool) -> Prepared:

@@ -45,12 +45,13 @@ def saved(prepared: Prepared) -> Iterator[Path]:
         yield Path(folder)
 
 
-def run_all(prepared: Prepared, pictures: Iterable[Pixels]) -> Iterator[Arrays]:
+def run_all(prepared: Prepared, pictures: Iterable[Pixels], shape: int = 0) -> Iterator[Arrays]:
     """Every graph output for each picture in turn. A --tensors model gets one made-up input instead."""
     model = prepared.manifest.model
     if isinstance(model, Tensors):
         yield _run_tensors(prepared.graphs[model.network.file], prepared.manifest)
         return
+    model = model.in_each_shape()[shape]
     with saved(prepared) as folder:
         network = CpuNetwork(model, folder)
     for picture in pictures:

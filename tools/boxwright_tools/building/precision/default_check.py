@@ -48,7 +48,11 @@ def check_half(fp32: Prepared, half: Prepared, pictures: Sequence[Pixels], compa
     model = fp32.manifest.model
     classifies = isinstance(model, Detector) and model.classifies
     photos = pictures[: len(PHOTO_FILES) if classifies else 1]
-    references, runs = (list(cpu_inference.run_all(each, photos)) for each in (fp32, for_cpu(half)))
+    shapes = range(1 + len(fp32.constants))
+    references, runs = (
+        [run for shape in shapes for run in cpu_inference.run_all(each, photos, shape)]
+        for each in (fp32, for_cpu(half))
+    )
     if names := _not_finite(runs) - _not_finite(references):
         raise BoxwrightError(
             f"in FP16, {min(names)!r} holds infinities or NaNs: use --precision fp32, or --keep-fp32 PATTERN"
@@ -57,7 +61,7 @@ def check_half(fp32: Prepared, half: Prepared, pictures: Sequence[Pixels], compa
     if not pictures:
         return little
     before, after = ([_found(run, fp32.manifest.detector) for run in each] for each in (references, runs))
-    count = sum(agreement.confident_count(found, classifies) for found in before)
+    count = sum(agreement.confident_count(found, classifies) for found in before[: len(photos)])
     if not compare or count < _FEWEST_OBJECTS:
         return f"{little}; {_ADVICE}"
     if (loss := agreement.disagreement(zip(before, after, strict=True), classifies)) > _BUDGET:

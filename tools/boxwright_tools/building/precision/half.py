@@ -50,6 +50,17 @@ def to_half(
     return result
 
 
+def constants_for(converted: onnx.ModelProto, shape: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy of a `Shape`'s file, with its constants in the types in which a converted graph reads them."""
+    result = surgery.copy_of(shape)
+    read = {weight.name for weight in converted.graph.initializer}
+    result.graph.initializer.extend(
+        _half_weight(weight) for weight in shape.graph.initializer if _twin(weight.name) in read
+    )
+    surgery.keep_named(result.graph.initializer, read)
+    return result
+
+
 def soften_attention_masks(model: onnx.ModelProto) -> None:
     """Replaces FP32's lowest value in attention masks with one that fits FP16, so attention can use FP16."""
     outputs = {output.name for output in model.graph.output}
@@ -104,8 +115,7 @@ class _Twins:
         if half and name not in self._have_twin:
             self._have_twin.add(name)
             if name in self._weights:
-                values = np.clip(numpy_helper.to_array(self._weights[name]), -_LARGEST, _LARGEST)
-                self._graph.initializer.append(numpy_helper.from_array(np.asarray(values, "f2"), _twin(name)))
+                self._graph.initializer.append(_half_weight(self._weights[name]))
             else:
                 self._graph.node.append(_cast(name, _twin(name), TensorProto.FLOAT16))
         elif not half and name in self._twin_only:
@@ -116,6 +126,11 @@ class _Twins:
 
 def _twin(name: str) -> str:
     return f"{name}/as_fp16"
+
+
+def _half_weight(weight: TensorProto) -> TensorProto:
+    values = np.clip(numpy_helper.to_array(weight), -_LARGEST, _LARGEST)
+    return numpy_helper.from_array(np.asarray(values, "f2"), _twin(weight.name))
 
 
 def _cast(source: str, result: str, to: int) -> onnx.NodeProto:

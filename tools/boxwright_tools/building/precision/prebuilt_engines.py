@@ -7,14 +7,15 @@ from boxwright.cuda import engines
 from boxwright.cuda.engines import tensorrt_api
 from boxwright.cuda.probe import Gpu, find_gpus
 from boxwright.devices import open_workspace
+from boxwright.graph_files import GraphFiles
 from boxwright.manifest import Detector, Graph, Manifest, read_manifest
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import repository
 from boxwright_tools.console import log
 
 
-def build_engines(repo: Path, name: str | None) -> Iterator[tuple[Path, Path]]:
-    """Each graph file with its cached plan, once for each kind of GPU in this machine."""
+def build_engines(repo: Path, name: str | None) -> Iterator[tuple[GraphFiles, Path]]:
+    """Each graph with its cached plan, once for each kind of GPU in this machine."""
     names = repository.list_models(repo) if name is None else [name]
     manifests = {
         folder: read_manifest(folder) for folder in (repository.current_folder(repo, n) for n in names)
@@ -44,14 +45,14 @@ def _kinds_of_gpu() -> list[Gpu | None]:
         return [None]
 
 
-def _build(folder: Path, manifest: Manifest, gpu: Gpu | None) -> Iterator[tuple[Path, Path]]:
+def _build(folder: Path, manifest: Manifest, gpu: Gpu | None) -> Iterator[tuple[GraphFiles, Path]]:
     if gpu:
         from boxwright.cuda.stream import CudaStream  # needs CUDA's packages
 
         CudaStream(gpu.index).activate()
-    for step in manifest.steps:
+    for step in (*manifest.steps, *manifest.shape_steps):
         if isinstance(step, Graph):
-            yield folder / step.file, engines.plan_for(manifest, folder, step, gpu).plan
+            yield GraphFiles.of(folder, step), engines.plan_for(manifest, folder, step, gpu).plan
     if gpu and isinstance(manifest.model, Detector):
         # Loading proves that the engines run here, and saves the kernels that TensorRT-RTX compiles.
         open_workspace(manifest, folder, gpu.index).close()

@@ -115,7 +115,8 @@ def _prepare_onnx(path: Path, options: SourceOptions, folder: Path) -> Prepared:
     report_widening(model)
     for note in found.notes:
         log.print(note)
-    return families.wrap(found, options.labels, provenance_of(path, found.family.name))
+    prepared = families.wrap(found, options.labels, provenance_of(path, found.family.name))
+    return families.with_further_shapes(prepared, found)
 
 
 def _refuse_yolo_checkpoint(path: Path) -> None:
