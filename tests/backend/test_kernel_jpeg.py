@@ -164,7 +164,7 @@ def test_pictures_take_turns_at_working_memory_and_one_past_the_budget_is_left(g
         decoded = decoder.decode(pictures)
         stream.synchronize()
         assert (set(pictures) - set(decoded), decoder.damaged()) == ({1}, [2])
-        assert sum(decoder._plan(pictures[0]).room) * len(decoded) > budget
+        assert sum(sum(decoder._plan(pictures[slot]).room) for slot in decoded) > budget
         for slot in decoded.keys() - {2}:
             pixels = stream.read(decoded[slot].pointer, (*decoded[slot].shape, 3), np.uint8)
             assert np.array_equal(pixels, decode_or_refuse(pictures[slot]))

@@ -59,7 +59,7 @@ class HardwareJpeg:
         if not taken:
             return {}
         files, layouts = zip(*taken.values(), strict=True)
-        decoded = self._make_room(layouts)
+        decoded = make_room(self._buffers, layouts)
         # For each picture, four planes' addresses and then their pitches.
         targets = [value for at, _, width in decoded for value in (at, 0, 0, 0, 3 * width, 0, 0, 0)]
         settings = [self._fresh_settings(index, layout) for index, layout in enumerate(layouts)]
@@ -142,16 +142,6 @@ class HardwareJpeg:
         self._precedents.add(layout.coding)
         return True
 
-    def _make_room(self, layouts: Sequence[JpegLayout]) -> list[DevicePicture]:
-        room = [-(-3 * layout.height * layout.width // _ALIGNMENT) * _ALIGNMENT for layout in layouts]
-        starts = accumulate(room[:-1], initial=self._buffers.device("pixels", sum(room)).pointer)
-        return [
-            DevicePicture(start, width, height)
-            if orientation in SIDEWAYS
-            else DevicePicture(start, height, width)
-            for start, (height, width, orientation, _) in zip(starts, layouts, strict=True)
-        ]
-
     def _fresh_settings(self, index: int, layout: JpegLayout) -> int:
         """nvJPEG writes each picture's size into its settings, and would crop the next picture to that."""
         if index == len(self._settings):
@@ -164,6 +154,18 @@ class HardwareJpeg:
         _check(self._quick.nvjpegDecodeParamsSetExifOrientation(settings, layout.orientation))
         _check(self._quick.nvjpegDecodeParamsSetROI(settings, *region))
         return settings.value or 0
+
+
+def make_room(buffers: GrowingBuffers, layouts: Sequence[JpegLayout]) -> list[DevicePicture]:
+    """Places for the upright pictures, which last until the next call."""
+    room = [-(-3 * layout.height * layout.width // _ALIGNMENT) * _ALIGNMENT for layout in layouts]
+    starts = accumulate(room[:-1], initial=buffers.device("pixels", sum(room)).pointer)
+    return [
+        DevicePicture(start, width, height)
+        if orientation in SIDEWAYS
+        else DevicePicture(start, height, width)
+        for start, (height, width, orientation, _) in zip(starts, layouts, strict=True)
+    ]
 
 
 def _address(file: bytes | memoryview | Pixels) -> int:

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
+from boxwright.cuda.decoding.hardware_jpeg import make_room
 from boxwright.cuda.kernels.compiler import Kernel
 from boxwright.cuda.memory import Address, DevicePicture, GrowingBuffers
 from boxwright.cuda.stream import CudaStream
 from boxwright.jpeg import JpegLayout, read_components
 from boxwright.pictures import Picture
-from boxwright_client.picture_files import SIDEWAYS
 
 # As in jpeg.cu.
 _THREADS, _RUN_BYTES, _PIECE_BYTES, _PIXELS_A_THREAD = 128, 16, 128, 8
@@ -71,17 +71,9 @@ class KernelJpeg:
         self._slots = list(plans)
         if not plans:
             return {}
-        room = [_aligned(3 * plan.layout.height * plan.layout.width) for plan in plans.values()]
-        targets = list(accumulate(room[:-1], initial=self._buffers.device("pixels", sum(room)).pointer))
-        self._queue(list(plans.values()), targets)
-        return {
-            slot: DevicePicture(target, width, height)
-            if orientation in SIDEWAYS
-            else DevicePicture(target, height, width)
-            for (slot, (_, (height, width, orientation, _), _, _)), target in zip(
-                plans.items(), targets, strict=True
-            )
-        }
+        decoded = make_room(self._buffers, [plan.layout for plan in plans.values()])
+        self._queue(list(plans.values()), [picture.pointer for picture in decoded])
+        return dict(zip(plans, decoded, strict=True))
 
     def damaged(self) -> list[int]:
         """Once the stream is idle: the slots of the last call whose files must go to the CPU."""
