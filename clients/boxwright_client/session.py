@@ -145,26 +145,25 @@ class Session:
             self._frame_memory.close()
 
     def _detect(self, query: Query, payloads: Sequence[wire.Payload], call: Call) -> list[Detections]:
+        return self._retrying(lambda: self._attempt(query, payloads, call), query.model, call)
+
+    def _attempt(self, query: Query, payloads: Sequence[wire.Payload], call: Call) -> list[Detections]:
         tensor = wire.input_tensor(payloads)
         sender = (self._shared_frames if tensor.name == contract.FRAME else None) or self.transport
-
-        def attempt() -> list[Detections]:
-            # Labels are fetched first: a draining server may answer the picture and nothing after it.
-            model = self._describe(query.model, "", call)
-            outputs = () if query.masks else [name for name in model.outputs if name != contract.DET_MASKS]
-            try:
-                reply = sender.infer(query._replace(outputs=outputs), tensor, call)
-            except InvalidInputError:
-                # A rebuild may have taken away an output that the request named.
-                self._descriptions = {} if outputs else self._descriptions
-                if self._describe(query.model, "", call).outputs == model.outputs:
-                    raise
-                return attempt()
-            if model.versions != (reply.version,):
-                model = self._describe(query.model, reply.version, call)
-            return wire.read_detections(reply, model, query, list(map(RecentPicture, payloads)))
-
-        return self._retrying(attempt, query.model, call)
+        # Labels are fetched first: a draining server may answer the picture and nothing after it.
+        model = self._describe(query.model, "", call)
+        outputs = () if query.masks else [name for name in model.outputs if name != contract.DET_MASKS]
+        try:
+            reply = sender.infer(query._replace(outputs=outputs), tensor, call)
+        except InvalidInputError:
+            # A rebuild may have taken away an output that the request named.
+            self._descriptions = {} if outputs else self._descriptions
+            if self._describe(query.model, "", call).outputs == model.outputs:
+                raise
+            return self._attempt(query, payloads, call)
+        if model.versions != (reply.version,):
+            model = self._describe(query.model, reply.version, call)
+        return wire.read_detections(reply, model, query, list(map(RecentPicture, payloads)))
 
     def _describe(self, model: str, version: str, call: Call) -> ModelDescription:
         found = self._descriptions.get((model, version))

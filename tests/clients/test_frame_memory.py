@@ -1,6 +1,8 @@
 """Arrays reach a server on this machine through the client's own memory, which no one else can use."""
 
+import asyncio
 import fcntl
+import gc
 import os
 from contextlib import closing, contextmanager
 
@@ -9,7 +11,7 @@ import pytest
 
 from boxwright.refusal import RefusalError
 from boxwright.serving import client_frames
-from boxwright_client import Client, InvalidInputError, frame_memory
+from boxwright_client import AsyncClient, Client, InvalidInputError, frame_memory
 from boxwright_client.frame_memory import MEMORY_BYTES, FrameMemory, FrameReference, memory_name
 from boxwright_client.server_urls import is_this_machine
 from tests.clients.relay import relay
@@ -114,6 +116,26 @@ def test_a_place_is_used_again_only_once_every_view_of_it_has_gone(memory):
     assert second[1] != first
     del view
     assert memory.take(SHAPE)[1] == first
+
+
+def test_answered_arrays_free_their_places_without_the_garbage_collector(url):
+    async def from_a_task():
+        async with AsyncClient(url) as client:
+            for _ in range(30):
+                await client.detect("blobs", picture)
+            return client._session._frame_memory._end
+
+    picture = np.zeros((128, 128, 3), np.uint8)
+    gc.disable()
+    try:
+        with Client(url) as client:
+            for _ in range(30):
+                client.detect("blobs", picture)
+            assert sum(map(len, client.detect_many("blobs", [picture] * 30, max_in_flight=2))) == 0
+            used = [client._session._frame_memory._end, asyncio.run(from_a_task())]
+    finally:
+        gc.enable()
+    assert max(used) < 15 * picture.nbytes
 
 
 def test_a_forked_child_and_a_full_memory_lend_nothing(memory, monkeypatch):
