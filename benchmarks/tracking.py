@@ -5,6 +5,8 @@ The `tracking` part runs this file in the Python that `--trackers-python` names,
     pip install trackers==2.6.1 trackeval==1.3.0 lap orjson
 
 Each sequence is a folder with det.txt, gt.txt and seqinfo.ini. Every tracker has its default settings.
+The arguments are the folder, the share of frames to keep and, optionally, the score that a box must pass to
+be shown. Trackers are given the weaker boxes too, but only those shown are evaluated.
 """
 
 import configparser
@@ -66,7 +68,7 @@ def read_sequence(folder: Path, keep: float) -> MotSequence:
     return MotSequence(folder.name, frames, times, truth)
 
 
-def track(sequence: MotSequence, seconds: dict[str, float]) -> dict[str, list[str]]:
+def track(sequence: MotSequence, shown_score: float, seconds: dict[str, float]) -> dict[str, list[str]]:
     """Each tracker's rows of results. Its time in `update` is added to `seconds`."""
     running = {OURS: Tracker(), **{name: make() for name, make in PEERS.items()}}
     rows: dict[str, list[str]] = {name: [] for name in running}
@@ -80,15 +82,15 @@ def track(sequence: MotSequence, seconds: dict[str, float]) -> dict[str, list[st
                 started = time.thread_time()
                 tracked = tracker.update(given, **timing)
                 seconds[name] += time.thread_time() - started
-                boxes, ids = (
-                    (tracked.boxes, tracked.track_ids - 1)
+                boxes, scores, ids = (
+                    (tracked.boxes, tracked.scores, tracked.track_ids - 1)
                     if name == OURS
-                    else (tracked.xyxy, tracked.tracker_id)
+                    else (tracked.xyxy, tracked.confidence, tracked.tracker_id)
                 )
                 rows[name] += [
                     f"{index + 1},{track_id + 1},{x1},{y1},{x2 - x1},{y2 - y1},1,-1,-1,-1\n"
-                    for (x1, y1, x2, y2), track_id in zip(boxes, ids, strict=True)
-                    if track_id >= 0
+                    for (x1, y1, x2, y2), score, track_id in zip(boxes, scores, ids, strict=True)
+                    if track_id >= 0 and score > shown_score
                 ]
     return rows
 
@@ -118,14 +120,14 @@ def figures(hota: dict[str, Any], identity: dict[str, Any], clear: dict[str, Any
     return {name: round(100 * share, 1) for name, share in shares.items()} | {"switches": int(clear["IDSW"])}
 
 
-def compare(folder: Path, keep: float) -> dict[str, dict[str, Any]]:
+def compare(folder: Path, keep: float, shown_score: float = 0.0) -> dict[str, dict[str, Any]]:
     """Each tracker's figures. `folder` is a sequence, or holds several."""
     sequences = [read_sequence(path.parent, keep) for path in sorted(folder.rglob("det.txt"))]
     if not sequences:
         raise SystemExit(f"{folder} holds no det.txt")
     metrics = [trackeval.metrics.HOTA(), trackeval.metrics.Identity(), trackeval.metrics.CLEAR()]
     seconds = dict.fromkeys([OURS, *PEERS], 0.0)
-    rows = [track(sequence, seconds) for sequence in sequences]
+    rows = [track(sequence, shown_score, seconds) for sequence in sequences]
     frames, report = sum(len(sequence.frames) for sequence in sequences), {}
     for name, spent in seconds.items():
         results = {
@@ -143,5 +145,5 @@ def compare(folder: Path, keep: float) -> dict[str, dict[str, Any]]:
 
 if __name__ == "__main__":
     with contextlib.redirect_stdout(sys.stderr):  # TrackEval prints its settings
-        compared = compare(Path(sys.argv[1]), float(sys.argv[2]))
+        compared = compare(Path(sys.argv[1]), *map(float, sys.argv[2:]))
     print(json.dumps(compared))

@@ -143,6 +143,46 @@ def test_counts_carry_on_when_shapes_change_and_a_moved_line_crosses_nobody():
     assert counter.summary()["tracks"] == counter.summary()["zones"]["bay"]["entered"] == {"c0": 1}
 
 
+def together(*xs):
+    return objects([[x, -40] for x in xs], track_ids=np.arange(1, len(xs) + 1))
+
+
+def test_one_who_lingers_raises_one_alert_while_still_there():
+    counter = TrackCounter(zones={"bay": Zone(BAY["bay"].coordinates, linger_seconds=2)})
+    assert kinds(play(counter, [50] * 15 + [nobody()] * 10)) == ["enter"]
+    (alert,) = play(counter, [50] * 50, 2.5)
+    assert (alert.kind, alert.time, alert.seconds, alert.box) == ("linger", 2.5, 2.5, (30, -80, 70, 0))
+
+
+def test_a_crowd_raises_one_alert_until_it_is_over():
+    counter = TrackCounter(zones={"bay": Zone(BAY["bay"].coordinates, crowd=1)})
+    two, one = [together(100, 170)] * 10, [together(100, 260)] * 10
+    alerts = [each for each in play(counter, (one + two) * 4 + one * 6 + two) if each.kind == "crowd"]
+    assert [(each.time, each.count, each.track_id) for each in alerts] == [(1, 2, 2), (14, 2, 2)]
+
+
+def test_those_who_have_vanished_are_no_crowd():
+    counter = TrackCounter(zones={"bay": Zone(BAY["bay"].coordinates, crowd=1)})
+    assert kinds(play(counter, [at(20), at(150, track_id=2)])) == ["enter", "enter"]
+
+
+def test_an_object_appears_and_leaves_when_it_was_last_seen():
+    events = play(TrackCounter(appearances=True), [0, 5, 10, *[nobody()] * 60])
+    assert [(each.kind, each.time, each.seconds) for each in events] == [("appear", 0, None), ("leave", 0.2, 0.2)]
+
+
+@pytest.mark.parametrize(("classes", "expected"), [("c0", 2), ("c1", 0), ("c0=0.95", 0), (["c1", "c0"], 2)])
+def test_a_place_counts_only_its_own_classes(classes, expected):
+    line, zone = Line(GATE["gate"].coordinates, classes=classes), Zone(BAY["bay"].coordinates, classes=classes)
+    assert len(play(TrackCounter({"gate": line}, {"bay": zone}), [-50, 50])) == expected
+
+
+@pytest.mark.parametrize("options", [{"crowd": -1}, {"crowd": 1.5}, {"crowd": True}, {"linger_seconds": "9"}])
+def test_bad_alerts_are_refused(options):
+    with pytest.raises(InvalidInputError, match=next(iter(options))):
+        Zone(BAY["bay"].coordinates, **options)
+
+
 @pytest.mark.parametrize(
     ("kind", "numbers", "cause"),
     [

@@ -1,6 +1,7 @@
 import itertools
 import pickle
 
+import lap
 import numpy as np
 import pytest
 
@@ -62,6 +63,50 @@ def test_what_stood_still_outlasts_an_outage(outage_s, after):
     for number in range(60):
         tracker.update(objects([[900, 0], [4 * number, 0]]))
     assert ids(tracker, objects([[900, 0], [240, 0]]), 2 + outage_s) == after
+
+
+@pytest.mark.parametrize("frame_rate", [2, 10, 30])
+@pytest.mark.parametrize(
+    ("still_s", "covered_s", "after"), [(2, 3.5, 1), (2, 4.5, 1), (2, 6, 2), (40, 15, 1), (40, 25, 2)]
+)
+def test_a_still_object_is_waited_for_longer_the_longer_it_has_stood(frame_rate, still_s, covered_s, after):
+    tracker, random = Tracker(frame_rate), np.random.default_rng(0)
+    for _ in range(still_s * frame_rate):
+        tracker.update(objects(random.normal(0, 1, 2)))
+    for _ in range(int(covered_s * frame_rate)):
+        tracker.update(objects([]))
+    assert ids(tracker, objects(random.normal(0, 1, 2))) == [after]
+
+
+def test_a_parked_car_keeps_its_id_as_a_bus_slides_past():
+    tracker = Tracker(10)
+    covering, uncovering = [(x, 200) for x in range(0, 170, 10)], [(0, x) for x in range(40, 201, 10)]
+    given = []
+    for edges in [*[(0, 200)] * 300, *covering, *[None] * 80, *uncovering]:
+        found = objects([np.mean(edges), 0], size=(np.ptp(edges), 80)) if edges else objects([])
+        given += ids(tracker, found)
+    assert set(given) == {1}
+
+
+def test_tracks_end_when_frames_only_come_far_apart():
+    tracker = Tracker()
+    for number in range(12):
+        last = ids(tracker, objects([0, 0] if number in (0, 11) else []), 10 * number)
+    assert last == [2]
+
+
+def test_a_lesser_box_on_a_tracked_object_starts_no_rival_but_a_strong_one_is_an_object():
+    tracker = Tracker()
+    tracker.update(objects([0, 0]))
+    for _ in range(10):
+        assert ids(tracker, objects([[0, 0], [2, 10]], [0.9, 0.45])) == [1, 0]
+    assert ids(tracker, objects([[0, 0], [2, 10]])) == [1, 2]
+
+
+def test_a_weak_box_takes_no_track_from_a_confident_one():
+    tracker = Tracker()
+    tracker.update(objects([0, 0]))
+    assert ids(tracker, objects([[6, 0], [0, 0]], [0.4, 0.15])) == [1, 0]
 
 
 def test_a_hidden_object_follows_the_camera():
@@ -128,6 +173,13 @@ def test_the_server_is_asked_for_weak_objects_and_the_caller_sees_its_own():
     assert (thresholds.score_threshold, thresholds.classes) == (0.1, "c0,c1=0.1,c2=0.05")
     found = objects([[0, 0]] * 4, [0.4, 0.5, 0.6, 0.06], [0, 0, 1, 2])
     assert thresholds.wanted(found).tolist() == [False, True, False, True]
+
+
+def test_many_pairs_cost_no_more_than_the_solver_alone_makes_them():
+    random = np.random.default_rng(0)
+    table = -random.random((200, 200)) * (random.random((200, 200)) < 0.012)
+    tracks, rows = table.nonzero()
+    assert table[cheapest_pairs(tracks, rows, table[tracks, rows])].sum() == pytest.approx(lap.lapjv(table)[0])
 
 
 @pytest.mark.parametrize("seed", range(20))

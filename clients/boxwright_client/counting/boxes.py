@@ -6,6 +6,8 @@ from collections.abc import Sequence
 Box = Sequence[float]  # x1, y1, x2, y2
 Point = tuple[float, float]
 
+_FEW_BOXES = 100  # so few are quicker to look through than to sort
+
 
 def foot(box: Box) -> Point:
     return (box[0] + box[2]) / 2, box[3]
@@ -30,22 +32,20 @@ class BoxIndex:
 
     def __init__(self, boxes: Sequence[Box]) -> None:
         self.boxes = boxes
-        self._rows: list[int] = []  # from left to right, once the first search needs them
+        self._rows: Sequence[int] = range(len(boxes))
         self._lefts: list[float] = []
-        self._tops: list[float] = []
+        if len(boxes) > _FEW_BOXES:
+            self._rows = sorted(self._rows, key=lambda row: boxes[row][0])
+            self._lefts = [boxes[row][0] for row in self._rows]
 
     def over(self, box: Box, least_overlap: float) -> list[int]:
         """Their rows, in order."""
-        boxes = self.boxes
-        if not self._rows:
-            lefts = [each[0] for each in boxes]
-            self._rows = sorted(range(len(boxes)), key=lefts.__getitem__)
-            self._lefts, self._tops = sorted(lefts), [each[1] for each in boxes]
         # No edge of such a box can be further from ours than this share of our side.
-        reach, (left, top, right, bottom), tops = 1 / least_overlap - 1, box, self._tops
+        reach, (left, top, right, bottom) = 1 / least_overlap - 1, box
         across, down = reach * (right - left), reach * (bottom - top)
-        strip = self._rows[bisect_left(self._lefts, left - across) : bisect_right(self._lefts, left + across)]
-        above, below = top - down, top + down
-        return sorted(
-            [row for row in strip if above <= tops[row] <= below and overlap(box, boxes[row]) > least_overlap]
-        )
+        x1, x2, y1, y2 = left - across, left + across, top - down, top + down
+        boxes, rows = self.boxes, self._rows
+        if self._lefts:
+            rows = rows[bisect_left(self._lefts, x1) : bisect_right(self._lefts, x2)]
+        near = [row for row in rows if y1 <= boxes[row][1] <= y2 and x1 <= boxes[row][0] <= x2]
+        return [row for row in sorted(near) if overlap(box, boxes[row]) > least_overlap]

@@ -96,6 +96,8 @@ class Monitor:
 
     def update(self, frames: Sequence[tuple[str, Detections, float]]) -> list[Observation]:
         """Takes cameras' names, detections and times, each camera's in order. Many at once are cheapest."""
+        if len(frames) == 1:
+            return self._observe(frames)
         # A camera's frames depend on each other, so they go in successive rounds.
         rounds: list[list[int]] = []
         depths: dict[str, int] = {}

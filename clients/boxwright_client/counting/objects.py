@@ -7,8 +7,12 @@ twice, or not at all. So boxes in the same place are one object, whatever their 
 from collections import defaultdict, deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from itertools import compress
 from math import hypot
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from boxwright_client.counting.boxes import Box, BoxIndex, holds_centre, overlap
 from boxwright_client.counting.events import Event, Kind
@@ -96,7 +100,7 @@ class CountedObjects:
         self.all: dict[CountedObject, None] = {}
         self._by_track: dict[int, CountedObject] = {}
         self._in_last_frame: list[CountedObject] = []
-        self._history: deque[_Frame] = deque(maxlen=_FRAMES_LOOKED_BACK)
+        self._history: deque[tuple[NDArray[np.float32], list[int]]] = deque(maxlen=_FRAMES_LOOKED_BACK)
 
     def __getstate__(self) -> dict[str, Any]:
         """Recent frames would be most of a copy's cost, and are stale by the time that it is used."""
@@ -109,9 +113,7 @@ class CountedObjects:
         boxes, scores, labels = tracked.boxes.tolist(), tracked.scores.tolist(), tracked.labels
         present, moved, strangers, find = [], [], [], self._by_track.get
         # Nearly every box of every frame takes only this loop, so it calls as little as it can.
-        for row, track_id in enumerate(ids):
-            if not track_id:
-                continue
+        for row, track_id in compress(enumerate(ids), ids):
             each = find(track_id)
             if each is None or each.seen is now:
                 strangers.append(row)
@@ -119,20 +121,22 @@ class CountedObjects:
             each.earlier_box = each.box
             each.box = x1, _, x2, y2 = boxes[row]
             each.seen = now
-            each.score = scores[row]
-            each.votes[track_id, labels[row]] += scores[row]
+            each.score = score = scores[row]
+            each.votes[track_id, labels[row]] += score
             present.append(each)
             if hypot((x1 + x2) / 2 - each.x, y2 - each.y) >= each.leeway:
                 moved.append(each)
-        frame, new = _Frame(BoxIndex(boxes), ids, labels, scores), []
+        new: list[CountedObject] = []
         missing = [each for each in self._in_last_frame if each.seen is not now]
         if strangers or missing:
+            frame = _Frame(BoxIndex(boxes), ids, labels, scores)
             strangers = [self._part(frame, row, moved) for row in strangers]
             returned = [each for each in missing if self._find_again(each, frame, now)]
             new = [each for row in strangers if (each := self._adopt(frame, row, now))]
+            self._trace_origins(new)
             present += returned + new
             moved += returned + new
-        self._history.appendleft(frame)
+        self._history.appendleft((tracked.boxes, ids))
         self._in_last_frame = present
         return new, moved
 
@@ -205,7 +209,7 @@ class CountedObjects:
             if twin and twin.track[1] != frame.labels[row]:  # two boxes of one label are two objects
                 self._join(twin, frame, row)
                 return None
-        new = CountedObject(box, now, now.time, box, now.watched_s, self._origin(box), frame.scores[row])
+        new = CountedObject(box, now, now.time, box, now.watched_s, box, frame.scores[row])
         self.all[new] = None
         self._join(new, frame, row)
         return new
@@ -222,11 +226,15 @@ class CountedObjects:
         for vote in [vote for vote in owner.votes if vote[0] == track_id]:
             del owner.votes[vote]
 
-    def _origin(self, box: Box) -> Box:
-        """Where a new object was first seen, since it may have crossed a line while it waited for its id."""
-        for index, ids, _, _ in self._history:
-            earlier = next((index.boxes[row] for row in index.over(box, _NEXT_BOX) if not ids[row]), None)
-            if earlier is None or any(ids[row] for row in index.over(earlier, _NEXT_BOX)):
-                break
-            box = earlier
-        return box
+    def _trace_origins(self, new: list[CountedObject]) -> None:
+        """Finds where new objects were first seen: one may have crossed a line while it waited for its id."""
+        for boxes, ids in self._history:
+            if not new:
+                return
+            index, traced = BoxIndex(boxes.tolist()), []
+            for each in new:
+                rows = [row for row in index.over(each.earlier_box, _NEXT_BOX) if not ids[row]]
+                if rows and not any(ids[row] for row in index.over(index.boxes[rows[0]], _NEXT_BOX)):
+                    each.earlier_box = index.boxes[rows[0]]
+                    traced.append(each)
+            new = traced

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,7 @@ _INSIDE = 0.7
 _FEWEST_PEERS = 3
 # Boxes match only within a group, which is a class of a camera. No class id is this high.
 _CAMERA_GROUPS = 2.0**32
+_NONE: Indices = np.empty(0, np.intp)
 
 
 class Timing(NamedTuple):
@@ -45,6 +46,9 @@ class Timing(NamedTuple):
     watched: float  # how much longer a missing object has been unseen
     frame: float  # between its frames, as a rule
     since_check: float  # since its tracks were compared with their spots, or 0 if that is not due
+
+
+_MOVED, _WATCHED, _FRAME, _SINCE_CHECK = range(len(Timing._fields))
 
 
 class Step(NamedTuple):
@@ -65,31 +69,32 @@ class Batch:
         self.last_ids: list[int] = list(last_ids)
         self._count, numbers = len(steps), np.arange(len(steps))
         self._timings = np.array(timings).T
-        self._tracks: Table = np.concatenate(tables, axis=1)
+        self._tracks: Table = np.concatenate(tables, axis=1)  # a copy: earlier tables are never changed
         self._cameras = numbers.repeat([each.shape[1] for each in tables])
         self._groups = self._cameras * _CAMERA_GROUPS + self._tracks[table.CLASS]
 
         self._box_counts = [len(each.scores) for each in frames]
-        self._boxes = table.measure(np.concatenate([each.boxes for each in frames]))
-        self._scores = np.concatenate([each.scores for each in frames])
-        self._classes = np.concatenate([each.class_ids for each in frames])
+        self._boxes = table.measure(_joined([each.boxes for each in frames]))
+        self._scores = _joined([each.scores for each in frames])
+        self._classes = _joined([each.class_ids for each in frames])
         self._box_cameras = numbers.repeat(self._box_counts)
         self._box_groups = self._box_cameras * _CAMERA_GROUPS + self._classes
-        self._is_confident: Flags = np.concatenate(confident)
+        self._is_confident: Flags = _joined(confident)
         self._ranks = np.where(self._scores >= _STRONG_SCORE, 2, self._is_confident)
         self._strips = Strips(self._box_groups, self._boxes[table.X])
         self._ids = np.zeros(len(self._scores), np.int64)
-        self._run(any(each.since_check for each in timings))
+        if len(self._cameras) or np.count_nonzero(self._is_confident):
+            self._run(any(each.since_check for each in timings))
 
     def track_ids(self) -> list[NDArray[np.int64]]:
-        return [self._ids[start:stop] for start, stop in pairwise(accumulate(self._box_counts, initial=0))]
+        return _split(self._ids, self._box_counts)
 
     def tables(self) -> list[Table]:
-        stops = np.bincount(self._cameras, minlength=self._count).tolist()
-        return [self._tracks[:, start:stop] for start, stop in pairwise(accumulate(stops, initial=0))]
+        return _split(self._tracks, np.bincount(self._cameras, minlength=self._count).tolist())
 
     def _run(self, is_check_due: bool) -> None:
-        moved_s, watched_s, _, since_check_s = self._timings.take(self._cameras, axis=1)
+        timings = self._timings.take(self._cameras, axis=1)
+        moved_s, watched_s, since_check_s = timings[_MOVED], timings[_WATCHED], timings[_SINCE_CHECK]
         prediction = motion.Prediction(self._tracks, moved_s)
         which, rows = self._match_with_cameras(prediction, moved_s)
         self._ids[rows] = self._tracks[table.ID][which]
@@ -99,7 +104,8 @@ class Batch:
             which, rows = self._uncover_parked(which, rows, is_claim)
             self._dismiss_duplicates(is_claim)
         boxes = self._boxes.take(rows, axis=1)
-        prediction.correct(which, boxes)
+        if len(which):
+            prediction.correct(which, boxes)
         if is_check_due:
             (due,) = (since_check_s[which] * self._ids[rows]).nonzero()
             stillness.note_places(
@@ -123,6 +129,8 @@ class Batch:
 
     def _match_with_cameras(self, prediction: motion.Prediction, seconds: Table) -> tuple[Indices, Indices]:
         """The error that a camera's matches share is its own motion, which may find spare boxes a match."""
+        if not len(self._ids):
+            return _NONE, _NONE
         reach = prediction.reach()
         which, rows = self._match(prediction, reach)
         if len(which) < _FEWEST_PEERS:
@@ -131,11 +139,12 @@ class Batch:
         cameras = self._cameras[which]
         counts = np.bincount(cameras, minlength=self._count)
         # With few matches, more of the shift is the objects' own motion, so less of it is applied.
-        shifts = table.medians(cameras, errors, counts) * ((counts >= _FEWEST_PEERS) * counts / (counts + 4))
+        applied = [count / (count + 4) if count >= _FEWEST_PEERS else 0.0 for count in counts.tolist()]
+        shifts = table.medians(cameras, errors, counts) * applied
         is_jolted = prediction.follow_cameras(shifts.take(self._cameras, axis=1), seconds)
-        has_shaken = (np.bincount(self._cameras, is_jolted, self._count) > 0) & (counts < self._box_counts)
-        if not np.count_nonzero(has_shaken):
+        if len(rows) == len(self._ids) or not np.count_nonzero(is_jolted):
             return which, rows
+        has_shaken = (np.bincount(self._cameras, is_jolted, self._count) > 0) & (counts < self._box_counts)
         again, kept = self._match(prediction, reach * has_shaken[self._cameras]), ~has_shaken[cameras]
         return np.concatenate([which[kept], again[0]]), np.concatenate([rows[kept], again[1]])
 
@@ -175,10 +184,14 @@ class Batch:
     def _note_seen(self, which: Indices, watched_s: Table, odds: Table) -> Flags:
         """Sets each track's odds for the next frame, by whether it was seen. Gives those that have ended."""
         tracks, unseen_s = self._tracks, self._tracks[table.UNSEEN_S]
+        seen_odds = np.where(tracks[table.ID], _BEST_ODDS, _BEST_ODDS - _UNCONFIRMED)
+        if len(which) == len(odds):
+            tracks[table.UNSEEN_S], tracks[table.ODDS] = 0.0, seen_odds
+            return np.zeros(len(odds), bool)
         unseen_s += watched_s
         unseen_s[which] = 0.0
         tracks[table.ODDS] = (_BEST_ODDS - _MISSED) - unseen_s * _UNSEEN_SECOND
-        tracks[table.ODDS][which] = np.where(tracks[table.ID][which], _BEST_ODDS, _BEST_ODDS - _UNCONFIRMED)
+        tracks[table.ODDS][which] = seen_odds[which]
         is_hopeless = (odds < _HOPELESS) & (tracks[table.STILL_S] < stillness.STILL_S)
         is_hopeless[which] = False
         stillness.hold_covered(tracks)
@@ -193,7 +206,7 @@ class Batch:
         cameras, first = self._box_cameras[new_rows], len(self._cameras)
         velocities = self._common_velocities(which, cameras)
         boxes = self._boxes.take(new_rows, axis=1)
-        new = motion.start(boxes, velocities, self._timings[2][cameras])
+        new = motion.start(boxes, velocities, self._timings[_FRAME][cameras])
         new[table.CLASS], new[table.SPOT], new[table.DOUBT] = self._classes[new_rows], boxes, 1.0
         new[table.ODDS], new[table.PATIENCE_S] = _BEST_ODDS - _UNCONFIRMED, _UNCONFIRMED_UNSEEN_S
         self._tracks = np.concatenate([self._tracks, new], axis=1)
@@ -222,3 +235,14 @@ class Batch:
                 self.last_ids[camera] += 1
                 self._ids[row] = tracks[table.ID, column] = self.last_ids[camera]
                 tracks[table.ODDS, column], tracks[table.PATIENCE_S, column] = _BEST_ODDS, LONGEST_UNSEEN_S
+
+
+def _joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+
+def _split(array: NDArray[Any], counts: Sequence[int]) -> list[NDArray[Any]]:
+    """Views of each camera's columns."""
+    if len(counts) == 1:
+        return [array]
+    return [array[..., start:stop] for start, stop in pairwise(accumulate(counts, initial=0))]

@@ -7,6 +7,7 @@ from boxwright_client.tracking.table import Indices, Table, keys
 
 # The solver's time grows with the square of its table. Up to this many pairs, it is quicker than sparing it.
 _FEW_PAIRS = 40
+_BOTH_WAYS = np.array([[-1.0], [1.0]])
 
 
 class Strips:
@@ -19,16 +20,18 @@ class Strips:
 
     def within(self, groups: Table, x: Table, reach: Table) -> tuple[Indices, Indices]:
         """Pairs of a place in these arrays and a box of its group that is within its reach, across."""
-        starts = self._keys.searchsorted(keys(groups, x - reach))
-        stops = self._keys.searchsorted(keys(groups, x + reach))
-        counts = stops - starts
+        ends = self._keys.searchsorted(keys(groups, x + reach * _BOTH_WAYS))
+        stops = ends[1]
+        counts = stops - ends[0]
         places = np.arange(len(counts)).repeat(counts)
         return places, self._rows[np.arange(len(places)) + (stops - counts.cumsum())[places]]
 
 
 def cheapest_pairs(tracks: Indices, rows: Indices, costs: Table) -> tuple[Indices, Indices]:
     """The pairs with the least total cost that use no track or row twice. Every cost must be below 0."""
-    chosen_tracks, chosen_rows = [tracks[:0]], [rows[:0]]
+    if len(costs) <= _FEW_PAIRS and len(set(tracks.tolist())) == len(set(rows.tolist())) == len(costs):
+        return tracks, rows
+    chosen_tracks, chosen_rows = [], []
     while len(costs):
         # A pair that is worth more than all of its rivals together is in the best choice.
         is_sure = np.bincount(tracks, costs)[tracks] + np.bincount(rows, costs)[rows] > costs * 3.0

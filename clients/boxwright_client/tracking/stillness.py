@@ -20,7 +20,7 @@ _SAME_SPOT = 0.6  # an IoU
 _STILL_SPEED = 0.1  # sizes a second
 # For this long, an unseen object may as well have moved off.
 _SOUGHT_S = 1.5
-_COVERED_ODDS = 8.0
+_COVERED_ODDS = 7.0
 
 
 def note_places(tracks: Table, which: Indices, boxes: Table, seconds: Table) -> None:

@@ -4,6 +4,8 @@ At one camera's sizes a NumPy call costs more than its arithmetic. So tracks are
 many cameras' tables are worked on side by side. Boxes are columns too: a centre, and the sides' logarithms.
 """
 
+import statistics
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -64,6 +66,8 @@ def keys(groups: Table | Indices, values: Table) -> NDArray[np.complex128]:
 
 def medians(cameras: Indices, values: Table, counts: Indices) -> Table:
     """[2,C] from [2,N]: each camera's medians, which mean nothing where its count is 0."""
+    if len(counts) == 1:
+        return np.array([[statistics.median(row)] for row in values.tolist()])
     ordered = keys(cameras, values)
     ordered.sort()
     twice_middles = 2 * counts.cumsum() - counts
