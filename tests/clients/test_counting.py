@@ -168,12 +168,18 @@ def test_those_who_have_vanished_are_no_crowd():
 
 def test_an_object_appears_and_leaves_when_it_was_last_seen():
     events = play(TrackCounter(appearances=True), [0, 5, 10, *[nobody()] * 60])
-    assert [(each.kind, each.time, each.seconds) for each in events] == [("appear", 0, None), ("leave", 0.2, 0.2)]
+    assert [(each.kind, each.time, each.seconds) for each in events] == [
+        ("appear", 0, None),
+        ("leave", 0.2, 0.2),
+    ]
 
 
 @pytest.mark.parametrize(("classes", "expected"), [("c0", 2), ("c1", 0), ("c0=0.95", 0), (["c1", "c0"], 2)])
 def test_a_place_counts_only_its_own_classes(classes, expected):
-    line, zone = Line(GATE["gate"].coordinates, classes=classes), Zone(BAY["bay"].coordinates, classes=classes)
+    line, zone = (
+        Line(GATE["gate"].coordinates, classes=classes),
+        Zone(BAY["bay"].coordinates, classes=classes),
+    )
     assert len(play(TrackCounter({"gate": line}, {"bay": zone}), [-50, 50])) == expected
 
 

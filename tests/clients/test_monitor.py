@@ -103,6 +103,10 @@ def test_another_monitor_carries_on_with_ids_that_were_never_given():
     assert successor.counter("a").summary()["zones"]["bay"]["entered"] == {"c0": 2}
 
 
+def test_a_box_that_is_not_finite_is_left_out():
+    assert brief(play(monitor_of("a"), [objects([[np.nan, 0], [900, 500]])] * 3)) == [("enter", 1, 0)]
+
+
 def test_state_does_not_grow_and_goes_with_its_camera():
     monitor, sizes = monitor_of("a", appearances=True), []
     for lap in range(8):

@@ -179,7 +179,9 @@ def test_many_pairs_cost_no_more_than_the_solver_alone_makes_them():
     random = np.random.default_rng(0)
     table = -random.random((200, 200)) * (random.random((200, 200)) < 0.012)
     tracks, rows = table.nonzero()
-    assert table[cheapest_pairs(tracks, rows, table[tracks, rows])].sum() == pytest.approx(lap.lapjv(table)[0])
+    assert table[cheapest_pairs(tracks, rows, table[tracks, rows])].sum() == pytest.approx(
+        lap.lapjv(table)[0]
+    )
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -139,10 +139,15 @@ class Monitor:
     def _observe(self, frames: Sequence[tuple[str, Detections, float]]) -> list[Observation]:
         cameras, batch = [self._cameras[name] for name, _, _ in frames], []
         for camera, (_, found, time) in zip(cameras, frames, strict=True):
-            kept = camera.counter.without_ignored(found)
+            kept = camera.counter.without_ignored(_finite(found))
             is_wanted = camera.thresholds.wanted(kept) if camera.thresholds else None
             batch.append(TrackerInput(camera.tracker, kept, time, is_wanted))
         return [
             Observation(camera.counter.update(tracked, given.time), tracked, given.confident)
             for camera, given, tracked in zip(cameras, batch, track_together(batch), strict=True)
         ]
+
+
+def _finite(found: Detections) -> Detections:
+    """A network that overflows for one camera must not stop the others."""
+    return found if math.isfinite(found.boxes.sum()) else found[np.isfinite(found.boxes).all(axis=1)]

@@ -172,14 +172,20 @@ class Batch:
 
         A track that grew from one would trade boxes with the object's own, and the object's id would flicker.
         """
-        if not len(lesser := (is_claim & (self._ranks < 2)).nonzero()[0]):
+        is_lesser = is_claim & (self._ranks < 2)
+        if not np.count_nonzero(is_lesser):
             return
-        boxes = self._boxes.take(lesser, axis=1)
         # If one box lies in another, so does its centre.
-        reach = np.exp(self._boxes[table.LOG_WIDTH].max()) / 2
-        places, near = self._strips.within(self._box_groups[lesser], boxes[table.X], reach)
-        ours, theirs = table.shares(boxes.take(places, axis=1), self._boxes.take(near, axis=1))
-        is_claim[lesser[places[(np.maximum(ours, theirs) > _INSIDE) & (self._ids[near] > 0)]]] = False
+        boxes, is_tracked = self._boxes, self._ids > 0
+        outer, inner = self._strips.within(
+            self._box_groups, boxes[table.X], np.exp(boxes[table.LOG_WIDTH]) / 2
+        )
+        first, second = np.concatenate([outer, inner]), np.concatenate([inner, outer])
+        (pairs,) = (is_lesser[first] & is_tracked[second]).nonzero()
+        if len(pairs):
+            lesser = first[pairs]
+            ours, theirs = table.shares(boxes.take(lesser, axis=1), boxes.take(second[pairs], axis=1))
+            is_claim[lesser[np.maximum(ours, theirs) > _INSIDE]] = False
 
     def _note_seen(self, which: Indices, watched_s: Table, odds: Table) -> Flags:
         """Sets each track's odds for the next frame, by whether it was seen. Gives those that have ended."""
