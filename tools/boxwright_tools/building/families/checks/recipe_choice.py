@@ -59,7 +59,7 @@ _FADED = 0.25
 _UNEVEN = 0.65
 # Another recipe is suspected if its two merits reach the first in all, and the family's have under the
 # second share of them in all, and under the third on one kind of picture.
-_LEAST_TOTAL, _BEHIND, _FAR_BEHIND = 1.0, 0.75, 0.5
+_LEAST_TOTAL, _BEHIND, _FAR_BEHIND = 1.0, 0.85, 0.6
 # Limits on `_red_over_blue`. It takes more evidence to overturn the family's order than to confirm it.
 _CONFIRMS, _OVERTURNS = 1.0, -2.0
 
