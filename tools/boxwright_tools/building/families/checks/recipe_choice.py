@@ -136,7 +136,8 @@ def _check_contrast(contest: "_RecipeContest", chosen: Recipe, rivals: Sequence[
         return np.array([contest.merit(recipe), contest.merit(recipe, faded=True)])
 
     own = merits(chosen)
-    if own.min() >= _UNEVEN * own.max():
+    # A model that knows none of these objects may still imagine some under a wrong recipe.
+    if own.max() < _FAILED * _LEAST_TOTAL or own.min() >= _UNEVEN * own.max():
         return
     ranked = sorted(rivals, key=lambda recipe: merits(recipe).sum(), reverse=True)
     better = [recipe for recipe in ranked if own.sum() < _BEHIND * merits(recipe).sum()]
