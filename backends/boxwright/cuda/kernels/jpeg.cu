@@ -196,7 +196,7 @@ __device__ Symbol search(const HuffmanTable& table, int bits) {
 __device__ bool build_table(const Byte* counts, bool is_dc, HuffmanTable& table) {
     bool is_sound = true;
     int code = 0, place = 0;
-    if (threadIdx.x == 0) table.zero_bits = 0;
+    for (int at = threadIdx.x; at < sizeof table / sizeof(int4); at += THREADS) ((int4*)&table)[at] = {};
     __syncthreads();
     for (int length = 1; length <= LONGEST; ++length, code *= 2) {
         const int count = counts[length - 1];
