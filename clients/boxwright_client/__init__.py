@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from boxwright_client.masks import Masks
     from boxwright_client.tracking import Tracker
     from boxwright_client.transport import Tls
-    from boxwright_client.video.frames import SourceStatistics, VideoFrame
+    from boxwright_client.video.camera_record import SourceStatistics
+    from boxwright_client.video.cameras import Camera
+    from boxwright_client.video.news import CameraEvent, VideoFrame
     from boxwright_client.video.run import VideoRun
     from boxwright_client.video.updates import DamagedVideoError
     from boxwright_client.wire import ModelDescription
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncClient",
     "BoxwrightError",
+    "Camera",
+    "CameraEvent",
     "Client",
     "DamagedVideoError",
     "Detections",
@@ -53,15 +57,17 @@ __all__ = [
 
 _MODULE_BY_NAME = {
     "AsyncClient": "async_client",
+    "Camera": "video.cameras",
+    "CameraEvent": "video.news",
     "Client": "client",
     "DamagedVideoError": "video.updates",
     "Detections": "detections",
     "Masks": "masks",
     "ModelDescription": "wire",
-    "SourceStatistics": "video.frames",
+    "SourceStatistics": "video.camera_record",
     "Tls": "transport",
     "Tracker": "tracking",
-    "VideoFrame": "video.frames",
+    "VideoFrame": "video.news",
     "VideoRun": "video.run",
     "draw": "drawing",
 }

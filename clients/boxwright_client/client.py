@@ -1,13 +1,11 @@
 """The synchronous client."""
 
-import math
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from typing import TYPE_CHECKING, Literal, overload
 
 from boxwright_client.contract import ParameterKeywords
 from boxwright_client.detections import Detections
-from boxwright_client.errors import InvalidInputError
 from boxwright_client.picture_inputs import ChannelOrder, Picture, refuse_single_picture
 from boxwright_client.picture_stream import (
     DEFAULT_IN_FLIGHT,
@@ -19,13 +17,14 @@ from boxwright_client.picture_stream import (
 from boxwright_client.session import DEFAULT_TIMEOUT_S, Session
 from boxwright_client.shared_requests import RequestSharing
 from boxwright_client.transport import Call, Tls
-from boxwright_client.video.sources import Locations, name_sources
 from boxwright_client.wire import ModelDescription, make_query
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-    from boxwright_client.video.run import OnProblem, VideoRun
+    from boxwright_client.video.cameras import Cameras
+    from boxwright_client.video.multiplexer import Multiplexer
+    from boxwright_client.video.run import OnEvent, OnProblem, VideoRun
 
 
 class Client:
@@ -137,40 +136,44 @@ class Client:
     def detect_video(
         self,
         model: str,
-        sources: Locations,
+        sources: "Cameras",
         *,
         track: bool = False,
         max_fps: float | None = None,
         pixels: bool = False,
         on_problem: "OnProblem | None" = None,
+        on_event: "OnEvent | None" = None,
         masks: bool = True,
         **parameters: "Unpack[ParameterKeywords]",
     ) -> "VideoRun":
-        """The frames of a file, URL or webcam number, of a list of them, or of a mapping from names to them.
+        """The frames of a file, URL, webcam number or `Camera`, or of a list or named mapping of them.
 
         A file gives every frame. A live source drops frames to stay current, and is opened again when it
         fails. `on_problem(name, error)` hears of that, of damage, and of a source that ends in failure.
         Without it, such an end raises in its turn, and so does a camera that cannot be opened at first.
+        `on_event` gets each `CameraEvent`, before the frame at which it became known.
         """
         # Here, so that those who send only pictures do not wait for FFmpeg to load.
-        from boxwright_client.tracking import TrackingThresholds
-        from boxwright_client.video.feed import Settings
+        from boxwright_client.video.cameras import CameraDefaults, checked_rate, name_cameras
         from boxwright_client.video.run import VideoRun
 
-        if max_fps is not None and not 0 < max_fps < math.inf:
-            raise InvalidInputError(f"max_fps must be above 0, not {max_fps}")
-        query = make_query(model, parameters, masks)
-        named = name_sources(sources)
-        labels = self.describe(model).labels  # a wrong name or address raises now, and once
-        asked = query.parameters
-        tracking = TrackingThresholds(asked.score_threshold, asked.classes, labels) if track else None
-        if tracking:
-            lowered = asked._replace(score_threshold=tracking.score_threshold, classes=tracking.classes)
-            query = query._replace(parameters=lowered)
-        settings = Settings(
-            self._session, query, tracking, max_fps and float(max_fps), pixels, on_problem is not None
+        defaults = CameraDefaults(
+            make_query(model, parameters, masks),
+            checked_rate(max_fps),
+            track=track,
+            appearances=on_event is not None,
+            pixels=pixels,
+            waits=on_problem is not None,
         )
-        return VideoRun(named, settings, on_problem)
+        cameras = name_cameras(sources)
+        self.describe(model)  # a wrong name or address raises now, even with no source yet
+        return VideoRun(self.open_streams(), self.describe, cameras, defaults, on_problem, on_event)
+
+    def open_streams(self) -> "Multiplexer":
+        """The layer under `detect_video`, for the commands' workers. It is not public."""
+        from boxwright_client.video.multiplexer import Multiplexer
+
+        return Multiplexer(self._session)
 
     def _call(self) -> Call:
         return Call(self._session.timeout_s, cancellable=False)

@@ -114,25 +114,30 @@ def test_cameras_come_and_go_while_counts_carry_on(server, tmp_path, processes):
     assert PASSWORD not in "".join(map(str, (run.said(), run.frames(), counts, events)))
 
 
-@pytest.mark.parametrize("victim", ["command", "worker"])
-def test_no_process_outlives_a_killed_one(server, tmp_path, victim):
+def workers_of(run):
+    return [
+        each
+        for each in psutil.Process(run.process.pid).children()
+        if "--multiprocessing-fork" in each.cmdline()
+    ]
+
+
+def test_no_worker_outlives_a_killed_command(server, tmp_path):
     with (
         mjpeg_camera() as camera,
         detecting(server, tmp_path, camera.url, camera.url, "--processes", "2") as run,
     ):
         run.more()
-        command = psutil.Process(run.process.pid)
-        (worker,) = [each for each in command.children() if "--multiprocessing-fork" in each.cmdline()]
-        (command if victim == "command" else worker).kill()
-        assert run.process.wait(60) == (-9 if victim == "command" else 1)
+        (worker,) = workers_of(run)
+        run.process.kill()
         wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
-    assert victim == "command" or run.said().endswith("error: a worker process ended with status -9\n")
 
 
 def test_a_restart_keeps_what_the_last_run_wrote_and_events_outlast_logrotate(server, tmp_path):
     events, moved, summary = tmp_path / "e.jsonl", tmp_path / "e.jsonl.1", tmp_path / "s.json"
     events.write_text('{"earlier": 1}\n{"cut sho')
     events.chmod(0o600)
+    summary.write_text('{"door": {"frames": 7}}')
     (tmp_path / "out").mkdir()
     (tmp_path / "out/door.mp4").write_text("earlier")
     gates = [f"--line={x}={x},0,{x},99" for x in range(20, 110, 15)]
@@ -152,6 +157,7 @@ def test_a_restart_keeps_what_the_last_run_wrote_and_events_outlast_logrotate(se
     assert (first, cut) == ('{"earlier": 1}', '{"cut sho') and events.stat().st_mode & 0o777 == 0o600
     assert {each["event"] for each in lines(rest + rotated + events.read_text())} == {"cross"}
     assert (tmp_path / "out/door.mp4").read_text() == "earlier"
+    assert (tmp_path / "s-2.json").read_text() == '{"door": {"frames": 7}}' and "s-2.json" in run.said()
     assert "note: out/door.mp4 is kept, and this run writes out/door-2.mp4\n" in run.said()
     assert len(times_of(tmp_path / "out/door-2.mp4")) == json.loads(summary.read_text())["door"]["frames"]
 

@@ -1,6 +1,7 @@
 """YOLOv8n on two real clips. The expected counts are model-labelled: a model read them from the frames."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -9,7 +10,7 @@ from boxwright_client.contract import Parameters
 from boxwright_client.counting import Line, Zone
 from boxwright_tools.building import BuildOptions, build_model
 from boxwright_tools.detecting.run import RunOutputs, run
-from boxwright_tools.detecting.video.cameras import VideoOptions
+from boxwright_tools.detecting.video.roster import VideoOptions
 from boxwright_tools.server.supervisor import running_server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -23,10 +24,12 @@ def summary_of(data_dir, tmp_path_factory):
     def summarise(name, classes, lines, zones):
         video = VideoOptions(lines=lines, zones=zones, summary=folder / "summary.json")
         clip, output = str(data_dir / "video" / name), RunOutputs(False, None, None, None)
-        assert run(client, "yolo", [clip], Parameters(classes=classes), output, video)
+        assert run(
+            partial(Client, server.grpc_url), "yolo", [clip], Parameters(classes=classes), output, video
+        )
         return json.loads(video.summary.read_text())[clip]
 
-    with running_server(folder / "repo") as server, Client(server.grpc_url) as client:
+    with running_server(folder / "repo") as server:
         yield summarise
 
 

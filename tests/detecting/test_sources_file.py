@@ -1,8 +1,8 @@
 import pytest
 
-from boxwright_client import InvalidInputError
+from boxwright_client import Camera, InvalidInputError
 from boxwright_client.counting import Line, Zone
-from boxwright_tools.detecting.video.sources_file import SourcesFile
+from boxwright_client.video.sources_file import SourcesFile
 
 CLEAN = """\
 door:
@@ -36,17 +36,50 @@ def path(tmp_path, monkeypatch):
 def test_a_file_as_people_save_it(path, content):
     path.write_bytes(content)
     assert SourcesFile(path).cameras == {
-        "door": (
-            ("live", "rtsp://viewer:p%40ss%2Fw%23rd:%20%5B@camera-1/live", "door"),
-            {"entrance": Line([640, 0, 640, 720])},
-            {},
+        "door": Camera(
+            "rtsp://viewer:p%40ss%2Fw%23rd:%20%5B@camera-1/live", lines={"entrance": Line([640, 0, 640, 720])}
         ),
-        "no": (
-            ("video", str(path.with_name("clip.mp4")), "no"),
-            {},
-            {"01": Zone([0, 400, 600, 400, 600, 720])},
-        ),
+        "no": Camera(path.with_name("clip.mp4"), zones={"01": Zone([0, 400, 600, 400, 600, 720])}),
     }
+
+
+@pytest.mark.parametrize(
+    ("classes", "size"),
+    [
+        ("person,car=0.5", "[1920, 1080]"),
+        ("[person, car=0.5]", "1920x1080"),
+        ("{person, car: 0.5}", "1920, 1080"),
+    ],
+)
+def test_a_camera_has_settings_of_its_own(path, classes, size):
+    path.write_text(
+        f"""\
+till:
+  url: rtsps://camera/live
+  insecure: Yes
+  model: other
+  classes: {classes}
+  score_threshold: 0.4
+  max_detections: 50
+  max_fps: 10
+  size: {size}
+  zones:
+    queue: {{points: [0, 0, 9, 0, 9, 9], linger_seconds: 10, crowd: 5, classes: person}}
+  ignore: {{road: [0, 0, 5, 0, 5, 5]}}
+"""
+    )
+    assert SourcesFile(path).cameras["till"] == Camera(
+        "rtsps://camera/live",
+        insecure=True,
+        model="other",
+        classes="person,car=0.5",
+        score_threshold=0.4,
+        max_detections=50,
+        max_fps=10,
+        size=(1920, 1080),
+        zones={"queue": Zone([0, 0, 9, 0, 9, 9], linger_seconds=10, crowd=5, classes="person")},
+        ignore={"road": [0, 0, 5, 0, 5, 5]},
+    )
 
 
 @pytest.mark.parametrize(
@@ -68,6 +101,16 @@ def test_a_file_as_people_save_it(path, content):
         ("a: {url: URL, lines: [1, 2, 3, 4]}", "needs a name"),
         ("a: {url: URL, lines: {b: [1, 2, 3, URL]}}", "b: its value number 4"),
         ("a: {url: URL, zones: {b: &loop [*loop]}}", "b: its value number 1"),
+        ("a: {url: URL, max_fps: 5 fps}", "max_fps: it must be a number"),
+        ("a: {url: URL, max_fps: nan}", "a: max_fps must be above 0"),
+        ("a: {url: URL, score_threshold: 50}", "from 0 to 1"),
+        ("a: {url: URL, classes: URL}", "classes: an address belongs after url"),
+        ("a: {url: URL, size: [1920]}", "size: it must be a width and a height"),
+        ("a: {url: URL, insecure: maybe}", "true or false"),
+        ("a: {url: URL, ca: gone.pem}", "cannot read .*gone.pem"),
+        ("a:\n  url: URL\n  zones:\n    b: {crowd: 5}", "line 4: b needs its points"),
+        ("a: {url: URL, zones: {b: {points: '0,0,9,0,9,9', crowd: 1.5}}}", "b: crowd must be a whole number"),
+        ("a: {url: URL, lines: {b: {points: '0,0,9,0', crowd: 1}}}", "but not 'crowd'"),
         pytest.param("[" * 600, "not YAML", id="deep"),
         pytest.param("#" * 1_000_001, "larger than", id="large"),
     ],
@@ -84,7 +127,7 @@ def test_a_change_counts_once_it_has_settled_and_a_bad_one_is_told_once(path):
     for text in ("", "a: rtsp://cam", "a: rtsp://camera"):
         path.write_text(text)
         assert file.saved_change() is None
-    assert file.saved_change()["a"].source.location == "rtsp://camera"
+    assert file.saved_change()["a"].source.address == "rtsp://camera"
     path.unlink()
     assert file.saved_change() is None
     with pytest.raises(InvalidInputError, match="No such file"):

@@ -64,7 +64,8 @@ def test_an_annotated_video_is_as_its_source_is_shown_and_timed(boxwright, tmp_p
         for number, frame in enumerate(frames_of(output)):
             assert frame.shape == (96, 128, 3) and frame[80, 64] == pytest.approx([114] * 3, abs=4)
             assert np.flatnonzero(frame[14, :, 1] > 135)[0] == pytest.approx(4 * number, abs=3)
-    assert boxwright("detect", "blobs", "quickening.mkv", "-o", "fixed.avi").returncode == 0
+    result = boxwright("detect", "blobs", "quickening.mkv", "-o", "fixed.avi")
+    assert f"fixed.avi: {90 - len(times_of(tmp_path / 'fixed.avi'))} frames came faster" in result.stderr
     assert times_of(tmp_path / "fixed.avi")[-1] == pytest.approx(14.38, abs=0.4)
 
 
@@ -84,7 +85,11 @@ def test_tracks_are_counted_in_the_summary_the_events_and_the_last_words(boxwrig
         }
     }
     red, blue = {"track_id": 2, "label": "red"}, {"track_id": 1, "label": "blue"}
-    assert lines((tmp_path / "e.jsonl").read_text()) == [
+    events = lines((tmp_path / "e.jsonl").read_text())
+    assert len({each.pop("id") for each in events}) == 4 and min(each.pop("score") for each in events) > 0.5
+    boxes = [each.pop("box") for each in events]
+    assert boxes[0] == pytest.approx([20, 20, 40, 40], abs=1)
+    assert events == [
         {"source": "a.mp4", "frame": frame, "time": frame / RATE, **rest}
         for frame, rest in [
             (5, {"event": "enter", "zone": "bay", **red}),

@@ -10,9 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxwright_client.detections import Detections
-from boxwright_client.session import Session
-from boxwright_client.tracking import TrackingThresholds
-from boxwright_client.transport import Query
 from boxwright_client.video.backlog import Backlog, Recording, Run
 from boxwright_client.video.protocol import MICROSECONDS, Fate, Limit
 from boxwright_client.video.updates import (
@@ -26,15 +23,6 @@ from boxwright_client.video.updates import (
 
 # Runs grow while their answers come quicker than this, so a GPU's batches fill and a CPU's queue stays short.
 _RECORDING_ANSWER_S, _LIVE_ANSWER_S = 1.0, 0.2
-
-
-class Settings(NamedTuple):
-    session: Session
-    query: Query
-    tracking: TrackingThresholds | None
-    max_fps: float | None
-    pixels: bool
-    waits_for_cameras: bool  # those that have never opened
 
 
 class Seen(NamedTuple):

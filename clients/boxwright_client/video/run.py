@@ -2,59 +2,47 @@
 
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from time import monotonic
 
 from boxwright_client.errors import BoxwrightError, InvalidInputError
-from boxwright_client.tracking import Tracker
-from boxwright_client.video.feed import Settings
-from boxwright_client.video.frames import SourceStatistics, VideoFrame
+from boxwright_client.video.camera_group import TICK_S, CameraGroup, SavedCamera
+from boxwright_client.video.camera_record import CameraRecord, SourceStatistics
+from boxwright_client.video.cameras import Camera, CameraDefaults, CameraPlan, as_camera
 from boxwright_client.video.multiplexer import Multiplexer
-from boxwright_client.video.sources import Location, Source, parse_source
-from boxwright_client.video.updates import (
-    Damaged,
-    Ended,
-    Frame,
-    Offline,
-    Online,
-    Skipped,
-    Stream,
-    StreamSettings,
-    Update,
-)
+from boxwright_client.video.news import CameraEvent, Entry, Finished, Problem, VideoFrame
+from boxwright_client.video.sources import Location
+from boxwright_client.wire import ModelDescription
 
 OnProblem = Callable[[str, BoxwrightError], object]
+OnEvent = Callable[[CameraEvent], object]
 
 
 class VideoRun(Iterator[VideoFrame]):
     """Each source's frames come in order; those of different sources are interleaved.
 
-    It ends when every source has. One thread iterates, and is the one that `on_problem` is called on.
-    Any thread may call `add`, `remove` and `close`.
+    It ends when every source has. One thread iterates, and `on_problem` and `on_event` are called on it. Any
+    thread may call the other methods. `close` calls `on_event` for the last events.
     """
 
     def __init__(
         self,
-        sources: Mapping[str, Source],
-        settings: Settings,
+        streams: Multiplexer,
+        describe: Callable[[str], ModelDescription],
+        cameras: Mapping[str, Camera],
+        defaults: CameraDefaults,
         on_problem: OnProblem | None,
+        on_event: OnEvent | None,
     ) -> None:
         # By name. A source that has ended or been removed keeps its entry.
         self.statistics: dict[str, SourceStatistics] = {}
-        session, query, self._tracking, max_fps, pixels, waits = settings
-        self._settings, self._on_problem = StreamSettings(query, max_fps, pixels, waits=waits), on_problem
+        self._streams, self._group = streams, CameraGroup(streams)
+        self._describe, self._defaults = describe, defaults
+        self._on_problem, self._on_event = on_problem, on_event
         self._lock = threading.RLock()
-        self._names: dict[Stream, str] = {}
-        self._opened: set[Stream] = set()
-        self._latest: dict[str, tuple[int, float, float]] = {}  # a frame's index and time, and when it came
-        self._starts: dict[str, tuple[int, float]] = {}
-        self._trackers: dict[str, Tracker] = {}  # they outlast their sources, so no id is used twice
-        self._updates: deque[Update] = deque()
-        self._streams = Multiplexer(session)
-        self._stop_streams = weakref.finalize(self, self._streams.close)  # as when a loop is left early
-        for name, source in sources.items():
-            self._add(name, source)
+        # The streams do not refer to this, so leaving a loop early stops them.
+        self._close_streams = weakref.finalize(self, streams.close)
+        for name, plan in {name: self._plan(camera) for name, camera in cameras.items()}.items():
+            self._add(name, plan)
 
     def __enter__(self) -> "VideoRun":
         return self
@@ -62,100 +50,65 @@ class VideoRun(Iterator[VideoFrame]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def add(self, name: str, source: Location) -> None:
-        """A name that was used before carries on with its statistics, frame numbers and track ids."""
-        self._add(name, parse_source(source))
+    def add(self, name: str, source: Location | Camera) -> None:
+        """A name that was used before carries on with its statistics, counts, frame numbers and track ids."""
+        self._add(name, self._plan(as_camera(source)))
 
     def remove(self, name: str) -> None:
         """No more of its frames are given. A source that has ended is left as it is."""
         with self._lock:
             if name not in self.statistics:
                 raise InvalidInputError(f"no source is named {name!r}")
-            for stream in [stream for stream, its_name in self._names.items() if its_name == name]:
-                self._retire(stream)
+            if name in self._group.cameras:
+                self._group.remove(name)
         self._streams.wake()
+
+    def summary(self) -> dict[str, Entry]:
+        """Each source's counts, as `detect --summary` writes them."""
+        with self._lock:
+            return {name: self._group.entry(name) for name in self.statistics}
 
     def close(self) -> None:
         with self._lock:
-            self._names.clear()
-            self._stop_streams()
+            for name in list(self._group.cameras):
+                self._group.remove(name, "stopped")
+            self._streams.wake()
+            self._close_streams()
+            last = list(self._group.news())
+        for news in last:
+            if isinstance(news, CameraEvent) and self._on_event:
+                self._on_event(news)
 
     def __next__(self) -> VideoFrame:
         while True:
             with self._lock:
-                if not self._names:
+                news = next(self._group.news(), None)
+                if news is None and not self._group.cameras:
                     raise StopIteration
-            if frame := self.poll(None):
-                return frame
+            match news:
+                case VideoFrame():
+                    return news
+                case None:
+                    updates = self._streams.poll(TICK_S)
+                    with self._lock:
+                        self._group.take(updates)
+                case CameraEvent() if self._on_event:
+                    self._on_event(news)
+                case Problem(name, error) | Finished(name, error) if error and self._on_problem:
+                    self._on_problem(name, error)
+                case Finished(name, error) if error:
+                    raise type(error)(f"{name}: {error}") from error
 
-    def poll(self, timeout_s: float | None) -> VideoFrame | None:
-        """The next frame, for a caller with other work. None after `timeout_s`, or after any other news."""
-        if not self._updates:
-            self._updates += self._streams.poll(timeout_s)
-        while self._updates:
-            update = self._updates.popleft()
-            with self._lock:
-                name = self._names.get(update.stream)
-            if name is not None and (frame := self._apply(name, update)):
-                return frame
-        return None
+    def _plan(self, camera: Camera) -> CameraPlan:
+        return self._defaults.plan(camera, self._describe(self._defaults.model_of(camera)))
 
-    def _add(self, name: str, source: Source) -> None:
+    def _add(self, name: str, plan: CameraPlan) -> None:
         with self._lock:
-            if name in self._names.values():
+            if not self._close_streams.alive:
+                raise BoxwrightError("this run of videos is closed")
+            if name in self._group.cameras:
                 raise InvalidInputError(f"a source is already named {name!r}")
-            index, time, came_at = self._latest.get(name, (-1, 0.0, 0.0))
-            self._starts[name] = index + 1, came_at and time + monotonic() - came_at
-            self._names[self._streams.add(source, self._settings)] = name
-            statistics = self.statistics.get(name, SourceStatistics())
-            statistics.has_ended = statistics.has_failed = False
-            self.statistics = self.statistics | {name: statistics}  # another thread may be walking the old
-
-    def _retire(self, stream: Stream) -> None:
-        with self._lock:
-            self._streams.remove(stream)
-            self._opened.discard(stream)
-            if (name := self._names.pop(stream, None)) is not None:
-                self.statistics[name].has_ended = True
-
-    def _apply(self, name: str, update: Update) -> VideoFrame | None:
-        statistics = self.statistics[name]
-        match update:
-            case Frame():
-                statistics.frames += 1
-                index, time = self._starts[name]
-                update = update._replace(index=index + update.index, time=time + update.time)
-                self._latest[name] = update.index, update.time, monotonic()
-                return self._tracked(name, update, statistics.frame_rate)
-            case Skipped(_, dropped, thinned, damaged):
-                statistics.dropped += dropped
-                statistics.thinned += thinned
-                statistics.damaged += damaged
-            case Online(stream):
-                statistics.frame_rate, statistics.stated_frames, statistics.is_live = update[1:]
-                statistics.reconnects += stream in self._opened
-                self._opened.add(stream)
-            case Damaged(_, problem) | Offline(_, problem) if self._on_problem:
-                self._on_problem(name, problem)
-            case Ended(stream, error):
-                self._retire(stream)
-                if error:
-                    statistics.has_failed = True
-                    self._fail(name, error)
-        return None
-
-    def _tracked(self, name: str, frame: Frame, frame_rate: float) -> VideoFrame:
-        found, max_fps = frame.detections, self._settings.max_fps
-        if self._tracking:
-            if (tracker := self._trackers.get(name)) is None:
-                tracker = self._trackers[name] = Tracker(min(frame_rate, max_fps or frame_rate))
-            wanted = self._tracking.wanted(found)
-            found = tracker.update(found, frame.time, confident=wanted)[wanted]
-        return VideoFrame(name, frame.index, frame.time, found, frame.pixels)
-
-    def _fail(self, name: str, error: Exception) -> None:
-        if not isinstance(error, BoxwrightError):
-            raise error
-        if not self._on_problem:
-            raise type(error)(f"{name}: {error}") from error
-        self._on_problem(name, error)
+            saved = self._group.saved.pop(name, None) or SavedCamera(CameraRecord(name))
+            self._group.add(plan, saved)
+            # Replaced whole, since another thread may be walking it.
+            self.statistics = self.statistics | {name: saved.record.statistics}

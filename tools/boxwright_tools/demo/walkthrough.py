@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Literal
@@ -28,8 +29,8 @@ def run_demo(images: Sequence[Path], output: Path, device: Device | Literal["aut
     inputs = [str(image) for image in images or [sample_photo("coffee")]]
     # What is wrong with the inputs or the output shows now, rather than after the download.
     targets = list(plan_targets(output, checked_sources(inputs)).values())
-    with served_model(device) as url, Client(url) as client:
-        succeeded = run(client, NAME, inputs, PARAMETERS, RunOutputs(False, output, None, None))
+    with served_model(device) as url:
+        succeeded = run(partial(Client, url), NAME, inputs, PARAMETERS, RunOutputs(False, output, None, None))
     if succeeded:
         log.print(f"Wrote {targets[0] if len(targets) == 1 else output}. To keep this model and serve it:")
         log.print(f"boxwright build {MODEL} --name {NAME} && boxwright serve")

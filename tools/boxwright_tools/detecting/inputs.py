@@ -2,7 +2,6 @@
 
 import glob
 import itertools
-import re
 from collections.abc import Container, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -10,12 +9,8 @@ from typing import Literal, NamedTuple
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.picture_files import JPEG_SIGNATURE
-from boxwright_client.video.sources import parse_source
+from boxwright_client.video.sources import live_source, without_password
 from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, LeftOut, list_images
-
-_CAMERA = re.compile(r"(?:/dev/video)?([0-9]{1,3})")
-_URL = re.compile(r"\s*[a-z][a-z0-9+]*://", re.IGNORECASE)
-_CREDENTIALS = re.compile(r".*:.*@", re.DOTALL)
 
 
 class InputSource(NamedTuple):
@@ -45,19 +40,6 @@ def find_sources(words: Iterable[str]) -> tuple[list[InputSource], list[Boxwrigh
     return sources, problems
 
 
-def live_source(word: str) -> InputSource | None:
-    """None unless the word is a URL, or names a webcam."""
-    if not (camera := _CAMERA.fullmatch(word)) and not _URL.match(word):
-        return None
-    location = int(camera[1]) if camera else word
-    return InputSource("live", location, parse_source(location).name)
-
-
-def without_password(word: str) -> str:
-    """For a message about a word that may be a mistyped URL."""
-    return _CREDENTIALS.sub("...@", word)
-
-
 def _unused(name: str, taken: Container[str]) -> str:
     """Numbers a repeated name. Names leave out a URL's query, so two channels of a recorder may share one."""
     numbered = (f"{name} ({copy})" for copy in itertools.count(2))
@@ -67,7 +49,7 @@ def _unused(name: str, taken: Container[str]) -> str:
 def _sources_of(word: str) -> list[InputSource]:
     path = Path(word)
     if (live := live_source(word)) and not (word.isdecimal() and path.exists()):
-        return [live]
+        return [InputSource("live", int(live.address) if live.kind == "webcam" else word, live.name)]
     if word and path.is_dir():
         return [_file(image, "picture") for image in list_images(path)]
     if word and path.exists():

@@ -45,19 +45,20 @@ def _write_result(result: PictureResult, settings: RunSettings, writer: ResultWr
     texts = settings.result_format.texts(result)
     writer.has_results = True
     writer.write(*texts)
-    _warn_of_further_pages(source)
-    if result.found.capped:
+    if not _warn_of_further_pages(source) and result.found.capped:
         writer.hints.note_capped(source.name)
     if settings.draws:
         save_picture(result, writer.plan.targets[source], settings.font)
 
 
-def _warn_of_further_pages(source: InputSource) -> None:
+def _warn_of_further_pages(source: InputSource) -> bool:
+    """Whether there are any, for which the answer is marked as capped."""
     # Opening each JPEG again would slow a run of thousands a second, and a pipe cannot be read twice.
     if source.name.lower().endswith((".jpg", ".jpeg")) or not source.path.is_file():
-        return
+        return False
     if (pages := count_pages(source.path)) > 1:
         log.print(
             f"warning: {source.name}: only the first of its {pages} pages is read; "
             "save each page as a file of its own"
         )
+    return pages > 1

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from boxwright_client import Detections
+from boxwright_client.class_filter import format_classes
 from boxwright_client.contract import Parameters
 from boxwright_client.errors import InvalidInputError
 from boxwright_tools.console import printable
@@ -29,18 +30,25 @@ def summary_line(result: PictureResult) -> str:
 
 
 def counted(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {label}" for label, count in Counter(counts).most_common())
+    return ", ".join(f"{count} {quoted(label)}" for label, count in Counter(counts).most_common())
+
+
+def quoted(label: str) -> str:
+    """As `--classes` takes it, if it holds a comma."""
+    return format_classes([label]) if "," in label else label
 
 
 def _in_words(found: Detections) -> str:
     if found.from_classifier:
         best = list(zip(found.labels, found.scores.tolist(), strict=True))[:_TOP_CLASSES]
-        return ", ".join(f"{label} {score:.2f}" for label, score in best)
-    pairs = list(zip(found.labels, found.second_labels or (), strict=False))
+        return ", ".join(f"{quoted(label)} {score:.2f}" for label, score in best)
+    if found.second_labels is None:
+        return counted(Counter(found.labels))
+    pairs = list(zip(found.labels, found.second_labels, strict=True))
     phrases = []
     for label, count in Counter(found.labels).most_common():
         kinds = Counter(second for first, second in pairs if first == label and second)
-        phrases.append(f"{count} {label} ({counted(kinds)})" if kinds else f"{count} {label}")
+        phrases.append(counted({label: count}) + f" ({counted(kinds)})" * bool(kinds))
     return ", ".join(phrases)
 
 
@@ -97,6 +105,10 @@ class ResultFormat(NamedTuple):
     coco_ids: CocoIds | None = None
     prints_words: bool = True  # unless it prints JSON
 
+    @property
+    def has_text(self) -> bool:
+        return self.prints_json or self.prints_words or self.records_lines or self.coco_ids is not None
+
     def texts(self, result: PictureResult) -> tuple[str, str]:
         """For stdout, and for the file of `-o`."""
         line = json_line(result) + "\n" if self.prints_json or self.records_lines else ""
@@ -111,8 +123,6 @@ class RunSettings(NamedTuple):
     model: str
     parameters: Parameters
     masks: bool
-    track: bool
-    max_fps: float | None
     result_format: ResultFormat
     draws: bool
     font: Path | None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from boxwright_client import BoxwrightError, ModelDescription
 from boxwright_client.contract import Parameters
 from boxwright_tools import outputs
-from boxwright_tools.console import log, progress_bar, write_stdout
+from boxwright_tools.console import log, naming_failures, progress_bar, write_stdout
 from boxwright_tools.detecting.inputs import InputSource
 from boxwright_tools.outputs import Appender, Draft, Ending, Recording
 
@@ -23,7 +23,14 @@ class Hints:
         self._input_size = None if parameters.tile_size or model.task == "classify" else model.input_size
         remedies = ["a higher --max-detections"] * ("max_detections" in parameters.chosen)
         remedies += ["smaller tiles" if parameters.tile_size else "--tile PIXELS"]
-        self._cap_remedy: str | None = ", or ".join(remedies)
+        self._cap_advice: str | None = (
+            f"try {', or '.join(remedies)}, or ask for fewer with --classes or --score"
+        )
+        if parameters.score_threshold < (least := model.least_score):
+            self._cap_advice = (
+                f"the model's own NMS drops what scores under {least:g}, "
+                f"so export it with a lower threshold, or pass --score {least:g}"
+            )
 
     def check_size(self, name: str, image_size: tuple[int, int]) -> None:
         if self._input_size is None:
@@ -38,12 +45,9 @@ class Hints:
             self._input_size = None
 
     def note_capped(self, name: str) -> None:
-        if self._cap_remedy:
-            log.print(
-                f"warning: {name}: the answer is capped, so objects may be missing; "
-                f"try {self._cap_remedy}, or ask for fewer with --classes or --score"
-            )
-            self._cap_remedy = None
+        if self._cap_advice:
+            log.print(f"warning: {name}: the answer is capped, so objects may be missing; {self._cap_advice}")
+            self._cap_advice = None
 
 
 class OutputPlan(NamedTuple):
@@ -72,8 +76,10 @@ class ResultWriter:
             )
             self.note_events = stack.enter_context(self._line_file(plan.events))
             self._summary = plan.summary
+            self.has_earlier_summary = False
             if plan.summary and plan.is_live:
                 outputs.check_writable(plan.summary)
+                self.has_earlier_summary = not outputs.is_stream(plan.summary) and plan.summary.exists()
             elif plan.summary:
                 self._summary = stack.enter_context(self._finishing(Draft(plan.summary)))
             self.progress = stack.enter_context(progress_bar())
@@ -92,6 +98,8 @@ class ResultWriter:
         write_stdout(printed)
 
     def save_summary(self, text: str, is_last: bool) -> None:
+        if self._summary and self.has_earlier_summary:
+            self._keep_earlier_summary(self._summary)
         if self._summary and (is_last or not outputs.is_stream(self._summary)):
             outputs.write_whole(self._summary, text.encode(), name=self.plan.summary)
 
@@ -99,6 +107,14 @@ class ResultWriter:
         """If a log has been rotated away, starts the new file now rather than with its next line."""
         for appender in self._logs:
             appender.write(b"")
+
+    def _keep_earlier_summary(self, path: Path) -> None:
+        """A live run's counts cannot be made again, so they are copied before this run's take their place."""
+        with naming_failures(path), suppress(FileNotFoundError):
+            if counts := path.read_bytes():
+                outputs.write_whole(copy := Recording(path).file, counts)
+                log.print(f"note: the earlier run's counts are now in {copy}")
+        self.has_earlier_summary = False
 
     @contextmanager
     def _line_file(self, path: Path | None) -> Iterator[_Write]:

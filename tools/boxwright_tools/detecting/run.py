@@ -3,8 +3,9 @@
 import itertools
 import os
 import signal
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from boxwright_client import Client, ModelDescription
 from boxwright_client.class_filter import class_ids, parse_classes
 from boxwright_client.contract import Parameters
 from boxwright_client.drawing import missing_characters
+from boxwright_client.errors import RequestTimeoutError, ServerUnavailableError, WrongPortError
+from boxwright_client.transport import Query
 from boxwright_tools import outputs
 from boxwright_tools.console import UsageError, log
 from boxwright_tools.detecting import annotated
@@ -19,11 +22,11 @@ from boxwright_tools.detecting.inputs import InputSource, find_sources
 from boxwright_tools.detecting.pictures import detect_pictures
 from boxwright_tools.detecting.records import CocoIds, ResultFormat, RunSettings
 from boxwright_tools.detecting.result_writer import Hints, OutputPlan, ResultWriter
-from boxwright_tools.detecting.video.cameras import VideoOptions
-from boxwright_tools.detecting.video.roster import Roster
+from boxwright_tools.detecting.video.roster import Roster, VideoOptions
 
 _RECORD_SUFFIXES = (".json", ".jsonl")
 _PLAIN_VIDEO = VideoOptions()
+_SERVER_PAUSE_S = 0.5
 
 
 class RunOutputs(NamedTuple):
@@ -43,39 +46,64 @@ class RunOutputs(NamedTuple):
         return self.path is not None and self.suffix not in _RECORD_SUFFIXES
 
     @property
+    def has_masks(self) -> bool:
+        return self.as_json or self.path is not None
+
+    @property
     def lines_are_printed(self) -> bool:
         """`-o -` is another way to say `--json`."""
         return self.path is not None and self.suffix == ".jsonl" and outputs.is_stdout(self.path)
 
 
 def run(
-    client: Client,
+    connect: Callable[[], Client],
     model: str,
     words: Sequence[str],
     parameters: Parameters,
     output: RunOutputs,
     video: VideoOptions = _PLAIN_VIDEO,
 ) -> bool:
-    """Whether every input gave its results."""
-    sources, problems = find_sources(words)
-    for problem in problems:
-        log.print(f"error: {problem}")
-    if not sources and not video.sources_file:
-        return False
-    roster = Roster(sources, video)
-    _check_usage(output, video)
-    plan = _plan(sources, output, video)
-    _refuse_clashes([*sources, *(camera.source for camera in roster.listed.values())], plan, output, video)
-    # Asked before any file is opened, so that a wrong name, address or label leaves nothing behind.
-    description = client.describe(model)
-    settings = _run_settings(description, parameters, output, roster)
-    with _signals_as_interrupts(plan.is_live):
-        writer = ResultWriter(plan, Hints(description, parameters))
-        with writer.open_files:
-            if problems:
-                writer.note_ending(outputs.Ending.FLAWED)
-            _detect(client, settings, sources, roster, writer)
+    """Whether every input gave its results. Worker processes call `connect` too."""
+    with connect() as client:
+        sources, problems = find_sources(words)
+        for problem in problems:
+            log.print(f"error: {problem}")
+        if not sources and not video.sources_file:
+            return False
+        roster = Roster(client, sources, video, Query(model, parameters, output.has_masks), output.draws)
+        _check_usage(output, video)
+        plan = _plan(sources, output, video)
+        _refuse_clashes(sources, roster, plan, output)
+        with _signals_as_interrupts(plan.is_live):
+            # Asked before any file is opened, so that a wrong name, address or label leaves nothing behind.
+            if (description := _await_models(roster, model)) is None:
+                return True
+            settings = _run_settings(description, parameters, output, roster)
+            writer = ResultWriter(plan, Hints(description, parameters))
+            with writer.open_files:
+                if problems:
+                    writer.note_ending(outputs.Ending.FLAWED)
+                _detect(client, connect, settings, sources, roster, writer)
     return writer.is_whole
+
+
+def _await_models(roster: Roster, model: str) -> ModelDescription | None:
+    """A run with a sources file is a service, so it waits for the server. None if it is ended meanwhile."""
+    if not roster.options.sources_file:
+        return roster.describe(model)
+    with suppress(KeyboardInterrupt):
+        for attempt in itertools.count():
+            try:
+                for name in {model, *filter(None, (camera.model for camera in roster.listed.values()))}:
+                    roster.describe(name)
+                return roster.describe(model)
+            except (ServerUnavailableError, RequestTimeoutError) as error:
+                if isinstance(error, WrongPortError):
+                    raise
+                if not attempt:
+                    log.print(f"warning: {error}; waiting for it")
+                time.sleep(_SERVER_PAUSE_S)
+    return None
 
 
 @contextmanager
@@ -98,6 +126,7 @@ def _signals_as_interrupts(is_live: bool) -> Iterator[None]:
 
 def _detect(
     client: Client,
+    connect: Callable[[], Client],
     settings: RunSettings,
     sources: Sequence[InputSource],
     roster: Roster,
@@ -108,18 +137,18 @@ def _detect(
         detect_pictures(client, settings, sources, writer)
         return
     # Here, so that pictures alone do not wait for FFmpeg to load.
-    from boxwright_tools.detecting.video.watching import watching
+    from boxwright_tools.detecting.video.coordinator import VideoCoordinator
 
     finite = [source for source in sources if source.kind != "live"]
     groups = [list(alike) for _, alike in itertools.groupby(finite, lambda source: source.kind)]
     last_files = groups.pop() if groups and groups[-1][0].kind == "video" else []
-    with watching(client, settings, roster, writer) as videos:
+    with VideoCoordinator(client, connect, settings, roster, writer) as videos:
         for group in groups:
             if group[0].kind == "picture":
                 detect_pictures(client, settings, group, writer)
             else:
-                videos.watch(group)
-        videos.watch(last_files, with_live=True)
+                videos.run(group)
+        videos.run(last_files, [source for source in sources if source.kind == "live"])
 
 
 def _plan(sources: Sequence[InputSource], output: RunOutputs, video: VideoOptions) -> OutputPlan:
@@ -143,6 +172,8 @@ def _run_settings(
         raise UsageError(f"{model.name} is a classifier: it finds no objects to track or count")
     if parameters.classes is not None:
         class_ids(parse_classes(parameters.classes), model.labels)
+    for name in roster.listed:
+        roster.plan(name)
     written = "".join([*model.labels, *model.second_labels, *roster.place_names])
     if output.draws and (missing := missing_characters(written, output.font)):
         log.print(f"warning: the font lacks {missing[:20]}, which labels use; pass --font FILE")
@@ -152,19 +183,13 @@ def _run_settings(
         prints_json=output.as_json or output.lines_are_printed,
         records_lines=output.suffix == ".jsonl",
         coco_ids=coco_ids,
-        prints_words=not any(path and outputs.is_stdout(path) for path in paths),
+        prints_words=not (_is_stdout_discarded() or any(path and outputs.is_stdout(path) for path in paths)),
     )
-    masks = output.as_json or output.path is not None
-    return RunSettings(
-        model.name,
-        parameters,
-        masks,
-        roster.tracks,
-        roster.options.max_fps,
-        result_format,
-        output.draws,
-        output.font,
-    )
+    return RunSettings(model.name, parameters, output.has_masks, result_format, output.draws, output.font)
+
+
+def _is_stdout_discarded() -> bool:
+    return outputs.identity(outputs.STDOUT) == outputs.identity(Path(os.devnull))
 
 
 def _check_usage(output: RunOutputs, video: VideoOptions) -> None:
@@ -175,7 +200,7 @@ def _check_usage(output: RunOutputs, video: VideoOptions) -> None:
 
 
 def _refuse_clashes(
-    read: Sequence[InputSource], plan: OutputPlan, output: RunOutputs, video: VideoOptions
+    sources: Sequence[InputSource], roster: Roster, plan: OutputPlan, output: RunOutputs
 ) -> None:
     written = {
         "--output": plan.lines or plan.coco_results,
@@ -184,10 +209,11 @@ def _refuse_clashes(
     }
     if not any(written.values()):
         return
-    inputs = [source.path for source in read if source.kind != "live"]
+    inputs = [source.path for source in sources if source.kind != "live"]
+    inputs += [Path(each.source.address) for each in roster.listed.values() if each.source.kind == "file"]
     others = (
         *inputs,
-        video.sources_file,
+        roster.options.sources_file,
         output.annotations,
         output.font,
         plan.folder,

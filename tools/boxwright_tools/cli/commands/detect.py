@@ -66,7 +66,7 @@ def command(
     sources: Annotated[
         Path | None,
         typer.Option(
-            help="A YAML file of cameras, with their lines and zones. Saved changes take effect.",
+            help="A YAML file of cameras, each with its own settings. Saved changes take effect.",
             rich_help_panel=_VIDEO,
         ),
     ] = None,
@@ -84,7 +84,7 @@ def command(
         typer.Option(
             parser=file_or_stdout,
             metavar="FILE",
-            help="A file with a line of JSON for each crossing, entry and exit. - is stdout.",
+            help="A file with a line of JSON for each crossing, entry, exit and alert. - is stdout.",
             rich_help_panel=_VIDEO,
         ),
     ] = None,
@@ -98,7 +98,7 @@ def command(
         int | None,
         typer.Option(
             min=1,
-            help="The most processes that share the sources. By default, half the cores.",
+            help="The most processes that share the sources. By default, at most one for each core.",
             rich_help_panel=_VIDEO,
         ),
     ] = None,
@@ -125,7 +125,7 @@ def command(
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     from boxwright_client.counting import Line, Zone
     from boxwright_tools.detecting.run import RunOutputs, run
-    from boxwright_tools.detecting.video.cameras import VideoOptions, parse_shapes
+    from boxwright_tools.detecting.video.roster import VideoOptions, parse_shapes
 
     if not inputs and not sources:
         raise typer.BadParameter("name at least one input, or pass --sources", param_hint="INPUT...")
@@ -134,10 +134,10 @@ def command(
     connect = functools.partial(
         client_flags.connect, url, timeout, (tls_ca, tls_cert, tls_key), shared_memory
     )
-    with connect() as client, client_flags.as_bad_parameter():
+    with client_flags.as_bad_parameter():
         lines, zones = parse_shapes(line or (), Line, "--line"), parse_shapes(zone or (), Zone, "--zone")
-        video = VideoOptions(track, lines, zones, sources, summary, events, max_fps, processes, connect)
+        video = VideoOptions(track, lines, zones, sources, summary, events, max_fps, processes)
         if not run(
-            client, name, inputs or (), parameters, RunOutputs(as_json, output, font, annotations), video
+            connect, name, inputs or (), parameters, RunOutputs(as_json, output, font, annotations), video
         ):
             raise typer.Exit(1)

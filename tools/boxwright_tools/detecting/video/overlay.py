@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from boxwright_client import Detections
 from boxwright_client.counting import Line, TrackCounter, foot
 from boxwright_client.drawing import Canvas, Colour, TrackColours
-from boxwright_tools.detecting.video.summary import place_lines
+from boxwright_tools.detecting.video.totals import place_lines
 
 _TRAIL_S = 2.0
 # Points closer in time than this add only a box's trembling.

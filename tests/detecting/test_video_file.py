@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from boxwright_client import BoxwrightError
-from boxwright_tools.detecting.video.encoding import VideoFile
+from boxwright_tools.detecting.video.video_file import VideoFile
 from tests.video.clips import ORANGE, frames_of
 
 

@@ -8,7 +8,7 @@ from typing import IO
 _IN_MEMORY_BYTES = 1 << 20
 
 
-class InOrder:
+class TextOrder:
     """What is not yet due waits in temporary files. Sources that were never `expect`ed do not wait."""
 
     def __init__(self, write: Callable[[str, str], None]) -> None:

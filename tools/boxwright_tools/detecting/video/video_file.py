@@ -64,6 +64,7 @@ class VideoFile:
 
     def __init__(self, path: Path, frame_rate: float, is_live: bool, name: Path | None = None) -> None:
         self.has_failed = False
+        self.left_out = 0  # frames that came faster than a fixed rate
         self._name = name or path
         self._encoder = _OTHERS_BY_SUFFIX.get(path.suffix.lower(), _H264)
         self._rate = Fraction(frame_rate).limit_denominator(1001)
@@ -113,7 +114,8 @@ class VideoFile:
                 self._stream, self._start = self._add_stream(*pixels.shape[:2]), time
             due = round((time - self._start) / self._tick)
             if self._encoder.has_fixed_rate and due < self._latest:
-                return  # a source that is faster than this rate would otherwise play in slow motion
+                self.left_out += 1  # it would otherwise play in slow motion
+                return
             context = self._stream.codec_context
             fitted = _fitted(pixels, context.height, context.width)
             matrix, value_range = self._encoder.colours

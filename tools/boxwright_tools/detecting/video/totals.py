@@ -1,21 +1,34 @@
-"""Each source's counts: in the `--summary` file, and in words."""
+"""A run's counts in words, and the warning that it cannot keep up."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
+from boxwright_client.video.camera_record import FRAME_COUNTS
+from boxwright_client.video.news import Entry
 from boxwright_tools.detecting.records import counted
 
-Entry = dict[str, Any]  # of one source
-
-FRAME_COUNTS = ("frames", "dropped", "thinned", "damaged", "reconnects")
 NOTHING_YET: Entry = {**dict.fromkeys(FRAME_COUNTS, 0), "tracks": {}, "lines": {}, "zones": {}}
 _MOST_LISTED = 8
+# Fewer are dropped when a camera joins, or after a hiccup.
+_NOTABLE_DROPS = 0.05
+_LIMITS = {
+    "decoder": "the server's video decoder cannot keep up; use a lower resolution, or fewer cameras",
+    "network": "the model's network cannot keep up; use --max-fps, a smaller model, or fewer cameras",
+    "cores": "the CPU cores cannot keep up; use --max-fps, more cores, or fewer cameras",
+}
 
 
-def as_json(entries: Mapping[str, Entry]) -> str:
-    return json.dumps(entries, indent=2, ensure_ascii=False) + "\n"
+def overload_warning(earlier: Mapping[str, Entry], entries: Mapping[str, Entry]) -> str | None:
+    """What limits the run, if it has dropped many frames since the earlier entries."""
+    answered, limits = 0, Counter[str]()
+    for name, entry in entries.items():
+        before = earlier.get(name, NOTHING_YET)
+        answered += entry["frames"] - before["frames"]
+        if limit := entry.get("limited_by"):
+            limits[limit] += entry["dropped"] - before["dropped"]
+    if (share := limits.total() / max(1, answered + limits.total())) < _NOTABLE_DROPS:
+        return None
+    return f"{share:.0%} of the frames are being dropped, because {_LIMITS[limits.most_common(1)[0][0]]}"
 
 
 def closing_lines(entries: Mapping[str, Entry], seconds: float) -> list[str]:
