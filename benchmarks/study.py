@@ -38,6 +38,7 @@ _SECONDS = {"gpu": 1.5, "cpu": 8.0}
 # Of a final measurement's time.
 _WARM_UP_SHARE = 0.4
 _SEARCH_SHARE = 0.6
+_KERNELS_S = 60  # the engines are in the cache by then
 
 Setting = Mapping[str, int]
 Trial = Callable[[Setting, float], Measurement]  # takes a setting and seconds
@@ -229,6 +230,8 @@ class Study:
         for name, server in new.items():
             with self.attempting(f"serving {name}"):
                 server.wait_until_ready()
+                if self.on_gpu and not (name.startswith(("other-", "cpu-")) or wanted[name].triton_args):
+                    _wait_for_kernels(server)
         return {name: self._servers[name] for name in wanted if self._servers[name].is_ready}
 
     def server(self, name: str) -> Served:
@@ -297,6 +300,15 @@ class Study:
         except BoxwrightError as error:  # one setting may need more than the machine has
             self.say(f"  {error}")
             return 0
+
+
+def _wait_for_kernels(server: Served) -> None:
+    """A model of ours serves before it has its quickest kernels."""
+    deadline = time.monotonic() + _KERNELS_S
+    while not any(line.endswith("has all its kernels\n") for line in server.log):
+        if time.monotonic() > deadline:
+            raise BoxwrightError(f"{server.model} never had all its kernels:\n{''.join(server.log)}")
+        time.sleep(0.1)
 
 
 def spread(rates: Sequence[float]) -> list[float]:
