@@ -32,23 +32,12 @@ _COMMON_ERRORS = (ModelNotFoundError, RequestTimeoutError, ServerUnavailableErro
 class _SharedRequest:
     """It starts as one call's own. Bare locks are its signals, since they wake each waiter only once."""
 
-    __slots__ = (
-        "answered",
-        "byte_size",
-        "call",
-        "error",
-        "found",
-        "key",
-        "payloads",
-        "query",
-        "task",
-        "turn",
-    )
     call: Call
     task: "asyncio.Future[None]"
 
     def __init__(self, query: Query, payload: Payload, loop: object = None) -> None:
-        self.query, self.key = query, (query, payload.kind, loop)
+        # Files share only with their own format, so that a JPEG never waits for one that is slow to decode.
+        self.query, self.key = query, (query, payload.kind or payload.data[:2], loop)
         self.payloads = {self: payload}  # of the calls that still wait, each under its own request
         self.byte_size = len(payload.data)
         self.found: dict[_SharedRequest, Detections] = {}

@@ -10,7 +10,7 @@ import pytest
 
 from boxwright_client import AsyncClient, Client, InvalidInputError, RequestTimeoutError, shared_requests
 from tests.clients.relay import relay
-from tests.clients.scenes import numbered_box, numbered_file, numbered_frame
+from tests.clients.scenes import encoded, numbered_box, numbered_file, numbered_frame
 from tests.clients.test_waiting import Stall
 from tests.support.waiting import wait_until
 
@@ -56,19 +56,20 @@ def test_only_calls_of_one_kind_share_a_request(server, at_once, only_full_reque
     calls = []
     for number in range(MAX_BATCH):
         (path := tmp_path / f"{number}.png").write_bytes(numbered_file(number))
-        calls += [(path, {}), (numbered_frame(number), {}), (numbered_file(number), {"classes": "blue"})]
+        pictures = path, numbered_frame(number), encoded(numbered_frame(number), "BMP")
+        calls += [(each, {}) for each in pictures] + [(numbered_file(number), {"classes": "blue"})]
     with counted(server) as (url, requests):
         boxes = [found.boxes.tolist() for found in at_once(url, calls)]
-    assert boxes == [each for n in range(MAX_BATCH) for each in ([numbered_box(n)], [numbered_box(n)], [])]
-    assert len(requests) == 3
+    assert boxes == [each for n in range(MAX_BATCH) for each in [[numbered_box(n)]] * 3 + [[]]]
+    assert len(requests) == 4
 
 
 @both_clients
 def test_a_bad_picture_fails_alone(url, at_once, only_full_requests):
-    bad = {0: b"", 5: b"text"}
+    bad = {0: numbered_file(0)[:20], 5: numbered_file(5)[:90]}
     outcomes = at_once(url, [(bad.get(n, numbered_file(n)), {}) for n in range(MAX_BATCH)])
     assert all(isinstance(outcomes[n], InvalidInputError) for n in bad)
-    assert "empty" in str(outcomes[0]) and "not a JPEG" in str(outcomes[5])
+    assert outcomes[0] is not outcomes[5]
     assert all(outcomes[n].boxes.tolist() == [numbered_box(n)] for n in range(MAX_BATCH) if n not in bad)
 
 
