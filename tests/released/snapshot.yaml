@@ -65,6 +65,8 @@ python:
     - Client.detect_many(model, pictures)
     - Client.detect_video(model, sources)
     - Client.models()
+    - Camera(url, *, lines=, zones=, ignore=, size=, model=, max_fps=, ca=, insecure=)
+    - CameraEvent.to_dict()
     - Detections
     - InvalidInputError
     - ModelNotFoundError
@@ -79,6 +81,8 @@ python:
     - Line(coordinates)
     - TrackCounter(lines=)
     - TrackCounter.update(tracked, time)
+    - TrackCounter.summary()
+    - Zone(coordinates, *, classes=, linger_seconds=, crowd=)
   boxwright_client.drawing:
     - Canvas(pixels, *, font=, channel_order=)
     - Canvas.detections(found, colours=)
@@ -98,7 +102,7 @@ keywords:
     {score_threshold: 0.3, iou_threshold: 0.6, max_detections: 5, classes: [red], tile_size: 128, masks: true}
   detect: {channel_order: rgb}
   detect_many: {channel_order: rgb, max_in_flight: 2, return_errors: true}
-  detect_video: {track: true, pixels: true, on_problem: null}
+  detect_video: {track: true, pixels: true, on_problem: null, on_event: null}
 
 # What calls return. Users never name most of these classes.
 results:
@@ -123,7 +127,7 @@ results:
     - to_coco(image_id)
     - to_supervision()
   masks: [counts, __len__, __getitem__, crop(index), polygons(index)]
-  video: [statistics, "add(name, source)", remove(name), close()]
+  video: [statistics, "add(name, source)", remove(name), summary(), close()]
   frame: [source, index, time, detections, pixels]
   event: [kind, track_id]
 

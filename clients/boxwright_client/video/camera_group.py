@@ -80,6 +80,8 @@ class CameraGroup:
             if plan.source != earlier.source or not plan.thresholds:
                 self._tell(camera, self._monitor.end(name))
             self._tell(camera, self._monitor.change(name, plan.places, plan.thresholds))
+        elif plan.thresholds and camera.frame_rate:
+            self._start_tracking(camera)
 
     def remove(self, name: str, health: Literal["removed", "stopped"] = "removed") -> None:
         """Whoever is in its zones exits, at their last sighting."""

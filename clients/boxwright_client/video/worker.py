@@ -79,6 +79,7 @@ class Worker:
         self._streams, self._send, self._may_die = streams, send, may_die
         self._group = CameraGroup(streams)
         self._outputs: dict[str, FrameOutput] = {}
+        self._news: list[object] = []  # for the next report
         self._next_status = self._next_heartbeat = 0.0
 
     def obey(self, command: Command) -> None:
@@ -94,23 +95,22 @@ class Worker:
                 self._group.remove(name, health)
 
     def step(self, timeout_s: float) -> None:
+        """Waits for answers, works on them, and reports."""
         group = self._group
-        news = self._read_news()  # what commands have led to
+        self._read_news()  # what commands have led to
         counts = {name: camera.record.statistics.frames for name, camera in group.cameras.items()}
-        group.take(self._streams.poll(0 if news else timeout_s))
-        news += self._read_news()
-        eventful = {each.source for each in news if isinstance(each, CameraEvent)} & group.cameras.keys()
+        group.take(self._streams.poll(0 if self._news else timeout_s))
+        self._read_news()
         changed = {
             name for name, camera in group.cameras.items() if camera.record.statistics.frames != counts[name]
         }
         for name in changed & self._outputs.keys():
-            news += self._outputs[name].report()
+            self._news += self._outputs[name].report()
         if is_due := time.monotonic() > self._next_status:
             self._next_status = time.monotonic() + TICK_S
-            news += [Status(name, group.entry(name)) for name in group.cameras]
-            eventful = set(group.cameras)
-        if news or is_due:
-            self._send(self._report(news, changed, eventful))
+            self._news += [Status(name, group.entry(name)) for name in group.cameras]
+        if self._news or is_due:
+            self._report(changed)
 
     def close(self) -> None:
         """Closes every output, for a worker that nobody is left to hear."""
@@ -118,18 +118,16 @@ class Worker:
             self._group.remove(name, "stopped")
         self._read_news()
 
-    def _read_news(self) -> list[object]:
-        news: list[object] = []
-        for each in self._group.news():
-            if isinstance(each, VideoFrame):
-                news += self._pass_to_output(each)
-            elif isinstance(each, Finished) and each.name in self._outputs:
-                news += [*self._close_output(each), each]
-            else:
-                news.append(each)
-        return news
+    def _read_news(self) -> None:
+        for news in self._group.news():
+            if isinstance(news, VideoFrame):
+                self._pass_to_output(news)
+                continue
+            if isinstance(news, Finished) and news.name in self._outputs:
+                self._close_output(news)
+            self._news.append(news)
 
-    def _pass_to_output(self, frame: VideoFrame) -> list[object]:
+    def _pass_to_output(self, frame: VideoFrame) -> None:
         name, group = frame.source, self._group
         if time.monotonic() > self._next_heartbeat:  # drawing one poll's frames may take seconds
             self._next_heartbeat = time.monotonic() + TICK_S
@@ -141,28 +139,31 @@ class Worker:
             group.fail(name, error)
         except BoxwrightError as error:
             group.remove(name, "stopped")
-            return [error]
-        return []
+            self._news.append(error)
 
-    def _close_output(self, finished: Finished) -> list[object]:
+    def _close_output(self, finished: Finished) -> None:
         output = self._outputs.pop(finished.name)
         self._send(Report([], {}, {}, is_closing_output=True))
         try:
             output.close(finished)
         except BoxwrightError as error:
-            return [*output.report(), error]
-        return output.report()
+            self._news.append(error)
+        self._news += output.report()
 
-    def _report(self, news: list[object], changed: set[str], eventful: set[str]) -> Report:
-        group = self._group
-        if not self._may_die:
-            changed = eventful = set()
-        records = {name: pickle.dumps(group.cameras[name].record) for name in changed | eventful}
-        objects = {name: pickle.dumps(group.objects(name)) for name in eventful}
+    def _report(self, changed: set[str]) -> None:
+        group, report = self._group, Report(self._news, {}, {})
+        if self._may_die:
+            told = {each.source for each in self._news if isinstance(each, CameraEvent)}
+            told |= {each.name for each in self._news if isinstance(each, Status)}
+            for name in (changed | told) & group.cameras.keys():
+                report.records[name] = pickle.dumps(group.cameras[name].record)
+                if name in told:
+                    report.objects[name] = pickle.dumps(group.objects(name))
         while group.saved:
             name, saved = group.saved.popitem()
-            records[name], objects[name] = map(pickle.dumps, saved)
-        return Report(news, records, objects)
+            report.records[name], report.objects[name] = map(pickle.dumps, saved)
+        self._news = []
+        self._send(report)
 
 
 def work(commands: Connection, reports: Connection, connect: Connect, ledger: logins.Ledger) -> None:

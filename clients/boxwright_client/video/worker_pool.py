@@ -42,7 +42,7 @@ _UNREAD_REPORTS = 16
 
 class WorkerReplaced(NamedTuple):
     reason: str
-    names: list[str]
+    names: list[str]  # of the cameras that carry on
 
 
 class _WorkerProcess:
@@ -170,6 +170,9 @@ class WorkerPool:
     def close(self) -> list[object]:
         """Stops every camera, and gives their last news."""
         self._patience_s, news = _LAST_PATIENCE_S, []
+        for worker in self._processes:
+            if worker.patience_s == _STARTING_PATIENCE_S:
+                worker.patience_s = 0  # it has done nothing that could be lost
         try:
             for name in self._assignments:
                 self.remove(name, "stopped")
@@ -229,7 +232,8 @@ class WorkerPool:
         worker.process.join()
         reason = "stopped answering" if worker.has_hung else f"ended with status {worker.process.exitcode}"
         orphans = {name: each for name, each in self._assignments.items() if each.worker is worker}
-        news: list[object] = [WorkerReplaced(reason, list(orphans))]
+        replaced = WorkerReplaced(reason, [])
+        news: list[object] = [replaced]
         for name, assignment in orphans.items():
             record, objects = assignment.saved
             objects = objects and objects.after_crash()
@@ -242,6 +246,7 @@ class WorkerPool:
                 assignment.readings += 1
             assignment.record, assignment.objects = pickle.dumps(record), pickle.dumps(objects)
             self._start(name, assignment)
+            replaced.names.append(name)
         return news
 
     def _conclude(self, assignment: _Assignment, saved: SavedCamera) -> list[object]:

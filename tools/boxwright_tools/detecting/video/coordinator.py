@@ -189,6 +189,8 @@ class VideoCoordinator:
                 self._tell_problem(news)
             case Finished(name, error):
                 self._order.end(name)
+                if name in self._roster.given:  # it cannot come back
+                    self._pool.forget(name)
                 if error:
                     writer.note_ending(ending_of(news))
                     log.print(f"error: {name}: {error}")
