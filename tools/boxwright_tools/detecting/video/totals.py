@@ -20,7 +20,9 @@ _LIMITS = {
 
 def overload_warning(earlier: Mapping[str, Entry], entries: Mapping[str, Entry]) -> str | None:
     """What limits the run, if it has dropped many frames since the earlier entries."""
-    answered = sum(entry["frames"] - earlier.get(name, NOTHING_YET)["frames"] for name, entry in entries.items())
+    answered = sum(
+        entry["frames"] - earlier.get(name, NOTHING_YET)["frames"] for name, entry in entries.items()
+    )
     limits = _drops_by_limit(earlier, entries)
     if (share := limits.total() / max(1, answered + limits.total())) < _NOTABLE_DROPS:
         return None
@@ -38,7 +40,10 @@ def closing_lines(entries: Mapping[str, Entry], seconds: float) -> list[str]:
         numbers = ", ".join(_number(entry[key], key) for key in FRAME_COUNTS if entry[key])
         limit = f"; limited by the {entry['limited_by']}" if entry.get("limited_by") else ""
         tracks = f"; tracks: {counted(entry['tracks'])}" if entry["tracks"] else ""
-        lines += [f"{name}: {numbers or 'no frames'}{limit}{tracks}", *(f"  {line}" for line in place_lines(entry))]
+        lines += [
+            f"{name}: {numbers or 'no frames'}{limit}{tracks}",
+            *(f"  {line}" for line in place_lines(entry)),
+        ]
         if capped := entry.get("capped_frames"):
             lines.append(f"  capped in {_number(capped, 'frames')}, so objects may have been missed")
     return [*lines, f"{_number(frames, 'frames')} in {seconds:.1f} s: {frames / seconds:,.1f} a second"]
@@ -70,7 +75,11 @@ def _total(entries: Mapping[str, Entry]) -> Entry:
     }
     tracks: Counter[str] = sum((Counter(entry["tracks"]) for entry in entries.values()), Counter())
     limits = _drops_by_limit({}, entries)
-    return NOTHING_YET | numbers | {"tracks": tracks, "limited_by": max(limits, key=limits.__getitem__, default=None)}
+    return (
+        NOTHING_YET
+        | numbers
+        | {"tracks": tracks, "limited_by": max(limits, key=limits.__getitem__, default=None)}
+    )
 
 
 def _drops_by_limit(earlier: Mapping[str, Entry], entries: Mapping[str, Entry]) -> Counter[str]:
