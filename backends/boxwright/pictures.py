@@ -63,6 +63,7 @@ class Picture(NamedTuple):
     orientation: int | None = None  # a JPEG's, unless its EXIF data is damaged
     jpeg_layout: jpeg.JpegLayout | None = None
     value_range: ValueRange | None = None
+    has_more_pages: bool = False  # or frames, which are not looked at
 
     @property
     def host_content(self) -> bytes | memoryview | Pixels:
@@ -107,7 +108,8 @@ def _admit_other_format(data: bytes, limits: Limits) -> Picture:
         raise RefusalError(
             "too_large", f"the image decodes to {band_bytes:,} bytes, and the limit is {limit:,}"
         )
-    return Picture(data, pixel_count, value_range=limits.value_range)
+    has_more = picture_files.has_more_pages(data)
+    return Picture(data, pixel_count, value_range=limits.value_range, has_more_pages=has_more)
 
 
 def _read_header(data: bytes) -> picture_files.Header:

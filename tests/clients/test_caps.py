@@ -1,10 +1,12 @@
 """An answer has all its objects by default, and says so when a limit has cut it."""
 
 import asyncio
+import io
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from PIL import Image
 
 from boxwright.manifest import Recipe, Serving
 from boxwright_client import AsyncClient, Client, Tracker
@@ -69,6 +71,18 @@ def test_an_answer_to_a_score_below_the_models_own_threshold_is_capped(client):
     assert client.describe("own_nms").least_score == 0.3
     asked = [{}, {"score_threshold": 0.3}, {"score_threshold": 0.5}]
     assert [client.detect("own_nms", GREY, **each).capped for each in asked] == [True, False, False]
+
+
+@pytest.mark.parametrize("image_format", ["TIFF", "PNG", "WEBP"])
+def test_the_answer_for_a_file_with_more_pages_is_capped(client, image_format):
+    def file(*others):
+        pages = list(map(Image.fromarray, others))
+        Image.fromarray(TWO).save(saved := io.BytesIO(), image_format, save_all=True, append_images=pages)
+        return saved.getvalue()
+
+    for model, options in [("three_rows", {}), ("crowd", {}), ("crowd", {"tile_size": 64}), ("classes", {})]:
+        answers = client.detect_many(model, [file(GREY), file()], **options)
+        assert [found.capped for found in answers] == [True, False], model
 
 
 def test_plain_tritonclient_and_asyncio_get_every_object(server):

@@ -260,5 +260,6 @@ def test_overviews_are_no_pages_and_other_files_have_one(tmp_path):
     with tifffile.TiffWriter(tmp_path / "map.tif") as writer:
         writer.write(SCENE)
         writer.write(SCENE[::2, ::2], subfiletype=1)
+        writer.write(SCENE[::4, ::4])
     (tmp_path / "photo.jpg").write_bytes(encoded(SCENE, "JPEG"))
     assert [count_pages(tmp_path / name) for name in ("map.tif", "photo.jpg", "missing")] == [1, 1, 1]

@@ -121,6 +121,7 @@ class PictureReader:
             shared.orientation,
             shared.jpeg_layout,
             shared.value_range,
+            shared.has_more_pages,
         )
 
     def release(self, shared: SharedPicture) -> None:
