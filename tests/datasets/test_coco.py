@@ -79,6 +79,14 @@ def test_an_annotation_that_cannot_be_scored_is_named(fields, cause, dataset, sc
         scores()
 
 
+def test_boxes_in_fractions_are_refused(dataset, scores):
+    for instance in dataset["annotations"]:
+        instance["bbox"] = [0.1, 0.1, 0.3, 0.3]
+
+    with pytest.raises(BoxwrightError, match="every bbox is within 0-1"):
+        scores()
+
+
 def test_an_id_that_two_images_share_is_named(dataset, scores):
     dataset["images"][0]["id"] = "139"
 
@@ -90,7 +98,6 @@ def test_an_id_that_two_images_share_is_named(dataset, scores):
     ("changed", "fields", "warning"),
     [
         (1, {"image_id": "0139"}, "1 annotations are left out, because no image has their image_id: '0139'"),
-        (0, {"bbox": [0.1, 0.1, 0.3, 0.3]}, "every bbox is within 0-1"),
         (1, {"bbox": [80, 80, 120, 120]}, "1 boxes reach far outside their image, first annotation 639"),
     ],
 )

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from boxwright_client import Detections
 from boxwright_tools import evaluation
@@ -55,6 +56,13 @@ def test_exact_boxes_and_masks_score_one(evaluate):
     assert (report["box"]["ap"], report["mask"]["ap"]) == pytest.approx((1, 1))
     assert (report["images"], report["box"]["ap_large"]) == (4, None)
     assert report["unmatched_labels"] == ["green"] and "green" in result.stderr
+
+
+def test_a_picture_with_more_pages_stops_the_run(evaluate, tmp_path):
+    first, second = (Image.open(tmp_path / "图" / f"{number}.png").convert("RGB") for number in range(2))
+    first.save(tmp_path / "图" / "0.png", save_all=True, append_images=[second])
+    result = evaluate("seg", dataset())
+    assert result.returncode == 1 and "0.png has 2 pages or frames" in result.stderr
 
 
 def test_boxes_and_masks_are_scored_apart(evaluate):

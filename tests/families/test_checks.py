@@ -201,9 +201,9 @@ def test_a_head_that_finds_something_everywhere_gets_a_warning(prepare, capsys):
     assert "warning: most candidates score above 0.25" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("step", "warned"), [(2.5, True), (1 / 128, False)])
+@pytest.mark.parametrize(("step", "refused"), [(2.5, True), (1 / 128, False)])
 @pytest.mark.parametrize("as_integers", [False, True])
-def test_an_output_quantised_too_coarsely_is_named(step, warned, as_integers, prepare, capsys):
+def test_an_output_quantised_too_coarsely_is_refused(step, refused, as_integers, prepare):
     net = Network(opset=21)
     net.model.ir_version = 10
     table = np.hstack(
@@ -215,9 +215,10 @@ def test_an_output_quantised_too_coarsely_is_named(step, warned, as_integers, pr
     model = net.finish(ULTRALYTICS, output0=last)
     model.graph.output[0].type.tensor_type.elem_type = TensorProto.INT8 if as_integers else TensorProto.FLOAT
 
-    prepare(model)
-
-    assert ("the output output0 is quantised in steps of 2.5" in capsys.readouterr().err) == warned
+    if refused:
+        with pytest.raises(BoxwrightError, match=r"output0 is quantised in steps of 2\.5.*--skip-checks"):
+            prepare(model)
+    assert prepare(model, skip_checks=refused).manifest.detector.labels
 
 
 def test_skip_checks_builds_what_the_check_refuses(boxwright, saved, labels_file):

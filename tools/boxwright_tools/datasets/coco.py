@@ -141,6 +141,9 @@ def _faults(annotations: Annotations) -> Iterator[str]:
         else:
             continue
         yield f"{name_instance(index, instance)} has {fault}"
+    numbers = [number for instance in annotations.annotations for number in instance.bbox]
+    if max(numbers, default=0) <= 1 and any(number % 1 for number in numbers):
+        yield "every bbox is within 0-1, but COCO's are in pixels; multiply them by their image's size"
 
 
 def _doubts(annotations: Annotations) -> Iterator[str]:
@@ -149,8 +152,6 @@ def _doubts(annotations: Annotations) -> Iterator[str]:
     if strays := [repr(instance.image_id) for instance in instances if instance.image_id not in images]:
         ids = name_some(list(dict.fromkeys(strays)))
         yield f"{len(strays)} annotations are left out, because no image has their image_id: {ids}"
-    if instances and all(max(instance.bbox) <= 1 for instance in instances):
-        yield "every bbox is within 0-1, but COCO's are in pixels"
     beyond = [
         name_instance(index, instance)
         for index, instance in enumerate(instances)

@@ -130,6 +130,11 @@ def judge_detector(
         score_threshold=average_precision.SCORE_THRESHOLD, max_detections=_usual_count(model, given)
     )
     _warn_of_crowding(annotations, parameters.max_detections)
+    if parameters.score_threshold < model.least_score:
+        log.print(
+            f"note: the model's own NMS drops what scores under {model.least_score:g}, so this is its AP at "
+            "that threshold; export it with a lower one to compare it with published figures"
+        )
     found: dict[int | str, Detections] = {}
     stream = answers(client, model.name, dataset.paths, parameters, annotations.has_masks)
     for image, detections in zip(annotations.images, stream, strict=True):

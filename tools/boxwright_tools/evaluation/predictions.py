@@ -6,6 +6,7 @@ from pathlib import Path
 from boxwright_client import BoxwrightError, Client, Detections
 from boxwright_client.class_filter import class_ids, parse_classes
 from boxwright_client.contract import Parameters
+from boxwright_client.picture_files import count_pages
 from boxwright_tools.console import progress_bar
 
 
@@ -25,6 +26,11 @@ def answers(
         for path, outcome in zip(paths, progress.track(outcomes, len(paths)), strict=True):
             if not isinstance(outcome, Detections):
                 raise BoxwrightError(f"{path}: {outcome}")
+            if outcome.capped and (pages := count_pages(path)) > 1:
+                raise BoxwrightError(
+                    f"{path} has {pages} pages or frames, and only the first would be scored; "
+                    "save the annotated one as a file of its own"
+                )
             versions.add(outcome.model_version)
             if len(versions) > 1:
                 raise BoxwrightError(f"{model!r} changed version while it was being scored; run this again")

@@ -74,8 +74,8 @@ class Answer(BaseModel):
     height: int
     detections: list[Detection] = Field(description="Best first. A classifier gives one for each class.")
     capped: bool = _optional(
-        "There, and true, if the answer reached max_detections or the model's own limit, "
-        "so that the picture may hold more objects."
+        "There, and true, if the answer reached max_detections or a limit of the model's own, or if the file "
+        "has more pages or frames than the first. There may then be more objects."
     )
 
 

@@ -54,8 +54,8 @@ function note(answer) {
 
 function capNote({ parameters }) {
   if (objects.length === parameters.max_detections) return "That is the maximum. Raise it or clear it to find more.";
-  const remedy = parameters.tile_size ? "Try smaller tiles or a higher score threshold." : "Tiles can find them.";
-  return `That is the most that one answer can hold, so there may be more. ${remedy}`;
+  const remedy = parameters.tile_size ? "Try smaller tiles or a higher score threshold." : "Try tiles or a higher score threshold.";
+  return `There may be more: the model reached a limit of its own, or the file has more pages than the first. ${remedy}`;
 }
 
 function counts() {

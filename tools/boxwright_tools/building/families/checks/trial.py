@@ -1,6 +1,6 @@
 """Runs the checks on one reading after another, until one passes or no correction is left."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -89,6 +89,7 @@ class PhotoTrial:
         runs = [runner.candidates(canvas) for canvas in canvases]
         if classifies:
             return TrialOutcome(replace(reading, notes=(plausibility.check_class_scores(runs),)))
+        _check_quantisation(export, runs)
         rows = plausibility.scored(runs)
         plausibility.check_scores_and_classes(runs, head.class_count)
         plausibility.check_form(rows, dense)
@@ -109,7 +110,7 @@ class PhotoTrial:
             for run in runs
         )
         crowded = plausibility.is_crowded(runs)
-        notes = (*reading.notes, *compared, *_coarse_outputs(export), _findings(found, len(runs), crowded))
+        notes = (*reading.notes, *compared, _findings(found, len(runs), crowded))
         checked = replace(reading, notes=notes, highest_class=int(rows[:, 5].max(initial=0)))
         return TrialOutcome(checked, None, crowded)
 
@@ -154,16 +155,18 @@ def _answers(
     return [], ""
 
 
-def _coarse_outputs(export: Export) -> Iterator[str]:
+def _check_quantisation(export: Export, runs: list[Rows]) -> None:
+    different_scores = len(np.unique(np.concatenate(runs)[:, 4]))
     for name, shape in zip(export.outputs, export.shapes, strict=True):
         # Only scores suffer from large steps. Boxes, prototypes and logits span far more than 0-1.
         holds_scores = len(shape) in (2, 3) and shape[-1] != 4 and "logits" not in name
         step = outputs.quantisation_step(export.model, name)
-        if holds_scores and step > _COARSEST_SCORE_STEP:
-            yield (
-                f"warning: the output {name} is quantised in steps of {step:.3g}, too coarse for scores from "
-                "0 to 1, so objects will be missed. Leave the head's last nodes out of the quantisation, or "
-                "build the FP32 export with --precision int8."
+        # A score may be the product of two quantised values.
+        if holds_scores and step > _COARSEST_SCORE_STEP and different_scores <= (2 + 1 / step) ** 2:
+            raise ReadingError(
+                f"the output {name} is quantised in steps of {step:.3g}, too coarse for scores from 0 to 1, "
+                "so objects would be missed. Leave the head's last nodes out of the quantisation, or build "
+                "the FP32 export with --precision int8"
             )
 
 
