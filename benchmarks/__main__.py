@@ -50,6 +50,7 @@ _BENCHMARKS = (
     Benchmark("ways", "clients:ways_in", ("ensemble",)),
     Benchmark("gateway", "clients:gateway", ("ensemble",)),
     Benchmark("restart", "comparison:restart", ("ensemble",)),
+    Benchmark("medium-files", "cameras:medium_files", ("medium",), needs=("medium", "images")),
     Benchmark("first-answer", "breadth:first_answer", builds=("ensemble",)),
     Benchmark("tile-growth", "regions:tile_growth", builds=("ensemble",), needs=("model", "mosaic")),
     Benchmark(
@@ -61,7 +62,7 @@ _BENCHMARKS = (
     Benchmark("jetson", "comparison:jetson", builds=("jetson",)),
     Benchmark("overload", "overload:overload"),
     Benchmark("video", "video:video", builds=("ensemble",)),
-    Benchmark("paced", "video:video", builds=("ensemble",)),
+    Benchmark("cameras", "cameras:cameras", ("ensemble",)),
     Benchmark("maskrcnn", "maskrcnn_speed:race", needs=("images",)),
     Benchmark("cpu", "comparison:on_the_cpu", builds=("cpu-ensemble", "cpu-fused")),
     Benchmark("tracking", "video:tracking", needs=("sequences",)),
@@ -77,7 +78,7 @@ def main(**given: Any) -> None:
         study = Study(options, Path(scratch))
         study.record_setup()
         raced = [each.part for each in chosen if each.part in ("ensemble", "fused", "jetson")]
-        raced += ["ensemble"] * ("first-answer" in options.parts)
+        raced += ["ensemble"] * ("first-answer" in options.parts or "cameras" in options.parts)
         study.build(*(name for each in chosen for name in each.shares + each.builds), *study.others(raced))
         try:
             _run(study, chosen)

@@ -67,6 +67,16 @@ def _targets(loads: list[int]) -> Iterator[_Target]:
     yield share("classifier", "detector")
     yield share("filtered", "unfiltered")
     yield share("second-stage", "client-side-stage")
+    for name in ("cameras-100", "cameras-100-hevc"):
+        yield _Target(f"{name}/answered", None, 0.99)
+        for figure, most in (("p99_ms", 250), ("cores", 4), ("host_gib", 1.5)):
+            yield _Target(f"{name}/{figure}", None, most, at_least=False)
+    yield _Target("cameras-40-on-4-cores/answered", None, 0.99)
+    for name in ("cameras-150", "cameras-200"):
+        yield _Target(f"{name}/of_16_files", None, 0.85)
+        yield _Target(f"{name}/worst_of_fair_share", None, 0.5)
+        yield _Target(f"{name}/then/dropped", None, 0, at_least=False)
+    yield from (_Target(f"files-{n}/fps", f"other-files-{n}/fps", 1) for n in (1, 8, 16))
 
 
 def markdown(results: Results) -> str:
@@ -149,7 +159,7 @@ def _verdicts(results: Results, loads: list[int]) -> Iterator[dict[str, str]]:
     for target in _targets(loads):
         value = _look_up(results, target.figure)
         divisor = _look_up(results, target.against) if target.against else 1
-        if value and divisor:
+        if value is not None and divisor:
             measured = value / divisor
             names = (name.removesuffix(f"/{_RATE}") for name in (target.figure, target.against) if name)
             row = {"Figure": " over ".join(names), "Wanted": "", "Measured": f"{measured:.4g}", "Met": ""}

@@ -76,7 +76,7 @@ class Served:
         family = self.family()
         own = [process for process in family if process.name() != "tritonserver"]
         gpu_gib = round(gpu_memory_mib_of({process.pid for process in family}) / 1024, 2)
-        return {"gpu_gib": gpu_gib, "host_gib": _pss_gib(family), "own_host_gib": _pss_gib(own)}
+        return {"gpu_gib": gpu_gib, "host_gib": pss_gib(family), "own_host_gib": pss_gib(own)}
 
     def _read_log(self) -> None:
         for line in self.process.stderr or ():
@@ -123,7 +123,7 @@ def python_for(checkout: Path, folder: Path) -> Path:
     return folder / "bin" / "python"
 
 
-def _pss_gib(processes: Iterable[psutil.Process]) -> float:
+def pss_gib(processes: Iterable[psutil.Process]) -> float:
     """Their PSS as if nothing else ran: Linux would share a library's pages out among all of the servers."""
     total, libraries = 0, defaultdict[str, int](int)
     for process in processes:

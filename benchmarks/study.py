@@ -47,7 +47,8 @@ Result = TypeVar("Result")
 
 _input = partial(Option, exists=True, rich_help_panel="Inputs")
 _overload = partial(Option, rich_help_panel="overload")
-_video = partial(Option, rich_help_panel="video and paced")
+_video = partial(Option, rich_help_panel="video")
+_cameras = partial(Option, rich_help_panel="cameras")
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ class StudyOptions:
     in_flight: Annotated[str | None, Option(help="The numbers of requests to race at, as 1,8,32.")] = None
     turns: Annotated[int | None, Option(min=1, help="Runs for each figure. Default: each part's own.")] = None
     seconds: Annotated[float | None, Option(min=0.1, help="For each run. Default: each part's own.")] = None
-    duration: Annotated[int, Option(min=1, help="Seconds of overload, and of paced cameras.")] = 60
-    processes: Annotated[int | None, Option(min=1, help="Clients of overload (1) and paced (8).")] = None
+    duration: Annotated[int, Option(min=1, help="Seconds of overload, and of cameras.")] = 60
+    processes: Annotated[int | None, Option(min=1, help="Clients of overload (1).")] = None
     layout: Annotated[Layout | None, Option(help="Only this one in overload and maskrcnn.")] = None
     requests: Annotated[int | None, Option(min=10, help="Of gateway (200).")] = None
     ways: Annotated[str | None, Option(help="Only these ways in, as many-1080p,loop-1080p.")] = None
@@ -91,7 +92,14 @@ class StudyOptions:
     frames: Annotated[int, _video(min=10, help="In each file: a clip, played again and again.")] = 6000
     clip_frames: Annotated[int, _video(min=1)] = 300
     b_frames: Annotated[int, _video(help="The most in a row. Cameras seldom send any.")] = 0
-    streams: Annotated[int, _video(min=1, help="Paced cameras.")] = 100
+
+    case: Annotated[
+        list[str] | None,
+        _cameras(help="As 100,hevc or 40,cores=4,seconds=20 or 150,then=100 or files=8. Repeatable."),
+    ] = None
+    clips: Annotated[Path | None, _cameras(help="A folder that keeps the clips for later runs.")] = None
+    clip_height: Annotated[int, _cameras(min=90)] = 1080
+    py_spy: Annotated[Path | None, _cameras(exists=True, help="With it, each case ends in profiles.")] = None
 
 
 class Study:

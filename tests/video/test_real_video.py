@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.video import busiest, panning
+from benchmarks.footage import busiest, panning
 from boxwright_client import Client, InvalidInputError
 from boxwright_tools.building import sources
 from boxwright_tools.building.source_options import SourceOptions
