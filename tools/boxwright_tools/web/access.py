@@ -18,8 +18,9 @@ from boxwright_tools.web.replies import error_response
 from boxwright_tools.web.settings import ANY, API_KEY_VARIABLE, GatewaySettings
 
 _POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; media-src blob:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"
 )
 _SAFETY_HEADERS = [
     (b"content-security-policy", _POLICY.encode()),

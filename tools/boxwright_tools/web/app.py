@@ -21,8 +21,16 @@ _PAGE = Path(__file__).with_name("page")
 _READING = ["GET", "HEAD"]
 
 
-def make_app(client: AsyncClient, settings: GatewaySettings, routers: Sequence[APIRouter] = ()) -> FastAPI:
-    """Further `routers` get the same key, site checks, errors and API page. It closes `client` at its end."""
+def make_app(
+    client: AsyncClient,
+    settings: GatewaySettings,
+    routers: Sequence[APIRouter] = (),
+    open_routers: Sequence[APIRouter] = (),
+) -> FastAPI:
+    """Further `routers` get the same key, site checks, errors and API page; `open_routers` all but the key.
+
+    It closes `client` at its end.
+    """
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -46,7 +54,8 @@ def make_app(client: AsyncClient, settings: GatewaySettings, routers: Sequence[A
         app.include_router(
             router, dependencies=[key_check(settings.api_key)] if settings.api_key is not None else []
         )
-    app.include_router(_open_router)
+    for router in (*open_routers, _open_router):
+        app.include_router(router)
     app.mount("/page", StaticFiles(directory=_PAGE))
     if settings.origins:
         methods = {

@@ -65,11 +65,14 @@ def page_url(listener: socket.socket) -> str:
 
 
 def make_server(
-    client: AsyncClient, settings: GatewaySettings, routers: Sequence[APIRouter] = ()
+    client: AsyncClient,
+    settings: GatewaySettings,
+    routers: Sequence[APIRouter] = (),
+    open_routers: Sequence[APIRouter] = (),
 ) -> uvicorn.Server:
     missing_characters("", settings.font)  # so that a bad font stops the start, rather than a request
     config = uvicorn.Config(
-        make_app(client, settings, routers),
+        make_app(client, settings, routers, open_routers),
         http=_BoundedHttp,
         ws="none",
         log_level="warning",
