@@ -16,7 +16,7 @@ import numpy as np
 import yaml
 
 from benchmarks.camera_rig import CameraRig
-from benchmarks.footage import GROUP_FRAMES, encode, looped, showing
+from benchmarks.footage import GROUP_FRAMES, RATE, encode, looped, showing
 from benchmarks.process_usage import CpuMeter, cores_by_role, pinned, profile
 from benchmarks.servers import Served, pss_gib
 from benchmarks.study import Study
