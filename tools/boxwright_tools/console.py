@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
@@ -15,6 +15,14 @@ from boxwright_client.errors import BoxwrightError
 
 # Control codes other than tab, and the marks that reverse the rest of a line.
 _CONTROLS = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+class Finding(NamedTuple):
+    """A line of `doctor`'s report."""
+
+    level: Literal["ok", "note", "warning", "error"]
+    subject: str
+    text: str  # with the fix, unless all is well
 
 
 def printable(text: str) -> str:

@@ -13,7 +13,7 @@ from av.video.stream import VideoStream
 from boxwright_client.errors import InvalidInputError, LoginRefusedError
 from boxwright_client.video.containers import main_stream, open_container, reason_for
 from boxwright_client.video.sources import Source
-from boxwright_tools.server.diagnostics import Finding
+from boxwright_tools.console import Finding
 
 # It watches until it has seen two key frames, within these times.
 _SHORTEST_WATCH_S, _LONGEST_WATCH_S = 2, 12

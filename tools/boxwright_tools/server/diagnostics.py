@@ -14,7 +14,6 @@ from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from boxwright.cuda.probe import Gpu, UnsupportedGpuError, check_card, describe_
 from boxwright.manifest import Manifest
 from boxwright.sizing import MIB, cores
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.console import Finding
 from boxwright_tools.repository.contents import (
     current_folder,
     current_manifests,
@@ -42,12 +42,6 @@ from boxwright_tools.server.triton_process import MISSING_LIBRARY
 _REPORTED_PACKAGES = re.compile(
     r"(av|boxwright|cuda-bindings|numpy|onnxruntime|pynvvideocodec)$|opencv|nvidia-(cuda-nvrtc|nvjpeg)"
 )
-
-
-class Finding(NamedTuple):
-    level: Level
-    subject: str
-    text: str  # with the fix, unless all is well
 
 
 def examine(settings: ServerSettings) -> Iterator[Finding]:

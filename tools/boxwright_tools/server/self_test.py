@@ -34,7 +34,8 @@ from boxwright.manifest import (
     TensorSpec,
 )
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.server.diagnostics import Finding, attempt
+from boxwright_tools.console import Finding
+from boxwright_tools.server.diagnostics import attempt
 from boxwright_tools.server.kernel_checks import KERNEL_CHECKS
 
 _Result = TypeVar("_Result")

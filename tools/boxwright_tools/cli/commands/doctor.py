@@ -1,14 +1,11 @@
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from boxwright_tools.cli.common_flags import DEFAULT_REPO, Port, Repo
-from boxwright_tools.console import out
-
-if TYPE_CHECKING:
-    from boxwright_tools.server.diagnostics import Finding
+from boxwright_tools.console import Finding, out
 
 
 def command(
@@ -60,7 +57,7 @@ def command(
     raise typer.Exit(int(errors > 0))
 
 
-def _camera(address: str, ca: Path | None, insecure: bool) -> Iterator["Finding"]:
+def _camera(address: str, ca: Path | None, insecure: bool) -> Iterator[Finding]:
     from boxwright_client.video.sources import expand_variables, parse_source
     from boxwright_tools.detecting.camera_check import examine_camera
 
@@ -72,7 +69,7 @@ def _camera(address: str, ca: Path | None, insecure: bool) -> Iterator["Finding"
     return examine_camera(source)
 
 
-def _self_test() -> Iterator["Finding"]:
+def _self_test() -> Iterator[Finding]:
     from boxwright_tools.server.diagnostics import describe_machine
 
     gpus = yield from describe_machine()
