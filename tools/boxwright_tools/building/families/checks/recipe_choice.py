@@ -121,7 +121,9 @@ def _choose_values(
         if contest.merit(best) >= max(2 * _LEAST_MERIT, merit / _FAILED):
             doubt = f"it finds far more with another recipe than with {reading.family.name}'s"
             raise contest.question([best, choice.recipe], doubt)
-    _check_contrast(contest, choice.recipe, _with_values(usual, (*common, _CENTRED)))
+    # Only a trained network bears a range of contrast. A graph of fixed thresholds proves nothing so.
+    if _red_over_blue(reading.export, usual):
+        _check_contrast(contest, choice.recipe, _with_values(usual, (*common, _CENTRED)))
     return choice
 
 
