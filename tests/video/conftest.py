@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from boxwright.manifest import Limits, Serving
+from boxwright.manifest import Limits, Recipe, Serving
 from boxwright_client import Client
 from tests.support.field_graphs import CORNER_POINTS, with_fields, with_shade_classifier
 from tests.support.graphs import blob_detector
@@ -20,6 +20,7 @@ def video_server(tmp_path_factory):
     models = {
         "blobs": blob_detector(serving=Serving(layout="fused", max_batch=8)),
         "seg": with_shade_classifier(with_fields(segmenter, CORNER_POINTS)),
+        "heavy": blob_detector(Recipe(height=1024, width=1024), serving=Serving(layout="fused", max_batch=2)),
         "strict": blob_detector(serving=Serving(layout="fused", limits=STRICT)),
     }
     with serving(repo, models, drain=False) as running:

@@ -1,6 +1,7 @@
 """The video model as the stock `tritonclient` sees it, and its limits."""
 
 import itertools
+import json
 import sys
 from contextlib import closing, contextmanager
 
@@ -94,6 +95,9 @@ def test_packets_before_a_key_frame_and_junk_are_damage(video_server, packets):
         ({"max_fps": "fast"}, "max_fps must be a number above 0"),
         ({"url": "clip.mp4"}, "unknown parameter 'url'"),
         ({"classes": "cat"}, "cat"),
+        ({"runs": "[{"}, "runs must be a JSON list of runs"),
+        ({"runs": '[{"stream": 1, "packets": -2}]'}, "runs must be a JSON list of runs"),
+        ({"runs": '[{"stream": 1, "packets": 3}]'}, "runs lists 3 packets, but 2 were sent"),
         ({"times": [1]}, "must have one shape"),
     ],
 )
@@ -101,6 +105,29 @@ def test_a_bad_request_is_refused_with_its_cause(video_server, packets, change, 
     with sequence(video_server) as send, pytest.raises(InferenceServerException, match=message) as raised:
         send(packets[:2], end=True, **change)
     assert raised.value.status() == "StatusCode.INVALID_ARGUMENT"
+
+
+def runs_of(*entries):
+    return json.dumps([dict(zip(("stream", "packets"), each[:2], strict=True)) | each[2] for each in entries])
+
+
+def test_streams_share_a_sequence_and_fail_alone(video_server, packets):
+    start, frames, errors = {"start": True}, {}, {}
+    late = start | {"age": 60}
+    bad = start | {"parameters": {"rotation": 45}}
+    with sequence(video_server) as send:
+        first = send(
+            [*packets[:3], *packets[:2], *packets[:1]], runs=runs_of((1, 3, start), (2, 2, late), (3, 1, bad))
+        )
+        ends = runs_of((1, 1, {"end": True}), (2, 1, {"end": True}), (3, 0, {}))
+        last = send([packets[3], packets[10]], end=True, runs=ends)
+    for reply in (first, last):
+        fates = iter(reply["frame_fates"][0].tolist())
+        for run_ in json.loads(reply["runs"][0, 0]):
+            frames.setdefault(run_["stream"], []).extend(itertools.islice(fates, run_["frames"]))
+            errors.setdefault(run_["stream"], run_.get("error"))
+    assert frames == {1: [0, 0, 0, 0], 2: [2, 2, 0], 3: []}
+    assert errors == {1: None, 2: None, 3: "refused: rotation must be 0, 90, 180 or 270, not 45"}
 
 
 def test_a_request_past_the_limit_ends_its_stream(video_server, packets):
@@ -161,7 +188,7 @@ def test_with_an_older_repository_the_client_decodes(grpc_client, tmp_path):
 
 
 def test_clients_are_not_offered_the_video_models(grpc_client):
-    assert [model.name for model in grpc_client.models()] == ["blobs", "fused", "seg", "strict"]
+    assert [model.name for model in grpc_client.models()] == ["blobs", "fused", "heavy", "seg", "strict"]
 
 
 def test_a_client_that_does_not_wait_for_answers_is_stopped(video_server, packets):

@@ -1,5 +1,7 @@
 """Sources' names, their clocks, and which packets are kept for a new decoder."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from boxwright_client import InvalidInputError
@@ -111,7 +113,8 @@ def test_a_camera_that_stalls_and_catches_up_keeps_its_own_times(monkeypatch):
     """FFmpeg gives the first packet after its timeout no time."""
     timeline, placed = Timeline(), []
     for number in range(60):
-        monkeypatch.setattr("time.monotonic", lambda now=1000 + number / 10 + 7 * (number >= 5): now)
+        clock = SimpleNamespace(monotonic=lambda now=1000 + number / 10 + 7 * (number >= 5): now)
+        monkeypatch.setattr("boxwright_client.video.timeline.time", clock)
         own = None if number == 5 else 100_000 * number
         placed.append(timeline.place(own, own, 100_000, is_live=True))
     assert placed == [100_000 * number for number in range(60)]

@@ -28,7 +28,8 @@ _MOST_ARRIVALS = 4096
 # So a reader that has caught up rests. B-frames already wait for each other, so their reader rests less.
 _REST_S, _REST_WITH_B_FRAMES_S = 0.075, 0.045
 _WAITED_S, _ON_TIME_S = 0.001, 0.02
-_TRANSIT_WINDOW_S = 2.0
+# Each window starts with a spell of no rests, which shows how early packets can come.
+_WINDOW_S, _RESTLESS_S = 3.0, 0.12
 _MOST_REORDERED = 16
 
 
@@ -142,7 +143,7 @@ class ReadingPace:
         self._reordered, self._sent_at = 0, -math.inf
         # The least that our clock has been ahead of the camera's, in this window and in the last.
         self._transit = self._earlier_transit = math.inf
-        self._window_end = self._caught_up_at = 0.0
+        self._window_start = self._caught_up_at = 0.0
 
     def arrival(self, timestamp: int, asked_at: float) -> float:
         """Call it as soon as a packet has been read."""
@@ -151,17 +152,18 @@ class ReadingPace:
         heapq.heappush(self._unsorted, timestamp)
         if timestamp < self._sent_at and self._reordered < _MOST_REORDERED:
             self._reordered += 1
+            self._transit = self._earlier_transit = math.inf
         else:
             self._sent_at = heapq.heappop(self._unsorted)
         transit = now - self._sent_at / MICROSECONDS
-        if now > self._window_end:
-            self._earlier_transit, self._transit = self._transit, transit
-            self._window_end = now + _TRANSIT_WINDOW_S
+        if now > self._window_start + _WINDOW_S:
+            self._earlier_transit, self._transit, self._window_start = self._transit, transit, now
         elif transit < self._transit:
             self._transit = transit
         late_s = transit - min(self._transit, self._earlier_transit)
         arrived, self.rest_s = max(now - late_s, self._caught_up_at), 0
         if late_s < _ON_TIME_S and now - asked_at > _WAITED_S:
             self._caught_up_at = now
-            self.rest_s = (_REST_WITH_B_FRAMES_S if self._reordered else _REST_S) - late_s
+            if now > self._window_start + _RESTLESS_S:
+                self.rest_s = (_REST_WITH_B_FRAMES_S if self._reordered else _REST_S) - late_s
         return arrived

@@ -19,7 +19,6 @@ from boxwright_client.video.display import Display, usable_aspect
 from boxwright_client.video.feed import Feed, Seen
 from boxwright_client.video.link import Link, Outbox
 from boxwright_client.video.updates import StreamSettings
-from boxwright_client.wire import load_payload
 
 _REQUEST_BYTES = 16_000_000
 # One being sent, one in the network and one on its way back.
@@ -101,8 +100,9 @@ class PictureLink(Link[Feed]):
 
     def _detect(self, pictures: list[NDArray[np.uint8]], call: Call) -> list[Detections]:
         found: list[Detections] = []
-        for _, alike in groupby(pictures, np.shape):
-            payloads = [load_payload(pixels, "rgb") for pixels in alike]
+        loaded = [self._session.load(pixels, "rgb") for pixels in pictures]
+        for _, alike in groupby(loaded, lambda payload: payload.kind):
+            payloads = list(alike)
             for start in range(0, len(payloads), self._feed.most_frames):
                 found += self._session.detect(
                     self._query, payloads[start : start + self._feed.most_frames], call
