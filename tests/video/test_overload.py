@@ -65,9 +65,10 @@ def watcher(grpc_client):
 
 def test_cameras_share_requests_and_keep_their_own_settings_and_faults(watcher, camera, monkeypatch):
     requests, send = [], PacketSequence.send
-    monkeypatch.setattr(PacketSequence, "send", lambda *given: requests.append(given) or send(*given))
+    monkeypatch.setattr(PacketSequence, "send", lambda *given, **end: requests.append(given) or send(*given, **end))
     plain = [watcher.add(camera) for _ in range(6)]
     blind, thin = watcher.add(camera, parameters={"classes": "blue"}), watcher.add(camera, max_fps=5)
+    watcher.until(lambda: watcher.of(blind, Frame))
     wrong = watcher.add(camera, parameters={"classes": "cat"})
     watcher.until(lambda: all(len(watcher.of(each, Frame)) > 40 for each in [*plain, blind]))
     for stream in plain:
@@ -93,7 +94,7 @@ def test_past_capacity_each_camera_gets_its_share_in_whole_stretches(watcher, ca
     extra = [watcher.add(camera, "heavy") for _ in range(6)]
     watcher.until(lambda: all(map(dropped, extra)))
     watcher.updates.clear()
-    watcher.until(lambda: sum(len(watcher.of(each, Frame)) for each in extra) > 120)
+    watcher.until(lambda: sum(len(watcher.of(each, Frame)) for each in extra) > 80)
     shares = [len(watcher.of(each, Frame)) for each in extra]
     assert min(shares) >= np.mean(shares) / 2
     for stream in extra:

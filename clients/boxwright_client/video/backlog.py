@@ -153,8 +153,9 @@ class ReadingPace:
         if timestamp < self._sent_at and self._reordered < _MOST_REORDERED:
             self._reordered += 1
             self._transit = self._earlier_transit = math.inf
-        else:
-            self._sent_at = heapq.heappop(self._unsorted)
+            self.rest_s = 0
+            return now
+        self._sent_at = heapq.heappop(self._unsorted)
         transit = now - self._sent_at / MICROSECONDS
         if now > self._window_start + _WINDOW_S:
             self._earlier_transit, self._transit, self._window_start = self._transit, transit, now
