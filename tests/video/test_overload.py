@@ -11,11 +11,11 @@ import pytest
 
 from boxwright.runner.video.decoder import Shedder
 from boxwright_client import InvalidInputError
-from boxwright_client.video.backlog import ReadingPace
 from boxwright_client.video.decoding import RawPacket
 from boxwright_client.video.multiplexer import Multiplexer
 from boxwright_client.video.sequence import PacketSequence
 from boxwright_client.video.sources import parse_source
+from boxwright_client.video.timeline import ReadingPace
 from boxwright_client.video.updates import Ended, Frame, Online, Skipped, StreamSettings
 from boxwright_client.wire import make_query
 from tests.support.graphs import blob_picture
@@ -65,7 +65,9 @@ def watcher(grpc_client):
 
 def test_cameras_share_requests_and_keep_their_own_settings_and_faults(watcher, camera, monkeypatch):
     requests, send = [], PacketSequence.send
-    monkeypatch.setattr(PacketSequence, "send", lambda *given, **end: requests.append(given) or send(*given, **end))
+    monkeypatch.setattr(
+        PacketSequence, "send", lambda *given, **end: requests.append(given) or send(*given, **end)
+    )
     plain = [watcher.add(camera) for _ in range(6)]
     blind, thin = watcher.add(camera, parameters={"classes": "blue"}), watcher.add(camera, max_fps=5)
     watcher.until(lambda: watcher.of(blind, Frame))
@@ -147,7 +149,7 @@ def test_shedding_keeps_the_server_busy_and_is_fair(camera_count, spread_s):
 def test_a_reader_rests_only_once_it_has_caught_up(monkeypatch, order):
     """Every read takes a while, as when threads compete. Once, the reader is held up for a second."""
     pace, now, rests, lags = ReadingPace(), 100.0, 0, []
-    monkeypatch.setattr("boxwright_client.video.backlog.time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr("boxwright_client.video.timeline.time", SimpleNamespace(monotonic=lambda: now))
     for number in range(300):
         asked_at, sent_at = now, 100 + number / 30
         now = max(now + 0.002, sent_at) + (number == 150)

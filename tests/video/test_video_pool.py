@@ -8,11 +8,21 @@ from boxwright.cuda.decoding.video_pool import Spares, VideoPool
 
 
 @pytest.mark.parametrize(("size", "kept"), [((64, 64), 32), ((1080, 1920), 32), ((2160, 3840), 8)])
-def test_only_so_many_decoders_are_kept(size, kept):
+def test_only_so_many_decoders_pile_up(size, kept):
     pool = VideoPool(0)
-    for kind in range(50):
+    for kind in range(100):
+        assert pool.take_decoder(kind) is None
         pool.keep_decoder(SimpleNamespace(kind=kind, pixel_count=size[0] * size[1]))
-    assert [kind for kind in range(50) if pool.take_decoder(kind)] == list(range(kept))
+    assert [kind for kind in reversed(range(100)) if pool.take_decoder(kind)] == list(
+        range(99, 99 - kept, -1)
+    )
+
+
+def test_cameras_that_leave_together_close_no_decoder_at_once():
+    pool = VideoPool(0)
+    for _ in range(100):
+        pool.keep_decoder(SimpleNamespace(kind="camera", pixel_count=1920 * 1080))
+    assert all(pool.take_decoder("camera") for _ in range(100))
 
 
 def test_the_oldest_spares_go_a_few_at_a_time():

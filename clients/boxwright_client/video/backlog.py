@@ -1,7 +1,5 @@
 """A source's packets as runs: a recording's as they are asked for, and a camera's as they have come."""
 
-import heapq
-import math
 import threading
 import time
 from collections import deque
@@ -23,14 +21,6 @@ _MOST_BYTES = 64 << 20
 _PACE = 0.9
 _LONGEST_BURST_S = 12.0
 _MOST_ARRIVALS = 4096
-
-# Reading a camera as its packets come wakes a thread a dozen times a frame, which costs six times as much.
-# So a reader that has caught up rests. B-frames already wait for each other, so their reader rests less.
-_REST_S, _REST_WITH_B_FRAMES_S = 0.075, 0.045
-_WAITED_S, _ON_TIME_S = 0.001, 0.02
-# Each window starts with a spell of no rests, which shows how early packets can come.
-_WINDOW_S, _RESTLESS_S = 3.0, 0.12
-_MOST_REORDERED = 16
 
 
 class Run(NamedTuple):
@@ -129,42 +119,3 @@ class Backlog:
         """By `time.monotonic`. It answers once for each frame."""
         with self._lock:
             return self._arrivals.pop(timestamp, self._arrived)
-
-
-class ReadingPace:
-    """Tells from a camera's own clock whether its reader has caught up, and when each packet came.
-
-    That a read took long is no proof of catching up, since it may have waited for Python's lock.
-    """
-
-    def __init__(self) -> None:
-        self.rest_s = 0.0  # how long the reader may rest after the last packet
-        self._unsorted: list[int] = []
-        self._reordered, self._sent_at = 0, -math.inf
-        # The least that our clock has been ahead of the camera's, in this window and in the last.
-        self._transit = self._earlier_transit = math.inf
-        self._window_start = self._caught_up_at = 0.0
-
-    def arrival(self, timestamp: int, asked_at: float) -> float:
-        """Call it as soon as a packet has been read."""
-        now = time.monotonic()
-        # Packets are sent at the times of their frames, though not in that order.
-        heapq.heappush(self._unsorted, timestamp)
-        if timestamp < self._sent_at and self._reordered < _MOST_REORDERED:
-            self._reordered += 1
-            self._transit = self._earlier_transit = math.inf
-            self.rest_s = 0
-            return now
-        self._sent_at = heapq.heappop(self._unsorted)
-        transit = now - self._sent_at / MICROSECONDS
-        if now > self._window_start + _WINDOW_S:
-            self._earlier_transit, self._transit, self._window_start = self._transit, transit, now
-        elif transit < self._transit:
-            self._transit = transit
-        late_s = transit - min(self._transit, self._earlier_transit)
-        arrived, self.rest_s = max(now - late_s, self._caught_up_at), 0
-        if late_s < _ON_TIME_S and now - asked_at > _WAITED_S:
-            self._caught_up_at = now
-            if now > self._window_start + _RESTLESS_S:
-                self.rest_s = (_REST_WITH_B_FRAMES_S if self._reordered else _REST_S) - late_s
-        return arrived

@@ -17,21 +17,21 @@ from boxwright_client.errors import (
     ServerUnavailableError,
 )
 from boxwright_client.session import Session
-from boxwright_client.video.backlog import Backlog, ReadingPace, Recording
+from boxwright_client.video.backlog import Backlog, Recording
 from boxwright_client.video.demuxing import Demuxer
-from boxwright_client.video.feed import Feed, Numbering
-from boxwright_client.video.link import Link, Outbox
-from boxwright_client.video.packet_link import (
-    PacketFeed,
-    PacketLink,
+from boxwright_client.video.packet_sender import (
+    PacketSender,
+    PacketWindow,
     VideoModel,
     find_video_model,
     sharing_key,
 )
 from boxwright_client.video.packets import Excerpt, RecentPackets
-from boxwright_client.video.picture_link import PictureLink, frames_a_request
+from boxwright_client.video.picture_sender import PictureSender, frames_a_request
+from boxwright_client.video.send_window import Numbering, SendWindow
+from boxwright_client.video.sender import Outbox, Sender
 from boxwright_client.video.sources import Source
-from boxwright_client.video.timeline import Timeline
+from boxwright_client.video.timeline import ReadingPace, Timeline
 from boxwright_client.video.updates import Ended, Offline, Online, Stream, StreamSettings, Update
 
 # Enough to keep a GPU's decoders busy. Further files wait their turn.
@@ -44,7 +44,7 @@ class Multiplexer:
     """One thread polls, and any may call the rest. Its own threads do not refer to it."""
 
     def __init__(self, session: Session) -> None:
-        self._links = _Links(session)
+        self._senders = _Senders(session)
         self._lock = threading.RLock()
         self._readers: dict[Stream, _Reader] = {}
         self._waiting_files: deque[_Reader] = deque()
@@ -52,7 +52,7 @@ class Multiplexer:
         self._is_closed = False
 
     def add(self, source: Source, settings: StreamSettings) -> Stream:
-        reader = _Reader(source, settings, self._links)
+        reader = _Reader(source, settings, self._senders)
         with self._lock:
             if self._is_closed:
                 raise BoxwrightError("this run of videos is closed")
@@ -74,14 +74,14 @@ class Multiplexer:
 
     def poll(self, timeout_s: float | None) -> list[Update]:
         """All that is ready, with each stream's in order. Nothing after `timeout_s`, `wake` or `close`."""
-        updates = [each for each in self._links.outbox.take(timeout_s) if each.stream in self._readers]
+        updates = [each for each in self._senders.outbox.take(timeout_s) if each.stream in self._readers]
         for update in updates:
             if type(update) is Ended:
                 self.remove(update.stream)
         return updates
 
     def wake(self) -> None:
-        self._links.outbox.wake()
+        self._senders.outbox.wake()
 
     def close(self) -> None:
         with self._lock:
@@ -89,7 +89,7 @@ class Multiplexer:
             self._waiting_files.clear()
             for stream in list(self._readers):
                 self.remove(stream)
-        self._links.outbox.wake(closes=True)
+        self._senders.outbox.wake(closes=True)
 
     def _start_files(self) -> None:
         while self._waiting_files and len(self._open_files) < _FILES_AT_ONCE:
@@ -98,40 +98,40 @@ class Multiplexer:
                 reader.start()
 
 
-class _Links:
-    """Finds a link for each opening of a source, and starts those of cameras."""
+class _Senders:
+    """Finds a sender for each opening of a source, and starts those of cameras."""
 
     def __init__(self, session: Session) -> None:
         self.session, self.outbox = session, Outbox()
         self._lock = threading.Lock()
-        self._shared: list[tuple[object, PacketLink]] = []
+        self._shared: list[tuple[object, PacketSender]] = []
 
-    def for_packets(self, feed: PacketFeed, model: VideoModel) -> Link[Any]:
-        key = sharing_key(model, feed)
+    def for_packets(self, window: PacketWindow, model: VideoModel) -> Sender[Any]:
+        key = sharing_key(model, window)
         with self._lock:
             self._shared = [each for each in self._shared if not each[1].has_ended]
-            for its_key, link in self._shared:
-                if its_key == key and link.join(feed):
-                    return link
-            link = PacketLink(feed, self.outbox, self.session, model)
+            for its_key, sender in self._shared:
+                if its_key == key and sender.join(window):
+                    return sender
+            sender = PacketSender(window, self.outbox, self.session, model)
             if key:
-                self._shared.append((key, link))
-        return self._started(link, feed)
+                self._shared.append((key, sender))
+        return self._started(sender, window)
 
-    def for_pictures(self, feed: Feed, settings: StreamSettings, demuxer: Demuxer) -> Link[Any]:
-        return self._started(PictureLink(feed, self.outbox, self.session, settings, demuxer), feed)
+    def for_pictures(self, window: SendWindow, settings: StreamSettings, demuxer: Demuxer) -> Sender[Any]:
+        return self._started(PictureSender(window, self.outbox, self.session, settings, demuxer), window)
 
-    def _started(self, link: Link[Any], feed: Feed) -> Link[Any]:
-        if feed.is_live:
-            threading.Thread(target=link.run, name="boxwright-link", daemon=True).start()
-        return link
+    def _started(self, sender: Sender[Any], window: SendWindow) -> Sender[Any]:
+        if window.is_live:
+            threading.Thread(target=sender.run, name="boxwright-sender", daemon=True).start()
+        return sender
 
 
 class _Reader:
     """One source's thread. It reads a recording to its end, and opens a camera again whenever that fails."""
 
-    def __init__(self, source: Source, settings: StreamSettings, links: _Links) -> None:
-        self._source, self._settings, self._links = source, settings, links
+    def __init__(self, source: Source, settings: StreamSettings, senders: _Senders) -> None:
+        self._source, self._settings, self._senders = source, settings, senders
         self._timeline, self._numbering = Timeline(), Numbering(self)
         self._stopped = threading.Event()
         self._detach: Callable[[], None] | None = None
@@ -176,7 +176,7 @@ class _Reader:
 
     def _read_once(self) -> BoxwrightError | None:
         """Why a live source must be opened again, or None at the end of a recording."""
-        session = self._links.session
+        session = self._senders.session
         try:
             # The server comes first, so that a camera is not asked for its video in vain.
             model = find_video_model(session, self._settings.query.model, session.timeout_s)
@@ -198,9 +198,9 @@ class _Reader:
     def _read_recording(self, demuxer: Demuxer, model: VideoModel) -> None:
         packets: Iterator[Any] = demuxer.packets()
         recording = Recording(map(demuxer.bitstream.take, packets) if model.decodes(demuxer) else packets)
-        feed, link = self._attach(recording, demuxer, model)
-        link.run()
-        if failure := feed.failure or recording.failure:
+        window, sender = self._attach(recording, demuxer, model)
+        sender.run()
+        if failure := window.failure or recording.failure:
             raise failure
         if not self._numbering.detected:
             raise InvalidInputError("no frame could be read from it")
@@ -209,50 +209,50 @@ class _Reader:
         backlog, pace, silence = Backlog(), ReadingPace(), None
         is_raw, keep_s = model.decodes(demuxer), self._settings.keep_s
         self._recent = recent = RecentPackets(demuxer.bitstream, keep_s) if keep_s else None
-        feed, link = self._attach(backlog, demuxer, model)
+        window, sender = self._attach(backlog, demuxer, model)
         asked_at = time.monotonic()
         try:
             for demuxed in demuxer.packets():
-                if feed.finished.is_set():
+                if window.finished.is_set():
                     break
                 arrived = pace.arrival(demuxed.pts or 0, asked_at)
                 raw = demuxer.bitstream.take(demuxed) if is_raw else None
                 backlog.add(raw or demuxed, arrived)
-                link.notify()
+                sender.notify()
                 if recent:
                     recent.add(raw or demuxer.bitstream.copy(demuxed))
-                if pace.rest_s and link.is_crowded:
+                if pace.rest_s and sender.is_crowded:
                     time.sleep(pace.rest_s)
                 asked_at = time.monotonic()
         except InvalidInputError as error:
             silence = error
         finally:
             backlog.end()
-            link.notify()
-            feed.finished.wait()
-        if feed.failure:
-            raise feed.failure
+            sender.notify()
+            window.finished.wait()
+        if window.failure:
+            raise window.failure
         return silence
 
     def _attach(
         self, packets: Backlog | Recording, demuxer: Demuxer, model: VideoModel
-    ) -> tuple[Feed, Link[Any]]:
+    ) -> tuple[SendWindow, Sender[Any]]:
         online = Online(self, demuxer.frame_rate, demuxer.stated_frames, demuxer.is_live)
         if demuxer.is_live:
             self._numbering.opening = [online]  # once the server has taken it too
         else:
             self._report(online)
-        feed: Feed
+        window: SendWindow
         if model.decodes(demuxer):
-            feed = PacketFeed(packets, self._numbering, self._settings, demuxer.bitstream)
-            link = self._links.for_packets(feed, model)
+            window = PacketWindow(packets, self._numbering, self._settings, demuxer.bitstream)
+            sender = self._senders.for_packets(window, model)
         else:
-            feed = Feed(packets, self._numbering, frames_a_request(demuxer, model.detector.max_batch))
-            link = self._links.for_pictures(feed, self._settings, demuxer)
-        self._detach = lambda: link.drop(feed)
+            window = SendWindow(packets, self._numbering, frames_a_request(demuxer, model.detector.max_batch))
+            sender = self._senders.for_pictures(window, self._settings, demuxer)
+        self._detach = lambda: sender.drop(window)
         if self._stopped.is_set():
-            link.drop(feed)
-        return feed, link
+            sender.drop(window)
+        return window, sender
 
     def _report(self, update: Update) -> None:
-        self._links.outbox.put([update])
+        self._senders.outbox.put([update])

@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 _SPARE_SECONDS = 10
 _FRAMES_FREED_A_SECOND = 32
 # Closing one holds Python's lock for a tenth of a second.
-_DECODERS_CLOSED_A_SECOND = 1
+_DECODERS_CLOSED_A_SECOND, _DECODERS_CLOSED_FOR_A_NEW_ONE = 1, 2
 # A decoder of larger frames counts for more than one.
 _MOST_SPARE_DECODERS, _USUAL_PIXELS = 32, 1920 * 1080
 
@@ -92,12 +92,17 @@ class VideoPool:
             frame.written = written
 
     def take_decoder(self, kind: Hashable) -> Any:
-        return self._decoders.take(kind)
+        """Without one the caller opens another, so spares past the limit are closed now, and no sooner."""
+        if decoder := self._decoders.take(kind):
+            return decoder
+        shares = sum(max(1, each.pixel_count / _USUAL_PIXELS) for each in self._decoders.items())
+        if shares >= _MOST_SPARE_DECODERS:
+            self._decoders.drop_old(0, _DECODERS_CLOSED_FOR_A_NEW_ONE)
+        return None
 
     def keep_decoder(self, decoder: SpareDecoder) -> None:
-        shares = (max(1, each.pixel_count / _USUAL_PIXELS) for each in (decoder, *self._decoders.items()))
-        if sum(shares) <= _MOST_SPARE_DECODERS:
-            self._decoders.put(decoder.kind, decoder)
+        """However many there are: to close a hundred at once would stop the other cameras for ten seconds."""
+        self._decoders.put(decoder.kind, decoder)
 
     def _free_spares(self) -> None:
         while True:

@@ -212,7 +212,11 @@ class VideoStreams:
                 self._end_sequence(key)
         self._gauge.read()
         seconds_a_picture = self._scheduler.seconds_a_picture or _NETWORK_QUEUE_S
-        self._pool.budget.most_live_frames = round(_NETWORK_QUEUE_S / seconds_a_picture)
+        budget = self._pool.budget
+        # One small batch says little of what the network can do, so this falls only by halves.
+        budget.most_live_frames = max(
+            round(_NETWORK_QUEUE_S / seconds_a_picture), budget.most_live_frames // 2
+        )
 
     def _take(self, sequence: _Sequence, request: PacketRequest) -> None:
         runs = [self._start(sequence, run) for run in request.runs]

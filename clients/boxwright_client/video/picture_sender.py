@@ -1,4 +1,4 @@
-"""The link for what the server cannot decode: frames are decoded here, and sent as pictures."""
+"""The sender for what the server cannot decode: frames are decoded here, and sent as pictures."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -16,8 +16,8 @@ from boxwright_client.video.conversion import RgbConverter, orientation_of
 from boxwright_client.video.decoding import Decoded, FrameChooser, PacketDecoder
 from boxwright_client.video.demuxing import Demuxer
 from boxwright_client.video.display import Display, usable_aspect
-from boxwright_client.video.feed import Feed, Seen
-from boxwright_client.video.link import Link, Outbox
+from boxwright_client.video.send_window import Seen, SendWindow
+from boxwright_client.video.sender import Outbox, Sender
 from boxwright_client.video.updates import StreamSettings
 
 _REQUEST_BYTES = 16_000_000
@@ -31,12 +31,12 @@ def frames_a_request(demuxer: Demuxer, max_batch: int) -> int:
     return max(1, min(max_batch, _REQUEST_BYTES // (frame_bytes or _REQUEST_BYTES)))
 
 
-class PictureLink(Link[Feed]):
+class PictureSender(Sender[SendWindow]):
     def __init__(
-        self, feed: Feed, outbox: Outbox, session: Session, settings: StreamSettings, demuxer: Demuxer
+        self, window: SendWindow, outbox: Outbox, session: Session, settings: StreamSettings, demuxer: Demuxer
     ) -> None:
-        super().__init__(feed, outbox, _MOST_REQUESTS)
-        self._feed, self._session = feed, session
+        super().__init__(window, outbox, _MOST_REQUESTS)
+        self._window, self._session = window, session
         self._query, self._keeps_pixels = settings.query, settings.pixels
         self._decoder = PacketDecoder(demuxer.context, demuxer.pixel_aspect)
         self._chooser = FrameChooser(settings.max_fps)
@@ -48,7 +48,7 @@ class PictureLink(Link[Feed]):
         self._threads = ThreadPoolExecutor(_MOST_REQUESTS, thread_name_prefix="boxwright-video")
         self._sent: deque[tuple[list[Seen], Future[list[Detections]], Call]] = deque()
 
-    def _send(self, runs: Sequence[tuple[Feed, Run]]) -> None:
+    def _send(self, runs: Sequence[tuple[SendWindow, Run]]) -> None:
         ((_, run),) = runs
         frames = (
             self._decoder.decode_all(run.packets, run.is_last)
@@ -63,7 +63,7 @@ class PictureLink(Link[Feed]):
         pictures = [each.pixels for each in seen if each.pixels is not None]
         self._sent.append((seen, self._threads.submit(self._detect, pictures, call), call))
 
-    def _receive(self) -> list[tuple[Feed, list[Seen]]]:
+    def _receive(self) -> list[tuple[SendWindow, list[Seen]]]:
         seen, answer, _ = self._sent[0]
         try:
             found = iter(answer.result())
@@ -75,7 +75,7 @@ class PictureLink(Link[Feed]):
             else each._replace(detections=next(found), pixels=each.pixels if self._keeps_pixels else None)
             for each in seen
         ]
-        return [(self._feed, seen)]
+        return [(self._window, seen)]
 
     def _close(self) -> None:
         for _, _, call in list(self._sent):
@@ -103,8 +103,8 @@ class PictureLink(Link[Feed]):
         loaded = [self._session.load(pixels, "rgb") for pixels in pictures]
         for _, alike in groupby(loaded, lambda payload: payload.kind):
             payloads = list(alike)
-            for start in range(0, len(payloads), self._feed.most_frames):
+            for start in range(0, len(payloads), self._window.most_frames):
                 found += self._session.detect(
-                    self._query, payloads[start : start + self._feed.most_frames], call
+                    self._query, payloads[start : start + self._window.most_frames], call
                 )
         return found

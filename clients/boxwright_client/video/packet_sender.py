@@ -1,4 +1,4 @@
-"""The link that sends packets as they are, and outlasts a rebuild or a restart of the server."""
+"""The sender that sends packets as they are, and outlasts a rebuild or a restart of the server."""
 
 import itertools
 import json
@@ -24,10 +24,10 @@ from boxwright_client.video.conversion import RgbConverter
 from boxwright_client.video.decoding import Decoded, PacketDecoder, RawPacket, open_software_codec
 from boxwright_client.video.demuxing import Demuxer
 from boxwright_client.video.display import Display
-from boxwright_client.video.feed import Feed, Numbering, Seen
-from boxwright_client.video.link import Link, Outbox
 from boxwright_client.video.packets import Bitstream, History
 from boxwright_client.video.protocol import Fate, VideoParameters
+from boxwright_client.video.send_window import Numbering, Seen, SendWindow
+from boxwright_client.video.sender import Outbox, Sender
 from boxwright_client.video.sequence import PacketSequence, SequenceLostError, error_in
 from boxwright_client.video.updates import StreamSettings
 from boxwright_client.wire import ModelDescription
@@ -65,7 +65,7 @@ def find_video_model(session: Session, model: str, timeout_s: float) -> VideoMod
     return VideoModel(detector)
 
 
-class PacketFeed(Feed):
+class PacketWindow(SendWindow):
     """It keeps what a new decoder would need to take over."""
 
     def __init__(
@@ -119,15 +119,15 @@ class PacketFeed(Feed):
         return run
 
 
-def sharing_key(model: VideoModel, feed: PacketFeed) -> object:
-    """Feeds with the same key can share a link. None for one that needs its own."""
-    query = feed.settings.query
-    can_share = model.takes_runs and feed.is_live and not feed.settings.pixels
+def sharing_key(model: VideoModel, window: PacketWindow) -> object:
+    """Windows with the same key can share a sender. None for one that needs its own."""
+    query = window.settings.query
+    can_share = model.takes_runs and window.is_live and not window.settings.pixels
     return (query.model, query.masks, query.parameters.max_detections) if can_share else None
 
 
-class PacketLink(Link[PacketFeed]):
-    def __init__(self, first: PacketFeed, outbox: Outbox, session: Session, model: VideoModel) -> None:
+class PacketSender(Sender[PacketWindow]):
+    def __init__(self, first: PacketWindow, outbox: Outbox, session: Session, model: VideoModel) -> None:
         self._is_shared = sharing_key(model, first) is not None
         # The server decodes a second group of pictures beside the first, once it has been sent that far.
         most_requests = _MOST_REQUESTS_WITH_PIXELS if first.settings.pixels else protocol.MOST_UNANSWERED
@@ -135,38 +135,38 @@ class PacketLink(Link[PacketFeed]):
         self._session, self._query = session, first.settings.query
         self._patience_s = min(session.timeout_s, _LONGEST_LIVE_RECOVERY_S if first.is_live else np.inf)
         self._numbers = itertools.count(1)
-        self._started: dict[int, PacketFeed] = {}
+        self._started: dict[int, PacketWindow] = {}
         self._closed = threading.Event()
         self._back_off = BackOff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S, jitter=0.5)
         self._recovery: Call | None = None
         self._model = model.detector
         self._sequence = self._open_sequence()
 
-    def _send(self, runs: Sequence[tuple[PacketFeed, Run]]) -> None:
+    def _send(self, runs: Sequence[tuple[PacketWindow, Run]]) -> None:
         packets: list[RawPacket] = []
         entries, now = [], time.monotonic()
-        for feed, run in runs:
-            entry: dict[str, Any] = {"packets": len(run.packets), "parameters": feed.parameters(run)}
-            if feed.number is None:
-                self._started[number := next(self._numbers)], entry["start"] = feed, True
-                packets += feed.start(number, run)
+        for window, run in runs:
+            entry: dict[str, Any] = {"packets": len(run.packets), "parameters": window.parameters(run)}
+            if window.number is None:
+                self._started[number := next(self._numbers)], entry["start"] = window, True
+                packets += window.start(number, run)
             else:
                 packets += run.packets
             if run.is_last:
                 entry["end"] = True
             if run.due_at is not None:
                 entry["age"] = round(now - run.due_at, 3)
-            entry["stream"] = feed.number
+            entry["stream"] = window.number
             entries.append(entry)
         if not self._is_shared:
             self._sequence.send(packets, entries[0]["parameters"], "end" in entries[0])
             return
-        for number in [number for number, feed in self._started.items() if feed.finished.is_set()]:
+        for number in [number for number, window in self._started.items() if window.finished.is_set()]:
             if not self._started.pop(number).has_ended:
                 entries.append({"stream": number, "packets": 0, "end": True, "parameters": {"newest": 0}})
         self._sequence.send(packets, {protocol.RUNS: orjson.dumps(entries).decode()})
 
-    def _receive(self) -> Iterator[tuple[PacketFeed, list[Seen]]]:
+    def _receive(self) -> Iterator[tuple[PacketWindow, list[Seen]]]:
         try:
             reply = self._sequence.receive()
         except SequenceLostError as error:
@@ -179,7 +179,7 @@ class PacketLink(Link[PacketFeed]):
         self._closed.set()
         self._sequence.close()
 
-    def _answers_in(self, reply: Reply) -> Iterator[tuple[PacketFeed, list[Seen]]]:
+    def _answers_in(self, reply: Reply) -> Iterator[tuple[PacketWindow, list[Seen]]]:
         times = np.frombuffer(reply.outputs[protocol.FRAME_TIMES], np.int64).tolist()
         fates = reply.outputs[protocol.FRAME_FATES]
         found = iter(wire.read_detections(reply, self._model, self._query) if Fate.DETECTED in fates else ())
@@ -193,16 +193,16 @@ class PacketLink(Link[PacketFeed]):
             entries = [{"stream": number, "frames": len(times)} for number in self._started]
         for entry in entries:
             frames = list(itertools.islice(seen, entry["frames"]))
-            if (feed := self._started.get(entry["stream"])) is None or feed.finished.is_set():
+            if (window := self._started.get(entry["stream"])) is None or window.finished.is_set():
                 continue
             if "error" in entry:
                 del self._started[entry["stream"]]
                 error = error_in(entry["error"])
-                if not (isinstance(error, SequenceLostError) and feed.restart()):
-                    self.drop(feed, error)
+                if not (isinstance(error, SequenceLostError) and window.restart()):
+                    self.drop(window, error)
             else:
-                feed.limit = entry.get("limit", feed.limit)
-                yield feed, feed.new_among(frames)
+                window.limit = entry.get("limit", window.limit)
+                yield window, window.new_among(frames)
 
     def _start_again(self, error: SequenceLostError) -> None:
         self._sequence.close()
@@ -211,10 +211,10 @@ class PacketLink(Link[PacketFeed]):
             self._back_off.reset()
         has_time = self._recovery.remaining_s > 2 * self._back_off.pause_s
         self._requests, self._started = 0, {}
-        for feed in self._feeds:
-            if not (has_time and feed.restart()):
+        for window in self._windows:
+            if not (has_time and window.restart()):
                 reason = f"the server lost this video, and could not take it up again ({error})"
-                self.drop(feed, ServerUnavailableError(reason))
+                self.drop(window, ServerUnavailableError(reason))
         if not self._closed.wait(self._back_off.next_pause_s()):
             self._model = self._session.describe_again(self._query.model, Call(self._recovery.remaining_s))
             self._sequence = self._open_sequence()

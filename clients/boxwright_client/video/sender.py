@@ -1,4 +1,4 @@
-"""The loop that takes feeds' runs to the network, and their frames to the caller."""
+"""The loop that takes sources' runs of packets to the network, and their frames to the caller."""
 
 import threading
 import time
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Generic, TypeVar
 
 from boxwright_client.video.backlog import Run
-from boxwright_client.video.feed import Feed, Seen
+from boxwright_client.video.send_window import Seen, SendWindow
 from boxwright_client.video.updates import Update
 
 # Up to this many cameras leave a decoder time to spare. So they drop single frames, which suits a tracker
@@ -19,10 +19,10 @@ _GATHERING_S = 0.02
 # With more unanswered, a camera's packets wait here, and then go in longer runs, which cost the server less.
 _MOST_UNANSWERED = 3
 _UNREAD_DELIVERIES = 2
-# A link that spends this long on anything but waiting for answers is itself why frames are dropped.
+# A sender that spends this long on anything but waiting for answers is itself why frames are dropped.
 _HELD_UP_S, _BLAME_S = 0.15, 3.0
 
-AnyFeed = TypeVar("AnyFeed", bound=Feed)
+AnyWindow = TypeVar("AnyWindow", bound=SendWindow)
 
 
 class Outbox:
@@ -59,12 +59,12 @@ class Outbox:
             self._changed.notify_all()
 
 
-class Link(ABC, Generic[AnyFeed]):
-    """One thread runs it, until its last feed has finished. Any may call `join`, `notify` and `drop`."""
+class Sender(ABC, Generic[AnyWindow]):
+    """One thread runs it, until its last window has finished. Any may call `join`, `notify` and `drop`."""
 
-    def __init__(self, first: AnyFeed, outbox: Outbox, most_requests: int, most_feeds: int = 1) -> None:
-        self._feeds, self._outbox = [first], outbox
-        self._most_requests, self._most_feeds = 1 if first.is_live else most_requests, most_feeds
+    def __init__(self, first: AnyWindow, outbox: Outbox, most_requests: int, most_windows: int = 1) -> None:
+        self._windows, self._outbox = [first], outbox
+        self._most_requests, self._most_windows = 1 if first.is_live else most_requests, most_windows
         self._lock = threading.RLock()
         self._news = threading.Event()
         self._requests = 0  # that are unanswered
@@ -72,53 +72,53 @@ class Link(ABC, Generic[AnyFeed]):
 
     @property
     def is_crowded(self) -> bool:
-        return len(self._feeds) > _FEW_CAMERAS
+        return len(self._windows) > _FEW_CAMERAS
 
     @property
     def has_ended(self) -> bool:
-        return not self._feeds
+        return not self._windows
 
-    def join(self, feed: AnyFeed) -> bool:
+    def join(self, window: AnyWindow) -> bool:
         """Whether it has room, and is still running."""
         with self._lock:
-            if has_room := 0 < len(self._feeds) < self._most_feeds:
-                self._feeds = [*self._feeds, feed]
+            if has_room := 0 < len(self._windows) < self._most_windows:
+                self._windows = [*self._windows, window]
             return has_room
 
     def notify(self) -> None:
-        """A feed has packets."""
+        """A window has packets."""
         if not self._news.is_set():
             self._news.set()
 
-    def drop(self, feed: Feed, failure: Exception | None = None) -> None:
+    def drop(self, window: SendWindow, failure: Exception | None = None) -> None:
         with self._lock:
-            self._feeds = [each for each in self._feeds if each is not feed]
-            is_empty = not self._feeds
-        feed.finish(failure)
+            self._windows = [each for each in self._windows if each is not window]
+            is_empty = not self._windows
+        window.finish(failure)
         self._news.set()
         if is_empty:
             self._close()
 
     def run(self) -> None:
         try:
-            while self._feeds:
+            while self._windows:
                 self._fill()
                 if self._requests:
                     self._pass_on_a_reply()
                 self._wait_for_packets()
         except Exception as error:
-            while feeds := self._feeds:
-                self.drop(feeds[0], error)
+            while windows := self._windows:
+                self.drop(windows[0], error)
         finally:
             self._close()
 
     @abstractmethod
-    def _send(self, runs: Sequence[tuple[AnyFeed, Run]]) -> None:
+    def _send(self, runs: Sequence[tuple[AnyWindow, Run]]) -> None:
         """One request. With no runs, it asks for the answers that earlier requests left owing."""
 
     @abstractmethod
-    def _receive(self) -> Iterable[tuple[AnyFeed, list[Seen]]]:
-        """Waits for the oldest request's reply. Each entry is of a feed's oldest run, in display order."""
+    def _receive(self) -> Iterable[tuple[AnyWindow, list[Seen]]]:
+        """Waits for the oldest request's reply. Each entry is of a window's oldest run, in display order."""
 
     @abstractmethod
     def _close(self) -> None:
@@ -129,32 +129,32 @@ class Link(ABC, Generic[AnyFeed]):
         is_crowded = self.is_crowded
         most = _MOST_UNANSWERED if is_crowded else self._most_requests
         while self._requests < self._most_requests:
-            ready = [feed for feed in self._feeds if feed.has_run and len(feed.unanswered) < most]
-            if not ready and (self._requests or not any(feed.unanswered for feed in self._feeds)):
+            ready = [window for window in self._windows if window.has_run and len(window.unanswered) < most]
+            if not ready and (self._requests or not any(window.unanswered for window in self._windows)):
                 return
             self._sent_at = time.monotonic()
-            self._send([(feed, feed.next_run(may_shed=is_crowded)) for feed in ready])
+            self._send([(window, window.next_run(may_shed=is_crowded)) for window in ready])
             self._requests += 1
 
     def _pass_on_a_reply(self) -> None:
         self._requests -= 1
         answers, now = self._receive(), time.monotonic()
         updates: list[Update] = []
-        for feed, seen in answers:
-            updates += feed.answer(seen, self._held_up_s, now < self._blamed_until)
+        for window, seen in answers:
+            updates += window.answer(seen, self._held_up_s, now < self._blamed_until)
         if self._most_requests > 1:
             self._fill()  # first, since reading beside a busy caller would pass Python's lock to and fro
         if updates:
             self._outbox.put(updates, self)
         self._note_delay(time.monotonic() - now)
-        for feed in self._feeds:
-            if feed.has_ended:
-                self.drop(feed)
+        for window in self._windows:
+            if window.has_ended:
+                self.drop(window)
 
     def _wait_for_packets(self) -> None:
         if self.is_crowded and (early_s := self._sent_at + _GATHERING_S - time.monotonic()) > 0:
             time.sleep(early_s)
-        if self._feeds and not any(feed.unanswered or feed.has_run for feed in self._feeds):
+        if self._windows and not any(window.unanswered or window.has_run for window in self._windows):
             self._news.wait()
 
     def _note_delay(self, seconds: float) -> None:

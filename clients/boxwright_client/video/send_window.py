@@ -1,4 +1,4 @@
-"""One opening of a source, as a link sees it: runs of packets go out, and numbered frames come back."""
+"""What one opening of a source has under way: runs of packets go out, and numbered frames come back."""
 
 import threading
 import time
@@ -78,8 +78,8 @@ class Numbering:
         return Skipped(self._stream, dropped, thinned, damaged, limit if dropped else None)
 
 
-class Feed:
-    """For its link's thread, apart from `finish`."""
+class SendWindow:
+    """The runs that await an answer, and how long the next may be. Any thread may `finish` it."""
 
     def __init__(self, packets: Backlog | Recording, numbering: Numbering, most_frames: int) -> None:
         self.packets = packets
@@ -109,7 +109,7 @@ class Feed:
         self.unanswered.clear()
 
     def answer(self, seen: Iterable[Seen], held_up_s: float, lacks_cores: bool) -> list[Update]:
-        """Of the oldest run. `held_up_s` is the link's last wait for the caller, who may be the slow one."""
+        """Of the oldest run. `held_up_s` is the sender's last wait for the caller, who may be the slow one."""
         run, taken_at = self.unanswered.popleft()
         took_s = time.monotonic() - taken_at
         is_quick = took_s + held_up_s < _LIVE_ANSWER_S if self.is_live else took_s < _RECORDING_ANSWER_S
