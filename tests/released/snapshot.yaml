@@ -160,6 +160,7 @@ video model:
   outputs:
     - frame_times INT64 [-1, -1]
     - frame_fates UINT8 [-1, -1]
+    - runs BYTES [-1, 1]
     - num_dets INT32 [-1, -1, 1]
     - det_boxes FP32 [-1, -1, -1, 4]
     - det_scores FP32 [-1, -1, -1]

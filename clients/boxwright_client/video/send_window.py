@@ -79,7 +79,7 @@ class Numbering:
 
 
 class SendWindow:
-    """The runs that await an answer, and how long the next may be. Any thread may `finish` it."""
+    """The unanswered runs, and how long the next may be. Any thread may `finish` it."""
 
     def __init__(self, packets: Backlog | Recording, numbering: Numbering, most_frames: int) -> None:
         self.packets = packets

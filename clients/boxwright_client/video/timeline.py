@@ -14,7 +14,7 @@ _LATENESS_S = 0.1
 
 # Reading a camera as its packets come wakes a thread a dozen times a frame, which costs six times as much.
 # So a reader that has caught up rests. B-frames already wait for each other, so their reader rests less.
-_REST_S, _REST_WITH_B_FRAMES_S = 0.075, 0.045
+_REST_S, _REST_WITH_B_FRAMES_S = 0.075, 0.058
 _WAITED_S, _ON_TIME_S = 0.001, 0.02
 # Each window starts with a spell of no rests, which shows how early packets can come.
 _WINDOW_S, _RESTLESS_S = 3.0, 0.12
