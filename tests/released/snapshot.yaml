@@ -21,7 +21,7 @@ commands:
   demo: PICTURES... --web
   detect: NAME! INPUTS... --score= --max-detections= --classes= --tile= --json --output/-o= --font= --track
     --line=... --zone=... --sources= --summary= --events= --max-fps= --processes= --url= --timeout=
-  doctor: --repo=
+  doctor: --repo= --camera= --ca= --insecure
   engine: NAME --repo=
   eval: NAME! --data= --split= --images= --annotations= --score= --max-detections= --max-per-class= --classes=
     --tile= --json --plots= --font= --url= --timeout=
