@@ -24,6 +24,8 @@ from boxwright_client.video.cameras import CameraDefaults
 from boxwright_client.video.news import Finished, Status
 from boxwright_client.video.updates import Frame
 from boxwright_client.video.worker_pool import WorkerPool, WorkerReplaced
+from boxwright_tools.detecting import result_writer
+from boxwright_tools.detecting.video import coordinator
 from tests.clients.scenes import free_port
 from tests.detecting.files import lines
 from tests.detecting.test_counts import BAY, EMPTY, PARKED
@@ -160,6 +162,7 @@ def test_a_worker_that_hangs_is_replaced_and_events_tell_the_cameras_health(serv
     assert kinds == ["online", "appear", "enter", "exit", "leave", "offline"]
 
 
+@pytest.mark.slow
 def test_a_file_whose_worker_is_killed_gives_each_frame_and_event_once(server, tmp_path):
     loop_clip(write_clip(tmp_path / "short.mp4", passing()), tmp_path / "a.mp4", 12)
     (tmp_path / "s.yaml").write_text("a: a.mp4")
@@ -194,3 +197,24 @@ def test_an_events_clock_is_when_it_happened_even_if_its_frame_came_late():
         record.note_frame(Frame(None, index, seconds, clock, nothing, None), clock)
     event = record.object_event(Event("exit", "bay", 1, "red", 17.0, 4.4, (0, 0, 9, 9), 0.9))
     assert event.to_dict()["clock"] == "1970-01-01T00:16:57.000+00:00"
+
+
+def test_a_run_that_cannot_keep_up_says_once_what_limits_it(boxwright, tmp_path, monkeypatch):
+    """A slow stdout stands in for busy cores."""
+    looks, look = [], coordinator.VideoCoordinator._warn_of_overload
+
+    def look_and_stop_later(self):
+        look(self)
+        looks.append(self._entries_before is None)
+        if sum(looks) == 3:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(coordinator, "_OVERLOAD_S", 0.3)
+    monkeypatch.setattr(coordinator.VideoCoordinator, "_warn_of_overload", look_and_stop_later)
+    monkeypatch.setattr(result_writer, "write_stdout", lambda text: time.sleep(0.1 * text.count("\n")))
+    with mjpeg_camera() as camera:
+        result = boxwright("detect", "blobs", camera.url, "--summary", "s.json")
+    (entry,) = summary_in(tmp_path).values()
+    assert result.returncode == 0 and entry["dropped"] and entry["limited_by"] == "cores"
+    assert result.stderr.count("are being dropped, because the CPU cores") == 1
+    assert "dropped; limited by the cores" in result.stderr

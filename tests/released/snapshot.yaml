@@ -44,6 +44,7 @@ extras: [backend, cuda, cuda12, export, gpu, heic, jetson, rtx, server, web]
 # Environment variables, under the folder that reads them.
 variables:
   backends: [BOXWRIGHT_CACHE_DIR]
+  clients: [BOXWRIGHT_URL]
   tools: [BOXWRIGHT_URL, BOXWRIGHT_API_KEY, BOXWRIGHT_PADDLE2ONNX, CC]
   docker: [BOXWRIGHT_REPO, BOXWRIGHT_HOST, RENDER_GID]
 
