@@ -109,7 +109,7 @@ class SendWindow:
         self.unanswered.clear()
 
     def answer(self, seen: Iterable[Seen], held_up_s: float, lacks_cores: bool) -> list[Update]:
-        """Of the oldest run. `held_up_s` is the sender's last wait for the caller, who may be the slow one."""
+        """Of the oldest run. `held_up_s` is the last wait for the caller, who may be the slow one."""
         run, taken_at = self.unanswered.popleft()
         took_s = time.monotonic() - taken_at
         is_quick = took_s + held_up_s < _LIVE_ANSWER_S if self.is_live else took_s < _RECORDING_ANSWER_S
