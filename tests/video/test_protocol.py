@@ -126,7 +126,7 @@ def test_streams_share_a_sequence_and_fail_alone(video_server, packets):
         for run_ in json.loads(reply["runs"][0, 0]):
             frames.setdefault(run_["stream"], []).extend(itertools.islice(fates, run_["frames"]))
             errors.setdefault(run_["stream"], run_.get("error"))
-    assert frames == {1: [0, 0, 0, 0], 2: [2, 2, 0], 3: []}
+    assert frames == {1: [0, 0, 0, 0], 2: [0, 2, 0], 3: []}
     assert errors == {1: None, 2: None, 3: "refused: rotation must be 0, 90, 180 or 270, not 45"}
 
 

@@ -42,7 +42,9 @@ class Shedder:
     def judge(self, packet: RawPacket, lag_s: float) -> Verdict:
         was_shedding = self._is_shedding
         if packet.is_keyframe:
-            if self._key is not None and packet.pts > self._key:
+            if self._key is None:
+                lag_s = 0  # only the first may have the parameter sets
+            elif packet.pts > self._key:
                 self._group = packet.pts - self._key
             self._key = self._latest = packet.pts
             self._has_resumed, self._is_shedding = self._is_shedding, lag_s > self._allowed_s(0)
