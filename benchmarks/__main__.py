@@ -48,7 +48,6 @@ _BENCHMARKS = (
     Benchmark("classes", "regions:classes", ("ensemble",)),
     Benchmark("tiles", "regions:tiles", ("ensemble",), needs=("model", "mosaic", "images")),
     Benchmark("ways", "clients:ways_in", ("ensemble",)),
-    Benchmark("gateway", "clients:gateway", ("ensemble",)),
     Benchmark("restart", "comparison:restart", ("ensemble",)),
     Benchmark("medium-files", "cameras:medium_files", ("medium",), needs=("medium", "images")),
     Benchmark("first-answer", "breadth:first_answer", builds=("ensemble",)),

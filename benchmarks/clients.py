@@ -1,12 +1,8 @@
 """The ways in, each under load: ready-made gRPC requests, the Python clients and the gateway."""
 
 import asyncio
-import base64
 import ctypes
-import json
 import multiprocessing
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -22,9 +18,9 @@ import grpc
 import numpy as np
 import psutil
 import tritonclient.grpc
-import urllib3
 from tritonclient.grpc import service_pb2
 
+from benchmarks.gateway import uploads
 from benchmarks.servers import Served
 from benchmarks.study import Study, in_own_process
 from boxwright_client import AsyncClient, Client, contract
@@ -32,7 +28,6 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools import evaluation
 from boxwright_tools.measuring.perf_analyzer import Measurement
 from boxwright_tools.server import memory_needs
-from boxwright_tools.server.supervisor import free_ports
 
 PATIENT_S = 120
 _LOW_SCORE_PROCESSES = 4  # each sends about 2,000 requests a second
@@ -42,16 +37,6 @@ _M_TOP_PAD, _M_MMAP_THRESHOLD = -2, -3  # from malloc.h
 _CALLERS = 32
 _FRAMES = 50  # too many for a CPU's caches
 _VGA, _FULL_HD = (640, 480), (1920, 1080)
-_UPLOADS_IN_FLIGHT, _UPLOADED_PICTURES, _GATEWAY_START_S = 32, 50, 60
-# Each gives a picture's body and its type.
-_ENCODINGS: dict[str, Callable[[bytes], tuple[bytes, str]]] = {
-    "multipart": lambda data: urllib3.encode_multipart_formdata({"image": ("picture.jpg", data)}),
-    "raw": lambda data: (data, "image/jpeg"),
-    "base64": lambda data: (
-        json.dumps({"image": base64.b64encode(data).decode()}).encode(),
-        "application/json",
-    ),
-}
 
 
 def keep_freed_memory() -> None:
@@ -246,6 +231,11 @@ WAYS = {
     "many-1080p": Way(_call_in_process(partial(_many, _FULL_HD)), 0.2),
     "loop-640x480": Way(_call_in_process(partial(_from_threads, _VGA, 1))),
     "loop-1080p": Way(_call_in_process(partial(_from_threads, _FULL_HD, 1))),
+    "gateway": Way(uploads, 0.45),
+    "gateway-raw": Way(partial(uploads, encoding="raw"), 0.45),
+    "gateway-base64": Way(partial(uploads, encoding="base64")),
+    "gateway-drawn": Way(partial(uploads, query="?format=jpeg")),
+    "gateway-one-worker": Way(partial(uploads, flags=("--workers=1",))),
 }
 
 
@@ -264,55 +254,3 @@ def ways_in(study: Study) -> None:
             study.record(
                 f"way-{name}", **figures, share=share, **({"wanted_share": wanted} if wanted else {})
             )
-
-
-def gateway(study: Study) -> None:
-    """What `boxwright web` costs: its own CPU time for each request, and its memory as the requests go by."""
-    server, count = study.server("ensemble"), study.options.requests or 200
-    bodies = {
-        kind: list(map(encode, study.pictures[:_UPLOADED_PICTURES])) for kind, encode in _ENCODINGS.items()
-    }
-    with _gateway(server.grpc_url) as (process, pool), ThreadPoolExecutor(_UPLOADS_IN_FLIGHT) as callers:
-
-        def objects_in(body: tuple[bytes, str]) -> int:
-            reply = pool.request(
-                "POST", f"/detect/{server.model}", body[0], headers={"Content-Type": body[1]}
-            )
-            if reply.status != 200:
-                raise RuntimeError(reply.data.decode())
-            return len(reply.json()["detections"])
-
-        def measure(kind: str) -> dict[str, float]:
-            cpu_s, started = sum(process.cpu_times()[:2]), time.monotonic()
-            objects = sum(callers.map(objects_in, islice(cycle(bodies[kind]), count)))
-            return {
-                "cpu_ms": round(1000 * (sum(process.cpu_times()[:2]) - cpu_s) / count, 2),
-                "rss_mib": round(process.memory_info().rss / 2**20, 1),
-                "requests_per_second": round(count / (time.monotonic() - started), 1),
-                "objects": round(objects / count, 1),
-            }
-
-        _warm_up, *turns = [
-            {kind: measure(kind) for kind in bodies} for _ in range(1 + (study.options.turns or 5))
-        ]
-    for kind in bodies:
-        study.record(
-            f"gateway-{kind}", **{key: [turn[kind][key] for turn in turns] for key in turns[0][kind]}
-        )
-
-
-@contextmanager
-def _gateway(url: str) -> Iterator[tuple[psutil.Process, urllib3.HTTPConnectionPool]]:
-    (port,) = free_ports(1)
-    command = [sys.executable, "-m", "boxwright_tools", "web", f"--url={url}", f"--port={port}"]
-    with (
-        subprocess.Popen(command) as process,
-        urllib3.HTTPConnectionPool("127.0.0.1", port, maxsize=_UPLOADS_IN_FLIGHT) as pool,
-    ):
-        try:
-            pool.request(
-                "GET", "/health", retries=urllib3.Retry(_GATEWAY_START_S, backoff_factor=1, backoff_max=1)
-            )
-            yield psutil.Process(process.pid), pool
-        finally:
-            process.terminate()

@@ -65,7 +65,6 @@ class StudyOptions:
     duration: Annotated[int, Option(min=1, help="Seconds of overload, and of cameras.")] = 60
     processes: Annotated[int | None, Option(min=1, help="Clients of overload (1).")] = None
     layout: Annotated[Layout | None, Option(help="Only this one in overload and maskrcnn.")] = None
-    requests: Annotated[int | None, Option(min=10, help="Of gateway (200).")] = None
     ways: Annotated[str | None, Option(help="Only these ways in, as many-1080p,loop-1080p.")] = None
     tile: int = 640
 

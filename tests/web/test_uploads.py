@@ -70,6 +70,16 @@ def test_every_kind_of_body_gives_the_same(gateway, request_):
     assert gateway.post("detect/masks", **request_).json() == expected
 
 
+def test_a_form_may_come_in_any_pieces_and_name_its_file_in_a_code_page(gateway):
+    head = b'--x\r\ncontent-DISPOSITION: form-data; name="image"; filename="caf\xe9.png"\r\n\r\n'
+    body = head + PHOTO + b"\r\n--x--\r\n"
+    pieces = [body[start : start + 7] for start in range(0, len(body), 7)]
+    answer = gateway.post("detect/masks", pieces, "multipart/form-data; boundary=x").json()
+    assert (answer["source"], len(answer["detections"])) == ("café.png", 2)
+    cut_short = gateway.post("detect/masks", body[:-20], "multipart/form-data; boundary=x")
+    assert "0 whole files" in cut_short.json()["error"]
+
+
 @pytest.mark.parametrize(
     ("path", "request_", "status", "cause"),
     [
@@ -79,6 +89,7 @@ def test_every_kind_of_body_gives_the_same(gateway, request_):
         ("masks", {"fields": {"image": "street.jpg"}}, 400, "image=@street.jpg"),
         ("masks", {"fields": {"image": ("a", PHOTO), "score_threshold": "0.5"}}, 400, "in the query"),
         ("masks", {"fields": [("image", ("a", PHOTO))] * 2}, 400, "2 whole files"),
+        ("masks", {"fields": [("image", ("a", PHOTO))] * 17}, 400, "over 16 parts"),
         ("masks", {"body": b"junk", "content_type": "multipart/form-data"}, 400, "boundary"),
         ("masks", {"body": b"junk", "content_type": "multipart/form-data; boundary=x"}, 400, "multipart"),
         (

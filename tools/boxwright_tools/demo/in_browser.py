@@ -4,6 +4,7 @@ import os
 import threading
 import webbrowser
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -20,7 +21,7 @@ def run_web_demo(images: Sequence[Path], port: int, device: Device | Literal["au
     query = f"?score_threshold={walkthrough.PARAMETERS.score_threshold}"
     with http_server.listen(DEFAULT_HOST, port) as listener, walkthrough.served_model(device) as url:
         _open_browser(http_server.page_url(listener) + query)
-        http_server.serve(listener, http_server.connect(url), settings, query)
+        http_server.serve(listener, partial(http_server.connect, url), settings, query)
 
 
 def _samples(images: Sequence[Path]) -> tuple[Path, ...]:

@@ -15,13 +15,11 @@ from boxwright_client import AsyncClient, Detections, InvalidInputError, drawing
 from boxwright_tools.detecting.records import json_record
 from boxwright_tools.web import replies
 from boxwright_tools.web.query import MEDIA_TYPES, described_parameters, read_query
-from boxwright_tools.web.settings import GatewaySettings
+from boxwright_tools.web.settings import MOST_UPLOADS, GatewaySettings
 from boxwright_tools.web.uploads import BODY_CONTENT, read_upload, refuse_large_body
 
 CAPPED_HEADER = "Boxwright-Capped"
 
-# Further requests wait unread, so memory does not grow with the number of callers.
-_MOST_UPLOADS = 64
 # A decoded picture may take hundreds of megabytes.
 _MOST_DRAWINGS = 2
 _JPEG_QUALITY = 92
@@ -37,7 +35,8 @@ _MODEL_IN_PATH = {
 
 def detection_router(client: AsyncClient, settings: GatewaySettings) -> APIRouter:
     router = APIRouter()
-    uploads, drawers = asyncio.Semaphore(_MOST_UPLOADS), ThreadPoolExecutor(_MOST_DRAWINGS)
+    uploads = asyncio.Semaphore(MOST_UPLOADS // settings.workers)
+    drawers = ThreadPoolExecutor(max(1, _MOST_DRAWINGS // settings.workers))
 
     @router.post(
         "/detect/{name}",

@@ -1,11 +1,11 @@
 """The gateway's socket, and Uvicorn on it."""
 
-import gc
 import ipaddress
 import signal
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
 import uvicorn
 from fastapi import APIRouter
@@ -17,6 +17,7 @@ from boxwright_client.session import DEFAULT_TIMEOUT_S
 from boxwright_tools.console import log
 from boxwright_tools.web.app import make_app
 from boxwright_tools.web.settings import API_KEY_VARIABLE, GatewaySettings
+from boxwright_tools.web.workers import FirstServer
 
 # These take about 0.3 s. By default the client waits out a restart, but a web caller expects a prompt 503.
 _RETRIES = 10
@@ -70,6 +71,7 @@ def make_server(
     routers: Sequence[APIRouter] = (),
     open_routers: Sequence[APIRouter] = (),
 ) -> uvicorn.Server:
+    """A gateway in this process alone, for a caller that adds routes and runs it."""
     missing_characters("", settings.font)  # so that a bad font stops the start, rather than a request
     config = uvicorn.Config(
         make_app(client, settings, routers, open_routers),
@@ -86,18 +88,20 @@ def make_server(
 
 def serve(
     listener: socket.socket,
-    client: AsyncClient,
+    make_client: Callable[[], AsyncClient],
     settings: GatewaySettings,
     query: str = "",
-    routers: Sequence[APIRouter] = (),
 ) -> None:
     """Returns after Ctrl-C or SIGTERM, once the requests under way have their answers."""
-    server = make_server(client, settings, routers)
     if settings.api_key is None and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
         log.print(f"warning: anyone who can reach this port can use the models; set {API_KEY_VARIABLE}")
-    gc.freeze()  # spares each full collection the walk over everything that start-up made
     # Uvicorn raises the signal again when it has stopped, which would skip the caller's cleaning up.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
+    configure = partial(_configure, make_client, settings)
+    with suppress(KeyboardInterrupt), FirstServer(configure, listener, settings.workers) as server:
         log.print(f"ready: open {page_url(listener)}{query}")
-        server.run([listener])
+        server.run()
+
+
+def _configure(make_client: Callable[[], AsyncClient], settings: GatewaySettings) -> uvicorn.Config:
+    return make_server(make_client(), settings).config

@@ -13,7 +13,10 @@ DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8080
 DEFAULT_MAX_BODY_BYTES = 64_000_000
 ANY = "*"
+# Further requests wait unread, so memory does not grow with the number of callers.
+MOST_UPLOADS = 64
 
+_CORES_FOR_A_WORKER, _MOST_DEFAULT_WORKERS = 3, 5
 _USUAL_PORTS = {"http": 80, "https": 443}
 
 
@@ -25,6 +28,13 @@ class GatewaySettings:
     max_body_bytes: int = DEFAULT_MAX_BODY_BYTES
     font: Path | None = None
     samples: tuple[Path, ...] = ()  # pictures that the page offers
+    workers: int = 1  # processes, among which the limits on uploads and drawings are divided
+
+
+def default_workers() -> int:
+    """The server often shares the cores. Windows cannot pass a connection to another process in this way."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(cores // _CORES_FOR_A_WORKER, _MOST_DEFAULT_WORKERS)) if os.name == "posix" else 1
 
 
 def api_key_from_environment() -> str | None:

@@ -8,17 +8,21 @@ import asyncio
 import codecs
 import re
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 import pybase64
 from fastapi import HTTPException, Request
 from pydantic import BaseModel, Field
-from starlette.datastructures import UploadFile
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.types import Message
 
 from boxwright_client.errors import InvalidInputError
 from boxwright_tools.web.replies import FILE_SCHEMA, JSON
+
+if TYPE_CHECKING:
+    from python_multipart.multipart import MultipartCallbacks
 
 UNNAMED = "upload"
 # An upload that stalls would keep its place from the others.
@@ -60,6 +64,11 @@ class Upload(NamedTuple):
     data: bytes
 
 
+class _FormPart(NamedTuple):
+    disposition: dict[bytes, bytes]
+    data: bytes
+
+
 def refuse_large_body(size: int, limit: int) -> None:
     if size > limit:
         raise HTTPException(
@@ -71,9 +80,10 @@ async def read_upload(request: Request, limit: int) -> Upload:
     if (encoding := request.headers.get("content-encoding", "identity")) != "identity":
         raise HTTPException(415, f"the body is compressed with {encoding!r:.40}: send it as it is")
     request = _capped(request, limit)
-    media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+    content_type = request.headers.get("content-type", "")
+    media_type = content_type.partition(";")[0].strip().lower()
     if media_type == "multipart/form-data":
-        return await _from_form(request)
+        return _from_form(await _form_parts(request, content_type))
     body = b"".join([chunk async for chunk in request.stream()])
     if not body:
         raise InvalidInputError(f"the request has no body: {_HOW}")
@@ -120,20 +130,63 @@ def _capped(request: Request, limit: int) -> Request:
     return Request(request.scope, receive)
 
 
-async def _from_form(request: Request) -> Upload:
-    async with request.form(max_files=_MOST_PARTS, max_fields=_MOST_PARTS) as form:
-        files = []
-        for name, part in form.multi_items():
-            if isinstance(part, UploadFile):
-                files.append(part)
-            elif _ADDRESS.match(part.encode()):
-                raise InvalidInputError(_NO_FETCHING)
-            else:
-                advice = _HOW if name in ("image", "file") else _IN_QUERY
-                raise InvalidInputError(f"the form's field {name!r:.80} is text, not a file: {advice}")
-        if len(files) != 1:
-            raise InvalidInputError(f"the form has {len(files)} whole files, and a request takes one")
-        return Upload(files[0].filename or UNNAMED, await files[0].read())
+def _from_form(parts: list[_FormPart]) -> Upload:
+    files = []
+    for options, data in parts:
+        if b"filename" in options:
+            files.append(Upload(_header_text(options[b"filename"]) or UNNAMED, data))
+        elif _ADDRESS.match(data):
+            raise InvalidInputError(_NO_FETCHING)
+        else:
+            name = _header_text(options.get(b"name", b""))
+            advice = _HOW if name in ("image", "file") else _IN_QUERY
+            raise InvalidInputError(f"the form's field {name!r:.80} is text, not a file: {advice}")
+    if len(files) != 1:
+        raise InvalidInputError(f"the multipart form has {len(files)} whole files, and a request takes one")
+    return files[0]
+
+
+async def _form_parts(request: Request, content_type: str) -> list[_FormPart]:
+    """Starlette's own forms are slower, and put large files on disk."""
+    if not (boundary := parse_options_header(content_type)[1].get(b"boundary")):
+        raise InvalidInputError("the Content-Type of a multipart form must give its boundary")
+    parts: list[_FormPart] = []
+    name, value, headers = bytearray(), bytearray(), dict[bytes, bytes]()
+    content = bytearray()
+
+    def end_header() -> None:
+        headers[bytes(name.lower())] = bytes(value)
+        del name[:], value[:]
+
+    def end_part() -> None:
+        _, disposition = parse_options_header(headers.pop(b"content-disposition", b""))
+        parts.append(_FormPart(disposition, bytes(content)))
+        content.clear()
+        if len(parts) > _MOST_PARTS:
+            raise InvalidInputError(f"the form has over {_MOST_PARTS} parts, and a request takes one file")
+
+    callbacks: MultipartCallbacks = {
+        "on_header_field": lambda data, start, end: name.extend(data[start:end]),
+        "on_header_value": lambda data, start, end: value.extend(data[start:end]),
+        "on_header_end": end_header,
+        "on_part_data": lambda data, start, end: content.extend(memoryview(data)[start:end]),
+        "on_part_end": end_part,
+    }
+    try:
+        parser = MultipartParser(boundary, callbacks)
+        async for chunk in request.stream():
+            parser.write(chunk)
+    except FormParserError as error:
+        raise InvalidInputError(f"the body is not a valid multipart form: {_HOW}") from error
+    return parts
+
+
+def _header_text(value: bytes) -> str:
+    """Windows' curl sends a file's name in the system's code page."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.decode("latin-1")
 
 
 def _from_json(body: bytes) -> Upload:

@@ -1,3 +1,4 @@
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +31,12 @@ def command(
     font: Annotated[
         Path | None, typer.Option(help="For drawn answers: a font file that has the labels' script.")
     ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=settings.MOST_UPLOADS, help="Processes.", show_default="a third of the cores, up to 5"
+        ),
+    ] = None,
     url: client_flags.Url = "localhost:8001",
     timeout: client_flags.Timeout = 60,
     tls_ca: client_flags.TlsCa = None,
@@ -49,8 +56,8 @@ def command(
         names = [*(allow_host or ()), *([host] if host and ":" not in host else [])]
         hosts = tuple(map(settings.checked_host, names))
         origins = tuple(map(settings.checked_origin, allow_origin or ()))
-        client = http_server.connect(url, timeout, client_flags.tls_of((tls_ca, tls_cert, tls_key)))
-    with http_server.listen(host, port) as listener:
-        http_server.serve(
-            listener, client, settings.GatewaySettings(key, hosts, origins, max_body_bytes, font)
-        )
+        tls = client_flags.tls_of((tls_ca, tls_cert, tls_key))
+        workers = workers or settings.default_workers()
+        chosen = settings.GatewaySettings(key, hosts, origins, max_body_bytes, font, workers=workers)
+        with http_server.listen(host, port) as listener:
+            http_server.serve(listener, partial(http_server.connect, url, timeout, tls), chosen)
