@@ -36,8 +36,8 @@ commands:
     --max-http-bytes=
   tune: NAME! --images=! --repo= --max-p99-ms= --budget-seconds= --dry-run
   versions: NAME! --repo= --use= --remove=...
-  web: --host= --port= --allow-origin=... --allow-host=... --max-body-bytes= --font= --url= --timeout=
-    --tls-ca= --tls-cert= --tls-key=
+  web: --host= --port= --allow-origin=... --allow-host=... --max-body-bytes= --font= --workers=
+    --url= --timeout= --tls-ca= --tls-cert= --tls-key=
 
 extras: [backend, cuda, cuda12, export, gpu, heic, jetson, rtx, server, web]
 
