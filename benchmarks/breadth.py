@@ -46,12 +46,13 @@ def formats(study: Study) -> None:
         with ThreadPoolExecutor() as pool:
             encoded = pool.map(partial(cv2.imencode, suffix, params=flags), photos)
         files = write_input([file.tobytes() for _, file in encoded], study.scratch / f"{name}.json")
-        study.in_turns(
-            {
-                f"{contender}-{name}": replace(study.load(server, study.usual_load), input_file=files)
-                for contender, server in servers.items()
-            }
-        )
+        loads = {
+            f"{contender}-{name}": replace(study.load(server, study.usual_load), input_file=files)
+            for contender, server in servers.items()
+        }
+        for load in loads.values() if name == "png" else ():
+            measure(load)  # the first format warms the servers up
+        study.in_turns(loads)
 
 
 def mixed(study: Study) -> None:

@@ -47,7 +47,8 @@ _READERS: dict[bytes, Callable[[IO[bytes]], Image.Image]] = {
 }
 _SIGNATURE_BYTES = 32
 _HEVC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
-_PNG_CHUNKS_AT, _PNG_BITS_AT = 8, 24
+_PNG_CHUNKS_AT, _PNG_SIZE_AT, _PNG_BITS_AT = 8, 16, 24
+_PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _PNG_RGB_8_BITS = b"\x08\x02"
 _PNG_EXTRAS = (b"tRNS", b"eXIf", b"acTL")  # a transparent colour, an orientation, an animation
 _PLAIN_WEBP = b"WEBPVP8 "  # the simple lossy format, which has no alpha or orientation
@@ -71,6 +72,9 @@ class Header(NamedTuple):
 def read_header(data: bytes) -> Header | None:
     """The header of any format but JPEG. None if the file is not a picture, or is damaged."""
     try:
+        if _is_plain_png(data):
+            width, height = struct.unpack_from(">II", data, _PNG_SIZE_AT)
+            return Header(height, width) if width and height else None
         if page := _banded_tiff_page(data):
             tile_bytes = math.prod(page.chunks) * page.dtype.itemsize
             return Header(int(page.imagelength), int(page.imagewidth), max(page.nbytes, tile_bytes))
@@ -94,7 +98,7 @@ def count_pages(path: Path) -> int:
 
 
 def has_more_pages(data: bytes) -> bool:
-    return _count_pages(io.BytesIO(data), _MOST_COPIES) > 1
+    return not _is_plain_webp(data) and _count_pages(io.BytesIO(data), _MOST_COPIES) > 1
 
 
 def _count_pages(file: IO[bytes], most_looked_at: int | None) -> int:
@@ -130,7 +134,7 @@ def decode_file(
             import imagecodecs  # its libpng takes two thirds of OpenCV's time on most files
 
             return imagecodecs.png_decode(bytes(data))
-        if data[:4] == b"RIFF" and data[8:16] == _PLAIN_WEBP:
+        if _is_plain_webp(data):
             return _decode_with_opencv(data, 1)
         if page := _banded_tiff_page(data):
             orientation = page.tags.valueof(_ORIENTATION_TAG, 1)
@@ -161,7 +165,7 @@ def exif_orientation(exif: bytes) -> int:
 
 
 def _is_plain_png(data: Encoded) -> bool:
-    if data[:4] != b"\x89PNG" or data[_PNG_BITS_AT : _PNG_BITS_AT + 2] != _PNG_RGB_8_BITS:
+    if data[:_PNG_SIZE_AT] != _PNG_START or data[_PNG_BITS_AT : _PNG_BITS_AT + 2] != _PNG_RGB_8_BITS:
         return False
     at = _PNG_CHUNKS_AT
     while at + 8 <= len(data):
@@ -170,6 +174,10 @@ def _is_plain_png(data: Encoded) -> bool:
             return False
         at += length + 12
     return at == len(data)
+
+
+def _is_plain_webp(data: Encoded) -> bool:
+    return data[:4] == b"RIFF" and data[8:16] == _PLAIN_WEBP
 
 
 def _signature(file: IO[bytes]) -> bytes:
@@ -214,10 +222,10 @@ def _decode_with_opencv(data: Encoded, orientation: int | None) -> Pixels | None
     """None leaves the orientation to OpenCV, which misses a JPEG's or a WebP's in some versions and files."""
     import cv2
 
-    flags = cv2.IMREAD_COLOR | (0 if orientation is None else cv2.IMREAD_IGNORE_ORIENTATION)
-    if (bgr := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is None:
+    flags = cv2.IMREAD_COLOR_RGB | (0 if orientation is None else cv2.IMREAD_IGNORE_ORIENTATION)
+    if (rgb := cv2.imdecode(np.frombuffer(data, np.uint8), flags)) is None:
         return None
-    return _upright(np.asarray(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB, dst=bgr), np.uint8), orientation or 1)
+    return _upright(np.asarray(rgb, np.uint8), orientation or 1)
 
 
 def _upright(pixels: Pixels, orientation: int) -> Pixels:

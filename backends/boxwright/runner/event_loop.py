@@ -31,8 +31,8 @@ if TYPE_CHECKING:
     from boxwright.runner.video.streams import VideoStreams
 
 _HOUSEKEEPING_INTERVAL_S = 0.25
-# Polling with no pause would keep Python's lock from the decoders' threads.
-_VIDEO_POLL_S = 0.001
+# Polling with no pause would keep Python's lock, and a core, from the decoders of video and of files.
+_DECODING_POLL_S = 0.001
 # How long a lane may wait for Python's lock: the usual 5 ms is several batches. But each thread that waits
 # wakes this often, and there may be a hundred decoders.
 _SWITCH_INTERVAL_S, _VIDEO_SWITCH_INTERVAL_S = 0.0005, 0.01
@@ -112,15 +112,15 @@ class EventLoop:
             return False
         self.video.take_frames()
         # Many decoders leave this thread few turns at Python's lock, so it then fills every lane in one.
-        must_poll = self.scheduler.advance(fill_lanes=self.video.is_busy)
+        must_poll = self.scheduler.advance(fill_lanes=self.video.is_busy or self.scheduler.is_decoding_files)
         self.video.send_answers()
         return must_poll
 
     def _wait_s(self, must_poll: bool) -> float:
         has_video = self.video is not None and self.video.is_busy
         sys.setswitchinterval(_VIDEO_SWITCH_INTERVAL_S if has_video else _SWITCH_INTERVAL_S)
-        if has_video:
-            return _VIDEO_POLL_S
+        if has_video or (must_poll and self.scheduler and self.scheduler.is_decoding_files):
+            return _DECODING_POLL_S
         return 0 if must_poll else _HOUSEKEEPING_INTERVAL_S
 
     def _accept(self) -> None:

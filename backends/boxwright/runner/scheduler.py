@@ -47,6 +47,10 @@ class Scheduler:
         self._warnings = dict(_WARNINGS)
         self.add_lane(first)
 
+    @property
+    def is_decoding_files(self) -> bool:
+        return self._decoders.has_work
+
     def add_lane(self, workspace: Workspace) -> None:
         """The last to be added is the first to get work."""
         self._lanes = [Lane(workspace, self._wake), *self._lanes]
@@ -93,6 +97,7 @@ class Scheduler:
 
     def keep_house(self) -> None:
         self.results.expire()
+        self._decoders.keep_house()
         # One lane at a time, since each is out of service meanwhile.
         is_releasing = any(lane.is_busy and not lane.batch for lane in self._lanes)
         self._release_is_due = not is_releasing and any(lane.is_due_a_release() for lane in self._lanes)

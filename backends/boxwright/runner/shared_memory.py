@@ -64,7 +64,11 @@ class PictureWriter:
         for flag, (job, picture, content) in enumerate(zip(jobs, pictures, contents, strict=True), first):
             start = memory.tell()
             shape = picture.content.shape if isinstance(picture.content, np.ndarray) else None
-            job.picture = SharedPicture(flag, start, start + memory.write(content), shape, *picture[1:])
+            if self._pinned_bytes:
+                memory.write(content)
+            else:  # a large file, in new pages: this way, other threads can run meanwhile
+                memory.seek(start + os.pwrite(self.file, content, start))
+            job.picture = SharedPicture(flag, start, memory.tell(), shape, *picture[1:])
 
     def unfinished(self) -> tuple[int, float]:
         """How many pictures are in calls that the runner has not finished, and the oldest call's age."""

@@ -4,11 +4,12 @@ The runner cannot be a thread of a front: Triton's stub holds Python's lock whil
 """
 
 import os
+import socket
 import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -37,6 +38,20 @@ _EXIT_S = 2
 _IMMEDIATE_RESTARTS = 2
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S, _PAUSE_GROWTH = 1, 30, 2
 _STEADY_S = 30
+
+
+def start_module(
+    words: list[str], link: socket.socket, variables: Mapping[str, str] | None = None
+) -> "subprocess.Popen[bytes]":
+    """Runs a module of ours, named by the first word. Its last argument is the descriptor of `link`."""
+    # `install-backend` extends the path in the front alone.
+    path = os.pathsep.join(filter(os.path.isabs, sys.path))
+    return subprocess.Popen(
+        [_PYTHON, "-c", _RUN_MODULE, *words, str(link.fileno())],
+        env={**os.environ, "PYTHONPATH": path, **(variables or {})},
+        stdin=subprocess.DEVNULL,
+        pass_fds=[link.fileno()],
+    )
 
 
 class Watchdog:
@@ -104,13 +119,8 @@ class Watchdog:
             return
         with listener:
             self._connection = open_connection(self._address)
-            words = ["boxwright.runner", self._model, str(folder), *self._arguments, str(listener.fileno())]
-            self._child = subprocess.Popen(
-                [_PYTHON, "-c", _RUN_MODULE, *words],
-                # `install-backend` extends the path in the front alone.
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
-                stdin=subprocess.DEVNULL,
-                pass_fds=[listener.fileno()],
+            self._child = start_module(
+                ["boxwright.runner", self._model, str(folder), *self._arguments], listener
             )
         with suppress(psutil.NoSuchProcess):
             self._process = psutil.Process(self._child.pid)

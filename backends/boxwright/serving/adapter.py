@@ -97,7 +97,7 @@ class TritonPythonModel:
             for original, request in zip(received, requests, strict=True)
             if id(request) not in is_quick
         }
-        front.start_held()
+        front.start_held(may_linger=not quick)
         if quick:
             responses.update(zip(map(id, quick), front.answer_now(quick, _respond), strict=True))
         return [responses[id(request)] for request in requests]

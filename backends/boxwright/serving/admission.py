@@ -125,12 +125,12 @@ class Admission:
             workers.add(waiter)
         return None
 
-    def start_held(self) -> None:
+    def start_held(self, may_linger: bool) -> None:
         """After a batch's last `hold`, so that its requests go on together."""
         with self._changed:
             for workers in self._rooms.values():
                 workers.start_added()
-            if self._fronts > 1 and not self._is_full:
+            if may_linger and self._fronts > 1 and not self._is_full:
                 self._changed.wait_for(
                     lambda: not any(each.is_busy for each in self._rooms.values()), _LINGER_S
                 )

@@ -25,7 +25,13 @@ from boxwright_client.errors import BoxwrightError
 
 # Each lane has these threads, for files that the GPU leaves to the CPU.
 _THREADS = max(min(2, cores()), min(8, cores() // 2))
+# Copying an array of up to this many takes less time than handing its batch to another thread.
+_QUICK_PIXELS = 1_000_000
 _say_once = cache(say)
+
+
+def _is_quick_to_copy(picture: Picture) -> bool:
+    return isinstance(picture.content, DeviceFrame | np.ndarray) and picture.pixel_count <= _QUICK_PIXELS
 
 
 class PictureDecoder:
@@ -79,7 +85,7 @@ class PictureDecoder:
         takes = self._hardware.has_precedent
         if self._kernels and not self.has_engines:
             takes = self._kernels.takes
-        return all(isinstance(each.content, DeviceFrame) or takes(each) for each in pictures)
+        return all(takes(each) if each.is_plain_jpeg else _is_quick_to_copy(each) for each in pictures)
 
     def close(self) -> None:
         self._threads.shutdown()
