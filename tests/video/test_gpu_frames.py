@@ -1,6 +1,7 @@
 """A stream's frames on the GPU. Without one, the kernels run in the emulator and NVDEC has a stand-in."""
 
 import ctypes
+import threading
 from fractions import Fraction
 from time import monotonic
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from boxwright.manifest import Recipe
 from boxwright.pictures import DeviceFrame, admit
 from boxwright.pipeline.detection import open_pipeline
 from boxwright.runner.video.decoder import StreamDecoder
+from boxwright.runner.video.stream import DecoderPool, DecoderQueue, FrameBudget
 from boxwright.video_codec import say_why_in_software
 from boxwright.workspace import Region
 from boxwright_client.contract import Parameters
@@ -25,6 +27,7 @@ from boxwright_client.video.conversion import RgbConverter
 from boxwright_client.video.display import Display
 from boxwright_client.video.protocol import HLG, MICROSECONDS, PQ, Fate, VideoParameters
 from tests.support.graphs import blob_detector
+from tests.support.waiting import wait_until
 from tests.video.clips import frames_of, numbered, packets_of, run_of, write_clip, write_hdr_clip
 
 pytest.importorskip("cuda.bindings")
@@ -230,6 +233,34 @@ def test_the_next_video_of_its_kind_gets_the_same_decoder(hardware, monkeypatch,
         decoder.close()
     assert len(opened) == 2
     assert len(videos[0]) == 12 and videos[3] == videos[0]
+
+
+def test_only_new_cameras_give_way_while_many_decoders_open(hardware, monkeypatch, tmp_path):
+    packets = timed_packets(write_clip(tmp_path / "clip.ts", numbered(4)))
+    pool = DecoderPool(GPU_MANIFEST, 0, FrameBudget(1 << 30, 100))
+    pool.budget.most_live_frames = 1000
+    run = replace(run_of(packets, codec="h264", low_latency=True), due_at=monotonic() + 3600)
+
+    def fates(camera):
+        task = camera.put(run)
+        wait_until(lambda: (task, None) in pool.decoded.copy())
+        return set(task.fates)
+
+    old, new = (DecoderQueue(run.parameters, pool) for _ in range(2))
+    with monkeypatch.context() as patch:
+        patch.setattr("boxwright.runner.video.stream._NEW_FOR_S", 0)
+        assert fates(old) == {Fate.DETECTED}
+    assert fates(new) == {Fate.DETECTED}
+    may_open, open_decoder = threading.Event(), nvdec.open_decoder
+    monkeypatch.setattr(nvdec, "open_decoder", lambda *given: may_open.wait() and open_decoder(*given))
+    try:
+        for _ in range(33):
+            DecoderQueue(run.parameters, pool).put(run)
+        assert (fates(old), fates(new)) == ({Fate.DETECTED}, {Fate.DROPPED})
+    finally:
+        may_open.set()
+    wait_until(lambda: not pool.opening)
+    assert fates(new) == {Fate.DETECTED}
 
 
 @pytest.fixture

@@ -4,12 +4,18 @@ import pytest
 
 pytest.importorskip("cuda.bindings")
 
+from boxwright.cuda.decoding import video_pool
 from boxwright.cuda.decoding.video_pool import Spares, VideoPool
 
 
+@pytest.fixture
+def pool(monkeypatch):
+    monkeypatch.setattr(video_pool, "find_gpus", lambda: [SimpleNamespace(memory_bytes=21 * 10**9)])
+    return VideoPool(0)
+
+
 @pytest.mark.parametrize(("size", "kept"), [((64, 64), 32), ((1080, 1920), 32), ((2160, 3840), 8)])
-def test_only_so_many_decoders_pile_up(size, kept):
-    pool = VideoPool(0)
+def test_only_so_many_decoders_pile_up(pool, size, kept):
     for kind in range(100):
         assert pool.take_decoder(kind) is None
         pool.keep_decoder(SimpleNamespace(kind=kind, pixel_count=size[0] * size[1]))
@@ -18,8 +24,7 @@ def test_only_so_many_decoders_pile_up(size, kept):
     )
 
 
-def test_cameras_that_leave_together_close_no_decoder_at_once():
-    pool = VideoPool(0)
+def test_cameras_that_leave_together_close_no_decoder_at_once(pool):
     for _ in range(100):
         pool.keep_decoder(SimpleNamespace(kind="camera", pixel_count=1920 * 1080))
     assert all(pool.take_decoder("camera") for _ in range(100))

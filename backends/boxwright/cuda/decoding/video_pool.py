@@ -1,5 +1,6 @@
 """Pools of frame memory, streams and decoders. Making or freeing any of these stalls every video."""
 
+import itertools
 import threading
 import time
 import weakref
@@ -8,16 +9,19 @@ from collections.abc import Hashable, Sequence
 from typing import Any, Generic, Protocol, TypeVar
 
 from boxwright.cuda.memory import DeviceArray
+from boxwright.cuda.probe import find_gpus
 from boxwright.cuda.stream import CudaStream
 from boxwright.pictures import DeviceFrame
 
 Item = TypeVar("Item")
 _SPARE_SECONDS = 10
-_FRAMES_FREED_A_SECOND = 32
-# Closing one holds Python's lock for a tenth of a second.
-_DECODERS_CLOSED_A_SECOND, _DECODERS_CLOSED_FOR_A_NEW_ONE = 1, 2
-# A decoder of larger frames counts for more than one.
-_MOST_SPARE_DECODERS, _USUAL_PIXELS = 32, 1920 * 1080
+# Freeing a frame waits for the whole GPU, and closing a decoder holds Python's lock for a tenth of a second.
+# So both are rare while any video is being decoded.
+_FRAMES_FREED_A_SECOND, _FRAMES_FREED_A_BUSY_SECOND = 32, 2
+_BUSY_SECONDS_TO_CLOSE_A_DECODER = 30
+_DECODERS_CLOSED_FOR_A_NEW_ONE = 2
+# Of a GPU's memory. A decoder takes about this many bytes a pixel, and a small one as many as at 1080p.
+_SHARE_FOR_SPARE_DECODERS, _BYTES_A_PIXEL, _USUAL_PIXELS = 1 / 16, 20, 1920 * 1080
 
 
 class Spares(Generic[Item]):
@@ -69,6 +73,8 @@ class VideoPool:
 
     def __init__(self, gpu_index: int) -> None:
         self._gpu_index = gpu_index
+        self._most_spare_bytes = _SHARE_FOR_SPARE_DECODERS * find_gpus()[gpu_index].memory_bytes
+        self._is_busy = False
         self._streams: Spares[CudaStream] = Spares()
         self._memory: Spares[tuple[DeviceArray, Any]] = Spares()
         self._decoders: Spares[SpareDecoder] = Spares()
@@ -81,6 +87,7 @@ class VideoPool:
 
     def fill(self, frames: Sequence[PooledFrame], sources: Sequence[int], stream: CudaStream) -> None:
         """Give each frame memory, and queue a copy into it."""
+        self._is_busy = True
         for frame, source in zip(frames, sources, strict=True):
             memory, unread = self._memory.take(frame.nbytes) or (DeviceArray((frame.nbytes,), "uint8"), None)
             frame.spares, frame.memory, frame.pointer = self._memory, memory, memory.pointer
@@ -95,8 +102,8 @@ class VideoPool:
         """Without one the caller opens another, so spares past the limit are closed now, and no sooner."""
         if decoder := self._decoders.take(kind):
             return decoder
-        shares = sum(max(1, each.pixel_count / _USUAL_PIXELS) for each in self._decoders.items())
-        if shares >= _MOST_SPARE_DECODERS:
+        pixels = sum(max(_USUAL_PIXELS, each.pixel_count) for each in self._decoders.items())
+        if pixels * _BYTES_A_PIXEL >= self._most_spare_bytes:
             self._decoders.drop_old(0, _DECODERS_CLOSED_FOR_A_NEW_ONE)
         return None
 
@@ -105,7 +112,11 @@ class VideoPool:
         self._decoders.put(decoder.kind, decoder)
 
     def _free_spares(self) -> None:
-        while True:
+        for second in itertools.count(1):
             time.sleep(1)
-            self._memory.drop_old(_SPARE_SECONDS, _FRAMES_FREED_A_SECOND)
-            self._decoders.drop_old(_SPARE_SECONDS, _DECODERS_CLOSED_A_SECOND)
+            is_busy, self._is_busy = self._is_busy, False
+            self._memory.drop_old(
+                _SPARE_SECONDS, _FRAMES_FREED_A_BUSY_SECOND if is_busy else _FRAMES_FREED_A_SECOND
+            )
+            if not (is_busy and second % _BUSY_SECONDS_TO_CLOSE_A_DECODER):
+                self._decoders.drop_old(_SPARE_SECONDS, 1)

@@ -1,5 +1,6 @@
 """One stream's decoding. Streams take turns on a pool of threads, so a slow one holds up no other."""
 
+import math
 import re
 import threading
 import time
@@ -31,6 +32,10 @@ _HEADER_BYTES = 4096
 _FEWEST_PACKETS_A_TURN = 24
 # A thread mostly waits for one of a GPU's video engines, so it takes several for each to keep them all busy.
 _MOST_THREADS = 32
+# A GPU opens one decoder at a time, so cameras that wait for theirs have threads of their own.
+_OPENING_THREADS = 4
+# It opens them far more slowly while it decodes. So while more than this many wait, new cameras give way.
+_FEW_OPENINGS, _NEW_FOR_S = 8, 15.0
 
 
 class FrameBudget:
@@ -132,6 +137,8 @@ class DecoderPool:
     def __init__(self, manifest: Manifest, device: int, budget: FrameBudget) -> None:
         self.manifest, self.device, self.budget = manifest, device, budget
         self.threads = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="video")
+        self.opening_threads = ThreadPoolExecutor(_OPENING_THREADS, thread_name_prefix="video-opening")
+        self.opening: set[DecoderQueue] = set()
         # Each frame that is to be detected, and then None once all of a task's are decoded.
         self.decoded: deque[tuple[DecodeTask, Picture | None]] = deque()
 
@@ -171,6 +178,9 @@ class DecoderQueue:
         self._tasks: deque[DecodeTask | None] = deque()  # None closes the decoder
         self._decoder: StreamDecoder | None = None
         self._failure: Refused | Lost | None = None
+        self._new_until = 0.0
+        if parameters.low_latency and pool.manifest.serving.device == "gpu":
+            pool.opening.add(self)
 
     def put(self, run: PacketRun) -> DecodeTask:
         self._add(task := DecodeTask(run, self))
@@ -186,7 +196,8 @@ class DecoderQueue:
             self._tasks.append(task)
             is_first = len(self._tasks) == 1
         if is_first:
-            self._pool.threads.submit(self._take_a_turn)
+            pool = self._pool
+            (pool.opening_threads if self in pool.opening else pool.threads).submit(self._take_a_turn)
 
     def _take_a_turn(self) -> None:
         if (task := self._tasks[0]) is None:
@@ -202,6 +213,9 @@ class DecoderQueue:
         except Exception:
             traceback.print_exc()
             self._failure = Lost("failed")
+        if self in self._pool.opening:
+            self._pool.opening.remove(self)
+            self._new_until = time.monotonic() + _NEW_FOR_S
         task.failure, task.busy_s = self._failure, time.monotonic() - started
         task.has_fallen_back = self._decoder is not None and self._decoder.has_fallen_back
         self._pool.decoded.append((task, None))
@@ -214,13 +228,19 @@ class DecoderQueue:
     def _decode(self, task: DecodeTask) -> None:
         if self._failure:
             return
-        pool, is_live = self._pool, task.run.due_at is not None
+        pool, run, is_live = self._pool, task.run, task.run.due_at is not None
+        if (
+            is_live
+            and len(pool.opening) > _FEW_OPENINGS
+            and (not self._decoder or time.monotonic() < self._new_until)
+        ):
+            run = replace(run, due_at=-math.inf)  # so all of it is shed, but for a first key frame
         if self._decoder is None:
             # Here, so that the event loop never waits for FFmpeg to load, and only video loads it.
             from boxwright.runner.video.decoder import StreamDecoder
 
             self._decoder = StreamDecoder(pool.manifest, pool.device, self._parameters)
-        for timestamp, fate, picture in self._decoder.frames(task.run):
+        for timestamp, fate, picture in self._decoder.frames(run):
             if self._failure:
                 return
             task.times.append(timestamp)
