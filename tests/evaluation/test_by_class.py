@@ -7,7 +7,6 @@ from PIL import ExifTags, Image
 
 from boxwright_client import Client
 from boxwright_client.contract import Parameters
-from boxwright_tools.evaluation.comparison import Mark
 from boxwright_tools.evaluation.operating_points import Ranking
 from boxwright_tools.evaluation.served_model import DatasetFiles, judge
 from tests.clients.scenes import RED, encoded
@@ -113,7 +112,7 @@ def test_no_threshold_beats_the_best(seed):
     # Some scores are equal, and some are neighbours in FP32.
     scores = np.float32(random.choice([0.1, 0.3, 0.7], 30)) + np.float32(2**-24) * random.integers(0, 4, 30)
     scores, is_right = np.float32(scores), random.random(30) < scores
-    ranking = Ranking([Mark(0, 0, (), *pair) for pair in zip(scores.tolist(), is_right, strict=True)], 25)
+    ranking = Ranking(scores, is_right, 25)
 
     def f1(threshold):
         kept = scores > np.float32(threshold)

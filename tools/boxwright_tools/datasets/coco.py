@@ -65,8 +65,7 @@ class Annotations(msgspec.Struct):
 def read_annotations(path: Path) -> Annotations:
     """Reads and checks the file. In the result, ids have one spelling, and each `bbox` is upright."""
     try:
-        # Not strict, because labelling tools write numbers as text, and whole numbers as 1.0.
-        annotations = msgspec.convert(json.loads(path.read_bytes()), Annotations, strict=False)
+        annotations = _decode(path.read_bytes())
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise BoxwrightError(f"{path} is not a COCO instances file: {error}") from error
     if fault := next(_faults(annotations), None):
@@ -82,6 +81,15 @@ def read_annotations(path: Path) -> Annotations:
     for doubt in _doubts(annotations):
         log.print(f"warning: {path}: {doubt}")
     return annotations
+
+
+def _decode(content: bytes) -> Annotations:
+    """Not strictly, because labelling tools write numbers as text, and whole numbers as 1.0."""
+    try:
+        return msgspec.json.decode(content, type=Annotations, strict=False)
+    except (msgspec.DecodeError, UnicodeError):
+        # Python's reader is four times slower, but also takes NaN, byte order marks and UTF-16.
+        return msgspec.convert(json.loads(content), Annotations, strict=False)
 
 
 def id_key(image_id: int | str) -> tuple[int, str]:

@@ -4,17 +4,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import cv2
-import msgspec
 import numpy as np
 
 from boxwright_client.detections import Detections
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.datasets.coco import AnnotatedObject, Annotations, Image, id_key
-from boxwright_tools.evaluation import keypoints
-from boxwright_tools.evaluation.comparison import AveragePrecision, Comparison, Kind, Row, compare
+from boxwright_tools.evaluation import keypoints, similarity
+from boxwright_tools.evaluation.comparison import AveragePrecision, Comparison, Kind, compare
 from boxwright_tools.evaluation.label_matching import match_categories
+from boxwright_tools.evaluation.pairing import Finds, Floats, Objects, Overlap, Rows
 
 # Low enough to trace the whole precision-recall curve, as published figures do.
 SCORE_THRESHOLD = 0.001
@@ -56,46 +55,48 @@ def compare_all(
     most: int | None = None,
 ) -> dict[Kind, Comparison]:
     """Scores each kind of result. A `Mark`'s image is the place of its id in `sorted(found, key=id_key)`."""
-    images = [image for image in annotations.images if image.id in found]
-    for image in images:
-        _check_size(image, found[image.id])
-    instances = [instance for instance in annotations.annotations if instance.image_id in found]
+    for image in annotations.images:
+        if image.id in found:
+            _check_size(image, found[image.id])
+    rows = [row for row, instance in enumerate(annotations.annotations) if instance.image_id in found]
+    instances = [annotations.annotations[row] for row in rows]
     if all(instance.iscrowd for instance in instances):
         raise BoxwrightError("these images have no annotated objects, so there is no AP to give")
-    # Numbered afresh: pycocotools cannot sort ids of two types, and takes annotation 0 for "no match".
-    numbers = {image_id: number for number, image_id in enumerate(sorted(found, key=id_key))}
-    objects = [
-        _coco_instance(instance) | {"id": number, "image_id": numbers[instance.image_id]}
-        for number, instance in enumerate(annotations.annotations, 1)
-        if instance.image_id in found
-    ]
-    results = [row for image in images for row in found[image.id].to_coco(numbers[image.id], category_ids)]
-    dataset = {
-        "info": {},
-        "images": [
-            {"id": numbers[image_id], "height": each.image_size[0], "width": each.image_size[1]}
-            for image_id, each in found.items()
-        ],
-        "categories": msgspec.to_builtins(annotations.categories),
-    }
+    images = {image_id: number for number, image_id in enumerate(sorted(found, key=id_key))}
+    categories = {id_: number for number, id_ in enumerate(sorted(each.id for each in annotations.categories))}
+    answers = [found[image_id] for image_id in images]
+    objects = _objects(instances, images, categories)
+    finds, kept = _finds(answers, {class_id: categories[id_] for class_id, id_ in category_ids.items()})
 
-    def run(kind: Kind, truth: list[Row], usual: int, sigmas: list[float] | None = None) -> None:
-        # pycocotools sizes a result by the first of box, mask and keypoints that it has.
-        hidden = {"mask": ("bbox",), "keypoints": ("bbox", "segmentation")}.get(kind, ())
-        rows = [{key: value for key, value in row.items() if key not in hidden} for row in results]
-        comparisons[kind] = compare(kind, {**dataset, "annotations": truth}, rows, most or usual, sigmas)
+    def run(kind: Kind, objects: Objects, finds: Finds, overlap: Overlap, usual: int) -> None:
+        comparisons[kind] = compare(kind, objects, finds, overlap, most or usual, list(categories))
+
+    def column(name: str) -> Floats:
+        return np.concatenate([getattr(each, name) for each in answers])[kept].astype(float)
 
     comparisons: dict[Kind, Comparison] = {}
-    run("box", objects, COCO_MOST_DETECTIONS)
-    sample = next(iter(found.values()))
-    if sample.oriented_boxes is not None and (turned := _with_oriented_boxes(objects)):
-        run("oriented", turned, MOST_ORIENTED_DETECTIONS)
-    if sample.keypoints is not None:
-        count = sample.keypoints.shape[1]
-        if posed := _with_keypoints(objects, annotations, count):
-            run("keypoints", posed, keypoints.COCO_MOST_POSES, keypoints.sigmas_for(annotations, count))
-    if all(each.masks is not None for each in found.values()) and (outlined := _with_outlines(objects)):
-        run("mask", outlined, COCO_MOST_DETECTIONS)
+    run("box", objects, finds, similarity.of_boxes(objects, finds), COCO_MOST_DETECTIONS)
+    if answers[0].oriented_boxes is not None and (boxes := _oriented_boxes(instances)):
+        true, turned = np.array(boxes), column("oriented_boxes")
+        both = (
+            objects._replace(shapes=true, areas=_areas(true)),
+            finds._replace(shapes=turned, areas=_areas(turned)),
+        )
+        run("oriented", *both, similarity.of_oriented_boxes(*both), MOST_ORIENTED_DETECTIONS)
+    if answers[0].keypoints is not None:
+        count = answers[0].keypoints.shape[1]
+        true = np.array(keypoints.annotated_points(annotations, count))[rows]
+        if posed := _posed(objects, instances, true):
+            points = column("keypoints")[..., :2]
+            overlap = similarity.of_keypoints(posed, true, points, keypoints.sigmas_for(annotations, count))
+            spanned = finds._replace(areas=np.ptp(points, axis=1).prod(axis=1))
+            run("keypoints", posed, spanned, overlap, keypoints.COCO_MOST_POSES)
+    if all(each.masks is not None for each in answers) and (outlines := _outlines(instances)):
+        every = [rle for each in answers if each.masks for rle in similarity.rles_of(each.masks)]
+        masks = [every[row] for row in kept.tolist()]
+        outlined = Objects._make(values[list(outlines)] for values in objects)
+        overlap = similarity.of_masks(outlined, list(outlines.values()), masks)
+        run("mask", outlined, finds._replace(areas=similarity.mask_areas(masks)), overlap, COCO_MOST_DETECTIONS)
     return comparisons
 
 
@@ -108,54 +109,77 @@ def _check_size(image: Image, detections: Detections) -> None:
         )
 
 
-def _coco_instance(instance: AnnotatedObject) -> dict[str, Any]:
-    # Some tools write an area of 0 for every object, which would make all of them small.
-    area = instance.area or instance.bbox[2] * instance.bbox[3]
+def _objects(
+    instances: Sequence[AnnotatedObject], images: Mapping[Any, int], categories: Mapping[int, int]
+) -> Objects:
+    is_crowd = np.array([bool(each.iscrowd) for each in instances])
+    return Objects(
+        np.array([images[each.image_id] for each in instances]),
+        np.array([categories[each.category_id] for each in instances]),
+        np.array([each.bbox for each in instances], float),
+        # Some tools write an area of 0 for every object, which would make all of them small.
+        np.array([each.area or each.bbox[2] * each.bbox[3] for each in instances], float),
+        is_crowd,
+        is_ignored=is_crowd,
+    )
+
+
+def _finds(answers: Sequence[Detections], categories: Mapping[int, int]) -> tuple[Finds, Rows]:
+    """The detections whose classes have a category, and their places among all."""
+    class_ids = np.concatenate([each.class_ids for each in answers])
+    by_class = [categories.get(class_id, -1) for class_id in range(class_ids.max(initial=0) + 1)]
+    own = np.array(by_class)[class_ids]
+    kept = np.flatnonzero(own >= 0)
+    boxes = np.concatenate([each.boxes for each in answers]).take(kept, axis=0)
+    boxes[:, 2:] -= boxes[:, :2]
+    shapes, images = boxes.astype(float), np.repeat(np.arange(len(answers)), list(map(len, answers)))
+    scores = np.concatenate([each.scores for each in answers])
+    return Finds(images[kept], own[kept], shapes, _areas(shapes), scores[kept]), kept
+
+
+def _areas(shapes: Floats) -> Floats:
+    return shapes[:, 2] * shapes[:, 3]
+
+
+def _outline(instance: AnnotatedObject) -> similarity.Outline | None:
+    """Leaves out a polygon of fewer than three points, which covers nothing."""
     outline = instance.segmentation
-    if isinstance(outline, list):
-        # pycocotools fails on a polygon of fewer than three points, which covers nothing.
-        outline = [polygon for polygon in outline if len(polygon) >= 6]
-    fields = msgspec.structs.asdict(instance) | {"iscrowd": int(bool(instance.iscrowd))}
-    return {**fields, "area": area, "bbox": list(instance.bbox), "segmentation": outline}
+    return [polygon for polygon in outline if len(polygon) >= 6] if isinstance(outline, list) else outline
 
 
-def _with_outlines(objects: list[Row]) -> list[Row]:
-    outlined = [row for row in objects if row["segmentation"]]
-    if outlined and (bare := len(objects) - len(outlined)):
-        log.print(f"{bare} of {len(objects)} annotations have no segmentation, and are left out of mask AP")
-    return outlined
+def _outlines(instances: Sequence[AnnotatedObject]) -> dict[int, similarity.Outline]:
+    """By row, of those that have one."""
+    outlines = {row: outline for row, outline in enumerate(map(_outline, instances)) if outline}
+    if outlines and (bare := len(instances) - len(outlines)):
+        log.print(f"{bare} of {len(instances)} annotations have no segmentation, and are left out of mask AP")
+    return outlines
 
 
-def _with_keypoints(objects: list[Row], annotations: Annotations, count: int) -> list[Row]:
-    all_points = keypoints.annotated_points(annotations, count)
-    posed = []
-    for row in objects:
-        instance, points = annotations.annotations[row["id"] - 1], all_points[row["id"] - 1]
-        area = instance.area or keypoints.BOX_FILL * row["area"]
-        labelled = np.count_nonzero(points[:, 2] > 0)
-        posed.append(row | {"keypoints": points.ravel().tolist(), "num_keypoints": labelled, "area": area})
-    if any(row["num_keypoints"] for row in posed):
-        return posed
-    log.print("the annotations have no keypoints, so there is no keypoint AP")
-    return []
+def _posed(objects: Objects, instances: Sequence[AnnotatedObject], points: Floats) -> Objects | None:
+    has_points = (points[..., 2] > 0).any(axis=1)
+    if not has_points.any():
+        log.print("the annotations have no keypoints, so there is no keypoint AP")
+        return None
+    fills = np.array([1 if each.area else keypoints.BOX_FILL for each in instances])
+    return objects._replace(areas=fills * objects.areas, is_ignored=objects.is_crowd | ~has_points)
 
 
-def _with_oriented_boxes(objects: list[Row]) -> list[Row]:
-    """Gives each object an oriented box: its turned box, or the smallest rectangle around its polygons."""
-    boxes = [row["turned_box"] or _smallest_rectangle(row["segmentation"]) for row in objects]
+def _oriented_boxes(instances: Sequence[AnnotatedObject]) -> list[list[float]]:
+    """Each object's turned box, or the smallest rectangle around its polygons."""
+    boxes = [each.turned_box or _smallest_rectangle(_outline(each)) for each in instances]
     if not any(boxes):
         log.print("the annotations have no corners or polygons, so there is no oriented AP")
         return []
     if bare := boxes.count(None):
-        log.print(f"{bare} of {len(objects)} annotations have no corners, and are taken as upright boxes")
-    return [
-        row | {"oriented_box": box or _upright(*row["bbox"])} for row, box in zip(objects, boxes, strict=True)
-    ]
+        log.print(f"{bare} of {len(boxes)} annotations have no corners, and are taken as upright boxes")
+    return [box or _upright(*each.bbox) for each, box in zip(instances, boxes, strict=True)]
 
 
 def _smallest_rectangle(polygons: object) -> list[float] | None:
     if not isinstance(polygons, list) or not polygons:
         return None
+    import cv2  # here, so that other tasks do not wait for it
+
     points = [point for polygon in polygons for point in zip(polygon[::2], polygon[1::2], strict=False)]
     centre, sides, degrees = cv2.minAreaRect(np.array(points, np.float32))
     return [*centre, *sides, math.radians(degrees)]

@@ -1,6 +1,6 @@
 """A served detector's AP, precision and recall, overall and by class."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -49,7 +49,7 @@ class DetectorOutcome:
 
     @cached_property
     def ranking(self) -> Ranking:
-        return Ranking(self.main.finds, len(self.main.objects))
+        return Ranking(self.main.finds.scores, self.main.finds.is_paired, len(self.main.objects.scores))
 
     @cached_property
     def best(self) -> OperatingPoint:
@@ -59,11 +59,13 @@ class DetectorOutcome:
     @cached_property
     def rankings(self) -> dict[int, Ranking]:
         """Of each category that has objects."""
-        finds = defaultdict(list)
-        for find in self.main.finds:
-            finds[find.category_id].append(find)
-        counts = Counter(mark.category_id for mark in self.main.objects)
-        return {id_: Ranking(finds[id_], counts[id_]) for id_ in self.names if id_ in counts}
+        finds, counts = self.main.finds, Counter(self.main.objects.category_ids.tolist())
+        rows = {id_: slice(*finds.category_ids.searchsorted([id_, id_ + 1])) for id_ in counts}
+        return {
+            id_: Ranking(finds.scores[rows[id_]], finds.is_paired[rows[id_]], counts[id_])
+            for id_ in self.names
+            if id_ in counts
+        }
 
     @cached_property
     def best_by_category(self) -> dict[int, OperatingPoint]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
+from pycocotools.cocoeval import Params
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
@@ -108,14 +109,14 @@ def annotated_points(annotations: Annotations, count: int) -> list[NDArray[np.fl
     return [np.pad(each, ((0, count - len(each)), (0, 0))) for each in points]
 
 
-def sigmas_for(annotations: Annotations, count: int) -> list[float] | None:
-    """Each keypoint's tolerance, or None for COCO's, which pycocotools has."""
+def sigmas_for(annotations: Annotations, count: int) -> list[float]:
+    """Each keypoint's tolerance."""
     if (given := annotations.kpt_oks_sigmas) is not None:
         if len(given) != count or not all(0 < sigma < math.inf for sigma in given):
             raise BoxwrightError(f"kpt_oks_sigmas must be {count} numbers above 0, one for each keypoint")
         return given
     if count == _COCO_POINTS:
-        return None
+        return list(Params("keypoints").kpt_oks_sigmas)
     log.print(
         f"COCO's sigmas are for {_COCO_POINTS} keypoints, so each of these has 1/{count}, as in Ultralytics; "
         "kpt_oks_sigmas in the dataset's file gives your own"

@@ -1,12 +1,14 @@
 """What a detector gets right and wrong at one score threshold, and the threshold with the best F1."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from boxwright_tools.evaluation.comparison import Comparison, Mark, overlaps
+from boxwright_tools.evaluation.comparison import Comparison, Mark
+from boxwright_tools.evaluation.similarity import overlaps
 
 # How often each true class was found as each class. None is no class: a miss, or a find of nothing.
 Confusion = Counter[tuple[int | None, int | None]]
@@ -25,11 +27,11 @@ class OperatingPoint(NamedTuple):
 class Ranking:
     """The detections of one class or of all, best first, against at least one annotated object."""
 
-    def __init__(self, finds: Sequence[Mark], objects: int) -> None:
-        ordered = sorted(finds, key=lambda find: -find.score)
+    def __init__(self, scores: NDArray[np.float32], is_right: NDArray[np.bool_], objects: int) -> None:
+        order = np.argsort(-scores, kind="stable")
         # FP32, so that a threshold keeps here exactly what it keeps in the server.
-        self._scores = np.array([find.score for find in ordered], np.float32)
-        self._right = np.cumsum([0, *(find.is_paired for find in ordered)])
+        self._scores = scores[order]
+        self._right = np.r_[0, is_right[order].cumsum()]
         self.objects = objects
 
     def at(self, score: float) -> OperatingPoint:
@@ -65,16 +67,13 @@ class ConfusionCounts(NamedTuple):
 
 
 def tally_images(comparison: Comparison, score: float) -> dict[int, ConfusionCounts]:
-    def is_kept(mark: Mark) -> bool:
-        return bool(np.float32(mark.score) > np.float32(score))
-
+    objects, finds = comparison.objects, comparison.finds
     tallies: defaultdict[int, ConfusionCounts] = defaultdict(lambda: ConfusionCounts([], [], []))
-    for find in filter(is_kept, comparison.finds):
+    for find in finds.chosen(finds.scores > np.float32(score)):
         tally = tallies[find.image]
         (tally.right if find.is_paired else tally.false).append(find)
-    for mark in comparison.objects:
-        if not is_kept(mark):
-            tallies[mark.image].missed.append(mark)
+    for mark in objects.chosen(objects.scores <= np.float32(score)):
+        tallies[mark.image].missed.append(mark)
     return dict(tallies)
 
 
