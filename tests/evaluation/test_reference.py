@@ -1,4 +1,4 @@
-"""Our pairing and AP against pycocotools, on scenes full of ties, crowds and objects at the edge of a size."""
+"""Our pairing and AP against pycocotools, on scenes with ties, crowds and objects at the edge of a size."""
 
 import copy
 
@@ -19,7 +19,9 @@ KINDS = {"box": "bbox", "mask": "segm", "keypoints": "keypoints"}
 
 
 def boxes_on_a_grid(random, count):
-    return np.hstack([8 * random.integers(0, 3, (count, 2)), random.choice([24, 32, 40, 96, 112], (count, 2))])
+    return np.hstack(
+        [8 * random.integers(0, 3, (count, 2)), random.choice([24, 32, 40, 96, 112], (count, 2))]
+    )
 
 
 def points_in(random, box):

@@ -4,8 +4,7 @@ import itertools
 import json
 import threading
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -20,11 +19,10 @@ from boxwright_client.session import Session
 from boxwright_client.transport import Call, Reply
 from boxwright_client.video import protocol
 from boxwright_client.video.backlog import MOST_RUN_BYTES, MOST_RUN_PACKETS, Backlog, Recording, Run
-from boxwright_client.video.conversion import RgbConverter
-from boxwright_client.video.decoding import Decoded, PacketDecoder, RawPacket, open_software_codec
+from boxwright_client.video.decoding import RawPacket
 from boxwright_client.video.demuxing import Demuxer
-from boxwright_client.video.display import Display
 from boxwright_client.video.packets import Bitstream, History
+from boxwright_client.video.pixel_follower import PixelFollower
 from boxwright_client.video.protocol import Fate, VideoParameters
 from boxwright_client.video.send_window import Numbering, Seen, SendWindow
 from boxwright_client.video.sender import Outbox, Sender
@@ -34,7 +32,7 @@ from boxwright_client.wire import ModelDescription
 
 # A sequence stays on one server and one GPU, so further cameras get another.
 _MOST_CAMERAS = 32
-_MOST_FRAMES_WITH_PIXELS, _MOST_REQUESTS_WITH_PIXELS = 4, 3
+_MOST_FRAMES_WITH_PIXELS, _MOST_REQUESTS_WITH_PIXELS = 8, 3
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 0.5
 # After this long without a server, cameras are reported as offline.
 _LONGEST_LIVE_RECOVERY_S = 15.0
@@ -79,7 +77,7 @@ class PacketWindow(SendWindow):
         self._parameters: tuple[VideoParameters | None, dict[str, Any]] = None, {}
         self._history = History()
         self._repeats_through = self._history.reported
-        self._follower = _PixelFollower(source) if settings.pixels else None
+        self._follower = PixelFollower(source, self.is_live) if settings.pixels else None
 
     def parameters(self, run: Run) -> dict[str, Any]:
         known, parameters = self._parameters
@@ -236,51 +234,3 @@ def _in_runs(packets: list[RawPacket], newest: int | None) -> Iterator[Run]:
         if nbytes >= MOST_RUN_BYTES or stop - start == MOST_RUN_PACKETS or stop == len(packets):
             yield Run(packets[start:stop], newest)
             start, nbytes = stop, 0
-
-
-class _PixelFollower:
-    """Decodes here too, a step behind the server, for a caller who wants the pixels."""
-
-    def __init__(self, bitstream: Bitstream) -> None:
-        self._bitstream, parameters = bitstream, bitstream.parameters
-        self._decoder = PacketDecoder(open_software_codec(parameters), parameters.pixel_aspect)
-        self._converter = RgbConverter()
-        self._packets: deque[RawPacket] = deque()
-        self._frames: deque[Decoded] = deque()
-        self._waiting: deque[Seen] = deque()
-        self._has_begun = self._has_ended = False
-
-    def add(self, run: Run) -> None:
-        self._packets += run.packets if self._has_begun else self._bitstream.with_header(run.packets)
-        self._has_begun, self._has_ended = True, run.is_last
-
-    def with_pixels(self, seen: Iterable[Seen]) -> Iterator[Seen]:
-        """The server's decoder may give a frame a packet or two sooner than ours, so some may wait."""
-        waiting, frames, parameters = self._waiting, self._frames, self._bitstream.parameters
-        waiting += seen
-        while waiting and self._reach(waiting[0].timestamp):
-            each = waiting.popleft()
-            if each.detections is None:
-                yield each
-            elif frames and frames[0].timestamp == each.timestamp and frames[0].frame:
-                display = Display(parameters.rotation, parameters.mirrored, frames[0].pixel_aspect)
-                yield each._replace(pixels=self._converter.shown(frames[0].frame, display))
-            else:
-                yield Seen(each.timestamp, Fate.DAMAGED)
-
-    def _reach(self, timestamp: int) -> bool:
-        """Pass the frames before this one. False if it takes packets that have not come yet."""
-        frames = self._frames
-        while True:
-            while frames and frames[0].timestamp < timestamp:
-                frames.popleft()
-            if frames:
-                return True
-            if self._packets:
-                frames += self._decoder.decode(self._packets.popleft().to_av())
-            elif self._has_ended:
-                frames += self._decoder.finish()
-                if not frames:
-                    return True
-            else:
-                return False

@@ -3,6 +3,8 @@
 Those modules import heavy packages inside `command`, so that `--help` is quick and the base install has it.
 """
 
+import atexit
+import gc
 import importlib
 import pkgutil
 import sys
@@ -65,6 +67,8 @@ def make_app() -> typer.Typer:
 
 
 def main() -> None:
+    # Python would look for garbage among all that was imported, which only delays the exit.
+    atexit.register(gc.freeze)
     # Labels may be in any script, whatever the locale.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
@@ -28,8 +29,8 @@ class AnnotatedImages(NamedTuple):
     in_fractions: bool = False  # of each picture's width and height, rather than in pixels
 
 
-def open_coco(folder: Path, annotations_file: Path) -> AnnotatedImages:
-    annotations = read_annotations(annotations_file)
+def open_coco(folder: Path, annotations_file: Path, needs_outlines: bool = True) -> AnnotatedImages:
+    annotations = read_annotations(annotations_file, needs_outlines)
     paths = find_images(folder, annotations.images)
     require_files(paths, "check --images")
     return AnnotatedImages(paths, annotations)
@@ -41,9 +42,11 @@ def find_images(folder: Path, images: Sequence[Image]) -> list[Path]:
     An image that is not found keeps its path.
     """
     paths = [folder / image.path for image in images]
-    lost = [at for at, path in enumerate(paths) if not os.path.isfile(path)]  # noqa: PTH113 (Path's can raise)
+    lost = _missing(paths)
+    if not lost:
+        return paths
     files = defaultdict(list)
-    for parent, _, names in os.walk(folder) if lost else ():
+    for parent, _, names in os.walk(folder):
         for name in names:
             files[name].append(Path(parent, name))
     found = {at: file for at in lost if (file := _namesake(images[at], files))}
@@ -80,10 +83,27 @@ def _shared_ending(first: Path, second: Path) -> int:
 
 def require_files(paths: list[Path], advice: str) -> None:
     """Raises if a file is missing, because AP over the rest would pass for the whole dataset's."""
-    if missing := [path for path in paths if not path.is_file()]:
+    if missing := [paths[at] for at in _missing(paths)]:
         raise BoxwrightError(
             f"{len(missing)} of the {len(paths)} annotated images are missing, such as {missing[0]}; {advice}"
         )
+
+
+def _missing(paths: Sequence[Path]) -> list[int]:
+    """The places of those that are not files. Listing a folder is quicker than asking for each file."""
+
+    @cache
+    def files_in(folder: str) -> set[str]:
+        try:
+            return {entry.name for entry in os.scandir(folder or ".") if entry.is_file()}
+        except (OSError, ValueError):
+            return set()
+
+    return [
+        at
+        for at, (folder, name) in enumerate(map(os.path.split, paths))
+        if name not in files_in(folder) and not os.path.isfile(paths[at])  # noqa: PTH113 (Path's can raise)
+    ]
 
 
 def choose_split(wanted: str, splits: Collection[str], place: object) -> str:

@@ -2,10 +2,10 @@
 
 import json
 import math
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -14,6 +14,8 @@ from boxwright_client import oriented
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.datasets.label_files import has_roboflow_heading
+
+Outline = list[list[float]] | dict[str, Any]  # polygons, or run lengths
 
 
 class Image(msgspec.Struct):
@@ -41,12 +43,18 @@ class AnnotatedObject(msgspec.Struct):
     bbox: tuple[float, float, float, float]
     area: float | None = None
     iscrowd: int | bool | None = 0
-    segmentation: list[list[float]] | dict[str, Any] | None = None
+    segmentation: Outline | None = None
     id: Any = None  # only to name it in messages
     keypoints: Any = None  # checked only where a model gives keypoints
     attributes: Any = None  # CVAT's
     # Set on reading a box with a rotation: its centre, sides and angle in radians. `bbox` is then around it.
     turned_box: list[float] | None = None
+
+    @property
+    def outline(self) -> Outline | None:
+        """Its segmentation, without any polygon of fewer than three points, which covers nothing."""
+        given = self.segmentation
+        return [polygon for polygon in given if len(polygon) >= 6] if isinstance(given, list) else given
 
 
 class Annotations(msgspec.Struct):
@@ -62,19 +70,28 @@ class Annotations(msgspec.Struct):
         return any(instance.segmentation for instance in self.annotations)
 
 
-def read_annotations(path: Path) -> Annotations:
+class _UnreadOutline(AnnotatedObject):
+    segmentation: msgspec.Raw = msgspec.Raw(b"null")  # type: ignore[assignment]
+
+
+class _UnreadOutlines(Annotations):
+    annotations: list[_UnreadOutline] = []  # type: ignore[assignment]
+
+
+def read_annotations(path: Path, needs_outlines: bool = True) -> Annotations:
     """Reads and checks the file. In the result, ids have one spelling, and each `bbox` is upright."""
     try:
-        annotations = _decode(path.read_bytes())
+        annotations = _decode(path.read_bytes(), needs_outlines)
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
         raise BoxwrightError(f"{path} is not a COCO instances file: {error}") from error
     if fault := next(_faults(annotations), None):
         raise BoxwrightError(f"{path}: {fault}")
     images = {id_key(image.id): image for image in annotations.images}
-    for instance in annotations.annotations:
-        if image := images.get(id_key(instance.image_id)):
-            instance.image_id = image.id
-            _apply_rotation(instance, image)
+    for image_id, instances in by_image(annotations.annotations).items():
+        if image := images.get(id_key(image_id)):
+            for instance in instances:
+                instance.image_id = image.id
+                _apply_rotation(instance, image)
     is_zero_used = any(instance.category_id == 0 for instance in annotations.annotations)
     if not is_zero_used and has_roboflow_heading(msgspec.to_builtins(annotations.categories)):
         annotations.categories = [category for category in annotations.categories if category.id != 0]
@@ -83,13 +100,30 @@ def read_annotations(path: Path) -> Annotations:
     return annotations
 
 
-def _decode(content: bytes) -> Annotations:
+def _decode(content: bytes, needs_outlines: bool) -> Annotations:
     """Not strictly, because labelling tools write numbers as text, and whole numbers as 1.0."""
     try:
-        return msgspec.json.decode(content, type=Annotations, strict=False)
+        if needs_outlines:
+            return msgspec.json.decode(content, type=Annotations, strict=False)
+        # Outlines are most of a file, and matter to a box only if it may have a rotation.
+        annotations: Annotations = msgspec.json.decode(content, type=_UnreadOutlines, strict=False)
+        for each in annotations.annotations:
+            each.segmentation = (
+                msgspec.json.decode(cast(bytes, each.segmentation), type=Outline | None, strict=False)
+                if each.attributes
+                else None
+            )
+        return annotations
     except (msgspec.DecodeError, UnicodeError):
         # Python's reader is four times slower, but also takes NaN, byte order marks and UTF-16.
         return msgspec.convert(json.loads(content), Annotations, strict=False)
+
+
+def by_image(instances: Iterable[AnnotatedObject]) -> defaultdict[int | str, list[AnnotatedObject]]:
+    groups = defaultdict(list)
+    for instance in instances:
+        groups[instance.image_id].append(instance)
+    return groups
 
 
 def id_key(image_id: int | str) -> tuple[int, str]:
@@ -142,15 +176,15 @@ def _faults(annotations: Annotations) -> Iterator[str]:
             fault = f"bbox {list(instance.bbox)}, which is not x, y, width and height"
         elif not 0 <= (instance.area or 0) < math.inf:
             fault = f"area {instance.area}"
-        elif not all(math.isfinite(sum(polygon)) for polygon in outline):
+        elif outline and not math.isfinite(sum(map(sum, outline))):
             fault = "NaN or infinity in its segmentation"
         elif not math.isfinite(_rotation(instance) or 0):
             fault = f"rotation {instance.attributes['rotation']!r:.40}, which is not a number of degrees"
         else:
             continue
         yield f"{name_instance(index, instance)} has {fault}"
-    numbers = [number for instance in annotations.annotations for number in instance.bbox]
-    if max(numbers, default=0) <= 1 and any(number % 1 for number in numbers):
+    boxes = [instance.bbox for instance in annotations.annotations]
+    if all(max(box) <= 1 for box in boxes) and any(number % 1 for box in boxes for number in box):
         yield "every bbox is within 0-1, but COCO's are in pixels; multiply them by their image's size"
 
 

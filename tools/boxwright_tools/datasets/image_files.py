@@ -54,23 +54,25 @@ def list_images(folder: Path, expected: Collection[str] = ()) -> list[Path]:
     left_out.report(folder)
     if not images:
         raise BoxwrightError(f"{folder} holds no {_FORMATS} pictures")
-    return sorted(images)
+    return images
 
 
 def _files(folder: Path, roots: list[Path], left_out: LeftOut) -> Iterator[Path]:
     """`roots` are the real folders that are being read. It gains the target of each link that is followed."""
     try:
-        entries = sorted(folder.iterdir())
+        # Unlike a path, an entry knows whether it is a folder without asking the system again.
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
     except OSError as error:
         left_out.add(folder, f"cannot be listed ({error.strerror})")
         return
-    for path in entries:
-        if path.name.startswith("."):
+    for entry in entries:
+        path = folder / entry.name
+        if entry.name.startswith("."):
             # They hold thumbnails, and macOS's `._photo.jpg` is no picture.
             left_out.add(path, "hidden")
-        elif not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where it may not look)
+        elif not (os.path.isdir(path) if entry.is_symlink() else entry.is_dir()):  # noqa: PTH112 (never raises)
             yield path
-        elif not path.is_symlink():
+        elif not entry.is_symlink():
             yield from _files(path, roots, left_out)
         elif any(_are_nested(path.resolve(), root) for root in roots):
             left_out.add(path, "a link into, or above, a folder that is read already")

@@ -5,16 +5,18 @@ import os
 import re
 from collections.abc import Container, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image
 
+from boxwright_client.detections import Detections
 from boxwright_client.drawing import draw
-from boxwright_client.errors import InvalidInputError
+from boxwright_client.errors import BoxwrightError, InvalidInputError
+from boxwright_client.pixel_values import Pixels
 from boxwright_tools import outputs
 from boxwright_tools.console import UsageError
 from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, WRITABLE_SUFFIXES
 from boxwright_tools.detecting.inputs import InputSource
-from boxwright_tools.detecting.records import PictureResult
 
 WRITABLE_VIDEO_SUFFIXES = (".mp4", ".webm", ".mkv", ".mov", ".avi")
 _JPEG_QUALITY = 92
@@ -94,8 +96,26 @@ def _wrong(message: str) -> UsageError:
     return UsageError(message, flag="--output")
 
 
-def save_picture(result: PictureResult, target: Path, font: Path | None) -> None:
-    pixels = draw(result.source.path, result.found, font=font)
+class PictureJob(NamedTuple):
+    source: InputSource
+    found: Detections | InvalidInputError
+    target: Path | None
+    font: Path | None
+
+
+def save_picture(job: PictureJob) -> BoxwrightError | None:
+    """Returns its failure, so that the other jobs of a worker's message are not lost with it."""
+    if isinstance(job.found, InvalidInputError):
+        return job.found
+    try:
+        if job.target:
+            _write(draw(job.source.path, job.found, font=job.font), job.target)
+    except BoxwrightError as error:
+        return error
+    return None
+
+
+def _write(pixels: Pixels, target: Path) -> None:
     encoded, image_format = io.BytesIO(), Image.registered_extensions()[target.suffix.lower()]
     try:
         Image.fromarray(pixels).save(encoded, image_format, quality=_JPEG_QUALITY)

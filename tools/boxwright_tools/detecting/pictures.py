@@ -6,8 +6,9 @@ from contextlib import closing
 from boxwright_client import Client, InvalidInputError
 from boxwright_client.picture_files import count_pages
 from boxwright_tools.console import log
-from boxwright_tools.detecting.annotated import save_picture
+from boxwright_tools.detecting.annotated import PictureJob, save_picture
 from boxwright_tools.detecting.inputs import InputSource
+from boxwright_tools.detecting.picture_pool import in_processes
 from boxwright_tools.detecting.records import PictureResult, RunSettings
 from boxwright_tools.detecting.result_writer import ResultWriter
 from boxwright_tools.outputs import Ending
@@ -16,20 +17,26 @@ from boxwright_tools.outputs import Ending
 def detect_pictures(
     client: Client, settings: RunSettings, sources: Sequence[InputSource], writer: ResultWriter
 ) -> None:
-    paths, done = (source.path for source in sources), 0
+    paths, done = (str(source.location) for source in sources), 0
     outcomes = client.detect_many(
         settings.model, paths, masks=settings.masks, return_errors=True, **settings.parameters.to_wire()
     )
+    jobs = (
+        PictureJob(source, outcome, writer.plan.targets.get(source), settings.font)
+        for source, outcome in zip(sources, outcomes, strict=True)
+    )
+    saved = in_processes(save_picture, jobs, len(sources) * settings.draws, settings.processes)
     task = writer.progress.add_task("", total=len(sources))
     try:
-        with closing(outcomes):
-            for source, outcome in zip(sources, outcomes, strict=True):
+        with closing(outcomes), closing(saved):
+            for job, failure in saved:
                 try:
-                    if isinstance(outcome, InvalidInputError):
-                        raise outcome
-                    _write_result(PictureResult(source, outcome), settings, writer)
+                    if not isinstance(job.found, InvalidInputError):
+                        _write_result(PictureResult(job.source, job.found), settings, writer)
+                    if failure:
+                        raise failure
                 except InvalidInputError as error:
-                    log.print(f"error: {source.name}: {error}")
+                    log.print(f"error: {job.source.name}: {error}")
                     writer.note_ending(Ending.FLAWED)
                 done += 1
                 writer.progress.advance(task)
@@ -47,8 +54,6 @@ def _write_result(result: PictureResult, settings: RunSettings, writer: ResultWr
     writer.write(*texts)
     if not _warn_of_further_pages(source) and result.found.capped:
         writer.hints.note_capped(source.name)
-    if settings.draws:
-        save_picture(result, writer.plan.targets[source], settings.font)
 
 
 def _warn_of_further_pages(source: InputSource) -> bool:

@@ -126,3 +126,4 @@ class RunSettings(NamedTuple):
     result_format: ResultFormat
     draws: bool
     font: Path | None
+    processes: int | None

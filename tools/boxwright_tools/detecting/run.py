@@ -185,7 +185,15 @@ def _run_settings(
         coco_ids=coco_ids,
         prints_words=not (_is_stdout_discarded() or any(path and outputs.is_stdout(path) for path in paths)),
     )
-    return RunSettings(model.name, parameters, output.has_masks, result_format, output.draws, output.font)
+    return RunSettings(
+        model.name,
+        parameters,
+        output.has_masks,
+        result_format,
+        output.draws,
+        output.font,
+        roster.options.processes,
+    )
 
 
 def _is_stdout_discarded() -> bool:

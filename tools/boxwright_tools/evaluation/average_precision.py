@@ -1,5 +1,6 @@
 """Average precision of every kind of result that both a model and its annotations have."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from boxwright_client.detections import Detections
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
-from boxwright_tools.datasets.coco import AnnotatedObject, Annotations, Image, id_key
+from boxwright_tools.datasets.coco import AnnotatedObject, Annotations, Image, by_image, id_key
 from boxwright_tools.evaluation import keypoints, similarity
 from boxwright_tools.evaluation.comparison import AveragePrecision, Comparison, Kind, compare
 from boxwright_tools.evaluation.label_matching import match_categories
@@ -53,8 +54,12 @@ def compare_all(
     found: Mapping[Any, Detections],
     category_ids: Mapping[int, int],
     most: int | None = None,
+    measured: Mapping[Any, similarity.MaskMeasures] | None = None,
 ) -> dict[Kind, Comparison]:
-    """Scores each kind of result. A `Mark`'s image is the place of its id in `sorted(found, key=id_key)`."""
+    """Scores each kind of result. A `Mark`'s image is the place of its id in `sorted(found, key=id_key)`.
+
+    `measured` has each image's masks, if they were measured as they came.
+    """
     for image in annotations.images:
         if image.id in found:
             _check_size(image, found[image.id])
@@ -63,7 +68,9 @@ def compare_all(
     if all(instance.iscrowd for instance in instances):
         raise BoxwrightError("these images have no annotated objects, so there is no AP to give")
     images = {image_id: number for number, image_id in enumerate(sorted(found, key=id_key))}
-    categories = {id_: number for number, id_ in enumerate(sorted(each.id for each in annotations.categories))}
+    categories = {
+        id_: number for number, id_ in enumerate(sorted(each.id for each in annotations.categories))
+    }
     answers = [found[image_id] for image_id in images]
     objects = _objects(instances, images, categories)
     finds, kept = _finds(answers, {class_id: categories[id_] for class_id, id_ in category_ids.items()})
@@ -72,7 +79,7 @@ def compare_all(
         comparisons[kind] = compare(kind, objects, finds, overlap, most or usual, list(categories))
 
     def column(name: str) -> Floats:
-        return np.concatenate([getattr(each, name) for each in answers])[kept].astype(float)
+        return np.asarray(np.concatenate([getattr(each, name) for each in answers])[kept], float)
 
     comparisons: dict[Kind, Comparison] = {}
     run("box", objects, finds, similarity.of_boxes(objects, finds), COCO_MOST_DETECTIONS)
@@ -91,12 +98,17 @@ def compare_all(
             overlap = similarity.of_keypoints(posed, true, points, keypoints.sigmas_for(annotations, count))
             spanned = finds._replace(areas=np.ptp(points, axis=1).prod(axis=1))
             run("keypoints", posed, spanned, overlap, keypoints.COCO_MOST_POSES)
-    if all(each.masks is not None for each in answers) and (outlines := _outlines(instances)):
-        every = [rle for each in answers if each.masks for rle in similarity.rles_of(each.masks)]
-        masks = [every[row] for row in kept.tolist()]
-        outlined = Objects._make(values[list(outlines)] for values in objects)
-        overlap = similarity.of_masks(outlined, list(outlines.values()), masks)
-        run("mask", outlined, finds._replace(areas=similarity.mask_areas(masks)), overlap, COCO_MOST_DETECTIONS)
+    if all(each.masks is not None for each in answers) and (outlined := _outlined(instances)):
+        own = by_image(instances)
+        measures = [
+            measured[id_] if measured else similarity.measure_masks(own[id_], found[id_], category_ids)
+            for id_ in images
+        ]
+        counters = {id_: itertools.count() for id_ in own}
+        columns = np.array([next(counters[each.image_id]) for each in instances])
+        overlap = similarity.of_masks(measures, kept, columns[outlined])
+        masked = finds._replace(areas=np.concatenate([each.areas for each in measures])[kept])
+        run("mask", Objects._make(each[outlined] for each in objects), masked, overlap, COCO_MOST_DETECTIONS)
     return comparisons
 
 
@@ -141,18 +153,11 @@ def _areas(shapes: Floats) -> Floats:
     return shapes[:, 2] * shapes[:, 3]
 
 
-def _outline(instance: AnnotatedObject) -> similarity.Outline | None:
-    """Leaves out a polygon of fewer than three points, which covers nothing."""
-    outline = instance.segmentation
-    return [polygon for polygon in outline if len(polygon) >= 6] if isinstance(outline, list) else outline
-
-
-def _outlines(instances: Sequence[AnnotatedObject]) -> dict[int, similarity.Outline]:
-    """By row, of those that have one."""
-    outlines = {row: outline for row, outline in enumerate(map(_outline, instances)) if outline}
-    if outlines and (bare := len(instances) - len(outlines)):
+def _outlined(instances: Sequence[AnnotatedObject]) -> list[int]:
+    rows = [row for row, instance in enumerate(instances) if instance.outline]
+    if rows and (bare := len(instances) - len(rows)):
         log.print(f"{bare} of {len(instances)} annotations have no segmentation, and are left out of mask AP")
-    return outlines
+    return rows
 
 
 def _posed(objects: Objects, instances: Sequence[AnnotatedObject], points: Floats) -> Objects | None:
@@ -166,7 +171,7 @@ def _posed(objects: Objects, instances: Sequence[AnnotatedObject], points: Float
 
 def _oriented_boxes(instances: Sequence[AnnotatedObject]) -> list[list[float]]:
     """Each object's turned box, or the smallest rectangle around its polygons."""
-    boxes = [each.turned_box or _smallest_rectangle(_outline(each)) for each in instances]
+    boxes = [each.turned_box or _smallest_rectangle(each.outline) for each in instances]
     if not any(boxes):
         log.print("the annotations have no corners or polygons, so there is no oriented AP")
         return []

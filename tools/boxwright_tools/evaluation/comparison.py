@@ -116,7 +116,7 @@ def _stepped_curve(is_right: NDArray[np.bool_], objects: int) -> Curve:
     right = np.arange(1, len(places) + 1)
     best_from_here = np.zeros(len(places) + 1)
     best_from_here[:-1] = np.maximum.accumulate((right / (places + 1))[::-1])[::-1]
-    return best_from_here[(right / objects).searchsorted(RECALLS)]
+    return best_from_here.take((right / objects).searchsorted(RECALLS))
 
 
 def _trapezoid_area(is_right: NDArray[np.bool_], objects: int) -> float:

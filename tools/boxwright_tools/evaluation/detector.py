@@ -13,8 +13,8 @@ from boxwright_client.contract import MOST_DETECTIONS, Parameters
 from boxwright_client.wire import ModelDescription
 from boxwright_tools.console import log
 from boxwright_tools.datasets.annotated_images import AnnotatedImages
-from boxwright_tools.datasets.coco import Annotations, id_key
-from boxwright_tools.datasets.yolo.dataset import in_pixels
+from boxwright_tools.datasets.coco import Annotations, by_image, id_key
+from boxwright_tools.datasets.yolo.dataset import in_pixels, object_in_pixels
 from boxwright_tools.evaluation import average_precision, keypoints
 from boxwright_tools.evaluation.comparison import AveragePrecision, Comparison, Kind
 from boxwright_tools.evaluation.label_matching import (
@@ -25,6 +25,7 @@ from boxwright_tools.evaluation.label_matching import (
 )
 from boxwright_tools.evaluation.operating_points import OperatingPoint, Ranking
 from boxwright_tools.evaluation.predictions import answers, chosen_classes
+from boxwright_tools.evaluation.similarity import MaskMeasures, measure_masks
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,8 @@ def judge_detector(
             "that threshold; export it with a lower one to compare it with published figures"
         )
     found: dict[int | str, Detections] = {}
+    measured: dict[int | str, MaskMeasures] = {}
+    instances = by_image(annotations.annotations)
     stream = answers(client, model.name, dataset.paths, parameters, annotations.has_masks)
     for image, detections in zip(annotations.images, stream, strict=True):
         if not found and detections.keypoints is not None:
@@ -148,12 +151,21 @@ def judge_detector(
             # A wrong number of points should not show only after the whole run.
             keypoints.annotated_points(annotations, count)
         found[image.id] = detections
+        if detections.masks is not None:
+            # Here, while the server works on the next pictures.
+            own = instances[image.id]
+            own = (
+                [object_in_pixels(each, *detections.image_size) for each in own]
+                if dataset.in_fractions
+                else own
+            )
+            measured[image.id] = measure_masks(own, detections, matching.category_ids)
     if dataset.in_fractions:
         annotations = in_pixels(annotations, {id_: each.image_size for id_, each in found.items()})
     # COCO's own limits hold until more detections are asked for.
     is_usual = "max_detections" not in given.chosen and not given.tile_size
     most = max_per_class or (None if is_usual else parameters.max_detections)
-    comparisons = average_precision.compare_all(annotations, found, matching.category_ids, most)
+    comparisons = average_precision.compare_all(annotations, found, matching.category_ids, most, measured)
     paths = dict(zip(found, dataset.paths, strict=True))
     return DetectorOutcome(
         model,

@@ -58,7 +58,7 @@ def of_each_size(areas: Floats) -> NDArray[np.bool_]:
 
 
 def pair(objects: Objects, finds: Finds, overlap: Overlap, most: int) -> Pairing:
-    """Only the best `most` finds of a category in an image count. `finds` are in the order of their images."""
+    """Only the best `most` finds of a category in an image count. `finds` are sorted by image."""
     categories = 1 + max(objects.categories.max(initial=0), finds.categories.max(initial=0))
     find_groups, object_groups = (each.images * categories + each.categories for each in (finds, objects))
     ranked = np.lexsort((-finds.scores, finds.categories))
@@ -77,15 +77,15 @@ def pair(objects: Objects, finds: Finds, overlap: Overlap, most: int) -> Pairing
     return Pairing(ranked, places[rows], partners)
 
 
-def starts_of_runs(values: Rows) -> Rows:
+def _starts_of_runs(values: Rows) -> Rows:
     """Where each run of equal values starts. None of them is negative."""
     return np.flatnonzero(np.diff(values, prepend=-1))
 
 
 def _ranks(groups: Rows) -> Rows:
     """How many come before each in its group."""
-    starts = starts_of_runs(groups)
-    return np.arange(len(groups)) - np.repeat(starts, np.diff(starts, append=len(groups)))
+    starts = _starts_of_runs(groups)
+    return np.asarray(np.arange(len(groups)) - np.repeat(starts, np.diff(starts, append=len(groups))))
 
 
 def _near_pairs(
@@ -96,7 +96,7 @@ def _near_pairs(
     firsts = np.searchsorted(object_groups[by_group], find_groups)
     counts = np.searchsorted(object_groups[by_group], find_groups, side="right") - firsts
     parts = [(np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0))]
-    for start, stop in pairwise([*starts_of_runs(counts.cumsum() // _PAIRS_AT_ONCE), len(counts)]):
+    for start, stop in pairwise([*_starts_of_runs(counts.cumsum() // _PAIRS_AT_ONCE), len(counts)]):
         places = np.repeat(np.arange(start, stop), counts[start:stop])
         object_rows = by_group[firsts[places] + _ranks(places)]
         overlaps = overlap(find_rows[places], object_rows)
@@ -117,9 +117,9 @@ def _choose(
     counted = objects.counted().T
     is_free = np.ones((len(counted), len(_SIZES), len(THRESHOLDS)), bool)
     partners = np.empty((len(turns), *is_free.shape[1:]), np.int32)
-    for start, stop in pairwise([*starts_of_runs(turns[finds[order]]), len(order)]):
+    for start, stop in pairwise([*_starts_of_runs(turns[finds[order]]), len(order)]):
         pairs = order[start:stop]
-        rows, firsts = object_rows[pairs], starts_of_runs(finds[pairs])
+        rows, firsts = object_rows[pairs], _starts_of_runs(finds[pairs])
         merits = (np.arange(1, len(pairs) + 1)[:, None] + len(pairs) * counted[rows]).astype(np.int32)
         is_open = is_free[rows] & (overlaps[pairs, None, None] >= THRESHOLDS)
         offers = merits[..., None] * is_open

@@ -1,5 +1,6 @@
 """The work of `boxwright eval`: reads the dataset that suits a served model, and judges the model on it."""
 
+import gc
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from boxwright_tools.datasets.annotated_images import open_coco, split_folder
 from boxwright_tools.datasets.yolo.dataset import open_yolo
 from boxwright_tools.evaluation.classifier import ClassifierOutcome, judge_classifier
 from boxwright_tools.evaluation.detector import DetectorOutcome, judge_detector
+
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class DatasetFiles(NamedTuple):
@@ -24,6 +27,8 @@ def judge(
     client: Client, name: str, files: DatasetFiles, parameters: Parameters, max_per_class: int | None = None
 ) -> DetectorOutcome | ClassifierOutcome:
     """Parameters that were not chosen take the values that published figures use for the model's task."""
+    # Annotations and answers are many objects that last, and Python would search them for garbage too often.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     model = client.describe(name)
     if model.task == "classify":
         folder = split_folder(files.data, files.split) if files.data else files.images
@@ -39,7 +44,9 @@ def judge(
     if files.data:
         dataset = open_yolo(files.data, files.split, for_pose=model.task == "pose")
     elif files.images and files.annotations:
-        dataset = open_coco(files.images, files.annotations)
+        dataset = open_coco(
+            files.images, files.annotations, needs_outlines=model.task in ("segment", "oriented")
+        )
     else:
         raise BoxwrightError(f"{name!r} finds objects, so --images needs --annotations; or give --data alone")
     return judge_detector(client, model, dataset, parameters, max_per_class)

@@ -1,22 +1,27 @@
 """How much a detection overlaps an annotated object: by box, oriented box, mask or keypoints."""
 
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import Any
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
-from boxwright_client.masks import Masks
+from boxwright_client.detections import Detections
 from boxwright_client.overlap import pairwise_iou, prob_iou
-from boxwright_tools.evaluation.pairing import Finds, Floats, Objects, Overlap, Rows, starts_of_runs
-
-Rle = dict[str, Any]
-Outline = list[list[float]] | Rle  # a COCO `segmentation`
+from boxwright_tools.datasets.coco import AnnotatedObject, Outline
+from boxwright_tools.evaluation.pairing import Finds, Floats, Objects, Overlap, Rows
 
 # pycocotools counts the masks of one call in a byte.
 _MASKS_AT_ONCE = 255
+
+
+class MaskMeasures(NamedTuple):
+    """All that AP needs of one image's masks."""
+
+    areas: Floats
+    overlaps: Floats  # [masks, objects]: as for boxes, and 0 across categories
 
 
 def overlaps(first: Sequence[Sequence[float]], second: Sequence[Sequence[float]]) -> NDArray[Any]:
@@ -67,28 +72,38 @@ def of_keypoints(objects: Objects, true: Floats, found: Floats, sigmas: Sequence
     return overlap
 
 
-def of_masks(objects: Objects, outlines: Sequence[Outline], found: Sequence[Rle]) -> Overlap:
-    def overlap(find_rows: Rows, object_rows: Rows) -> Floats:
-        firsts = starts_of_runs(find_rows)
-        # Finds that start with the same object have all the same ones, and share a table.
-        tables = [np.empty(0)]
-        for start, stop in pairwise([*starts_of_runs(object_rows[firsts]), len(firsts)]):
-            masks = [found[row] for row in find_rows[firsts[start:stop]].tolist()]
-            rows = object_rows[firsts[start] : firsts[start + 1] if start + 1 < len(firsts) else None]
-            true = [_as_rle(outlines[row], *masks[0]["size"]) for row in rows.tolist()]
-            tables.append(coco_mask.iou(masks, true, objects.is_crowd[rows].tolist()).ravel())
-        return np.concatenate(tables)
-
-    return overlap
-
-
-def rles_of(masks: Masks) -> list[Rle]:
-    return [{"size": masks.image_size, "counts": counts} for counts in masks.counts]
-
-
-def mask_areas(masks: Sequence[Rle]) -> Floats:
+def measure_masks(
+    instances: Sequence[AnnotatedObject], found: Detections, category_ids: Mapping[int, int]
+) -> MaskMeasures:
+    """Of one image and its objects."""
+    masks = [
+        {"size": found.image_size, "counts": each} for each in (found.masks.counts if found.masks else ())
+    ]
+    rows, columns = defaultdict(list), defaultdict(list)
+    for row, class_id in enumerate(found.class_ids.tolist()):
+        rows[category_ids.get(class_id)].append(row)
+    for column, instance in enumerate(instances):
+        if instance.category_id in rows and (outline := instance.outline):
+            columns[instance.category_id].append(
+                (column, _as_rle(outline, *found.image_size), bool(instance.iscrowd))
+            )
+    table = np.zeros((len(masks), len(instances)))
+    for id_, objects in columns.items():
+        places, true, is_crowd = map(list, zip(*objects, strict=True))
+        table[np.array(rows[id_])[:, None], places] = coco_mask.iou(
+            [masks[row] for row in rows[id_]], true, is_crowd
+        )
     parts = (masks[start : start + _MASKS_AT_ONCE] for start in range(0, len(masks), _MASKS_AT_ONCE))
-    return np.concatenate([np.empty(0), *map(coco_mask.area, parts)])
+    return MaskMeasures(np.concatenate([np.empty(0), *map(coco_mask.area, parts)]), table)
+
+
+def of_masks(measures: Sequence[MaskMeasures], kept: Rows, columns: Rows) -> Overlap:
+    """`kept` has each find's place among all the masks, and `columns` each object's in its image's table."""
+    values = np.concatenate([each.overlaps.ravel() for each in measures])
+    masks, objects = np.array([each.overlaps.shape for each in measures]).T
+    widths = np.repeat(objects, masks)
+    starts = (widths.cumsum() - widths)[kept]
+    return lambda find_rows, object_rows: values[starts[find_rows] + columns[object_rows]]
 
 
 def _as_rle(outline: Outline, height: int, width: int) -> Any:

@@ -48,10 +48,9 @@ def open_yolo(path: Path, split: str | None = None, for_pose: bool = False) -> A
 
 
 def in_pixels(annotations: Annotations, sizes: Mapping[int | str, tuple[int, int]]) -> Annotations:
-    """`sizes` has each image's height and width after its EXIF rotation, as labelling tools show it."""
-    return replace(
-        annotations, annotations=[_scaled(each, *sizes[each.image_id]) for each in annotations.annotations]
-    )
+    """`sizes` has each image's height and width."""
+    scaled = [object_in_pixels(each, *sizes[each.image_id]) for each in annotations.annotations]
+    return replace(annotations, annotations=scaled)
 
 
 def _instance(image: int, label: Label) -> AnnotatedObject:
@@ -64,7 +63,9 @@ def _instance(image: int, label: Label) -> AnnotatedObject:
     )
 
 
-def _scaled(instance: AnnotatedObject, height: int, width: int) -> AnnotatedObject:
+def object_in_pixels(instance: AnnotatedObject, height: int, width: int) -> AnnotatedObject:
+    """The size is its picture's after any EXIF rotation, as labelling tools show it."""
+
     def times(values: ArrayLike, *factors: int) -> list[float]:
         scaled: list[float] = (np.reshape(values, (-1, len(factors))) * factors).ravel().tolist()
         return scaled

@@ -8,7 +8,6 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -48,6 +47,8 @@ def read_label_file(path: Path, data: DataYaml) -> tuple[list[Label], int]:
 
 def could_be_keypoints(polygon: _Points) -> bool:
     """Whether a polygon's numbers make more sense as a box's centre and size, then points inside the box."""
+    import cv2  # here, so that other datasets do not wait for it
+
     centre, size = polygon[:2]
     inside = (np.abs(polygon - centre) <= 0.55 * size).all(axis=1)
     labelled = (polygon[2:] > 0).all(axis=1)

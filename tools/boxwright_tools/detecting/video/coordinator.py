@@ -1,7 +1,6 @@
 """Gives a run's sources of video to the workers, and writes their news to files and the terminal."""
 
 import json
-import os
 import signal
 import time
 from collections import deque
@@ -17,6 +16,7 @@ from boxwright_client.video.worker_pool import WorkerPool, WorkerReplaced
 from boxwright_tools.console import log
 from boxwright_tools.detecting.annotated import named_target
 from boxwright_tools.detecting.inputs import InputSource
+from boxwright_tools.detecting.picture_pool import usable_cores
 from boxwright_tools.detecting.records import RunSettings
 from boxwright_tools.detecting.result_writer import ResultWriter
 from boxwright_tools.detecting.video import totals
@@ -252,7 +252,7 @@ def _most_processes(roster: Roster, settings: RunSettings) -> int:
     """0 if the command's own process does the work."""
     if len(roster.given) < 2 and not roster.options.sources_file:
         return 0
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores()
     # A process of cameras is mostly idle. One with a file is busy, and the server often shares the cores.
     cameras = (roster.given | roster.listed).values()
     is_busy = settings.draws or any(camera.source.kind == "file" for camera in cameras)

@@ -1,5 +1,7 @@
 """Writes frames to a video file that browsers play, each at its own time."""
 
+import threading
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -38,6 +40,8 @@ _TICK = Fraction(1, 90_000)
 _MILLISECOND = 90  # ticks; Matroska can tell no closer times apart
 _KEY_FRAME_S = 2
 _BT709 = 1
+# Converting a frame of 1080p to YUV takes 6 ms, which is four times as long as handing it to the encoder.
+_CONVERTING_THREADS, _FRAMES_UNDER_WAY = 4, 6
 
 
 class _Fragments:
@@ -70,9 +74,10 @@ class VideoFile:
         self._rate = Fraction(frame_rate).limit_denominator(1001)
         self._tick = 1 / self._rate if self._encoder.has_fixed_rate else _TICK
         self._stream: VideoStream | None = None
-        self._reformatter = VideoReformatter()
+        self._size: tuple[int, int] | None = None  # height, width
+        self._converters, self._of_thread = ThreadPoolExecutor(_CONVERTING_THREADS), threading.local()
         self._thread = ThreadPoolExecutor(1)
-        self._encoding: Future[None] | None = None
+        self._encodings: deque[Future[None]] = deque()
         self._start, self._latest = 0.0, -_MILLISECOND
         self._fragments: _Fragments | None = None
         muxer = {".mp4": "mp4", ".mov": "mov"}.get(path.suffix.lower())
@@ -88,43 +93,49 @@ class VideoFile:
                 self._container = av.open(str(path.absolute()), "w", container_options=options)
 
     def write(self, pixels: NDArray[np.uint8], time: float) -> None:
-        """`pixels` are RGB. They are encoded while the next are drawn, so an error comes a frame late."""
-        self._wait()
-        self._encoding = self._thread.submit(self._encode, pixels, time)
+        """`pixels` are RGB. They are encoded while the next are drawn, so an error comes some frames late."""
+        self._wait(_FRAMES_UNDER_WAY - 1)
+        height, width = pixels.shape[:2]
+        # Half-size colour planes need even sides.
+        self._size = self._size or (height + height % 2, width + width % 2)
+        frame = self._converters.submit(self._to_yuv, pixels, self._size)
+        self._encodings.append(self._thread.submit(self._encode, frame, time))
 
     def close(self) -> None:
-        self._thread.shutdown()  # Ctrl-C may have cut the last wait short
+        self._thread.shutdown()
+        self._converters.shutdown()
         with (
             self._fragments.appender if self._fragments else nullcontext(),
             self._explained(),
             self._container,
         ):
-            self._wait()
+            self._wait(0)
             if self._stream is not None:
                 self._mux(self._stream.encode(None))
 
-    def _wait(self) -> None:
-        encoding, self._encoding = self._encoding, None
-        if encoding:
-            encoding.result()
+    def _wait(self, most_left: int) -> None:
+        while self._encodings and (len(self._encodings) > most_left or self._encodings[0].done()):
+            self._encodings.popleft().result()
 
-    def _encode(self, pixels: NDArray[np.uint8], time: float) -> None:
+    def _to_yuv(self, pixels: NDArray[np.uint8], size: tuple[int, int]) -> av.VideoFrame:
+        reformatter: VideoReformatter = vars(self._of_thread).setdefault("reformatter", VideoReformatter())
+        matrix, value_range = self._encoder.colours
+        frame = av.VideoFrame.from_numpy_buffer(_fitted(pixels, *size), "rgb24")
+        return reformatter.reformat(
+            frame, format="yuv420p", dst_colorspace=matrix, dst_color_range=value_range, threads=1
+        )
+
+    def _encode(self, converted: Future[av.VideoFrame], time: float) -> None:
+        if self.has_failed or (self._fragments and self._fragments.failure):
+            return
         with self._explained():
+            frame = converted.result()
             if self._stream is None:
-                self._stream, self._start = self._add_stream(*pixels.shape[:2]), time
+                self._stream, self._start = self._add_stream(frame.height, frame.width), time
             due = round((time - self._start) / self._tick)
             if self._encoder.has_fixed_rate and due < self._latest:
                 self.left_out += 1  # it would otherwise play in slow motion
                 return
-            context = self._stream.codec_context
-            fitted = _fitted(pixels, context.height, context.width)
-            matrix, value_range = self._encoder.colours
-            frame = self._reformatter.reformat(
-                av.VideoFrame.from_numpy_buffer(fitted, "rgb24"),
-                format="yuv420p",
-                dst_colorspace=matrix,
-                dst_color_range=value_range,
-            )
             closest = 1 if self._encoder.has_fixed_rate else _MILLISECOND
             self._latest = max(due, self._latest + closest)
             frame.pts, frame.time_base = self._latest, self._tick
@@ -134,8 +145,7 @@ class VideoFile:
         stream = self._container.add_stream(self._encoder.codec, self._rate, dict(self._encoder.options))
         assert isinstance(stream, VideoStream)
         context = stream.codec_context
-        # Half-size colour planes need even sides.
-        context.height, context.width, context.pix_fmt = height + height % 2, width + width % 2, "yuv420p"
+        context.height, context.width, context.pix_fmt = height, width, "yuv420p"
         context.time_base = stream.time_base = self._tick
         context.gop_size, context.max_b_frames = max(1, round(_KEY_FRAME_S * self._rate)), 0
         context.thread_type, context.color_range = "AUTO", self._encoder.colours[1]
