@@ -21,6 +21,7 @@ import tritonclient.grpc
 from tritonclient.grpc import service_pb2
 
 from benchmarks.gateway import uploads
+from benchmarks import commands
 from benchmarks.servers import Served
 from benchmarks.study import Study, in_own_process
 from boxwright_client import AsyncClient, Client, contract
@@ -231,6 +232,10 @@ WAYS = {
     "many-1080p": Way(_call_in_process(partial(_many, _FULL_HD)), 0.2),
     "loop-640x480": Way(_call_in_process(partial(_from_threads, _VGA, 1))),
     "loop-1080p": Way(_call_in_process(partial(_from_threads, _FULL_HD, 1))),
+    "detect-drawn": Way(commands.drawn_pictures, 0.12),
+    "detect-video": Way(commands.drawn_video),
+    "eval-boxes": Way(commands.scored_boxes, 0.2),
+    "eval-masks": Way(commands.scored_masks, 0.08),
     "gateway": Way(uploads, 0.45),
     "gateway-raw": Way(partial(uploads, encoding="raw"), 0.45),
     "gateway-base64": Way(partial(uploads, encoding="base64")),

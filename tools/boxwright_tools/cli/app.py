@@ -22,6 +22,7 @@ _EXTRA_BY_MODULE = {
     "server": ("filelock", "matplotlib", "msgspec", "onnx", "onnxruntime", "psutil", "pycocotools"),
     "export": ("onnxscript", "skimage", "timm", "torch", "torchvision", "transformers"),
     "web": ("fastapi", "httptools", "pybase64", "pydantic", "python_multipart", "starlette", "uvicorn"),
+    "watch": ("paho", "prometheus_client"),
     "gpu": ("cuda", "nvidia"),
 }
 
