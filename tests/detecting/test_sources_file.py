@@ -2,7 +2,7 @@ import pytest
 
 from boxwright_client import Camera, InvalidInputError
 from boxwright_client.counting import Line, Zone
-from boxwright_client.video.sources_file import SourcesFile
+from boxwright_client.video.sources_file import follow_sources
 
 CLEAN = """\
 door:
@@ -35,7 +35,7 @@ def path(tmp_path, monkeypatch):
 )
 def test_a_file_as_people_save_it(path, content):
     path.write_bytes(content)
-    assert SourcesFile(path).cameras == {
+    assert follow_sources(path).value == {
         "door": Camera(
             "rtsp://viewer:p%40ss%2Fw%23rd:%20%5B@camera-1/live", lines={"entrance": Line([640, 0, 640, 720])}
         ),
@@ -68,7 +68,7 @@ till:
   ignore: {{road: [0, 0, 5, 0, 5, 5]}}
 """
     )
-    assert SourcesFile(path).cameras["till"] == Camera(
+    assert follow_sources(path).value["till"] == Camera(
         "rtsps://camera/live",
         insecure=True,
         model="other",
@@ -118,12 +118,12 @@ till:
 def test_a_slip_is_named_without_the_password(path, text, cause):
     path.write_text(text.replace("URL", "rtsp://me:hunter2@camera/live"))
     with pytest.raises(InvalidInputError, match=f"cameras.yaml: .*{cause}") as refusal:
-        SourcesFile(path)
+        follow_sources(path)
     assert "hunter2" not in str(refusal.value)
 
 
 def test_a_change_counts_once_it_has_settled_and_a_bad_one_is_told_once(path):
-    file = SourcesFile(path)
+    file = follow_sources(path)
     for text in ("", "a: rtsp://cam", "a: rtsp://camera"):
         path.write_text(text)
         assert file.saved_change() is None

@@ -16,3 +16,4 @@ class Event(NamedTuple):
     score: float
     # For a crowd, how many are inside.
     count: int | None = None  # type: ignore[assignment]
+    box_time: float | None = None  # of the frame that `box` is in, which may be later than `time`

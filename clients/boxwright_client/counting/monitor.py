@@ -80,13 +80,15 @@ class Monitor:
         frame_rate: float = 30.0,
         state: CameraState | None = None,
         appearances: bool = False,
+        last_id: int = 0,
     ) -> list[Event]:
-        """Gives the exits from any zones that `state` has and `places` lacks."""
+        """Gives the exits from any zones that `state` has and `places` lacks. New ids are past `last_id`."""
         if name in self._cameras:
             raise InvalidInputError(f"a camera is already named {name!r}")
         counter = state.counter() if state else TrackCounter()
         counter.appearances = appearances
         tracker = copy.copy(state.tracker) if state else Tracker(frame_rate)
+        tracker.last_id = max(tracker.last_id, last_id)
         self._cameras[name] = _Camera(tracker, counter, thresholds)
         return counter.reshape(places or Places())
 

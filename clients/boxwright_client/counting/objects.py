@@ -85,7 +85,7 @@ class CountedObject:
     def event(self, kind: Kind, place: str, time: float, since: float | None = None) -> Event:
         seconds = None if since is None else round(time - since, 6)
         box = tuple([round(value, 2) for value in self.box])
-        return Event(kind, place, *self.track, time, seconds, box, round(self.score, 4))
+        return Event(kind, place, *self.track, time, seconds, box, round(self.score, 4), None, self.seen.time)
 
 
 class _Frame(NamedTuple):

@@ -17,6 +17,8 @@ from boxwright_client.video.updates import Damaged, Ended, Frame, Offline, Onlin
 # How often the cameras that give no frames are looked at.
 TICK_S = 1.0
 _LEAST_STEP_S = 1e-6
+# A frame that is later than usual by this much ends a gap in the watching.
+_GAP_S = 1.0
 
 
 class SavedCamera(NamedTuple):
@@ -35,6 +37,7 @@ class RunningCamera:
     image_size: tuple[int, int] | None = None
     # What is added to the stream's frame numbers and times, which start from 0.
     offsets: tuple[int, float] | None = None
+    seen: Observation | None = None  # in its latest frame
 
     @property
     def frame_rate(self) -> float:
@@ -132,6 +135,9 @@ class CameraGroup:
         record = self.cameras[name].record if name in self.cameras else self.saved[name].record
         return record.entry(self.counter(name).summary())
 
+    def status(self, name: str) -> Status:
+        return Status(name, self.entry(name), self.cameras[name].record.watched_s)
+
     def objects(self, name: str) -> CameraState | None:
         return self._monitor.state(name) if name in self._monitor else None
 
@@ -144,6 +150,7 @@ class CameraGroup:
             frame_rate=camera.frame_rate,
             state=objects,
             appearances=plan.appearances,
+            last_id=camera.record.last_track_id,
         )
         self._tell(camera, events)
 
@@ -208,6 +215,12 @@ class CameraGroup:
             (seen,) = self._monitor.update([(record.name, found, frame.time)])
         if was_away := record.health != "online":
             record.note_health("online")
+            record.since = frame.clock or record.since  # so that it comes before what happens in this frame
+        elif frame.clock and (
+            (step := frame.time - record.time) < _GAP_S or step < _GAP_S + 1 / camera.frame_rate
+        ):
+            record.watched_s += step
+        camera.seen = seen
         record.note_frame(frame, time.time())
         if was_away and record.is_camera:
             self._news.append(record.health_event())
@@ -253,7 +266,7 @@ class CameraGroup:
             self._tell(camera, self._monitor.end(name) if is_cut_off else self._monitor.finish(name))
         record.statistics.has_ended, record.statistics.has_failed = True, finished.error is not None
         self._note_health(camera, health, str(finished.error) if finished.error else None)
-        self._news += [Status(name, self.entry(name)), finished]
+        self._news += [self.status(name), finished]
         if name in self._monitor:
             objects = self._monitor.remove(name)
         self.saved[name] = SavedCamera(self.cameras.pop(name).record, objects)

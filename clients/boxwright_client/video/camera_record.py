@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from boxwright_client.counting import Event
@@ -52,6 +52,8 @@ class CameraRecord:
     index: int = -1  # of the latest frame
     time: float = 0.0
     seen_at: float | None = None  # when that was answered, in Unix time
+    watched_s: float = 0.0
+    last_track_id: int = 0  # of earlier runs
     events: int = 0
     capped_frames: int = 0
     latencies: Counter[int] = field(default_factory=Counter)  # frames, by upper bound in milliseconds
@@ -118,6 +120,7 @@ class CameraRecord:
             label=event.label,
             box=event.box,
             score=event.score,
+            box_time=event.box_time,
         )
 
     def health_event(self) -> CameraEvent:
@@ -142,6 +145,14 @@ class CameraRecord:
             "limited_by": self.limits.most_common(1)[0][0] if self.limits else None,
             "latency_ms": {str(bound): frames for bound, frames in sorted(self.latencies.items())},
         }
+
+    def for_next_run(self) -> "CameraRecord":
+        """Its frame numbers and times carry on, and its statistics start again."""
+        record = replace(
+            self, statistics=SourceStatistics(), latencies=Counter(), limits=Counter(), watched_s=0
+        )
+        record.note_health("connecting")
+        return record
 
     def for_second_reading(self) -> "CameraRecord":
         told_frames, told_events = max(self.told_frames, self.index + 1), max(self.told_events, self.events)

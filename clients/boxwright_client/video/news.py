@@ -42,12 +42,14 @@ class CameraEvent(NamedTuple):
     box: tuple[float, ...] | None = None  # x1, y1, x2, y2
     score: float | None = None
     reason: str | None = None  # why it is offline
+    box_time: float | None = None  # of the frame that `box` is in, which may be later than `time`
 
     def to_dict(self) -> dict[str, Any]:
         """The event as `detect --events` writes it."""
         fields = self._asdict() | {
             "clock": self.clock and iso_time(self.clock),
             "box": self.box and [*self.box],
+            "box_time": None,
         }
         return {
             "event" if key == "kind" else key: value for key, value in fields.items() if value is not None
@@ -73,6 +75,7 @@ class Problem(NamedTuple):
 class Status(NamedTuple):
     name: str
     entry: Entry
+    watched_s: float = 0.0  # in all, by a live source's own times
 
 
 class Finished(NamedTuple):

@@ -72,7 +72,7 @@ def parse_source(
             raise InvalidInputError("give a camera either `ca` or `insecure`, not both")
         query = _PASSWORD.sub(lambda password: password[0].replace("#", "%23"), query)
         address = f"{scheme}://{_escape_typed(login)}{path}{mark}{query}"
-        return Source("url", address, name, None if ca is None else _checked_ca(Path(ca)), insecure)
+        return Source("url", address, name, None if ca is None else checked_ca(Path(ca)), insecure)
     # A name in another encoding could not be printed, or written as JSON.
     name = os.fsencode(location).decode(errors="replace")
     # Absolute, or FFmpeg would take the start of a name such as 12:30.mp4 for a protocol.
@@ -89,6 +89,14 @@ def live_source(word: str, ca: str | os.PathLike[str] | None = None, insecure: b
 def without_password(word: str) -> str:
     """For a message about a word that may be a mistyped URL."""
     return _CREDENTIALS.sub("...@", word)
+
+
+def with_escaped_login(text: str) -> str:
+    """Any URL, with its password escaped if it was typed with signs such as # or @."""
+    if not (url := _URL.fullmatch(text.strip())):
+        return text
+    login, place = _split_login(url[2])
+    return f"{url[1].lower()}://{_escape_typed(login)}{place}"
 
 
 def name_sources(locations: Locations) -> dict[str, Source]:
@@ -180,7 +188,7 @@ def _escape(text: str, plain: str = _PLAIN_IN_LOGIN) -> str:
     return quote(text, plain, errors="surrogateescape")
 
 
-def _checked_ca(path: Path) -> Path:
+def checked_ca(path: Path) -> Path:
     """FFmpeg would only say that the camera's certificate is bad."""
     try:
         ssl.create_default_context(cafile=path)

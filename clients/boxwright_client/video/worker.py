@@ -28,6 +28,9 @@ class StreamOpener(Protocol):
 
 
 Connect = Callable[[], StreamOpener]
+Tell = Callable[[object], None]  # adds to a worker's news, from any thread
+# Something to do about a camera, in its worker. It must be quick, and leave any long work to a thread.
+Errand = Callable[[RunningCamera, Tell], None]
 
 
 class FrameOutput(Protocol):
@@ -61,7 +64,12 @@ class Remove(NamedTuple):
     health: Literal["removed", "stopped"]
 
 
-Command = Start | Change | Remove
+class RunErrand(NamedTuple):
+    name: str
+    errand: Errand
+
+
+Command = Start | Change | Remove | RunErrand
 
 
 class Report(NamedTuple):
@@ -80,6 +88,7 @@ class Worker:
         self._group = CameraGroup(streams)
         self._outputs: dict[str, FrameOutput] = {}
         self._news: list[object] = []  # for the next report
+        self._errands_news: deque[object] = deque()
         self._next_status = self._next_heartbeat = 0.0
 
     def obey(self, command: Command) -> None:
@@ -93,6 +102,8 @@ class Worker:
                 self._group.change(name, plan)
             case Remove(name, health) if name in self._group.cameras:
                 self._group.remove(name, health)
+            case RunErrand(name, errand) if name in self._group.cameras:
+                errand(self._group.cameras[name], self._tell)
 
     def step(self, timeout_s: float) -> None:
         """Waits for answers, works on them, and reports."""
@@ -108,7 +119,7 @@ class Worker:
             self._news += self._outputs[name].report()
         if is_due := time.monotonic() > self._next_status:
             self._next_status = time.monotonic() + TICK_S
-            self._news += [Status(name, group.entry(name)) for name in group.cameras]
+            self._news += [group.status(name) for name in group.cameras]
         if self._news or is_due:
             self._report(changed)
 
@@ -118,7 +129,13 @@ class Worker:
             self._group.remove(name, "stopped")
         self._read_news()
 
+    def _tell(self, news: object) -> None:
+        self._errands_news.append(news)
+        self._streams.wake()
+
     def _read_news(self) -> None:
+        while self._errands_news:
+            self._news.append(self._errands_news.popleft())
         for news in self._group.news():
             if isinstance(news, VideoFrame):
                 self._pass_to_output(news)

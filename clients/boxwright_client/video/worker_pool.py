@@ -21,9 +21,11 @@ from boxwright_client.video.worker import (
     Change,
     Command,
     Connect,
+    Errand,
     FrameOutput,
     Remove,
     Report,
+    RunErrand,
     Start,
     StreamOpener,
     Worker,
@@ -118,10 +120,16 @@ class WorkerPool:
         )
         self._patience_s = _PATIENCE_S
 
-    def set(self, name: str, plan: CameraPlan, output: FrameOutput | None = None) -> None:
-        """Adds a camera, or changes one, which then keeps its output. A name's counts and ids carry on."""
+    def set(
+        self, name: str, plan: CameraPlan, output: FrameOutput | None = None, saved: SavedCamera | None = None
+    ) -> None:
+        """Adds a camera, or changes one, which then keeps its output. A name's counts and ids carry on.
+
+        A name that is new to the pool carries on from `saved`.
+        """
         if (assignment := self._assignments.get(name)) is None:
-            fresh = _Assignment(plan, output, pickle.dumps(CameraRecord(name)))
+            record, objects = map(pickle.dumps, saved or SavedCamera(CameraRecord(name)))
+            fresh = _Assignment(plan, output, record, objects)
             earlier = self._finished.pop(name, fresh)
             self._start(name, _Assignment(plan, output, earlier.record, earlier.objects))
         elif assignment.ending or (
@@ -137,6 +145,18 @@ class WorkerPool:
         if (assignment := self._assignments.get(name)) and assignment.worker:
             assignment.ending, assignment.successor = assignment.ending or health, None
             assignment.worker.obey(Remove(name, health))
+
+    def send(self, name: str, errand: Errand) -> bool:
+        """Returns whether the camera is running. With worker processes, any thread may call this."""
+        if (assignment := self._assignments.get(name)) and (worker := assignment.worker):
+            worker.obey(RunErrand(name, errand))
+            return True
+        return False
+
+    def pickled(self, name: str) -> tuple[bytes, bytes] | None:
+        """The two parts of a camera's `SavedCamera`, in step with the events that `poll` has given."""
+        assignment = self._assignments.get(name) or self._finished.get(name)
+        return (assignment.record, assignment.objects) if assignment else None
 
     def forget(self, name: str) -> None:
         """Frees what is kept of a camera that has finished."""

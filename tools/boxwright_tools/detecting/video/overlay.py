@@ -1,14 +1,14 @@
 """What is drawn on one source's frames: objects, their trails, lines, zones and running counts."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from boxwright_client import Detections
-from boxwright_client.counting import Line, TrackCounter, foot
+from boxwright_client.counting import Line, TrackCounter, Zone, foot
 from boxwright_client.drawing import Canvas, Colour, TrackColours
 from boxwright_tools.detecting.video.totals import place_lines
 
@@ -55,21 +55,27 @@ class Overlay:
                 trail.append(now)
 
 
-def _draw_places(canvas: Canvas, counter: TrackCounter) -> None:
-    for zone in counter.zones.values():
+def draw_shapes(
+    canvas: Canvas, lines: Mapping[str, Line], zones: Mapping[str, Zone], panel: Sequence[str] = ()
+) -> None:
+    for zone in zones.values():
         canvas.line(zone.coordinates, _ZONE, closed=True)
-    for line in counter.lines.values():
+    for line in lines.values():
         canvas.line(line.coordinates, _LINE)
         canvas.line(_forward_arrow(line, _ARROW_WIDTHS * canvas.line_width), _LINE)
+    canvas.panel(panel)
+    for shapes, colour in ((lines, _LINE), (zones, _ZONE)):
+        for name, shape in shapes.items():
+            canvas.label(name, (shape.coordinates[0], shape.coordinates[1]), colour)
+
+
+def _draw_places(canvas: Canvas, counter: TrackCounter) -> None:
     counts = counter.summary()
     current = {
         "lines": {name: counts["lines"][name] for name in counter.lines},
         "zones": {name: counts["zones"][name] for name in counter.zones},
     }
-    canvas.panel(place_lines(current, by_label=False))
-    for shapes, colour in ((counter.lines, _LINE), (counter.zones, _ZONE)):
-        for name, shape in shapes.items():
-            canvas.label(name, (shape.coordinates[0], shape.coordinates[1]), colour)
+    draw_shapes(canvas, counter.lines, counter.zones, place_lines(current, by_label=False))
 
 
 def _forward_arrow(line: Line, length: float) -> NDArray[np.float64]:

@@ -8,7 +8,7 @@ from boxwright_client import Client, InvalidInputError, ModelDescription
 from boxwright_client.counting import Line, Zone
 from boxwright_client.transport import Query
 from boxwright_client.video.cameras import Camera, CameraDefaults, CameraPlan, Shape
-from boxwright_client.video.sources_file import SourcesFile, split_numbers
+from boxwright_client.video.sources_file import follow_sources, split_numbers
 from boxwright_tools.console import UsageError
 from boxwright_tools.detecting.inputs import InputSource
 
@@ -48,8 +48,8 @@ class Roster:
         self._models: dict[str, ModelDescription] = {}
         # By name: those of the command line, and those of the file.
         self.given = {source.name: Camera(source.location) for source in sources if source.kind != "picture"}
-        self._file = SourcesFile(options.sources_file) if options.sources_file else None
-        self.listed = self._file.cameras if self._file else {}
+        self._file = follow_sources(options.sources_file) if options.sources_file else None
+        self.listed = self._file.value if self._file else {}
         self._refuse_shared_names(self.listed)
         self.has_video = bool(self.given or self._file)
         self.tracks = bool(options.track or options.events or self.place_names)
