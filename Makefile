@@ -70,5 +70,5 @@ $(BIN)/pip:
 	exit 1
 
 lock:
-	uv pip compile --quiet pyproject.toml requirements/dev.in --extra rtx --extra export --extra web --universal \
+	uv pip compile --quiet pyproject.toml requirements/dev.in --extra rtx --extra export --extra watch --universal \
 		--python-version 3.10 --no-header --no-annotate --output-file requirements/dev.txt

@@ -34,6 +34,7 @@ class Camera:
     def __init__(self):
         self.url = None
         self.is_frozen = self.is_off = False
+        self.scene = lambda number: [(box_of(number), ORANGE)]
         self._started = time.monotonic()
 
     @property
@@ -50,7 +51,7 @@ class Camera:
             if self.is_off:
                 return
             if not self.is_frozen:
-                yield number, blob_picture(*_SIZE, (box_of(number), ORANGE))
+                yield number, blob_picture(*_SIZE, *self.scene(number))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import typer
 from boxwright_tools.outputs import STDOUT
 
 _URL = re.compile(r"\s*([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
-_SENDING_LINES = "Write to stdout with -, and pipe that to"
+_SENDING_LINES = "`boxwright watch` delivers events. Or write to stdout with -, and pipe that to"
 _RESTREAMING = (
     "Annotated video goes to a file. To stream it, make a pipe with `mkfifo live.mkv`, "
     "pass -o live.mkv, and run `ffmpeg -i live.mkv` with the address as its output"
@@ -56,6 +56,13 @@ class DeviceName(str, Enum):
 
 
 Repo = Annotated[Path, typer.Option(parser=local_path, metavar="DIR", help="The model repository.")]
+DEFAULT_STATE = Path("~/.local/state/boxwright/watch")
+State = Annotated[
+    Path,
+    typer.Option(
+        parser=local_path, metavar="DIR", envvar="BOXWRIGHT_STATE", help="The folder of the cameras' history."
+    ),
+]
 Port = Annotated[int, typer.Option(min=1, max=65535)]
 Plot = Annotated[
     Path | None,

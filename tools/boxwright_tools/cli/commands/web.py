@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -5,26 +6,16 @@ from typing import Annotated
 import typer
 
 from boxwright_client.errors import InvalidInputError
-from boxwright_tools.cli import client_flags
+from boxwright_tools.cli import client_flags, gateway_flags
 from boxwright_tools.cli.common_flags import Port
 from boxwright_tools.web import settings
 
 
 def command(
-    host: Annotated[
-        str, typer.Option(help="The address to listen on. 0.0.0.0 lets other machines in.")
-    ] = settings.DEFAULT_HOST,
+    host: gateway_flags.Host = settings.DEFAULT_HOST,
     port: Port = settings.DEFAULT_PORT,
-    allow_origin: Annotated[
-        list[str] | None,
-        typer.Option(metavar="ORIGIN", help="A site whose pages may call the gateway, or *. Repeatable."),
-    ] = None,
-    allow_host: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME", help="A name to answer to, besides localhost and IP addresses, or *. Repeatable."
-        ),
-    ] = None,
+    allow_origin: gateway_flags.AllowOrigin = None,
+    allow_host: gateway_flags.AllowHost = None,
     max_body_bytes: Annotated[
         int, typer.Option(min=1, help="A larger upload gets 413.")
     ] = settings.DEFAULT_MAX_BODY_BYTES,
@@ -51,13 +42,10 @@ def command(
     """
     from boxwright_tools.web import http_server
 
-    key = settings.api_key_from_environment()
+    access = gateway_flags.access_settings(host, allow_host, allow_origin)
     with client_flags.as_bad_parameter(InvalidInputError):
-        names = [*(allow_host or ()), *([host] if host and ":" not in host else [])]
-        hosts = tuple(map(settings.checked_host, names))
-        origins = tuple(map(settings.checked_origin, allow_origin or ()))
         tls = client_flags.tls_of((tls_ca, tls_cert, tls_key))
         workers = workers or settings.default_workers()
-        chosen = settings.GatewaySettings(key, hosts, origins, max_body_bytes, font, workers=workers)
+        chosen = replace(access, max_body_bytes=max_body_bytes, font=font, workers=workers)
         with http_server.listen(host, port) as listener:
             http_server.serve(listener, partial(http_server.connect, url, timeout, tls), chosen)

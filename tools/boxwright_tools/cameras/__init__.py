@@ -1,0 +1,1 @@
+"""`boxwright watch`: cameras as a service, with alerts, history and a page."""
