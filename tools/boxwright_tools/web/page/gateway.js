@@ -31,19 +31,23 @@ export function detectUrl(model, parameters) {
   return new URL([`detect/${encodeURIComponent(model)}`, query.join("&")].filter(Boolean).join("?"), location).href;
 }
 
-async function call(url, options = {}) {
+// Sends the key, and gives a good response, or what `read` makes of it.
+export async function request(url, options = {}, read = (response) => response) {
   let response, body;
   try {
-    response = await fetch(url, { ...options, headers: hasKey() ? { Authorization: `Bearer ${key}` } : {} });
+    const headers = { ...options.headers, ...(hasKey() && { Authorization: `Bearer ${key}` }) };
+    response = await fetch(url, { ...options, headers });
+    if (response.ok) return await read(response);
     body = await response.blob();
   } catch (error) {
     if (options.signal?.aborted) throw error;
     throw new GatewayError(UNREACHABLE, "check that `boxwright web` is still running");
   }
-  if (response.ok) return { body, headers: response.headers };
   const cause = body.type === "application/json" && JSON.parse(await body.text()).error;
   throw new GatewayError(response.status, cause || `a proxy answered ${response.status} ${response.statusText}`);
 }
+
+const call = (url, options) => request(url, options, async (response) => ({ body: await response.blob(), headers: response.headers }));
 
 function upload(model, file, parameters, signal) {
   const body = new FormData();
@@ -76,7 +80,7 @@ export function latest(task, onBusy) {
   let again = false;
 
   // With `discard`, the run under way is of no more use, and is aborted.
-  return async function request({ discard = false } = {}) {
+  return async function run({ discard = false } = {}) {
     again = true;
     if (running) return discard && running.abort();
     onBusy(true);
