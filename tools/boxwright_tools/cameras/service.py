@@ -1,7 +1,6 @@
 """Keeps the workers' cameras as the file says, and turns their news into history."""
 
 import itertools
-import math
 import os
 import threading
 import time
@@ -23,8 +22,7 @@ from boxwright_tools.cameras.watch_file import WatchFile
 from boxwright_tools.cameras.watched_camera import WatchedCamera
 
 _TICK_S = 1.0
-_CHECKPOINT_S = 10.0
-# Whatever is counted is stored with a checkpoint. For other events, all cameras share this many a second.
+# Whatever is counted is stored with a checkpoint. Apart from that, all cameras share this many a second.
 _SPARE_CHECKPOINTS = 20
 _UNCOUNTED = ("appear", "leave")
 _RESTART_S = 30.0  # after the server has refused a camera's video
@@ -149,8 +147,7 @@ class CameraService:
                         recorded[each.source].append(each)
                 case Status(name):
                     self._known[name].note_status(each, changes)
-                    if time.monotonic() > self._known[name].saved_at + _CHECKPOINT_S:
-                        self._save(self._known[name], changes)
+                    self._save_if_due(self._known[name], changes)
                 case PictureSize(name, (height, width)):
                     self._take_size(self._known[name], width, height, changes)
                 case Finished(name):
@@ -164,8 +161,9 @@ class CameraService:
         self, camera: WatchedCamera, event: CameraEvent, changes: Changes, has_footage: bool
     ) -> None:
         camera.note_event(event, changes, has_footage)
-        spacing_s = len(self.cameras) / _SPARE_CHECKPOINTS if event.kind in _UNCOUNTED else -math.inf
-        if time.monotonic() > camera.saved_at + spacing_s:
+        if event.kind in _UNCOUNTED:
+            self._save_if_due(camera, changes)
+        else:
             self._save(camera, changes)
         if event.kind == "online":
             say(f"{camera.name}: online")
@@ -216,6 +214,10 @@ class CameraService:
                 del self._forget_at[name], self._known[name]
                 self._pool.forget(name)
                 changes.checkpoints[name] = None
+
+    def _save_if_due(self, camera: WatchedCamera, changes: Changes) -> None:
+        if time.monotonic() > camera.saved_at + (len(self.cameras) - 1) / _SPARE_CHECKPOINTS:
+            self._save(camera, changes)
 
     def _save(self, camera: WatchedCamera, changes: Changes) -> None:
         if pickled := self._pool.pickled(camera.name):

@@ -20,7 +20,7 @@ from boxwright_client.video.news import CameraEvent, Status, iso_time
 from boxwright_tools.cameras.history import CameraMemory, Changes, Checkpoint, Tally
 
 _LINE_DIRECTIONS = ("forward", "backward")
-_HEALTH_KEYS = (*FRAME_COUNTS, "limited_by", "latency_ms")
+_HEALTH_KEYS = (*FRAME_COUNTS, "limited_by", "latency_ms", "clock")
 
 
 class WatchedCamera:
