@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 
 import pytest
 from msgspec.structs import replace
@@ -14,9 +15,9 @@ from tests.support.graphs import blob_detector
 from tests.support.programs import CHECKOUT, require, run
 
 
-def compose_service(name, **variables):
+def compose_service(name, folder=CHECKOUT / "docker", **variables):
     program = require("docker-compose")
-    options = ["--file", CHECKOUT / "docker" / "compose.yaml", "--profile", name]
+    options = ["--file", folder / "compose.yaml", "--profile", name]
     environment = {key: value for key, value in os.environ.items() if not key.startswith("BOXWRIGHT_")}
     services = json.loads(run(program, *options, "config", "--format=json", env=environment | variables))
     assert list(services["services"]) == [name]
@@ -46,6 +47,7 @@ def test_compose_service_matches_its_image(image):
     repo = parse_command(dockerfile.start_command[1:])["repo"]
     cache = dockerfile.last("ENV").removeprefix("BOXWRIGHT_CACHE_DIR=")
     assert [volume["target"] for volume in service["volumes"]] == [repo, cache]
+    assert service["networks"]["default"]["aliases"] == ["server"]
     assert int(service["shm_size"]) >= 512 << 20
     assert int(re.fullmatch(r"(\d+)s", service["stop_grace_period"])[1]) > ServerSettings.drain_timeout_s
 
@@ -104,3 +106,31 @@ def test_compose_takes_the_repository_and_address_from_the_environment():
     service = compose_service("cpu", BOXWRIGHT_REPO="/srv/my models: 模型", BOXWRIGHT_HOST="0.0.0.0")
     assert service["volumes"][0]["source"] == "/srv/my models: 模型"
     assert {port["host_ip"] for port in service["ports"]} == {"0.0.0.0"}
+
+
+def test_compose_keeps_what_watch_writes_and_its_page_stays_on_loopback():
+    service, dockerfile = compose_service("watch", BOXWRIGHT_HOST="0.0.0.0"), Dockerfile("watch")
+    watch = parse_command(dockerfile.start_command[1:])
+    assert service["build"] == {"context": str(CHECKOUT), "dockerfile": "docker/watch.Dockerfile"}
+    assert int(dockerfile.last("USER").partition(":")[0]) > 0
+    assert service["read_only"] and service["cap_drop"] == ["ALL"]
+    assert (watch["host"], str(watch["port"])) == ("0.0.0.0", dockerfile.last("EXPOSE"))
+    assert [(port["host_ip"], port["target"]) for port in service["ports"]] == [("127.0.0.1", watch["port"])]
+    assert service["environment"]["BOXWRIGHT_URL"] == "server:8001"
+    written = [watch["file"], dockerfile.last("ENV").removeprefix("BOXWRIGHT_STATE=")]
+    folders = [os.path.dirname(path) for path in written]
+    assert [(volume["type"], volume["target"]) for volume in service["volumes"]] == [
+        ("volume", each) for each in folders
+    ]
+    assert dockerfile.last("RUN").split()[-2:] == folders  # made for the image's user
+
+
+def test_compose_gives_watch_its_secrets_as_they_were_typed(tmp_path):
+    shutil.copy(CHECKOUT / "docker" / "compose.yaml", tmp_path)
+    (tmp_path / "watch.env").write_text("BOXWRIGHT_API_KEY=k3y\nTILL_PASSWORD=pa$word #'1\n")
+    service = compose_service(
+        "watch", tmp_path, BOXWRIGHT_CAMERAS="/srv/shop", BOXWRIGHT_WATCH_HOST="0.0.0.0"
+    )
+    assert service["environment"]["BOXWRIGHT_API_KEY"] == "k3y"
+    assert service["environment"]["TILL_PASSWORD"] == "pa$$word #'1"  # `config` prints a $ doubled
+    assert (service["volumes"][0]["source"], service["ports"][0]["host_ip"]) == ("/srv/shop", "0.0.0.0")

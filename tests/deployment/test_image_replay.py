@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import urllib3
 
 from boxwright_tools.server.supervisor import free_ports
 from tests.deployment.dockerfiles import Dockerfile
@@ -18,14 +19,14 @@ from tests.support.stand_in import save_photo, save_yolov8
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-_PATHS = re.compile(r"(?<![\w/])/(source|scratch|models|cache|opt)\b")
+_PATHS = re.compile(r"(?<![\w/])/(source|scratch|models|cache|opt|cameras(?=/)|state)\b")
 
 
 @pytest.fixture
 def root():
     """Stands for the image's `/`. Its /source has what .dockerignore lets through, and no more."""
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("source", "scratch", "models", "cache"):
+        for name in ("source", "scratch", "models", "cache", "cameras", "state"):
             Path(folder, name).mkdir()
         for name in re.findall(r"^!(.*)", (CHECKOUT / ".dockerignore").read_text(), re.MULTILINE):
             run("cp", "-r", CHECKOUT / name, Path(folder, "source"))
@@ -79,6 +80,28 @@ def test_image_installs_serves_and_stops(image, root):
         )
     assert [found["label"] for found in json.loads(reply)["detections"]] == ["person"]
     assert server.returncode == 0
+
+
+def test_watch_image_installs_serves_its_page_without_a_server_and_stops(root):
+    dockerfile = Dockerfile("watch")
+    run(require_python("3.12"), "-m", "venv", root / "usr")
+    path = f"{root}/usr/bin:/usr/bin:/bin"
+    for step in install_steps(dockerfile, root):
+        run("sh", "-c", step, env=os.environ | {"PATH": path})
+
+    variable, _, value = moved(dockerfile.last("ENV"), root).partition("=")
+    options = {"env": {"PATH": path, "HOME": "/nonexistent", variable: value}, "cwd": root}
+    port, absent_server = free_ports(2)
+    start = [moved(word, root).replace("0.0.0.0", "127.0.0.1") for word in dockerfile.start_command]
+    start += [f"--port={port}", f"--url=127.0.0.1:{absent_server}"]
+    with in_background(start, lambda: is_listening(port), **options) as watch:
+        run(
+            *[word.replace(dockerfile.last("EXPOSE"), str(port)) for word in dockerfile.health_command],
+            **options,
+        )
+        assert b"main.js" in urllib3.request("GET", f"http://127.0.0.1:{port}/watch/", timeout=60).data
+    assert watch.returncode == 0
+    assert (root / "cameras" / "cameras.yaml").is_file() and any(Path(value).iterdir())
 
 
 def test_jetson_images_packages_exist_for_its_python_and_processor(root):

@@ -12,6 +12,12 @@ from tests.deployment.chart import CHART, REQUIRED, flags, pod_of, render
 from tests.support.commands import parse_command
 from tests.support.programs import CHECKOUT, require, run
 
+WATCH = {
+    "watch.image": "registry.example.com/boxwright:watch",
+    "watch.secret": "keys",
+    "watch.claim": "history",
+}
+WATCHING = {"watch.enabled": "true", **WATCH}
 VARIANTS = {
     "default": {},
     "everything": {
@@ -23,6 +29,8 @@ VARIANTS = {
         "nodeSelector.pool": "gpu",
         "resources.limits.memory": "32Gi",
         "runtimeClassName": "nvidia",
+        "watch.configMap": "cameras",
+        **WATCHING,
     },
     "bare": {"gpus": 0, "balancer.enabled": "false"},
 }
@@ -35,12 +43,12 @@ def objects(request):
 
 
 def test_chart_passes_helms_lint():
-    assert "0 chart(s) failed" in run(require("helm"), "lint", "--strict", CHART, *flags(REQUIRED))
+    assert "0 chart(s) failed" in run(require("helm"), "lint", "--strict", CHART, *flags(REQUIRED | WATCHING))
 
 
-@pytest.mark.parametrize("left_out", REQUIRED)
+@pytest.mark.parametrize("left_out", REQUIRED | WATCH)
 def test_a_missing_required_value_is_named(left_out):
-    command = [require("helm"), "template", CHART, *flags(REQUIRED | {left_out: ""})]
+    command = [require("helm"), "template", CHART, *flags(REQUIRED | WATCHING | {left_out: ""})]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode != 0
     assert f"set {left_out} to" in done.stderr
@@ -54,8 +62,9 @@ def test_objects_fit_the_kubernetes_schemas(objects):
 
 def test_each_service_reaches_the_ports_of_one_deployment(objects):
     pods = [item["spec"]["template"] for (kind, _), item in objects.items() if kind == "Deployment"]
-    for name in ("eyes", "eyes-servers"):
-        service = objects["Service", name]["spec"]
+    services = {name: item["spec"] for (kind, name), item in objects.items() if kind == "Service"}
+    assert {"eyes", "eyes-servers"} <= services.keys()
+    for service in services.values():
         (pod,) = [pod for pod in pods if service["selector"].items() <= pod["metadata"]["labels"].items()]
         offered = {(port["name"], port["containerPort"]) for port in pod["spec"]["containers"][0]["ports"]}
         assert {(port["targetPort"], port["port"]) for port in service["ports"]} <= offered
@@ -98,6 +107,32 @@ def test_autoscaler_owns_the_replica_count_and_reads_the_adapters_metric():
     assert "replicas" not in target["spec"]
     (rule,) = yaml.safe_load((CHART.parent / "prometheus-adapter.yaml").read_text())["rules"]["custom"]
     assert scaler["metrics"][0]["pods"]["metric"]["name"] == rule["name"]["as"]
+
+
+@pytest.mark.parametrize(("values", "file_volume"), [({}, "state"), ({"watch.configMap": "shop"}, "cameras")])
+def test_one_watch_calls_the_release_with_its_history_on_a_claim_and_its_key_in_a_secret(values, file_volume):
+    objects = render(WATCHING | values | {"watch.hosts[0]": "shop.example.com"})
+    deployment, pod = objects["Deployment", "eyes-watch"]["spec"], pod_of(objects, "watch")["spec"]
+    assert (deployment["replicas"], deployment["strategy"]) == (1, {"type": "Recreate"})
+    (container,) = pod["containers"]
+    watch = parse_command(container["args"])
+    assert (watch["url"], watch["host"]) == ("eyes:8001", "0.0.0.0")
+    assert watch["port"] == container["ports"][0]["containerPort"]
+    assert {"eyes-watch", "eyes-watch.shop.svc.cluster.local", "shop.example.com"} <= set(watch["allow_host"])
+    mounts = {mount["mountPath"]: mount["name"] for mount in container["volumeMounts"]}
+    volumes = {volume["name"]: volume for volume in pod["volumes"]}
+    assert set(mounts.values()) == volumes.keys()
+    assert mounts[os.path.dirname(watch["file"])] == file_volume
+    assert volumes[mounts[os.path.dirname(watch["state"])]]["persistentVolumeClaim"] == {
+        "claimName": "history"
+    }
+    (key,) = [each["valueFrom"] for each in container["env"] if each["name"] == "BOXWRIGHT_API_KEY"]
+    assert key == {"secretKeyRef": {"name": "keys", "key": "BOXWRIGHT_API_KEY"}}
+
+
+@pytest.mark.parametrize("values", [{}, {"watch": "null"}])
+def test_watch_is_left_out_unless_it_is_asked_for(values):
+    assert ("Deployment", "eyes-watch") not in render(values)
 
 
 def test_kserve_predictor_is_a_valid_pod_that_runs_real_commands():

@@ -47,3 +47,23 @@ balancer:
     requests:
       cpu: "1"
       memory: 256Mi
+
+# `boxwright watch`, as a client of this release's servers.
+watch:
+  enabled: false
+  # Required: an image built from docker/watch.Dockerfile, in your registry.
+  image: ""
+  # Required: a Secret that holds BOXWRIGHT_API_KEY, and any ${VARIABLE} that the file of cameras uses.
+  secret: ""
+  # Required: a PersistentVolumeClaim for the history. Use a disk, because SQLite is not safe on NFS.
+  claim: ""
+  # A ConfigMap that holds cameras.yaml, which the page then cannot edit. Without one, the file is kept on the claim.
+  configMap: ""
+  hosts: [] # the names, beside the Service's own, by which the page is reached, such as an Ingress's
+  timeZone: UTC # where hours and days begin for `boxwright counts`
+  extraArgs: []
+  nodeSelector: {}
+  resources:
+    requests:
+      cpu: "1"
+      memory: 1Gi
