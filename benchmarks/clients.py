@@ -20,8 +20,8 @@ import psutil
 import tritonclient.grpc
 from tritonclient.grpc import service_pb2
 
-from benchmarks.gateway import uploads
 from benchmarks import commands
+from benchmarks.gateway import uploads
 from benchmarks.servers import Served
 from benchmarks.study import Study, in_own_process
 from boxwright_client import AsyncClient, Client, contract

@@ -1,4 +1,4 @@
-"""The cache folder, which holds engines, exports and calibrations. Any part of it may be deleted.
+"""The cache folder, which holds engines, exports, calibrations and models. Any part of it may be deleted.
 
 When it outgrows its limit, the least recently used entries are evicted, unless a process is using them.
 """
@@ -24,7 +24,7 @@ CACHE_VARIABLE = "BOXWRIGHT_CACHE_DIR"
 SIZE_VARIABLE = "BOXWRIGHT_CACHE_GB"
 GB = 10**9
 
-Kind = Literal["engines", "timing", "exports", "calibration", "bench"]
+Kind = Literal["engines", "timing", "exports", "calibration", "bench", "models", "guards"]
 
 _USUAL_GB = 10
 # The folder may hold other people's files too, so only names that start with a digest are taken for ours.

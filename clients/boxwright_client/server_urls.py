@@ -10,6 +10,7 @@ from boxwright_client.transport import Tls, Transport
 _SECURE_BY_SCHEME = {"grpc": False, "grpcs": True, "http": False, "https": True}
 # People type passwords that hold @, /, ? or # without escaping them, so a login ends at the last @.
 _ADDRESS = re.compile(r"(?P<scheme>[\w+.-]*://)?(?:(?P<login>[^/:]*(?::.*)?)@)?(?P<place>.*)", re.DOTALL)
+_UNIX_SOCKET = "unix:/"  # gRPC's own form, which a private server has
 _THIS_MACHINE = re.compile(r"localhost|127(\.\d+){3}|0\.0\.0\.0|::1?")
 
 
@@ -21,11 +22,15 @@ def without_login(url: str) -> str:
 def is_this_machine(url: str) -> bool:
     """Of an address that `open_transport` takes."""
     url = without_login(url)
+    if url.startswith(_UNIX_SOCKET):
+        return True
     return bool(_THIS_MACHINE.fullmatch(urlsplit(url if "://" in url else f"//{url}").hostname or ""))
 
 
 def open_transport(url: str, tls: Tls | None) -> Transport:
     url, login = _take_login(url)
+    if url.startswith(_UNIX_SOCKET) and not tls:
+        return _grpc_transport(url, None)
     if "://" not in url:
         url = f"grpcs://{url}" if tls else f"grpc://{url}"
     scheme, address = _split(url)
@@ -41,6 +46,10 @@ def open_transport(url: str, tls: Tls | None) -> Transport:
         return HttpTransport(url, context, login)
     if login:
         raise InvalidInputError(f"{url} is a gRPC address, which takes no user name or password")
+    return _grpc_transport(address, tls)
+
+
+def _grpc_transport(address: str, tls: Tls | None) -> Transport:
     from boxwright_client.grpc_transport import GrpcTransport
 
     return GrpcTransport(address, tls)

@@ -24,13 +24,17 @@ def test_the_demo_opens_a_browser_on_its_model_and_cleans_up(tmp_path):
     browser.chmod(0o755)
     (port,) = free_ports(1)
     command = [sys.executable, "-c", DEMO, "demo", "--web", "--device=cpu", f"--port={port}"]
-    environment = os.environ | {"BROWSER": str(browser), "TMPDIR": str(tmp_path)}
+    environment = os.environ | {
+        "BROWSER": str(browser),
+        "TMPDIR": str(tmp_path),
+        "BOXWRIGHT_CACHE_DIR": "cache",
+    }
     with in_background(command, opened.exists, cwd=tmp_path, env=environment) as process:
         page = f"http://127.0.0.1:{port}/"
         assert opened.read_text() == f"{page}?score_threshold=0.7"
         coffee = urllib3.request("GET", f"{page}page/samples/0", timeout=60).data
         answer = urllib3.request("POST", f"{page}detect/detr", body=coffee, timeout=60).json()
         assert (answer["width"], answer["detections"][0]["label"]) == (600, "red")
-        assert list(tmp_path.glob("boxwright-demo-*"))
+        assert list(tmp_path.glob("boxwright-serve-*"))
     assert process.returncode == 0
-    assert not list(tmp_path.glob("boxwright-demo-*"))
+    assert not list(tmp_path.glob("boxwright-serve-*"))

@@ -29,7 +29,6 @@ def url_option(help: str) -> object:
     return typer.Option(help=help, envvar="BOXWRIGHT_URL", rich_help_panel=_PANEL)
 
 
-Model = Annotated[str, typer.Argument(metavar="NAME", help="The served model.", show_default=False)]
 Url = Annotated[str, url_option("HOST:PORT for gRPC, or a grpcs://, http:// or https:// URL.")]
 Timeout = Annotated[float, typer.Option(help="Seconds to wait for each answer.", rich_help_panel=_PANEL)]
 TlsCa = Annotated[

@@ -19,7 +19,7 @@ def run_web_demo(images: Sequence[Path], port: int, device: Device | Literal["au
     """Until Ctrl-C. A wrong input or a port in use shows before the download."""
     settings = GatewaySettings(api_key_from_environment(), samples=_samples(images))
     query = f"?score_threshold={walkthrough.PARAMETERS.score_threshold}"
-    with http_server.listen(DEFAULT_HOST, port) as listener, walkthrough.served_model(device) as url:
+    with http_server.listen(DEFAULT_HOST, port) as listener, walkthrough.served_model(device) as (url, _):
         _open_browser(http_server.page_url(listener) + query)
         http_server.serve(listener, partial(http_server.connect, url), settings, query)
 

@@ -1,8 +1,7 @@
-"""Builds DETR into a temporary repository, serves it, and draws what it finds."""
+"""Builds DETR into the cache, serves it privately, and draws what it finds."""
 
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from importlib import resources
 from pathlib import Path
@@ -11,12 +10,12 @@ from typing import Literal
 from boxwright.manifest import Device
 from boxwright_client import Client
 from boxwright_client.contract import Parameters
-from boxwright_tools.building import BuildOptions, build_model
+from boxwright_tools.building import BuildOptions
 from boxwright_tools.console import log
 from boxwright_tools.detecting.annotated import plan_targets
 from boxwright_tools.detecting.inputs import InputSource, find_sources
 from boxwright_tools.detecting.run import RunOutputs, run
-from boxwright_tools.server.supervisor import running_server
+from boxwright_tools.private.server import ModelAddress, served_privately
 
 MODEL = "facebook/detr-resnet-50"
 NAME = "detr"
@@ -29,7 +28,7 @@ def run_demo(images: Sequence[Path], output: Path, device: Device | Literal["aut
     inputs = [str(image) for image in images or [sample_photo("coffee")]]
     # What is wrong with the inputs or the output shows now, rather than after the download.
     targets = list(plan_targets(output, checked_sources(inputs)).values())
-    with served_model(device) as url:
+    with served_model(device) as (url, _):
         succeeded = run(partial(Client, url), NAME, inputs, PARAMETERS, RunOutputs(False, output, None, None))
     if succeeded:
         log.print(f"Wrote {targets[0] if len(targets) == 1 else output}. To keep this model and serve it:")
@@ -44,16 +43,9 @@ def checked_sources(inputs: Sequence[str]) -> list[InputSource]:
     return sources
 
 
-@contextmanager
-def served_model(device: Device | Literal["auto"]) -> Iterator[str]:
-    """Gives the server's address."""
-    with tempfile.TemporaryDirectory(prefix="boxwright-demo-") as folder:
-        repo = Path(folder)
-        # One process a step and one batch size start soonest.
-        build_model(MODEL, NAME, repo, BuildOptions(device=device, max_batch=1, instances={"": 1}))
-        log.print("Starting Triton")
-        with running_server(repo) as server:
-            yield server.grpc_url
+def served_model(device: Device | Literal["auto"]) -> AbstractContextManager[ModelAddress]:
+    # One process and one batch size start soonest.
+    return served_privately(MODEL, BuildOptions(device=device, max_batch=1, instances={"": 1}), NAME)
 
 
 def sample_photo(name: Literal["coffee", "chelsea", "astronaut"]) -> Path:

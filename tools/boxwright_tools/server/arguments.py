@@ -50,7 +50,7 @@ def supervised_arguments(
     return [
         *_shared_arguments(settings, folder.backends),
         f"--model-repository={folder.earlier_steps}",
-        *_listen("grpc", *settings.endpoints["grpc"]),
+        *_listen("grpc", *(folder.grpc_endpoint if settings.is_private else settings.endpoints["grpc"])),
         *(f"--{name}-address=unix:{folder.socket(name)}" for name in HTTP_ENDPOINTS),
         f"--http-restricted-api={_rule(settings, f'{KEY_HEADER}={http_key}')}",
         *load_only(settings.repo, models),

@@ -59,7 +59,8 @@ class ModelControl:
         # Over HTTP a load blocks a thread that other connections share, so gRPC is tried first. It cannot be
         # used under TLS, for which we hold no certificate, or if the guard could not give Triton the key.
         if not self._settings.tls:
-            url, options = self._settings.url("grpc"), [("grpc.enable_http_proxy", 0)]
+            url = self._folder.grpc_url if self._settings.is_private else self._settings.url("grpc")
+            options = [("grpc.enable_http_proxy", 0)]
             try:
                 with InferenceServerClient(url, channel_args=options) as client:
                     client.load_model(name, {f"triton-grpc-protocol-{KEY_HEADER}": self.grpc_key}, text)

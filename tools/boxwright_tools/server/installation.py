@@ -19,7 +19,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import naming_failures
 from boxwright_tools.repository.configs import BACKEND
 from boxwright_tools.server import memory_needs
-from boxwright_tools.server.guard.library import compile_guard
+from boxwright_tools.server.guard.library import compile_guard, copy_cached_guard
 
 STUB = "triton_python_backend_stub"
 _OUR_PYTHON = sysconfig.get_python_version()
@@ -103,7 +103,7 @@ def install_backend(backends: Path) -> Path:
     return backends / BACKEND
 
 
-def assemble_backends(triton: Triton, backends: Path) -> None:
+def assemble_backends(triton: Triton, backends: Path, cache_guard: bool = False) -> None:
     """Fill a directory of our own with Triton's backends and ours, leaving its installation as it is."""
     backends.mkdir(parents=True, exist_ok=True)
     if not triton.from_wheel:
@@ -111,7 +111,7 @@ def assemble_backends(triton: Triton, backends: Path) -> None:
             if backend.name != BACKEND and not (backends / backend.name).is_symlink():
                 (backends / backend.name).symlink_to(backend)
     install_backend(backends)
-    compile_guard(backends, checks=not triton.is_mended)
+    (copy_cached_guard if cache_guard else compile_guard)(backends, checks=not triton.is_mended)
 
 
 def _numbers(version: str) -> list[int]:

@@ -48,6 +48,15 @@ class RunFolder:
         """The path of one of Triton's sockets. It goes through the descriptor, to stay within 107 bytes."""
         return f"/proc/self/fd/{self.descriptor}/{endpoint}.socket"
 
+    @property
+    def grpc_endpoint(self) -> tuple[str, int]:
+        """A private server's, for any process of this user. Triton makes the port part of the file's name."""
+        return f"unix:/proc/{os.getpid()}/fd/{self.descriptor}/grpc.socket", 1
+
+    @property
+    def grpc_url(self) -> str:
+        return "{}:{}".format(*self.grpc_endpoint)
+
     def show_readiness(self, is_ready: bool) -> None:
         """Makes or removes the ready file. It does so by renaming, which works on a full disk."""
         absent = self.ready_file.with_name("not-ready")

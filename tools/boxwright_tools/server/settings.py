@@ -66,6 +66,8 @@ class ServerSettings:
     must_load_all: bool = False  # at the first start, fail unless every current version loads
     triton_args: tuple[str, ...] = ()
     max_http_bytes: int | None = None  # by default, what the repository's models can use
+    # It then opens no port. gRPC is on a socket in the run folder, which only this user can reach.
+    is_private: bool = False
 
     @property
     def endpoints(self) -> dict[str, tuple[str, int]]:

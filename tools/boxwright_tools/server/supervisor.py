@@ -9,7 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -78,13 +78,16 @@ class Server:
 
     def run(self) -> None:
         found = find_triton()
-        check_ports(self._settings)
+        if not self._settings.is_private:
+            check_ports(self._settings)
         manifests = readable_manifests(self._settings.repo).values()
         limit = self._settings.max_http_bytes or max_http_bytes(manifests)
         settings = replace(self._settings, max_http_bytes=limit)
         claim = Claim(settings.repo)
         with closing(claim), run_folder() as folder, Proxy(settings, folder, limit, self._say) as proxy:
-            assemble_backends(found, folder.backends)
+            if settings.is_private:
+                self.grpc_url = folder.grpc_url
+            assemble_backends(found, folder.backends, cache_guard=settings.is_private)
             load_later = False
             while not self._stopping:
                 models = self._loadable_models(folder.backends)
@@ -281,16 +284,35 @@ def running_server(
     settings = ServerSettings(
         repo, LOOPBACK, http, grpc, metrics, tls, allow_shared_memory, triton_args=tuple(triton_args)
     )
-    server = Server(settings, say)
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(server.run)
+    with running_in_thread(Server(settings, say), drain) as server:
+        yield server
+
+
+@contextmanager
+def running_in_thread(server: Server, drain: bool) -> Iterator[Server]:
+    """Enters the block once the server is ready."""
+    running: Future[None] = Future()
+
+    def run() -> None:
         try:
-            while not server.ready.wait(CHECK_INTERVAL_S / 4):
-                if running.done():
-                    running.result()
-            yield server
-        finally:
-            server.stop(drain=drain)
+            server.run()
+        except BaseException as error:
+            running.set_exception(error)
+        else:
+            running.set_result(None)
+
+    # Python would wait for any other kind of thread before it runs the exit handler that stops this one.
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    try:
+        while not server.ready.wait(CHECK_INTERVAL_S / 4):
+            if running.done():
+                running.result()
+        yield server
+    finally:
+        server.stop(drain=drain)
+        thread.join()
+    if running.done():  # in a fork of this process, it never is
         running.result()
 
 

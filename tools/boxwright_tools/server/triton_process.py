@@ -19,9 +19,10 @@ from boxwright_tools.server import arguments
 from boxwright_tools.server.control import ModelControl
 from boxwright_tools.server.guard.library import guard_environment, write_limits
 from boxwright_tools.server.installation import STUB, Triton
+from boxwright_tools.server.janitor import janitor_command
 from boxwright_tools.server.launcher import EXIT_WITH_PARENT, PRIVATE_FILES, launcher_command
 from boxwright_tools.server.process_health import StoppedWatch, describe_exit, with_descendants
-from boxwright_tools.server.run_folder import RunFolder, remove_shared_memory
+from boxwright_tools.server.run_folder import SHARED_MEMORY, RunFolder, remove_shared_memory
 from boxwright_tools.server.settings import HTTP_ENDPOINTS, ServerSettings
 
 MISSING_LIBRARY = "error while loading shared libraries: "
@@ -86,6 +87,10 @@ class TritonProcess:
             start_new_session=True,  # Ctrl-C must reach us alone, so that we can drain first
         )
         self.pid = self._child.pid
+        self._janitor = None
+        if settings.is_private:  # no later `serve` may come to clear up after it
+            command = janitor_command(self.pid, folder.path, SHARED_MEMORY / f"{self._shm_prefix}*")
+            self._janitor = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
         self.stopped = StoppedWatch(psutil.Process(self.pid))
         self._reader = threading.Thread(target=self._read_log, args=(on_log, settings.verbose), daemon=True)
         self._reader.start()
@@ -171,6 +176,9 @@ class TritonProcess:
         self._child.wait()
         self._reader.join(_EXIT_TIMEOUT_S)  # the pipe closes when the last worker has gone
         remove_shared_memory(self._shm_prefix)
+        if self._janitor:
+            self._janitor.kill()
+            self._janitor.wait()
 
     def _with_gpu_remedy(self, line: str) -> str:
         return _NO_GPU_FOR_MODEL.sub(lambda found: f"{found[0]} ({self._no_gpu_cause}. {_GPU_REMEDY})", line)

@@ -1,4 +1,3 @@
-import functools
 import math
 import os
 from pathlib import Path
@@ -9,13 +8,14 @@ import typer
 from boxwright_client.contract import Parameters
 from boxwright_tools.cli import client_flags
 from boxwright_tools.cli.common_flags import file_or_stdout
+from boxwright_tools.cli.model_argument import Model, resolved_model
 
 _VIDEO = "Video"
 
 
 @client_flags.with_parameter_flags()
 def command(
-    name: client_flags.Model,
+    model: Model,
     inputs: Annotated[
         list[str] | None,
         typer.Argument(
@@ -131,13 +131,10 @@ def command(
         raise typer.BadParameter("name at least one input, or pass --sources", param_hint="INPUT...")
     if max_fps is not None and not 0 < max_fps < math.inf:
         raise typer.BadParameter("it must be a number above 0", param_hint="--max-fps")
-    connect = functools.partial(
-        client_flags.connect, url, timeout, (tls_ca, tls_cert, tls_key), shared_memory
-    )
     with client_flags.as_bad_parameter():
         lines, zones = parse_shapes(line or (), Line, "--line"), parse_shapes(zone or (), Zone, "--zone")
         video = VideoOptions(track, lines, zones, sources, summary, events, max_fps, processes)
-        if not run(
-            connect, name, inputs or (), parameters, RunOutputs(as_json, output, font, annotations), video
-        ):
-            raise typer.Exit(1)
+        outputs = RunOutputs(as_json, output, font, annotations)
+        with resolved_model(model, url, timeout, (tls_ca, tls_cert, tls_key), shared_memory) as served:
+            if not run(served.connect, served.name, inputs or (), parameters, outputs, video):
+                raise typer.Exit(1)

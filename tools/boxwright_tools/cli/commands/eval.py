@@ -7,6 +7,7 @@ import typer
 from boxwright_client.contract import Parameters
 from boxwright_tools.cli import client_flags
 from boxwright_tools.cli.common_flags import local_path
+from boxwright_tools.cli.model_argument import Model, resolved_model
 from boxwright_tools.console import out
 
 _DATASET = "Dataset"
@@ -20,7 +21,7 @@ _DATASET = "Dataset"
     },
 )
 def command(
-    name: client_flags.Model,
+    model: Model,
     data: Annotated[
         Path | None,
         typer.Option(
@@ -67,7 +68,7 @@ def command(
     tls_cert: client_flags.TlsCert = None,
     tls_key: client_flags.TlsKey = None,
 ) -> None:
-    """Measure a served model's accuracy, overall and by class, and find its best thresholds.
+    """Measure a model's accuracy, overall and by class, and find its best thresholds.
 
     A detector gets the AP of its boxes, and of any masks, keypoints or oriented boxes.
     A classifier gets top-1 and top-5.
@@ -87,9 +88,12 @@ def command(
         from boxwright_tools.evaluation.plots.plot_files import prepare_plots, write_plots
 
         prepare_plots(plots, font)
-    with client_flags.connect(url, timeout, (tls_ca, tls_cert, tls_key)) as client:
+    with (
+        resolved_model(model, url, timeout, (tls_ca, tls_cert, tls_key)) as served,
+        served.connect() as client,
+    ):
         outcome = judge(
-            client, name, DatasetFiles(images, annotations, data, split), parameters, max_per_class
+            client, served.name, DatasetFiles(images, annotations, data, split), parameters, max_per_class
         )
     report = outcome.report()
     out.print(json.dumps(report) if as_json else describe(report))

@@ -2,16 +2,26 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated
+from urllib.parse import quote
 
 import typer
 
 from boxwright_client.errors import InvalidInputError
 from boxwright_tools.cli import client_flags, gateway_flags
 from boxwright_tools.cli.common_flags import Port
+from boxwright_tools.cli.model_argument import resolved_model
 from boxwright_tools.web import settings
 
 
 def command(
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="[MODEL]",
+            help="A model's file, which needs no server, or the served model that the page starts with.",
+            show_default=False,
+        ),
+    ] = "",
     host: gateway_flags.Host = settings.DEFAULT_HOST,
     port: Port = settings.DEFAULT_PORT,
     allow_origin: gateway_flags.AllowOrigin = None,
@@ -34,7 +44,7 @@ def command(
     tls_cert: client_flags.TlsCert = None,
     tls_key: client_flags.TlsKey = None,
 ) -> None:
-    """Try a server's models in a browser, and call them with plain uploads.
+    """Try a server's models, or a model's file, in a browser, and call them with plain uploads.
 
     curl -F image=@street.jpg localhost:8080/detect/NAME
 
@@ -43,9 +53,12 @@ def command(
     from boxwright_tools.web import http_server
 
     access = gateway_flags.access_settings(host, allow_host, allow_origin)
-    with client_flags.as_bad_parameter(InvalidInputError):
-        tls = client_flags.tls_of((tls_ca, tls_cert, tls_key))
-        workers = workers or settings.default_workers()
-        chosen = replace(access, max_body_bytes=max_body_bytes, font=font, workers=workers)
-        with http_server.listen(host, port) as listener:
-            http_server.serve(listener, partial(http_server.connect, url, timeout, tls), chosen)
+    workers = workers or settings.default_workers()
+    chosen = replace(access, max_body_bytes=max_body_bytes, font=font, workers=workers)
+    with (
+        http_server.listen(host, port) as listener,
+        resolved_model(model, url, timeout, (tls_ca, tls_cert, tls_key)) as served,
+        client_flags.as_bad_parameter(InvalidInputError),
+    ):
+        connect = partial(http_server.connect, served.url, timeout, client_flags.tls_of(served.tls_files))
+        http_server.serve(listener, connect, chosen, f"?model={quote(served.name)}" if model else "")

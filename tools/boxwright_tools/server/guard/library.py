@@ -1,6 +1,7 @@
 """Compiles the library that is preloaded into Triton, and tells it the models' limits."""
 
 import os
+import platform
 import shlex
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from boxwright.atomic_files import replacing
+from boxwright.cache import cache_entry, digest, write_atomically
 from boxwright.cancellations import TABLE_VARIABLE
 from boxwright.manifest import Detector
 from boxwright_client import contract
@@ -48,6 +50,22 @@ def compile_guard(folder: Path, checks: bool = True) -> None:
         f"{own!r} cannot compile the guard that Triton needs: run `pip install ziglang`, install a C "
         "compiler (Debian: gcc libc6-dev), or set CC"
     )
+
+
+def copy_cached_guard(folder: Path, checks: bool) -> None:
+    """As `compile_guard`, for a server that starts for each command. Zig takes 8 s to compile it."""
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.[ch]"))]
+    name = digest(
+        sources, _FLAGS, checks, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"), os.geteuid()
+    )
+    with cache_entry("guards", name) as entry:
+        with suppress(OSError), (entry / _LIBRARY).open("rb") as cached:
+            if os.fstat(cached.fileno()).st_uid == os.geteuid():  # never run another user's code
+                (folder / _LIBRARY).write_bytes(cached.read())
+                return
+        compile_guard(folder, checks)
+        with suppress(OSError):
+            write_atomically(entry / _LIBRARY, (folder / _LIBRARY).read_bytes())
 
 
 def guard_environment(folder: Path) -> dict[str, str]:

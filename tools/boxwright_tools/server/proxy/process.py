@@ -55,7 +55,7 @@ class Proxy:
         self._say = say
         self._max_body_bytes = max_body_bytes
         self._is_open = False
-        count = min(max(cores() // _CORES_A_PROCESS, 1), _MOST_PROCESSES)
+        count = 0 if settings.is_private else min(max(cores() // _CORES_A_PROCESS, 1), _MOST_PROCESSES)
         # They import while Triton loads.
         self._children = [_ProxyProcess(folder) for _ in range(count)]
 
@@ -72,7 +72,7 @@ class Proxy:
 
     def keep_open(self) -> None:
         """Opens the ports at the first call. Later calls replace dead or stopped processes."""
-        if not self._is_open:
+        if self._children and not self._is_open:
             # Our processes share the ports, and would as readily share them with another `serve`'s.
             for endpoint in HTTP_ENDPOINTS:
                 check_port(self._settings, endpoint)
