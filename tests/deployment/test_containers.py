@@ -2,6 +2,7 @@ import json
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -118,7 +119,7 @@ def test_compose_keeps_what_watch_writes_and_its_page_stays_on_loopback():
     assert [(port["host_ip"], port["target"]) for port in service["ports"]] == [("127.0.0.1", watch["port"])]
     assert service["environment"]["BOXWRIGHT_URL"] == "server:8001"
     written = [watch["file"], dockerfile.last("ENV").removeprefix("BOXWRIGHT_STATE=")]
-    folders = [os.path.dirname(path) for path in written]
+    folders = [str(Path(path).parent) for path in written]
     assert [(volume["type"], volume["target"]) for volume in service["volumes"]] == [
         ("volume", each) for each in folders
     ]

@@ -122,8 +122,8 @@ def test_one_watch_calls_the_release_with_its_history_on_a_claim_and_its_key_in_
     mounts = {mount["mountPath"]: mount["name"] for mount in container["volumeMounts"]}
     volumes = {volume["name"]: volume for volume in pod["volumes"]}
     assert set(mounts.values()) == volumes.keys()
-    assert mounts[os.path.dirname(watch["file"])] == file_volume
-    assert volumes[mounts[os.path.dirname(watch["state"])]]["persistentVolumeClaim"] == {
+    assert mounts[str(Path(watch["file"]).parent)] == file_volume
+    assert volumes[mounts[str(Path(watch["state"]).parent)]]["persistentVolumeClaim"] == {
         "claimName": "history"
     }
     (key,) = [each["valueFrom"] for each in container["env"] if each["name"] == "BOXWRIGHT_API_KEY"]
