@@ -25,6 +25,17 @@ class Rectangle(NamedTuple):
     height: int
 
 
+class Turn(NamedTuple):
+    """An oriented box that is cut out with its width running across. Its centre is in its region's pixels."""
+
+    x: float
+    y: float
+    cos: float
+    sin: float
+    width: int
+    height: int
+
+
 class Placement(NamedTuple):
     """A source picture's size, then the whole-pixel rectangle that it fills in the network's input.
 
@@ -52,6 +63,9 @@ def unmoved(height: int, width: int) -> Placement:
 def place(recipe: Recipe, source_height: int, source_width: int) -> Placement:
     if recipe.resize == "stretch":
         return Placement(source_height, source_width, recipe.height, recipe.width, 0, 0)
+    if recipe.resize == "fit_height":
+        width = min(recipe.width, math.ceil(recipe.height * source_width / source_height))
+        return Placement(source_height, source_width, recipe.height, width, 0, 0)
     if recipe.resize == "cover":
         scale = recipe.short_side / min(source_height, source_width)
     else:

@@ -5,7 +5,7 @@ Fields may be added with a default. Any other change needs a new `FORMAT` and a 
 
 import math
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -14,10 +14,11 @@ from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.pixel_values import ValueRange
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST_FILE = "manifest.json"
 # Several batches of this size at once keep a GPU as busy as one larger batch, and suit a light load better.
 _USUAL_LANE_BATCH = 16
+_LARGEST_STAGE_BATCH = 64
 
 # Tensors that the pipeline gives a detector's network. B is the batch size.
 PIXELS = "pixels"  # UINT8 [B,H,W,3], RGB, already resized and padded
@@ -68,7 +69,8 @@ class Recipe(_Record, frozen=True, kw_only=True):
     height: Positive
     width: Positive
     # cover: resize the short side to `short_side`, then crop the middle.
-    resize: Literal["fit", "stretch", "cover"] = "fit"
+    # fit_height: fill the height, and squeeze a picture that would then be too wide. It is for lines of text.
+    resize: Literal["fit", "stretch", "cover", "fit_height"] = "fit"
     short_side: int = 0
     # fit: the picture is fitted into a size that is smaller by this at each edge.
     margin: Annotated[int, msgspec.Meta(ge=0)] = 0
@@ -171,17 +173,40 @@ class Shape(_Record, frozen=True, kw_only=True):
     outputs: tuple[TensorSpec, ...]
 
 
-class SecondStage(_Record, frozen=True, kw_only=True):
-    """A classifier for the detector's boxes. Its files are in the same folder."""
+class Answer(_Record, frozen=True, kw_only=True):
+    """What one head of a network says about a whole picture or region. `answers.py` has the kinds."""
 
-    classifier: "Detector"
-    class_ids: tuple[int, ...] | None = None  # the detector's classes that it looks at; None is all
-    # How the classifier was built. Serving does not read these.
+    name: str = ""  # in a network with one head, a stage's name takes its place
+    kind: contract.AnswerKind
+    size: Positive  # its classes, the steps of its text, or the length of its vector
+    labels: tuple[str, ...] = ()  # its classes, or its alphabet
+
+
+class ChainStage(_Record, frozen=True, kw_only=True):
+    """A network that looks at objects which earlier ones have found. Its files are in the same folder."""
+
+    name: str
+    model: "Detector"  # with no further shapes, and no stages
+    class_ids: tuple[int, ...]  # those that it looks at, as places in the chain's `served_labels`
+    most_objects: Positive  # that it looks at in one picture, and that it adds
+    batch_factor: Positive = 1  # a small input leaves room for a larger batch than the first detector's
+    turns_upright: bool = False  # whether it sees an oriented box, or else the upright box around that
+    # How its network was built. Serving does not read these.
     precision: Precision = "fp32"
     provenance: "Provenance | None" = None
 
+    @property
+    def answers(self) -> tuple[Answer, ...]:
+        """Empty for a detector, which adds objects."""
+        model = self.model
+        if model.classifies and not model.heads:
+            return (Answer(name=self.name, kind="class", size=len(model.labels), labels=model.labels),)
+        if len(model.heads) == 1:
+            return (replace(model.heads[0], name=self.name),)
+        return tuple(replace(head, name=f"{self.name}_{head.name}") for head in model.heads)
 
-_SECOND_STAGE_FIELDS = (Field(output=contract.DET_SECOND_CLASSES), Field(output=contract.DET_SECOND_SCORES))
+    def batch_for(self, lane_batch: int) -> int:
+        return max(lane_batch, min(lane_batch * self.batch_factor, _LARGEST_STAGE_BATCH))
 
 
 class Detector(_Variant, frozen=True, kw_only=True, tag="detector"):
@@ -196,7 +221,10 @@ class Detector(_Variant, frozen=True, kw_only=True, tag="detector"):
     fields: tuple[Field, ...] = ()  # the further columns of CANDIDATES, in order
     # A classifier has a candidate for each class, whose box reaches past every side of the picture.
     classifies: bool = False
-    second_stage: SecondStage | None = None
+    # Only where it `classifies`, and is no plain classifier. A classifier's heads share out its candidates in
+    # order. A reader or an embedding has one candidate, whose further columns hold its answer.
+    heads: tuple[Answer, ...] = ()
+    stages: tuple[ChainStage, ...] = ()
     # The IoU threshold of an NMS that stays inside `network`. A request can only tighten it.
     own_iou_threshold: float | None = None
     # That NMS's score threshold. An answer to a lower one is marked as cut short.
@@ -217,12 +245,37 @@ class Detector(_Variant, frozen=True, kw_only=True, tag="detector"):
         return replace(self, recipe=recipe, network=network, outputs=shape.outputs, shapes=())
 
     @property
-    def served_fields(self) -> tuple[Field, ...]:
-        return (*self.fields, *_SECOND_STAGE_FIELDS) if self.second_stage else self.fields
+    def detectors(self) -> tuple["Detector", ...]:
+        """The networks whose candidates become an answer's rows: this one, and its detecting stages."""
+        return (self, *(stage.model for stage in self.stages if not stage.model.classifies))
 
     @property
-    def kept_columns(self) -> int:
-        return KEPT_COLUMNS + sum(math.prod(field.shape) for field in self.served_fields)
+    def served_labels(self) -> tuple[str, ...]:
+        return tuple(label for detector in self.detectors for label in detector.labels)
+
+    @property
+    def served_fields(self) -> tuple[Field, ...]:
+        """Those of all `detectors`. Of several with one output, the largest has room for the others."""
+        fields = [field for detector in self.detectors for field in detector.fields]
+        return tuple(
+            max((field for field in fields if field.output == output), key=lambda field: field.shape)
+            for output in dict.fromkeys(field.output for field in fields)
+        )
+
+    @property
+    def served_answers(self) -> tuple[Answer, ...]:
+        """The answers that each row has. A classifier by itself has none, as its rows are its classes."""
+        if self.task in ("text", "embedding"):
+            return self.heads
+        return tuple(answer for stage in self.stages for answer in stage.answers)
+
+    @property
+    def serves_masks(self) -> bool:
+        return any(detector.masks for detector in self.detectors)
+
+    @property
+    def serves_parents(self) -> bool:
+        return len(self.detectors) > 1
 
     @property
     def oriented_column(self) -> int:
@@ -236,6 +289,8 @@ class Detector(_Variant, frozen=True, kw_only=True, tag="detector"):
 
     @property
     def task(self) -> contract.Task:
+        if self.heads and self.heads[0].kind in ("text", "vector"):
+            return "text" if self.heads[0].kind == "text" else "embedding"
         if self.classifies or self.masks:
             return "classify" if self.classifies else "segment"
         if self.oriented_column:
@@ -340,11 +395,10 @@ class Manifest(_Record, frozen=True, kw_only=True):
 
     @property
     def steps(self) -> tuple[Step, ...]:
-        """Every step of the network, and of its second stage."""
+        """Every step of the network, and of its stages."""
         if not isinstance(self.model, Detector):
             return (self.model.network,)
-        second = self.model.second_stage
-        return (*self.model.network, *(second.classifier.network if second else ()))
+        return (*self.model.network, *(step for stage in self.model.stages for step in stage.model.network))
 
     @property
     def shape_steps(self) -> tuple[Step, ...]:
@@ -377,6 +431,20 @@ class _FormatOnly(msgspec.Struct):
     format: int
 
 
+def _from_format_1(stored: dict[str, Any]) -> dict[str, Any]:
+    """It had at most one stage: a classifier, with no name and no limit."""
+    match stored:
+        case {"model": {"second_stage": {"classifier": dict()} as second, "labels": list(labels)} as model}:
+            classifier, class_ids = second.pop("classifier"), second.get("class_ids")
+            classifier.pop("second_stage", None)
+            second["class_ids"] = list(range(len(labels))) if class_ids is None else class_ids
+            second |= {"name": contract.UNNAMED_STAGE, "most_objects": contract.MOST_TILED_DETECTIONS}
+            model["stages"] = [second | {"model": classifier}]
+    if isinstance(stored.get("model"), dict):
+        stored["model"].pop("second_stage", None)
+    return stored | {"format": FORMAT}
+
+
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST_FILE
     try:
@@ -384,7 +452,8 @@ def read_manifest(folder: Path) -> Manifest:
         found = msgspec.json.decode(content, type=_FormatOnly).format
         if found > FORMAT:
             raise BoxwrightError(f"{path} has format {found}, and this Boxwright reads {FORMAT}: upgrade it")
-        return with_usual_own_iou(msgspec.json.decode(content, type=Manifest))
+        stored = msgspec.json.decode(content)
+        return with_usual_own_iou(msgspec.convert(_from_format_1(stored) if found < 2 else stored, Manifest))
     except (OSError, msgspec.DecodeError) as error:
         raise BoxwrightError(f"cannot read {path}: {error}; build the model again") from error
 

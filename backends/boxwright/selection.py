@@ -29,6 +29,30 @@ def for_labels(request: Parameters, labels: Sequence[str]) -> Parameters:
     )
 
 
+def for_model(request: Parameters, model: Detector) -> Parameters:
+    """As `for_labels`. Objects that are not asked for are still found, if others are looked for in them."""
+    parameters = for_labels(request, model.served_labels)
+    if not (parameters.class_scores and model.serves_parents):
+        return parameters
+    scores = np.frombuffer(parameters.class_scores, np.float32).copy()
+    is_unwanted, stop = np.isinf(scores), len(scores)
+    for stage in reversed([stage for stage in model.stages if not stage.model.classifies]):
+        start = stop - len(stage.model.labels)
+        if np.isfinite(scores[start:stop]).any():
+            scores[[each for each in stage.class_ids if is_unwanted[each]]] = request.score_threshold
+        stop = start
+    hidden = tuple(np.flatnonzero(is_unwanted & np.isfinite(scores)).tolist())
+    return parameters._replace(class_scores=scores.tobytes(), hidden_classes=hidden)
+
+
+def for_classes(parameters: Parameters, start: int, count: int) -> Parameters:
+    """For the detector of a chain that has `count` of its classes, from `start` on."""
+    if not parameters.class_scores:
+        return parameters
+    scores = np.frombuffer(parameters.class_scores, np.float32)[start : start + count]
+    return parameters._replace(score_threshold=min(1.0, float(scores.min())), class_scores=scores.tobytes())
+
+
 def leaves_objects_out(detector: Detector) -> bool:
     """Whether its candidates may lack an object that its network saw.
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from boxwright.answers import answer_outputs
 from boxwright.manifest import Field, Manifest, Stage, Tensors, TensorSpec
 from boxwright_client import contract
 from boxwright_client.video import protocol
@@ -27,6 +28,7 @@ _BOXES = (
 )
 _IMAGE_SIZE = TensorSpec(contract.IMAGE_SIZE, "int32", (2,))
 _MASKS = TensorSpec(contract.DET_MASKS, "bytes", (-1,))
+_PARENTS = TensorSpec(contract.DET_PARENTS, "int32", (-1,))
 _KEPT = TensorSpec(KEPT, "float32", (-1, 7))
 _PACKETS = (
     TensorSpec(protocol.PACKETS, "bytes", (-1,)),
@@ -56,7 +58,7 @@ def stages(manifest: Manifest) -> tuple[Stage, ...]:
     if manifest.serving.layout == "fused":
         return ("fused",)
     steps: tuple[Stage, ...] = ("preprocess", "engine", "postprocess")
-    return (*steps, "masks") if manifest.model.masks else steps
+    return (*steps, "masks") if manifest.model.serves_masks else steps
 
 
 def ports(manifest: Manifest, stage: Stage) -> StagePorts:
@@ -73,15 +75,21 @@ def ports(manifest: Manifest, stage: Stage) -> StagePorts:
     pixels, candidates, *mask_sources = (
         TensorSpec(spec.name, spec.dtype, (-1,)) for spec in (model.pixels, *model.outputs)
     )
-    objects = (*_BOXES, *map(_field_output, model.served_fields))
+    objects = (
+        *_BOXES,
+        *map(_field_output, model.served_fields),
+        *([_PARENTS] if model.serves_parents else []),
+        *answer_outputs(model.served_answers),
+    )
     return {
-        "fused": StagePorts(_PICTURES, (*objects, _IMAGE_SIZE, *([_MASKS] if model.masks else []))),
+        "fused": StagePorts(_PICTURES, (*objects, _IMAGE_SIZE, *([_MASKS] if model.serves_masks else []))),
         "preprocess": StagePorts(_PICTURES, (pixels, _IMAGE_SIZE)),
         "engine": StagePorts((pixels,), (candidates, *mask_sources), (_IMAGE_SIZE,)),
         "postprocess": StagePorts(
-            (candidates,), (*objects, *([_KEPT] if model.masks else [])), (_IMAGE_SIZE,)
+            (candidates,), (*objects, *([_KEPT] if model.serves_masks else [])), (_IMAGE_SIZE,)
         ),
-        "masks": StagePorts((_KEPT, *mask_sources), (_MASKS,), (_IMAGE_SIZE,)),
+        # If only a later detector has masks, the candidates are there to carry the token.
+        "masks": StagePorts((_KEPT, *(mask_sources or [candidates])), (_MASKS,), (_IMAGE_SIZE,)),
     }[stage]
 
 

@@ -1,14 +1,14 @@
 """What a device does to one batch. The CPU and CUDA paths each implement it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.geometry import Placement, Rectangle, shape_for
+from boxwright.geometry import Placement, Rectangle, Turn, shape_for
 from boxwright.manifest import CANDIDATES, Manifest
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
@@ -29,10 +29,11 @@ class DecodedPicture(Protocol):
 
 
 class Region(NamedTuple):
-    """What fills one slot: a whole picture, a tile, or a box for a second stage."""
+    """What fills one slot: a whole picture, a tile, or an object for a stage."""
 
     picture: DecodedPicture
     area: Rectangle
+    turn: Turn | None = None  # only `queue_answers` follows it
 
 
 def whole(picture: DecodedPicture) -> Region:
@@ -46,13 +47,16 @@ class Workspace(ABC):
     takes_light_batches = True
 
     def __init__(self, manifest: Manifest, slots: int) -> None:
-        self.shapes = manifest.detector.in_each_shape()
+        self.model = manifest.detector
+        self.shapes = self.model.in_each_shape()
+        self.networks = (*self.shapes, *(stage.model for stage in self.model.stages))
         self._recipes = tuple(detector.recipe for detector in self.shapes)
-        self.shape, self.detector = 0, manifest.detector  # those of the batch in hand
+        self.shape, self.detector = 0, self.model  # the place in `networks`, and the network, of the batch
+        self._timed_as = ""  # takes the place of each step's own name in the metrics
         self.serving = manifest.serving
         self.slots = slots
         self.usage = Usage()
-        self._leaves_objects_out = leaves_objects_out(self.detector)
+        self._leaves_objects_out = list(map(leaves_objects_out, self.networks))
 
     def shape_for(self, height: int, width: int) -> int:
         """The number of the shape that a picture or region of this size takes."""
@@ -61,6 +65,17 @@ class Workspace(ABC):
     def use_shape(self, shape: int) -> None:
         """Before a batch's slots are filled. All of its pictures have this shape."""
         self.shape, self.detector = shape, self.shapes[shape]
+
+    @contextmanager
+    def in_stage(self, number: int) -> Iterator[int]:
+        """Meanwhile, the steps from `resample` on use this stage's network. It gives the stage's slots."""
+        first = self.shape, self.detector
+        self.shape, self._timed_as = len(self.shapes) + number, "second_stage"
+        self.detector = self.networks[self.shape]
+        try:
+            yield self.model.stages[number].batch_for(self.slots)
+        finally:
+            (self.shape, self.detector), self._timed_as = first, ""
 
     def batch_size_for(self, waiting: int) -> int:
         """How many of the pictures that are waiting to take now."""
@@ -79,8 +94,13 @@ class Workspace(ABC):
         return []
 
     @abstractmethod
-    def decode(self, pictures: Sequence[Picture]) -> Sequence[DecodedPicture | RefusalError]:
-        """For pictures that are needed more than once. They are valid until the next are decoded."""
+    def decode(
+        self, pictures: Sequence[Picture], provisional: bool = False
+    ) -> Sequence[DecodedPicture | RefusalError]:
+        """For pictures that are needed more than once. They are valid until the next are decoded.
+
+        If `provisional`, it need not wait to learn which files are `damaged`.
+        """
 
     @abstractmethod
     def resample(self, regions: Sequence[Region]) -> list[Placement]:
@@ -113,8 +133,8 @@ class Workspace(ABC):
         """NMS of [N,6] candidates, or [N,11] with oriented boxes: the row numbers to keep, best first."""
 
     @abstractmethod
-    def classify(self, regions: Sequence[Region]) -> NDArray[np.float32]:
-        """[N,2]: the second stage's best class and its score, for any number of regions. 0 scores none."""
+    def queue_answers(self, regions: Sequence[Region]) -> Callable[[], NDArray[np.float32]]:
+        """In a stage, for any number of regions. The function gives their CANDIDATES, until the next call."""
 
     @abstractmethod
     def write(self, name: str, values: Sequence[NDArray[Any]]) -> None:
@@ -126,7 +146,7 @@ class Workspace(ABC):
 
     def cut_short(self, parameters: Sequence[Parameters], kept: Sequence[Kept]) -> list[bool]:
         """After `kept`: the images for which the model may have left out what the request would keep."""
-        if not self._leaves_objects_out:
+        if not self._leaves_objects_out[self.shape]:
             return [False] * len(kept)
         least_score = np.float32(self.detector.own_score_threshold or 0)
         return [

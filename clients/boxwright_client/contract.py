@@ -21,8 +21,15 @@ BOX_OUTPUTS = (NUM_DETS, DET_BOXES, DET_SCORES, DET_CLASSES, IMAGE_SIZE)
 
 DET_KEYPOINTS = "det_keypoints"
 DET_ORIENTED = "det_oriented"
-DET_SECOND_CLASSES = "det_second_classes"
-DET_SECOND_SCORES = "det_second_scores"
+DET_PARENTS = "det_parents"
+
+UNNAMED_STAGE = "second"
+# What a stage says of an object: its best class, a score for each label, its text, or an embedding.
+AnswerKind = Literal["class", "labels", "text", "vector"]
+
+
+def answer_output(name: str, part: str) -> str:
+    return f"det_{name}_{part}"
 
 
 class ObjectField(NamedTuple):
@@ -37,15 +44,16 @@ class ObjectField(NamedTuple):
 FIELDS = {
     DET_KEYPOINTS: ObjectField("keypoints", "float32", (-1, 3), "keypoints"),
     DET_ORIENTED: ObjectField("oriented_boxes", "float32", (5,), "oriented_box"),
-    DET_SECOND_CLASSES: ObjectField("second_class_ids", "int32", ()),
-    DET_SECOND_SCORES: ObjectField("second_scores", "float32", ()),
+    DET_PARENTS: ObjectField("parents", "int32", ()),
 }
 
-Task = Literal["detect", "segment", "pose", "oriented", "classify"]
+Task = Literal["detect", "segment", "pose", "oriented", "classify", "text", "embedding"]
+WHOLE_PICTURE_TASKS = ("classify", "text", "embedding")
 
 # Parameters of a model's config, each in JSON. Format 1 promises only the first.
 LABELS_PARAMETER = "labels"
-SECOND_LABELS_PARAMETER = "second_labels"
+SECOND_LABELS_PARAMETER = "second_labels"  # the classes of the stage that has no name
+STAGES_PARAMETER = "stages"  # the name, kind and labels of each detecting stage and of each answer
 TASK_PARAMETER = "task"
 VIDEO_MODEL_PARAMETER = "video_model"  # the name of the model that takes its compressed video
 INPUT_SIZE_PARAMETER = "input_size"  # the network's height and width
@@ -147,6 +155,8 @@ class Parameters(NamedTuple):
     chosen: tuple[str, ...] = ()
     # The backend turns `classes` into this: an FP32 threshold for each class id, infinite if it is unwanted.
     class_scores: bytes = b""
+    # And these are the unwanted classes that it must still find, because a stage looks inside them.
+    hidden_classes: tuple[int, ...] = ()
 
     def to_wire(self) -> dict[str, Any]:
         """Only what was chosen or changed, so that the server can tell a choice from a default.

@@ -3,40 +3,26 @@
 import html
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
-import orjson
 from numpy.typing import NDArray
 
 from boxwright_client import oriented
-from boxwright_client.contract import FIELDS
+from boxwright_client.contract import FIELDS, UNNAMED_STAGE
 from boxwright_client.errors import BoxwrightError, InvalidInputError
 from boxwright_client.masks import Masks
 from boxwright_client.pixel_values import ValueRange
+from boxwright_client.stage_answers import BestClasses, Caption, Labels, StageAnswers, decimals
 
 if TYPE_CHECKING:
     import supervision
 
 # The arrays that `Detections` may have, with the shape of one object's value.
-_OPTIONAL_SHAPES = {field.attribute: field.shape for field in FIELDS.values()} | {"track_ids": ()}
-_JSON_KEYS = {field.attribute: field.json_key for field in FIELDS.values() if field.json_key}
+_OPTIONAL_SHAPES = {each.attribute: each.shape for each in FIELDS.values()} | {"track_ids": ()}
+_JSON_KEYS = {each.attribute: each.json_key for each in FIELDS.values() if each.json_key}
 _PRINTED_ROWS, _PRINTED_LABELS = 20, 8
-
-
-class Labels(list[str]):
-    """A list that is compared with one string label by label, as an array would be."""
-
-    __slots__ = ()
-
-    def __eq__(self, other: object) -> Any:
-        if isinstance(other, str):
-            return np.array([label == other for label in self], dtype=bool)
-        return super().__eq__(other)
-
-    def __ne__(self, other: object) -> Any:
-        return ~(self == other) if isinstance(other, str) else super().__ne__(other)
 
 
 class Preview(Protocol):
@@ -58,10 +44,9 @@ class Detections:
     _: KW_ONLY
     keypoints: NDArray[np.float32] | None = None  # [N,P,3]: x, y, confidence
     oriented_boxes: NDArray[np.float32] | None = None  # [N,5]: centre x, y, width, height, angle in radians
-    # A second stage's best class: -1, 0 and "" for an object that it skipped.
-    second_class_ids: NDArray[np.int32] | None = None
-    second_scores: NDArray[np.float32] | None = None
-    second_labels: list[str] | None = None
+    # The row of the object in which a detecting stage found each one, or -1 if there is no such row.
+    parents: NDArray[np.int32] | None = None
+    stages: Mapping[str, StageAnswers] = field(default_factory=dict)  # by name
     track_ids: NDArray[np.int64] | None = None  # from 1, and 0 where there is no track yet
     from_classifier: bool = False  # each row is then a class of the whole picture
     # The answer reached `max_detections` or the model's own limit, so the picture may hold more objects.
@@ -73,15 +58,13 @@ class Detections:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "labels", Labels(self.labels))
-        if self.second_labels is not None:
-            object.__setattr__(self, "second_labels", Labels(self.second_labels))
         count = len(self.labels)
         shapes = (self.boxes.shape, self.scores.shape, self.class_ids.shape)
         if shapes != ((count, 4), (count,), (count,)):
             raise InvalidInputError(
                 f"{count} labels need as many boxes [N,4], scores [N] and class_ids [N], not {shapes}"
             )
-        for name, values in (("masks", self.masks), ("second_labels", self.second_labels)):
+        for name, values in (("masks", self.masks), *self.stages.items()):
             if values is not None and len(values) != count:
                 raise InvalidInputError(f"{count} labels need {count} {name}, not {len(values)}")
         for name, array in self._optional_arrays().items():
@@ -90,6 +73,24 @@ class Detections:
                 side not in (-1, found) for side, found in zip(wanted, array.shape, strict=True)
             ):
                 raise InvalidInputError(f"{count} labels need {name} {list(wanted)}, not {list(array.shape)}")
+
+    @property
+    def second_class_ids(self) -> NDArray[np.int32] | None:
+        """These three are of the classifier that was given no name."""
+        return None if self._second is None else self._second.class_ids
+
+    @property
+    def second_scores(self) -> NDArray[np.float32] | None:
+        return None if self._second is None else self._second.scores
+
+    @property
+    def second_labels(self) -> list[str] | None:
+        return None if self._second is None else self._second.labels
+
+    @property
+    def _second(self) -> BestClasses | None:
+        answers = self.stages.get(UNNAMED_STAGE)
+        return answers if isinstance(answers, BestClasses) else None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -103,16 +104,21 @@ class Detections:
         rows = np.atleast_1d(np.arange(len(self))[index])
         if rows.ndim != 1:
             raise InvalidInputError(f"an index of Detections has one axis, not {rows.ndim}")
-        numbers, masks, second_labels = rows.tolist(), self.masks, self.second_labels
+        numbers, masks = rows.tolist(), self.masks
+        arrays = {name: array[rows] for name, array in self._optional_arrays().items()}
+        if self.parents is not None:
+            places = np.full(len(self) + 1, -1, np.int32)  # the last is for no parent
+            places[rows] = np.arange(len(rows))
+            arrays["parents"] = places[arrays["parents"]]
         return self._changed(
             boxes=self.boxes[rows],
             scores=self.scores[rows],
             class_ids=self.class_ids[rows],
             labels=Labels([self.labels[row] for row in numbers]),
             masks=None if masks is None else Masks((masks.counts[row] for row in numbers), self.image_size),
-            second_labels=None if second_labels is None else Labels([second_labels[row] for row in numbers]),
+            stages={name: answers.take(numbers) for name, answers in self.stages.items()},
             with_weak=None,
-            **{name: array[rows] for name, array in self._optional_arrays().items()},
+            **arrays,
         )
 
     def __repr__(self) -> str:
@@ -122,7 +128,8 @@ class Detections:
             named.append(f"{rest} more")
         what = ", ".join(named) or "nothing"
         if self.from_classifier and self.labels:
-            what = f"{_printable(self.labels[0])} {self.scores[0]:.2f}"
+            words, score = self.whole_picture_captions()[0]
+            what = f"{_printable(words)} {score:.2f}"
         height, width = self.image_size
         return f"<Detections in {width}x{height}: {what}{', capped' if self.capped else ''}>"
 
@@ -143,6 +150,15 @@ class Detections:
         picture = f'<img src="{url}" alt="{html.escape(repr(self))}">' if url else ""
         return f"{picture}<pre>{html.escape(str(self))}</pre>"
 
+    def captions(self, row: int) -> list[Caption]:
+        """What the stages say of one object, as words and their scores."""
+        return [caption for answers in self.stages.values() for caption in answers.captions(row)]
+
+    def whole_picture_captions(self) -> list[Caption]:
+        """Where it is `from_classifier`: a reader's text, or else the classes."""
+        own = self.captions(0) if self.labels else []
+        return own or list(zip(self.labels, self.scores.tolist(), strict=True))
+
     def filter(self, *, labels: str | Collection[str] | None = None, min_score: float = 0.0) -> "Detections":
         """The objects that have one of `labels` and score at least `min_score`."""
         keep = self.scores >= np.float32(min_score)
@@ -158,18 +174,19 @@ class Detections:
 
     def to_dicts(self) -> list[dict[str, Any]]:
         """`box`, `score`, `class_id`, `label` and whatever else each object has, ready for JSON."""
-        columns = _decimals(self.boxes), _decimals(self.scores), self.class_ids.tolist(), self.labels
+        columns = decimals(self.boxes), decimals(self.scores), self.class_ids.tolist(), self.labels
         objects = [
             {"box": box, "score": score, "class_id": class_id, "label": label}
             for box, score, class_id, label in zip(*columns, strict=True)
         ]
         further = {
-            _JSON_KEYS[name]: _decimals(array)
+            _JSON_KEYS[name]: decimals(array)
             for name, array in self._optional_arrays().items()
             if name in _JSON_KEYS
         }
-        if self.second_class_ids is not None:
-            further["second"] = self._second_dicts()
+        if self.parents is not None:
+            further["parent"] = [None if row < 0 else row for row in self.parents.tolist()]
+        further |= {name: answers.to_dicts() for name, answers in self.stages.items()}
         if self.track_ids is not None:
             further["track_id"] = self.track_ids.tolist()
         return _with_columns(objects, further | self._mask_column("mask"))
@@ -185,13 +202,13 @@ class Detections:
             categories = [category_ids.get(class_id) for class_id in categories]
         results = [
             {"image_id": image_id, "category_id": category, "bbox": box, "score": score}
-            for category, box, score in zip(categories, _decimals(boxes), _decimals(self.scores), strict=True)
+            for category, box, score in zip(categories, decimals(boxes), decimals(self.scores), strict=True)
         ]
         further = self._mask_column("segmentation")
         if self.keypoints is not None:
-            further["keypoints"] = _decimals(self.keypoints.reshape(len(self), 3 * self.keypoints.shape[1]))
+            further["keypoints"] = decimals(self.keypoints.reshape(len(self), 3 * self.keypoints.shape[1]))
         if self.oriented_boxes is not None:
-            further["oriented_box"] = _decimals(self.oriented_boxes)
+            further["oriented_box"] = decimals(self.oriented_boxes)
         return [row for row in _with_columns(results, further) if row["category_id"] is not None]
 
     def to_supervision(self) -> "supervision.Detections":
@@ -202,8 +219,9 @@ class Detections:
             raise BoxwrightError("to_supervision needs a package: pip install supervision") from error
         data: dict[str, Any] = {name: array.copy() for name, array in self._optional_arrays().items()}
         data["class_name"] = np.array(self.labels, dtype=str)
-        if self.second_labels is not None:
-            data["second_labels"] = np.array(self.second_labels, dtype=str)
+        for name, answers in self.stages.items():
+            for part, values in answers.columns().items():
+                data[f"{name}_{part}"] = np.array(values, dtype=str if isinstance(values, list) else None)
         if self.oriented_boxes is not None:
             data["xyxyxyxy"] = oriented.corners(self.oriented_boxes)  # where its annotators look
         return supervision.Detections(
@@ -230,8 +248,9 @@ class Detections:
         if not self.from_classifier:
             for name, values in zip(("left", "top", "right", "bottom"), self.boxes.T, strict=True):
                 columns[name] = [f"{value:.0f}" for value in values]
-        if self.second_labels is not None:
-            columns["second"] = list(map(_printable, self.second_labels))
+        for name, answers in self.stages.items():
+            said = (answers.captions(row) for row in range(len(self)))
+            columns[_printable(name)] = [", ".join(_printable(words) for words, _ in each) for each in said]
         if self.track_ids is not None:
             columns["track"] = self.track_ids.tolist()
         return columns
@@ -241,15 +260,6 @@ class Detections:
 
     def _mask_column(self, key: str) -> dict[str, Any]:
         return {} if self.masks is None else {key: list(map(self.masks.to_coco, range(len(self))))}
-
-    def _second_dicts(self) -> list[dict[str, Any] | None]:
-        if self.second_class_ids is None or self.second_scores is None or self.second_labels is None:
-            raise InvalidInputError("second_class_ids, second_scores and second_labels go together")
-        columns = self.second_class_ids.tolist(), self.second_labels, _decimals(self.second_scores)
-        return [
-            None if class_id < 0 else {"class_id": class_id, "label": label, "score": score}
-            for class_id, label, score in zip(*columns, strict=True)
-        ]
 
 
 def _printable(label: str) -> str:
@@ -262,8 +272,3 @@ def _with_columns(objects: list[dict[str, Any]], columns: Mapping[str, Any]) -> 
         for fields, value in zip(objects, values, strict=True):
             fields[key] = value
     return objects
-
-
-def _decimals(values: NDArray[np.float32]) -> Any:
-    """The shortest decimals that read back as the same FP32 values: 0.9, not 0.8999999761581421."""
-    return orjson.loads(orjson.dumps(np.ascontiguousarray(values), option=orjson.OPT_SERIALIZE_NUMPY))

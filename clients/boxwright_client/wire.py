@@ -5,10 +5,10 @@ import os
 import struct
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from boxwright_client import contract
 from boxwright_client.class_filter import format_classes
@@ -18,6 +18,7 @@ from boxwright_client.frame_memory import FrameMemory
 from boxwright_client.masks import Masks
 from boxwright_client.picture_inputs import ChannelOrder, Picture, read_picture
 from boxwright_client.pixel_values import ValueRange
+from boxwright_client.stage_answers import StageDescription, labels_of, read_answers
 from boxwright_client.transport import InputTensor, ModelConfig, Query, Reply
 
 _REQUEST_BYTES = 4_000_000
@@ -27,7 +28,7 @@ _LENGTH = struct.Struct("<I")
 
 @dataclass(frozen=True)
 class ModelDescription:
-    """`labels` is indexed by class id, and `second_labels` by the class id of a second stage."""
+    """`labels` is indexed by class id, and `second_labels` by that of the stage with no name."""
 
     name: str
     versions: tuple[str, ...]
@@ -41,6 +42,7 @@ class ModelDescription:
     value_range: ValueRange | None = None  # how it reads files of more than 8 bits
     keypoint_names: tuple[tuple[str, ...], ...] = ()  # by class id, where the model has them
     least_score: float = 0.0  # its own NMS drops whatever scores less
+    stages: tuple[StageDescription, ...] = ()
 
 
 def describe(name: str, config: ModelConfig) -> ModelDescription:
@@ -50,12 +52,19 @@ def describe(name: str, config: ModelConfig) -> ModelDescription:
     older_task = '"segment"' if contract.DET_MASKS in config.outputs else '"detect"'
     size = json.loads(parameters.get(contract.INPUT_SIZE_PARAMETER, "null"))
     value_range = json.loads(parameters.get(contract.VALUE_RANGE_PARAMETER, "null"))
+    second_labels = tuple(json.loads(parameters.get(contract.SECOND_LABELS_PARAMETER, "[]")))
+    stages = tuple(
+        StageDescription(each["name"], each["kind"], tuple(each["labels"]))
+        for each in json.loads(parameters.get(contract.STAGES_PARAMETER, "[]"))
+    )
+    if second_labels and not stages:  # the config of an older repository
+        stages = (StageDescription(contract.UNNAMED_STAGE, "class", second_labels),)
     return ModelDescription(
         name,
         tuple(config.versions),
         json.loads(parameters.get(contract.TASK_PARAMETER, older_task)),
         tuple(json.loads(parameters[contract.LABELS_PARAMETER])),
-        tuple(json.loads(parameters.get(contract.SECOND_LABELS_PARAMETER, "[]"))),
+        second_labels,
         config.max_batch,
         tuple(config.outputs),
         size and (size[0], size[1]),
@@ -63,6 +72,7 @@ def describe(name: str, config: ModelConfig) -> ModelDescription:
         tuple(value_range) if isinstance(value_range, list) else value_range,
         tuple(map(tuple, json.loads(parameters.get(contract.KEYPOINT_NAMES_PARAMETER, "[]")))),
         json.loads(parameters.get(contract.LEAST_SCORE_PARAMETER, "0")),
+        stages,
     )
 
 
@@ -133,21 +143,26 @@ def read_detections(
         for name, field in contract.FIELDS.items()
         if name in outputs
     }
+    answers = {
+        stage.name: read_answers(stage, partial(_answer_part, reply, stage.name, len(scores)))
+        for stage in model.stages
+        if stage.kind != "detector"
+    }
     rows_each = len(scores) // len(counts)
-    most, classifies = query.parameters.max_detections, model.task == "classify"
+    most, classifies = query.parameters.max_detections, model.task in contract.WHOLE_PICTURE_TASKS
     found = []
     for index, (count, (height, width)) in enumerate(zip(counts, sizes, strict=True)):
         rows = slice(index * rows_each, index * rows_each + count)
         is_cut_short = count < rows_each and bool(class_ids[rows.stop] == contract.CUT_SHORT)
         own: dict[str, Any] = {name: values[rows].copy() for name, values in fields.items()}
-        if "second_class_ids" in own:
-            own["second_labels"] = _labels_of(own["second_class_ids"], model.second_labels, skipped=-1)
+        if answers:
+            own["stages"] = {name: each.take(range(rows.start, rows.stop)) for name, each in answers.items()}
         found.append(
             Detections(
                 boxes[rows].copy(),
                 scores[rows].copy(),
                 class_ids[rows].copy(),
-                _labels_of(class_ids[rows], model.labels),
+                labels_of(class_ids[rows], model.labels),
                 (height, width),
                 None if masks is None else Masks(masks[rows], (height, width)),
                 reply.version,
@@ -161,13 +176,11 @@ def read_detections(
     return found
 
 
-def _labels_of(class_ids: NDArray[np.int32], labels: Sequence[str], skipped: int | None = None) -> list[str]:
-    numbers = class_ids.tolist()
-    if not all(0 <= number < len(labels) or number == skipped for number in numbers):
-        raise ServerError(
-            f"the model gave a class that is not among its {len(labels)} labels; build it again"
-        )
-    return ["" if number == skipped else labels[number] for number in numbers]
+def _answer_part(reply: Reply, stage: str, rows: int, part: str, dtype: str) -> Any:
+    name = contract.answer_output(stage, part)
+    if dtype == "bytes":
+        return _split_strings(reply.outputs[name])
+    return np.frombuffer(reply.outputs[name], dtype).reshape(rows, *reply.shapes[name][2:])
 
 
 def _split_strings(tensor: bytes) -> list[bytes]:

@@ -13,7 +13,6 @@ from boxwright.manifest import Limits
 from boxwright.pictures import Picture, admit, decode, decode_picture, within_budget
 from boxwright.refusal import RefusalError
 from boxwright.usage import Usage
-from boxwright_client import contract
 from boxwright_client.contract import Parameters
 from tests.clients.scenes import tiff
 from tests.support.field_graphs import with_shade_classifier
@@ -205,7 +204,7 @@ def test_a_value_range_holds_for_tiles_and_a_second_stage(pipeline_of, tile_size
     pipeline = pipeline_of(model, limits=Limits(value_range=(-300, 720)))
     for found in pipeline.detect([thermal, pixels], Parameters(tile_size=tile_size)):
         assert found.boxes.tolist() == [[70, 16, 102, 48]]
-        assert found.fields[contract.DET_SECOND_SCORES] == pytest.approx([0.8], abs=0.001)
+        assert found.fields["det_second_scores"] == pytest.approx([0.8], abs=0.001)
 
 
 def test_real_files_in_awkward_forms(decoded, data_dir):

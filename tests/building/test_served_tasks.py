@@ -5,9 +5,9 @@ import onnx
 import pytest
 
 from boxwright_client import Client
-from boxwright_client.contract import DET_KEYPOINTS, DET_ORIENTED, DET_SECOND_CLASSES, NUM_DETS
+from boxwright_client.contract import DET_KEYPOINTS, DET_ORIENTED, NUM_DETS
 from boxwright_tools.building import BuildOptions, build_model
-from boxwright_tools.building.second_stage import SecondStageOptions
+from boxwright_tools.building.chains import StageOptions
 from boxwright_tools.server.supervisor import running_server
 from tests.support.graphs import blob_picture
 from tests.support.server import infer
@@ -25,8 +25,8 @@ def server(request, tmp_path_factory):
     exports = {"colours": classifier_export(), "pose": pose_export(5), "oriented": oriented_export(True)}
     for name, export in exports.items():
         onnx.save(export, folder / f"{name}.onnx")
-        second = SecondStageOptions(str(folder / "colours.onnx")) if name == "oriented" else None
-        options = BuildOptions(layout=layout, device=device, second_stage=second, instances={"": 1})
+        stages = (StageOptions(str(folder / "colours.onnx")),) if name == "oriented" else ()
+        options = BuildOptions(layout=layout, device=device, stages=stages, instances={"": 1})
         build_model(str(folder / f"{name}.onnx"), name, folder / "repo", options)
     with running_server(folder / "repo", drain=False) as running:
         yield running
@@ -64,7 +64,7 @@ def test_a_stock_client_gets_empty_fields_of_the_right_rank(server):
     answers = infer(server, "pose", [EMPTY]) | infer(server, "oriented", [EMPTY])
 
     assert answers[NUM_DETS].tolist() == [[0]]
-    assert [answers[name].shape for name in (DET_KEYPOINTS, DET_ORIENTED, DET_SECOND_CLASSES)] == [
+    assert [answers[name].shape for name in (DET_KEYPOINTS, DET_ORIENTED, "det_second_classes")] == [
         (1, 0, 5, 3),
         (1, 0, 5),
         (1, 0),

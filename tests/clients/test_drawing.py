@@ -9,6 +9,7 @@ from boxwright_client import Detections, InvalidInputError, Masks, draw, rle
 from boxwright_client.drawing import Canvas, TrackColours
 from boxwright_client.drawing.colours import object_colours
 from boxwright_client.drawing.label_placement import LabelPlaces
+from boxwright_client.stage_answers import BestClasses
 
 SIZE = (300, 400)
 GREY = np.full((*SIZE, 3), 100, np.uint8)
@@ -80,8 +81,8 @@ def test_a_classifier_gets_a_panel_of_its_top_five_and_no_boxes():
 
 def test_a_second_stages_label_goes_under_the_first_unless_it_skipped_the_object(places):
     def drawn(class_id, label):
-        second = {"second_class_ids": np.int32([class_id]), "second_scores": np.float32([0.8])}
-        return draw(GREY, objects(BOX, second_labels=[label], **second))
+        second = BestClasses(np.int32([class_id]), np.float32([0.8]), [label])
+        return draw(GREY, objects(BOX, stages={"second": second}))
 
     assert np.array_equal(drawn(-1, ""), draw(GREY, objects(BOX)))
     assert not np.array_equal(drawn(1, "tabby"), drawn(1, "manx"))

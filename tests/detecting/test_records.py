@@ -1,6 +1,7 @@
 import numpy as np
 
 from boxwright_client import Detections
+from boxwright_client.stage_answers import BestClasses
 from boxwright_tools.detecting.inputs import InputSource
 from boxwright_tools.detecting.records import PictureResult, summary_line
 
@@ -19,5 +20,6 @@ def test_a_classifier_shows_its_top_classes_with_scores():
 
 
 def test_a_second_stages_labels_follow_the_first():
-    line = line_of(["cat", "dog", "dog", "dog"], second_labels=["", "pug", "beagle", "beagle"])
+    second = BestClasses(np.int32([-1, 0, 1, 1]), np.float32([0, 1, 1, 1]), ["", "pug", "beagle", "beagle"])
+    line = line_of(["cat", "dog", "dog", "dog"], stages={"second": second})
     assert line == "a.jpg: 3 dog (2 beagle, 1 pug), 1 cat"

@@ -14,12 +14,12 @@ from boxwright.cpu.network import open_session
 from boxwright.cuda import engines
 from boxwright.cuda.engines.tensorrt_api import load_tensorrt
 from boxwright.manifest import BuilderOptions
-from boxwright_client.contract import DET_SECOND_SCORES, Parameters
+from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.building.chains import StageOptions
 from boxwright_tools.building.maskrcnn import prepare_checkpoint
 from boxwright_tools.building.maskrcnn.weights import read_weights
 from boxwright_tools.building.model_build import prepare_stages
-from boxwright_tools.building.second_stage import SecondStageOptions
 from boxwright_tools.repository import open_model
 from tests.maskrcnn.models import PICTURE, assert_same, detect, enlivened, small_v2, torchvision_answer
 from tests.support.task_exports import classifier_export
@@ -43,14 +43,14 @@ def test_v1_gives_torchvisions_detections(model, prepare, tmp_path):
 def test_a_second_stage_leaves_its_boxes_and_masks_alone(model, options, tmp_path):
     torch.save(model.state_dict(), tmp_path / "model.pth")
     onnx.save(classifier_export(), tmp_path / "colours.onnx")
-    second = SecondStageOptions(str(tmp_path / "colours.onnx"))
+    second = StageOptions(str(tmp_path / "colours.onnx"))
 
-    (found,) = detect(prepare_stages(str(tmp_path / "model.pth"), options, second), tmp_path)
+    (found,) = detect(prepare_stages(str(tmp_path / "model.pth"), options, [second]), tmp_path)
 
     assert_same(found, torchvision_answer(model))
     has_pixels = (found.boxes[:, 2:] - found.boxes[:, :2] >= 1).all(axis=1)
     assert has_pixels.any()
-    assert (found.fields[DET_SECOND_SCORES] >= 1 / 3).tolist() == has_pixels.tolist()
+    assert (found.fields["det_second_scores"] >= 1 / 3).tolist() == has_pixels.tolist()
 
 
 def test_v2_with_91_classes_gives_torchvisions_detections(prepare, tmp_path):

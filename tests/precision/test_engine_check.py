@@ -23,7 +23,6 @@ from boxwright.manifest import (
     COEFFICIENTS,
     PROTOTYPES,
     Graph,
-    SecondStage,
     Select,
     Serving,
     Tensors,
@@ -31,6 +30,7 @@ from boxwright.manifest import (
 from boxwright.serving.tensor_handler import open_tensor_model
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.prepared_model import Prepared
+from tests.support.field_graphs import with_stage
 from tests.support.graphs import blob_detector, known_detector, parse_graph
 from tests.support.waiting import wait_until
 
@@ -138,11 +138,8 @@ def test_a_later_graph_is_tried_on_what_the_earlier_steps_give(load):
 
 def test_a_second_stage_is_tried_at_its_own_size(load):
     classifier = known_detector([[0, 0, 64, 64, 0.9, 0], [0, 0, 64, 64, 0.1, 1]])
-    stage = SecondStage(
-        classifier=structs.replace(classifier.manifest.model, network=(Graph(file="2.onnx"),))
-    )
-    both = with_model(BLOBS, {"2.onnx": classifier.graphs["model.onnx"]}, second_stage=stage)
-    with pytest.raises(BoxwrightError, match=r"wrong engine of \S+/2\.onnx"):
+    both = with_stage(BLOBS, classifier)
+    with pytest.raises(BoxwrightError, match=r"wrong engine of \S+/stage1_model\.onnx"):
         load(both, lambda _, values: values / 2 if values.shape[1:] == (2, 6) else values)
     load(both)
 

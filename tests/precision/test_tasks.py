@@ -13,10 +13,10 @@ from boxwright_tools.building.precision import PrecisionOptions, default_check, 
 from boxwright_tools.building.precision.layers import TensorSummary, element_types
 from boxwright_tools.building.precision.prebuilt_engines import build_engines
 from boxwright_tools.building.precision.reduction import reduce_precision
-from boxwright_tools.repository import prepared_model
 from tests.families.altering import rewritten
 from tests.precision.test_half import half_nodes
 from tests.precision.tiny import cell_detector
+from tests.support.field_graphs import with_stage
 from tests.support.graphs import parse_graph
 from tests.support.server import with_serving
 from tests.support.task_exports import classifier_export, oriented_export, pose_export, prepared_from
@@ -106,7 +106,7 @@ def classifier():
 
 
 def test_a_second_stage_is_checked_on_the_boxes_that_it_will_get(classifier, pictures, capsys):
-    both = prepared_model.join_stages(cell_detector(), classifier, (0, 2))
+    both = with_stage(cell_detector(), classifier, (0, 2))
     annotations = pictures / "instances.json"
 
     reduced = reduce_precision(
@@ -116,7 +116,7 @@ def test_a_second_stage_is_checked_on_the_boxes_that_it_will_get(classifier, pic
     first, second = capsys.readouterr().err.split("the second stage:")
     assert "of AP on 10 images" in first
     assert "of agreement with FP32 on 20 images" in second
-    stage = reduced.manifest.detector.second_stage
+    stage = reduced.manifest.detector.stages[0]
     assert (reduced.manifest.precision, stage.precision, stage.class_ids) == ("fp16", "fp16", (0, 2))
     assert {"stem", "/model/Conv_1"} <= half_nodes(reduced)
 
@@ -129,7 +129,7 @@ def test_a_second_stage_is_calibrated_and_quantised_too(pictures):
     wide = prepared_from(rewritten(classifier_export(softmax=False), widened))
 
     reduced = reduce_precision(
-        prepared_model.join_stages(cell_detector(), wide, None),
+        with_stage(cell_detector(), wide, None),
         PrecisionOptions(precision="int8", calibration=pictures),
     )
 
@@ -139,14 +139,14 @@ def test_a_second_stage_is_calibrated_and_quantised_too(pictures):
 
 
 def test_images_with_none_of_its_objects_cannot_check_a_second_stage(classifier, pictures):
-    both = prepared_model.join_stages(cell_detector(), classifier, ())
+    both = with_stage(cell_detector(), classifier, ())
 
     with pytest.raises(BoxwrightError, match=r"the second stage: .* only 0 boxes"):
         reduce_precision(both, PrecisionOptions(precision="fp16", check_images=pictures))
 
 
 def test_a_pattern_may_be_for_either_network_but_not_for_neither(classifier):
-    both = prepared_model.join_stages(cell_detector(), classifier, None)
+    both = with_stage(cell_detector(), classifier, None)
 
     half = half_nodes(
         reduce_precision(both, PrecisionOptions(precision="fp16", keep_fp32=("stem", "/model/*")))
@@ -160,10 +160,10 @@ def test_a_pattern_may_be_for_either_network_but_not_for_neither(classifier):
 
 
 def test_both_networks_get_their_engines_ahead_of_time(classifier, rtx, no_gpu, tmp_path):
-    both = with_serving(prepared_model.join_stages(cell_detector(), classifier, None), device="gpu")
+    both = with_serving(with_stage(cell_detector(), classifier, None), device="gpu")
     repository.publish(tmp_path / "repo", "both", both)
 
-    plans = {graph.name: plan for graph, plan in build_engines(tmp_path / "repo", "both")}
+    plans = {files.graph.name: plan for files, plan in build_engines(tmp_path / "repo", "both")}
 
-    assert list(plans) == ["model.onnx", "second_model.onnx"]
+    assert list(plans) == ["model.onnx", "stage1_model.onnx"]
     assert len({plan.read_bytes() for plan in plans.values()}) == 2

@@ -86,7 +86,7 @@ def test_a_graph_of_another_task_is_named(make, task, boxwright, tmp_path):
             ("--family", "classifier"),
         ),
         ("mask2former", "Mask2FormerForUniversalSegmentation", "masks without boxes", ()),
-        ("dinov2", "Dinov2Model", "a Dinov2Model", ()),
+        ("vit_mae", "ViTMAEModel", "a ViTMAEModel", ()),
         ("not_yet_invented", "NewForSomething", "a NewForSomething", ()),
     ],
 )

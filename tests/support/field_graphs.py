@@ -4,9 +4,9 @@ import numpy as np
 from msgspec.structs import replace
 from onnx import compose
 
-from boxwright.manifest import CANDIDATES, Detector, Field, Graph, Recipe, SecondStage, TensorSpec
+from boxwright.manifest import CANDIDATES, ChainStage, Detector, Field, Graph, Recipe, TensorSpec
 from boxwright_client import contract
-from boxwright_tools.repository.prepared_model import Prepared
+from boxwright_tools.repository.prepared_model import Prepared, join_stage
 from tests.support.graphs import parse_graph
 
 SHADES = ("dark", "bright, or white")
@@ -48,7 +48,7 @@ def with_fields(prepared, *fields):
     return _changed(prepared, {"model.onnx": model}, fields=fields, outputs=outputs)
 
 
-def with_shade_classifier(prepared, class_ids=None):
+def with_shade_classifier(prepared, class_ids=None, **settings):
     """A second stage. A crop's strongest channel is its score for "bright", and the rest is for "dark"."""
     graph = parse_graph(
         """shades (uint8[batch,8,8,3] pixels) => (float[batch,2,6] candidates) {
@@ -70,8 +70,16 @@ def with_shade_classifier(prepared, class_ids=None):
         nms=False,
         classifies=True,
     )
-    stage = SecondStage(classifier=classifier, class_ids=class_ids)
-    return _changed(prepared, {"shades.onnx": graph}, second_stage=stage)
+    network = Prepared(replace(prepared.manifest, model=classifier), {"shades.onnx": graph})
+    return with_stage(prepared, network, class_ids, **settings)
+
+
+def with_stage(prepared, network, class_ids=None, name="second", most_objects=1000, **settings):
+    class_ids = tuple(range(len(prepared.manifest.detector.labels))) if class_ids is None else class_ids
+    stage = ChainStage(
+        name=name, model=network.manifest.detector, class_ids=class_ids, most_objects=most_objects, **settings
+    )
+    return join_stage(prepared, stage, network)
 
 
 def _changed(prepared, graphs, **changes):

@@ -1,15 +1,26 @@
-"""Resizing, then padding or cropping: the reference for `letterbox.cu`."""
+"""Turning, resizing, and padding or cropping: the reference for `upright.cu` and `letterbox.cu`."""
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from boxwright.geometry import place
+from boxwright.geometry import Turn, place
 from boxwright.manifest import Recipe
 from boxwright_client.pixel_values import Pixels
 
 _OPENCV = {"bilinear": cv2.INTER_LINEAR, "bicubic": cv2.INTER_CUBIC}
 _PILLOW = {"antialiased": Image.Resampling.BILINEAR, "antialiased_bicubic": Image.Resampling.BICUBIC}
+
+
+def cut_upright(rgb: Pixels, turn: Turn) -> Pixels:
+    """Samples an oriented box bilinearly. Past the edges of `rgb`, its last pixels repeat."""
+    axes = np.array([[turn.cos, -turn.sin], [turn.sin, turn.cos]])
+    first = np.array([turn.x, turn.y]) - 0.5 - axes @ [(turn.width - 1) / 2, (turn.height - 1) / 2]
+    matrix, flags = np.column_stack([axes, first]), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    size = (turn.width, turn.height)
+    return np.asarray(
+        cv2.warpAffine(rgb, matrix, size, flags=flags, borderMode=cv2.BORDER_REPLICATE), np.uint8
+    )
 
 
 def letterbox(rgb: Pixels, recipe: Recipe) -> Pixels:

@@ -1,7 +1,7 @@
 """A batch on the CPU: OpenCV, ONNX Runtime and NumPy."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.cpu.letterbox import letterbox
+from boxwright.cpu.letterbox import cut_upright, letterbox
 from boxwright.cpu.masks import encode_masks
 from boxwright.cpu.network import CpuNetwork
 from boxwright.cpu.select import has_non_finite, select
@@ -23,31 +23,23 @@ from boxwright.workspace import Kept, Region, Workspace
 from boxwright_client.contract import Parameters
 from boxwright_client.pixel_values import Pixels
 
-_BEST = Parameters(0, 0, 1)
 _BLANK = np.zeros((1, 1, 3), np.uint8)
 
 
 def open_cpu_lanes(manifest: Manifest, folder: Path) -> Iterator["CpuWorkspace"]:
-    networks = [CpuNetwork(detector, folder) for detector in manifest.detector.in_each_shape()]
-    stage, choice = manifest.detector.second_stage, cpu_lanes(manifest.serving)
-    classifier = CpuNetwork(stage.classifier, folder) if stage else None
-    return (CpuWorkspace(manifest, networks, choice.batch, classifier) for _ in range(choice.lanes))
+    model, choice = manifest.detector, cpu_lanes(manifest.serving)
+    detectors = (*model.in_each_shape(), *(stage.model for stage in model.stages))
+    networks = [CpuNetwork(detector, folder) for detector in detectors]
+    return (CpuWorkspace(manifest, networks, choice.batch) for _ in range(choice.lanes))
 
 
 class CpuWorkspace(Workspace):
-    def __init__(
-        self,
-        manifest: Manifest,
-        networks: Sequence[CpuNetwork],
-        slots: int,
-        classifier: CpuNetwork | None = None,
-    ) -> None:
-        """`networks` has one for each shape."""
+    def __init__(self, manifest: Manifest, networks: Sequence[CpuNetwork], slots: int) -> None:
+        """`networks` has one for each shape, and then for each stage."""
         super().__init__(manifest, slots)
-        self._networks, self._classifier = networks, classifier
+        self._networks = networks
         self._slots: dict[str, list[NDArray[Any]]] = {}
         self._kept: list[Kept] = []
-        self._selects = [step for step in self.detector.network if isinstance(step, Select)]
         self._non_finite: set[int] = set()  # slots
 
     def preprocess(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
@@ -62,7 +54,7 @@ class CpuWorkspace(Workspace):
             del rgb  # so that only one decoded picture is held at a time
         return outcomes
 
-    def decode(self, pictures: Sequence[Picture]) -> list[Pixels | RefusalError]:
+    def decode(self, pictures: Sequence[Picture], provisional: bool = False) -> list[Pixels | RefusalError]:
         with self._timed("decode"):
             return list(map(decode_or_refuse, pictures))
 
@@ -70,15 +62,16 @@ class CpuWorkspace(Workspace):
         recipe = self.detector.recipe
         with self._timed("letterbox"):
             self._slots[PIXELS] = [letterbox(_cut(region), recipe) for region in regions]
-        return [place(recipe, area.height, area.width) for _, area in regions]
+        return [place(recipe, area.height, area.width) for _, area, _ in regions]
 
     def infer(self, placements: Sequence[Placement], parameters: Sequence[Parameters]) -> None:
         self._slots.update({spec.name: [] for spec in self.detector.outputs})
         network = self._networks[self.shape]
+        selects = [step for step in self.detector.network if isinstance(step, Select)]
         with self._timed("network"):
             for slot, (placement, wanted) in enumerate(zip(placements, parameters, strict=True)):
                 tensors = network.run_one(self._slots[PIXELS][slot], placement.window, wanted)
-                if any(has_non_finite(tensors[s.candidates][0], for_step(s, wanted)) for s in self._selects):
+                if any(has_non_finite(tensors[s.candidates][0], for_step(s, wanted)) for s in selects):
                     self._non_finite.add(slot)
                 for spec in self.detector.outputs:
                     self._slots[spec.name].append(tensors[spec.name][0])
@@ -115,17 +108,16 @@ class CpuWorkspace(Workspace):
                 candidates, parameters, True, CANDIDATE_COLUMNS if self.detector.oriented_column else 0
             )
 
-    def classify(self, regions: Sequence[Region]) -> NDArray[np.float32]:
-        assert self._classifier and self.detector.second_stage
-        recipe = self.detector.second_stage.classifier.recipe
-        best = np.zeros((len(regions), 2), np.float32)
-        with self._timed("second_stage"):
-            for answer, region in zip(best, regions, strict=True):
-                pixels, window = letterbox(_cut(region), recipe), (0, 0, recipe.width, recipe.height)
-                (candidates,) = self._classifier.run_one(pixels, window, _BEST)[CANDIDATES]
-                for row in select(candidates, _BEST, nms=False):
-                    answer[:] = candidates[row, [5, 4]]
-        return best
+    def queue_answers(self, regions: Sequence[Region]) -> Callable[[], NDArray[np.float32]]:
+        network, recipe = self._networks[self.shape], self.detector.recipe
+        window, candidates = (0, 0, recipe.width, recipe.height), []
+        with self._timed("network"):
+            for region in regions:
+                pixels = cut_upright(_cut(region), region.turn) if region.turn else _cut(region)
+                candidates.append(
+                    network.run_one(letterbox(pixels, recipe), window, Parameters())[CANDIDATES]
+                )
+        return lambda: np.concatenate(candidates)
 
     def write(self, name: str, values: Sequence[NDArray[Any]]) -> None:
         self._slots[name] = list(values)
@@ -146,10 +138,10 @@ class CpuWorkspace(Workspace):
     def _timed(self, stage: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.usage.spend(stage, time.perf_counter() - start)
+        self.usage.spend(self._timed_as or stage, time.perf_counter() - start)
 
 
 def _cut(region: Region) -> Pixels:
-    rgb, (left, top, width, height) = region
+    rgb, (left, top, width, height), _ = region
     assert isinstance(rgb, np.ndarray)
     return rgb[top : top + height, left : left + width]

@@ -1,7 +1,7 @@
 """Loads a model's engines, and fits a detector's lanes into the GPU's free memory."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from boxwright.cuda.engines.plan_cache import CachedEngine
 from boxwright.cuda.engines.provision import FirstPlans
 from boxwright.cuda.probe import Gpu
 from boxwright.cuda.stream import CudaStream
-from boxwright.manifest import Graph, Manifest, Plan, Tensors
+from boxwright.manifest import Detector, Graph, Manifest, Plan, Tensors
 from boxwright.progress import say
 from boxwright.sizing import MIB, Footprint, Lanes
 from boxwright_client.errors import BoxwrightError
@@ -44,9 +44,12 @@ class ModelEngines:
         self.by_step: Engines = self._loaded(first.plans)
         self.is_large = not all(provision.is_small(folder, step) for step in first.plans)
         # The further shapes use the first one's tensors and working memory.
-        usual = (engine for step, engine in self.by_step.items() if step in manifest.steps)
+        model, batch = manifest.detector, manifest.serving.largest_lane_batch
+        slot_bytes = self._slot_bytes(model) + sum(
+            self._slot_bytes(stage.model) * stage.batch_for(batch) // batch for stage in model.stages
+        )
         to_come = provision.copied_bytes(manifest, folder, first.stopgaps)
-        self.footprint = Footprint(shared + to_come, _slot_bytes(usual), bool(manifest.shape_steps))
+        self.footprint = Footprint(shared + to_come, slot_bytes, bool(manifest.shape_steps))
 
     def replace_stopgaps(self) -> bool:
         """Waits for the exact engines, and loads them in place of general ones. False if there are none."""
@@ -56,6 +59,15 @@ class ModelEngines:
             exact = provision.exact_plans(self._manifest, self._folder, steps, self._gpu)
             self.by_step = {**self.by_step, **self._loaded(exact)}
         return bool(steps)
+
+    def _slot_bytes(self, detector: Detector) -> int:
+        tensors: dict[str, int] = {}  # a step's output is the next one's input
+        working = 0
+        for engine in (self.by_step[step] for step in detector.network if isinstance(step, Graph | Plan)):
+            for name in (*engine.inputs, *engine.outputs):
+                tensors[name] = abs(math.prod(engine.shape(name)[1:])) * engine.dtype(name).itemsize
+            working += engine.working_bytes_an_image()
+        return working + sum(tensors.values())
 
     def _loaded(self, plans: Mapping[Graph | Plan, CachedEngine]) -> Engines:
         return {step: Engine(cached, self._manifest.builder) for step, cached in plans.items()}
@@ -93,17 +105,6 @@ def load_within_memory(
 
 def _refuse(shortfall: str) -> None:
     raise BoxwrightError(shortfall)
-
-
-def _slot_bytes(engines: Iterable[Engine]) -> int:
-    # A step's output is the next one's input. A second stage has the same names in other sizes.
-    tensors: set[tuple[str, int]] = set()
-    working = 0
-    for engine in engines:
-        for name in (*engine.inputs, *engine.outputs):
-            tensors.add((name, abs(math.prod(engine.shape(name)[1:])) * engine.dtype(name).itemsize))
-        working += engine.working_bytes_an_image()
-    return working + sum(nbytes for _, nbytes in tensors)
 
 
 class CudaTensorModel(TensorContext):

@@ -17,13 +17,14 @@ from boxwright.cuda.engines.network import CudaNetwork, Engines, WorkingMemory
 from boxwright.cuda.kernels.compiler import compile_source
 from boxwright.cuda.kernels.letterbox import NO_PICTURE, FrameSource, Letterbox, LetterboxSource, source_of
 from boxwright.cuda.kernels.masks import MaskEncoder
-from boxwright.cuda.kernels.select import BestRow, FinalSelect, Suppressor
+from boxwright.cuda.kernels.select import FinalSelect, Suppressor
+from boxwright.cuda.kernels.upright import UprightCutter
 from boxwright.cuda.loading import ModelEngines, load_within_memory
-from boxwright.cuda.memory import Address, DeviceArray, DevicePicture, GrowingBuffers
+from boxwright.cuda.memory import DeviceArray, DevicePicture, GrowingBuffers
 from boxwright.cuda.probe import find_gpus
 from boxwright.cuda.stream import CudaStream, StageClock
 from boxwright.geometry import Placement, place
-from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, PIXELS, Detector, Manifest
+from boxwright.manifest import CANDIDATES, PIXELS, Detector, Manifest
 from boxwright.pictures import DeviceFrame, Picture, within_budget
 from boxwright.refusal import RefusalError
 from boxwright.usage import Usage
@@ -31,7 +32,6 @@ from boxwright.workspace import Kept, Region, Workspace, whole
 from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError
 
-_ROW_BYTES = 4 * CANDIDATE_COLUMNS
 # A batch size that every lane has in the further shapes, since any may be given a rare shape's pictures.
 _FEW_IMAGES = 2
 # Sleeping through a batch frees a core, but waking takes up to 0.4 ms, which a small batch would notice.
@@ -42,30 +42,8 @@ _ENOUGH_DECODED_BYTES = 64_000_000
 _USUAL_PIXELS = 1_000_000
 
 
-class CudaClassifier:
-    def __init__(
-        self, stream: CudaStream, classifier: Detector, engines: Engines, sizes: Sequence[int]
-    ) -> None:
-        self._recipe, self._slots = classifier.recipe, sizes[-1]
-        tensors = {PIXELS: stream.zeros((self._slots, *classifier.pixels.shape), classifier.pixels.dtype)}
-        self._network = CudaNetwork(stream, classifier, engines, sizes, tensors)
-        self._letterbox = Letterbox(stream, classifier.recipe, tensors[PIXELS])
-        self._best = BestRow(stream, tensors[CANDIDATES])
-        self._buffers = GrowingBuffers()
-
-    def queue(self, regions: Sequence[Region]) -> NDArray[np.float32]:
-        """Once the stream is idle, the array has each region's best candidate."""
-        best = self._buffers.pinned("best", len(regions) * _ROW_BYTES)
-        for start in range(0, len(regions), self._slots):
-            some = regions[start : start + self._slots]
-            self._letterbox.run([source_of(region, self._recipe) for region in some])
-            self._network.replay(len(some))
-            self._best.run(len(some), Address(best.pointer + start * _ROW_BYTES))
-        return np.ndarray((len(regions), CANDIDATE_COLUMNS), np.float32, best.array.data)
-
-
 class CudaShape:
-    """A lane's network in one of its shapes, with the kernels that come before and after it."""
+    """A lane's network in one of its shapes, or a stage's, with the kernels that come before and after it."""
 
     def __init__(
         self,
@@ -138,7 +116,11 @@ class CudaWorkspace(Workspace):
         self._engines, self._sizes = engines, sizes
         self._engines_in_use: Engines = {}
         self._shapes: list[CudaShape] = []
-        self._classifier: CudaClassifier | None = None
+        self._stages_only_queue = True
+        self._answers = GrowingBuffers()
+        self._cutter = (
+            UprightCutter(stream) if any(each.turns_upright for each in self.model.stages) else None
+        )
         self._lacks_sizes = in_a_hurry and len(self.shapes) > 1
         self._open_networks()
         self._suppressor = Suppressor(stream, bool(self.detector.oriented_column))
@@ -193,16 +175,16 @@ class CudaWorkspace(Workspace):
 
     def resample(self, regions: Sequence[Region]) -> list[Placement]:
         sources = [source_of(region, self.detector.recipe) for region in regions]
-        self._clock.begin("letterbox")
+        self._clock.begin(self._timed_as or "letterbox")
         self.in_shape.letterbox.run(sources)
         return [source.placement for source in sources]
 
     def infer(self, placements: Sequence[Placement], parameters: Sequence[Parameters]) -> None:
-        self._clock.begin("network")
+        self._clock.begin(self._timed_as or "network")
         self.in_shape.network.run(placements, parameters)
 
     def select(self, parameters: Sequence[Parameters]) -> None:
-        self._clock.begin("select")
+        self._clock.begin(self._timed_as or "select")
         self.in_shape.select.run(parameters)
         self._clock.begin("")
         self._images_selected = len(parameters)
@@ -237,12 +219,29 @@ class CudaWorkspace(Workspace):
     def suppress(self, candidates: NDArray[np.float32], parameters: Parameters) -> NDArray[np.intp]:
         return self._suppressor.rows_to_keep(candidates, parameters)
 
-    def classify(self, regions: Sequence[Region]) -> NDArray[np.float32]:
-        assert self._classifier is not None
-        self._clock.begin("second_stage")
-        best = self._classifier.queue(regions)
-        self._finish(len(regions))
-        return best[:, [5, 4]]
+    def queue_answers(self, regions: Sequence[Region]) -> Callable[[], NDArray[np.float32]]:
+        stage, recipe = self.in_shape, self.detector.recipe
+        candidates = stage.tensors[CANDIDATES]
+        slots, each_bytes = candidates.shape[0], candidates.slot_bytes
+        answers = self._answers.pinned("answers", len(regions) * each_bytes)
+        self._clock.begin(self._timed_as)
+        for start in range(0, len(regions), slots):
+            some = regions[start : start + slots]
+            if self._cutter:
+                for slot, region in enumerate(some):
+                    upright = self._cutter.cut(region) if region.turn else region
+                    stage.letterbox.run([source_of(upright, recipe)], slot)
+            else:
+                stage.letterbox.run([source_of(region, recipe) for region in some])
+            stage.network.replay(len(some))
+            self.stream.copy(answers.pointer + start * each_bytes, candidates.pointer, len(some) * each_bytes)
+        self._clock.begin("")
+
+        def collect() -> NDArray[np.float32]:
+            self._finish(len(regions))
+            return np.ndarray((len(regions), *candidates.shape[1:]), np.float32, answers.array.data)
+
+        return collect
 
     def write(self, name: str, values: Sequence[NDArray[Any]]) -> None:
         self.stream.activate()
@@ -256,7 +255,8 @@ class CudaWorkspace(Workspace):
     def only_queues(self, pictures: Sequence[Picture]) -> bool:
         one_run = min(_ENOUGH_DECODED_BYTES, self.serving.limits.decode_budget_bytes)
         is_one_run = 3 * sum([picture.pixel_count for picture in pictures]) <= one_run
-        return is_one_run and self.in_shape.network.only_queues and self._decoder.only_queues(pictures)
+        networks_only_queue = self.in_shape.network.only_queues and self._stages_only_queue
+        return is_one_run and networks_only_queue and self._decoder.only_queues(pictures)
 
     def is_idle(self) -> bool:
         return self.stream.is_idle()
@@ -306,13 +306,18 @@ class CudaWorkspace(Workspace):
         """Opens what is not yet open with the model's present engines. If that fails, nothing changes."""
         stream, engines, sizes = self.stream, self._engines.by_step, self._sizes
         if engines is self._engines_in_use:
-            first, classifier = self._shapes[0], self._classifier
+            first, stages = self._shapes[0], self._shapes[len(self.shapes) :]
         else:
-            first, stage = CudaShape(stream, self.shapes[0], engines, sizes), self.detector.second_stage
-            classifier = CudaClassifier(stream, stage.classifier, engines, sizes) if stage else None
+            first = CudaShape(stream, self.shapes[0], engines, sizes)
+            # Any lane's batch may hold few objects, so a stage has every size.
+            stages = [
+                CudaShape(stream, stage.model, engines, sizing.batch_sizes(stage.batch_for(self.slots)))
+                for stage in self.model.stages
+            ]
         further_sizes = sizes[-1:] if self._lacks_sizes else sorted({min(_FEW_IMAGES, self.slots), *sizes})
         further = [CudaShape(stream, detector, engines, further_sizes, first) for detector in self.shapes[1:]]
-        self._shapes, self._classifier, self._engines_in_use = [first, *further], classifier, engines
+        self._shapes, self._engines_in_use = [first, *further, *stages], engines
+        self._stages_only_queue = all(stage.network.only_queues for stage in stages)
 
     def _open_decoder(self) -> PictureDecoder:
         return PictureDecoder(self.stream, self.serving.limits.decode_budget_bytes, self.slots)

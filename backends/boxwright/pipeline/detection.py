@@ -4,39 +4,26 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing, contextmanager
-from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from boxwright.devices import open_workspace
-from boxwright.geometry import Placement, Rectangle, place, to_source, unmoved
-from boxwright.manifest import Device, Limits, SecondStage, read_manifest
+from boxwright.geometry import Placement, place, unmoved
+from boxwright.manifest import Device, Limits, read_manifest
 from boxwright.pictures import Picture, admit, within_budget
 from boxwright.pipeline import tiling
-from boxwright.pipeline.source_pixels import Found, to_found
+from boxwright.pipeline.chain import Chain, Passes, completed
+from boxwright.pipeline.source_pixels import Found, RowReader, Selected
 from boxwright.pipeline.tiling import Tile, TileMerger
 from boxwright.refusal import RefusalError
-from boxwright.selection import for_labels
+from boxwright.selection import for_model
 from boxwright.usage import Usage
-from boxwright.workspace import DecodedPicture, Kept, Region, Workspace, whole
+from boxwright.workspace import Region, Workspace, whole
 from boxwright_client.contract import Parameters
 from boxwright_client.pixel_values import Pixels
-
-_SKIPPED = (-1, 0)  # the class and score of a box that the second stage does not look at
-
-
-class Selected(NamedTuple):
-    """One picture's result in network pixels. `kept` is valid until the workspace's next batch."""
-
-    kept: Kept
-    placement: Placement
-    masks: list[bytes] | None
-    cut_short: bool = False  # the model ran out of rows, so there may be more objects
 
 
 class Pipeline:
@@ -47,14 +34,22 @@ class Pipeline:
         self.is_cancelled = False  # set by another thread, to end `run_tiled` with CancelledError
         # By shape: the placement for the slot of a refused picture.
         self._stand_ins = [place(detector.recipe, 1, 1) for detector in workspace.shapes]
+        self._rows = RowReader(workspace.model)
+        self._chain = Chain(workspace, self._note_pass) if workspace.model.stages else None
+        # Whether the batch that was started has more to queue, once the device has done what is queued.
+        self.has_passes_left = False
+        self._passes: Passes[list[Selected | RefusalError]]
+        self._outcomes: list[Selected | RefusalError] = []
 
     def start_batch(
         self, pictures: Sequence[Picture], parameters: Sequence[Parameters], want_masks: Sequence[bool]
     ) -> Callable[[], list[Selected | RefusalError]]:
         """Queue as many pictures as the workspace has slots. The function given waits for their results."""
         shape = self._only_shape(pictures)
-        if shape is None or self.workspace.detector.second_stage:
-            return partial(self._decoded_first, pictures, parameters, want_masks)
+        if shape is None or self._chain:
+            self._passes = self._decoded_first(pictures, parameters, want_masks)
+            self.next_pass()
+            return self._finish_passes
         self.workspace.use_shape(shape)
         stand_in = self._stand_ins[shape]
         outcomes = self.workspace.start_preprocessing(pictures)
@@ -64,17 +59,23 @@ class Pipeline:
         def finish() -> list[Selected | RefusalError]:
             results = selected()
             if damaged := self.workspace.damaged():
-                again = [
-                    picture._replace(is_plain_jpeg=False) if slot in damaged else picture
-                    for slot, picture in enumerate(pictures)
-                ]
-                return self.start_batch(again, parameters, want_masks)()
+                return self.start_batch(_for_the_cpu(pictures, damaged), parameters, want_masks)()
             return [
                 each if isinstance(outcome, Placement) else outcome
                 for outcome, each in zip(outcomes, results, strict=True)
             ]
 
         return finish
+
+    def next_pass(self) -> None:
+        """Takes the last pass's results, and queues the next. It waits only if the device is not yet idle."""
+        self.has_passes_left = False
+        try:
+            next(self._passes)
+        except StopIteration as end:
+            self._outcomes = end.value
+        else:
+            self.has_passes_left = True
 
     def run_tiled(
         self, picture: Picture, parameters: Parameters, want_masks: bool
@@ -85,7 +86,8 @@ class Pipeline:
             return decoded
         height, width = decoded.shape[:2]
         tiles = list(tiling.tiles_of(height, width, parameters.tile_size))
-        merger = TileMerger(workspace, parameters, want_masks and bool(workspace.detector.masks))
+        asked = self._chain.for_first_detector(parameters) if self._chain else parameters
+        merger = TileMerger(workspace, asked, want_masks and bool(workspace.detector.masks))
         for shape, some in self._tile_batches(tiles):
             if self.is_cancelled:
                 raise CancelledError
@@ -95,7 +97,9 @@ class Pipeline:
             merger.add(some, placements, workspace.kept())
         kept, masks = merger.merge(height, width)
         merged = Selected(kept, unmoved(height, width), masks, merger.cut_short)
-        return _with_second_classes(self.workspace, [decoded], [merged])[0]
+        if not self._chain:
+            return merged
+        return completed(self._chain.run([decoded], [merged], [parameters], [want_masks]))[0]
 
     def detect_batch(
         self, pictures: Sequence[Picture], parameters: Sequence[Parameters], want_masks: Sequence[bool]
@@ -120,9 +124,9 @@ class Pipeline:
         self, pictures: Sequence[bytes | Pixels], parameters: Parameters | None = None, masks: bool = False
     ) -> list[Found]:
         """Any number of encoded files or RGB arrays. A bad one raises InvalidInputError."""
-        detector, limits = self.workspace.detector, self.workspace.serving.limits
+        detector, limits = self.workspace.model, self.workspace.serving.limits
         admitted = [admit(content, limits) for content in pictures]
-        parameters = for_labels(parameters or Parameters(), detector.labels)
+        parameters = for_model(parameters or Parameters(), detector)
         if parameters.tile_size:
             tiling.check_tiles(detector, admitted, parameters.tile_size)
             outcomes = [self._found(self.run_tiled(each, parameters, masks)) for each in admitted]
@@ -150,6 +154,14 @@ class Pipeline:
         ):
             while some := list(islice(alike, workspace.slots)):
                 yield shape, some
+
+    def _note_pass(self) -> None:
+        self.last_pass_at = time.monotonic()
+
+    def _finish_passes(self) -> list[Selected | RefusalError]:
+        while self.has_passes_left:
+            self.next_pass()
+        return self._outcomes
 
     def _queue_network(self, placements: Sequence[Placement], parameters: Sequence[Parameters]) -> None:
         self.last_pass_at = time.monotonic()
@@ -179,36 +191,42 @@ class Pipeline:
 
     def _decoded_first(
         self, pictures: Sequence[Picture], parameters: Sequence[Parameters], want_masks: Sequence[bool]
-    ) -> list[Selected | RefusalError]:
+    ) -> Passes[list[Selected | RefusalError]]:
         """The decoded pictures outlast a pass of the detector, so it takes only as many as fit the budget."""
         outcomes: list[Selected | RefusalError] = []
         for run in within_budget(pictures, self.workspace.serving.limits.decode_budget_bytes):
-            outcomes += self._all_passes(pictures[run], parameters[run], want_masks[run])
+            outcomes += yield from self._all_passes(pictures[run], parameters[run], want_masks[run])
         return outcomes
 
     def _all_passes(
         self, pictures: Sequence[Picture], parameters: Sequence[Parameters], want_masks: Sequence[bool]
-    ) -> list[Selected | RefusalError]:
-        decoded = self.workspace.decode(pictures)
+    ) -> Passes[list[Selected | RefusalError]]:
+        workspace, chain = self.workspace, self._chain
+        decoded = workspace.decode(pictures, provisional=True)
         good = {at: each for at, each in enumerate(decoded) if not isinstance(each, RefusalError)}
-        shapes = {at: self.workspace.shape_for(*each.shape[:2]) for at, each in good.items()}
+        shapes = {at: workspace.shape_for(*each.shape[:2]) for at, each in good.items()}
+        asked = list(map(chain.for_first_detector, parameters)) if chain else parameters
         selected: dict[int, Selected] = {}
         for shape in set(shapes.values()):
             alike = [at for at in good if shapes[at] == shape]
-            self.workspace.use_shape(shape)
-            placements = self.workspace.resample([whole(good[at]) for at in alike])
-            asked = [parameters[at] for at in alike], [want_masks[at] for at in alike]
-            for at, each in zip(alike, self._start_detector(placements, *asked)(), strict=True):
+            workspace.use_shape(shape)
+            placements = workspace.resample([whole(good[at]) for at in alike])
+            finish = self._start_detector(
+                placements, [asked[at] for at in alike], [want_masks[at] for at in alike]
+            )
+            yield
+            for at, each in zip(alike, finish(), strict=True):
                 selected[at] = each._replace(kept=each.kept.copy())  # to outlast the next pass
-        in_order = [selected[at] for at in good]
-        results = _with_second_classes(self.workspace, list(good.values()), in_order) if good else []
+            if damaged := workspace.damaged():
+                return (yield from self._all_passes(_for_the_cpu(pictures, damaged), parameters, want_masks))
+        results = [selected[at] for at in good]
+        if chain and good:
+            own = [parameters[at] for at in good], [want_masks[at] for at in good]
+            results = yield from chain.run(list(good.values()), results, *own)
         return [each if isinstance(each, RefusalError) else results.pop(0) for each in decoded]
 
     def _found(self, outcome: Selected | RefusalError) -> Found | RefusalError:
-        if not isinstance(outcome, Selected):
-            return outcome
-        kept, placement, masks, cut_short = outcome
-        return to_found(kept, placement, masks, self.workspace.detector.served_fields, cut_short)
+        return self._rows.found(*outcome) if isinstance(outcome, Selected) else outcome
 
 
 @contextmanager
@@ -221,38 +239,8 @@ def open_pipeline(folder: Path, device: Device | None = None) -> Iterator[Pipeli
         yield Pipeline(workspace)
 
 
-def _with_second_classes(
-    workspace: Workspace, pictures: Sequence[DecodedPicture], selected: list[Selected]
-) -> list[Selected]:
-    """Classifies the kept boxes of all pictures in shared batches, and adds the answers to their rows."""
-    stage = workspace.detector.second_stage
-    if stage is None:
-        return selected
-    kept = [each.kept for each in selected]
-    regions: list[Region] = []
-    is_wanted = []
-    for picture, (rows, placement, *_) in zip(pictures, selected, strict=True):
-        boxes = to_source(rows[:, :4], placement)
-        is_wanted.append(_wanted(stage, boxes, rows[:, 5]))
-        corners = (boxes[is_wanted[-1]].astype(float) + 0.5).astype(int)
-        regions += [
-            Region(picture, Rectangle(left, top, right - left, bottom - top))
-            for left, top, right, bottom in corners.tolist()
-        ]
-    answers = np.full((sum(map(len, kept)), 2), _SKIPPED, np.float32)
-    if regions:
-        best = workspace.classify(regions)
-        without_scores = {id(regions[at].picture) for at in np.flatnonzero(best[:, 1] == 0)}
-        workspace.usage.count("non_finite_images", len(without_scores))
-        answers[np.concatenate(is_wanted)] = np.where(best[:, 1:] > 0, best, _SKIPPED)
-    shares = np.split(answers, np.cumsum([len(rows) for rows in kept])[:-1])
+def _for_the_cpu(pictures: Sequence[Picture], damaged: Sequence[int]) -> list[Picture]:
     return [
-        each._replace(kept=np.hstack([each.kept, own])) for each, own in zip(selected, shares, strict=True)
+        picture._replace(is_plain_jpeg=False) if slot in damaged else picture
+        for slot, picture in enumerate(pictures)
     ]
-
-
-def _wanted(
-    stage: SecondStage, boxes: NDArray[np.float32], classes: NDArray[np.float32]
-) -> NDArray[np.bool_]:
-    has_pixels = np.asarray((boxes[:, 2:] - boxes[:, :2] >= 1).all(axis=1))
-    return has_pixels if stage.class_ids is None else has_pixels & np.isin(classes, stage.class_ids)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from boxwright.answers import answer_tensors, fields_end
 from boxwright.geometry import Placement, to_source, way_back
-from boxwright.manifest import KEPT_COLUMNS, Field
+from boxwright.manifest import KEPT_COLUMNS, Detector, Field
 from boxwright.workspace import Kept
 from boxwright_client import contract
 
@@ -26,7 +27,16 @@ def field_values(kept: _Floats, fields: Sequence[Field]) -> Iterator[tuple[Field
         start = stop
 
 
-def move_to_source(values: _Floats, field: Field, placement: Placement, corner: tuple[int, int]) -> None:
+def in_picture(kept: Kept, fields: Sequence[Field], placement: Placement, corner: tuple[int, int]) -> Kept:
+    """A copy of a region's rows, in the pixels of the picture in which that region has this left and top."""
+    moved = kept.copy()
+    moved[:, :4] = to_source(kept[:, :4], placement) + corner * 2
+    for field, values in field_values(moved, fields):
+        _move_to_source(values, field, placement, corner)
+    return moved
+
+
+def _move_to_source(values: _Floats, field: Field, placement: Placement, corner: tuple[int, int]) -> None:
     """In place. `corner` is the left and top, in the picture, of the region that `placement` is of."""
     if field.geometry != "none":
         origin, zoom, _ = way_back(placement)
@@ -42,6 +52,15 @@ def _scale_sides(boxes: _Floats, zoom: _Floats) -> None:
     boxes[:, 3] *= np.hypot(sin * zoom[0], cos * zoom[1])
 
 
+class Selected(NamedTuple):
+    """One picture's result in network pixels. `kept` is valid until the workspace's next batch."""
+
+    kept: Kept
+    placement: Placement
+    masks: list[bytes] | None
+    cut_short: bool = False  # the model ran out of rows, so there may be more objects
+
+
 class Found(NamedTuple):
     """One picture's objects, best first, in source pixels."""
 
@@ -54,25 +73,34 @@ class Found(NamedTuple):
     cut_short: bool = False  # the model ran out of rows, so there may be more objects
 
 
-def to_found(
-    kept: Kept,
-    placement: Placement,
-    masks: list[bytes] | None = None,
-    fields: Sequence[Field] = (),
-    cut_short: bool = False,
-) -> Found:
-    boxes = to_source(kept[:, :4], placement)
-    own = _NO_FIELDS
-    if fields:
+class RowReader:
+    """Reads one model's kept rows."""
+
+    def __init__(self, model: Detector) -> None:
+        self._fields, self._answers = model.served_fields, model.served_answers
+        self._parent_column = fields_end(model) if model.serves_parents else None
+
+    def found(
+        self, kept: Kept, placement: Placement, masks: list[bytes] | None = None, cut_short: bool = False
+    ) -> Found:
+        boxes, class_ids = to_source(kept[:, :4], placement), kept[:, 5].astype(np.int32)
+        own = self._further(kept, placement) if kept.shape[1] > KEPT_COLUMNS else _NO_FIELDS
+        return Found(boxes, kept[:, 4].copy(), class_ids, placement[:2], masks, own, cut_short)
+
+    def _further(self, kept: Kept, placement: Placement) -> dict[str, NDArray[Any]]:
         own = {
-            field.output: _in_source(values, field, placement) for field, values in field_values(kept, fields)
+            field.output: _in_source(values, field, placement)
+            for field, values in field_values(kept, self._fields)
         }
-    return Found(boxes, kept[:, 4].copy(), kept[:, 5].astype(np.int32), placement[:2], masks, own, cut_short)
+        if self._parent_column:
+            own[contract.DET_PARENTS] = kept[:, self._parent_column].astype(np.int32)
+        own.update(answer_tensors(self._answers, kept))
+        return own
 
 
 def _in_source(values: NDArray[np.float32], field: Field, placement: Placement) -> NDArray[Any]:
     own: NDArray[Any] = values.astype(contract.FIELDS[field.output].dtype)
-    move_to_source(own, field, placement, (0, 0))
+    _move_to_source(own, field, placement, (0, 0))
     if field.geometry == "points":
         own[..., :2] = own[..., :2].clip(0, (placement.source_width, placement.source_height))
     return own

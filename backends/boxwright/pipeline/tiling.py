@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from boxwright.geometry import Placement, Rectangle, to_source
 from boxwright.manifest import CANDIDATE_COLUMNS, KEPT_COLUMNS, Detector
 from boxwright.pictures import Picture, stored_size
-from boxwright.pipeline.source_pixels import field_values, move_to_source
+from boxwright.pipeline.source_pixels import in_picture
 from boxwright.refusal import RefusalError
 from boxwright.workspace import Kept, Workspace
 from boxwright_client import rle
@@ -139,13 +139,8 @@ class TileMerger:
         )
         chosen = []
         for tile, placement, rows in zip(tiles, placements, kept, strict=True):
-            boxes = to_source(rows[:, :4], placement)
-            is_believed = believed(boxes, tile)
-            chosen.append(rows[is_believed])
-            moved, corner = chosen[-1].copy(), tile.area[:2]
-            moved[:, :4] = boxes[is_believed] + corner * 2
-            for field, values in field_values(moved, self._workspace.detector.fields):
-                move_to_source(values, field, placement, corner)
+            chosen.append(rows[believed(to_source(rows[:, :4], placement), tile)])
+            moved = in_picture(chosen[-1], self._workspace.detector.fields, placement, tile.area[:2])
             self._rows.append(moved)
             self._areas += [tile.area] * len(moved)
         if self._want_masks:  # now, since the next batch overwrites what they are made from
@@ -167,13 +162,13 @@ class TileMerger:
         best = best[~are_parts(rows[best], areas)][:most]
         self.cut_short = (self.cut_short or is_crowded) and len(best) < most
         masks = (
-            [_in_picture(self._masks[row], self._areas[row], height, width) for row in best.tolist()]
+            [mask_in_picture(self._masks[row], self._areas[row], height, width) for row in best.tolist()]
             if self._want_masks
             else None
         )
         return rows[best], masks
 
 
-def _in_picture(counts: bytes, tile: Rectangle, height: int, width: int) -> bytes:
+def mask_in_picture(counts: bytes, tile: Rectangle, height: int, width: int) -> bytes:
     crop, left, top = rle.decode_cropped(counts, tile.height, tile.width)
     return rle.encode_cropped(crop, tile.left + left, tile.top + top, height, width)

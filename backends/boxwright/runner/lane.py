@@ -40,8 +40,7 @@ class Lane:
         self._pipeline.is_cancelled = False
         jobs = [queued.job for queued in batch]
         pictures = [picture for queued in batch if (picture := queued.picture())]
-        is_plain = jobs[0].stage == "fused" and not self.workspace.detector.second_stage
-        if is_plain and not self.has_lone_job and self.workspace.only_queues(pictures):
+        if jobs[0].stage == "fused" and not self.has_lone_job and self.workspace.only_queues(pictures):
             self._on_device(partial(stages.start_whole, self._pipeline, jobs, pictures))
         else:
             self._in_thread(partial(stages.run_jobs, self._pipeline, jobs, pictures))
@@ -93,6 +92,9 @@ class Lane:
             self.is_polled = False
             self._in_thread(self._finish)
             return False
+        if is_done and self.is_polled and self._pipeline.has_passes_left:
+            self._on_device(self._next_pass)
+            return False
         return is_done
 
     def finish(self) -> Sequence[Outcome]:
@@ -103,6 +105,10 @@ class Lane:
 
     def _begin(self, batch: Sequence[QueuedJob]) -> None:
         self.batch, self.started_at, self.is_busy = batch, time.monotonic(), True
+
+    def _next_pass(self) -> Finish:
+        self._pipeline.next_pass()
+        return self._finish
 
     def _on_device(self, start: Callable[[], Finish]) -> None:
         try:

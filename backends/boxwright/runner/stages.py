@@ -8,7 +8,8 @@ import numpy as np
 from boxwright.geometry import Placement, place
 from boxwright.manifest import KEPT_COLUMNS, PIXELS, Stage, TensorSpec
 from boxwright.pictures import Picture
-from boxwright.pipeline.detection import Pipeline, Selected
+from boxwright.pipeline.detection import Pipeline
+from boxwright.pipeline.source_pixels import Selected
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Lost, Outcome, Refused, Result
 from boxwright.wiring import KEPT

@@ -48,7 +48,7 @@ class Front(ABC):
         """`flat_outputs` says that the model's config gives its outputs any length, which tokens need."""
         self.usage = Usage()
         self._detector, self._serving = manifest.detector, manifest.serving
-        self._runners = runners
+        self._runners, self._has_masks = runners, self._detector.serves_masks
         self._flat_outputs = flat_outputs
         self._keeps_results = self.replies_early = False
         self._read_parameters = parameters_reader(self._detector)
@@ -124,7 +124,7 @@ class Front(ABC):
         parameters = self._read_parameters(request.parameters)
         if parameters.tile_size:
             raise RefusalError("parameter", _NO_TILES_WITH_TENSORS)
-        if self._detector.second_stage and self.stage == "postprocess":
+        if self._detector.stages and self.stage in ("postprocess", "masks"):
             raise RefusalError("tensor", "a second stage needs the picture, so this step takes only tokens")
         jobs = []
         for slot, size in enumerate(read_sizes(request, self._serving.limits)):
@@ -164,7 +164,7 @@ class PreprocessFront(Front):
         if not self._flat_outputs:
             return self._picture_work(request, "preprocess", masks=False)
         # No step can tell whether masks are wanted, so they are always made. Encoded, they take little room.
-        return self._picture_work(request, "fused", self._detector.masks is not None)
+        return self._picture_work(request, "fused", self._has_masks)
 
     def _reply(self, work: RequestWork, results: list[Result]) -> Reply:
         sizes = [each.placement[:2] for each in results] or [each.size or (0, 0) for each in work.pictures]
@@ -191,7 +191,7 @@ class PostprocessFront(Front):
 
     def __init__(self, manifest: Manifest, runners: Runners, flat_outputs: bool) -> None:
         super().__init__(manifest, runners, flat_outputs)
-        self._keeps_results = self._detector.masks is not None
+        self._keeps_results = self._has_masks
 
     def _work(self, request: Request) -> RequestWork:
         given = tokens_in(request.inputs[CANDIDATES])
@@ -199,7 +199,7 @@ class PostprocessFront(Front):
 
     def _reply(self, work: RequestWork, results: list[Result]) -> Reply:
         outputs = replies.box_outputs(self._results.found(results))
-        if self._detector.masks:
+        if self._has_masks:
             outputs[KEPT] = replies.pad_rows(
                 [self._results.kept(result)[:, :KEPT_COLUMNS] for result in results]
             )
@@ -211,7 +211,7 @@ class MasksFront(Front):
 
     def _work(self, request: Request) -> RequestWork:
         candidates, *sources = self._detector.outputs
-        if given := tokens_in(request.inputs[sources[0].name]):
+        if given := tokens_in(request.inputs[(sources or [candidates])[0].name]):
             return RequestWork(collect=given)
         work = self._tensor_work(request, sources)
         for job, rows in zip(work.jobs, request.inputs[KEPT], strict=True):

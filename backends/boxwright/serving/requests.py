@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from boxwright.manifest import Detector, Limits, TensorSpec
 from boxwright.pictures import Picture, admit
 from boxwright.refusal import RefusalError
-from boxwright.selection import for_labels
+from boxwright.selection import for_model
 from boxwright.serving import client_frames
 from boxwright.wiring import KEPT
 from boxwright_client import contract, frame_memory
@@ -54,7 +54,7 @@ def parameters_reader(detector: Detector) -> Callable[[str], Parameters]:
 def _read_parameters(detector: Detector, text: str) -> Parameters:
     with refusing_bad_parameters():
         given = parse_parameters(json.loads(text))
-        parameters = for_labels(given, detector.labels)
+        parameters = for_model(given, detector)
         if (own := detector.own_iou_threshold) is None:
             return parameters
         return parameters._replace(iou_threshold=_iou_after(own, given))

@@ -22,6 +22,7 @@ Rows = Sequence[Sequence[str]]  # a label's rows, each made of phrases
 
 _DARK = (32, 32, 32)
 _BAR = (30, 105, 200)
+_MOST_CAPTIONS = 5
 _TOP_CLASSES = 5
 _SMALLEST_TEXT = 12
 # Lines and text grow with the picture up to these sizes, which suit 1080p. Only large objects get more.
@@ -137,10 +138,8 @@ class Canvas:
         return place is not None
 
     def _top_classes(self, found: Detections) -> None:
-        scores = found.scores.tolist()
-        self._panel(
-            [[label, f"{score:.2f}"] for label, score in zip(found.labels, scores, strict=True)], scores
-        )
+        captions = found.whole_picture_captions()
+        self._panel([[words, f"{score:.2f}"] for words, score in captions], [score for _, score in captions])
 
     def _panel(self, rows: Rows, shares: Sequence[float]) -> None:
         """Behind each row is a bar, for its share of the panel's width."""
@@ -197,9 +196,11 @@ def _wordings(found: Detections, row: int) -> tuple[Rows, Rows]:
     if found.track_ids is not None and found.track_ids[row]:
         names += (f"#{found.track_ids[row]}",)
     whole, brief = (*names, f"{found.scores[row]:.2f}"), names[-1:]
-    if found.second_scores is not None and found.second_labels and (second := found.second_labels[row]):
-        return (whole, (second, f"{found.second_scores[row]:.2f}")), (brief, (second,))
-    return (whole,), (brief,)
+    captions = found.captions(row)[:_MOST_CAPTIONS]
+    return (
+        (whole, *((words, f"{score:.2f}") for words, score in captions)),
+        (brief, *((words,) for words, _ in captions[:1])),
+    )
 
 
 def _upright_spans(oriented_boxes: NDArray[np.float32]) -> NDArray[np.float32]:

@@ -7,7 +7,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from boxwright_client.class_filter import class_ids, parse_classes
-from boxwright_client.contract import ParameterKeywords
+from boxwright_client.contract import WHOLE_PICTURE_TASKS, ParameterKeywords
 from boxwright_client.counting import Line, Places, Zone
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.tracking import TrackingThresholds
@@ -93,7 +93,7 @@ class CameraDefaults:
         _check_labels(asked.classes, places, model)
         thresholds = None
         if self.track or places.lines or places.zones:
-            if model.task == "classify":
+            if model.task in WHOLE_PICTURE_TASKS:
                 raise InvalidInputError(
                     f"{model.name} is a classifier: it finds no objects to track or count"
                 )

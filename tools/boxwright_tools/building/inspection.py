@@ -8,6 +8,7 @@ import onnx
 from boxwright.cuda.engines import tensorrt_api
 from boxwright.manifest import (
     BuilderOptions,
+    ChainStage,
     Detector,
     Field,
     Graph,
@@ -21,37 +22,41 @@ from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.pixel_values import ValueRange
 from boxwright_tools.building import families, tensors
+from boxwright_tools.building.chains import StageOptions
 from boxwright_tools.building.graphs.builder import opset_of
 from boxwright_tools.building.graphs.onnx_file import load_onnx, stored_precision
 from boxwright_tools.building.graphs.surgery import fed_inputs
 from boxwright_tools.building.model_build import prepare_stages, tensorrt_problems
-from boxwright_tools.building.second_stage import SecondStageOptions
 from boxwright_tools.building.source_options import SourceOptions, channel_text
 from boxwright_tools.building.sources import kinds
 from boxwright_tools.building.tensors.signature import describe
 from boxwright_tools.datasets.label_files import choose_labels
 
 _LABELS_SHOWN = 4
+_FINDINGS = {
+    "classify": "the whole picture's classes",
+    "text": "the whole picture's text",
+    "embedding": "the whole picture's embedding",
+    "segment": "boxes and masks",
+}
 
 
-def inspect_source(
-    source: str, options: SourceOptions, second: SecondStageOptions | None = None
-) -> Iterator[str]:
+def inspect_source(source: str, options: SourceOptions, stages: Sequence[StageOptions] = ()) -> Iterator[str]:
     """Yields the lines to print. Where `build` would fail, this raises the same error after those lines."""
     kind = kinds.kind_of(source)
-    if kind == "engine" and not second:
+    if kind == "engine" and not stages:
         yield from tensors.describe_engine(Path(source))
         return
     if kind not in ("checkpoint", "engine"):
         model = load_onnx(kinds.model_file(source, options))
         yield from _describe_graph(model)
         has_anchors = options.anchor_sizes or options.anchor_ratios  # which `prepare_stages` refuses
-        if not (second or has_anchors or kinds.is_maskrcnn(model, options)):
+        if not (stages or has_anchors or kinds.is_maskrcnn(model, options)):
             yield from _describe_family(
                 families.identify(model, options, kinds.companion_folder(source)), options
             )
             return
-    prepared = prepare_stages(source, options, second)
+    prepared = prepare_stages(source, options, stages)
     yield from describe_model(prepared.manifest)
     yield from _describe_tensorrt("as a detector", list(prepared.graphs.values()))
 
@@ -81,7 +86,9 @@ def _describe_family(found: families.ExportReading, options: SourceOptions) -> I
     if head.multi_label:
         yield line("a box", "can have several labels")
     yield describe_batching(batched)
-    role = "classifier" if found.export.task.name == "classify" else "detector"
+    role = {"classify": "classifier", "text": "reader", "embedding": "model of embeddings"}.get(
+        found.export.task.name, "detector"
+    )
     yield from _describe_tensorrt(f"as a {role}", [model])
 
 
@@ -113,7 +120,7 @@ def describe_model(manifest: Manifest) -> list[str]:
         line("labels", describe_labels(model.labels)),
         describe_findings(model.task, model.fields, model.nms),
         describe_batching(_is_batched(model)),
-        *_describe_second_stage(model, manifest.precision),
+        *(text for stage in model.stages for text in _describe_stage(model, stage, manifest.precision)),
     ]
 
 
@@ -125,19 +132,24 @@ def _describe_range(value_range: ValueRange | None) -> list[str]:
     ]
 
 
-def _describe_second_stage(detector: Detector, precision: Precision) -> list[str]:
-    if (stage := detector.second_stage) is None:
-        return []
-    classifier = stage.classifier
-    wanted = [detector.labels[class_id] for class_id in stage.class_ids or ()]
-    source = stage.provenance.source if stage.provenance else "a classifier"
+def _describe_stage(chain: Detector, stage: ChainStage, precision: Precision) -> list[str]:
+    model, labels = stage.model, chain.served_labels
+    source = stage.provenance.source if stage.provenance else "a network"
+    source = f"{stage.name}: " * (stage.name != contract.UNNAMED_STAGE) + source
     source += f" in {stage.precision}" * (stage.precision != precision)
+    answers = [f"{answer.name} ({answer.kind})" for answer in stage.answers]
     details = [
-        *describe_recipe(classifier.recipe),
-        line("labels", describe_labels(classifier.labels)),
-        describe_batching(_is_batched(classifier)),
+        *describe_recipe(model.recipe),
+        line("labels", describe_labels(model.labels)),
+        line("answers", ", ".join(answers))
+        if answers
+        else describe_findings(model.task, model.fields, model.nms),
+        describe_batching(_is_batched(model)),
+        line("limit", f"{stage.most_objects:,} objects in a picture"),
     ]
-    boxes = f"the boxes of these labels: {describe_labels(wanted)}" if wanted else "every box"
+    boxes = f"the boxes of these labels: {describe_labels([labels[each] for each in stage.class_ids])}"
+    if stage.class_ids == tuple(range(len(chain.labels))):
+        boxes = "every box of the first detector"
     return [line("then", f"{source}, on {boxes}"), *(line("", detail) for detail in details)]
 
 
@@ -146,7 +158,7 @@ def _is_batched(model: Detector) -> bool:
 
 
 def describe_findings(task: contract.Task, fields: Sequence[Field], nms: bool) -> str:
-    kinds = {"classify": ["the whole picture's classes"], "segment": ["boxes", "masks"]}.get(task, ["boxes"])
+    kinds = [_FINDINGS.get(task, "boxes")]
     for field in fields:
         count = f"{field.shape[0]} " if field.geometry == "points" else ""
         kinds.append(count + contract.FIELDS[field.output].attribute.replace("_", " "))
@@ -168,7 +180,9 @@ def describe_serving(manifest: Manifest) -> str:
 
 def describe_recipe(recipe: Recipe, shapes: Sequence[Shape] = ()) -> list[str]:
     resize = f"{recipe.resize}, {recipe.interpolation}"
-    if recipe.resize != "stretch":
+    if recipe.resize == "fit_height":
+        resize += f", pad {channel_text(recipe.pad)}"
+    elif recipe.resize != "stretch":
         pad = channel_text(recipe.pad)
         last = f"pad {pad}" if recipe.resize == "fit" else f"short side {recipe.short_side}"
         resize += f", rounding {recipe.rounding}, placement {recipe.placement}, {last}"

@@ -1,7 +1,7 @@
 """From a source to a published model version."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -16,8 +16,8 @@ from boxwright.manifest import BuilderOptions, Device, Layout, Manifest, Serving
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import repository
 from boxwright_tools.building import sources, tensors
+from boxwright_tools.building.chains import StageOptions, check_stages, with_stages
 from boxwright_tools.building.precision import PrecisionOptions, apply_options
-from boxwright_tools.building.second_stage import SecondStageOptions, with_second_stage
 from boxwright_tools.building.source_options import SourceOptions
 from boxwright_tools.console import log
 from boxwright_tools.repository.prepared_model import Prepared
@@ -28,7 +28,7 @@ class BuildOptions:
     """Whatever is None or empty takes its default."""
 
     source: SourceOptions = field(default_factory=SourceOptions)
-    second_stage: SecondStageOptions | None = None
+    stages: tuple[StageOptions, ...] = ()
     layout: Layout | None = None
     device: Device | Literal["auto"] = "auto"
     target: Literal["server", "jetson"] = "server"
@@ -62,7 +62,7 @@ def build_model(source: str, name: str, repo: Path, options: BuildOptions) -> Bu
         # A ready engine cannot be read without its plugins.
         tensorrt_api.load_plugins(options.builder.plugin_libraries)
     source_options = replace(options.source, trial_images=options.precision.images)
-    prepared = prepare_stages(source, source_options, options.second_stage)
+    prepared = prepare_stages(source, source_options, options.stages)
     serving = _serving(prepared, _choose_device(prepared, options), options)
     prepared = replace(prepared, manifest=structs.replace(prepared.manifest, serving=serving))
     precision = replace(options.precision, skip_photos=options.source.skip_checks)
@@ -70,11 +70,9 @@ def build_model(source: str, name: str, repo: Path, options: BuildOptions) -> Bu
     return BuiltModel(repository.publish(repo, name, prepared), prepared.manifest)
 
 
-def prepare_stages(source: str, options: SourceOptions, second: SecondStageOptions | None) -> Prepared:
-    if second is None:
-        return sources.prepare(source, options)
-    second.check(options)
-    return with_second_stage(sources.prepare(source, options), second, options)
+def prepare_stages(source: str, options: SourceOptions, stages: Sequence[StageOptions]) -> Prepared:
+    check_stages(stages, options)
+    return with_stages(sources.prepare(source, options), stages, options)
 
 
 def default_name(source: str) -> str:

@@ -26,6 +26,9 @@ class SourceOptions:
     skip_checks: bool = False
     keypoints: tuple[int, int] | None = None  # the points of each object, and the columns of each point
     oriented: bool = False
+    alphabet: str | None = None  # a text reader's characters, or a file with one on each line
+    blank: str | None = None  # the one of those that stands for no character
+    ctc: bool | None = None  # whether a character that repeats counts once; None follows the graph's shapes
     multi_label: bool | None = None  # whether a box can have several labels; None follows the family
     # The anchors of a Mask R-CNN checkpoint, if they are not torchvision's defaults.
     anchor_sizes: tuple[float, ...] | None = None  # from the finest level to the coarsest

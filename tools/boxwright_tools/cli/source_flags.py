@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -9,7 +10,7 @@ import typer
 
 if TYPE_CHECKING:
     from boxwright_client.pixel_values import ValueRange
-    from boxwright_tools.building.second_stage import SecondStageOptions
+    from boxwright_tools.building.chains import StageOptions
     from boxwright_tools.building.source_options import SourceOptions
 
 _LARGEST_SIDE = 8192
@@ -31,8 +32,10 @@ FamilyName = Literal[
     "paddle",
     "maskrcnn",
     "classifier",
+    "text",
+    "embedding",
 ]
-ResizeName = Literal["fit", "stretch", "cover"]
+ResizeName = Literal["fit", "stretch", "cover", "fit_height"]
 RoundingName = Literal["half_even", "half_up", "down"]
 InterpolationName = Literal["bilinear", "bicubic", "antialiased", "antialiased_bicubic"]
 PlacementName = Literal["centre", "centre_half_even", "top_left"]
@@ -46,8 +49,12 @@ def _recipe_option(text: str, metavar: str | None = None, **settings: Any) -> An
     )
 
 
-def _then_option(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel="Second stage")
+def _then_option(metavar: str, text: str, **settings: Any) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Stages", **settings)
+
+
+def _text_option(*flags: str, **settings: Any) -> Any:
+    return typer.Option(*flags, rich_help_panel="Text readers", **settings)
 
 
 Source = Annotated[
@@ -74,7 +81,7 @@ MultiLabel = Annotated[
     bool | None,
     typer.Option(
         "--multi-label/--one-label",
-        help="Whether a box can have several labels. Default: as is usual for the model's family.",
+        help="Whether a box or a classifier's picture can have several labels. Default: the family's way.",
         show_default=False,
     ),
 ]
@@ -125,12 +132,39 @@ EngineScore = Annotated[
     float | None, typer.Option(min=0, max=1, help="The score threshold of that NMS. Default: its exporter's.")
 ]
 Then = Annotated[
-    str | None, _then_option("CLASSIFIER", "Classify each box with this source, or with a built REPO/NAME.")
+    list[str] | None,
+    _then_option(
+        "[NAME=]SOURCE[@TARGET,...]",
+        "Run this source, or a built REPO/NAME, on these labels' or earlier stages' objects; repeatable.",
+    ),
 ]
-ThenFor = Annotated[
-    list[str] | None, _then_option("LABEL,...", "Only the boxes with these labels; repeatable. Default: all.")
+ThenFor = Annotated[list[str] | None, _then_option("LABEL,...", "The targets of the stage that has no name.")]
+ThenLabels = Annotated[str | None, _then_option("FILE", "The class names of the stage that has no name.")]
+ThenLimit = Annotated[
+    int | None,
+    _then_option(
+        "N",
+        "The most objects of a picture for each stage. Default: 1,000, or 100 for a detector.",
+        min=1,
+        max=10_000,
+    ),
 ]
-ThenLabels = Annotated[str | None, _then_option("FILE", "The classifier's class names.")]
+Alphabet = Annotated[
+    str | None,
+    _text_option(metavar="TEXT|FILE", help="Its characters in order, or a file with one on each line."),
+]
+Blank = Annotated[
+    str | None,
+    _text_option(metavar="CHARACTER", help="The one in the alphabet that stands for no character."),
+]
+Ctc = Annotated[
+    bool | None,
+    _text_option(
+        "--ctc/--slots",
+        help="Whether a character that repeats from step to step counts once. Default: as its shapes suggest.",
+        show_default=False,
+    ),
+]
 
 
 def source_options(**flags: Any) -> "SourceOptions":
@@ -144,17 +178,24 @@ def source_options(**flags: Any) -> "SourceOptions":
     return SourceOptions(recipe=recipe, **given)
 
 
-def second_stage_options(
-    then: str | None, then_for: list[str] | None, labels: str | None
-) -> "SecondStageOptions | None":
-    from boxwright_tools.building.second_stage import SecondStageOptions
+def stage_options(
+    then: str | list[str] | None, then_for: list[str] | None, labels: str | None, limit: int | None = None
+) -> tuple["StageOptions", ...]:
+    from boxwright_client.contract import UNNAMED_STAGE
+    from boxwright_tools.building.chains import StageOptions
 
-    if then is None:
-        if then_for or labels is not None:
+    texts = [then] if isinstance(then, str) else then or []
+    stages = [replace(StageOptions.parse(text), most_objects=limit) for text in texts]
+    if limit and not stages:
+        raise typer.BadParameter("it needs --then SOURCE", param_hint="--then-limit")
+    if then_for or labels is not None:
+        at = next((at for at, stage in enumerate(stages) if stage.name == UNNAMED_STAGE), None)
+        if at is None:
             flag = "--then-for" if then_for else "--then-labels"
-            raise typer.BadParameter("it needs --then CLASSIFIER", param_hint=flag)
-        return None
-    return SecondStageOptions(then, ",".join(then_for) if then_for else None, labels)
+            raise typer.BadParameter("it needs --then SOURCE, with no name", param_hint=flag)
+        targets = ",".join(filter(None, [stages[at].targets, *(then_for or ())]))
+        stages[at] = replace(stages[at], targets=targets or None, labels=labels)
+    return tuple(stages)
 
 
 def _value_range(text: str) -> "ValueRange":

@@ -1,6 +1,7 @@
 """Triton's configs for one model version, made from its manifest through Triton's own schema."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,8 +10,9 @@ from tritonclient.grpc import model_config_pb2 as schema
 from tritonclient.utils import np_to_triton_dtype
 
 from boxwright import wiring
-from boxwright.manifest import Detector, Manifest, Stage, Tensors, TensorSpec
+from boxwright.manifest import Answer, Detector, Manifest, Stage, Tensors, TensorSpec
 from boxwright_client import contract
+from boxwright_client.stage_answers import StageDescription
 from boxwright_client.video import protocol
 from boxwright_tools.repository.names import STEP_VERSION, step_name, video_name
 
@@ -89,15 +91,36 @@ def render(config: ModelConfig) -> bytes:
 
 
 def _description(detector: Detector) -> dict[str, object]:
-    second = detector.second_stage
+    stages = _stage_descriptions(detector)
+    second = next((each for each in stages if each[:2] == (contract.UNNAMED_STAGE, "class")), None)
+    keypoint_names = [
+        names for each in detector.detectors for names in each.keypoint_names or [()] * len(each.labels)
+    ]
     return {
-        contract.LABELS_PARAMETER: detector.labels,
+        contract.LABELS_PARAMETER: detector.served_labels,
         contract.TASK_PARAMETER: detector.task,
         contract.INPUT_SIZE_PARAMETER: (detector.recipe.height, detector.recipe.width),
-        **({contract.SECOND_LABELS_PARAMETER: second.classifier.labels} if second else {}),
-        **({contract.KEYPOINT_NAMES_PARAMETER: detector.keypoint_names} if detector.keypoint_names else {}),
+        **({contract.SECOND_LABELS_PARAMETER: second.labels} if second else {}),
+        **({contract.STAGES_PARAMETER: [stage._asdict() for stage in stages]} if stages else {}),
+        **({contract.KEYPOINT_NAMES_PARAMETER: keypoint_names} if any(keypoint_names) else {}),
         **({contract.LEAST_SCORE_PARAMETER: least} if (least := detector.own_score_threshold) else {}),
     }
+
+
+def _stage_descriptions(detector: Detector) -> list[StageDescription]:
+    """Clients have no use for an alphabet, which can be long."""
+
+    def described(answers: Sequence[Answer]) -> list[StageDescription]:
+        return [
+            StageDescription(each.name, each.kind, () if each.kind == "text" else each.labels)
+            for each in answers
+        ]
+
+    return [
+        each
+        for stage in detector.stages
+        for each in described(stage.answers) or [StageDescription(stage.name, "detector", stage.model.labels)]
+    ] or described(detector.served_answers)
 
 
 def _stage_config(name: str, version: int, manifest: Manifest, stage: Stage) -> ModelConfig:

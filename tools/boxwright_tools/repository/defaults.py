@@ -96,7 +96,7 @@ def _is_small(model: Prepared) -> bool:
         return False
     detector = model.manifest.model
     weights = sum(graph.ByteSize() for graph in model.graphs.values())
-    return isinstance(detector, Detector) and not detector.masks and weights < _SMALL_NETWORK_BYTES
+    return isinstance(detector, Detector) and not detector.serves_masks and weights < _SMALL_NETWORK_BYTES
 
 
 def _needs_much_memory(manifest: Manifest) -> bool:

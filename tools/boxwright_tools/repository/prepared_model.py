@@ -1,4 +1,4 @@
-"""A model on its way into a repository, and the joining of a detector with its second stage."""
+"""A model on its way into a repository, and the joining of a detector with its stages."""
 
 import shutil
 from dataclasses import dataclass, field, replace
@@ -7,10 +7,7 @@ from pathlib import Path
 import onnx
 from msgspec import structs
 
-from boxwright.manifest import Graph, Manifest, SecondStage, write_manifest
-
-# Starts the names of the classifier's files, which share a folder with the detector's.
-_SECOND_STAGE_PREFIX = "second_"
+from boxwright.manifest import ChainStage, Detector, Graph, Manifest, Plan, write_manifest
 
 
 @dataclass(frozen=True)
@@ -32,47 +29,47 @@ class Prepared:
             shutil.copyfile(plan, folder / name)
 
 
-def join_stages(detector: Prepared, classifier: Prepared, class_ids: tuple[int, ...] | None) -> Prepared:
-    """One model, with the classifier as its second stage and the detector's serving settings.
+def join_stage(chain: Prepared, stage: ChainStage, network: Prepared) -> Prepared:
+    """`chain` with one more stage, which is `stage` with this network. It keeps one shape."""
+    prefix, own = _prefix(len(chain.manifest.detector.stages)), network.manifest
+    names = {file: prefix + file for file in network.graphs}
+    model = structs.replace(_renamed(own.detector, names), shapes=())
+    stage = structs.replace(stage, model=model, precision=own.precision, provenance=own.provenance)
+    graphs = chain.graphs | {names[file]: graph for file, graph in network.graphs.items()}
+    return _with_stages(chain, (*chain.manifest.detector.stages, stage), graphs)
 
-    `class_ids` are the detector's classes whose objects are classified. None means all of them.
-    """
-    original = classifier.manifest
+
+def split_last_stage(chain: Prepared) -> tuple[Prepared, ChainStage, Prepared]:
+    """What `join_stage` would make this chain of."""
+    manifest, graphs = chain.manifest, dict(chain.graphs)
+    *earlier, stage = manifest.detector.stages
+    files = [step.file for step in stage.model.network if isinstance(step, Graph)]
+    names = {file: file.removeprefix(_prefix(len(earlier))) for file in files}
+    own = structs.replace(
+        manifest,
+        model=_renamed(stage.model, names),
+        precision=stage.precision,
+        provenance=stage.provenance or manifest.provenance,
+    )
+    network = Prepared(own, {names[file]: graphs.pop(file) for file in files})
+    return _with_stages(chain, tuple(earlier), graphs), stage, network
+
+
+def _prefix(number: int) -> str:
+    """Starts the names of a stage's files, which share a folder with the others'."""
+    return f"stage{number + 1}_"
+
+
+def _renamed(model: Detector, names: dict[str, str]) -> Detector:
     steps = tuple(
-        structs.replace(step, file=_SECOND_STAGE_PREFIX + step.file)
-        for step in original.steps
-        if isinstance(step, Graph)
+        structs.replace(step, file=names[step.file]) if isinstance(step, Graph | Plan) else step
+        for step in model.network
     )
-    stage = SecondStage(
-        classifier=structs.replace(original.detector, network=steps),
-        class_ids=class_ids,
-        precision=original.precision,
-        provenance=original.provenance,
-    )
-    model = structs.replace(detector.manifest.detector, second_stage=stage)
-    graphs = detector.graphs | {
-        _SECOND_STAGE_PREFIX + file: graph for file, graph in classifier.graphs.items()
-    }
-    return replace(detector, manifest=structs.replace(detector.manifest, model=model), graphs=graphs)
+    return structs.replace(model, network=steps)
 
 
-def split_stages(both: Prepared) -> tuple[Prepared, Prepared]:
-    """Splits a two-stage model into its detector and its classifier, each a model of its own."""
-    manifest, graphs = both.manifest, dict(both.graphs)
-    stage = manifest.detector.second_stage
-    assert stage
-    steps = [step for step in stage.classifier.network if isinstance(step, Graph)]
-    renamed = tuple(
-        structs.replace(step, file=step.file.removeprefix(_SECOND_STAGE_PREFIX)) for step in steps
-    )
-    classifier = Prepared(
-        structs.replace(
-            manifest,
-            model=structs.replace(stage.classifier, network=renamed),
-            precision=stage.precision,
-            provenance=stage.provenance or manifest.provenance,
-        ),
-        {new.file: graphs.pop(old.file) for old, new in zip(steps, renamed, strict=True)},
-    )
-    alone = structs.replace(manifest, model=structs.replace(manifest.detector, second_stage=None))
-    return replace(both, manifest=alone, graphs=graphs), classifier
+def _with_stages(
+    chain: Prepared, stages: tuple[ChainStage, ...], graphs: dict[str, onnx.ModelProto]
+) -> Prepared:
+    model = structs.replace(chain.manifest.detector, stages=stages)
+    return replace(chain, manifest=structs.replace(chain.manifest, model=model), graphs=graphs)

@@ -4,6 +4,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from boxwright_client.contract import WHOLE_PICTURE_TASKS
 from boxwright_client.errors import BoxwrightError, ServerError
 from boxwright_client.server_urls import open_transport, without_login
 from boxwright_client.transport import ModelConfig, Tls
@@ -59,7 +60,7 @@ def cells(row: Row) -> dict[str, str]:
     found = {
         "Name": row["name"],
         "Version": str(row["version"] or ""),
-        "Task": row["task"],
+        "Task": ", then ".join([row["task"], *map("{name} ({kind})".format_map, row.get("stages", ()))]),
         "Labels": str(len(row["labels"]) or ""),
         "Size": "x".join(map(str, row["input_size"] or ())),
         "Batch": str(row["max_batch"] or ""),
@@ -74,6 +75,8 @@ def _config_row(name: str, config: ModelConfig) -> Row:
         model = describe(name, config)
         row: Row = {"task": model.task, "labels": model.labels, "second_labels": model.second_labels}
         row["input_size"] = model.input_size
+        if model.stages and model.task not in WHOLE_PICTURE_TASKS:
+            row["stages"] = [stage._asdict() for stage in model.stages]
     except ServerError:
         row = {"task": "tensors", "labels": (), "second_labels": (), "input_size": None}
     version = max(map(int, config.versions), default=None)

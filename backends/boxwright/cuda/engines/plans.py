@@ -34,7 +34,10 @@ def batch_limit(manifest: Manifest, step: Graph) -> int:
     """The `max_batch` of a step's engine. As in Triton's configs, 0 means that there is no batch axis."""
     if step.batched:
         serving = manifest.serving
-        return serving.largest_lane_batch if isinstance(manifest.model, Detector) else serving.max_batch
+        if not isinstance(manifest.model, Detector):
+            return serving.max_batch
+        stage = next((stage for stage in manifest.model.stages if step in stage.model.network), None)
+        return stage.batch_for(serving.largest_lane_batch) if stage else serving.largest_lane_batch
     return 1 if isinstance(manifest.model, Detector) else 0
 
 

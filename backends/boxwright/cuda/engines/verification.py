@@ -81,8 +81,8 @@ def compare_engine(
     engine, graph = Engine(built, manifest.builder), GraphFiles.of(folder, step).load()
     if not isinstance(detector := manifest.model, Detector):
         return _compare_tensors(manifest, folder, step, graph, TensorContext(stream, engine))
-    classifiers = [detector.second_stage.classifier] if detector.second_stage else []
-    detector = next(each for each in (*detector.in_each_shape(), *classifiers) if step in each.network)
+    stages = [stage.model for stage in detector.stages]
+    detector = next(each for each in (*detector.in_each_shape(), *stages) if step in each.network)
     rows = {CANDIDATES, *(each.candidates for each in detector.network if isinstance(each, Select))}
     reference = _Reference(
         graph,

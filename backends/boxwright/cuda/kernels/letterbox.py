@@ -57,7 +57,7 @@ NO_PICTURE = LetterboxSource(0, 0, Placement(0, 0, 0, 0, 0, 0))
 
 
 def source_of(region: Region, recipe: Recipe) -> LetterboxSource | FrameSource:
-    picture, (left, top, width, height) = region
+    picture, (left, top, width, height), _ = region
     if isinstance(picture, DeviceFrame):
         return FrameSource(picture, top, left, place(recipe, height, width))
     assert isinstance(picture, DevicePicture)

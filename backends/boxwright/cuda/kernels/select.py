@@ -88,9 +88,10 @@ class FinalSelect(_Selector):
         classes: int = 0,
     ) -> None:
         super().__init__(stream, candidates, nms, oriented_column, classes)
-        slots, _, width = candidates.shape
-        self._kept = PinnedArray((slots, MOST_DETECTIONS, width + 1), np.float32)
-        self._target = (self._kept, MOST_DETECTIONS, width + 1)
+        slots, count, width = candidates.shape
+        most = min(count, MOST_DETECTIONS)
+        self._kept = PinnedArray((slots, most, width + 1), np.float32)
+        self._target = (self._kept, most, width + 1)
         self.kept_rows = KeptRows(*self._target, self._summaries, self._summaries.array.shape[1])
 
     def run(self, parameters: Sequence[Parameters]) -> None:
@@ -122,18 +123,6 @@ class SelectStep(_Selector):
 
     def enqueue(self, batch: int) -> None:
         self._launch(batch, self._rows, self._keys, (self._kept, self._step.count, CANDIDATE_COLUMNS))
-
-
-class BestRow(_Selector):
-    """Finds each image's best row. Its thresholds never change, so several batches may be queued at once."""
-
-    def __init__(self, stream: CudaStream, candidates: DeviceArray) -> None:
-        super().__init__(stream, candidates, nms=False, oriented_column=0, classes=0)
-        self._set([Parameters(0, 0, 1)] * candidates.shape[0])
-
-    def run(self, images: int, target: Address) -> None:
-        """`target` gets [images,6]: zeros for an image that has no row."""
-        self._launch(images, self._rows, self._keys, (target, 1, CANDIDATE_COLUMNS))
 
 
 class Suppressor(_Launcher):

@@ -1,9 +1,14 @@
 """Classifiers: a score for each class becomes a candidate whose box is the whole picture."""
 
+import re
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from boxwright.manifest import Answer
+from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.families.export import Export
 from boxwright_tools.building.families.family import IMAGENET, Family, Match
 from boxwright_tools.building.families.head import Head, HeadBuilder
@@ -12,6 +17,7 @@ from boxwright_tools.building.graphs.outputs import last_operators
 
 # A box that reaches this far, in network pixels, covers the whole of any picture, however much is cropped.
 _FAR = 1e12
+WHOLE_PICTURE = (-_FAR, -_FAR, _FAR, _FAR)
 _USUAL_CROP = 224 / 256
 # In FP16 or quantised, probabilities may add up to this much more or less than 1.
 _SUM_TOLERANCE = 0.05
@@ -22,22 +28,46 @@ def _match(export: Export) -> Match:
     return Match(export.task.flag or f"its metadata, and scores {list(export.shapes[0])}", certain=True)
 
 
-def _gives_probabilities(export: Export) -> bool:
-    """Looks at the values as well as the last operator, because exporters may spell a softmax out."""
-    scores = export.sample(export.outputs[0])
-    adds_up = scores.size > 1 and scores.min() >= 0 and abs(scores.sum() - 1) < _SUM_TOLERANCE
-    return bool(adds_up) or last_operators(export.model) in ({"Softmax"}, {"Sigmoid"})
+def are_probabilities(export: Export, output: str, scores: NDArray[Any]) -> bool:
+    """Looks at the values as well as the last operator, because exporters may spell a softmax out.
+
+    `scores` are a sample of the output, with its classes last.
+    """
+    adds_up = scores.shape[-1] > 1 and scores.min() >= 0 and (abs(scores.sum(-1) - 1) < _SUM_TOLERANCE).all()
+    return bool(adds_up) or last_operators(export.model, output) in ({"Softmax"}, {"Sigmoid"})
+
+
+def _probabilities(head: HeadBuilder, output: str, count: int) -> str:
+    export, exact, multi_label = head.export, head.exact, head.options.multi_label
+    scores = exact.reshape(output, 0, count)
+    if multi_label and last_operators(export.model, output) == {"Softmax"}:
+        raise BoxwrightError(f"--multi-label needs a score for each label, but {output} ends in a softmax")
+    if are_probabilities(export, output, export.sample(output).ravel()):
+        return scores
+    return exact.op("Sigmoid", scores) if multi_label or count == 1 else exact.op("Softmax", scores, axis=1)
 
 
 def _head(head: HeadBuilder) -> Head:
     export, exact = head.export, head.exact
-    count = export.shapes[0][1]
-    scores = exact.reshape(export.outputs[0], 0, count)
-    if not _gives_probabilities(export):
-        scores = exact.op("Softmax", scores, axis=1) if count > 1 else exact.op("Sigmoid", scores)
-    rows = np.array([[-_FAR, -_FAR, _FAR, _FAR, 0, number] for number in range(count)], np.float32)
+    counts = {output: shape[1] for output, shape in zip(export.outputs, export.shapes, strict=True)}
+    scores = exact.concat([_probabilities(head, *each) for each in counts.items()], axis=1)
+    count = sum(counts.values())
+    rows = np.array([[*WHOLE_PICTURE, 0, number] for number in range(count)], np.float32)
     in_their_column = exact.op("Pad", exact.reshape(scores, 0, count, 1), exact.integers(0, 0, 4, 0, 0, 1))
-    return Head(exact.op("Add", in_their_column, rows), count, nms=False)
+    return Head(exact.op("Add", in_their_column, rows), count, nms=False, answers=_answers(head, counts))
+
+
+def _answers(head: HeadBuilder, counts: Mapping[str, int]) -> tuple[Answer, ...]:
+    """A head is named for its output, or else numbered. A plain classifier needs none."""
+    if len(counts) == 1 and not head.options.multi_label:
+        return ()
+    names = [re.sub(r"\W+", "_", output, flags=re.ASCII).strip("_") for output in counts]
+    if len(set(filter(None, names))) < len(names):
+        names = [str(number) for number in range(1, len(names) + 1)]
+    return tuple(
+        Answer(name=name, kind="labels" if head.options.multi_label else "class", size=count)
+        for name, count in zip(names, counts.values(), strict=True)
+    )
 
 
 def _recipe_changes(export: Export) -> Mapping[str, object]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx
 
-from boxwright.manifest import Field, MaskKind
+from boxwright.manifest import Answer, Field, MaskKind
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.families.export import Export
@@ -41,6 +41,7 @@ class Head(NamedTuple):
     multi_label: bool = False  # whether the model's own post-processing gives a box several labels
     mask_planes: str | None = None  # each covers the whole input
     has_left_out_row: bool = False  # as in the manifest
+    answers: tuple[Answer, ...] = ()  # the manifest's `heads`; `wrap` gives a classifier's their labels
 
     @property
     def masks(self) -> MaskKind | None:

@@ -11,6 +11,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.families import detr, paddledetection, separate_outputs, yolo, yolo_rows
 from boxwright_tools.building.families.checks.trial import PhotoTrial, TrialOutcome
 from boxwright_tools.building.families.classifier import CLASSIFIER
+from boxwright_tools.building.families.embedding import EMBEDDING
 from boxwright_tools.building.families.export import UNDECODED, Export, stated_size
 from boxwright_tools.building.families.export_metadata import (
     INFER_CONFIG,
@@ -21,7 +22,14 @@ from boxwright_tools.building.families.export_metadata import (
 from boxwright_tools.building.families.family import ExportReading, Family, Match
 from boxwright_tools.building.families.other_tasks import other_task
 from boxwright_tools.building.families.picture_input import picture_input, take_floats
-from boxwright_tools.building.families.task import FLAGS_HINT, are_class_scores, contradiction, stated_task
+from boxwright_tools.building.families.task import (
+    ALPHABET_KEY,
+    FLAGS_HINT,
+    are_class_scores,
+    contradiction,
+    stated_task,
+)
+from boxwright_tools.building.families.text import TEXT
 from boxwright_tools.building.graphs.nms import cut_nms, nms_nodes
 from boxwright_tools.building.graphs.onnx_file import metadata_of, normalised
 from boxwright_tools.building.graphs.outputs import dequantise_outputs, is_undecoded
@@ -47,6 +55,8 @@ FAMILIES = {
         paddledetection.PADDLE,
     )
 }
+# By their tasks. Photos cannot check these, as any answer is plausible.
+_UNTRIED = {family.name: family for family in (TEXT, EMBEDDING)}
 _RUNNABLE_DOMAINS = ("", "ai.onnx", "ai.onnx.ml", "com.microsoft")
 _AS_IT_IS = "--tensors serves any graph as it is"
 
@@ -61,7 +71,7 @@ def identify(model: onnx.ModelProto, options: SourceOptions, folder: Path | None
         export, stated, size_is_open = _open_export(model, options, folder)
         return _read(export, stated, size_is_open, options)
     except BoxwrightError as error:
-        if task := other_task(model, export):
+        if options.family not in _UNTRIED and (task := other_task(model, export)):
             raise BoxwrightError(f"this is {task}, and no family reads it; {_AS_IT_IS}") from error
         raise
 
@@ -69,6 +79,8 @@ def identify(model: onnx.ModelProto, options: SourceOptions, folder: Path | None
 def _read(
     export: Export, stated: StatedSettings, size_is_open: bool, options: SourceOptions
 ) -> ExportReading:
+    if family := _UNTRIED.get(export.task.name):
+        return _read_untried(export, family, stated, options)
     asked = options.family or stated.family
     if export.task.name != "detect":
         _refuse_contradiction(export)
@@ -113,6 +125,17 @@ def _read(
     return outcome.reading
 
 
+def _read_untried(
+    export: Export, family: Family, stated: StatedSettings, options: SourceOptions
+) -> ExportReading:
+    if options.labels or options.multi_label is not None:
+        raise BoxwrightError(f"a model of the family {family.name} has no labels to name or choose among")
+    if not (export.picture.integers or stated.recipe or options.recipe or ALPHABET_KEY in export.metadata):
+        log.print(family.caution)
+    reading = _reading(export, family, "--family" if options.family else "its metadata", stated, options)
+    return replace(reading, labels=(family.name,))
+
+
 def _open_export(
     model: onnx.ModelProto, options: SourceOptions, folder: Path | None
 ) -> tuple[Export, StatedSettings, bool]:
@@ -131,7 +154,9 @@ def _open_export(
     stated = stated_in_infer_config(config) if config and config.is_file() else stated_in_metadata(metadata)
     size = stated_size(picture, metadata, options.size) or stated.size
     task = stated_task(metadata, options)
-    usual_size = CLASSIFIER.size if task.name == "classify" else Family.size
+    usual_size = _UNTRIED.get(task.name, CLASSIFIER if task.name == "classify" else Family).size
+    if task.name == TEXT.name and picture.height > 0:  # a reader often leaves only its width open
+        usual_size = picture.height, usual_size[1]
     export = Export(model, metadata, size or usual_size, picture, cut, input_names, uncut, task)
     return export, stated, size is None
 
@@ -173,7 +198,9 @@ def _recipe(
         if "short_side" in options.recipe:
             raise BoxwrightError("--short-side is for --resize cover")
         fields["short_side"] = 0
-    return change_recipe(Recipe(height=size[0], width=size[1]), fields, may_crop=family is CLASSIFIER)
+    return change_recipe(
+        Recipe(height=size[0], width=size[1]), fields, may_crop=family in (CLASSIFIER, EMBEDDING)
+    )
 
 
 def _named(name: str) -> Family:

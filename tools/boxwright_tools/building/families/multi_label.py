@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from boxwright.manifest import LEFT_OUT_CLASS
-from boxwright_client.contract import Parameters
+from boxwright_client.contract import WHOLE_PICTURE_TASKS, Parameters
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.families.head import ClassScores, Head, HeadBuilder
 from boxwright_tools.building.graphs.builder import GraphBuilder
@@ -35,10 +35,8 @@ class _ChosenLabels(NamedTuple):
 def with_labels(builder: HeadBuilder, head: Head) -> Head:
     """Gives boxes several labels or one, as the user chose or else as the model's own code does."""
     multi_label = builder.options.multi_label
-    if multi_label is not None and builder.export.task.name == "classify":
-        raise BoxwrightError(
-            "a classifier has no boxes to label; a request's max_detections limits its classes"
-        )
+    if builder.export.task.name in WHOLE_PICTURE_TASKS:
+        return head
     wanted = head.multi_label if multi_label is None else multi_label
     if head.class_count == 1:
         return head._replace(multi_label=False)

@@ -20,7 +20,7 @@ IMAGE_TEXT = "a model of pictures and text, such as CLIP"
 IMAGE_TO_IMAGE = "an image-to-image model"
 LANGUAGE = "a language model"
 AUDIO = "an audio model"
-_FEATURES = "a feature extractor, which gives embeddings"
+_FEATURES = "a feature extractor, whose embeddings need --family embedding"
 _ONE_VALUE = "a depth estimation or foreground segmentation model, which gives one value for each pixel"
 
 _TEXT = "input_ids|te?xt|prompt|token"

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
@@ -12,6 +12,10 @@ from boxwright_tools.datasets.label_files import embedded_labels
 
 FLAGS_HINT = "a model with keypoints needs --keypoints, and one with oriented boxes --oriented"
 CLASSIFIER_FAMILY = "classifier"
+# These two also name their tasks, and their answers when they are models by themselves.
+TEXT_FAMILY: Final = "text"
+EMBEDDING_FAMILY: Final = "embedding"
+ALPHABET_KEY = "character"  # in the metadata of PaddleOCR's readers
 RANKED_WIDTH = 6  # a box, a score and a class
 _KEYPOINT_SHAPE = re.compile(r"\s*[\[(]\s*([1-9][0-9]{0,5})\s*,\s*([23])\s*[\])]\s*")
 
@@ -39,6 +43,11 @@ def stated_task(metadata: Mapping[str, str], options: SourceOptions) -> ExportTa
         return ExportTask("pose", options.keypoints, "--keypoints {}x{}".format(*options.keypoints))
     if options.family == CLASSIFIER_FAMILY:
         return ExportTask("classify", flag=f"--family {CLASSIFIER_FAMILY}")
+    family = options.family or metadata.get("boxwright.family")
+    if family == TEXT_FAMILY or (not family and (options.alphabet or ALPHABET_KEY in metadata)):
+        return ExportTask(TEXT_FAMILY)
+    if family == EMBEDDING_FAMILY:
+        return ExportTask(EMBEDDING_FAMILY)
     task = metadata.get("task")
     if task == "pose":
         return ExportTask("pose", _keypoint_shape(metadata.get("kpt_shape")))
@@ -68,7 +77,12 @@ def contradiction(
 
 
 def _missing_scores(classes: int, shapes: Sequence[tuple[int, ...]]) -> str:
-    return "" if are_class_scores(shapes) and classes in (0, shapes[0][1]) else f"[B,{classes or 'classes'}]"
+    """A classifier may have several heads, each with an output."""
+    fits = all(are_class_scores([shape]) for shape in shapes) and classes in (
+        0,
+        sum(shape[1] for shape in shapes),
+    )
+    return "" if fits else f"[B,{classes or 'classes'}]"
 
 
 def are_class_scores(shapes: Sequence[tuple[int, ...]]) -> bool:

@@ -1,7 +1,11 @@
 """Puts the front and the family's head around an export."""
 
+from collections.abc import Iterable, Sequence
+from itertools import islice
+
 import numpy as np
 import onnx
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from boxwright.manifest import (
@@ -9,6 +13,7 @@ from boxwright.manifest import (
     COEFFICIENTS,
     MASK_PLANES,
     PROTOTYPES,
+    Answer,
     Detector,
     Field,
     Graph,
@@ -16,6 +21,7 @@ from boxwright.manifest import (
     Provenance,
     TensorSpec,
 )
+from boxwright_client.contract import WHOLE_PICTURE_TASKS
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.families.export_metadata import keypoint_names
 from boxwright_tools.building.families.family import Correction, ExportReading
@@ -60,7 +66,8 @@ def wrap(reading: ExportReading, labels_option: str | None, provenance: Provenan
         has_left_out_row=head.has_left_out_row,
         masks=head.masks,
         fields=head.fields,
-        classifies=task.name == "classify",
+        classifies=task.name in WHOLE_PICTURE_TASKS,
+        heads=_labelled(head.answers, labels) if task.name == "classify" else head.answers,
         keypoint_names=names,
     )
     manifest = Manifest(model=detector, precision=stored_precision(model), provenance=provenance)
@@ -91,6 +98,12 @@ def with_head(reading: ExportReading) -> tuple[onnx.ModelProto, Head]:
     surgery.rename(model, names | {name: f"export/{name}" for name in names.values()})
     surgery.keep_outputs(model, names.values())
     return model, head
+
+
+def _labelled(heads: Sequence[Answer], labels: Iterable[str]) -> tuple[Answer, ...]:
+    """A classifier's heads share out its labels in order."""
+    remaining = iter(labels)
+    return tuple(replace(head, labels=tuple(islice(remaining, head.size))) for head in heads)
 
 
 def _corrected(builder: HeadBuilder, head: Head, corrections: frozenset[Correction]) -> Head:

@@ -16,9 +16,9 @@ def is_undecoded(model: onnx.ModelProto) -> bool:
     return bool(origins) and origins <= _LAYER_ENDS
 
 
-def last_operators(model: onnx.ModelProto) -> set[str]:
+def last_operators(model: onnx.ModelProto, only: str | None = None) -> set[str]:
     """The operators that compute the outputs, not counting those that only move or quantise values."""
-    outputs = [output.name for output in model.graph.output]
+    outputs = [only] if only else [output.name for output in model.graph.output]
     return {node.op_type for node in _origins(model, outputs, surgery.MOVERS | surgery.QUANTISERS)}
 
 

@@ -14,6 +14,7 @@ from boxwright_client import contract, oriented
 from boxwright_client.contract import SCORED_DETECTIONS, Parameters
 from boxwright_client.overlap import pairwise_iou
 from boxwright_tools.building.families.checks.plausibility import CONFIDENT
+from boxwright_tools.building.families.task import EMBEDDING_FAMILY, TEXT_FAMILY
 
 _Floats = NDArray[np.float32]
 # Detections down to this score can be paired, so that a score that just crosses CONFIDENT costs little.
@@ -21,6 +22,7 @@ _FAINTEST = 0.05
 _LEAST_OVERLAP = 0.5
 # A class whose score is this near the best one's may win by rounding alone.
 _TIE = 0.9
+_TEXT, _TEXT_SCORES = (contract.answer_output(TEXT_FAMILY, part) for part in ("text", "scores"))
 
 
 def thresholds(classifies: bool) -> Parameters:
@@ -86,10 +88,15 @@ def _field_overlap(first: Found, row: int, second: Found, column: int) -> float:
     """How well two detections' fields agree, from 0 to 1. The field that agrees least decides."""
     sides = first.boxes[row, 2:] - first.boxes[row, :2] + second.boxes[column, 2:] - second.boxes[column, :2]
     size = max(1.0, float(sides.mean()) / 2)
-    overlaps = (
+    overlaps = [
         _MEASURES[name](values[row], second.fields[name][column], size)
         for name, values in first.fields.items()
-    )
+        if name in _MEASURES
+    ]
+    if _TEXT in first.fields and first.fields[_TEXT][row] != second.fields[_TEXT][column]:
+        # A character that scores about a half may change by rounding alone.
+        surest = max(first.fields[_TEXT_SCORES][row], second.fields[_TEXT_SCORES][column])
+        overlaps.append(min(1.0, 2 - 2 * float(surest)))
     return min(overlaps, default=1.0)
 
 
@@ -112,5 +119,13 @@ def _oriented_boxes(first: _Floats, second: _Floats, size: float) -> float:
     return max(float(_closeness(ours, np.roll(theirs, turn, axis=0), size).mean()) for turn in range(4))
 
 
+def _vectors(first: _Floats, second: _Floats, _: float) -> float:
+    return max(0.0, float(first @ second))
+
+
 # By output. Each takes the two values, and the mean side of their boxes.
-_MEASURES = {contract.DET_KEYPOINTS: _keypoints, contract.DET_ORIENTED: _oriented_boxes}
+_MEASURES = {
+    contract.DET_KEYPOINTS: _keypoints,
+    contract.DET_ORIENTED: _oriented_boxes,
+    contract.answer_output(EMBEDDING_FAMILY, "vector"): _vectors,
+}

@@ -81,5 +81,7 @@ def open_checkset(
 def as_detections(found: Found, labels: Sequence[str]) -> Detections:
     masks = None if found.masks is None else Masks(found.masks, found.image_size)
     names = [labels[class_id] for class_id in found.class_ids]
-    fields: dict[str, Any] = {FIELDS[name].attribute: values for name, values in found.fields.items()}
+    fields: dict[str, Any] = {
+        FIELDS[name].attribute: values for name, values in found.fields.items() if name in FIELDS
+    }
     return Detections(found.boxes, found.scores, found.class_ids, names, found.image_size, masks, **fields)

@@ -1,4 +1,4 @@
-"""Cuts the detector's boxes out of the user's images, to calibrate and check a second stage on."""
+"""Cuts earlier networks' boxes out of the user's images, to calibrate and check a stage on."""
 
 import tempfile
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _MOST_FROM_AN_IMAGE = 5
 
 @contextmanager
 def on_crops(
-    options: PrecisionOptions, detector: Prepared, class_ids: tuple[int, ...] | None
+    options: PrecisionOptions, detector: Prepared, class_ids: tuple[int, ...]
 ) -> Iterator[PrecisionOptions]:
     """Yields `options` with each folder of images replaced by a temporary folder of crops."""
     sources = (options.calibration if options.quantises else None, options.images)
@@ -44,7 +44,7 @@ def on_crops(
         )
 
 
-def _cut(images: Path, detector: Prepared, class_ids: tuple[int, ...] | None, target: Path) -> Path:
+def _cut(images: Path, detector: Prepared, class_ids: tuple[int, ...], target: Path) -> Path:
     target.mkdir()
     limits = detector.manifest.serving.limits
     paths = sample_pictures.readable(sample_pictures.spread(list_images(images), _MOST_IMAGES), limits)
@@ -57,7 +57,7 @@ def _cut(images: Path, detector: Prepared, class_ids: tuple[int, ...] | None, ta
                 for (left, top, right, bottom), class_id in zip(
                     found.boxes.round().astype(int), found.class_ids, strict=True
                 )
-                if right > left and bottom > top and (class_ids is None or class_id in class_ids)
+                if right > left and bottom > top and class_id in class_ids
             ]
             for crop in sample_pictures.spread(crops, _MOST_FROM_AN_IMAGE):
                 Image.fromarray(crop).save(target / f"{count:04}.png", compress_level=1)

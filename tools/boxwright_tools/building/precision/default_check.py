@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from boxwright.answers import answer_tensors
 from boxwright.cpu.network import Arrays
 from boxwright.cpu.select import select
 from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, Detector, Manifest
@@ -92,4 +93,5 @@ def _found(run: Arrays, detector: Detector) -> Found:
     kept = np.insert(rows[chosen], CANDIDATE_COLUMNS, chosen, axis=1)
     size = (detector.recipe.height, detector.recipe.width)
     fields = {field.output: values for field, values in field_values(kept, detector.fields)}
+    fields.update(answer_tensors(detector.served_answers, kept))
     return Found(kept[:, :4], kept[:, 4], kept[:, 5].astype(np.int32), size, fields=fields)

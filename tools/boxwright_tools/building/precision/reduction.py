@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgspec
 
-from boxwright.manifest import BuilderOptions, Detector, Limits, Precision, SecondStage
+from boxwright.manifest import BuilderOptions, Detector, Limits, Precision
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.precision.accuracy_gate import AccuracyGate
 from boxwright_tools.building.precision.checkset import open_checkset
@@ -41,8 +41,8 @@ def apply_options(prepared: Prepared, options: PrecisionOptions, builder: Builde
 def reduce_precision(prepared: Prepared, options: PrecisionOptions) -> Prepared:
     """The model in the precision asked for, or an error if that is not accurate enough. Reports on stderr."""
     manifest = prepared.manifest
-    if isinstance(manifest.model, Detector) and manifest.model.second_stage:
-        return _reduce_both(prepared, manifest.model.second_stage, options)
+    if isinstance(manifest.model, Detector) and manifest.model.stages:
+        return _reduce_chain(prepared, options)
     options = replace(options, precision=options.precision or _default_precision(prepared))
     assert options.precision is not None
     if options.precision == manifest.precision:
@@ -57,26 +57,26 @@ def reduce_precision(prepared: Prepared, options: PrecisionOptions) -> Prepared:
     return replace(reduced, manifest=msgspec.structs.replace(manifest, precision=options.precision))
 
 
-def _reduce_both(both: Prepared, stage: SecondStage, options: PrecisionOptions) -> Prepared:
-    """Reduces the detector and its second stage separately, so that each is held to its own budget."""
-    detector, classifier = prepared_model.split_stages(both)
-    reduced = reduce_precision(detector, _with_own_patterns(options, detector, classifier))
-    precision = options.precision or _default_precision(classifier)
-    options = _with_own_patterns(replace(options, precision=precision), classifier, detector)
+def _reduce_chain(chain: Prepared, options: PrecisionOptions) -> Prepared:
+    """Reduces each network separately, so that each is held to its own budget."""
+    earlier, stage, network = prepared_model.split_last_stage(chain)
+    reduced = reduce_precision(earlier, _with_own_patterns(options, earlier, network))
+    precision = options.precision or _default_precision(network)
+    options = _with_own_patterns(replace(options, precision=precision), network, earlier)
     try:
-        if precision == classifier.manifest.precision:
-            # The detector has used the images, so only patterns for the classifier's layers are unused.
+        if precision == network.manifest.precision:
+            # The detector has used the images, so only patterns for this network's layers are unused.
             _refuse_unused(
                 PrecisionOptions(keep_fp32=options.keep_fp32, keep_fp16=options.keep_fp16), precision
             )
         else:
-            _require_reducible(classifier, options)
-            log.print("the second stage:")
-            with on_crops(options, detector, stage.class_ids) as with_crops:
-                classifier = reduce_precision(classifier, with_crops)
+            _require_reducible(network, options)
+            log.print(f"the {stage.name} stage:")
+            with on_crops(options, earlier, stage.class_ids) as with_crops:
+                network = reduce_precision(network, with_crops)
     except BoxwrightError as error:
-        raise BoxwrightError(f"the second stage: {error}") from error
-    return prepared_model.join_stages(reduced, classifier, stage.class_ids)
+        raise BoxwrightError(f"the {stage.name} stage: {error}") from error
+    return prepared_model.join_stage(reduced, stage, network)
 
 
 def _with_own_patterns(options: PrecisionOptions, own: Prepared, other: Prepared) -> PrecisionOptions:

@@ -38,6 +38,13 @@ def is_classifier(config: dict[str, Any]) -> bool:
     return is_timm or "ForImageClassification" in str(config.get("architectures"))
 
 
+def is_backbone(config: dict[str, Any]) -> bool:
+    """Whether it is an image classifier's network without a head, as DINOv2 is."""
+    kind = config.get("model_type")
+    is_bare = isinstance(kind, str) and config.get("architectures") == [_table("").get(kind)]
+    return is_bare and kind in _table("IMAGE_CLASSIFICATION") and "text_config" not in config
+
+
 def refuse_other_task(name: str, config: dict[str, Any], as_classifier: bool) -> None:
     """Raises for a model that is clearly of another task. Loading the weights settles any doubtful case."""
     kind, listed = config.get("model_type"), config.get("architectures")
@@ -61,10 +68,10 @@ def refuse_other_task(name: str, config: dict[str, Any], as_classifier: bool) ->
 
 
 def _table(task: str) -> dict[str, Any]:
-    """From a model's type to the name of its class, or to several."""
+    """From a model's type to the name of its class, or to several. With no task, the class has no head."""
     from transformers.models.auto import modeling_auto
 
-    return dict(getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES"))
+    return dict(getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES" if task else "MODEL_MAPPING_NAMES"))
 
 
 def _lists(task: str, kind: str, architecture: str) -> bool:

@@ -10,7 +10,7 @@ import onnx
 from boxwright.manifest import Detector
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building import families, maskrcnn, tensors
-from boxwright_tools.building.families.task import CLASSIFIER_FAMILY
+from boxwright_tools.building.families.task import CLASSIFIER_FAMILY, EMBEDDING_FAMILY, TEXT_FAMILY
 from boxwright_tools.building.graphs.onnx_file import load_onnx, report_widening
 from boxwright_tools.building.source_options import SourceOptions, provenance_of
 from boxwright_tools.building.sources import hub_classifier, hub_tasks, huggingface, paddle
@@ -31,6 +31,9 @@ def prepare(source: str, options: SourceOptions) -> Prepared:
         raise BoxwrightError(
             "--keypoints and --oriented are for a YOLO head in an ONNX file, without --tensors"
         )
+    is_for_text = options.alphabet is not None or options.blank is not None or options.ctc is not None
+    if is_for_text and not (isinstance(model, Detector) and model.task == TEXT_FAMILY):
+        raise BoxwrightError("--alphabet, --blank, --ctc and --slots are for --family text")
     return maskrcnn.with_mask_rule(prepared, options.mask_rule) if options.mask_rule else prepared
 
 
@@ -75,6 +78,8 @@ def model_file(source: str, options: SourceOptions) -> Path:
     if kind != "huggingface":
         return Path(source)
     config, as_classifier = hub_tasks.read_config(source), options.family == CLASSIFIER_FAMILY
+    if options.family == EMBEDDING_FAMILY or (not options.family and hub_tasks.is_backbone(config)):
+        return hub_classifier.export_embedding(source, options.size)
     hub_tasks.refuse_other_task(source, config, as_classifier)
     if as_classifier or hub_tasks.is_classifier(config):
         return hub_classifier.export_classifier(source, options.size)

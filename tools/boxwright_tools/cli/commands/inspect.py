@@ -19,6 +19,9 @@ def command(
     std: source_flags.Std = None,
     anchor_sizes: source_flags.AnchorSizes = None,
     anchor_ratios: source_flags.AnchorRatios = None,
+    alphabet: source_flags.Alphabet = None,
+    blank: source_flags.Blank = None,
+    ctc: source_flags.Ctc = None,
 ) -> None:
     """Show a model's tensors, its family and recipe, and anything that TensorRT cannot build."""
     from boxwright_tools.building.inspection import inspect_source
@@ -36,7 +39,10 @@ def command(
         std=std,
         anchor_sizes=anchor_sizes,
         anchor_ratios=anchor_ratios,
+        alphabet=alphabet,
+        blank=blank,
+        ctc=ctc,
     )
-    second = source_flags.second_stage_options(then, then_for, then_labels)
-    for line in inspect_source(source, options, second):
+    stages = source_flags.stage_options(then, then_for, then_labels)
+    for line in inspect_source(source, options, stages):
         out.print(printable(line))

@@ -4,7 +4,6 @@ import onnx
 import pytest
 
 from boxwright.pipeline.detection import open_pipeline
-from boxwright_client.contract import DET_SECOND_CLASSES
 from boxwright_tools import repository
 from tests.families.altering import restated
 from tests.support.graphs import blob_picture
@@ -33,8 +32,8 @@ def build(boxwright, tmp_path):
 def second_classes():
     with open_pipeline(repository.current_folder(REPO, "blobs")) as pipeline:
         (found,) = pipeline.detect([PICTURE])
-        labels = pipeline.workspace.detector.second_stage.classifier.labels
-    return [labels[number] if number >= 0 else None for number in found.fields[DET_SECOND_CLASSES]]
+        labels = pipeline.workspace.model.stages[0].model.labels
+    return [labels[number] if number >= 0 else None for number in found.fields["det_second_classes"]]
 
 
 @pytest.mark.parametrize(
@@ -68,13 +67,12 @@ def test_a_classifier_that_needs_flags_is_built_first(build):
     [
         (
             "blobs.onnx --then colours.onnx --then-for bleu",
-            "--then-for: the model has no label 'bleu'; the nea",
+            "--then: the model has no label 'bleu'; the nea",
         ),
         ("blobs.onnx --then colours.onnx --then-for red=0.5", "labels alone"),
         ("blobs.onnx --then colours.onnx --then-for ,", "names no label"),
         ("blobs.onnx --then-for red", "needs --then"),
         ("blobs.onnx --then missing.onnx", "--then: there is no file missing.onnx"),
-        ("blobs.onnx --then blobs.onnx", "is none: its task is pose"),
         ("blobs.onnx --then colours.onnx --then-labels coco", "see --then-labels"),
         ("blobs.onnx --then colours.onnx --tensors", "--then needs boxes"),
         ("colours.onnx --then blobs.onnx", "name the detector first"),

@@ -1,0 +1,159 @@
+"""Runs a model's stages on what its first detector found. The objects of all pictures share their batches.
+
+The work is a generator that yields wherever it would wait for the device. So one thread can take many
+batches from stage to stage, resuming each when its device is idle.
+"""
+
+import math
+from collections.abc import Callable, Generator, Sequence
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from boxwright.answers import fields_end, kept_columns, read_answers, width_of
+from boxwright.geometry import Rectangle, unmoved
+from boxwright.manifest import ChainStage
+from boxwright.pipeline.chain_objects import ChainObjects, Child, without_repeats
+from boxwright.pipeline.source_pixels import Selected, in_picture
+from boxwright.pipeline.tiling import mask_in_picture
+from boxwright.selection import for_classes
+from boxwright.workspace import DecodedPicture, Workspace
+from boxwright_client.contract import MOST_DETECTIONS, Parameters
+
+_Result = TypeVar("_Result")
+Passes = Generator[None, None, _Result]
+
+# The candidates of a stage that are held on the host at once.
+_ANSWER_BYTES = 8 << 20
+
+
+def completed(passes: Passes[_Result]) -> _Result:
+    while True:
+        try:
+            next(passes)
+        except StopIteration as end:
+            result: _Result = end.value
+            return result
+
+
+class Chain:
+    def __init__(self, workspace: Workspace, note_pass: Callable[[], None]) -> None:
+        """`note_pass` is called before each pass, so that a long chain is not taken for hung."""
+        self._workspace, self._model, self._note_pass = workspace, workspace.model, note_pass
+        self._fields, self._columns = self._model.served_fields, kept_columns(self._model)
+        self._parent_column = fields_end(self._model) if self._model.serves_parents else None
+        self._answers = [stage.answers for stage in self._model.stages]
+        classes = np.arange(len(self._model.served_labels))
+        self._is_target = [np.isin(classes, stage.class_ids) for stage in self._model.stages]
+
+    def for_first_detector(self, parameters: Parameters) -> Parameters:
+        own = for_classes(parameters, 0, len(self._model.labels))
+        if not parameters.hidden_classes:
+            return own
+        # Objects that the answer leaves out do not count towards its limit.
+        return own._replace(max_detections=max(own.max_detections, MOST_DETECTIONS))
+
+    def run(
+        self,
+        pictures: Sequence[DecodedPicture],
+        first: Sequence[Selected],
+        parameters: Sequence[Parameters],
+        want_masks: Sequence[bool],
+    ) -> Passes[list[Selected]]:
+        """`first` has the first detector's results. Those that it gives are in source pixels."""
+        wanted = want_masks if self._model.serves_masks else [False] * len(first)
+        objects = ChainObjects(pictures, self._fields, self._columns, self._parent_column)
+        objects.add_first(first, self._model.fields)
+        first_class = len(self._model.labels)
+        column = self._columns - sum(map(width_of, self._answers))
+        for number, (stage, answers) in enumerate(zip(self._model.stages, self._answers, strict=True)):
+            is_target = self._is_target[number]
+            with self._workspace.in_stage(number) as slots:
+                if answers:
+                    yield from self._answer(number, objects, objects.choose(is_target, stage), column)
+                    column += width_of(answers)
+                    continue
+                asked = [for_classes(each, first_class, len(stage.model.labels)) for each in parameters]
+                is_asked = np.array([each.score_threshold < 1 for each in asked])
+                parents = objects.choose(is_target, stage, is_asked)
+                children = yield from self._detect(stage, objects, parents, slots, asked, wanted)
+                objects.add_children(without_repeats(children), stage, first_class)
+                first_class += len(stage.model.labels)
+        return [
+            Selected(kept, unmoved(*picture.shape[:2]), masks, cut_short)
+            for picture, (kept, masks, cut_short) in zip(
+                pictures, objects.by_picture(parameters, wanted), strict=True
+            )
+        ]
+
+    def _answer(
+        self, number: int, objects: ChainObjects, rows: NDArray[np.intp], column: int
+    ) -> Passes[None]:
+        stage = self._model.stages[number]
+        at_once = max(1, _ANSWER_BYTES // (4 * math.prod(stage.model.outputs[0].shape)))
+        at_once = min(at_once, 4 * stage.batch_for(self._workspace.slots))
+        for start in range(0, len(rows), at_once):
+            some = rows[start : start + at_once]
+            self._note_pass()
+            collect = self._workspace.queue_answers(objects.regions(some, stage))
+            yield
+            values = read_answers(self._answers[number], collect())
+            if (is_void := ~np.isfinite(values).all(axis=1)).any():
+                self._workspace.usage.count("non_finite_images", len(set(objects.owners[some[is_void]])))
+                values[is_void] = 0
+            objects.rows[some, column : column + values.shape[1]] = values
+
+    def _detect(
+        self,
+        stage: ChainStage,
+        objects: ChainObjects,
+        parents: NDArray[np.intp],
+        slots: int,
+        parameters: Sequence[Parameters],
+        want_masks: Sequence[bool],
+    ) -> Passes[list[Child]]:
+        workspace, children = self._workspace, []
+        # One more than the limit shows that the limit was passed.
+        most = min(stage.most_objects + 1, MOST_DETECTIONS)
+        parameters = [each._replace(max_detections=most) for each in parameters]
+        for start in range(0, len(parents), slots):
+            some = parents[start : start + slots]
+            regions, owners = objects.regions(some, stage), objects.owners[some].tolist()
+            asked, wanted = [parameters[each] for each in owners], [want_masks[each] for each in owners]
+            self._note_pass()
+            placements = workspace.resample(regions)
+            workspace.infer(placements, asked)
+            workspace.select(asked)
+            masks_of = (
+                workspace.queue_masks(placements, wanted) if stage.model.masks and any(wanted) else None
+            )
+            yield
+            kept = workspace.kept()
+            objects.cut_short[objects.owners[some][workspace.cut_short(asked, kept)]] = True
+            masks = (
+                masks_of([rows[: len(rows) * want] for rows, want in zip(kept, wanted, strict=True)])
+                if masks_of
+                else None
+            )
+            for slot, ((picture, area, _), rows) in enumerate(zip(regions, kept, strict=True)):
+                if not len(rows):
+                    continue
+                size = picture.shape[0], picture.shape[1]
+                own = masks[slot] if masks else []
+                for at, row in enumerate(in_picture(rows, stage.model.fields, placements[slot], area[:2])):
+                    mask = mask_in_picture(own[at], area, *size) if own else None
+                    children.append(Child(row, owners[slot], int(some[slot]), _is_cut(row, area, size), mask))
+        return children
+
+
+def _is_cut(row: NDArray[np.float32], area: Rectangle, size: tuple[int, int]) -> bool:
+    """Whether a box touches an edge of its region that is no edge of the picture."""
+    left, top, right, bottom = row[:4].tolist()
+    far_x, far_y = area.left + area.width, area.top + area.height
+    return bool(
+        (area.left and left < area.left + 1)
+        or (area.top and top < area.top + 1)
+        or (far_x < size[1] and right > far_x - 1)
+        or (far_y < size[0] and bottom > far_y - 1)
+    )
