@@ -161,7 +161,7 @@ Ctc = Annotated[
     bool | None,
     _text_option(
         "--ctc/--slots",
-        help="Whether a character that repeats from step to step counts once. Default: as its shapes suggest.",
+        help="Whether a character that repeats from step to step counts once. Default: by its shapes.",
         show_default=False,
     ),
 ]
