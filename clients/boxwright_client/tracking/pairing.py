@@ -29,27 +29,29 @@ class Strips:
 
 def cheapest_pairs(tracks: Indices, rows: Indices, costs: Table) -> tuple[Indices, Indices]:
     """The pairs with the least total cost that use no track or row twice. Every cost must be below 0."""
-    if len(costs) <= _FEW_PAIRS and len(set(tracks.tolist())) == len(set(rows.tolist())) == len(costs):
-        return tracks, rows
-    chosen_tracks, chosen_rows = [], []
-    while len(costs):
+    if len(costs) <= _FEW_PAIRS:
+        return _solved(tracks, rows, costs)
+    chosen = []
+    while len(costs) > _FEW_PAIRS:
         # A pair that is worth more than all of its rivals together is in the best choice.
         is_sure = np.bincount(tracks, costs)[tracks] + np.bincount(rows, costs)[rows] > costs * 3.0
-        chosen_tracks.append(tracks[is_sure])
-        chosen_rows.append(rows[is_sure])
-        if len(chosen_rows[-1]) == len(costs):
+        if not np.count_nonzero(is_sure):
             break
+        chosen.append((tracks[is_sure], rows[is_sure]))
         is_open = np.bincount(tracks, is_sure)[tracks] + np.bincount(rows, is_sure)[rows] == 0
         tracks, rows, costs = tracks[is_open], rows[is_open], costs[is_open]
-        if len(costs) and (len(costs) <= _FEW_PAIRS or not len(chosen_rows[-1])):
-            (down, height), (across, width) = _renumbered(tracks), _renumbered(rows)
-            square = np.zeros((max(height, width),) * 2)  # a pair that costs nothing is no pair
-            square[down, across] = costs
-            is_chosen = lap.lapjv(square, return_cost=False)[0][down] == across
-            chosen_tracks.append(tracks[is_chosen])
-            chosen_rows.append(rows[is_chosen])
-            break
+    chosen_tracks, chosen_rows = zip(*chosen, _solved(tracks, rows, costs), strict=True)
     return np.concatenate(chosen_tracks), np.concatenate(chosen_rows)
+
+
+def _solved(tracks: Indices, rows: Indices, costs: Table) -> tuple[Indices, Indices]:
+    if len(set(tracks.tolist())) == len(set(rows.tolist())) == len(costs):
+        return tracks, rows
+    (down, height), (across, width) = _renumbered(tracks), _renumbered(rows)
+    square = np.zeros((max(height, width),) * 2)  # a pair that costs nothing is no pair
+    square[down, across] = costs
+    is_chosen = lap.lapjv(square, return_cost=False)[0][down] == across
+    return tracks[is_chosen], rows[is_chosen]
 
 
 def _renumbered(indices: Indices) -> tuple[Indices, int]:

@@ -1,10 +1,13 @@
 """What a picture or frame gave, and its forms as text: a summary line, JSON lines or COCO results."""
 
 import json
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+import orjson
 
 from boxwright_client import Detections
 from boxwright_client.class_filter import format_classes
@@ -14,6 +17,7 @@ from boxwright_tools.console import printable
 from boxwright_tools.detecting.inputs import InputSource
 
 _TOP_CLASSES = 5
+_PLAIN_TEXT = re.compile(r"[\w ./()-]*", re.ASCII)
 
 
 class PictureResult(NamedTuple):
@@ -61,16 +65,15 @@ def json_record(source: str, found: Detections, **place: float) -> str:
     """One picture's object, which `boxwright web` answers with too. `place` says where a frame is."""
     height, width = found.image_size
     capped = {"capped": True} if found.capped else {}
-    return json.dumps(
-        {
-            "source": source,
-            **place,
-            "width": width,
-            "height": height,
-            **capped,
-            "detections": found.to_dicts(),
-        }
-    )
+    heading = json.dumps({"source": source, **place, "width": width, "height": height, **capped})
+    return f'{heading[:-1]}, "detections": {_json_objects(found)}}}'
+
+
+def _json_objects(found: Detections) -> str:
+    """Spaced and escaped as by `json`, which takes four times as long as `orjson` over numbers."""
+    if found.masks is None and _PLAIN_TEXT.fullmatch("".join([*found.labels, *(found.second_labels or ())])):
+        return orjson.dumps(found.to_dicts()).replace(b",", b", ").replace(b":", b": ").decode()
+    return json.dumps(found.to_dicts())
 
 
 class CocoIds:
