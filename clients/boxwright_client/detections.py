@@ -236,8 +236,8 @@ class Detections:
     def _changed(self, **changes: object) -> "Detections":
         """As `dataclasses.replace` would give, whose checks would take a tenth of a tracker's time."""
         changed = object.__new__(Detections)
-        for name in self.__dataclass_fields__:
-            object.__setattr__(changed, name, changes[name] if name in changes else getattr(self, name))
+        for name, set_field in _SETTERS:
+            set_field(changed, changes[name] if name in changes else getattr(self, name))
         return changed
 
     def _printed_columns(self) -> dict[str, Sequence[object]]:
@@ -260,6 +260,9 @@ class Detections:
 
     def _mask_column(self, key: str) -> dict[str, Any]:
         return {} if self.masks is None else {key: list(map(self.masks.to_coco, range(len(self))))}
+
+
+_SETTERS = [(name, vars(Detections)[name].__set__) for name in Detections.__dataclass_fields__]
 
 
 def _printable(label: str) -> str:

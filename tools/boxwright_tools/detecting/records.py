@@ -71,7 +71,7 @@ def json_record(source: str, found: Detections, **place: float) -> str:
 
 def _json_objects(found: Detections) -> str:
     """Spaced and escaped as by `json`, which takes four times as long as `orjson` over numbers."""
-    if found.masks is None and _PLAIN_TEXT.fullmatch("".join([*found.labels, *(found.second_labels or ())])):
+    if found.masks is None and not found.stages and _PLAIN_TEXT.fullmatch("".join(found.labels)):
         return orjson.dumps(found.to_dicts()).replace(b",", b", ").replace(b":", b": ").decode()
     return json.dumps(found.to_dicts())
 
