@@ -1,6 +1,7 @@
 """What a counter reports."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 Kind = Literal["forward", "backward", "enter", "exit", "appear", "leave", "linger", "crowd"]
 
@@ -17,3 +18,4 @@ class Event(NamedTuple):
     # For a crowd, how many are inside.
     count: int | None = None  # type: ignore[assignment]
     box_time: float | None = None  # of the frame that `box` is in, which may be later than `time`
+    answers: Mapping[str, Any] | None = None  # its stages', by name, as in JSON

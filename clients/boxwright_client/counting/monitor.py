@@ -61,6 +61,13 @@ class _Camera:
     counter: TrackCounter
     thresholds: TrackingThresholds | None
 
+    def answered(self, events: list[Event]) -> list[Event]:
+        """The events, with what any stages have said of their objects."""
+        votes = self.tracker.votes
+        if not votes.forms:
+            return events
+        return [event._replace(answers=votes.answers_of(event.track_id)) for event in events]
+
 
 class Monitor:
     """One thread drives it. Each camera's results are the same whichever others it holds."""
@@ -90,11 +97,11 @@ class Monitor:
         tracker = copy.copy(state.tracker) if state else Tracker(frame_rate)
         tracker.last_id = max(tracker.last_id, last_id)
         self._cameras[name] = _Camera(tracker, counter, thresholds)
-        return counter.reshape(places or Places())
+        return self._cameras[name].answered(counter.reshape(places or Places()))
 
     def change(self, name: str, places: Places, thresholds: TrackingThresholds | None) -> list[Event]:
         self._cameras[name].thresholds = thresholds
-        return self.counter(name).reshape(places)
+        return self._cameras[name].answered(self.counter(name).reshape(places))
 
     def update(self, frames: Sequence[tuple[str, Detections, float]]) -> list[Observation]:
         """Takes cameras' names, detections and times, each camera's in order. Many at once are cheapest."""
@@ -116,11 +123,13 @@ class Monitor:
     def note_outage(self, name: str, seconds: float) -> list[Event]:
         """Call while a camera is away, with how long it has been. Objects that cannot keep their ids exit."""
         camera = self._cameras[name]
-        return camera.counter.end(camera.tracker.outlast(seconds)) if seconds > LONGEST_UNSEEN_S else []
+        if seconds <= LONGEST_UNSEEN_S:
+            return []
+        return camera.answered(camera.counter.end(camera.tracker.outlast(seconds)))
 
     def finish(self, name: str) -> list[Event]:
         """Call at a file's end. Objects that are still in view stay inside their zones."""
-        return self.counter(name).finish()
+        return self._cameras[name].answered(self.counter(name).finish())
 
     def end(self, name: str) -> list[Event]:
         """Call when a camera stops. Its objects exit at their last sightings. It may go on afterwards."""
@@ -145,7 +154,7 @@ class Monitor:
             is_wanted = camera.thresholds.wanted(kept) if camera.thresholds else None
             batch.append(TrackerInput(camera.tracker, kept, time, is_wanted))
         return [
-            Observation(camera.counter.update(tracked, given.time), tracked, given.confident)
+            Observation(camera.answered(camera.counter.update(tracked, given.time)), tracked, given.confident)
             for camera, given, tracked in zip(cameras, batch, track_together(batch), strict=True)
         ]
 

@@ -14,6 +14,7 @@ from boxwright_client.errors import InvalidInputError
 from boxwright_client.tracking import stillness, table
 from boxwright_client.tracking.batch import Batch, Step, Timing
 from boxwright_client.tracking.patience import LONGEST_OUTAGE_S, LONGEST_UNSEEN_S, OUTAGE_COUNTS_S
+from boxwright_client.tracking.votes import TrackVotes
 
 # An object that is half hidden or blurred scores low, but seldom lower than this.
 WEAK_SCORE = 0.1
@@ -33,6 +34,7 @@ class Tracker:
             raise InvalidInputError(f"frame_rate must be a number above 0, not {frame_rate}")
         self.frame_rate = frame_rate
         self.last_id = 0
+        self.votes = TrackVotes()
         self._time: float | None = None
         self._since_check_s = 0.0
         self._image_size = (0, 0)
@@ -44,7 +46,8 @@ class Tracker:
         """The same objects in the same order, with `track_ids`: from 1, and 0 where there is no track yet.
 
         Call it for frames with no objects too. `time` is in seconds. Only `confident` objects start a track,
-        by default those that score above 0.25; the others can continue one.
+        by default those that score above 0.25; the others can continue one. A stage's answers are
+        combined over each track.
         """
         if not math.isfinite(detections.boxes.sum()):
             raise InvalidInputError("a box that is not finite cannot be tracked")
@@ -105,7 +108,10 @@ def track_together(inputs: Sequence[TrackerInput]) -> list[Detections]:
             some, batch.tables(), batch.last_ids, batch.track_ids(), strict=True
         ):
             each.tracker._tracks, each.tracker.last_id = tracks, last_id
-            tracked.append(each.detections.with_track_ids(ids))
+            found = each.detections.with_track_ids(ids)
+            if found.stages:
+                each.tracker.votes, found = each.tracker.votes.after(found, each.tracker.outlast(0))
+            tracked.append(found)
     return tracked
 
 

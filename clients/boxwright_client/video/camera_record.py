@@ -121,6 +121,7 @@ class CameraRecord:
             box=event.box,
             score=event.score,
             box_time=event.box_time,
+            answers=event.answers,
         )
 
     def health_event(self) -> CameraEvent:

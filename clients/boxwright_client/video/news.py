@@ -1,5 +1,6 @@
 """What a run of cameras tells whoever drives it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Any, Literal, NamedTuple
@@ -43,6 +44,7 @@ class CameraEvent(NamedTuple):
     score: float | None = None
     reason: str | None = None  # why it is offline
     box_time: float | None = None  # of the frame that `box` is in, which may be later than `time`
+    answers: Mapping[str, Any] | None = None  # its stages', by name, combined over its track
 
     def to_dict(self) -> dict[str, Any]:
         """The event as `detect --events` writes it."""
@@ -50,6 +52,8 @@ class CameraEvent(NamedTuple):
             "clock": self.clock and iso_time(self.clock),
             "box": self.box and [*self.box],
             "box_time": None,
+            "answers": None,
+            **(self.answers or {}),
         }
         return {
             "event" if key == "kind" else key: value for key, value in fields.items() if value is not None
