@@ -19,7 +19,7 @@ from boxwright_client.video.sources import Source
 PYAV_VERSION = int(av.__version__.split(".")[0])
 
 _OPEN_TIMEOUT_S = 6.0
-_SILENCE_S = 4.0
+SILENCE_S = 4.0
 # HLS is silent between its segments.
 _PLAYLIST_SILENCE_S = 12.0
 _OPTIONS = {
@@ -39,14 +39,17 @@ _SHA_DIGEST = re.compile(
 _WRONG_TIME, _WRONG_NAME = (9, 10), (62, 64)
 
 
-def network_settings(source: Source, options: Mapping[str, str]) -> dict[str, Any]:
+def network_settings(source: Source, options: Mapping[str, str], times_reads: bool) -> dict[str, Any]:
     """Keywords for `av.open`. Even a plain address gets the TLS options, since it may redirect."""
     is_playlist = ".m3u8" in source.address
-    silence_s = _PLAYLIST_SILENCE_S if is_playlist else _SILENCE_S
+    silence_s = _PLAYLIST_SILENCE_S if is_playlist else SILENCE_S
     chosen = {**_OPTIONS, "tls_verify": str(int(not source.insecure)), **options}
     if not source.insecure and (trusted := _trusted_file(source)):
         chosen["ca_file"] = str(trusted)
     settings: dict[str, Any] = {"options": chosen, "timeout": (max(_OPEN_TIMEOUT_S, silence_s), silence_s)}
+    if not times_reads:
+        chosen["timeout"] = str(round(_OPEN_TIMEOUT_S * 1e6))  # RTSP's own, for its socket
+        settings["timeout"] = _OPEN_TIMEOUT_S, None
     # FFmpeg gives a playlist's segments its default TLS options, which before PyAV 19 trust anything.
     if is_playlist and source.uses_tls and not (source.insecure and PYAV_VERSION < 19):
         chosen |= {"http_persistent": "0", "http_multiple": "0"}
@@ -124,7 +127,7 @@ def _tls_problem(source: Source) -> str | None:
 
 def _connect(source: Source) -> socket.socket:
     url = urlsplit(source.name)
-    connection = socket.create_connection((url.hostname, url.port or _USUAL_PORTS[url.scheme]), _SILENCE_S)
+    connection = socket.create_connection((url.hostname, url.port or _USUAL_PORTS[url.scheme]), SILENCE_S)
     if source.uses_tls:
         return _tls_context(source).wrap_socket(connection, server_hostname=url.hostname)
     return connection

@@ -33,11 +33,16 @@ _STILL_CODECS = ("mjpeg", "png", "bmp", "gif", "tiff", "webp")
 _TEXT_CODECS = ("ansi", "bintext", "idf", "xbin")  # FFmpeg draws text files as a terminal would
 
 
-def open_container(source: Source, options: Mapping[str, str] | None = None) -> InputContainer:
-    """`options` are FFmpeg's, for a URL. A camera that is off may hold this up for several seconds."""
+def open_container(
+    source: Source, options: Mapping[str, str] | None = None, times_reads: bool = True
+) -> InputContainer:
+    """`options` are FFmpeg's, for a URL. A camera that is off may hold this up for several seconds.
+
+    Only an RTSP camera may be opened without `times_reads`. A read then lasts as long as it sends anything.
+    """
     if source.kind == "url":
         with login_attempt(source):
-            return _open(source, source.address, network_settings(source, options or {}))
+            return _open(source, source.address, network_settings(source, options or {}, times_reads))
     if source.kind == "file":
         return _open(source, source.address, {})
     if sys.platform not in _WEBCAM_BY_PLATFORM:

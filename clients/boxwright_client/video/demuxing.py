@@ -1,7 +1,9 @@
 """One opening of a source: what it holds, and its packets."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, dropwhile, islice
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -10,6 +12,7 @@ from av.format import Flags
 from av.video.stream import VideoStream
 
 from boxwright_client.errors import InvalidInputError
+from boxwright_client.video.camera_access import SILENCE_S
 from boxwright_client.video.containers import main_stream, open_container, reason_for
 from boxwright_client.video.decoding import Packet
 from boxwright_client.video.display import usable_aspect
@@ -33,6 +36,8 @@ _PACKETS_AHEAD, _PACKETS_AHEAD_IN_ORDER = 64, 12
 _LONGEST_BROADCAST_PAUSE, _LONGEST_PAUSE = 10 * MICROSECONDS, 600 * MICROSECONDS
 _MATROSKA_SEGMENT = bytes.fromhex("18538067")
 _RIFF_UNKNOWN_SIZE = 0xFFFFFFFF
+_SILENCE_CHECKS = 8
+_STOPPED = "it has stopped sending frames"
 
 
 class Demuxer:
@@ -40,7 +45,12 @@ class Demuxer:
 
     def __init__(self, source: Source, timeline: Timeline) -> None:
         self._source, self._timeline = source, timeline
-        self._container = container = open_container(source)
+        # PyAV takes Python's lock to time each read of a socket, which over RTSP is forty times a frame. That
+        # costs far more than the reading, so `relay` keeps the time instead.
+        self._is_rtsp = source.kind == "url" and source.address.startswith(("rtsp:", "rtsps:"))
+        self._relaying: Future[None] | None = None
+        self._packets_read, self._is_given_up = 0, False
+        self._container = container = open_container(source, times_reads=not self._is_rtsp)
         try:
             self._stream = stream = main_stream(container)
         except InvalidInputError:
@@ -92,18 +102,54 @@ class Demuxer:
             raise InvalidInputError(f"it is cut short: its last {missing:,} bytes are missing")
         problem = self._problem
         if self.is_live:
-            raise InvalidInputError("it has stopped sending frames" + (f" ({problem})" if problem else ""))
+            raise InvalidInputError(_STOPPED + (f" ({problem})" if problem else ""))
         if problem:
             raise InvalidInputError(f"it cannot be read to its end ({problem})")
 
+    def relay(self, take: Callable[[Iterator[Packet]], None]) -> None:
+        """Runs `take` on a camera's `packets`. If the camera goes silent, this raises, and they end."""
+        if not self._is_rtsp:
+            take(self.packets())
+            return
+        self._relaying = relaying = Future()
+
+        def run() -> None:
+            try:
+                take(self.packets())
+                relaying.set_result(None)
+            except Exception as error:
+                relaying.set_exception(error)
+
+        threading.Thread(target=run, name="boxwright-camera", daemon=True).start()
+        read = silent_checks = 0
+        while not wait([relaying], SILENCE_S / _SILENCE_CHECKS).done:
+            read, silent_checks = self._packets_read, silent_checks + 1 if read == self._packets_read else 0
+            if silent_checks == _SILENCE_CHECKS:
+                self._is_given_up = True
+                raise InvalidInputError(f"{_STOPPED} (no answer in time)")
+        relaying.result()
+
     def close(self) -> None:
+        """FFmpeg cannot be interrupted, so a camera that is being read is closed when that read ends."""
+        if self._relaying:
+            self._relaying.add_done_callback(lambda _: self._close())
+        else:
+            self._close()
+
+    def _close(self) -> None:
+        self._relaying = None
         self._packets = chain()  # what was read ahead goes now, and not with the next garbage collection
         self._container.close()
 
     def _read(self) -> Iterator[Packet]:
         try:
-            filled = (packet for packet in self._container.demux(self._stream) if packet.size)
-            yield from dropwhile(lambda packet: not packet.is_keyframe, filled)
+            has_begun = False
+            for packet in self._container.demux(self._stream):
+                if self._is_given_up:
+                    return
+                self._packets_read += 1
+                if packet.size and (has_begun := has_begun or packet.is_keyframe):
+                    yield packet
         except av.FFmpegError as error:
             self._problem = reason_for(error)
 

@@ -210,9 +210,10 @@ class _Reader:
         is_raw, keep_s = model.decodes(demuxer), self._settings.keep_s
         self._recent = recent = RecentPackets(demuxer.bitstream, keep_s) if keep_s else None
         window, sender = self._attach(backlog, demuxer, model)
-        asked_at = time.monotonic()
-        try:
-            for demuxed in demuxer.packets():
+
+        def take(packets: Iterator[Any]) -> None:
+            asked_at = time.monotonic()
+            for demuxed in packets:
                 if window.finished.is_set():
                     break
                 arrived = pace.arrival(demuxed.pts or 0, asked_at)
@@ -224,6 +225,9 @@ class _Reader:
                 if pace.rest_s and sender.is_crowded:
                     time.sleep(pace.rest_s)
                 asked_at = time.monotonic()
+
+        try:
+            demuxer.relay(take)
         except InvalidInputError as error:
             silence = error
         finally:

@@ -22,6 +22,8 @@ _BUSY_SECONDS_TO_CLOSE_A_DECODER = 30
 _DECODERS_CLOSED_FOR_A_NEW_ONE = 2
 # Of a GPU's memory. A decoder takes about this many bytes a pixel, and a small one as many as at 1080p.
 _SHARE_FOR_SPARE_DECODERS, _BYTES_A_PIXEL, _USUAL_PIXELS = 1 / 16, 20, 1920 * 1080
+# One process could open no more than about 275 on an H200.
+_MOST_DECODERS = 256
 
 
 class Spares(Generic[Item]):
@@ -75,12 +77,14 @@ class VideoPool:
         self._gpu_index = gpu_index
         self._most_spare_bytes = _SHARE_FOR_SPARE_DECODERS * find_gpus()[gpu_index].memory_bytes
         self._is_busy = False
+        self._borrowers: weakref.WeakSet[object] = weakref.WeakSet()
         self._streams: Spares[CudaStream] = Spares()
         self._memory: Spares[tuple[DeviceArray, Any]] = Spares()
         self._decoders: Spares[SpareDecoder] = Spares()
         threading.Thread(target=self._free_spares, name="video-pool", daemon=True).start()
 
     def lend_stream(self, borrower: object) -> CudaStream:
+        self._borrowers.add(borrower)
         stream = self._streams.take(None) or CudaStream(self._gpu_index)
         weakref.finalize(borrower, self._streams.put, None, stream).atexit = False
         return stream
@@ -103,7 +107,7 @@ class VideoPool:
         if decoder := self._decoders.take(kind):
             return decoder
         pixels = sum(max(_USUAL_PIXELS, each.pixel_count) for each in self._decoders.items())
-        if pixels * _BYTES_A_PIXEL >= self._most_spare_bytes:
+        if pixels * _BYTES_A_PIXEL >= self._most_spare_bytes or len(self._borrowers) >= _MOST_DECODERS:
             self._decoders.drop_old(0, _DECODERS_CLOSED_FOR_A_NEW_ONE)
         return None
 
