@@ -57,7 +57,7 @@ class Watching:
 
     def __exit__(self, *exception):
         status = self.stop()
-        print(self.log)
+        print(self.log, file=sys.stderr)
         assert exception[0] or (status == 0 and "Traceback" not in self.log)
 
     @property
@@ -123,9 +123,9 @@ class Watching:
 class Broker:
     """mosquitto, which needs a login, with a subscriber whose session outlasts its restarts."""
 
-    def __init__(self, folder, certificate=None):
+    def __init__(self, folder, certificate=None, subscribes=True):
         self.port, self.tls_port = free_ports(2)
-        self.messages, self.process = [], None
+        self.messages, self.process, self._subscribes = [], None, subscribes
         self._config, passwords = folder / "mosquitto.conf", folder / "mosquitto.passwords"
         run(require("mosquitto_passwd"), "-b", "-c", passwords, BROKER_USER, BROKER_PASSWORD)
         lines = [f"user {getpass.getuser()}", f"password_file {passwords}", "max_queued_messages 0"]
@@ -140,12 +140,13 @@ class Broker:
 
     def __enter__(self):
         self.start()
-        self._subscriber = self._subscribe("subscriber", self.messages)
+        self._subscriber = self._subscribes and self._subscribe("subscriber", self.messages)
         return self
 
     def __exit__(self, *_):
-        self._subscriber.disconnect()
-        self._subscriber.loop_stop()
+        if self._subscriber:
+            self._subscriber.disconnect()
+            self._subscriber.loop_stop()
         self.stop()
 
     def start(self):

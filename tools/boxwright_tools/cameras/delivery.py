@@ -9,7 +9,7 @@ from boxwright_client import BoxwrightError
 from boxwright_client.back_off import BackOff
 from boxwright_tools.cameras.event_search import EventFilter, StoredEvent, events_between
 from boxwright_tools.cameras.history import Changes, Delivery, History
-from boxwright_tools.cameras.problems import Problems
+from boxwright_tools.cameras.problems import Problems, say
 from boxwright_tools.cameras.settings import Receiver
 from boxwright_tools.cameras.state_folder import StateFolder
 
@@ -70,16 +70,15 @@ class Courier(ABC):
         if self._read_through == self._history.last_number:
             self._wake.wait(timeout_s)
         self._wake.clear()
-        after = self._read_through
-        if after == self._history.last_number:
+        after, last = self._read_through, self._history.last_number
+        if after >= last:
             return []
-        (first,) = self._database.execute(
-            "SELECT min(number) FROM events WHERE number > ?", (after,)
-        ).fetchone()
-        if first != after + 1:
-            lost = f"{self.name}: events were deleted by `keep` before it could take them"
-            self._problems.note(f"{self._subject} lost", lost)
-        self._read_through = min(self._history.last_number, (first or after) + _EVENTS_AT_ONCE)
+        query = "SELECT ifnull(min(number) - 1, ?) FROM events WHERE number > ?"
+        (deleted_through,) = self._database.execute(query, (last, after)).fetchone()
+        if deleted_through > after:
+            say(f"warning: {self.name}: `keep` has deleted events that it had not yet taken")
+            self._note_delivered(after := deleted_through)
+        self._read_through = max(after, min(last, after + _EVENTS_AT_ONCE))
         wanted = EventFilter(kind=self.receiver.events)
         return events_between(self._database, wanted, after, self._read_through) if wanted.kind else []
 

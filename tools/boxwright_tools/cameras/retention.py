@@ -14,6 +14,7 @@ from boxwright_tools.cameras.state_folder import HOUR_FOLDER, StateFolder
 
 # Few enough that a new event waits only milliseconds behind them.
 _EVENTS_AT_ONCE = 500
+_LOOK_S = 1.0
 _HOUR_S = 3600
 _SETTLED_S = 120  # after its hour's end, a folder gets no more files
 
@@ -42,12 +43,13 @@ class Retention:
             "SELECT number, clock FROM events ORDER BY number LIMIT ?", (_EVENTS_AT_ONCE,)
         )
         doomed = [(number,) for number, clock in oldest if clock < cutoff]
-        with database:
-            database.executemany("DELETE FROM events WHERE number = ?", doomed)
-            database.executemany("DELETE FROM event_words WHERE rowid = ?", doomed)
-        database.executescript("PRAGMA incremental_vacuum")
+        if doomed:
+            with database:
+                database.executemany("DELETE FROM events WHERE number = ?", doomed)
+                database.executemany("DELETE FROM event_words WHERE rowid = ?", doomed)
+            database.executescript("PRAGMA incremental_vacuum")
         has_more = len(doomed) == _EVENTS_AT_ONCE
-        self._next_look = 0 if has_more else time.monotonic() + 1
+        self._next_look = 0 if has_more else time.monotonic() + _LOOK_S
         return has_more
 
     def trim_media(self) -> None:
