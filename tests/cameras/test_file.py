@@ -166,5 +166,6 @@ def test_a_missing_file_is_started_and_takes_the_only_model(tmp_path):
         "door", {"url": "rtsp://a/b", "lines": {"in": [0, 1, 2, 3]}}
     )
     assert path.read_text().endswith(
-        "cameras:\n  door:\n    url: 'rtsp://a/b'\n    lines:\n      in: {points: [0, 1, 2, 3]}\n    model: yolo\n"
+        "cameras:\n  door:\n    url: 'rtsp://a/b'\n    lines:\n"
+        "      in: {points: [0, 1, 2, 3]}\n    model: yolo\n"
     )
