@@ -62,6 +62,7 @@ _BENCHMARKS = (
     Benchmark("overload", "overload:overload"),
     Benchmark("video", "video:video", builds=("ensemble",)),
     Benchmark("cameras", "cameras:cameras", ("ensemble",)),
+    Benchmark("history", "history:history", needs=()),
     Benchmark("maskrcnn", "maskrcnn_speed:race", needs=("images",)),
     Benchmark("cpu", "comparison:on_the_cpu", builds=("cpu-ensemble", "cpu-fused")),
     Benchmark("tracking", "video:tracking", needs=("sequences",)),

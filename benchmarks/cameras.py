@@ -1,9 +1,10 @@
-"""`detect --sources` on RTSP cameras, as users run it: what is answered, how soon, and at what cost."""
+"""`detect --sources` and `watch` on RTSP cameras: what is answered, how soon, and at what cost."""
 
 import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -22,6 +23,7 @@ from benchmarks.servers import Served, pss_gib
 from benchmarks.study import Study
 from benchmarks.summaries import SUMMARY_EVERY_S, Recorder
 from benchmarks.video import time_files
+from benchmarks.watch_rig import WatchRecorder, alert_zones
 from boxwright_client import BoxwrightError, Client
 from boxwright_tools.outputs import write_whole
 
@@ -32,6 +34,7 @@ _USUAL_CASES = (
     "files=1",
     "100",
     "100,hevc",
+    "100,watch",
     "40,cores=4",
     "150,then=100",
     "200,then=100",
@@ -50,6 +53,7 @@ class Case(NamedTuple):
     cameras: int = 0
     files: int = 0
     hevc: int = 0
+    watch: int = 0  # in place of `detect`
     cores: int = 0  # that the command and its server share, if not all
     then: int = 0  # cameras that stay when the others go
     settle: int = 15
@@ -63,14 +67,19 @@ class Case(NamedTuple):
     @property
     def name(self) -> str:
         sources = f"files-{self.files}" if self.files else f"cameras-{self.cameras}"
-        return sources + "-hevc" * self.hevc + (f"-on-{self.cores}-cores" if self.cores else "")
+        return (
+            sources
+            + "-hevc" * self.hevc
+            + "-watch" * self.watch
+            + (f"-on-{self.cores}-cores" if self.cores else "")
+        )
 
 
 def parse_case(text: str, seconds: int, frames: int) -> Case:
     fields = {"seconds": seconds, "frames": frames}
     for word in text.replace(" ", "").split(","):
         key, _, value = (
-            "cameras=" + word if word.isdecimal() else "hevc=1" if word == "hevc" else word
+            "cameras=" + word if word.isdecimal() else f"{word}=1" if word in ("hevc", "watch") else word
         ).partition("=")
         if key not in Case._fields or not value.isdecimal():
             raise BoxwrightError(
@@ -80,6 +89,8 @@ def parse_case(text: str, seconds: int, frames: int) -> Case:
     case = Case(**fields)
     if bool(case.cameras) == bool(case.files) or (case.then and case.then >= case.cameras):
         raise BoxwrightError(f"--case {text}: give cameras or files, and fewer than the cameras as `then`")
+    if case.watch and (case.files or case.then):
+        raise BoxwrightError(f"--case {text}: `watch` goes with neither `files` nor `then`")
     return case
 
 
@@ -165,13 +176,30 @@ def _live(study: Study, case: Case, server: Served, clip: Path, folder: Path) ->
     with ExitStack() as stack:
         with pinned(_ALL_CORES[case.cores :] or _ALL_CORES):
             rig = stack.enter_context(CameraRig(clip, case.cameras, folder))
-            recorder = stack.enter_context(Recorder(folder))
-        _write_sources(sources, rig, case.cameras, height)
-        command = [
-            *_detect(study, server, folder),
-            f"--sources={sources}",
-            f"--events={folder / 'events.jsonl'}",
-        ]
+            recorder = stack.enter_context(
+                WatchRecorder(folder, study.scratch) if case.watch else Recorder(folder)
+            )
+        listed = _sources(rig, case.cameras, height)
+        if isinstance(recorder, WatchRecorder):
+            for camera, zones in zip(listed.values(), _alert_zones(study, case, server, clip), strict=True):
+                camera["zones"] |= zones
+            _write(sources, recorder.settings(server.model, listed))
+            command = [
+                sys.executable,
+                "-m",
+                "boxwright_tools",
+                "watch",
+                str(sources),
+                f"--url={server.grpc_url}",
+            ]
+            command += recorder.client.flags
+        else:
+            _write(sources, listed)
+            command = [
+                *_detect(study, server, folder),
+                f"--sources={sources}",
+                f"--events={folder / 'events.jsonl'}",
+            ]
         started, process = time.time(), stack.enter_context(_running(command, folder / "detect.log"))
         start, end = started + case.settle, started + case.settle + case.seconds
         _wait_until(start, process)
@@ -197,7 +225,7 @@ def _live(study: Study, case: Case, server: Served, clip: Path, folder: Path) ->
         if study.options.py_spy:
             profile(study.options.py_spy, own_cores | server_cores, folder)
         if case.then:
-            _write_sources(sources, rig, case.then, height)
+            _write(sources, _sources(rig, case.then, height))
             start = time.time() + _RECOVERY_S
             _wait_until(start + _RECOVERED_S + SUMMARY_EVERY_S / 2, process)
             study.record(case.name, then=recorder.answers(start, start + _RECOVERED_S, case.then))
@@ -205,11 +233,19 @@ def _live(study: Study, case: Case, server: Served, clip: Path, folder: Path) ->
         rig.check()
 
 
-def _write_sources(path: Path, rig: CameraRig, count: int, height: int) -> None:
+def _alert_zones(study: Study, case: Case, server: Served, clip: Path) -> list[dict[str, Any]]:
+    options = study.options
+    with Client(server.grpc_url) as client, TemporaryDirectory(dir=study.scratch) as scratch:
+        return alert_zones(
+            client, server.model, clip, options.clip_frames, options.clip_height, case.cameras, Path(scratch)
+        )
+
+
+def _sources(rig: CameraRig, count: int, height: int) -> dict[str, Any]:
     def scaled(*at_1080p: int) -> list[int]:
         return [number * height // 1080 for number in at_1080p]
 
-    cameras = {
+    return {
         str(number): {
             "url": rig.url_of(number),
             "lines": {"door": scaled(960, 0, 960, 1080)},
@@ -217,7 +253,10 @@ def _write_sources(path: Path, rig: CameraRig, count: int, height: int) -> None:
         }
         for number in range(count)
     }
-    write_whole(path, yaml.safe_dump(cameras, sort_keys=False).encode())
+
+
+def _write(path: Path, settings: dict[str, Any]) -> None:
+    write_whole(path, yaml.safe_dump(settings, sort_keys=False).encode())
 
 
 @contextmanager

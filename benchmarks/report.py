@@ -71,6 +71,9 @@ def _targets(loads: list[int]) -> Iterator[_Target]:
         yield _Target(f"{name}/answered", None, 0.99)
         for figure, most in (("p99_ms", 250), ("cores", 4), ("host_gib", 1.5)):
             yield _Target(f"{name}/{figure}", None, most, at_least=False)
+    yield _Target("cameras-100-watch/answered", None, 0.99)
+    for figure, most in (("alert_p99_ms", 300), ("cores", 4)):
+        yield _Target(f"cameras-100-watch/{figure}", None, most, at_least=False)
     yield _Target("cameras-40-on-4-cores/answered", None, 0.99)
     for name in ("cameras-150", "cameras-200"):
         yield _Target(f"{name}/of_16_files", None, 0.85)
