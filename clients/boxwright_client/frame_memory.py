@@ -1,4 +1,4 @@
-"""Memory in which a client lends its arrays to a server of the same user on the same machine.
+"""Memory in which a client lends its pictures to a server of the same user on the same machine.
 
 It is a file with no path. A request holds a `FrameReference` in place of a picture file, and the server opens
 the memory through /proc, which the kernel allows only to that user. The file's name is a secret that the
@@ -20,14 +20,14 @@ import numpy as np
 
 from boxwright_client.pixel_values import Pixels
 
-MARK = b"\x89BWFRAME"
+MARK, JPEG_MARK = b"\x89BWFRAME", b"\x89BWJPEG "
 # Address space only: a page takes memory once it is written.
 MEMORY_BYTES = 1 << 30
 _REFERENCE = struct.Struct(f"<{len(MARK)}x16s5I")
 
 
 class FrameReference(NamedTuple):
-    """Where RGB pixels are."""
+    """Where RGB pixels are or, after `JPEG_MARK`, a file of `height` bytes."""
 
     secret: bytes
     pid: int
@@ -75,6 +75,14 @@ class FrameMemory:
             pixels: Pixels = np.ndarray(shape, np.uint8, self._memory, start)
         weakref.finalize(pixels, free.append, start)
         return pixels, FrameReference(self._secret, self._pid, self._descriptor, start, *shape[:2]).pack()
+
+    def hold_jpeg(self, file: bytes | memoryview) -> tuple[memoryview, bytes] | None:
+        """A copy, and its packed reference. Its place is free again once the copy is gone."""
+        if not (taken := self.take((len(file), 1))):
+            return None
+        copy = taken[0].data.cast("B")
+        copy[:] = file  # NumPy would hand Python's lock to another thread, which takes longer than this
+        return copy, JPEG_MARK + taken[1][len(MARK) :]
 
     def close(self) -> None:
         """Arrays that are still in use stay whole."""

@@ -43,6 +43,7 @@ _DESCRIPTION_LIFETIME_S = 5.0
 _EMPTY_SERVER_WAIT_S = 1.0
 _NOT_READY = "it is starting or stopping, or could not load the model"
 _UNLOADED = "has no available versions"  # Triton's words for a model that it has had
+_JPEG_START = b"\xff\xd8"
 
 _Result = TypeVar("_Result")
 
@@ -111,6 +112,25 @@ class Session:
         found = self._detect(query, [payloads[0]._replace(reference=None)], call)
         self._stop_lending()
         return found
+
+    def detect_together(self, query: Query, payloads: Sequence[wire.Payload], call: Call) -> list[Detections]:
+        """For calls that share a request. JPEGs are lent, or each call would wait while they all travel."""
+        first, memory = payloads[0], self._frame_memory
+        if not memory or len(payloads) == 1 or first.frame_shape or first.data[:2] != _JPEG_START:
+            return self.detect(query, payloads, call)
+        copies = [copy for payload in payloads if (copy := memory.hold_jpeg(payload.data))]
+        if len(copies) < len(payloads):
+            return self.detect(query, payloads, call)
+        lent = [each._replace(reference=copy[1]) for each, copy in zip(payloads, copies, strict=True)]
+
+        def attempt() -> list[Detections]:
+            with suppress(InvalidInputError):
+                return self._attempt(query, lent, call)
+            found = self._attempt(query, payloads, call)
+            self._stop_lending()
+            return found
+
+        return self._retrying(attempt, query.model, call)
 
     def explained(self, error: BoxwrightError, model: str, call: Call) -> BoxwrightError:
         """A transport's error, with the server's address and what to do."""

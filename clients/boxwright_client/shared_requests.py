@@ -145,7 +145,7 @@ class RequestSharing:
             payloads = dict(request.payloads)
         try:
             if payloads:
-                found = self._session.detect(request.query, list(payloads.values()), request.call)
+                found = self._session.detect_together(request.query, list(payloads.values()), request.call)
                 request.found = dict(zip(payloads, found, strict=True))
         except BoxwrightError as error:
             if len(payloads) == 1 or isinstance(error, _COMMON_ERRORS):

@@ -8,7 +8,14 @@ from queue import SimpleQueue
 
 import pytest
 
-from boxwright_client import AsyncClient, Client, InvalidInputError, RequestTimeoutError, shared_requests
+from boxwright_client import (
+    AsyncClient,
+    Client,
+    InvalidInputError,
+    RequestTimeoutError,
+    frame_memory,
+    shared_requests,
+)
 from tests.clients.relay import relay
 from tests.clients.scenes import encoded, numbered_box, numbered_file, numbered_frame
 from tests.clients.test_waiting import Stall
@@ -145,3 +152,26 @@ def test_an_interrupted_thread_does_not_take_the_others_answers_with_it(server, 
         wait_until(lambda: all(call.done() for call in calls))
     answered = {n: call.result().boxes.tolist() for n, call in enumerate(calls) if not call.exception()}
     assert len(answered) == MAX_BATCH - 1 and all(boxes == [numbered_box(n)] for n, boxes in answered.items())
+
+
+@both_clients
+@pytest.mark.parametrize("server_can_read", [True, False])
+def test_jpegs_that_share_a_request_travel_only_if_they_cannot_be_lent(
+    server, url, at_once, only_full_requests, monkeypatch, server_can_read
+):
+    if not server_can_read:
+        monkeypatch.setattr(frame_memory, "memory_name", lambda _: "of-another-release")
+    files = [encoded(numbered_frame(number), "JPEG") for number in range(MAX_BATCH)]
+    with Client(url) as client:
+        wanted = [found.to_dicts() for found in client.detect_many("blobs", files)]
+    with counted(server) as (address, requests):
+        assert [found.to_dicts() for found in at_once(address, [(file, {}) for file in files])] == wanted
+    travelled = [int(request.headers["Content-Length"]) > sum(map(len, files)) for request in requests]
+    assert all(wanted) and travelled == ([False] if server_can_read else [False, True])
+
+
+def test_a_bad_jpeg_that_was_lent_fails_alone(url, only_full_requests):
+    good = encoded(numbered_frame(1), "JPEG")
+    bad, *others = from_threads(url, [(good[:20], {})] + [(good, {})] * (MAX_BATCH - 1))
+    assert isinstance(bad, InvalidInputError) and "memory" not in str(bad)
+    assert [len(found) for found in others] == [1] * (MAX_BATCH - 1)

@@ -1,4 +1,4 @@
-"""The arrays that clients on this machine lend from their own memory (`boxwright_client.frame_memory`).
+"""The pictures that clients on this machine lend from their own memory (`boxwright_client.frame_memory`).
 
 A front copies each to its runner, as it does any picture, so no other process needs the client's memory.
 """
@@ -22,12 +22,21 @@ _Client = tuple[bytes, int, int]  # its secret, process and descriptor
 _memories: dict[_Client, mmap.mmap] = {}
 
 
+def read_jpeg(data: bytes) -> bytes:
+    """A copy, so that the client cannot change it once it has been checked."""
+    return _read(data, channels=1).data.tobytes()
+
+
 def read_frame(data: bytes) -> Pixels:
+    return _read(data, channels=3)
+
+
+def _read(data: bytes, channels: int) -> Pixels:
     """Nothing is copied. Every failure has the same message, which tells nothing of other processes."""
     try:
         secret, pid, descriptor, start, height, width = FrameReference.unpack(data)
         client = secret, pid, descriptor
-        return np.ndarray((height, width, 3), np.uint8, _memories.get(client) or _open(client), start)
+        return np.ndarray((height, width, channels), np.uint8, _memories.get(client) or _open(client), start)
     except (OSError, struct.error, TypeError, ValueError):
         raise RefusalError("tensor", "the image refers to memory that the server cannot read") from None
 

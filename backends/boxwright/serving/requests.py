@@ -30,7 +30,7 @@ Arrays = dict[str, NDArray[Any]]
 Slowness = Literal["tiles", "cpu_file"]
 
 _JPEG_SIGNATURES = (
-    (contract.IMAGE, JPEG_SIGNATURE),
+    (contract.IMAGE, (JPEG_SIGNATURE, frame_memory.JPEG_MARK)),
     (contract.IMAGE_BASE64, base64.b64encode(JPEG_SIGNATURE)),
 )
 
@@ -102,9 +102,11 @@ def read_pictures(request: Request, limits: Limits) -> list[Picture]:
     files = values.ravel().tolist()
     if _has_lent_frames(request):
         return [admit(client_frames.read_frame(file), limits) for file in files]
-    request.files = [
-        admit(_from_base64(file) if name == contract.IMAGE_BASE64 else file, limits) for file in files
-    ]
+    if name == contract.IMAGE_BASE64:
+        files = map(_from_base64, files)
+    elif files[0].startswith(frame_memory.JPEG_MARK):
+        files = map(client_frames.read_jpeg, files)
+    request.files = [admit(file, limits) for file in files]
     return request.files
 
 
