@@ -1,6 +1,5 @@
 """Writes frames to a video file that browsers play, each at its own time."""
 
-import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 import av
 import cv2
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
+from av.video.reformatter import ColorRange, Colorspace
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
@@ -40,7 +39,8 @@ _TICK = Fraction(1, 90_000)
 _MILLISECOND = 90  # ticks; Matroska can tell no closer times apart
 _KEY_FRAME_S = 2
 _BT709 = 1
-# Converting a frame of 1080p to YUV takes 6 ms, which is four times as long as handing it to the encoder.
+_RED_AND_BLUE_IN_LUMA = {Colorspace.ITU709: (0.2126, 0.0722), Colorspace.ITU601: (0.299, 0.114)}
+# Converting a frame of 1080p to YUV takes 3 ms, which is twice as long as handing it to the encoder.
 _CONVERTING_THREADS, _FRAMES_UNDER_WAY = 4, 6
 
 
@@ -75,7 +75,9 @@ class VideoFile:
         self._tick = 1 / self._rate if self._encoder.has_fixed_rate else _TICK
         self._stream: VideoStream | None = None
         self._size: tuple[int, int] | None = None  # height, width
-        self._converters, self._of_thread = ThreadPoolExecutor(_CONVERTING_THREADS), threading.local()
+        self._yuv_matrix = _yuv_matrix(*self._encoder.colours)
+        cv2.setNumThreads(1)  # its pool spins between frames, on cores that the encoder needs
+        self._converters = ThreadPoolExecutor(_CONVERTING_THREADS)
         self._thread = ThreadPoolExecutor(1)
         self._encodings: deque[Future[None]] = deque()
         self._start, self._latest = 0.0, -_MILLISECOND
@@ -118,12 +120,17 @@ class VideoFile:
             self._encodings.popleft().result()
 
     def _to_yuv(self, pixels: NDArray[np.uint8], size: tuple[int, int]) -> av.VideoFrame:
-        reformatter: VideoReformatter = vars(self._of_thread).setdefault("reformatter", VideoReformatter())
-        matrix, value_range = self._encoder.colours
-        frame = av.VideoFrame.from_numpy_buffer(_fitted(pixels, *size), "rgb24")
-        return reformatter.reformat(
-            frame, format="yuv420p", dst_colorspace=matrix, dst_color_range=value_range, threads=1
-        )
+        """FFmpeg takes twice as long over this, and OpenCV's own conversion knows only BT.601."""
+        height, width = size
+        full = cv2.transform(_fitted(pixels, height, width), self._yuv_matrix)
+        half = cv2.resize(full, (width // 2, height // 2), interpolation=cv2.INTER_AREA)
+        planes = np.empty((height * 3 // 2, width), np.uint8)
+        cv2.extractChannel(full, 0, planes[:height])
+        for channel, plane in enumerate(planes[height:].reshape(2, height // 2, width // 2), 1):
+            cv2.extractChannel(half, channel, plane)
+        frame = av.VideoFrame.from_numpy_buffer(planes, "yuv420p")
+        frame.colorspace, frame.color_range = self._encoder.colours
+        return frame
 
     def _encode(self, converted: Future[av.VideoFrame], time: float) -> None:
         if self.has_failed or (self._fragments and self._fragments.failure):
@@ -170,6 +177,15 @@ class VideoFile:
                 raise OSError(error.errno, error.strerror) from error
         if self._fragments and self._fragments.failure:
             raise self._fragments.failure
+
+
+def _yuv_matrix(colorspace: Colorspace, value_range: ColorRange) -> NDArray[np.float64]:
+    """From RGB. The last column is added."""
+    red, blue = _RED_AND_BLUE_IN_LUMA[colorspace]
+    luma = np.array([red, 1 - red - blue, blue])
+    rows = np.array([luma, ((0, 0, 1) - luma) / (2 - 2 * blue), ((1, 0, 0) - luma) / (2 - 2 * red)])
+    black, spans = (16, [[219], [224], [224]]) if value_range == ColorRange.MPEG else (0, [[255]] * 3)
+    return np.column_stack([rows * spans / 255, (black, 128, 128)])
 
 
 def _fitted(pixels: NDArray[Any], height: int, width: int) -> NDArray[Any]:
