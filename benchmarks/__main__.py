@@ -54,9 +54,15 @@ _BENCHMARKS = (
     Benchmark("tile-growth", "regions:tile_growth", builds=("ensemble",), needs=("model", "mosaic")),
     Benchmark(
         "second-stage",
-        "regions:second_stage",
+        "chains:second_stage",
         builds=("two-stages", "ensemble", "classifier"),
         needs=("model", "classifier", "images"),
+    ),
+    Benchmark(
+        "chain",
+        "chains:plates",
+        builds=("ensemble", "plates", "reader"),
+        needs=("model", "plates", "reader", "images"),
     ),
     Benchmark("jetson", "comparison:jetson", builds=("jetson",)),
     Benchmark("overload", "overload:overload"),

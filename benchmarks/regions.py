@@ -1,11 +1,10 @@
-"""Tiles, a second stage and class filters, each against doing without the server's help."""
+"""Tiles and class filters, each against doing without the server's help."""
 
 import math
-import multiprocessing
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -29,8 +28,6 @@ from boxwright_tools.measuring.server_metrics import gpu_memory_mib_of
 IN_FLIGHT = 32
 TILED: dict[str, Any] = {"score_threshold": 0.3, "max_detections": 1000}
 _SHARES_OF_THE_PIXEL_LIMIT = (0.05, 0.2, 0.5, 1)
-
-Way = Callable[[Client, bytes], object]
 
 
 def tiles(study: Study) -> None:
@@ -90,25 +87,6 @@ def _memory_mib(server: Served) -> tuple[float, float]:
     return gpu_memory_mib_of({process.pid for process in family}), resident / (1 << 20)
 
 
-def second_stage(study: Study) -> None:
-    """Agreement with cropping in the client, and both ways' rates."""
-    files, seconds = [path.read_bytes() for path in study.photos], study.options.seconds or 10
-    launch = study.launch_together({name: name for name in ("two-stages", "ensemble", "classifier")})
-    in_client = partial(_classify_in_client, "ensemble", "classifier")
-    agrees = []
-    with serving(launch) as server, Client(server.grpc_url, timeout_s=3600) as client:
-        for file in files:
-            ours = client.detect("two-stages", file).second_class_ids
-            assert ours is not None
-            tops = in_client(client, file)
-            agrees += [ours[row] == top.class_ids[0] for row, top in tops.items() if top.scores[0] > 0.5]
-        study.record(
-            "second-stage", confident_boxes=len(agrees), same_top_class=round(float(np.mean(agrees)), 4)
-        )
-        for name, way in (("second-stage", partial(_detect, "two-stages")), ("client-side-stage", in_client)):
-            study.record(name, images_per_second=_rate(server.grpc_url, way, files, seconds))
-
-
 def classes(study: Study) -> None:
     """Without a filter, and with one that names every class, so that the answers are the same."""
     server = study.server("ensemble")
@@ -117,10 +95,6 @@ def classes(study: Study) -> None:
     plain = study.load(server, IN_FLIGHT, study.options.seconds or 3)
     loads = {"unfiltered": plain, "filtered": replace(plain, parameters={"classes": every_class})}
     study.in_turns(loads, turns=5, back_and_forth=True)
-
-
-def _detect(name: str, client: Client, file: bytes) -> Detections:
-    return client.detect(name, file)
 
 
 def _tile_in_client(client: Client, name: str, jpeg: bytes, tile_size: int, as_jpegs: bool) -> object:
@@ -144,37 +118,6 @@ def _tile_in_client(client: Client, name: str, jpeg: bytes, tile_size: int, as_j
             moved = np.column_stack([boxes + tile.area[:2] * 2, found.scores, found.class_ids])
             rows.append(moved[tiling.believed(boxes, tile)])
     return select(np.concatenate(rows).astype(np.float32), Parameters(0, 0.6, TILED["max_detections"]))
-
-
-def _classify_in_client(detector: str, classifier: str, client: Client, file: bytes) -> dict[int, Detections]:
-    corners = client.detect(detector, file).boxes.round().astype(int)
-    picture = decode_picture(file)
-    crops = {
-        row: picture[y1:y2, x1:x2] for row, (x1, y1, x2, y2) in enumerate(corners) if x2 > x1 and y2 > y1
-    }
-    tops = client.detect_many(classifier, crops.values(), score_threshold=0, max_detections=1)
-    return dict(zip(crops, tops, strict=True))
-
-
-def _rate(url: str, way: Way, files: Sequence[bytes], seconds: float) -> float:
-    """Over as many processes as help, so that no client waits for Python's lock."""
-    processes = max(count for count in (1, 2, 4, 8) if count <= max(1, cores() // 2))
-    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
-        share = partial(_share_of_rate, url, way, files, seconds)
-        return round(sum(pool.map(share, [IN_FLIGHT // processes] * processes)), 1)
-
-
-def _share_of_rate(url: str, way: Way, files: Sequence[bytes], seconds: float, threads: int) -> float:
-    def keep_asking(first: int) -> float:
-        started, done = time.perf_counter(), 0
-        while time.perf_counter() - started < seconds:
-            way(client, files[(first + done * threads) % len(files)])
-            done += 1
-        return done / (time.perf_counter() - started)
-
-    with Client(url, timeout_s=3600) as client, ThreadPoolExecutor(threads) as pool:
-        way(client, files[0])
-        return sum(pool.map(keep_asking, range(threads)))
 
 
 def _median_ms(work: Callable[[], object], turns: int = 1, seconds: float = 0) -> float:

@@ -67,6 +67,8 @@ def _targets(loads: list[int]) -> Iterator[_Target]:
     yield share("classifier", "detector")
     yield share("filtered", "unfiltered")
     yield share("second-stage", "client-side-stage")
+    yield share("with-classifier", "without-classifier", 0.6)
+    yield share("chain", "client-side-chain", 4)
     for name in ("cameras-100", "cameras-100-hevc"):
         yield _Target(f"{name}/answered", None, 0.99)
         for figure, most in (("p99_ms", 250), ("cores", 4), ("host_gib", 1.5)):

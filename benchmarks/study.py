@@ -13,6 +13,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import median
+from string import ascii_uppercase, digits
 from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
@@ -30,6 +31,7 @@ from boxwright_tools.repository import current_folder, open_model, publish
 
 CORES = len(os.sched_getaffinity(0))
 SIDE = 640
+VEHICLES = "car,truck,bus"
 LAYOUTS: tuple[Layout, ...] = ("ensemble", "fused")
 # A CPU would take minutes to answer the larger numbers in flight.
 _IN_FLIGHT = {"gpu": "1,8,32,128,512", "cpu": "1,8"}
@@ -75,6 +77,8 @@ class StudyOptions:
     segmenter: Annotated[Path | None, _input(help="A model with masks.")] = None
     pose: Annotated[Path | None, _input(help="A pose model.")] = None
     classifier: Annotated[Path | None, _input(help="A classifier, which is also the second stage.")] = None
+    plates: Annotated[Path | None, _input(help="A detector of number plates.")] = None
+    reader: Annotated[Path | None, _input(help="A fast-plate-ocr reader of digits and A to Z.")] = None
     mosaic: Annotated[Path | None, _input(help="A large JPEG, to cut into tiles.")] = None
     sequences: Annotated[Path | None, _input(help="A folder of MOTChallenge sequences.")] = None
     trackers_python: Annotated[Path, _input(help="A Python with the other trackers.")] = Path(sys.executable)
@@ -206,6 +210,13 @@ class Study:
             "segmenter": [options.segmenter],
             "jetson": [*detector, "--target=jetson"],
             "two-stages": [*detector, "--then", options.classifier],
+            "plates": [options.plates],
+            "reader": [options.reader, f"--alphabet={digits}{ascii_uppercase}_", "--blank=_"],
+            "chain": [
+                *detector,
+                f"--then=plate={self.scratch}/plates/plates@{VEHICLES}",
+                f"--then=number={self.scratch}/reader/reader@plate",
+            ],
             "pose": [options.pose],
             "classifier": [options.classifier],
         }
