@@ -76,6 +76,21 @@ def test_a_classifier_that_needs_flags_is_built_first(build):
         ("blobs.onnx --then colours.onnx --then-labels coco", "see --then-labels"),
         ("blobs.onnx --then colours.onnx --tensors", "--then needs boxes"),
         ("colours.onnx --then blobs.onnx", "name the detector first"),
+        (
+            "blobs.onnx --then a=colours.onnx@rde",
+            "--then a: the model has no label 'rde'; the nearest are red",
+        ),
+        ("blobs.onnx --then a=blobs.onnx@a", "'a' is itself, which makes a loop"),
+        (
+            "blobs.onnx --then a=blobs.onnx@b --then b=blobs.onnx@a",
+            "'b' is a later stage, which makes a loop",
+        ),
+        ("blobs.onnx --then a=colours.onnx --then b=colours.onnx@a", "'a' finds no objects"),
+        ("blobs.onnx --then colours.onnx --then colours.onnx", "two stages are named 'second'"),
+        ("blobs.onnx --then score=colours.onnx", "'score' clashes with a key"),
+        ("blobs.onnx --then red=blobs.onnx", "'red' clashes with an earlier detector's label"),
+        ("blobs.onnx --then a-b=colours.onnx", "'a-b' cannot name a stage"),
+        ("blobs.onnx --then a=@red", "names no source"),
     ],
 )
 def test_a_mistake_is_named_and_nothing_is_written(arguments, message, build):
@@ -84,6 +99,19 @@ def test_a_mistake_is_named_and_nothing_is_written(arguments, message, build):
     assert ended.status
     assert message in ended.err
     assert not REPO.exists()
+
+
+def test_a_stage_can_follow_a_named_one_and_a_path_may_hold_any_sign(build, boxwright):
+    Path("colours.onnx").rename("lr=0.1@2.onnx")
+
+    build("blobs.onnx", "--then", "part=blobs.onnx@red", "--then", "lr=0.1@2.onnx@part", "--then-limit", 7)
+
+    stages = repository.open_model(REPO, "blobs").manifest.detector.stages
+    assert [(each.name, each.class_ids, each.most_objects) for each in stages] == [
+        ("part", (0,), 7),
+        ("second", (3, 4, 5), 7),
+    ]
+    assert "pose, then part (detector), then second (class)" in boxwright("list").out
 
 
 def test_inspect_shows_both_networks(build, boxwright):

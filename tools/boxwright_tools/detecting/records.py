@@ -44,14 +44,14 @@ def quoted(label: str) -> str:
 
 def _in_words(found: Detections) -> str:
     if found.from_classifier:
-        best = list(zip(found.labels, found.scores.tolist(), strict=True))[:_TOP_CLASSES]
+        best = found.whole_picture_captions()[:_TOP_CLASSES]
         return ", ".join(f"{quoted(label)} {score:.2f}" for label, score in best)
-    if found.second_labels is None:
+    if not found.stages:
         return counted(Counter(found.labels))
-    pairs = list(zip(found.labels, found.second_labels, strict=True))
+    pairs = [(label, words) for row, label in enumerate(found.labels) for words, _ in found.captions(row)]
     phrases = []
     for label, count in Counter(found.labels).most_common():
-        kinds = Counter(second for first, second in pairs if first == label and second)
+        kinds = Counter(words for own, words in pairs if own == label)
         phrases.append(counted({label: count}) + f" ({counted(kinds)})" * bool(kinds))
     return ", ".join(phrases)
 

@@ -132,8 +132,8 @@ def _read_untried(
         raise BoxwrightError(f"a model of the family {family.name} has no labels to name or choose among")
     if not (export.picture.integers or stated.recipe or options.recipe or ALPHABET_KEY in export.metadata):
         log.print(family.caution)
-    reading = _reading(export, family, "--family" if options.family else "its metadata", stated, options)
-    return replace(reading, labels=(family.name,))
+    evidence = "--family" if options.family else "--alphabet" if options.alphabet else "its metadata"
+    return replace(_reading(export, family, evidence, stated, options), labels=(family.name,))
 
 
 def _open_export(
