@@ -6,6 +6,7 @@ import * as service from "./service.js";
 import { capital } from "./wording.js";
 
 const NAME_TAKEN = 412;
+const WHOLE_PICTURE_TASKS = ["classify", "text", "embedding"]; // which find nothing to track
 const WITH_LOGIN = /^(\w+:\/\/)([^/:]*):([^/]*)@/;
 
 const dialog = byId("camera-dialog");
@@ -48,7 +49,7 @@ async function offerModels(chosen) {
   const list = (names) => offer(fields.model, names, chosen, usual ? `Default (${usual})` : "");
   list([]);
   const models = await service.models().catch(() => []); // a camera can be added while the server is away
-  list(models.map((model) => model.name));
+  list(models.filter((model) => !WHOLE_PICTURE_TASKS.includes(model.task)).map((model) => model.name));
 }
 
 async function save(camera) {

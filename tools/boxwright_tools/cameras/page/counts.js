@@ -4,7 +4,7 @@ import { byId, element } from "../page/dom.js";
 import { chart } from "./chart.js";
 import { explain, fill, keyedList, link, offer } from "./parts.js";
 import { repeat, successiveSignals } from "./polling.js";
-import { cameraNamed, counts, countsCsv, known } from "./service.js";
+import { cameraNamed, counts, countsCsv, known, total } from "./service.js";
 import { capital, dayFrom, dayName, dayValue, midnight, shortDay } from "./wording.js";
 
 const DAYS = { hour: 1, day: 30 }; // that a chart spans
@@ -52,7 +52,7 @@ function follow({ camera, label, by, day }, signal, openDay) {
   const list = keyedList(byId("charts"), ([place]) => place, ([place]) => chart(place, by, by === "day" && openDay));
 
   async function load(round) {
-    const rows = await counts(query, round);
+    const rows = camera ? await counts(query, round) : [];
     const labels = rows.map((row) => row.label).sort();
     offer(fields.label, labels, label, "All objects");
     const places = [...Map.groupBy(rows, (row) => row.place)];
@@ -80,11 +80,10 @@ function periods(edges, rows, label) {
   return edges.slice(0, -1).map((start, at) => {
     const own = byPeriod.get(at) ?? [];
     const wanted = own.filter((row) => !label || row.label === label);
-    const total = (direction) => wanted.reduce((sum, row) => (row.direction === direction ? sum + row.count : sum), 0);
     return {
       start,
       end: edges[at + 1],
-      counts: Object.fromEntries(directions.map((direction) => [direction, total(direction)])),
+      counts: Object.fromEntries(directions.map((direction) => [direction, total(wanted, direction)])),
       watchedSeconds: Math.max(0, ...own.map((row) => row.watched_seconds)),
     };
   });

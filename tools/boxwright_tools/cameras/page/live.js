@@ -11,6 +11,7 @@ import { since } from "./wording.js";
 
 const RECONNECT_MS = 1000;
 const EVENTS_MS = 1500;
+const RECENT_MS = 15_000;
 const LATEST_EVENTS = 6;
 const LIMITS = {
   decoder: "Frames are skipped, because decoding cannot keep up",
@@ -22,14 +23,17 @@ export function show({ camera: cameraName }, signal) {
   const query = { camera: cameraName };
   const list = eventList(byId("latest-events"), signal, { brief: true });
   let playing = false;
+  let drops = { count: cameraNamed(cameraName).health.dropped, at: 0 };
 
   function update() {
     const camera = cameraNamed(cameraName);
     if (!camera) return;
     const { health } = camera;
+    if (health.dropped > drops.count) drops = { count: health.dropped, at: Date.now() };
+    const isDropping = Date.now() - drops.at < RECENT_MS; // `limited_by` stays after the trouble has passed
     coverPicture(byId("live-cover"), health, playing);
     fill(byId("camera-health"), healthBadge(health), element("span", { className: "quiet" }, ` ${since(health)}`));
-    fill(byId("camera-facts"), ...facts(camera).map((fact) => element("span", {}, fact)));
+    fill(byId("camera-facts"), ...facts(camera, isDropping).map((fact) => element("span", {}, fact)));
     const rows = placeRows(camera);
     const invitation = element("li", { className: "quiet" }, "Draw a line or a zone, and its counts appear here.");
     fill(byId("camera-places"), ...(rows.length ? rows : [invitation]));
@@ -69,12 +73,12 @@ export function show({ camera: cameraName }, signal) {
   return update;
 }
 
-function facts({ url, health }) {
+function facts({ url, health }, isDropping) {
   const online = health.state === "online";
   return [
     name(url),
     online && `${+health.fps.toFixed(1)} frames a second`,
     health.reconnects && counted(health.reconnects, "reconnection"),
-    online && LIMITS[health.limited_by],
+    isDropping && LIMITS[health.limited_by],
   ].filter(Boolean);
 }

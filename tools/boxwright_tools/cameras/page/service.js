@@ -1,8 +1,9 @@
 // Calls to `boxwright watch`, and what it last said of its cameras.
 
 import * as gateway from "../page/gateway.js";
+import { midnight } from "./wording.js";
 
-const PART_START = "\r\n\r\n";
+const HEADER_END = "\r\n\r\n";
 const LONGEST_HEADER = 256;
 
 export const known = { cameras: [], status: { problems: [] }, today: new Map() };
@@ -33,15 +34,20 @@ export const removeCamera = (name) => request(cameraPath(name), { method: "DELET
 const inLocalTime = (query) => ({ ...query, zone: Intl.DateTimeFormat().resolvedOptions().timeZone });
 
 export const counts = (query, signal) => json("/counts", inLocalTime(query), signal);
+export const total = (rows, direction) => rows.reduce((sum, row) => (row.direction === direction ? sum + row.count : sum), 0);
 export const countsCsv = (query) => file("/counts", inLocalTime({ ...query, format: "csv" }));
 
 export async function refresh(signal) {
   const [listing, status, rows] = await Promise.all([
     json("/cameras", {}, signal),
     json("/status", {}, signal),
-    counts({ by: "day", since: new Date(new Date().setHours(0, 0, 0, 0)).toISOString() }, signal),
+    counts({ by: "day", since: midnight(new Date()).toISOString() }, signal).catch((error) => error),
   ]);
-  Object.assign(known, { cameras: listing.cameras, status, today: Map.groupBy(rows, (row) => row.camera) });
+  signal?.throwIfAborted();
+  // The cameras can be watched even if the history cannot be read.
+  const today = rows instanceof Error ? null : Map.groupBy(rows, (row) => row.camera);
+  if (!today) status.problems.push(`today's counts cannot be read: ${rows.message}`);
+  Object.assign(known, { cameras: listing.cameras, status, today });
 }
 
 export function saveCamera(name, settings, { isNew = false } = {}) {
@@ -72,7 +78,7 @@ export async function* liveFrames(name, signal) {
 
 function firstPart(bytes) {
   const text = String.fromCharCode(...bytes.subarray(0, LONGEST_HEADER));
-  const start = text.indexOf(PART_START) + PART_START.length;
+  const start = text.indexOf(HEADER_END) + HEADER_END.length;
   const end = start + Number(/content-length: (\d+)/i.exec(text.slice(0, start))?.[1]);
   return end <= bytes.length ? { start, end } : null;
 }

@@ -2,8 +2,10 @@
 
 import { element, name } from "../page/dom.js";
 import { explain, icon } from "./parts.js";
-import { known } from "./service.js";
+import { known, total } from "./service.js";
 import { capital, figure, since, stateOf } from "./wording.js";
+
+const UNKNOWN = "–";
 
 export const healthBadge = (health) => element("span", { className: `health ${health.state}` }, stateOf(health));
 
@@ -18,15 +20,14 @@ export function coverPicture(cover, health, hasPicture) {
 }
 
 export function placeRows(camera) {
-  const rows = known.today.get(camera.name) ?? [];
-  const today = (place, direction) =>
-    rows.reduce((sum, row) => (row.place === place && row.direction === direction ? sum + row.count : sum), 0);
+  const rows = known.today?.get(camera.name) ?? [];
+  const today = (place, direction) => (known.today ? total(rows.filter((row) => row.place === place), direction) : UNKNOWN);
   const lines = Object.keys(camera.lines ?? {}).map((line) =>
     placeRow("line", line, { forward: today(line, "forward"), backward: today(line, "backward") }),
   );
   const zones = Object.keys(camera.zones ?? {}).map((zone) => {
     // Nobody knows what is in a zone that cannot be seen.
-    const inside = camera.health.state === "online" ? (camera.counts[zone]?.inside ?? 0) : "–";
+    const inside = camera.health.state === "online" ? (camera.counts[zone]?.inside ?? 0) : UNKNOWN;
     return placeRow("zone", zone, { entered: today(zone, "enter"), "inside now": inside });
   });
   return [...lines, ...zones];
