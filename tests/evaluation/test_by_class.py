@@ -120,3 +120,18 @@ def test_no_threshold_beats_the_best(seed):
 
     best = ranking.best(0.001)
     assert best.f1 == f1(best.score) == max(map(f1, [0.001, *scores]))
+
+
+def test_two_models_are_scored_side_by_side(boxwright, tmp_path):
+    corners = np.array([8, 8, 40, 8, 40, 40, 8, 40]) / 128
+    write_yolo(tmp_path, [([(LEFT, RED)], [" ".join(map(str, [0, *corners]))])])
+    alone = [report_of(boxwright("eval", model, "--data", ".", "--json")) for model in ("blobs", "seg")]
+    assert report_of(boxwright("eval", "blobs", "seg", "--data", ".", "--json")) == {"models": alone}
+    rows = [line.split() for line in boxwright("eval", "blobs", "seg", "--data", ".").stdout.splitlines()]
+    assert rows[-5:] == [
+        ["box", "AP", "objects", "blobs", "seg", "change"],
+        ["red", "1", "1.0000", "1.0000", "+0.0000"],
+        [],
+        ["mask", "AP", "objects", "blobs", "seg", "change"],
+        ["red", "1", "-", "1.0000", "-"],
+    ]

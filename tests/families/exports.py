@@ -208,7 +208,6 @@ def yolo_e2e_seg():
 
 def yolox(decoded):
     net = Network(batch=1, opset=11)
-    boxes = centred(corners())
     if decoded:
         table = rows(CELLS)
         parts = [
@@ -217,11 +216,27 @@ def yolox(decoded):
             net.emit(table[:, 4:]),
         ]
         return net.finish(output=net.concat(parts, 2))
-    # SLOTS are cell (2, 1) at stride 8, cell (4, 0) at stride 16, and cell (1, 1) at stride 32.
-    raw = np.zeros((CELLS, 4))
+    return net.finish(output=net.emit(rows(CELLS, from_cells())))
+
+
+def from_cells():
+    """SLOTS are cell (2, 1) at stride 8, cell (4, 0) at stride 16, and cell (1, 1) at stride 32."""
+    boxes, raw = centred(corners()), np.zeros((CELLS, 4))
     for slot, cell, stride in zip(SLOTS, ((2, 1), (4, 0), (1, 1)), STRIDES, strict=True):
         raw[slot] = [*(boxes[slot, :2] / stride - cell), *np.log(boxes[slot, 2:] / stride)]
-    return net.finish(output=net.emit(rows(CELLS, raw)))
+    return raw
+
+
+def yunet():
+    net = Network("input", opset=11)
+    tables = {"cls": scores() ** 2 / 0.9, "obj": np.full((CELLS, 1), 0.9), "bbox": from_cells()}
+    ends = np.cumsum([(HEIGHT // stride) * (WIDTH // stride) for stride in STRIDES[:-1]])
+    outputs = {
+        f"{kind}_{stride}": net.emit(part)
+        for kind, table in (tables | {"kps": np.zeros((CELLS, 10))}).items()
+        for stride, part in zip(STRIDES, np.split(table, ends), strict=True)
+    }
+    return net.finish(**outputs)
 
 
 def fractions(count=CELLS, slots=SLOTS):
@@ -362,6 +377,7 @@ LAYOUTS = {
     "yolox": (partial(yolox, False), "yolox", False),
     "yolox-decoded": (partial(yolox, True), "yolox", False),
     "yolox-mmdeploy-nms": (partial(end_to_end, "TRTBatchedNMS", domain="mmdeploy"), "yolox", False),
+    "yunet": (yunet, "yunet", True),
     "yolo-nas": (yolo_nas, "yolo-nas", True),
     "yolo-nas-without-nms": (partial(yolo_nas, False), "yolo-nas", True),
     "rtmdet": (mmdeploy, "rtmdet", True),

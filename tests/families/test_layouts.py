@@ -31,7 +31,7 @@ def prepare_layout(prepare):
 
 def test_every_family_is_covered_and_is_a_choice_of_the_flag():
     assert {family for _, family, _ in LAYOUTS.values()} == set(FAMILIES)
-    assert set(get_args(FamilyName)) == {*FAMILIES, "maskrcnn", "classifier"}
+    assert set(get_args(FamilyName)) == {*FAMILIES, "maskrcnn", "classifier", "text", "embedding"}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -7,7 +7,7 @@
 commands:
   bench: NAME! --images=! --url= --metrics-url= --concurrency= --seconds= --plot= --json
   build: SOURCE! --name= --repo=
-    --family=yolov5|yolov6|yolov7|yolov8|yolo-e2e|yolox|yolo-nas|rtmdet|detr|rtdetr|rfdetr|paddle|maskrcnn|classifier
+    --family=yolov5|yolov6|yolov7|yolov8|yolo-e2e|yolox|yolo-nas|rtmdet|detr|rtdetr|rfdetr|paddle|yunet|maskrcnn|classifier
     --size= --labels= --multi-label/--one-label --keypoints= --oriented --skip-checks --tensors --native
     --layout=ensemble|fused --device=auto|cpu|gpu --target=server|jetson --max-batch= --instances=... --lanes=
     --max-queue= --max-image-bytes= --max-image-pixels= --max-streams= --decode-budget-bytes=
@@ -21,12 +21,13 @@ commands:
   demo: PICTURES... --web
   detect: NAME! INPUTS... --score= --max-detections= --classes= --tile= --json --output/-o= --font= --track
     --line=... --zone=... --sources= --summary= --events= --max-fps= --processes= --url= --timeout=
+    --save=... --resume --blur=...
   doctor: --repo= --camera= --ca= --insecure
   engine: NAME --repo=
   eval: NAME! --data= --split= --images= --annotations= --score= --max-detections= --max-per-class= --classes=
     --tile= --json --plots= --font= --url= --timeout=
   inspect: SOURCE!
-    --family=yolov5|yolov6|yolov7|yolov8|yolo-e2e|yolox|yolo-nas|rtmdet|detr|rtdetr|rfdetr|paddle|maskrcnn|classifier
+    --family=yolov5|yolov6|yolov7|yolov8|yolo-e2e|yolox|yolo-nas|rtmdet|detr|rtdetr|rfdetr|paddle|yunet|maskrcnn|classifier
   install-backend: ""
   list: --repo= --url=
   precisions: SOURCE! --images=! --annotations= --calibration=

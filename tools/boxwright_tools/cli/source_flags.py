@@ -30,6 +30,7 @@ FamilyName = Literal[
     "rtdetr",
     "rfdetr",
     "paddle",
+    "yunet",
     "maskrcnn",
     "classifier",
     "text",

@@ -1,8 +1,12 @@
-"""Finds the pictures in a folder, and reports the files that it leaves out."""
+"""Finds the pictures in a folder, reporting the files that it leaves out, and names those that are saved."""
 
+import itertools
 import os
+import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 from boxwright_client.errors import BoxwrightError
@@ -16,6 +20,11 @@ VIDEO_SUFFIXES = frozenset(
 )
 _FORMATS = "JPEG, PNG, WebP, AVIF, HEIC, BMP or TIFF"
 _NAMES_SHOWN = 3
+# What some file system forbids, or would take for a path, a hidden file or a device.
+_UNSAFE = re.compile(
+    r'[\x00-\x1f\x7f-\x9f/\\:*?"<>|]|^[. ]|[. ]\Z|^(?=(?i:con|prn|aux|nul|(com|lpt)\d)(\.|\Z))'
+)
+_MOST_NAME_BYTES = 180
 
 
 class LeftOut:
@@ -34,6 +43,31 @@ class LeftOut:
             names = sorted(kinds.values())[:_NAMES_SHOWN]
             shown = ", ".join(names) + ", ..." * (len(paths) > len(names))
             log.print(f"{place}: left out {len(paths)} ({shown}): {reason}")
+
+
+class UniqueNames:
+    """Turns any text into the name of a file or folder. No two are alike, even where case is ignored."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._taken = set(map(_folded, taken))
+
+    def take(self, text: str) -> str:
+        end = text.encode(errors="replace")[-_MOST_NAME_BYTES:].decode(errors="ignore")
+        safe = _UNSAFE.sub("_", end) or "_"
+        names = itertools.chain([safe], (f"{safe}-{copy}" for copy in itertools.count(2)))
+        name = next(each for each in names if _folded(each) not in self._taken)
+        self._taken.add(_folded(name))
+        return name
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+@cache
+def folder_names(labels: tuple[str, ...]) -> tuple[str, ...]:
+    """A folder for each class. A label is anyone's text, and must not lead out of the folder above."""
+    return tuple(map(UniqueNames().take, labels))
 
 
 def list_images(folder: Path, expected: Collection[str] = ()) -> list[Path]:

@@ -16,6 +16,7 @@ from boxwright_client.pixel_values import Pixels
 from boxwright_tools import outputs
 from boxwright_tools.console import UsageError
 from boxwright_tools.datasets.image_files import IMAGE_SUFFIXES, VIDEO_SUFFIXES, WRITABLE_SUFFIXES
+from boxwright_tools.detecting.blurring import blur
 from boxwright_tools.detecting.inputs import InputSource
 
 WRITABLE_VIDEO_SUFFIXES = (".mp4", ".webm", ".mkv", ".mov", ".avi")
@@ -101,6 +102,7 @@ class PictureJob(NamedTuple):
     found: Detections | InvalidInputError
     target: Path | None
     font: Path | None
+    blurred: frozenset[int]
 
 
 def save_picture(job: PictureJob) -> BoxwrightError | None:
@@ -109,16 +111,25 @@ def save_picture(job: PictureJob) -> BoxwrightError | None:
         return job.found
     try:
         if job.target:
-            _write(draw(job.source.path, job.found, font=job.font), job.target)
+            if job.blurred:
+                blur(pixels := as_seen(job.source.path, job.found), job.found, job.blurred)
+            else:
+                pixels = draw(job.source.path, job.found, font=job.font)
+            outputs.write_whole(job.target, encoded(pixels, job.target.suffix, _JPEG_QUALITY))
     except BoxwrightError as error:
         return error
     return None
 
 
-def _write(pixels: Pixels, target: Path) -> None:
-    encoded, image_format = io.BytesIO(), Image.registered_extensions()[target.suffix.lower()]
+def as_seen(picture: Path | bytes, found: Detections) -> Pixels:
+    """The picture as the model saw it."""
+    return draw(picture, found[:0])
+
+
+def encoded(pixels: Pixels, suffix: str, quality: int) -> bytes:
+    file, image_format = io.BytesIO(), Image.registered_extensions()[suffix.lower()]
     try:
-        Image.fromarray(pixels).save(encoded, image_format, quality=_JPEG_QUALITY)
+        Image.fromarray(pixels).save(file, image_format, quality=quality)
     except (ValueError, OSError) as error:  # too large for the format
         raise InvalidInputError(f"cannot save it: {error}") from error
-    outputs.write_whole(target, encoded.getvalue())
+    return file.getvalue()

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-from boxwright_client import Client, InvalidInputError
+from boxwright_client import BoxwrightError, Client, InvalidInputError
 from boxwright_client.picture_files import count_pages
 from boxwright_tools.console import log
 from boxwright_tools.detecting.annotated import PictureJob, save_picture
@@ -22,7 +22,7 @@ def detect_pictures(
         settings.model, paths, masks=settings.masks, return_errors=True, **settings.parameters.to_wire()
     )
     jobs = (
-        PictureJob(source, outcome, writer.plan.targets.get(source), settings.font)
+        PictureJob(source, outcome, writer.plan.targets.get(source), settings.font, settings.blurred)
         for source, outcome in zip(sources, outcomes, strict=True)
     )
     saved = in_processes(save_picture, jobs, len(sources) * settings.draws, settings.processes)
@@ -32,12 +32,11 @@ def detect_pictures(
             for job, failure in saved:
                 try:
                     if not isinstance(job.found, InvalidInputError):
-                        _write_result(PictureResult(job.source, job.found), settings, writer)
-                    if failure:
-                        raise failure
+                        write_result(PictureResult(job.source, job.found), settings, writer)
                 except InvalidInputError as error:
-                    log.print(f"error: {job.source.name}: {error}")
-                    writer.note_ending(Ending.FLAWED)
+                    failure = error
+                if failure:
+                    report_failure(job.source, failure, writer)
                 done += 1
                 writer.progress.advance(task)
     except KeyboardInterrupt:
@@ -46,7 +45,15 @@ def detect_pictures(
     writer.progress.remove_task(task)
 
 
-def _write_result(result: PictureResult, settings: RunSettings, writer: ResultWriter) -> None:
+def report_failure(source: InputSource, error: BoxwrightError, writer: ResultWriter) -> None:
+    """A bad input is passed over, and any other failure ends the run."""
+    if not isinstance(error, InvalidInputError):
+        raise error
+    log.print(f"error: {source.name}: {error}")
+    writer.note_ending(Ending.FLAWED)
+
+
+def write_result(result: PictureResult, settings: RunSettings, writer: ResultWriter) -> None:
     source = result.source
     writer.hints.check_size(source.name, result.found.image_size)
     texts = settings.result_format.texts(result)
@@ -59,7 +66,8 @@ def _write_result(result: PictureResult, settings: RunSettings, writer: ResultWr
 def _warn_of_further_pages(source: InputSource) -> bool:
     """Whether there are any, for which the answer is marked as capped."""
     # Opening each JPEG again would slow a run of thousands a second, and a pipe cannot be read twice.
-    if source.name.lower().endswith((".jpg", ".jpeg")) or not source.path.is_file():
+    is_jpeg = source.name.lower().endswith((".jpg", ".jpeg"))
+    if is_jpeg or source.kind != "picture" or not source.path.is_file():
         return False
     if (pages := count_pages(source.path)) > 1:
         log.print(

@@ -130,3 +130,4 @@ class RunSettings(NamedTuple):
     draws: bool
     font: Path | None
     processes: int | None
+    blurred: frozenset[int]  # class ids. With any, pictures are blurred in place of being drawn on

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from boxwright_client import BoxwrightError, ModelDescription
-from boxwright_client.contract import Parameters
+from boxwright_client.contract import WHOLE_PICTURE_TASKS, Parameters
 from boxwright_tools import outputs
 from boxwright_tools.console import log, naming_failures, progress_bar, write_stdout
 from boxwright_tools.detecting.inputs import InputSource
@@ -20,7 +20,9 @@ class Hints:
     """Notes on stderr when a run's parameters do not suit its pictures. Each is given once."""
 
     def __init__(self, model: ModelDescription, parameters: Parameters) -> None:
-        self._input_size = None if parameters.tile_size or model.task == "classify" else model.input_size
+        self._input_size = (
+            None if parameters.tile_size or model.task in WHOLE_PICTURE_TASKS else model.input_size
+        )
         remedies = ["a higher --max-detections"] * ("max_detections" in parameters.chosen)
         remedies += ["smaller tiles" if parameters.tile_size else "--tile PIXELS"]
         self._cap_advice: str | None = (

@@ -11,13 +11,16 @@ from typing import NamedTuple
 
 from boxwright_client import Client, ModelDescription
 from boxwright_client.class_filter import class_ids, parse_classes
-from boxwright_client.contract import Parameters
+from boxwright_client.contract import WHOLE_PICTURE_TASKS, Parameters
 from boxwright_client.drawing import missing_characters
 from boxwright_client.errors import RequestTimeoutError, ServerUnavailableError, WrongPortError
 from boxwright_client.transport import Query
 from boxwright_tools import outputs
 from boxwright_tools.console import UsageError, log
 from boxwright_tools.detecting import annotated
+from boxwright_tools.detecting.blurring import blurred_classes
+from boxwright_tools.detecting.dataset.run import DatasetRun, parse_formats
+from boxwright_tools.detecting.dataset.samples import DatasetPlan, Format
 from boxwright_tools.detecting.inputs import InputSource, find_sources
 from boxwright_tools.detecting.pictures import detect_pictures
 from boxwright_tools.detecting.records import CocoIds, ResultFormat, RunSettings
@@ -34,6 +37,9 @@ class RunOutputs(NamedTuple):
     path: Path | None
     font: Path | None
     annotations: Path | None
+    save: Sequence[str] = ()
+    resume: bool = False
+    blur: str | None = None
 
     @property
     def suffix(self) -> str:
@@ -43,7 +49,7 @@ class RunOutputs(NamedTuple):
 
     @property
     def draws(self) -> bool:
-        return self.path is not None and self.suffix not in _RECORD_SUFFIXES
+        return self.path is not None and self.suffix not in _RECORD_SUFFIXES and not self.save
 
     @property
     def has_masks(self) -> bool:
@@ -72,6 +78,7 @@ def run(
             return False
         roster = Roster(client, sources, video, Query(model, parameters, output.has_masks), output.draws)
         _check_usage(output, video)
+        formats = _dataset_formats(sources, output, roster)
         plan = _plan(sources, output, video)
         _refuse_clashes(sources, roster, plan, output)
         with _signals_as_interrupts(plan.is_live):
@@ -83,7 +90,11 @@ def run(
             with writer.open_files:
                 if problems:
                     writer.note_ending(outputs.Ending.FLAWED)
-                _detect(client, connect, settings, sources, roster, writer)
+                if output.path and formats:
+                    dataset = DatasetPlan(output.path, formats, description, settings.blurred)
+                    DatasetRun(client, settings, dataset, video.max_fps, output.resume).save(sources, writer)
+                else:
+                    _detect(client, connect, settings, sources, roster, writer)
     return writer.is_whole
 
 
@@ -168,14 +179,14 @@ def _plan(sources: Sequence[InputSource], output: RunOutputs, video: VideoOption
 def _run_settings(
     model: ModelDescription, parameters: Parameters, output: RunOutputs, roster: Roster
 ) -> RunSettings:
-    if roster.tracks and model.task == "classify":
-        raise UsageError(f"{model.name} is a classifier: it finds no objects to track or count")
+    if roster.tracks and model.task in WHOLE_PICTURE_TASKS:
+        raise UsageError(f"{model.name} finds no objects to track or count")
     if parameters.classes is not None:
         class_ids(parse_classes(parameters.classes), model.labels)
     for name in roster.listed:
         roster.plan(name)
     written = "".join([*model.labels, *model.second_labels, *roster.place_names])
-    if output.draws and (missing := missing_characters(written, output.font)):
+    if output.draws and not output.blur and (missing := missing_characters(written, output.font)):
         log.print(f"warning: the font lacks {missing[:20]}, which labels use; pass --font FILE")
     coco_ids = CocoIds(output.annotations, model.labels) if output.suffix == ".json" else None
     paths = (output.path, roster.options.events, roster.options.summary)
@@ -185,6 +196,7 @@ def _run_settings(
         coco_ids=coco_ids,
         prints_words=not (_is_stdout_discarded() or any(path and outputs.is_stdout(path) for path in paths)),
     )
+    blurred = frozenset[int]() if output.blur is None else blurred_classes(output.blur, model, parameters)
     return RunSettings(
         model.name,
         parameters,
@@ -193,6 +205,7 @@ def _run_settings(
         output.draws,
         output.font,
         roster.options.processes,
+        blurred,
     )
 
 
@@ -203,8 +216,27 @@ def _is_stdout_discarded() -> bool:
 def _check_usage(output: RunOutputs, video: VideoOptions) -> None:
     if output.annotations is not None and output.suffix != ".json":
         raise UsageError("--annotations gives the ids of COCO results, so it needs -o FILE.json")
+    if output.blur is not None and not (output.draws or output.save):
+        raise UsageError("name a picture, a video or a folder to write with -o", "--blur")
+    if output.blur is not None and video.sources_file:
+        raise UsageError("a camera of --sources may look for other objects, or ignore some", "--blur")
     if video.sources_file and output.path and output.draws and not annotated.is_folder(output.path):
         raise UsageError("each camera of --sources gets its own video, so name a folder", "--output")
+
+
+def _dataset_formats(sources: Sequence[InputSource], output: RunOutputs, roster: Roster) -> frozenset[Format]:
+    if not output.save:
+        if output.resume:
+            raise UsageError("it carries on a dataset, so it needs --save", "--resume")
+        return frozenset()
+    formats = parse_formats(output.save)
+    if output.path is None or output.suffix in _RECORD_SUFFIXES or output.path.is_file():
+        raise UsageError("a dataset is a folder: name one with -o", "--save")
+    if roster.options.sources_file or any(source.kind == "live" for source in sources):
+        raise UsageError("a camera has no end; record it, and save the recording's frames", "--save")
+    if roster.tracks or roster.options.summary:
+        raise UsageError("a dataset holds no tracks or counts", "--save")
+    return formats
 
 
 def _refuse_clashes(

@@ -1,7 +1,6 @@
 """What keypoint AP needs of the annotations: their points in the model's order, and a tolerance for each."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,16 +10,14 @@ from pycocotools.cocoeval import Params
 
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
+from boxwright_tools.datasets import keypoint_names
 from boxwright_tools.datasets.coco import AnnotatedObject, Annotations, Category, name_instance, name_some
 
 # COCO counts this many detections of a class in an image.
 COCO_MOST_POSES = 20
 # The share of its box that an object is taken to fill where its area is not given, as in Ultralytics.
 BOX_FILL = 0.53
-_COCO_PAIRS = ("eye", "ear", "shoulder", "elbow", "wrist", "hip", "knee", "ankle")
-_COCO_NAMES = ("nose", *(f"{side}_{part}" for part in _COCO_PAIRS for side in ("left", "right")))
-_COCO_POINTS = len(_COCO_NAMES)
-_SIDES = {"l": "left", "r": "right"}
+_COCO_POINTS = len(keypoint_names.COCO)
 
 # A model's names for its points, by class id. Empty if it has none.
 KeypointNames = Sequence[Sequence[str]]
@@ -61,9 +58,9 @@ def in_model_order(
 
 def _places(category: Category, count: int, names: Sequence[str]) -> list[int] | None:
     """Where the category has each of the model's points, or -1. None if they are to be taken as they come."""
-    given = _plain_names(category.keypoints) if isinstance(category.keypoints, list) else []
-    stated = _plain_names(names)
-    wanted = stated or (_plain_names(_COCO_NAMES) if count == _COCO_POINTS else [])
+    given = keypoint_names.plain(category.keypoints) if isinstance(category.keypoints, list) else []
+    stated = keypoint_names.plain(names)
+    wanted = stated or (keypoint_names.plain(keypoint_names.COCO) if count == _COCO_POINTS else [])
     places = [given.index(name) if name in given else -1 for name in wanted]
     if not given or not wanted or given == wanted:
         return None
@@ -78,18 +75,6 @@ def _places(category: Category, count: int, names: Sequence[str]) -> list[int] |
             f"{name_some(missing)}; name them as the model does"
         )
     return None
-
-
-def _plain_names(names: Sequence[object]) -> list[str]:
-    """Spells left_eye, LeftEye, L-eye and "eye left" alike. Empty if the names are numbers, or repeat."""
-    plain = []
-    for name in names:
-        words = re.findall(r"[^\W_]+", re.sub(r"(?<=.)(?=[A-Z][a-z])", " ", str(name)).casefold())
-        words = sorted(
-            (_SIDES.get(word, word) for word in words), key=lambda word: word not in _SIDES.values()
-        )
-        plain.append("".join(words))
-    return [] if all(map(str.isdigit, plain)) or len(set(plain)) < len(plain) else plain
 
 
 def _points(index: int, instance: AnnotatedObject) -> NDArray[np.float64]:

@@ -12,6 +12,7 @@ import msgspec
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.console import log
 from boxwright_tools.datasets.coco import Annotations, name_some
+from boxwright_tools.datasets.image_files import folder_names
 
 # Darknet's and Pascal VOC's names for COCO classes, as `plain_name` writes them.
 _SYNONYMS = {
@@ -93,10 +94,12 @@ def match_folders(names: Iterable[str], labels: Sequence[str], allow_unknown: bo
     first_synonym = _index(labels, lambda label: [plain_name(label.split(",")[0])])
     any_synonym = _index(labels, lambda label: map(plain_name, label.split(",")))
     synsets = _imagenet_synsets(labels) or _index(labels, _SYNSET.findall)
+    # The names that `detect --save` gives, where a label cannot be a folder's.
+    saved = {name: [id_] for id_, name in enumerate(folder_names(tuple(labels))) if name != labels[id_]}
     class_ids, unknown = {}, []
     for name in names:
         key, synset = plain_name(name), _SYNSET.match(name)
-        found = exact.get(name) or (synset and synsets.get(synset[0]))
+        found = exact.get(name) or saved.get(name) or (synset and synsets.get(synset[0]))
         found = found or sorted({*plain.get(key, []), *first_synonym.get(key, [])}) or any_synonym.get(key)
         if not found:
             unknown.append(name)

@@ -1,10 +1,11 @@
 """The work of `boxwright eval`: reads the dataset that suits a served model, and judges the model on it."""
 
 import gc
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from boxwright_client import BoxwrightError, Client
+from boxwright_client import BoxwrightError, Client, ModelDescription
 from boxwright_client.contract import Parameters
 from boxwright_tools.datasets.annotated_images import open_coco, split_folder
 from boxwright_tools.datasets.yolo.dataset import open_yolo
@@ -21,6 +22,14 @@ class DatasetFiles(NamedTuple):
     annotations: Path | None = None
     data: Path | None = None
     split: str | None = None
+
+
+def check_comparable(models: Sequence[ModelDescription]) -> None:
+    names = {model.task == "classify": model.name for model in models}
+    if len(names) > 1:
+        raise BoxwrightError(
+            f"{names[True]!r} is a classifier and {names[False]!r} finds objects, so they share no measure"
+        )
 
 
 def judge(

@@ -35,6 +35,7 @@ class Family:
     size: tuple[int, int] = (640, 640)  # for an export that leaves its size open
     caution: str = ""  # shown when the export, the user and the trial all leave the mean and std open
     decodes: bool = False  # whether `head` applies the grid to an export that has not
+    labels: tuple[str, ...] | None = None  # if its models all know the same, and do not name them
     trained_with: tuple[Values, ...] = ()  # the means and stds to try, if its models differ
     # True if the first of `trained_with` may not be assumed, so that the trial or the user must choose.
     leaves_values_open: Callable[[Export], bool] = lambda _: False

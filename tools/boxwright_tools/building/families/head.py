@@ -1,6 +1,6 @@
 """Adds the nodes that turn an export's outputs into candidates, masks and fields. Each family uses them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -109,6 +109,19 @@ class HeadBuilder:
         """Corners in network pixels, from [B,A,4] as cx, cy, w, h in 0-1."""
         height, width = self.export.size
         return self.exact.op("Mul", self.corners(boxes, 2), np.array([width, height] * 2, np.float32))
+
+    def from_cells(self, offsets: str, log_sides: str, strides: Sequence[int]) -> str:
+        """Corners in network pixels, from each cell's offset and the logarithm of its size, both [B,A,2]."""
+        height, width = self.export.size
+        cells = [
+            (x, y, stride)
+            for stride in strides
+            for y in range(-(-height // stride))
+            for x in range(-(-width // stride))
+        ]
+        origins, steps = np.split(np.array(cells, np.float32), [2], axis=1)
+        centres = self.exact.op("Mul", self.exact.op("Add", offsets, origins), steps)
+        return self.corners_around(centres, self.exact.op("Mul", self.exact.op("Exp", log_sides), steps), 2)
 
     def candidates(self, corners: str, scores: str, classes: str, axis: int = 2) -> str:
         joined = self.exact.concat([corners, scores, classes], axis)

@@ -8,7 +8,7 @@ import onnx
 
 from boxwright.manifest import Recipe
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.building.families import detr, paddledetection, separate_outputs, yolo, yolo_rows
+from boxwright_tools.building.families import detr, paddledetection, separate_outputs, yolo, yolo_rows, yunet
 from boxwright_tools.building.families.checks.trial import PhotoTrial, TrialOutcome
 from boxwright_tools.building.families.classifier import CLASSIFIER
 from boxwright_tools.building.families.embedding import EMBEDDING
@@ -53,6 +53,7 @@ FAMILIES = {
         detr.RTDETR,
         detr.RFDETR,
         paddledetection.PADDLE,
+        yunet.YUNET,
     )
 }
 # By their tasks. Photos cannot check these, as any answer is plausible.
@@ -182,7 +183,9 @@ def _reading(
         raise BoxwrightError("an oriented box found in a stretched picture is no rectangle: use --resize fit")
     origin = stated.origin if stated.recipe else f"{family.name}'s usual recipe"
     origin += ", the integer input" * export.picture.integers + " and flags" * bool(options.recipe)
-    return ExportReading(export, family, evidence, recipe, origin, stated.labels, options=options)
+    return ExportReading(
+        export, family, evidence, recipe, origin, stated.labels or family.labels, options=options
+    )
 
 
 def recipe_for(family: str, size: tuple[int, int], options: SourceOptions) -> Recipe:

@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.building.families import yolo
 from boxwright_tools.building.families.export import MOST_ANCHORS, Export
@@ -77,18 +75,9 @@ def _yolox_head(head: HeadBuilder) -> Head:
     export = head.export
     if yolo.has_own_nms(export) or _is_decoded(export):
         return _rows_head(head)
-    height, width = export.size
-    cells = [
-        (x, y, stride)
-        for stride in export.strides_for(export.shapes[0][1]) or ()
-        for y in range(-(-height // stride))
-        for x in range(-(-width // stride))
-    ]
-    origins, strides = np.split(np.array(cells, np.float32), [2], axis=1)
     offsets, log_sides = (head.part(export.outputs[0], 2, start, start + 2) for start in (0, 2))
-    centres = head.exact.op("Mul", head.exact.op("Add", offsets, origins), strides)
-    sides = head.exact.op("Mul", head.exact.op("Exp", log_sides), strides)
-    return _rows_head(head, head.corners_around(centres, sides, 2))
+    strides = export.strides_for(export.shapes[0][1]) or ()
+    return _rows_head(head, head.from_cells(offsets, log_sides, strides))
 
 
 def _is_decoded(export: Export) -> bool:

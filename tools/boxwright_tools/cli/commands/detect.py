@@ -10,7 +10,7 @@ from boxwright_tools.cli import client_flags
 from boxwright_tools.cli.common_flags import file_or_stdout
 from boxwright_tools.cli.model_argument import Model, resolved_model
 
-_VIDEO = "Video"
+_DATASET, _VIDEO = "Dataset", "Video"
 
 
 @client_flags.with_parameter_flags()
@@ -44,6 +44,24 @@ def command(
     annotations: Annotated[
         Path | None, typer.Option(help="A COCO file whose image and category ids the COCO results use.")
     ] = None,
+    blur: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="LABEL,...", help="Hide these objects in what -o writes, in place of drawing on it."
+        ),
+    ] = None,
+    save: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="yolo,coco,crops",
+            help="Write the pictures and their labels to the folder of -o, as a dataset in these forms.",
+            rich_help_panel=_DATASET,
+        ),
+    ] = None,
+    resume: Annotated[
+        bool,
+        typer.Option("--resume", help="Carry on with a dataset that --save began.", rich_help_panel=_DATASET),
+    ] = False,
     track: Annotated[
         bool, typer.Option("--track", help="Give each object an id that lasts.", rich_help_panel=_VIDEO)
     ] = False,
@@ -98,7 +116,7 @@ def command(
         int | None,
         typer.Option(
             min=1,
-            help="The most processes that share the sources. By default, at most one for each core.",
+            help="The most processes for sources or for saving pictures. By default, up to one a core.",
             rich_help_panel=_VIDEO,
         ),
     ] = None,
@@ -134,7 +152,9 @@ def command(
     with client_flags.as_bad_parameter():
         lines, zones = parse_shapes(line or (), Line, "--line"), parse_shapes(zone or (), Zone, "--zone")
         video = VideoOptions(track, lines, zones, sources, summary, events, max_fps, processes)
-        outputs = RunOutputs(as_json, output, font, annotations)
+        outputs = RunOutputs(
+            as_json, output, font, annotations, save or (), resume, ",".join(blur) if blur else None
+        )
         with resolved_model(model, url, timeout, (tls_ca, tls_cert, tls_key), shared_memory) as served:
             if not run(served.connect, served.name, inputs or (), parameters, outputs, video):
                 raise typer.Exit(1)

@@ -1,4 +1,5 @@
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
@@ -7,7 +8,7 @@ import typer
 from boxwright_client.contract import Parameters
 from boxwright_tools.cli import client_flags
 from boxwright_tools.cli.common_flags import local_path
-from boxwright_tools.cli.model_argument import Model, resolved_model
+from boxwright_tools.cli.model_argument import resolved_model
 from boxwright_tools.console import out
 
 _DATASET = "Dataset"
@@ -21,7 +22,14 @@ _DATASET = "Dataset"
     },
 )
 def command(
-    model: Model,
+    models: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="MODEL...",
+            help="A served model's name, or a model's file. Several are scored side by side.",
+            show_default=False,
+        ),
+    ],
     data: Annotated[
         Path | None,
         typer.Option(
@@ -77,25 +85,37 @@ def command(
     A missing, unreadable or resized image stops the run, as does a bad annotation.
     Annotations of no listed image are left out, with a warning.
     """
-    from boxwright_tools.evaluation.report_text import describe
-    from boxwright_tools.evaluation.served_model import DatasetFiles, judge
+    from boxwright_tools.evaluation.report_text import describe, side_by_side
+    from boxwright_tools.evaluation.served_model import DatasetFiles, check_comparable, judge
 
     if (data is None) == (images is None) or (data and annotations):
         raise typer.BadParameter("give either --data, or --images and (for a detector) --annotations")
     if split is not None and data is None:
         raise typer.BadParameter("--split chooses a part of --data")
+    if len(set(models)) < len(models):
+        raise typer.BadParameter("a model is named twice", param_hint="MODEL...")
+    folders = {}
     if plots is not None:
-        from boxwright_tools.evaluation.plots.plot_files import prepare_plots, write_plots
+        from boxwright_tools.evaluation.plots.plot_files import plot_folders, prepare_plots, write_plots
 
-        prepare_plots(plots, font)
-    with (
-        resolved_model(model, url, timeout, (tls_ca, tls_cert, tls_key)) as served,
-        served.connect() as client,
-    ):
-        outcome = judge(
-            client, served.name, DatasetFiles(images, annotations, data, split), parameters, max_per_class
-        )
-    report = outcome.report()
-    out.print(json.dumps(report) if as_json else describe(report))
-    if plots is not None:
-        write_plots(outcome, plots, font)
+        folders = plot_folders(plots, models)
+        for folder in folders.values():
+            prepare_plots(folder, font)
+    files, outcomes = DatasetFiles(images, annotations, data, split), {}
+    with ExitStack() as stack:
+        # All are opened first, so that a slip in the last does not show only after the others' runs.
+        served = [
+            stack.enter_context(resolved_model(each, url, timeout, (tls_ca, tls_cert, tls_key)))
+            for each in models
+        ]
+        clients = [stack.enter_context(each.connect()) for each in served]
+        check_comparable([client.describe(each.name) for client, each in zip(clients, served, strict=True)])
+        for model, client, each in zip(models, clients, served, strict=True):
+            outcomes[model] = judge(client, each.name, files, parameters, max_per_class)
+    reports = {model: outcome.report() for model, outcome in outcomes.items()}
+    if len(models) == 1:
+        out.print(json.dumps(reports[models[0]]) if as_json else describe(reports[models[0]]))
+    else:
+        out.print(json.dumps({"models": list(reports.values())}) if as_json else side_by_side(reports))
+    for model, folder in folders.items():
+        write_plots(outcomes[model], folder, font)

@@ -1,5 +1,7 @@
 """Turns one source's frames into text and an annotated video, in its worker."""
 
+from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
@@ -7,6 +9,7 @@ from boxwright_client import InvalidInputError
 from boxwright_client.counting import TrackCounter
 from boxwright_client.video.camera_group import RunningCamera
 from boxwright_client.video.news import Finished, VideoFrame
+from boxwright_tools.detecting.blurring import VideoBlur
 from boxwright_tools.detecting.inputs import InputSource
 from boxwright_tools.detecting.records import PictureResult, RunSettings
 from boxwright_tools.detecting.video.overlay import Overlay
@@ -34,6 +37,12 @@ def ending_of(finished: Finished) -> Ending:
     return Ending.STOPPED if finished.error or finished.was_stopped else Ending.WHOLE
 
 
+def _write(frames: Iterable[VideoFrame], video: VideoFile) -> None:
+    for frame in frames:
+        if frame.pixels is not None:
+            video.write(frame.pixels, frame.time)
+
+
 class FrameWriter:
     """`target` is for the annotated video. If that `is_recording`, it takes no earlier video's place."""
 
@@ -43,6 +52,7 @@ class FrameWriter:
         self._source, self._format = source, settings.result_format
         self._target, self._is_recording = target, is_recording
         self._overlay = Overlay(settings.font)
+        self._blur = VideoBlur(settings.blurred) if settings.blurred else None
         self._output: Draft | Recording | None = None
         self._video: VideoFile | None = None
         self._notices: list[object] = []
@@ -54,8 +64,11 @@ class FrameWriter:
             self._texts.append(self._format.texts(result))
         if self._target and frame.pixels is not None:
             self._video = self._video or self._open_video(self._target, camera)
-            self._overlay.draw(frame.pixels, frame.detections, frame.time, counter)
-            self._video.write(frame.pixels, frame.time)
+            if self._blur:
+                _write(self._blur.add(frame), self._video)
+            else:
+                self._overlay.draw(frame.pixels, frame.detections, frame.time, counter)
+                _write([frame], self._video)
 
     def report(self) -> list[object]:
         news, texts, self._notices, self._texts = self._notices, self._texts, [], []
@@ -67,7 +80,8 @@ class FrameWriter:
         video, output = self._video, self._output
         try:
             if video:
-                video.close()
+                with closing(video):
+                    _write(self._blur.finish() if self._blur else (), video)
         finally:
             # A recording plays up to where it failed, but a draft lacks its index.
             is_playable = video and (self._is_recording or not video.has_failed)

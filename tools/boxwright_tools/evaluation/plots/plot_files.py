@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools import outputs
 from boxwright_tools.console import log
+from boxwright_tools.datasets.image_files import UniqueNames
 from boxwright_tools.evaluation.classifier import ClassifierOutcome
 from boxwright_tools.evaluation.detector import DetectorOutcome
 from boxwright_tools.evaluation.operating_points import Confusion, confusion_of, tally_images
@@ -22,6 +23,12 @@ _MATRIX = "confusion-matrix.png"
 _WORST = tuple(f"worst-{rank:02}.jpg" for rank in range(1, 11))
 _FILES = (_CURVES, _CLASS_CURVES, _MATRIX, *_WORST)
 _Plots = Iterator[tuple[str, Figure]]
+
+
+def plot_folders(folder: Path, models: Sequence[str]) -> dict[str, Path]:
+    """Each of several models gets a folder within this one."""
+    names = UniqueNames()
+    return {model: folder / names.take(model) if len(models) > 1 else folder for model in models}
 
 
 def prepare_plots(folder: Path, font: Path | None) -> None:

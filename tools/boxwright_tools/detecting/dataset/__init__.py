@@ -1,0 +1,1 @@
+"""`detect --save`: pictures and a model's answers, written as a dataset."""
