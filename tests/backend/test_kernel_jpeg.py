@@ -17,6 +17,7 @@ from boxwright.runner.shared_memory import PictureReader, PictureWriter
 from boxwright.usage import Usage
 from boxwright_client.contract import Parameters
 from tests.support import jpeg_files
+from tests.support.field_graphs import with_shade_classifier
 from tests.support.graphs import blob_detector, blob_picture
 from tests.support.jpeg_files import SAMPLINGS, START_OF_SCAN, encoded, photo, turned, with_segment
 from tests.support.waiting import wait_until
@@ -201,3 +202,16 @@ def test_a_lane_runs_a_batch_with_damaged_files_again_on_its_own_thread(kernels_
     assert cut_short.kept == sound.kept != b""
     assert unreadable.cause == "corrupt"
     assert lane.workspace.usage.counts["decoder_fallbacks"] == 2
+
+
+@pytest.mark.parametrize("device", ["gpu"])
+def test_a_lane_polls_a_chain_through_its_stages_unless_a_file_is_damaged(kernels_in_use, pipeline_of):
+    blobs = encoded(blob_picture(64, 128, ((70, 16, 102, 48), (0, 0, 204))), "444", 100)
+    lane = Lane(pipeline_of(with_shade_classifier(blob_detector())).workspace, wake=lambda: None)
+    for file, stays_polled in ((blobs, True), (blobs[:-40] + blobs[-2:], False), (blobs, True)):
+        job = Job(b"", "fused", Parameters())
+        lane.start([QueuedJob(job, None, admit(file, LIMITS))])
+        wait_until(lane.is_done)
+        assert lane.is_polled == stays_polled
+        (result,) = lane.finish()
+        assert np.frombuffer(result.kept, np.float32)[-2:] == pytest.approx([0.8, 1], abs=0.02)

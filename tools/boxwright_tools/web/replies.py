@@ -61,11 +61,16 @@ class Mask(BaseModel):
 
 
 class Detection(ScoredLabel):
+    """Each named stage of a chain adds a key, with its answer or null."""
+
     box: list[float] = _exactly(4, "x1, y1, x2, y2 in pixels of the upright picture.")
     mask: Mask = _optional("COCO's run-length encoding.")
     keypoints: list[Annotated[list[float], _exactly(3)]] = _optional("x, y and confidence of each point.")
     oriented_box: list[float] = _optional("Centre x, y, width, height, and angle in radians.", length=5)
-    second: ScoredLabel | None = _optional("A second stage's answer, or null if it skipped this object.")
+    second: ScoredLabel | None = _optional(
+        "The unnamed classifier's answer, or null if it skipped this object."
+    )
+    parent: int | None = _optional("In a chain of detectors, the row of the object that this one is in.")
 
 
 class Answer(BaseModel):
@@ -85,7 +90,7 @@ class Model(BaseModel):
     versions: list[str] = Field(description="Those that are served.")
     input_size: list[int] | None = _exactly(2, "The network's height and width, if the model says.")
     labels: list[str] = Field(description="By class id.")
-    second_labels: list[str] = Field(description="Those of a second stage, if there is one.")
+    second_labels: list[str] = Field(description="Those of a chain's unnamed classifier, if it has one.")
 
 
 class ModelList(BaseModel):
