@@ -12,18 +12,19 @@ from boxwright_client import oriented
 from boxwright_client.detections import Detections
 from boxwright_client.drawing import shapes
 from boxwright_client.drawing.colours import WHITE, Colour, ink_for, object_colours
-from boxwright_client.drawing.label_placement import Box, LabelPlaces
-from boxwright_client.drawing.shapes import Pixels
+from boxwright_client.drawing.label_placement import Box, LabelPlaces, SparedObjects
+from boxwright_client.drawing.shapes import Pixels, Point
 from boxwright_client.drawing.text import Coverage, FontFile, font_path, write_row
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.picture_inputs import ChannelOrder, check_channel_order
 
-Rows = Sequence[Sequence[str]]  # a label's rows, each made of phrases
+Rows = tuple[tuple[str, ...], ...]  # a label's rows, each made of phrases
 
 _DARK = (32, 32, 32)
 _BAR = (30, 105, 200)
 _MOST_CAPTIONS = 5
 _TOP_CLASSES = 5
+_KEPT_LABELS = 512  # a video's come back, each with a few scores
 _SMALLEST_TEXT = 12
 # Lines and text grow with the picture up to these sizes, which suit 1080p. Only large objects get more.
 _ORDINARY_LINE, _ORDINARY_TEXT = 3, 20
@@ -76,14 +77,18 @@ class Canvas:
         path = np.reshape(points, (1, -1, 2))
         shapes.trace(self._pixels, path, self._ordered(colour), width or self.line_width, closed)
 
+    def lines(self, paths: Sequence[Sequence[Point]], colours: Sequence[Colour]) -> None:
+        """As `line` for each path and its colour, but quicker."""
+        shapes.trace_each(self._pixels, paths, list(map(self._ordered, colours)), self.line_width)
+
     def label(self, text: str, at: tuple[float, float], colour: Colour = WHITE) -> None:
         """Writes text beside the point x, y, on a side that is free. With no room, it is left out."""
         (point,) = self._inside(np.array([[*at, *at]])).tolist()
-        self._place_label([[text]], point, colour, self._text_size)
+        self._place_label(((text,),), point, colour, self._text_size)
 
     def panel(self, lines: Sequence[str]) -> None:
         """Writes lines in the top left corner, under any earlier panel. Later labels keep clear of them."""
-        self._panel([[line] for line in lines], [0.0] * len(lines))
+        self._panel(tuple((line,) for line in lines), [0.0] * len(lines))
 
     def _shapes(
         self, found: Detections, boxes: list[Box], sides: list[float], colours: Sequence[Colour]
@@ -105,7 +110,7 @@ class Canvas:
     def _labels(
         self, found: Detections, boxes: NDArray[Any], sides: list[float], colours: Sequence[Colour]
     ) -> None:
-        objects, anchors = np.ascontiguousarray(boxes.T), boxes.tolist()
+        objects = SparedObjects(anchors := boxes.tolist())
         if found.oriented_boxes is not None:
             anchors = self._inside(_upright_spans(found.oriented_boxes)).tolist()
         is_crowd, shared = len(found) > _FEW_OBJECTS, set()
@@ -114,7 +119,7 @@ class Canvas:
             whole, brief = _wordings(found, row)
             box, distance = anchors[row], _SHARING_DISTANCE * size
             kin = (brief, box[0] // distance, box[1] // distance)
-            attempts: list[tuple[Rows, NDArray[Any] | None]]
+            attempts: list[tuple[Rows, SparedObjects | None]]
             if not is_crowd:
                 attempts = [(whole, objects), (whole, None), (brief, None)]
             elif sides[row] >= _SMALL_SIDE * size:
@@ -125,48 +130,36 @@ class Canvas:
                 shared.add(kin)
 
     def _place_label(
-        self, rows: Rows, box: Box, colour: Colour, size: int, spared: NDArray[Any] | None = None
+        self, rows: Rows, box: Box, colour: Colour, size: int, spared: SparedObjects | None = None
     ) -> bool:
         """Draws a label where it hides none of the boxes `spared`. False if there is no such place."""
-        written = self._write(rows, size)
+        written = _write(rows, self._font, size, self._width)
         place = self._places.find(box, len(written) * written[0].shape[0], written[0].shape[1], spared)
         if place:
-            first, *rest = written
-            patches = [self._inked(first, ink_for(colour), colour)]
-            patches += [self._inked(each, WHITE, _DARK) for each in rest]
-            self._paste(np.concatenate(patches), place[0], place[1])
+            colours = self._ordered(ink_for(colour)), self._ordered(colour)
+            self._paste(_label(rows, self._font, size, self._width, *colours), place[0], place[1])
         return place is not None
 
     def _top_classes(self, found: Detections) -> None:
         captions = found.whole_picture_captions()
-        self._panel([[words, f"{score:.2f}"] for words, score in captions], [score for _, score in captions])
+        rows = tuple((words, f"{score:.2f}") for words, score in captions)
+        self._panel(rows, [score for _, score in captions])
 
     def _panel(self, rows: Rows, shares: Sequence[float]) -> None:
         """Behind each row is a bar, for its share of the panel's width."""
         if not rows:
             return
         margin, patches = self._text_size // 3, []
-        for row, share in zip(self._write(rows, round(1.2 * self._text_size), margin), shares, strict=True):
+        written = _write(rows, self._font, round(1.2 * self._text_size), self._width - 3 * margin)
+        for row, share in zip(written, shares, strict=True):
             padded = np.pad(row, margin // 2)
             filled = round(padded.shape[1] * min(1.0, max(0.0, share)))
-            patch = self._inked(padded, WHITE, _DARK)
-            patch[:, :filled] = self._inked(padded, WHITE, _BAR)[:, :filled]
+            patch = _inked(padded, WHITE, _DARK)
+            patch[:, :filled] = _inked(padded, WHITE, self._ordered(_BAR))[:, :filled]
             patches.append(patch)
         panel = np.concatenate(patches)
         self._paste(panel, margin, self._panels_bottom + margin)
         self._panels_bottom += margin + len(panel)
-
-    def _write(self, rows: Rows, size: int, margin: int = 0) -> list[Coverage]:
-        """Renders each row, padded to the width of the widest."""
-        written = [write_row(phrases, self._font, size, self._width - 3 * margin) for phrases in rows]
-        width = max(row.shape[1] for row in written)
-        return [
-            row if row.shape[1] == width else np.pad(row, ((0, 0), (0, width - row.shape[1])))
-            for row in written
-        ]
-
-    def _inked(self, coverage: Coverage, ink: Colour, background: Colour) -> Pixels:
-        return _ramp(self._ordered(background), self._ordered(ink)).take(coverage, axis=0)
 
     def _paste(self, patch: Pixels, left: int, top: int) -> None:
         window = self._pixels[top : top + patch.shape[0], left : left + patch.shape[1]]
@@ -210,6 +203,28 @@ def _upright_spans(oriented_boxes: NDArray[np.float32]) -> NDArray[np.float32]:
     highest = corners[rows, corners[..., 1].argmin(axis=1)]
     lowest = corners[rows, corners[..., 1].argmax(axis=1)]
     return np.hstack([np.minimum(highest, lowest), np.maximum(highest, lowest)])
+
+
+@lru_cache(_KEPT_LABELS)
+def _write(rows: Rows, font: str | None, size: int, most_width: int) -> list[Coverage]:
+    """Renders each row, padded to the width of the widest."""
+    written = [write_row(phrases, font, size, most_width) for phrases in rows]
+    width = max(row.shape[1] for row in written)
+    return [
+        row if row.shape[1] == width else np.pad(row, ((0, 0), (0, width - row.shape[1]))) for row in written
+    ]
+
+
+@lru_cache(_KEPT_LABELS)
+def _label(
+    rows: Rows, font: str | None, size: int, most_width: int, ink: Colour, background: Colour
+) -> Pixels:
+    first, *rest = _write(rows, font, size, most_width)
+    return np.concatenate([_inked(first, ink, background), *(_inked(each, WHITE, _DARK) for each in rest)])
+
+
+def _inked(coverage: Coverage, ink: Colour, background: Colour) -> Pixels:
+    return _ramp(background, ink).take(coverage, axis=0)
 
 
 @lru_cache(1024)

@@ -1,12 +1,11 @@
 """Finds each label a place inside the picture that no other label has."""
 
+from bisect import bisect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-
-from boxwright_client.overlap import area, shared_area
 
 Box = Sequence[int]  # left, top, right, bottom
 
@@ -21,6 +20,24 @@ def touching(edges: NDArray[Any], box: Sequence[float]) -> NDArray[np.intp]:
     return rows
 
 
+class SparedObjects:
+    """Boxes that no label should hide. It is plain Python, since NumPy is slower over so few at a time."""
+
+    def __init__(self, boxes: Sequence[Box]) -> None:
+        self._boxes = sorted(boxes, key=lambda box: box[0] + box[2])
+        self._middles = [(box[0] + box[2]) / 2 for box in self._boxes]
+
+    def is_any_hidden(self, place: Box) -> bool:
+        """Whether a label here would cover more than half of one, and so its middle."""
+        x1, y1, x2, y2 = place
+        for left, top, right, bottom in self._boxes[bisect(self._middles, x1) : bisect(self._middles, x2)]:
+            if y1 < (top + bottom) / 2 < y2:
+                covered = (min(right, x2) - max(left, x1)) * (min(bottom, y2) - max(top, y1))
+                if 2 * covered > (right - left) * (bottom - top):
+                    return True
+        return False
+
+
 class LabelPlaces:
     def __init__(self, height: int, width: int) -> None:
         self._height, self._width = height, width
@@ -31,16 +48,16 @@ class LabelPlaces:
         columns = (1 << right) - (1 << left)
         self._taken[top:bottom] = [row | columns for row in self._taken[top:bottom]]
 
-    def find(self, box: Box, height: int, width: int, objects: NDArray[Any] | None = None) -> Box | None:
-        """A free place beside `box`, where a label hides none of `objects` [4,N]. None if there is none.
+    def find(self, box: Box, height: int, width: int, objects: SparedObjects | None = None) -> Box | None:
+        """A free place beside `box`, where a label hides none of `objects`. None if there is none.
 
         When no objects are given, the place may be a few rows away from the box.
         """
         for x, y in _corners(box, height, width, _MOST_ROWS_AWAY if objects is None else 0):
             x, y = max(0, min(x, self._width - width)), max(0, min(y, self._height - height))
             place, columns = (x, y, x + width, y + height), ((1 << width) - 1) << x
-            is_free = not any(row & columns for row in self._taken[y : y + height])
-            if is_free and (objects is None or not _hides_any(place, objects)):
+            is_free = not any(map(columns.__and__, self._taken[y : y + height]))
+            if is_free and (objects is None or not objects.is_any_hidden(place)):
                 return place
         return None
 
@@ -58,9 +75,3 @@ def _corners(box: Box, height: int, width: int, rows_away: int) -> Iterator[tupl
     for rows in range(1, rows_away + 1):
         yield left, top - (rows + 1) * height
         yield left, bottom + rows * height
-
-
-def _hides_any(place: Box, objects: NDArray[Any]) -> bool:
-    """Whether a label in this place would cover more than half of any object."""
-    touched = objects[:, touching(objects, place)].T
-    return len(touched) > 0 and bool((2 * shared_area(touched, np.array(place)) > area(touched)).any())

@@ -13,8 +13,8 @@ from boxwright_client.drawing import Canvas, Colour, TrackColours
 from boxwright_tools.detecting.video.totals import place_lines
 
 _TRAIL_S = 2.0
-# Points closer in time than this add only a box's trembling.
-_TRAIL_STEP_S = 0.1
+# Points closer in time than this add little but a box's trembling, and each takes time to draw.
+_TRAIL_STEP_S = 0.2
 _LINE: Colour = (255, 220, 0)
 _ZONE: Colour = (0, 220, 255)
 _ARROW = np.array([[0, 0], [1, 0], [0.7, 0.25], [1, 0], [0.7, -0.25]])  # along the line's normal, and across
@@ -41,6 +41,7 @@ class Overlay:
         if found.track_ids is None:
             return
         self._trails = {key: trail for key, trail in self._trails.items() if trail[-1][0] > time - _TRAIL_S}
+        paths, path_colours = [], []
         for track_id, box, colour in zip(
             found.track_ids.tolist(), found.boxes.tolist(), colours, strict=True
         ):
@@ -50,9 +51,11 @@ class Overlay:
             trail = self._trails.setdefault(track_id, deque([now]))
             while trail[0][0] <= time - _TRAIL_S:
                 trail.popleft()
-            canvas.line([point[1:] for point in (*trail, now)], colour)
+            paths.append([point[1:] for point in (*trail, now)])
+            path_colours.append(colour)
             if time - trail[-1][0] >= _TRAIL_STEP_S:
                 trail.append(now)
+        canvas.lines(paths, path_colours)
 
 
 def draw_shapes(
