@@ -23,6 +23,7 @@ _LARGEST_STAGE_BATCH = 64
 # Tensors that the pipeline gives a detector's network. B is the batch size.
 PIXELS = "pixels"  # UINT8 [B,H,W,3], RGB, already resized and padded
 WINDOW = "window"  # FP32 [B,4]: x1, y1, x2, y2 of the picture inside `pixels`; a network may ignore it
+PROMPTS = "prompts"  # FP32 [B,Q,D], if it reads text: a unit vector for each prompt, and then rows of zeros
 # Tensors that it takes back. A is the number of candidates, the same for every image.
 # FP32 [B,A,6+F]: x1, y1, x2, y2 in network pixels, score, class, then the detector's fields; filler scores 0
 CANDIDATES = "candidates"
@@ -35,6 +36,8 @@ CANDIDATE_COLUMNS = 6
 LEFT_OUT_CLASS = -2
 # A kept row has its candidate's row number between those columns and the fields.
 KEPT_COLUMNS = 7
+# Where a prompt goes in its template.
+PROMPT_PLACE = "{}"
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 Byte = Annotated[int, msgspec.Meta(ge=0, le=255)]
@@ -161,6 +164,26 @@ class Field(_Record, frozen=True, kw_only=True):
     geometry: Literal["none", "points", "oriented_box"] = "none"
 
 
+class Prompting(_Record, frozen=True, kw_only=True):
+    """How a detector reads text. A request's `classes` are its prompts, and `labels` only the default."""
+
+    template: str
+    most_prompts: Positive
+    vector_size: Positive
+    # For a request that does not choose its own.
+    score_threshold: float
+    iou_threshold: float
+    # Checks of the network use these. They are the labels, if there are any.
+    trial_prompts: tuple[str, ...]
+    trial_vectors: FileName = "trial_vectors.bin"  # FP32 [len(trial_prompts),D]
+    encoder: FileName = "text_encoder.onnx"  # from INT64 [B,T] token ids to FP32 [B,D]
+    tokenizer: FileName = "tokenizer.json"
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        return {"score_threshold": self.score_threshold, "iou_threshold": self.iou_threshold}
+
+
 class Shape(_Record, frozen=True, kw_only=True):
     """A smaller input that a network of one graph also takes. Pictures keep their scale, with less padding.
 
@@ -191,6 +214,8 @@ class ChainStage(_Record, frozen=True, kw_only=True):
     most_objects: Positive  # that it looks at in one picture, and that it adds
     batch_factor: Positive = 1  # a small input leaves room for a larger batch than the first detector's
     turns_upright: bool = False  # whether it sees an oriented box, or else the upright box around that
+    # Behind a model that reads text: the prompts whose objects it looks at. None is all of a request's.
+    prompts: tuple[str, ...] | None = None
     # How its network was built. Serving does not read these.
     precision: Precision = "fp32"
     provenance: "Provenance | None" = None
@@ -233,6 +258,7 @@ class Detector(_Variant, frozen=True, kw_only=True, tag="detector"):
     has_left_out_row: bool = False
     keypoint_names: tuple[tuple[str, ...], ...] = ()  # by class id, where the export has them
     shapes: tuple[Shape, ...] = ()  # beside the recipe's own, largest first
+    prompting: Prompting | None = None
 
     def in_each_shape(self) -> tuple["Detector", ...]:
         """This detector, and then what it becomes in each of `shapes`. A shape's number is its place here."""
@@ -276,6 +302,11 @@ class Detector(_Variant, frozen=True, kw_only=True, tag="detector"):
     @property
     def serves_parents(self) -> bool:
         return len(self.detectors) > 1
+
+    @property
+    def class_count(self) -> int:
+        """The most classes that the network tells apart for one request."""
+        return self.prompting.most_prompts if self.prompting else len(self.labels)
 
     @property
     def oriented_column(self) -> int:
@@ -409,6 +440,11 @@ class Manifest(_Record, frozen=True, kw_only=True):
     @property
     def shape_files(self) -> list[str]:
         return [shape.file for shape in self.model.shapes] if isinstance(self.model, Detector) else []
+
+    @property
+    def text_files(self) -> list[str]:
+        prompting = self.model.prompting if isinstance(self.model, Detector) else None
+        return [prompting.encoder, prompting.tokenizer, prompting.trial_vectors] if prompting else []
 
 
 def with_usual_own_iou(manifest: Manifest) -> Manifest:

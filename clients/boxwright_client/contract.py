@@ -60,6 +60,10 @@ INPUT_SIZE_PARAMETER = "input_size"  # the network's height and width
 VALUE_RANGE_PARAMETER = "value_range"  # "auto", or the values that become black and white
 KEYPOINT_NAMES_PARAMETER = "keypoint_names"  # a list for each class
 LEAST_SCORE_PARAMETER = "least_score"  # the score threshold of an NMS that stays inside the network
+PROMPTING_PARAMETER = "prompting"  # of a model that reads text: its template, limit and default thresholds
+
+# For a request that only tries or times a model that reads text.
+ANY_PROMPT = "person"
 
 MOST_DETECTIONS = 1000
 MOST_TILED_DETECTIONS = 10_000
@@ -143,6 +147,7 @@ class Parameters(NamedTuple):
         str | None,
         ParameterRule(
             "Keep only these labels, each above its own score if it has one: person,car=0.6. "
+            "A model that reads text takes any words here. "
             "Put a label that holds a comma or = in double quotes.",
             hint="such as 'person,car=0.6'",
             parse_list=parse_classes,
@@ -157,6 +162,9 @@ class Parameters(NamedTuple):
     class_scores: bytes = b""
     # And these are the unwanted classes that it must still find, because a stage looks inside them.
     hidden_classes: tuple[int, ...] = ()
+    # For a model that reads text, the backend adds the request's prompts, and then their FP32 vectors.
+    prompts: tuple[str, ...] = ()
+    prompt_vectors: bytes = b""
 
     def to_wire(self) -> dict[str, Any]:
         """Only what was chosen or changed, so that the server can tell a choice from a default.

@@ -4,14 +4,14 @@ import json
 import os
 import struct
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from boxwright_client import contract
-from boxwright_client.class_filter import format_classes
+from boxwright_client.class_filter import format_classes, prompts_in
 from boxwright_client.detections import Detections, Preview
 from boxwright_client.errors import ServerError
 from boxwright_client.frame_memory import FrameMemory
@@ -24,6 +24,15 @@ from boxwright_client.transport import InputTensor, ModelConfig, Query, Reply
 _REQUEST_BYTES = 4_000_000
 _REFERENCED_BYTES = 32_000_000  # in one request. They do not travel, but a front copies them in turn
 _LENGTH = struct.Struct("<I")
+
+
+class PromptRules(NamedTuple):
+    """How a model that reads text takes its prompts, and its thresholds for a request that sets none."""
+
+    template: str
+    most_prompts: int
+    score_threshold: float
+    iou_threshold: float
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,24 @@ class ModelDescription:
     keypoint_names: tuple[tuple[str, ...], ...] = ()  # by class id, where the model has them
     least_score: float = 0.0  # its own NMS drops whatever scores less
     stages: tuple[StageDescription, ...] = ()
+    prompting: PromptRules | None = None  # if it reads text. `labels` then start with its default prompts
+
+    def for_request(self, parameters: contract.Parameters) -> "ModelDescription":
+        """With the labels of this request's answer. Raises if the model would refuse its prompts."""
+        if self.prompting is None:
+            return self
+        own = len(self.labels) - sum(len(stage.labels) for stage in self.stages if stage.kind == "detector")
+        prompts = prompts_in(parameters.classes, self.labels[:own], self.prompting.most_prompts)
+        names = self.keypoint_names and ((),) * len(prompts) + self.keypoint_names[own:]
+        return replace(self, labels=prompts + self.labels[own:], keypoint_names=names)
+
+    def with_own_defaults(self, parameters: contract.Parameters) -> contract.Parameters:
+        """With the thresholds that the server would apply where the caller chose none."""
+        if (rules := self.prompting) is None:
+            return parameters
+        return parameters.with_defaults(
+            score_threshold=rules.score_threshold, iou_threshold=rules.iou_threshold
+        )
 
 
 def describe(name: str, config: ModelConfig) -> ModelDescription:
@@ -59,6 +86,7 @@ def describe(name: str, config: ModelConfig) -> ModelDescription:
     )
     if second_labels and not stages:  # the config of an older repository
         stages = (StageDescription(contract.UNNAMED_STAGE, "class", second_labels),)
+    prompting = json.loads(parameters.get(contract.PROMPTING_PARAMETER, "null"))
     return ModelDescription(
         name,
         tuple(config.versions),
@@ -73,6 +101,7 @@ def describe(name: str, config: ModelConfig) -> ModelDescription:
         tuple(map(tuple, json.loads(parameters.get(contract.KEYPOINT_NAMES_PARAMETER, "[]")))),
         json.loads(parameters.get(contract.LEAST_SCORE_PARAMETER, "0")),
         stages,
+        prompting=prompting and PromptRules(*(prompting[field] for field in PromptRules._fields)),
     )
 
 
@@ -129,7 +158,7 @@ def read_detections(
     reply: Reply, model: ModelDescription, query: Query, previews: Sequence[Preview] = ()
 ) -> list[Detections]:
     """Each result owns its arrays, so keeping one does not keep the reply."""
-    outputs = reply.outputs
+    outputs, model = reply.outputs, model.for_request(query.parameters)
     counts = np.frombuffer(outputs[contract.NUM_DETS], np.int32).tolist()
     sizes = np.frombuffer(outputs[contract.IMAGE_SIZE], np.int32).reshape(-1, 2).tolist()
     boxes = np.frombuffer(outputs[contract.DET_BOXES], np.float32).reshape(-1, 4)

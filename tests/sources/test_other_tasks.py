@@ -75,7 +75,7 @@ def test_a_graph_of_another_task_is_named(make, task, boxwright, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "architecture", "task", "flags"),
     [
-        ("owlvit", "OwlViTForObjectDetection", "open-vocabulary detector", ()),
+        ("grounding-dino", "GroundingDinoForObjectDetection", "open-vocabulary detector", ()),
         ("grounding-dino", None, "open-vocabulary detector", ()),
         ("depth_anything", "DepthAnythingForDepthEstimation", "depth estimation", ()),
         ("dpt", "DPTForSemanticSegmentation", "semantic segmentation", ()),

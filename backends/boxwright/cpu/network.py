@@ -13,7 +13,8 @@ from onnxruntime.capi import onnxruntime_pybind11_state as runtime_errors
 from boxwright.cpu.roi_align import roi_align
 from boxwright.cpu.select import select
 from boxwright.graph_files import GraphFiles
-from boxwright.manifest import PIXELS, WINDOW, Detector, Graph, Manifest, Plan, RoiAlign, Select
+from boxwright.manifest import PIXELS, PROMPTS, WINDOW, Detector, Graph, Manifest, Plan, RoiAlign, Select
+from boxwright.prompts import prompts_tensor
 from boxwright.refusal import RefusalError
 from boxwright.selection import for_step
 from boxwright.sizing import cores
@@ -30,11 +31,11 @@ _NEEDS_A_GPU = "a TensorRT engine cannot run on the CPU: build with --device gpu
 _CAUSED_BY_INPUT = (runtime_errors.Fail, runtime_errors.InvalidArgument, runtime_errors.RuntimeException)
 
 
-def open_session(graph: Path | bytes, instances: int = 1) -> onnxruntime.InferenceSession:
-    """`instances` is how many such sessions share the machine's cores."""
+def open_session(graph: Path | bytes, instances: int = 1, threads: int = 0) -> onnxruntime.InferenceSession:
+    """`instances` is how many such sessions share the machine's cores, unless it has so many `threads`."""
     options = onnxruntime.SessionOptions()
     share = max(1, cores() // instances)
-    options.intra_op_num_threads = int(os.environ.get(THREADS_VARIABLE, share))
+    options.intra_op_num_threads = threads or int(os.environ.get(THREADS_VARIABLE, share))
     # Threads that spin on after a run take the cores that decoding and Triton need next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.log_severity_level = 3
@@ -57,7 +58,10 @@ class CpuNetwork:
     def __init__(self, detector: Detector, folder: Path) -> None:
         if any(isinstance(step, Plan) for step in detector.network):
             raise BoxwrightError(_NEEDS_A_GPU)
-        self._steps = detector.network
+        self._steps, self._prompting = detector.network, detector.prompting
+        self._trial_vectors = (
+            (folder / self._prompting.trial_vectors).read_bytes() if self._prompting else b""
+        )
         self._sessions = {
             step.file: open_session(GraphFiles.of(folder, step).read())
             for step in detector.network
@@ -69,6 +73,10 @@ class CpuNetwork:
     ) -> Arrays:
         """Every tensor between the steps, by name, for one [H,W,3] image. On a CPU, batches run slower."""
         tensors: Arrays = {PIXELS: pixels[None], WINDOW: np.array([window], np.float32)}
+        if self._prompting:
+            tensors[PROMPTS] = prompts_tensor(
+                self._prompting, parameters.prompt_vectors or self._trial_vectors
+            )
         for step in self._steps:
             if isinstance(step, Select):
                 tensors[step.output] = _select(step, tensors[step.candidates][0], parameters)[None]

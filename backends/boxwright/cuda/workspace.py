@@ -68,7 +68,7 @@ class CudaShape:
         self._check_outputs()
         self.letterbox = Letterbox(stream, detector.recipe, self.tensors[PIXELS])
         self.select = FinalSelect(
-            stream, self.tensors[CANDIDATES], detector.nms, detector.oriented_column, len(detector.labels)
+            stream, self.tensors[CANDIDATES], detector.nms, detector.oriented_column, detector.class_count
         )
         self.masks = self.open_masks()
 

@@ -48,7 +48,7 @@ class Chain:
         self._is_target = [np.isin(classes, stage.class_ids) for stage in self._model.stages]
 
     def for_first_detector(self, parameters: Parameters) -> Parameters:
-        own = for_classes(parameters, 0, len(self._model.labels))
+        own = for_classes(parameters, 0, len(parameters.prompts or self._model.labels))
         if not parameters.hidden_classes:
             return own
         # Objects that the answer leaves out do not count towards its limit.
@@ -65,27 +65,41 @@ class Chain:
         wanted = want_masks if self._model.serves_masks else [False] * len(first)
         objects = ChainObjects(pictures, self._fields, self._columns, self._parent_column)
         objects.add_first(first, self._model.fields)
-        first_class = len(self._model.labels)
+        first_classes = [len(each.prompts or self._model.labels) for each in parameters]
         column = self._columns - sum(map(width_of, self._answers))
         for number, (stage, answers) in enumerate(zip(self._model.stages, self._answers, strict=True)):
-            is_target = self._is_target[number]
+            is_target = self._targets(number, objects, parameters)
             with self._workspace.in_stage(number) as slots:
                 if answers:
                     yield from self._answer(number, objects, objects.choose(is_target, stage), column)
                     column += width_of(answers)
                     continue
-                asked = [for_classes(each, first_class, len(stage.model.labels)) for each in parameters]
+                count = len(stage.model.labels)
+                asked = [for_classes(*pair, count) for pair in zip(parameters, first_classes, strict=True)]
                 is_asked = np.array([each.score_threshold < 1 for each in asked])
                 parents = objects.choose(is_target, stage, is_asked)
                 children = yield from self._detect(stage, objects, parents, slots, asked, wanted)
-                objects.add_children(without_repeats(children), stage, first_class)
-                first_class += len(stage.model.labels)
+                objects.add_children(without_repeats(children), stage, first_classes)
+                first_classes = [first + count for first in first_classes]
         return [
             Selected(kept, unmoved(*picture.shape[:2]), masks, cut_short)
             for picture, (kept, masks, cut_short) in zip(
                 pictures, objects.by_picture(parameters, wanted), strict=True
             )
         ]
+
+    def _targets(
+        self, number: int, objects: ChainObjects, parameters: Sequence[Parameters]
+    ) -> NDArray[np.bool_]:
+        """Which rows are of a class that a stage looks at."""
+        by_class, classes = self._is_target[number], objects.rows[:, 5].astype(np.intp)
+        if not self._model.prompting:
+            return by_class.take(classes, mode="clip")
+        # Each picture's classes are its own prompts, and then the stages' labels.
+        wanted, later = self._model.stages[number].prompts, by_class[len(self._model.labels) :].tolist()
+        tables = [[wanted is None or prompt in wanted for prompt in each.prompts] + later for each in parameters]
+        pairs = zip(objects.owners.tolist(), classes.tolist(), strict=True)
+        return np.array([any(tables[owner][class_id : class_id + 1]) for owner, class_id in pairs], bool)
 
     def _answer(
         self, number: int, objects: ChainObjects, rows: NDArray[np.intp], column: int

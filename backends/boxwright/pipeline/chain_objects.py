@@ -74,24 +74,23 @@ class ChainObjects:
             self._masks += each.masks or [None] * len(each.kept)
         self.cut_short |= [each.cut_short for each in first]
 
-    def add_children(self, children: Sequence[Child], stage: ChainStage, first_class: int) -> None:
-        """`children` are best first. The stage's classes start at `first_class` among the served ones."""
+    def add_children(self, children: Sequence[Child], stage: ChainStage, first_classes: Sequence[int]) -> None:
+        """`children` are best first. The stage's classes start at each picture's own of `first_classes`."""
         owners = np.array([child.owner for child in children], np.intp)
         is_kept = self._within_limit(owners, stage.most_objects)
         children = [child for child, keep in zip(children, is_kept, strict=True) if keep]
         if children:
             kept = np.stack([child.row for child in children])
-            kept[:, 5] += first_class
+            kept[:, 5] += np.take(first_classes, owners[is_kept])
             self._add(kept, stage.model.fields, owners[is_kept], np.array([each.parent for each in children]))
             self._masks += [child.mask for child in children]
 
     def choose(
         self, is_target: NDArray[np.bool_], stage: ChainStage, is_asked: NDArray[np.bool_] | None = None
     ) -> NDArray[np.intp]:
-        """The rows that a stage looks at. `is_target` is by class, and `is_asked` by picture."""
+        """The rows that a stage looks at. `is_target` is by row, and `is_asked` by picture."""
         rows = self.rows
-        is_chosen = is_target.take(rows[:, 5].astype(np.intp), mode="clip")
-        is_chosen &= (rows[:, 2:4] - rows[:, :2] >= 1).all(axis=1)
+        is_chosen = is_target & (rows[:, 2:4] - rows[:, :2] >= 1).all(axis=1)
         chosen = np.flatnonzero(is_chosen if is_asked is None else is_chosen & is_asked[self.owners])
         if len(chosen) <= stage.most_objects:
             return chosen

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
+from boxwright.cpu.text_encoder import TextEncoder, open_text_encoder
 from boxwright.devices import open_workspace
 from boxwright.geometry import Placement, place, unmoved
 from boxwright.manifest import Device, Limits, read_manifest
@@ -18,8 +19,8 @@ from boxwright.pipeline import tiling
 from boxwright.pipeline.chain import Chain, Passes, completed
 from boxwright.pipeline.source_pixels import Found, RowReader, Selected
 from boxwright.pipeline.tiling import Tile, TileMerger
+from boxwright.prompts import for_detector
 from boxwright.refusal import RefusalError
-from boxwright.selection import for_model
 from boxwright.usage import Usage
 from boxwright.workspace import Region, Workspace, whole
 from boxwright_client.contract import Parameters
@@ -27,8 +28,9 @@ from boxwright_client.pixel_values import Pixels
 
 
 class Pipeline:
-    def __init__(self, workspace: Workspace) -> None:
-        self.workspace = workspace
+    def __init__(self, workspace: Workspace, encoder: TextEncoder | None = None) -> None:
+        """Only `detect` needs the `encoder` of a model that reads text."""
+        self.workspace, self._encoder = workspace, encoder
         # For the watchdog: a tiled picture is slow, but has not hung while it starts new passes.
         self.last_pass_at = 0.0
         self.is_cancelled = False  # set by another thread, to end `run_tiled` with CancelledError
@@ -126,7 +128,11 @@ class Pipeline:
         """Any number of encoded files or RGB arrays. A bad one raises InvalidInputError."""
         detector, limits = self.workspace.model, self.workspace.serving.limits
         admitted = [admit(content, limits) for content in pictures]
-        parameters = for_model(parameters or Parameters(), detector)
+        parameters = for_detector(parameters or Parameters(), detector)
+        if self._encoder:
+            parameters = parameters._replace(
+                prompt_vectors=b"".join(self._encoder.vectors(parameters.prompts))
+            )
         if parameters.tile_size:
             tiling.check_tiles(detector, admitted, parameters.tile_size)
             outcomes = [self._found(self.run_tiled(each, parameters, masks)) for each in admitted]
@@ -236,7 +242,7 @@ def open_pipeline(folder: Path, device: Device | None = None) -> Iterator[Pipeli
     if device:
         manifest = replace(manifest, serving=replace(manifest.serving, device=device))
     with closing(open_workspace(manifest, folder)) as workspace:
-        yield Pipeline(workspace)
+        yield Pipeline(workspace, open_text_encoder(manifest.detector, folder))
 
 
 def _for_the_cpu(pictures: Sequence[Picture], damaged: Sequence[int]) -> list[Picture]:

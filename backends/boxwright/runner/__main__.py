@@ -50,6 +50,7 @@ def main() -> None:
 def _load(loop: EventLoop, model: str, folder: Path, device: int) -> None:
     try:
         # Here, so that fronts get answers during these slow imports.
+        from boxwright.cpu.text_encoder import open_text_encoder
         from boxwright.devices import open_lanes
         from boxwright.runner.scheduler import Scheduler
         from boxwright.runner.video.streams import VideoStreams
@@ -57,7 +58,8 @@ def _load(loop: EventLoop, model: str, folder: Path, device: int) -> None:
         manifest = read_manifest(folder)
         workspaces = open_lanes(manifest, folder, device, in_a_hurry=True)
         first = next(workspaces)
-        loop.scheduler = scheduler = Scheduler(model, first, loop.wake)
+        encoder = open_text_encoder(manifest.detector, folder)
+        loop.scheduler = scheduler = Scheduler(model, first, loop.wake, encoder)
         loop.video = VideoStreams(manifest, device, scheduler)
         loop.phase = "serving"
         for workspace in workspaces:

@@ -3,13 +3,15 @@
 import sys
 import time
 import traceback
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from concurrent.futures import Future
 
+from boxwright.cpu.text_encoder import TextEncoder
 from boxwright.heap import Heap
 from boxwright.refusal import RefusalError
 from boxwright.runner.batcher import Batcher, QueuedJob
 from boxwright.runner.decode_ahead import FileDecoders, needs_decoding_ahead
+from boxwright.runner.encode_ahead import PromptQueue
 from boxwright.runner.lane import Lane
 from boxwright.runner.messages import Lost, Outcome, Refused
 from boxwright.runner.result_store import ResultStore
@@ -30,7 +32,9 @@ class Scheduler:
     It raises only if the device is lost.
     """
 
-    def __init__(self, model: str, first: Workspace, wake: Callable[[], object]) -> None:
+    def __init__(
+        self, model: str, first: Workspace, wake: Callable[[], object], encoder: TextEncoder | None = None
+    ) -> None:
         self.results = ResultStore(first.serving.limits.lease_seconds)
         self.pinned = first.pinned
         self.heap = Heap()
@@ -44,6 +48,7 @@ class Scheduler:
         self._busy_wait = BusyWait()  # for the next picture of a client that sends one after another
         self._usage = Usage()
         self._decoders = FileDecoders(first.serving, self._usage, wake)
+        self._prompts = PromptQueue(encoder, wake) if encoder else None
         self._warnings = dict(_WARNINGS)
         self.add_lane(first)
 
@@ -66,11 +71,11 @@ class Scheduler:
     def submit(self, jobs: Sequence[QueuedJob]) -> None:
         self._busy_wait.end()
         self.results.expect([queued.job.token for queued in jobs])
-        for queued in jobs:
-            (self._decoders if needs_decoding_ahead(queued) else self._batcher).add(queued)
+        self._queue(filter(None, map(self._prompts.ready_or_hold, jobs)) if self._prompts else jobs)
 
     def cancel(self, tokens: Container[bytes]) -> None:
         removed = self._batcher.remove(tokens) + self._decoders.remove(tokens)
+        removed += self._prompts.remove(tokens) if self._prompts else []
         self._settle(removed, [Lost("cancelled")] * len(removed))
         for lane in self._lanes:
             if lane.has_lone_job and lane.batch[0].job.token in tokens:
@@ -81,6 +86,8 @@ class Scheduler:
         for lane in self._lanes:
             if lane.is_busy and lane.is_done():
                 self._finish(lane)
+        if self._prompts and self._prompts.waiting:
+            self._take_encoded_prompts(self._prompts)
         if self._decoders.has_work:
             self._take_decoded_files()
         if self._refit and not self._refit[0].is_busy:
@@ -115,15 +122,30 @@ class Scheduler:
             self._log(f"{self._warnings.pop(name)}. From now on only boxwright_{name}_total shows this")
         return usage
 
+    def _queue(self, jobs: Iterable[QueuedJob]) -> None:
+        for queued in jobs:
+            (self._decoders if needs_decoding_ahead(queued) else self._batcher).add(queued)
+
+    def _take_encoded_prompts(self, prompts: PromptQueue) -> None:
+        for queued, error in prompts.take_finished():
+            if error is None:
+                self._queue([queued])
+            else:
+                self._fail(queued, error, "encoding a prompt")
+
     def _take_decoded_files(self) -> None:
         for queued, error in self._decoders.advance():
             if error is None:
                 self._batcher.add(queued)
-            elif isinstance(error, RefusalError):
-                self._settle([queued], [Refused(error.cause, str(error))])
             else:
-                self._log(f"decoding a file failed:\n{''.join(traceback.format_exception(error))}")
-                self._settle([queued], [Lost("failed")])
+                self._fail(queued, error, "decoding a file")
+
+    def _fail(self, queued: QueuedJob, error: BaseException, doing: str) -> None:
+        if isinstance(error, RefusalError):
+            self._settle([queued], [Refused(error.cause, str(error))])
+        else:
+            self._log(f"{doing} failed:\n{''.join(traceback.format_exception(error))}")
+            self._settle([queued], [Lost("failed")])
 
     def _start_a_batch(self) -> bool:
         free = next((lane for lane in self._lanes if not lane.is_busy), None)

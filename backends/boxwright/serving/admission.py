@@ -33,6 +33,8 @@ _BACKLOG_S = 1
 # Triton prefers the first idle front, so one with waiting work stays busy for a moment, to share the rest.
 _LINGER_S = 0.02
 _TILED_THREADS = 2
+# The runner encodes one prompt at a time. With several threads, a short list need not wait for a long one.
+_PROMPT_THREADS = 4
 # Each waits for one request, and it takes several for each core to keep all the cores decoding.
 _FILE_THREADS_A_CORE, _MOST_FILE_THREADS = 4, 32
 
@@ -71,6 +73,7 @@ class Admission:
             None: RoomWorkers(lambda: self._main, 1, most_pictures, *shared),
             "tiles": RoomWorkers(partial(open_worker, False), _TILED_THREADS, 1, *shared),
             "cpu_file": RoomWorkers(partial(open_worker, False), file_threads, 1, *shared),
+            "new_prompts": RoomWorkers(partial(open_worker, False), _PROMPT_THREADS, 1, *shared),
         }
         self._room = self._rooms[None].room
         self._is_full = False

@@ -13,6 +13,7 @@ import numpy as np
 
 from boxwright.manifest import CANDIDATES, KEPT_COLUMNS, PIXELS, Manifest, Stage, TensorSpec
 from boxwright.pipeline.tiling import check_tiles
+from boxwright.prompts import RecentPrompts
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Job, Result
 from boxwright.serving import client_frames, replies
@@ -38,6 +39,8 @@ from boxwright_client.errors import BoxwrightError
 _NO_TILES_WITH_TENSORS = (
     "tile_size needs an ensemble whose steps pass tokens, and this one's pass tensors: build the model again"
 )
+# A process serves one model, and each of its threads has a front.
+_RECENT_PROMPTS = RecentPrompts()
 
 
 class Front(ABC):
@@ -63,6 +66,8 @@ class Front(ABC):
                 if None not in [each.size for each in work.pictures]:
                     work.collect = ()
         outcomes = iter(self._runners.run(works, self._keeps_results, is_wanted) if works else ())
+        if self._detector.prompting:
+            outcomes = map(_noting_prompts, works, outcomes)
         return [
             self._reply_or_error(work, next(outcomes)) if isinstance(work, RequestWork) else work
             for work in batch
@@ -75,8 +80,11 @@ class Front(ABC):
         if not self.sends_pictures:
             return None
         try:
-            if self._read_parameters(request.parameters).tile_size:
+            parameters = self._read_parameters(request.parameters)
+            if parameters.tile_size:
                 return "tiles"
+            if parameters.prompts and not _RECENT_PROMPTS.has_all(parameters.prompts):
+                return "new_prompts"
             return "cpu_file" if has_cpu_file(request, self._serving.limits) else None
         except RefusalError:
             return None
@@ -139,6 +147,15 @@ class Front(ABC):
             ).reshape(len(results), *((-1,) if self._flat_outputs else spec.shape))
             for spec in specs
         }
+
+
+def _noting_prompts(
+    work: RequestWork, outcome: list[Result] | BoxwrightError
+) -> list[Result] | BoxwrightError:
+    """An early reply has no results. It is given only for prompts that were recent already."""
+    if work.jobs and not isinstance(outcome, BoxwrightError):
+        _RECENT_PROMPTS.add(work.jobs[0].parameters.prompts)
+    return outcome
 
 
 class FusedFront(Front):

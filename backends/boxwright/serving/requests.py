@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from boxwright.manifest import Detector, Limits, TensorSpec
 from boxwright.pictures import Picture, admit
+from boxwright.prompts import for_detector
 from boxwright.refusal import RefusalError
-from boxwright.selection import for_model
 from boxwright.serving import client_frames
 from boxwright.wiring import KEPT
 from boxwright_client import contract, frame_memory
@@ -27,7 +27,7 @@ from boxwright_client.picture_files import JPEG_SIGNATURE
 Arrays = dict[str, NDArray[Any]]
 
 # Why a request may take so long that no other should wait behind it.
-Slowness = Literal["tiles", "cpu_file"]
+Slowness = Literal["tiles", "cpu_file", "new_prompts"]
 
 _JPEG_SIGNATURES = (
     (contract.IMAGE, (JPEG_SIGNATURE, frame_memory.JPEG_MARK)),
@@ -54,7 +54,7 @@ def parameters_reader(detector: Detector) -> Callable[[str], Parameters]:
 def _read_parameters(detector: Detector, text: str) -> Parameters:
     with refusing_bad_parameters():
         given = parse_parameters(json.loads(text))
-        parameters = for_model(given, detector)
+        parameters = for_detector(given, detector)
         if (own := detector.own_iou_threshold) is None:
             return parameters
         return parameters._replace(iou_threshold=_iou_after(own, given))

@@ -108,9 +108,12 @@ def with_stages(chain: Prepared, stages: Sequence[StageOptions], first: SourceOp
         log.print(f"The stage {options.name!r}, {options.source}:")
         with _blaming(options.flag, _WITH_FLAGS):
             network = _network(options, checks)
-        chain = prepared_model.join_stage(
-            chain, _stage(options, network.manifest.detector, class_ids), network
-        )
+        if network.manifest.detector.prompting:
+            raise BoxwrightError(f"{options.flag}: a model that reads text can only be the first of a chain")
+        stage = _stage(options, network.manifest.detector, class_ids)
+        if chain.manifest.detector.prompting and options.targets is not None:
+            stage = structs.replace(stage, prompts=_prompts(chain.manifest.detector, options.wanted()))
+        chain = prepared_model.join_stage(chain, stage, network)
         with _blaming(options.flag):
             _check_names(chain.manifest.detector)
     return chain
@@ -149,9 +152,15 @@ def _class_ids(chain: Detector, targets: Sequence[str], not_yet: Sequence[str]) 
             raise BoxwrightError(
                 f"its target {target!r} is {which}, which makes a loop: a stage can follow only earlier ones"
             )
-        else:
+        elif target in labels or not chain.prompting:
             class_ids.update(class_filter.class_ids([target], labels)[target])
     return tuple(sorted(class_ids))
+
+
+def _prompts(chain: Detector, targets: Sequence[str]) -> tuple[str, ...]:
+    """Behind a model that reads text, a target that names no stage may be any request's prompt."""
+    names = {stage.name for stage in chain.stages}
+    return tuple(target for target in targets if target not in names or target in chain.labels)
 
 
 def _check_names(chain: Detector) -> None:

@@ -15,6 +15,7 @@ from boxwright.manifest import (
     Manifest,
     Plan,
     Precision,
+    Prompting,
     Recipe,
     Shape,
 )
@@ -47,7 +48,7 @@ def inspect_source(source: str, options: SourceOptions, stages: Sequence[StageOp
     if kind == "engine" and not stages:
         yield from tensors.describe_engine(Path(source))
         return
-    if kind not in ("checkpoint", "engine"):
+    if kind not in ("checkpoint", "engine") and not kinds.reads_text(source):
         model = load_onnx(kinds.model_file(source, options))
         yield from _describe_graph(model)
         has_anchors = options.anchor_sizes or options.anchor_ratios  # which `prepare_stages` refuses
@@ -117,10 +118,20 @@ def describe_model(manifest: Manifest) -> list[str]:
         line("family", manifest.provenance.family),
         *describe_recipe(model.recipe, model.shapes),
         *_describe_range(manifest.serving.limits.value_range),
-        line("labels", describe_labels(model.labels)),
+        line("labels", describe_labels(model.labels) if model.labels else "none"),
+        *_describe_prompting(model.prompting),
         describe_findings(model.task, model.fields, model.nms),
         describe_batching(_is_batched(model)),
         *(text for stage in model.stages for text in _describe_stage(model, stage, manifest.precision)),
+    ]
+
+
+def _describe_prompting(prompting: Prompting | None) -> list[str]:
+    if prompting is None:
+        return []
+    return [
+        line("prompts", f"up to {prompting.most_prompts} in a request's classes, as {prompting.template!r}"),
+        line("defaults", f"score {prompting.score_threshold:g}, IoU {prompting.iou_threshold:g}"),
     ]
 
 

@@ -36,6 +36,9 @@ class SourceOptions:
     value_range: ValueRange | None = None  # how files of more than 8 bits a value are read
     engine_iou: float | None = None  # the IoU threshold of a ready engine's NMS
     engine_score: float | None = None  # and its score threshold
+    # For a model that reads text: the words around each prompt, and the most prompts in a request.
+    prompt_template: str | None = None
+    max_prompts: int | None = None
 
     def override(self, recipe: Recipe) -> Recipe:
         """`recipe` with the user's changes. Its size is left alone, since a graph may fix it."""

@@ -132,6 +132,19 @@ EngineIou = Annotated[
 EngineScore = Annotated[
     float | None, typer.Option(min=0, max=1, help="The score threshold of that NMS. Default: its exporter's.")
 ]
+PromptTemplate = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TEXT",
+        help="For a model that reads text: the words around a prompt. Default: 'a photo of a {}'.",
+    ),
+]
+MaxPrompts = Annotated[
+    int | None,
+    typer.Option(
+        min=1, max=4096, help="The most prompts in a request to it. Default: 256, or all of --labels if more."
+    ),
+]
 Then = Annotated[
     list[str] | None,
     _then_option(

@@ -209,7 +209,8 @@ def _make_current(repo: Path, name: str, staging: Path, steps: list[str]) -> Non
 
 
 def _network_files(manifest: Manifest) -> list[str]:
-    return [step.file for step in manifest.steps if hasattr(step, "file")] + manifest.shape_files
+    graphs = [step.file for step in manifest.steps if hasattr(step, "file")]
+    return graphs + manifest.shape_files + manifest.text_files
 
 
 def _link_or_copy(source: Path, target: Path) -> None:

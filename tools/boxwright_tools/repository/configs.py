@@ -10,10 +10,11 @@ from tritonclient.grpc import model_config_pb2 as schema
 from tritonclient.utils import np_to_triton_dtype
 
 from boxwright import wiring
-from boxwright.manifest import Answer, Detector, Manifest, Stage, Tensors, TensorSpec
+from boxwright.manifest import Answer, Detector, Manifest, Prompting, Stage, Tensors, TensorSpec
 from boxwright_client import contract
 from boxwright_client.stage_answers import StageDescription
 from boxwright_client.video import protocol
+from boxwright_client.wire import PromptRules
 from boxwright_tools.repository.names import STEP_VERSION, step_name, video_name
 
 ModelConfig: TypeAlias = Any  # the schema's classes are made at run time
@@ -98,6 +99,7 @@ def _description(detector: Detector) -> dict[str, object]:
     ]
     return {
         contract.LABELS_PARAMETER: detector.served_labels,
+        **({contract.PROMPTING_PARAMETER: _prompt_rules(detector.prompting)} if detector.prompting else {}),
         contract.TASK_PARAMETER: detector.task,
         contract.INPUT_SIZE_PARAMETER: (detector.recipe.height, detector.recipe.width),
         **({contract.SECOND_LABELS_PARAMETER: second.labels} if second else {}),
@@ -121,6 +123,8 @@ def _stage_descriptions(detector: Detector) -> list[StageDescription]:
         for stage in detector.stages
         for each in described(stage.answers) or [StageDescription(stage.name, "detector", stage.model.labels)]
     ] or described(detector.served_answers)
+def _prompt_rules(prompting: Prompting) -> dict[str, object]:
+    return {field: getattr(prompting, field) for field in PromptRules._fields}
 
 
 def _stage_config(name: str, version: int, manifest: Manifest, stage: Stage) -> ModelConfig:

@@ -124,6 +124,7 @@ def open_model(repo: Path, name: str) -> Prepared:
         },
         plans={step.file: folder / step.file for step in manifest.steps if isinstance(step, Plan)},
         constants={file: onnx.load(folder / file) for file in manifest.shape_files},
+        files={file: (folder / file).read_bytes() for file in manifest.text_files},
     )
 
 

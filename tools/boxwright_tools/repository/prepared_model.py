@@ -19,12 +19,15 @@ class Prepared:
     plans: dict[str, Path] = field(default_factory=dict)
     checked: bool = False  # whether a trial on pictures showed that its outputs are read correctly
     constants: dict[str, onnx.ModelProto] = field(default_factory=dict)  # the file of each `Shape`
+    files: dict[str, bytes] = field(default_factory=dict)  # the manifest's `text_files`
 
     def save(self, folder: Path) -> None:
         """Write a model version, which the backend's pipelines can open, into an existing folder."""
         write_manifest(self.manifest, folder)
         for name, graph in (self.graphs | self.constants).items():
             onnx.save(graph, folder / name)
+        for name, content in self.files.items():
+            (folder / name).write_bytes(content)
         for name, plan in self.plans.items():
             shutil.copyfile(plan, folder / name)
 

@@ -60,8 +60,10 @@ class HealthProbe:
         config = self._ask(lambda transport, call: transport.model_config(name, "", call))
         if not set(config.outputs).issuperset(contract.BOX_OUTPUTS):
             return "is loaded"  # made-up values could be invalid for an arbitrary graph
+        reads_text = contract.PROMPTING_PARAMETER in config.parameters
+        query = Query(name, contract.Parameters(classes=contract.ANY_PROMPT if reads_text else None))
         try:
-            reply = self._ask(lambda transport, call: transport.infer(Query(name), _GREY_FRAME, call))
+            reply = self._ask(lambda transport, call: transport.infer(query, _GREY_FRAME, call))
         except BoxwrightError as error:
             if OVERLOADED in str(error) or "Exceeds maximum queue size" in str(error):
                 return "is busy"  # restarting an overloaded server only makes matters worse

@@ -13,8 +13,9 @@ from boxwright.cuda.kernels.select import SelectStep
 from boxwright.cuda.memory import DeviceArray, PinnedArray
 from boxwright.cuda.stream import CudaStream
 from boxwright.geometry import Placement
-from boxwright.manifest import WINDOW, Detector, Graph, Plan, RoiAlign, Select
+from boxwright.manifest import PROMPTS, WINDOW, Detector, Graph, Plan, Prompting, RoiAlign, Select
 from boxwright.progress import say
+from boxwright.prompts import vector_rows
 from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError
 
@@ -31,6 +32,27 @@ class WorkingMemory:
         if self._array is None or self._array.nbytes < nbytes:
             self._array = DeviceArray((nbytes,), np.uint8)
         return self._array
+
+
+class PromptSlots:
+    """PROMPTS on the device. Only the rows that change are copied, since most of a slot's are empty."""
+
+    def __init__(self, stream: CudaStream, prompting: Prompting, slots: int) -> None:
+        shape = (slots, prompting.most_prompts, prompting.vector_size)
+        self.array = stream.zeros(shape, np.float32)
+        self._stream, self._prompting = stream, prompting
+        self._host = PinnedArray(shape, np.float32)
+        self._held = [b""] * slots
+
+    def fill(self, parameters: Sequence[Parameters]) -> None:
+        """Not while the last batch's copies may still be queued."""
+        for slot, each in enumerate(parameters):
+            if each.prompt_vectors != self._held[slot]:
+                new, old = (vector_rows(self._prompting, v) for v in (each.prompt_vectors, self._held[slot]))
+                rows = self._host.array[slot, : max(len(new), len(old))]
+                rows[: len(new)], rows[len(new) :] = new, 0
+                self._stream.upload(self.array.slot(slot), rows)
+                self._held[slot] = each.prompt_vectors
 
 
 class CudaNetwork:
@@ -52,6 +74,9 @@ class CudaNetwork:
         self._sizes = sizes
         self._host_windows = PinnedArray((sizes[-1], 4), np.float32)  # a copy from other memory may wait
         self._windows = tensors[WINDOW] = stream.zeros((sizes[-1], 4), np.float32)
+        self._prompts = PromptSlots(stream, detector.prompting, sizes[-1]) if detector.prompting else None
+        if self._prompts:
+            tensors[PROMPTS] = self._prompts.array
         self._steps: list[EngineStep | SelectStep | RoiAlignStep] = []
         for step in detector.network:
             if isinstance(step, Select):
@@ -70,6 +95,8 @@ class CudaNetwork:
             windows = self._host_windows.array[: len(placements)]
             windows[:] = [placement.window for placement in placements]
             self._stream.upload(self._windows.pointer, windows)
+        if self._prompts:
+            self._prompts.fill(parameters)
         for select in self.selectors:
             select.set_thresholds(parameters)
         self.replay(len(placements))

@@ -55,7 +55,8 @@ class _Launcher:
         ]
         for slot, each in enumerate(parameters):
             if each.class_scores:
-                self._class_scores.array[slot] = np.frombuffer(each.class_scores, np.float32)
+                scores = np.frombuffer(each.class_scores, np.float32)  # a request's prompts may be fewer
+                self._class_scores.array[slot, : len(scores)] = scores
 
     def _launch(
         self, images: int, rows: tuple[_Memory, int, int], keys: _Memory, kept: tuple[_Memory, int, int]

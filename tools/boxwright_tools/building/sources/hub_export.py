@@ -49,19 +49,31 @@ def metadata_for(model: Any, recipe: Mapping[str, object]) -> dict[str, str]:
     return {"names": json.dumps(labels), "boxwright.recipe": json.dumps(recipe)}
 
 
+def normalisation(processor: Any) -> dict[str, list[float]]:
+    """The `mean` and `std` of a recipe."""
+    full_scale = 1 / processor.rescale_factor if processor.do_rescale else 1.0
+    unscaled = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0] * 3, [1] * 3)
+    mean, std = ([round(value * full_scale, 6) for value in values] for values in unscaled)
+    return {"mean": mean, "std": std}
+
+
 def cached_export(
     name: str,
     model: Any,
     metadata: Mapping[str, str],
-    size: tuple[int, int],
+    size: tuple[int, int] | None,
     export: Callable[[], onnx.ModelProto],
 ) -> Path:
-    """The cached ONNX file, with `metadata` added. `export` is called only if the cache lacks it."""
-    height, width = size
-    with cache_entry("exports", f"{_fingerprint(model, metadata)}-{height}x{width}") as folder:
+    """The cached ONNX file, with `metadata` added. `export` is called only if the cache lacks it.
+
+    `size` is None for the model's text encoder.
+    """
+    sides = "{}x{}".format(*size) if size else "text"
+    with cache_entry("exports", f"{_fingerprint(model, metadata)}-{sides}") as folder:
         path = folder / f"{Path(name).name}.onnx"
         if not path.is_file():
-            log.print(f"Exporting {name} to ONNX at {height}x{width}; this is done once")
+            what = f"{name} to ONNX at {sides}" if size else f"the text encoder of {name} to ONNX"
+            log.print(f"Exporting {what}; this is done once")
             graph = export()
             graph.metadata_props.extend(
                 onnx.StringStringEntryProto(key=k, value=v) for k, v in metadata.items()

@@ -43,6 +43,8 @@ def is_backbone(config: dict[str, Any]) -> bool:
     kind = config.get("model_type")
     is_bare = isinstance(kind, str) and config.get("architectures") == [_table("").get(kind)]
     return is_bare and kind in _table("IMAGE_CLASSIFICATION") and "text_config" not in config
+def reads_text(config: dict[str, Any]) -> bool:
+    return config.get("model_type") in ("owlvit", "owlv2")
 
 
 def refuse_other_task(name: str, config: dict[str, Any], as_classifier: bool) -> None:
@@ -62,8 +64,8 @@ def refuse_other_task(name: str, config: dict[str, Any], as_classifier: bool) ->
         else f"a {architecture or kind:.80}, which is neither a detector nor a classifier"
     )
     raise BoxwrightError(
-        f"{name} is {what}. Boxwright builds DETR-style detectors and image classifiers from Hugging Face; "
-        "export any other model to ONNX, which --tensors serves as it is"
+        f"{name} is {what}. Boxwright builds DETR-style detectors, OWL-ViT, OWLv2 and image classifiers from "
+        "Hugging Face; export any other model to ONNX, which --tensors serves as it is"
     )
 
 

@@ -67,12 +67,10 @@ def _rfdetr_size(model: Any, processor: Any, asked: tuple[int, int] | None) -> t
 
 
 def _recipe(processor: Any, padded: bool) -> dict[str, object]:
-    full_scale = 1 / processor.rescale_factor if processor.do_rescale else 1.0
-    unscaled = (processor.image_mean, processor.image_std) if processor.do_normalize else ([0] * 3, [1] * 3)
-    mean, std = ([round(value * full_scale, 6) for value in values] for values in unscaled)
+    values = hub_export.normalisation(processor)
     # The mean colour is the processor's padding of zero, once normalised.
-    padding = {"resize": "fit", "placement": "top_left", "pad": [round(value) for value in mean]}
-    recipe: dict[str, object] = {"mean": mean, "std": std, **(padding if padded else {"resize": "stretch"})}
+    padding = {"resize": "fit", "placement": "top_left", "pad": [round(value) for value in values["mean"]]}
+    recipe: dict[str, object] = {**values, **(padding if padded else {"resize": "stretch"})}
     if type(processor).__name__.startswith("RfDetr"):  # the only one that does not antialias
         recipe["interpolation"] = "bilinear"
     return recipe

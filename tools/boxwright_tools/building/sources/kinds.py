@@ -13,7 +13,7 @@ from boxwright_tools.building import families, maskrcnn, tensors
 from boxwright_tools.building.families.task import CLASSIFIER_FAMILY, EMBEDDING_FAMILY, TEXT_FAMILY
 from boxwright_tools.building.graphs.onnx_file import load_onnx, report_widening
 from boxwright_tools.building.source_options import SourceOptions, provenance_of
-from boxwright_tools.building.sources import hub_classifier, hub_tasks, huggingface, paddle
+from boxwright_tools.building.sources import hub_classifier, hub_prompted, hub_tasks, huggingface, paddle
 from boxwright_tools.console import MultilineError, log
 from boxwright_tools.repository.prepared_model import Prepared
 
@@ -39,6 +39,10 @@ def prepare(source: str, options: SourceOptions) -> Prepared:
 
 def _prepare_by_kind(source: str, options: SourceOptions) -> Prepared:
     kind = kind_of(source)
+    if reads_text(source) and not options.tensors:
+        return hub_prompted.prepare_prompted(source, options)
+    if options.prompt_template is not None or options.max_prompts:
+        raise BoxwrightError("--prompt-template and --max-prompts are for OWL-ViT and OWLv2, which read text")
     if options.tensors or kind in ("checkpoint", "engine"):
         _refuse_label_flags(options)
     if (options.anchor_sizes or options.anchor_ratios) and kind != "checkpoint":
@@ -68,6 +72,10 @@ def kind_of(source: str) -> Kind:
     if path.is_dir():
         raise BoxwrightError(f"{source} is a folder, but holds no Paddle or Hugging Face model; name a file")
     raise BoxwrightError(f"there is no file {source}")
+
+
+def reads_text(source: str) -> bool:
+    return kind_of(source) == "huggingface" and hub_tasks.reads_text(hub_tasks.read_config(source))
 
 
 def model_file(source: str, options: SourceOptions) -> Path:

@@ -102,6 +102,8 @@ def command(
     anchor_ratios: source_flags.AnchorRatios = None,
     engine_iou: source_flags.EngineIou = None,
     engine_score: source_flags.EngineScore = None,
+    prompt_template: source_flags.PromptTemplate = None,
+    max_prompts: source_flags.MaxPrompts = None,
 ) -> None:
     """Turn a detector's or classifier's export into a model in a Triton repository."""
     from boxwright_tools import building
@@ -139,6 +141,8 @@ def command(
             anchor_ratios=anchor_ratios,
             engine_iou=engine_iou,
             engine_score=engine_score,
+            prompt_template=prompt_template,
+            max_prompts=max_prompts,
         ),
         stages=source_flags.stage_options(then, then_for, then_labels, then_limit),
         layout=layout,
