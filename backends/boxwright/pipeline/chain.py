@@ -97,7 +97,9 @@ class Chain:
             return by_class.take(classes, mode="clip")
         # Each picture's classes are its own prompts, and then the stages' labels.
         wanted, later = self._model.stages[number].prompts, by_class[len(self._model.labels) :].tolist()
-        tables = [[wanted is None or prompt in wanted for prompt in each.prompts] + later for each in parameters]
+        tables = [
+            [wanted is None or prompt in wanted for prompt in each.prompts] + later for each in parameters
+        ]
         pairs = zip(objects.owners.tolist(), classes.tolist(), strict=True)
         return np.array([any(tables[owner][class_id : class_id + 1]) for owner, class_id in pairs], bool)
 

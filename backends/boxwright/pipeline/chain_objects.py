@@ -74,7 +74,9 @@ class ChainObjects:
             self._masks += each.masks or [None] * len(each.kept)
         self.cut_short |= [each.cut_short for each in first]
 
-    def add_children(self, children: Sequence[Child], stage: ChainStage, first_classes: Sequence[int]) -> None:
+    def add_children(
+        self, children: Sequence[Child], stage: ChainStage, first_classes: Sequence[int]
+    ) -> None:
         """`children` are best first. The stage's classes start at each picture's own of `first_classes`."""
         owners = np.array([child.owner for child in children], np.intp)
         is_kept = self._within_limit(owners, stage.most_objects)

@@ -123,6 +123,8 @@ def _stage_descriptions(detector: Detector) -> list[StageDescription]:
         for stage in detector.stages
         for each in described(stage.answers) or [StageDescription(stage.name, "detector", stage.model.labels)]
     ] or described(detector.served_answers)
+
+
 def _prompt_rules(prompting: Prompting) -> dict[str, object]:
     return {field: getattr(prompting, field) for field in PromptRules._fields}
 

@@ -43,6 +43,8 @@ def is_backbone(config: dict[str, Any]) -> bool:
     kind = config.get("model_type")
     is_bare = isinstance(kind, str) and config.get("architectures") == [_table("").get(kind)]
     return is_bare and kind in _table("IMAGE_CLASSIFICATION") and "text_config" not in config
+
+
 def reads_text(config: dict[str, Any]) -> bool:
     return config.get("model_type") in ("owlvit", "owlv2")
 
