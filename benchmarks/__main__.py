@@ -64,6 +64,7 @@ _BENCHMARKS = (
         builds=("ensemble", "plates", "reader"),
         needs=("model", "plates", "reader", "images"),
     ),
+    Benchmark("prompts", "prompts:race", builds=("prompted",), needs=("prompted", "images")),
     Benchmark("jetson", "comparison:jetson", builds=("jetson",)),
     Benchmark("overload", "overload:overload"),
     Benchmark("video", "video:video", builds=("ensemble",)),

@@ -66,7 +66,7 @@ class StudyOptions:
     seconds: Annotated[float | None, Option(min=0.1, help="For each run. Default: each part's own.")] = None
     duration: Annotated[int, Option(min=1, help="Seconds of overload, and of cameras.")] = 60
     processes: Annotated[int | None, Option(min=1, help="Clients of overload (1).")] = None
-    layout: Annotated[Layout | None, Option(help="Only this one in overload and maskrcnn.")] = None
+    layout: Annotated[Layout | None, Option(help="Only this one in overload, maskrcnn and prompts.")] = None
     ways: Annotated[str | None, Option(help="Only these ways in, as many-1080p,loop-1080p.")] = None
     tile: int = 640
 
@@ -74,6 +74,7 @@ class StudyOptions:
     images: Annotated[Path | None, _input(help="A folder of JPEGs.")] = None
     annotations: Annotated[Path | None, _input(help="Their COCO instances, to score AP in the race.")] = None
     medium: Annotated[Path | None, _input(help="A larger detector, such as YOLO11m.")] = None
+    prompted: Annotated[Path | None, _input(help="A folder with OWL-ViT or OWLv2 and its processor.")] = None
     segmenter: Annotated[Path | None, _input(help="A model with masks.")] = None
     pose: Annotated[Path | None, _input(help="A pose model.")] = None
     classifier: Annotated[Path | None, _input(help="A classifier, which is also the second stage.")] = None
@@ -206,6 +207,7 @@ class Study:
             **{f"sized-{layout}": [*sized, f"--layout={layout}"] for layout in LAYOUTS},
             "batch-32": [*detector, *bare],
             "medium": [options.medium],
+            "prompted": [options.prompted, f"--layout={self.layouts[0]}"],
             "medium-batch-32": [options.medium, *bare],
             "segmenter": [options.segmenter],
             "jetson": [*detector, "--target=jetson"],

@@ -16,7 +16,10 @@ from boxwright.runner.batcher import QueuedJob
 from boxwright.runner.encode_ahead import PromptQueue
 from boxwright.runner.messages import Job
 from boxwright_client.contract import Parameters, parse_parameters
-from tests.support.graphs import blob_picture
+from boxwright_tools import repository
+from boxwright_tools.building.chains import StageOptions, with_stages
+from boxwright_tools.building.source_options import SourceOptions
+from tests.support.graphs import blob_detector, blob_picture
 from tests.support.prompted_graphs import word_detector, word_score
 
 RED, GREEN = ((8, 8, 40, 40), (204, 0, 0)), ((64, 64, 120, 100), (0, 153, 0))
@@ -51,6 +54,16 @@ def test_each_slot_has_its_own_prompts_and_keeps_none_of_the_last_batchs(folder,
         (found,) = pipeline.detect([PICTURE], Parameters(classes="leaf,red"))
     assert found.boxes.tolist() == [list(RED[0]), list(GREEN[0])]
     assert found.scores == pytest.approx([word_score(204), word_score(153)], abs=1e-5)
+
+
+def test_a_stage_finds_its_targets_among_each_requests_prompts_by_name(tmp_path):
+    repository.publish(tmp_path, "inner", blob_detector())
+    stage = StageOptions(str(tmp_path / "inner"), targets="leaf", name="inner")
+    with_stages(word_detector(), [stage], SourceOptions()).save(tmp_path)
+    with open_pipeline(tmp_path) as pipeline:
+        for classes, expected in {"tomato,leaf": [0, 1, 3], "leaf": [0, 2], "sky,green,red": [2, 1]}.items():
+            (found,) = pipeline.detect([PICTURE], Parameters(classes=classes))
+            assert found.class_ids.tolist() == expected
 
 
 def test_the_models_thresholds_give_way_to_any_that_are_chosen():

@@ -5,12 +5,14 @@ import re
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import av
 import cv2
 import pytest
 from tritonclient.utils import InferenceServerException
 
 from boxwright.manifest import Recipe, Serving
-from boxwright_client import Client
+from boxwright_client import Client, InvalidInputError
+from boxwright_client.video.cameras import Camera
 from boxwright_tools.server.health_check import HealthProbe
 from tests.support.graphs import blob_picture
 from tests.support.prompted_graphs import MOST_PROMPTS, MOST_TOKENS, word_detector, word_score
@@ -101,6 +103,21 @@ def test_tiles_of_a_file_that_the_cpu_decodes_take_prompts(client, model):
 
 def test_labels_are_the_prompts_of_a_request_that_names_none(client):
     assert client.detect("ensemble", PICTURE).labels == ["leaf", "sky"]
+
+
+def test_each_camera_is_tracked_with_its_own_prompts_and_the_models_threshold(client, tmp_path):
+    clip = str(tmp_path / "clip.mp4")
+    with av.open(clip, "w") as file:
+        stream = file.add_stream("libx264", 10, width=128, height=128)
+        for frame in [av.VideoFrame.from_ndarray(blob_picture(128, 128, RED, (GREEN[0], (0, 0, 76))))] * 4:
+            file.mux(stream.encode(frame.reformat(format="yuv420p")))
+        file.mux(stream.encode())
+    cameras = {"a": Camera(clip, classes="hat,tomato"), "b": Camera(clip, classes="sky")}
+    last = {frame.source: frame.detections for frame in client.detect_video("fused", cameras, track=True)}
+    assert {name: found.labels for name, found in last.items()} == {"a": ["tomato"], "b": ["sky"]}
+    assert all(found.track_ids.all() for found in last.values())
+    with pytest.raises(InvalidInputError, match="give 1 to"):
+        list(client.detect_video("fused", clip))
 
 
 def test_the_health_check_brings_a_prompt(server):

@@ -88,9 +88,10 @@ class CameraDefaults:
         """Raises if the camera's settings do not suit its model."""
         keywords = self.query.parameters.to_wire() | camera.parameters
         query = make_query(self.model_of(camera), keywords, self.query.masks)
-        asked, own = query.parameters, camera.places
+        asked, own = model.with_own_defaults(query.parameters), camera.places
+        model = model.for_request(asked)
         places = replace(own, lines={**self.lines, **own.lines}, zones={**self.zones, **own.zones})
-        _check_labels(asked.classes, places, model)
+        _check_labels(None if model.prompting else asked.classes, places, model)
         thresholds = None
         if self.track or places.lines or places.zones:
             if model.task in WHOLE_PICTURE_TASKS:

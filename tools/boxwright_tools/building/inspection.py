@@ -159,7 +159,9 @@ def _describe_stage(chain: Detector, stage: ChainStage, precision: Precision) ->
         line("limit", f"{stage.most_objects:,} objects in a picture"),
     ]
     boxes = f"the boxes of these labels: {describe_labels([labels[each] for each in stage.class_ids])}"
-    if stage.class_ids == tuple(range(len(chain.labels))):
+    if stage.prompts:
+        boxes = f"the boxes of these prompts: {describe_labels(stage.prompts)}"
+    elif stage.class_ids == tuple(range(len(chain.labels))):
         boxes = "every box of the first detector"
     return [line("then", f"{source}, on {boxes}"), *(line("", detail) for detail in details)]
 

@@ -49,10 +49,10 @@ def run_benchmark(
     host, _, port = address.rpartition(":")
     with Client(url) as client:
         pictures = workload.read_pictures(images, client.describe(model).value_range)
-    rate = workload.probe_rate(url, model, pictures[0])
     # The input outlives the run, because the printed command reads it.
     with cache_entry("bench", digest(bytes(images.resolve()))) as folder:
         load = Load(url, model, perf_analyzer.write_input(pictures, folder / "input.json"), seconds=seconds)
+    load, rate = workload.probe(load, pictures[0])
     metrics_url = _usable_metrics_url(model, metrics_url, host if port == _USUAL_PORTS[protocol] else None)
     points: list[BenchmarkPoint] = []
     chosen = iter(concurrencies)

@@ -181,8 +181,8 @@ def _try(
     with tempfile.TemporaryDirectory(dir=input_file.parent) as folder:
         publish(Path(folder), _TRIAL_NAME, prepared)
         with running_server(Path(folder), drain=False, ports=goal.ports) as server:
-            rate = workload.probe_rate(server.grpc_url, _TRIAL_NAME, picture)
             load = Load(server.grpc_url, _TRIAL_NAME, input_file, seconds=goal.seconds)
+            load, rate = workload.probe(load, picture)
             for point in _climb(load, rate, goal.max_p99_ms):
                 points.append(point)
                 if time.monotonic() >= deadline:

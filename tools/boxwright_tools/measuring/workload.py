@@ -8,6 +8,7 @@ from pathlib import Path
 from boxwright.manifest import Limits
 from boxwright.pictures import decode_picture
 from boxwright_client import Client
+from boxwright_client.contract import ANY_PROMPT
 from boxwright_client.errors import BoxwrightError, InvalidInputError
 from boxwright_client.pixel_values import ValueRange
 from boxwright_tools.console import log
@@ -45,13 +46,18 @@ def read_pictures(folder: Path, value_range: ValueRange | None = None) -> list[b
     return pictures
 
 
-def probe_rate(url: str, model: str, picture: bytes) -> float:
-    """One client's images a second, roughly. A wrong address or name gets the client's clear error."""
-    with Client(url) as client:
-        client.detect(model, picture)
+def probe(load: Load, picture: bytes) -> tuple[Load, float]:
+    """The load, with a prompt if its model needs one, and roughly one client's images a second.
+
+    A wrong address or name gets the client's clear error.
+    """
+    with Client(load.url) as client:
+        classes = ANY_PROMPT if client.describe(load.model).prompting else None
+        client.detect(load.model, picture, classes=classes)
         started = time.perf_counter()
-        client.detect(model, picture)
-        return 1 / (time.perf_counter() - started)
+        client.detect(load.model, picture, classes=classes)
+        rate = 1 / (time.perf_counter() - started)
+    return replace(load, parameters={"classes": classes}) if classes else load, rate
 
 
 def long_enough(load: Load, images_per_second: float) -> Load:
