@@ -31,7 +31,7 @@ def race(study: Study) -> None:
     loads = {
         title: workload.long_enough(
             study.load(servers[name], _IN_FLIGHT, study.options.seconds or 2),
-            workload.probe_rate(servers[name].grpc_url, name, study.pictures[0]),
+            workload.probe(study.load(servers[name], 1), study.pictures[0])[1],
         )
         for title, name in builds.items()
         if name in servers

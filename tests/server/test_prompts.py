@@ -1,5 +1,6 @@
 """A model that reads text, through real Triton."""
 
+import json
 import random
 import re
 import urllib.request
@@ -118,6 +119,18 @@ def test_each_camera_is_tracked_with_its_own_prompts_and_the_models_threshold(cl
     assert all(found.track_ids.all() for found in last.values())
     with pytest.raises(InvalidInputError, match="give 1 to"):
         list(client.detect_video("fused", clip))
+
+
+def test_words_label_a_dataset_whose_own_names_then_score_the_model(server, boxwright, tmp_path):
+    cv2.imwrite(str(tmp_path / "blobs.png"), PICTURE[..., ::-1])
+    url = f"--url={server.grpc_url}"
+    saved = boxwright("detect", "fused", "blobs.png", url, "--classes=leaf,红色", "--save=coco", "-o", "set")
+    assert saved.status == 0, saved.err
+    dataset = json.loads((tmp_path / "set/annotations.json").read_bytes())
+    assert [each["name"] for each in dataset["categories"]] == ["leaf", "红色"]
+    assert [each["category_id"] for each in dataset["annotations"]] == [2, 1]
+    scored = boxwright("eval", "fused", url, "--images=set/images", "--annotations=set/annotations.json")
+    assert scored.status == 0 and "1.000" in scored.out, scored
 
 
 def test_the_health_check_brings_a_prompt(server):

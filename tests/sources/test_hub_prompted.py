@@ -66,5 +66,5 @@ def test_it_gives_what_transformers_gives(tmp_path, kind):
 
 def test_a_template_needs_a_place_for_the_prompt(tmp_path):
     transformers.OwlViTConfig().save_pretrained(tmp_path)
-    with pytest.raises(BoxwrightError, match="--prompt-template needs one {}"):
+    with pytest.raises(BoxwrightError, match="--prompt-template needs one"):
         sources.prepare(str(tmp_path), SourceOptions(prompt_template="a photo"))

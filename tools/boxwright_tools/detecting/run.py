@@ -85,8 +85,10 @@ def run(
             # Asked before any file is opened, so that a wrong name, address or label leaves nothing behind.
             if (description := _await_models(roster, model)) is None:
                 return True
+            if parameters.classes or not video.sources_file:  # whose cameras may bring their own prompts
+                description = description.for_request(parameters)
             settings = _run_settings(description, parameters, output, roster)
-            writer = ResultWriter(plan, Hints(description, parameters))
+            writer = ResultWriter(plan, Hints(description, description.with_own_defaults(parameters)))
             with writer.open_files:
                 if problems:
                     writer.note_ending(outputs.Ending.FLAWED)

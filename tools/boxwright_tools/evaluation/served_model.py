@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from boxwright_client import BoxwrightError, Client, ModelDescription
+from boxwright_client.class_filter import format_classes
 from boxwright_client.contract import Parameters
 from boxwright_tools.datasets.annotated_images import open_coco, split_folder
 from boxwright_tools.datasets.yolo.dataset import open_yolo
@@ -58,4 +59,8 @@ def judge(
         )
     else:
         raise BoxwrightError(f"{name!r} finds objects, so --images needs --annotations; or give --data alone")
-    return judge_detector(client, model, dataset, parameters, max_per_class)
+    if model.prompting:
+        # The model's own IoU threshold suits one score threshold, and costs AP.
+        names = format_classes([category.name for category in dataset.annotations.categories])
+        parameters = parameters.with_defaults(classes=names, iou_threshold=Parameters().iou_threshold)
+    return judge_detector(client, model.for_request(parameters), dataset, parameters, max_per_class)
