@@ -37,7 +37,7 @@ _USUAL_CASES = (
     "100,watch",
     "40,cores=4",
     "150,then=100",
-    "200,then=100",
+    "200,then=100,settle=20",  # their decoders take 12 s to open
 )
 _OBJECTS = 19
 _B_FRAMES = {"h264": 0, "hevc": 3}
@@ -97,12 +97,13 @@ def parse_case(text: str, seconds: int, frames: int) -> Case:
 def cameras(study: Study) -> None:
     options = study.options
     cases = [parse_case(text, options.duration, options.frames) for text in options.case or _USUAL_CASES]
-    servers = _serve(study, cases)
     for case in cases:
+        if case.cameras:
+            study.keep_serving(())  # or it would start with the last case's decoders open
         for name in (_MODEL, *(study.others([_MODEL]) if case.files else ())):
             entry = name.removesuffix(_MODEL) + case.name
             with study.attempting(entry), pinned(_cores(case.cores)):
-                server = servers[name, case.cores]
+                server = _serve(study, name, case.cores)
                 folder = _empty_folder(options.out / entry)
                 clip = _clip(study, case.codec, server)
                 if case.files:
@@ -126,14 +127,10 @@ def _empty_folder(folder: Path) -> Path:
     return folder
 
 
-def _serve(study: Study, cases: Sequence[Case]) -> dict[tuple[str, int], Served]:
+def _serve(study: Study, name: str, cores: int) -> Served:
     """A server sizes itself by its cores as it starts, so each number of cores has its own."""
-    wanted = {(_MODEL, case.cores) for case in cases}
-    wanted |= {(name, case.cores) for case in cases if case.files for name in study.others([_MODEL])}
-    keys = {(name, cores): f"{name}-on-{cores}-cores" if cores else name for name, cores in wanted}
-    launches = {key: replace(study.launch(name), cores=_cores(cores)) for (name, cores), key in keys.items()}
-    running = study.serve(launches=launches)
-    return {each: running[key] for each, key in keys.items() if key in running}
+    key = f"{name}-on-{cores}-cores" if cores else name
+    return study.serve(launches={key: replace(study.launch(name), cores=_cores(cores))})[key]
 
 
 def _cores(count: int) -> list[int]:
