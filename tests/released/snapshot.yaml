@@ -7,14 +7,15 @@
 commands:
   bench: NAME! --images=! --url= --metrics-url= --concurrency= --seconds= --plot= --json
   build: SOURCE! --name= --repo=
-    --family=yolov5|yolov6|yolov7|yolov8|yolo-e2e|yolox|yolo-nas|rtmdet|detr|rtdetr|rfdetr|paddle|yunet|maskrcnn|classifier
+    --family=yolov5|yolov6|yolov7|yolov8|yolo-e2e|yolox|yolo-nas|rtmdet|detr|rtdetr|rfdetr|paddle|yunet|maskrcnn|classifier|text|embedding
     --size= --labels= --multi-label/--one-label --keypoints= --oriented --skip-checks --tensors --native
     --layout=ensemble|fused --device=auto|cpu|gpu --target=server|jetson --max-batch= --instances=... --lanes=
     --max-queue= --max-image-bytes= --max-image-pixels= --max-streams= --decode-budget-bytes=
     --max-batch-seconds= --resize=fit|stretch|cover --short-side= --margin= --rounding=half_even|half_up|down
     --interpolation=bilinear|bicubic|antialiased|antialiased_bicubic
     --placement=centre|centre_half_even|top_left --pad= --channel-order=rgb|bgr --mean= --std=
-    --mask-rule=torchvision|mmdetection|zoo --then= --then-for=... --then-labels=
+    --mask-rule=torchvision|mmdetection|zoo --then=... --then-for=... --then-labels= --then-limit=
+    --alphabet= --blank= --ctc/--slots
     --precision=fp32|fp16|int8|fp8 --calibration= --calibration-method=minmax|entropy|percentile
     --check-images= --annotations= --max-loss= --keep-fp32=... --keep-fp16=... --workspace-mib= --usual-batch=
     --shape=... --sparse-weights --plugin=... --dla-core= --engine-iou= --engine-score=
@@ -27,7 +28,7 @@ commands:
   eval: NAME! --data= --split= --images= --annotations= --score= --max-detections= --max-per-class= --classes=
     --tile= --json --plots= --font= --url= --timeout=
   inspect: SOURCE!
-    --family=yolov5|yolov6|yolov7|yolov8|yolo-e2e|yolox|yolo-nas|rtmdet|detr|rtdetr|rfdetr|paddle|yunet|maskrcnn|classifier
+    --family=yolov5|yolov6|yolov7|yolov8|yolo-e2e|yolox|yolo-nas|rtmdet|detr|rtdetr|rfdetr|paddle|yunet|maskrcnn|classifier|text|embedding
   install-backend: ""
   list: --repo= --url=
   precisions: SOURCE! --images=! --annotations= --calibration=
@@ -120,6 +121,8 @@ results:
     - second_class_ids
     - second_scores
     - second_labels
+    - parents
+    - stages
     - image_size
     - model_version
     - __len__
@@ -149,7 +152,7 @@ detector:
     - det_oriented FP32 [-1, -1, 5]
     - det_second_classes INT32 [-1, -1]
     - det_second_scores FP32 [-1, -1]
-  config parameters: [labels, second_labels, input_size, task, video_model]
+  config parameters: [labels, second_labels, stages, input_size, task, video_model]
   request parameters:
     {score_threshold: 0.25, iou_threshold: 0.7, max_detections: 100, classes: "red,blue=0.6", tile_size: 128}
 
