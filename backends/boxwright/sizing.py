@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from boxwright.manifest import Manifest, Serving
 from boxwright_client.errors import BoxwrightError
 
+CPU_WARM_UP_VARIABLE = "BOXWRIGHT_CPU_WARM_UP"
 MIB = 1 << 20
 # A GPU rounds a batch up to one of these sizes. More sizes start slower, and fewer waste more work.
 _BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
@@ -46,6 +47,11 @@ class Footprint(NamedTuple):
         """The most that the model takes, which is while every lane decodes large pictures."""
         decoding = int(_DECODER_SHARE * serving.limits.decode_budget_bytes)
         return self.shared_bytes + choice.lanes * (choice.batch * self.slot_bytes + decoding)
+
+
+def warms_up(serving: Serving) -> bool:
+    """On the CPU, a server for one command would spend longer on it than its first pictures would lose."""
+    return serving.device == "gpu" or os.environ.get(CPU_WARM_UP_VARIABLE) != "off"
 
 
 def cores() -> int:

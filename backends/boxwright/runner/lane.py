@@ -10,6 +10,7 @@ from boxwright.pipeline.detection import Pipeline
 from boxwright.runner import stages
 from boxwright.runner.batcher import QueuedJob
 from boxwright.runner.messages import Outcome
+from boxwright.sizing import warms_up
 from boxwright.workspace import Workspace
 
 Finish = Callable[[], Sequence[Outcome]]
@@ -29,7 +30,8 @@ class Lane:
         self.is_busy = False
         self.is_polled = False  # the GPU has the batch, and nothing will say when it is done
         self._pipeline = Pipeline(workspace)
-        self._pipeline.warm_up()
+        if warms_up(workspace.serving):
+            self._pipeline.warm_up()
         self._thread = ThreadPoolExecutor(1)
         self._wake = wake
         self._is_done: Callable[[], bool] = bool

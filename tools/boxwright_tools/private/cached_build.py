@@ -64,10 +64,11 @@ def _build(source: str, options: "BuildOptions | None", name: str | None, repo: 
 
     kind_of(source)  # refuses a mistyped path
     log.print(f"Building {source} into the cache, which is needed only once.")
-    try:
-        repository.check_name(name := name or building.default_name(source))
-    except BoxwrightError:
-        name = _PLAIN_NAME
+    if name is None:
+        try:
+            repository.check_name(name := building.default_name(source))
+        except BoxwrightError:
+            name = _PLAIN_NAME
     options = options or building.BuildOptions()
     # It has the fewest processes to start, and is as fast.
     building.build_model(source, name, repo, dataclasses.replace(options, layout=options.layout or "fused"))

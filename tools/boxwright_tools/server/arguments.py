@@ -11,6 +11,7 @@ from pathlib import Path
 from boxwright.cache import CACHE_VARIABLE, cache_root, digest
 from boxwright.cuda.probe import Gpu, find_gpus
 from boxwright.manifest import Manifest
+from boxwright.sizing import CPU_WARM_UP_VARIABLE
 from boxwright_client.errors import BoxwrightError
 from boxwright_tools.repository.contents import list_servable, list_strays, readable_manifests, video_models
 from boxwright_tools.server.guard.library import guard_environment
@@ -65,11 +66,12 @@ def supervised_arguments(
 
 
 def supervised_environment(settings: ServerSettings, folder: RunFolder, grpc_key: str) -> dict[str, str]:
-    """The variables that guard/supervision.c reads."""
+    """The variables that guard/supervision.c reads, and a private server's runner."""
     return {
         "BOXWRIGHT_CLOSED_RULE": _rule(settings, _IMPOSSIBLE_HEADER),
         "BOXWRIGHT_KEYED_RULE": _rule(settings, f"{KEY_HEADER}={grpc_key}"),
         "BOXWRIGHT_READY_FILE": str(folder.ready_file),
+        **({CPU_WARM_UP_VARIABLE: "off"} if settings.is_private else {}),
     }
 
 

@@ -1,7 +1,8 @@
+import functools
 import re
 import shlex
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 import typer
 
@@ -9,8 +10,19 @@ from boxwright_tools.cli import precision_flags, source_flags
 from boxwright_tools.cli.common_flags import DEFAULT_REPO, DeviceName
 from boxwright_tools.console import out, printable
 
+if TYPE_CHECKING:
+    from boxwright_tools.building import BuildOptions
+
 LayoutName = Literal["ensemble", "fused"]
 TargetName = Literal["server", "jetson"]
+
+
+class BuildRequest(NamedTuple):
+    source: str
+    name: str | None
+    repo: Path
+    native: bool
+    options: "BuildOptions"
 
 
 def _serving(text: str, **settings: Any) -> Any:
@@ -21,7 +33,7 @@ def _limit(text: str) -> Any:
     return typer.Option(help=text, min=1, rich_help_panel="Limits")
 
 
-def command(
+def read_request(
     source: source_flags.Source,
     name: Annotated[
         str | None, typer.Option(help="What clients call it. Default: the source's name.")
@@ -104,13 +116,10 @@ def command(
     engine_score: source_flags.EngineScore = None,
     prompt_template: source_flags.PromptTemplate = None,
     max_prompts: source_flags.MaxPrompts = None,
-) -> None:
+) -> BuildRequest:
     """Turn a detector's or classifier's export into a model in a Triton repository."""
     from boxwright_tools import building
-    from boxwright_tools.building import inspection
     from boxwright_tools.building.precision import PrecisionOptions
-    from boxwright_tools.building.tensors import publish_native
-    from boxwright_tools.repository.claims import is_claimed
 
     options = building.BuildOptions(
         source=source_flags.source_options(
@@ -178,11 +187,22 @@ def command(
             dla_core=dla_core,
         ),
     )
+    return BuildRequest(source, name, repo, native, options)
+
+
+@functools.wraps(read_request)  # from which Typer takes the flags and the help
+def command(**flags: Any) -> None:
+    from boxwright_tools import building
+    from boxwright_tools.building import inspection
+    from boxwright_tools.building.tensors import publish_native
+    from boxwright_tools.repository.claims import is_claimed
+
+    source, name, repo, native, options = read_request(**flags)
     name = building.default_name(source) if name is None else name
     if native:
         if not options.suits_native:
             raise typer.BadParameter("it takes only --name, --repo and --max-batch", param_hint="--native")
-        version = publish_native(Path(source), repo, name, max_batch)
+        version = publish_native(Path(source), repo, name, options.max_batch)
         next_command = ["tritonserver", f"--model-repository={repo}"]
     else:
         version, manifest = building.build_model(source, name, repo, options)
