@@ -4,6 +4,7 @@ import io
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -117,8 +118,11 @@ def test_settings_change_the_answer_and_the_last_one_wins(page, gateway):
     expect(listed(page)).to_have_text(["red", "green"])
     slider, held = page.get_by_label("Score threshold", exact=True), []
     page.route("**/detect/**", lambda route: held.append(route), times=1)
-    for score in ("0.3", "0.4", "0.5", "0.7"):
-        slider.fill(score)
+    drag = "(it, value) => { it.value = value; it.dispatchEvent(new Event('input', { bubbles: true })) }"
+    with page.expect_request("**/detect/**"):
+        slider.evaluate(drag, "0.3")
+    for score in ("0.4", "0.5", "0.7"):
+        slider.evaluate(drag, score)
     expect(page.get_by_text("Detecting…")).to_be_visible()
     expect(page.get_by_label("Download the JSON")).to_be_disabled()
     asked = []
@@ -143,6 +147,121 @@ def test_settings_change_the_answer_and_the_last_one_wins(page, gateway):
     saved = Image.open(io.BytesIO(download(page, "picture")))
     assert saved.size == (WIDTH, HEIGHT)
     assert saved.getpixel((48, 140)) != pytest.approx(PURE_RED, abs=30)
+
+
+def test_a_typed_number_is_asked_for_once_and_a_wrong_one_is_explained(page, gateway):
+    page.clock.install()
+    visit(page, gateway, "masks")
+    pick(page, photo("JPEG"), "blobs.jpg")
+    page.clock.pause_at(time.time() + 600)
+    asked, cancelled = [], []
+    page.on("request", lambda request: asked.append(request.url.partition("&")[2]))
+    page.on("requestfailed", lambda request: cancelled.append(request.url.partition("&")[2]))
+    page.route("**/detect/*tile_size*", lambda route: None)  # as slow as tiles can be
+    with page.expect_request("**/detect/**"):
+        page.get_by_label("Use tiles").check()
+    tile_size, alert = page.get_by_label("Tile size"), page.get_by_role("alert")
+    tile_size.select_text()
+    with page.expect_request("**/detect/*1280"):
+        for digit in "1280":
+            page.keyboard.press(digit)
+            page.clock.run_for(500)
+            expect(alert).to_be_hidden()
+        page.clock.run_for(500)
+    page.get_by_role("button", name="Reset").click()
+    settle(page)
+    assert asked[1:] == ["tile_size=1280", ""]
+    assert cancelled == asked[:2]
+    expect(listed(page)).to_have_count(2)
+
+    page.get_by_label("Use tiles").check()
+    for field, text, cause in (
+        (tile_size, "12", "Tile size cannot be 12Give a whole number from 32 to 65,536."),
+        (page.get_by_label("Maximum results"), "2.5", "results cannot be 2.5Give a whole number from 1 to"),
+    ):
+        field.fill(text)
+        field.press("Tab")
+        expect(alert).to_contain_text(cause)
+    page.get_by_role("button", name="Reset").click()
+    expect(alert).to_be_hidden()
+
+    page.locator("#classes summary").click()
+    page.get_by_role("checkbox", name="blue").check()
+    expect(page.locator("#results-note")).to_contain_text("classes ticked")
+    asked.clear()
+    page.set_input_files("#file", {"name": "street.MOV", "mimeType": "", "buffer": bytes(99)})
+    expect(alert).to_contain_text("For a video, run boxwright detect masks")
+    assert asked == []
+
+
+def test_in_a_crowd_rows_and_boxes_lead_to_each_other_and_the_download_is_whole(page, gateway):
+    """The answer is made up, since the test's models find three objects at most."""
+    size, side = (6000, 4000), 30
+    places = [(150 + 280 * (number % 21), 100 + 195 * (number // 21)) for number in range(413)]
+    found = [
+        {"box": [x, y, x + side, y + side], "score": 0.9, "class_id": 0, "label": "red"} for x, y in places
+    ]
+    answer = {"source": "crowd.jpg", "width": size[0], "height": size[1], "detections": found}
+    picture, file = Image.new("RGB", size, GREY), io.BytesIO()
+    picture.paste(PURE_RED, found[400]["box"])
+    picture.save(file, "JPEG")
+    visit(page, gateway, "masks")
+    page.route("**/detect/**", lambda route: route.fulfill(json=answer))
+    pick(page, file.getvalue(), "crowd.jpg")
+    rows, zoom, canvas = page.locator("#objects li"), page.locator("#zoom-fit"), page.locator("#canvas")
+    expect(rows).to_have_count(413)
+    whole, box = zoom.text_content(), canvas.bounding_box()
+
+    def on_screen(number):
+        return np.add(places[number], side / 2) * box["width"] / size[0] + (box["x"], box["y"])
+
+    page.mouse.click(*on_screen(350))
+    expect(rows.nth(350)).to_have_attribute("aria-selected", "true")
+    expect(rows.nth(350)).to_be_in_viewport()
+
+    # The wheel keeps the point under the mouse, and a drag carries it along.
+    page.mouse.move(*on_screen(220))
+    page.mouse.wheel(0, -500)
+    expect(zoom).not_to_have_text(whole)
+    page.mouse.down()
+    page.mouse.move(*np.add(on_screen(220), (70, 40)), steps=3)
+    page.mouse.up()
+    expect(rows.nth(350)).to_have_attribute("aria-selected", "true")
+    page.mouse.click(*np.add(on_screen(220), (70, 40)))
+    expect(rows.nth(220)).to_have_attribute("aria-selected", "true")
+
+    rows.nth(400).click()
+    expect(zoom).to_have_text("213%")
+    pixels = np.asarray(Image.open(io.BytesIO(canvas.screenshot())).convert("RGB"), int)
+    assert (np.abs(pixels - PURE_RED).max(axis=2) < 40).sum() > 50 * 50
+    canvas.press("0")
+    expect(zoom).to_have_text(whole)
+
+    saved = Image.open(io.BytesIO(download(page, "picture")))
+    assert saved.size == size
+    inside = np.asarray(saved.crop(np.add(found[400]["box"], (4, 4, -4, -4)).tolist()), int)
+    assert np.abs(inside - PURE_RED).max() < 60
+    assert saved.getpixel((places[0][0], places[0][1] + 15)) != pytest.approx(GREY, abs=30)
+
+
+def test_a_detector_comes_first_and_choices_outlast_a_change_of_model_and_page(page, gateway):
+    models = gateway.get("models").json()["models"]
+    assert models[1]["task"] == "classify"
+    page.route("**/models", lambda route: route.fulfill(json={"models": models[1:]}))
+    page.goto(f"{gateway.url}?score_threshold=0.4")
+    chooser, score = page.get_by_label("Model"), page.get_by_label("Score threshold", exact=True)
+    expect(chooser).to_have_value("masks")
+    pick(page)
+    score.fill("0.5")
+    page.locator("#classes summary").click()
+    page.get_by_role("checkbox", name="green").check()
+    for model in ("classes", "pose", "masks"):
+        chooser.select_option(model)
+    page.get_by_role("link", name="API").click()
+    page.get_by_role("link", name="Try it").click()
+    expect(listed(page)).to_have_text(["green"])
+    expect(page.locator("#picture-name")).to_have_text("blobs.png")
+    expect(page.locator("#snippet")).to_contain_text("detect/masks?score_threshold=0.5&classes=green")
 
 
 def test_odd_labels_and_names_stay_text_even_in_the_copied_code(page, gateway, tmp_path):
@@ -293,6 +412,19 @@ def test_it_works_by_keyboard_at_a_phones_width(page, gateway):
     page.keyboard.press("End")
     expect(page.get_by_role("option", selected=True).last).to_contain_text(ODD_LABELS[1])
     assert not shows(page, (RED[0], 140), FIRST_CLASS)
+    page.set_viewport_size({"width": 320, "height": 480})
+    page.locator("#classes summary").click()
+    stops = []
+    while len(stops) < 9 and page.evaluate("document.activeElement.id") != "save-json":
+        page.keyboard.press("Tab")
+        stops.append(page.evaluate("document.activeElement.type"))
+    assert stops.count("checkbox") == 1
+    page.get_by_role("checkbox", name=HTML_LABEL).press("ArrowDown")
+    page.keyboard.press("Space")
+    expect(listed(page)).to_have_text([ODD_LABELS[1]])
+    for control in (page.locator("#copy"), page.get_by_label("Maximum results"), page.locator("#objects")):
+        control.click()  # which fails if the picture covers it
+        expect(page.locator("#canvas")).to_be_in_viewport(ratio=0.95)
     rights = "(all) => all.map((each) => each.getBoundingClientRect().right)"
     assert max(page.locator("main, button, input, select, a, canvas, .figure").evaluate_all(rights)) <= 320
 

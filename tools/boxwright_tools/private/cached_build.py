@@ -15,7 +15,6 @@ from filelock import FileLock
 from google.protobuf.message import DecodeError
 
 import boxwright
-import boxwright_tools
 from boxwright.cache import CACHE_VARIABLE, cache_entry, digest, write_atomically
 from boxwright.cuda import probe
 from boxwright.cuda.engines import tensorrt_api
@@ -121,7 +120,7 @@ def _fingerprint(path: Path) -> object:
 
 def _builder_identity() -> object:
     """An upgrade may build better, and a GPU that comes or goes changes the device that a build chooses."""
-    tools = Path(boxwright_tools.__file__).parent
+    tools = Path(__file__).parents[1]
     code = [*(tools / "building").rglob("*.py"), *(tools / "repository").glob("*.py")]
     code += Path(boxwright.__file__).parent.glob("*.py")
     hardware = None

@@ -81,6 +81,7 @@ def _page_data_router(settings: GatewaySettings) -> APIRouter:
         return replies.json_response(
             {
                 "defaults": {name: rule.usual_value for name, rule in PARAMETER_RULES.items()},
+                "limits": {name: rule.limits for name, rule in PARAMETER_RULES.items() if rule.limits},
                 "max_body_bytes": settings.max_body_bytes,
                 "samples": [path.name for path in settings.samples],
                 "skeleton": drawing.COCO_SKELETON,

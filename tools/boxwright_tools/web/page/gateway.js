@@ -69,10 +69,12 @@ export async function detect(model, file, parameters, signal) {
   return { ...JSON.parse(await body.text()), json: body, totalMs, serverMs };
 }
 
-// The picture as the server sees it. Nothing scores above 1, so nothing is drawn on it.
-export async function rendition(model, file, signal) {
-  return (await upload(model, file, { score_threshold: 1, format: "jpeg" }, signal)).body;
+export async function drawn(model, file, parameters, signal) {
+  return (await upload(model, file, { ...parameters, format: "jpeg" }, signal)).body;
 }
+
+// The picture as the server sees it. Nothing scores above 1, so nothing is drawn on it.
+export const rendition = (model, file, signal) => drawn(model, file, { score_threshold: 1 }, signal);
 
 // Runs a task for the newest state, one at a time, so that answers cannot pile up or arrive out of order.
 export function latest(task, onBusy) {

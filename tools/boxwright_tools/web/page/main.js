@@ -2,6 +2,7 @@
 
 import * as camera from "./camera.js";
 import * as gateway from "./gateway.js";
+import * as memory from "./memory.js";
 import * as models from "./models.js";
 import * as pictures from "./pictures.js";
 import * as problem from "./problem.js";
@@ -24,13 +25,15 @@ async function detect(signal, isOutdated) {
   if (!model) return;
   const clearProblem = problem.clearLater();
   try {
+    const parameters = await settings.parameters();
+    signal.throwIfAborted();
     const frame = camera.isOn() && (await camera.frame());
     const subject = frame ? await pictures.load(frame) : picture;
-    const parameters = settings.parameters();
     snippets.show(model.name, subject?.file.name ?? "street.jpg", parameters);
-    if (!subject) return;
+    if (!subject) return clearProblem();
     const found = await gateway.detect(model.name, subject.file, parameters, signal);
-    Object.assign(found, { task: model.task, parameters });
+    const drawnByGateway = () => gateway.drawn(model.name, subject.file, parameters);
+    Object.assign(found, { task: model.task, parameters, drawnByGateway });
     const present = () => {
       signal.throwIfAborted();
       clearProblem();
@@ -44,23 +47,30 @@ async function detect(signal, isOutdated) {
     }
   } catch (error) {
     if (isOutdated()) return;
-    // A setting that is half typed should not end the video.
-    if (error.status !== 400) camera.stop();
     show(picture, null);
-    problem.showError(error);
+    // A wrong setting should not end the video.
+    if (error instanceof settings.SettingError) return problem.show(error.title, error.message);
+    if (error.status !== 400) camera.stop();
+    const tooMany = /^tile_size \d+ (cuts .*)/.exec(error.message);
+    if (tooMany) problem.show("Those tiles are too small", `That size ${tooMany[1]}.`);
+    else problem.showError(error);
   }
 }
 
-function show(shownPicture, shownAnswer) {
+function show(shownPicture, shownAnswer, options) {
   const replaced = picture !== shownPicture && picture;
   [picture, answer] = [shownPicture, shownAnswer];
-  if (picture) viewer.show(picture, answer);
+  if (picture) viewer.show(picture, answer, options);
   results.show(answer);
   if (replaced) replaced.bitmap?.close();
 }
 
 async function open(file) {
   camera.stop();
+  if (pictures.isVideo(file)) {
+    const command = `boxwright detect ${models.chosen()?.name ?? "MODEL"} VIDEO -o out.mp4`;
+    return problem.show("That is a video", `This page takes pictures. For a video, run \`${command}\`.`);
+  }
   if (file.size > setup?.max_body_bytes) {
     const sizes = `It has ${megabytes(file.size)}, and the gateway takes ${megabytes(setup.max_body_bytes)}`;
     return problem.show("That file is too large", `${sizes}. Raise that with \`--max-body-bytes\`.`);
@@ -71,12 +81,13 @@ async function open(file) {
   if (!loaded) return problem.show("That could not be read", "It may be a folder. Bring one picture.");
   if (models.chosen()) problem.clear();
   else connect();
-  show(loaded, null);
+  memory.rememberPicture(loaded.file);
+  show(loaded, null, { afresh: true });
   request({ discard: true });
 }
 
 function useModel() {
-  if (models.chosen()) settings.adopt(models.chosen(), setup.defaults);
+  if (models.chosen()) settings.adopt(models.chosen(), setup);
   show(picture, null);
   request({ discard: true });
 }
@@ -86,7 +97,8 @@ async function connect() {
     if (!setup) {
       setup = await gateway.setup();
       viewer.useSkeleton(setup.skeleton);
-      pictures.offerSamples(setup.samples, open);
+      const openSample = pictures.offerSamples(setup.samples, open);
+      memory.recallPicture().then((earlier) => newestFile ?? (earlier ? open(earlier) : openSample()));
     }
     if (models.list(await gateway.models())) useModel();
     else request();
@@ -104,7 +116,6 @@ pictures.onFile(open);
 camera.onStart(() => request({ discard: true }));
 models.onChange(useModel);
 settings.onChange(request);
-results.onHighlight(viewer.highlight);
 problem.onRetry(connect);
 // Someone who comes back from a terminal may have built a model.
 addEventListener("focus", () => models.chosen() && gateway.models().then((served) => served.length && models.list(served) && useModel(), () => {}));

@@ -1,12 +1,13 @@
 // The model chooser.
 
 import { byId, counted, element } from "./dom.js";
+import { recall, remember } from "./memory.js";
 
 const TASKS = { detect: "Boxes", segment: "Masks", pose: "Keypoints", oriented: "Oriented boxes", classify: "Classifier" };
 
 const select = byId("model");
 let served = [];
-let wanted = new URLSearchParams(location.search).get("model");
+let wanted = new URLSearchParams(location.search).get("model") ?? recall("model");
 
 export const chosen = () => served.find((model) => model.name === select.value);
 
@@ -24,7 +25,9 @@ export function list(models) {
   if (models.length && JSON.stringify(models) === JSON.stringify(served)) return false;
   const before = JSON.stringify(chosen());
   served = models;
-  select.replaceChildren(...served.map(({ name }) => element("option", { value: name, selected: name === wanted }, name)));
+  // A classifier draws nothing, so it is a poor first sight.
+  const first = served.find(({ name }) => name === wanted) ?? served.find(({ task }) => task in TASKS && task !== "classify");
+  select.replaceChildren(...served.map(({ name }) => element("option", { value: name, selected: name === first?.name }, name)));
   select.disabled = !served.length;
   if (served.length) wanted = select.value;
   else select.append(element("option", {}, "No models"));
@@ -38,6 +41,7 @@ export function showUnknown() {
 
 function describe() {
   const model = chosen();
+  if (model) remember("model", model.name);
   const facts = model && [
     TASKS[model.task],
     counted(model.labels.length, "class", "classes"),

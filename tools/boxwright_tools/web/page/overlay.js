@@ -5,10 +5,11 @@ const COCO_POINTS = 17;
 const TOP_CLASSES = 5;
 const LONGEST_LABEL = 40;
 const CAPTION_HEIGHT = 19;
-const FADED = 0.15;
+const FADED = 0.3;
 // In a crowd, the captions of small objects would hide their neighbours. Zooming in brings them back.
 const CROWD = 30;
 const SMALL = 40;
+const TINY = 24; // a thick line would hide so small an object
 
 const paths = new WeakMap();
 
@@ -18,36 +19,52 @@ const inkOn = (classId) => (Math.abs(hueOf(classId) - 245) < 18 ? "#fff" : "#111
 
 export const colourOf = (classId) => `hsl(${hueOf(classId)} 100% 67.5%)`;
 
-// `pen` draws in pixels of the screen, of which the picture's pixels are `scale` wide.
-export function drawAnswer(pen, answer, { scale, skeleton, captions, highlighted }) {
-  const objects = answer.detections;
-  const size = [answer.width * scale, answer.height * scale];
-  Object.assign(pen, { font: "600 12px Inter, system-ui, sans-serif", textBaseline: "middle", lineWidth: 2 });
+const longerSide = ({ box: [left, top, right, bottom] }) => Math.max(right - left, bottom - top);
+
+// `pen` draws in pixels of the screen, of which the picture's pixels are `scale` wide. Only `bounds` are in view.
+export function drawAnswer(pen, answer, { scale, bounds, skeleton, captions, highlighted }) {
+  Object.assign(pen, { font: "600 12px Inter, system-ui, sans-serif", textBaseline: "middle" });
   pen.lineJoin = pen.lineCap = "round";
   if (answer.task === "classify") {
-    const top = captions ? objects.slice(0, TOP_CLASSES) : [];
-    return top.forEach((row, at) => drawCaption(pen, row, [8, 8 + at * (CAPTION_HEIGHT + 3)], size, []));
+    const top = captions ? answer.detections.slice(0, TOP_CLASSES) : [];
+    return top.forEach((row, at) => drawCaption(pen, row, [bounds[0] + 8, bounds[1] + 8 + at * (CAPTION_HEIGHT + 3)], bounds, []));
   }
+  const objects = answer.detections.filter(({ box }) => [0, 1].every((axis) => box[axis] * scale <= bounds[axis + 2] && box[axis + 2] * scale >= bounds[axis]));
   for (const object of objects.toReversed()) {
     pen.globalAlpha = highlighted && object !== highlighted ? FADED : 1;
     pen.fillStyle = pen.strokeStyle = colourOf(object.class_id);
+    pen.lineWidth = object === highlighted ? 3 : longerSide(object) * scale < TINY ? 1 : 2;
     if (object.mask) drawMask(pen, object.mask, scale);
     drawOutline(pen, corners(object, scale));
     if (object.keypoints) drawKeypoints(pen, object.keypoints, scale, skeleton);
   }
   pen.globalAlpha = 1;
   const taken = [];
-  const isLarge = ({ box: [left, top, right, bottom] }) => Math.max(right - left, bottom - top) * scale > SMALL;
-  const captioned = objects.length > CROWD ? objects.filter(isLarge) : objects;
-  for (const object of highlighted ? [highlighted] : captions ? captioned : []) {
+  const captioned = objects.length > CROWD ? objects.filter((object) => longerSide(object) * scale > SMALL) : objects;
+  for (const object of highlighted ? objects.filter((each) => each === highlighted) : captions ? captioned : []) {
     const [x, y] = corners(object, scale).reduce((best, corner) => (corner[1] < best[1] ? corner : best));
-    drawCaption(pen, object, [x - 1, y - CAPTION_HEIGHT], size, taken);
+    drawCaption(pen, object, [x - 1, y - CAPTION_HEIGHT], bounds, taken);
   }
 }
 
+// The smallest object at a point of the picture or, if there is none, within `reach` of it.
+export function objectAt(answer, [x, y], reach) {
+  const outline = (object) => object.oriented_box ?? uprightBox(object.box);
+  const holds = (margin) => (object) => {
+    const [centreX, centreY, width, height, angle] = outline(object);
+    const [dx, dy, cos, sin] = [x - centreX, y - centreY, Math.cos(angle), Math.sin(angle)];
+    return Math.abs(dx * cos + dy * sin) <= width / 2 + margin && Math.abs(dy * cos - dx * sin) <= height / 2 + margin;
+  };
+  const area = (object) => outline(object)[2] * outline(object)[3];
+  const near = answer.task === "classify" ? [] : answer.detections.filter(holds(reach));
+  near.sort((first, second) => area(first) - area(second));
+  return near.find(holds(0)) ?? near[0];
+}
+
+const uprightBox = ([left, top, right, bottom]) => [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top, 0];
+
 function corners({ box, oriented_box: oriented }, scale) {
-  const [left, top, right, bottom] = box;
-  const [x, y, width, height, angle] = oriented ?? [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top, 0];
+  const [x, y, width, height, angle] = oriented ?? uprightBox(box);
   const [cos, sin] = [Math.cos(angle), Math.sin(angle)];
   return [[-1, -1], [1, -1], [1, 1], [-1, 1]].map(([along, across]) => {
     const [dx, dy] = [(along * width) / 2, (across * height) / 2];
@@ -96,12 +113,12 @@ function captionPart({ label, score }) {
   return `\u2068${short}\u2069 ${score.toFixed(2)}`; // isolated, in case it runs from right to left
 }
 
-// It moves to stay inside the picture, and is left out where it would cover a better object's.
-function drawCaption(pen, object, [wantedX, wantedY], [pictureWidth, pictureHeight], taken) {
+// It moves to stay in view, and is left out where it would cover a better object's.
+function drawCaption(pen, object, [wantedX, wantedY], [left, top, right, bottom], taken) {
   const text = [object, object.second].filter(Boolean).map(captionPart).join(" · ");
   const width = pen.measureText(text).width + 10;
-  const x = Math.max(0, Math.min(wantedX, pictureWidth - width));
-  const y = Math.max(0, Math.min(wantedY, pictureHeight - CAPTION_HEIGHT));
+  const x = Math.max(left, Math.min(wantedX, right - width));
+  const y = Math.max(top, Math.min(wantedY, bottom - CAPTION_HEIGHT));
   if (taken.some((other) => x < other.x + other.width && other.x < x + width && Math.abs(y - other.y) < CAPTION_HEIGHT)) return;
   taken.push({ x, y, width });
   pen.fillStyle = colourOf(object.class_id);

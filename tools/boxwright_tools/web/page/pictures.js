@@ -28,13 +28,15 @@ export function onFile(callback) {
   });
 }
 
-// The first is opened at once.
+// Gives a function that opens the first, if there is one.
 export function offerSamples(names, callback) {
   const open = (number) => gateway.sample(number, names[number]).then(callback, problem.showError);
   const button = (name, number) => element("button", { className: "plain", onclick: () => open(number) }, stem(name));
   byId("samples").replaceChildren(...names.map(button));
-  if (names.length) open(0);
+  return () => names.length && open(0);
 }
+
+export const isVideo = ({ type, name }) => type.startsWith("video/") || /\.(mp4|m4v|mov|mkv|webm|avi|wmv|mpe?g|m?ts|3gp|flv)$/i.test(name);
 
 const decode = (blob) => createImageBitmap(blob).catch(() => null);
 

@@ -1,40 +1,52 @@
-// What was found, as counts and a list. Pointing at a row, or reaching it with the arrows, picks out its object.
+// What was found, as counts and a list. A row leads to its object in the picture, and an object to its row.
 
 import { byId, counted, element, name, stem } from "./dom.js";
 import { colourOf } from "./overlay.js";
-import { asJpeg } from "./viewer.js";
+import * as viewer from "./viewer.js";
 
-const MOST_ROWS = 300;
 const MOST_COUNTS = 12;
 const KEEP_MS = 60_000; // time for a download to start
 
 const list = byId("objects");
 let objects = [];
 let selected = -1;
+let pointed = -1; // it is highlighted in place of the selected one, for as long as the mouse is on it
 
-export function onHighlight(callback) {
-  const select = (index) => {
-    if (index === selected) return;
-    list.children[selected]?.setAttribute("aria-selected", false);
-    list.children[index]?.setAttribute("aria-selected", true);
-    list.setAttribute("aria-activedescendant", list.children[index]?.id ?? "");
-    selected = index;
-    callback(objects[index]);
-  };
-  list.onmousemove = ({ target }) => select([...list.children].indexOf(target.closest("li")));
-  list.onmouseleave = list.onblur = () => select(-1);
-  list.onkeydown = (event) => {
-    const last = list.children.length - 1;
-    const moves = { ArrowDown: Math.min(selected + 1, last), ArrowUp: Math.max(selected - 1, 0), Home: 0, End: last, Escape: -1 };
-    if (!(event.key in moves)) return;
-    event.preventDefault();
-    select(moves[event.key]);
-    list.children[selected]?.scrollIntoView({ block: "nearest" });
-  };
+const rowOf = ({ target }) => Number(target.closest("li")?.dataset.index ?? -1);
+
+list.onpointermove = (event) => event.pointerType === "mouse" && point(rowOf(event));
+list.onpointerleave = () => point(-1);
+list.onclick = (event) => selectAndReveal(rowOf(event) === selected ? -1 : rowOf(event));
+list.onkeydown = (event) => {
+  const last = objects.length - 1;
+  const moves = { ArrowDown: Math.min(selected + 1, last), ArrowUp: Math.max(selected - 1, 0), Home: 0, End: last, Escape: -1 };
+  if (!(event.key in moves)) return;
+  event.preventDefault();
+  selectAndReveal(moves[event.key]);
+};
+viewer.onPick((object) => select(objects.indexOf(object)));
+
+function point(index) {
+  if (index !== pointed) viewer.highlight(objects[index] ?? objects[selected]);
+  pointed = index;
+}
+
+function select(index) {
+  list.children[selected]?.setAttribute("aria-selected", false);
+  list.children[index]?.setAttribute("aria-selected", true);
+  list.setAttribute("aria-activedescendant", list.children[index]?.id ?? "");
+  list.children[index]?.scrollIntoView({ block: "nearest" });
+  [selected, pointed] = [index, -1];
+  viewer.highlight(objects[index]);
+}
+
+function selectAndReveal(index) {
+  if (objects[index]) viewer.reveal(objects[index]);
+  select(index);
 }
 
 export function show(answer) {
-  [objects, selected] = [answer?.detections ?? [], -1];
+  [objects, selected, pointed] = [answer?.detections ?? [], -1, -1];
   const classifying = answer?.task === "classify";
   const found = classifying ? counted(objects.length, "top class", "top classes") : counted(objects.length, "object");
   const title = answer ? (objects.length ? found : "Nothing found") : "Results";
@@ -42,14 +54,16 @@ export function show(answer) {
   byId("capped").hidden = !answer?.capped;
   byId("capped").textContent = answer?.capped ? capNote(answer) : "";
   byId("counts").replaceChildren(...(classifying ? [] : counts()));
-  list.replaceChildren(...objects.slice(0, MOST_ROWS).map(row));
+  list.replaceChildren(...objects.map(row));
   byId("results-note").textContent = note(answer);
 }
 
 function note(answer) {
   if (!answer) return "What the model finds is listed here.";
-  if (!objects.length) return "Try a lower score threshold.";
-  return objects.length > MOST_ROWS ? `The JSON has ${(objects.length - MOST_ROWS).toLocaleString("en")} more.` : "";
+  if (objects.length) return "";
+  const { classes, score_threshold: score } = answer.parameters;
+  if (classes) return "Only the classes ticked under Classes are kept. Clear them, or try lower score thresholds.";
+  return score > 0 ? "Try a lower score threshold." : "This model finds nothing in this picture.";
 }
 
 function capNote({ parameters }) {
@@ -75,6 +89,7 @@ function row(object, index) {
     element("span", { className: "figure" }, score.toFixed(2)),
   );
   made.style.setProperty("--share", `${100 * score}%`);
+  made.dataset.index = index;
   return Object.assign(made, { id: `object-${index}`, role: "option" });
 }
 
@@ -88,7 +103,7 @@ function item(object, ...rest) {
 export function offerDownloads(answer) {
   byId("save-json").disabled = byId("save-picture").disabled = !answer;
   byId("save-json").onclick = () => save(answer.json, `${stem(answer.source)}.json`);
-  byId("save-picture").onclick = async () => save(await asJpeg(), `${stem(answer.source)}-detected.jpg`);
+  byId("save-picture").onclick = async () => save((await viewer.asJpeg()) ?? (await answer.drawnByGateway()), `${stem(answer.source)}-detected.jpg`);
 }
 
 function save(blob, download) {
