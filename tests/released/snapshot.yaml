@@ -38,7 +38,7 @@ commands:
     --max-http-bytes=
   tune: NAME! --images=! --repo= --max-p99-ms= --budget-seconds= --dry-run
   versions: NAME! --repo= --use= --remove=...
-  web: --host= --port= --allow-origin=... --allow-host=... --max-body-bytes= --font= --workers=
+  web: MODEL --host= --port= --allow-origin=... --allow-host=... --max-body-bytes= --font= --workers=
     --url= --timeout= --tls-ca= --tls-cert= --tls-key=
 
 extras: [backend, cuda, cuda12, export, gpu, heic, jetson, rtx, server, web]
@@ -96,6 +96,8 @@ python:
     - TrackColours.of(found)
   boxwright_client.oriented:
     - corners(boxes)
+  boxwright_tools:
+    - open_model(source, *, timeout_s=)
   boxwright_tools.measuring.install:
     - main()
 
