@@ -96,6 +96,8 @@ def test_resuming_adds_new_pictures_but_not_the_datasets_own(boxwright, tmp_path
 
 def test_nothing_of_an_earlier_dataset_is_overwritten(boxwright, tmp_path):
     write_pictures(tmp_path, "a.png", "theirs/images/a.png")
+    (tmp_path / "empty.jpg").touch()
+    assert boxwright("detect", "blobs", "empty.jpg", "--save", "yolo", "-o", "out").returncode == 1
     boxwright("detect", "blobs", "a.png", *ALL, "-o", "out")
     (tmp_path / "out/annotations.json").write_text("corrected")
     before = contents(tmp_path)

@@ -88,6 +88,9 @@ class Journal:
     def close(self) -> None:
         if self._appender:
             self._appender.__exit__()
+            # A run that saved nothing should not stand in the way of the next.
+            if not (self.file_names or (self._folder / IMAGES).exists()):
+                self._path.unlink()
 
     def _sweep(self) -> None:
         """A picture's crops may differ the second time, as a GPU's answers can."""
