@@ -40,6 +40,8 @@ def judge(
     # Annotations and answers are many objects that last, and Python would search them for garbage too often.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     model = client.describe(name)
+    if model.task in ("text", "embedding"):
+        raise BoxwrightError(f"eval scores detectors and classifiers, but {name!r} gives {model.task}")
     if model.task == "classify":
         folder = split_folder(files.data, files.split) if files.data else files.images
         if folder is None or files.annotations:
