@@ -28,6 +28,7 @@ from boxwright.geometry import place
 from boxwright.graph_files import GraphFiles
 from boxwright.manifest import CANDIDATES, Detector, Graph, Manifest, Plan, Select
 from boxwright.photos import PHOTO_FILES
+from boxwright.photos.lettering import text_pictures
 from boxwright.pictures import decode_picture
 from boxwright.refusal import RefusalError
 from boxwright.sizing import batch_sizes
@@ -207,7 +208,8 @@ def _photo_inputs(
     if any(isinstance(each, Plan) for each in earlier):  # which the CPU cannot run
         return [made_up_inputs(graph, 1, manifest.builder)]
     network, recipe = CpuNetwork(replace(detector, network=earlier), folder), detector.recipe
-    photos = [decode_picture(file.read_bytes()) for file in PHOTO_FILES]
+    is_reader = detector.task == "text"
+    photos = text_pictures() if is_reader else [decode_picture(file.read_bytes()) for file in PHOTO_FILES]
     return [
         network.run_one(letterbox(photo, recipe), place(recipe, *photo.shape[:2]).window, _EVERYTHING)
         for photo in photos

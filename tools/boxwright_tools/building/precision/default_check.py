@@ -9,6 +9,7 @@ from boxwright.cpu.network import Arrays
 from boxwright.cpu.select import select
 from boxwright.manifest import CANDIDATE_COLUMNS, CANDIDATES, Detector, Manifest
 from boxwright.photos import PHOTO_FILES
+from boxwright.photos.lettering import text_pictures
 from boxwright.pipeline.source_pixels import Found, field_values
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.pixel_values import Pixels
@@ -29,7 +30,7 @@ def survey_pictures(manifest: Manifest) -> list[Pixels]:
     model = manifest.model
     if not isinstance(model, Detector):
         return []
-    photos = trial_photos() if model.classifies else [collage()]
+    photos = text_pictures() if model.task == "text" else trial_photos() if model.classifies else [collage()]
     return [*photos, *made_up_pictures(model.recipe.height, model.recipe.width)]
 
 
