@@ -107,6 +107,12 @@ function drawKeypoints(pen, keypoints, scale, skeleton) {
   pen.restore();
 }
 
+// What a chain's stages say of an object: each text or label, with its score.
+export function answersOf(object) {
+  const answers = Object.values(object).flatMap((value) => (value?.score || value?.[0]?.score ? value : []));
+  return answers.map(({ text, label, score }) => ({ label: text ?? label, score })).filter(({ label }) => label);
+}
+
 function captionPart({ label, score }) {
   const characters = [...label];
   const short = characters.length > LONGEST_LABEL ? `${characters.slice(0, LONGEST_LABEL).join("")}…` : label;
@@ -115,7 +121,7 @@ function captionPart({ label, score }) {
 
 // It moves to stay in view, and is left out where it would cover a better object's.
 function drawCaption(pen, object, [wantedX, wantedY], [left, top, right, bottom], taken) {
-  const text = [object, object.second].filter(Boolean).map(captionPart).join(" · ");
+  const text = [object, ...answersOf(object)].map(captionPart).join(" · ");
   const width = pen.measureText(text).width + 10;
   const x = Math.max(left, Math.min(wantedX, right - width));
   const y = Math.max(top, Math.min(wantedY, bottom - CAPTION_HEIGHT));

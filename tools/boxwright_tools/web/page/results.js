@@ -1,7 +1,7 @@
 // What was found, as counts and a list. A row leads to its object in the picture, and an object to its row.
 
 import { byId, counted, element, name, stem } from "./dom.js";
-import { colourOf } from "./overlay.js";
+import { answersOf, colourOf } from "./overlay.js";
 import * as viewer from "./viewer.js";
 
 const MOST_COUNTS = 12;
@@ -81,10 +81,11 @@ function counts() {
 }
 
 function row(object, index) {
-  const { second, score } = object;
+  const { score } = object;
+  const answers = answersOf(object).map((each) => `${each.label} ${each.score.toFixed(2)}`);
   const made = item(
     object,
-    second ? name(`${second.label} ${second.score.toFixed(2)}`, "quiet") : "",
+    answers.length ? name(answers.join(" · "), "quiet") : "",
     element("span", { className: "meter" }),
     element("span", { className: "figure" }, score.toFixed(2)),
   );
