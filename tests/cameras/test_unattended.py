@@ -161,7 +161,7 @@ def survive(folder, server_url, camera, names, server_stopped=None):
         assert counted[direction] == len(events) > 0
     for ways in (("forward", "backward"), ("enter", "exit")):
         passes = [each for each in stored if each.get("direction", each["event"]) in ways]
-        for earlier, later in pairwise(passes):
+        for earlier, later in pairwise(sorted(passes, key=clock_of)):  # one who vanished exits late
             if earlier.get("direction", earlier["event"]) == later.get("direction", later["event"]):
                 # The pass between them fell in a gap, so these are of different rounds.
                 assert clock_of(later) - clock_of(earlier) > ROUND_FRAMES / RATE / 2

@@ -6,10 +6,9 @@ import itertools
 import re
 import sqlite3
 import time
-from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from datetime import datetime, timedelta, tzinfo
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +23,17 @@ COLUMNS = ("start", "camera", "place", "direction", "label", "count", "watched_s
 _SECONDS_BY_UNIT = {"m": 60, "h": 3600, "d": 86400}
 _DAYS_AGO = {"today": 0, "yesterday": 1}
 _LONGEST_DAY = 26 * 4  # in quarters
-_MOST_CELLS = 20_000_000
+_MOST_CELLS = 5_000_000
+
+
+class _Tally(NamedTuple):
+    id: int
+    camera: str
+    place: str
+    direction: str
+    label: str
+    first_quarter: int
+    last_quarter: int
 
 
 def parse_time(text: str, zone: tzinfo | None = None) -> float:
@@ -58,15 +67,11 @@ def read_counts(
         raise InvalidInputError("`since` is later than `until`")
     database.execute("BEGIN")  # both tables are read as of one moment
     with database:
-        query = "SELECT id, camera, place, direction, label, first_quarter, last_quarter FROM tallies"
-        tallies = [
-            row
-            for row in database.execute(f"{query} ORDER BY 2, 3, 4, 5")
-            if not cameras or row[1] in cameras
-        ]
+        stored = database.execute(f"SELECT {', '.join(_Tally._fields)} FROM tallies ORDER BY 2, 3, 4, 5")
+        tallies = [each for each in map(_Tally._make, stored) if not cameras or each.camera in cameras]
         if not tallies:
             return []
-        first, last = min(row[5] for row in tallies), max(row[6] for row in tallies)
+        first, last = min(each.first_quarter for each in tallies), max(each.last_quarter for each in tallies)
         first = first if since is None else max(first, int(since // QUARTER_S))
         last = last if until is None else min(last, -int(-until // QUARTER_S) - 1)
         if first > last:
@@ -74,32 +79,35 @@ def read_counts(
         starts, edges = _periods(by, first, last, zone)
         if len(tallies) * len(starts) > _MOST_CELLS:
             raise InvalidInputError("that is too much to list at once: give a later `since`, or count by day")
-        sums = _sums(database, [row[0] for row in tallies], edges)
-    rows: list[list[CountRow]] = [[] for _ in starts]
-    places = defaultdict(list)
-    for tally, amounts in zip(tallies, sums.tolist(), strict=True):
-        places[tally[1:4]].append((*tally[4:], amounts))
-    for (camera, place, direction), labelled in places.items():
-        watched = next((each[3] for each in labelled if each[0] == WATCHED), [0.0] * len(starts))
-        counted = [(label, amounts) for label, _, _, amounts in labelled if label != WATCHED]
-        life = min(each[1] for each in labelled), max(each[2] for each in labelled)
-        born, gone = np.searchsorted(edges, life, "right").tolist()
-        for period in range(max(born - 1, 0), min(gone, len(starts))):
-            start, seconds = starts[period], round(watched[period], 1)
-            found = [(label, int(amounts[period])) for label, amounts in counted if amounts[period]]
-            rows[period] += [
-                {
-                    "start": start,
-                    "camera": camera,
-                    "place": place,
-                    "direction": direction,
-                    "label": label,
-                    "count": count,
-                    "watched_seconds": seconds,
-                }
-                for label, count in found or [(None, 0)]
-            ]
-    return list(itertools.chain.from_iterable(rows))
+        sums = _sums(database, [each.id for each in tallies], edges)
+    return _rows(tallies, sums, starts, edges)
+
+
+def _rows(tallies: list[_Tally], sums: NDArray[np.float64], starts: list[str], edges: list[int]) -> list[CountRow]:
+    """A place's first tally is its watched seconds, if it has any, and stands in for a period with no counts."""
+    places = [each[1:4] for each in tallies]
+    is_first = np.array([True, *(place != earlier for earlier, place in itertools.pairwise(places))])
+    firsts, place_of = np.flatnonzero(is_first), np.cumsum(is_first) - 1
+    is_watched = np.array([each.label == WATCHED for each in tallies])[:, None]
+    watched, counts = (sums * is_watched)[firsts].round(1), (sums * ~is_watched).astype(int)
+    born = np.minimum.reduceat([each.first_quarter for each in tallies], firsts)[:, None]
+    gone = np.maximum.reduceat([each.last_quarter for each in tallies], firsts)[:, None]
+    is_listed = counts > 0
+    is_listed[firsts] |= (born < edges[1:]) & (gone >= edges[:-1]) & ~np.logical_or.reduceat(is_listed, firsts)
+    periods, chosen = np.nonzero(is_listed.T)
+    columns = periods, chosen, counts[chosen, periods], watched[place_of[chosen], periods]
+    return [
+        {
+            "start": starts[period],
+            "camera": (tally := tallies[number]).camera,
+            "place": tally.place,
+            "direction": tally.direction,
+            "label": tally.label if count else None,
+            "count": count,
+            "watched_seconds": seconds,
+        }
+        for period, number, count, seconds in zip(*(column.tolist() for column in columns), strict=True)
+    ]
 
 
 def in_words(row: CountRow) -> dict[str, str]:
@@ -142,7 +150,8 @@ def _sums(database: sqlite3.Connection, ids: list[int], edges: list[int]) -> NDA
     """[tallies, periods]"""
     sums = np.zeros((len(ids), len(edges) - 1))
     places = {tally: place for place, tally in enumerate(ids)}
-    query = f"SELECT tally, quarters FROM tally_days WHERE day = ? AND tally IN ({','.join(map(str, ids))})"
+    # Reading through a day's rows is quicker than seeking each one, which the + prevents.
+    query = f"SELECT tally, quarters FROM tally_days WHERE day = ? AND +tally IN ({','.join(map(str, ids))})"
     for day in range(edges[0] // QUARTERS_A_DAY, (edges[-1] - 1) // QUARTERS_A_DAY + 1):
         if not (rows := database.execute(query, (day,)).fetchall()):
             continue

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from boxwright_client import InvalidInputError, ModelDescription, ModelNotFoundError
+from boxwright_client.contract import WHOLE_PICTURE_TASKS
 from boxwright_client.video import yaml_nodes
 from boxwright_client.video.cameras import Camera, CameraDefaults, CameraPlan, checked_rate
 from boxwright_client.video.news import EventKind
@@ -71,7 +72,7 @@ class WatchSettings:
     def model_of(self, name: str, served: Mapping[str, ModelDescription]) -> ModelDescription:
         """With none named, it is the server's only detector."""
         wanted = self.defaults.model_of(self.cameras[name])
-        detectors = [each.name for each in served.values() if each.task != "classify"]
+        detectors = [each.name for each in served.values() if each.task not in WHOLE_PICTURE_TASKS]
         if (chosen := wanted or (detectors[0] if len(detectors) == 1 else "")) in served:
             return served[chosen]
         fault = f"the server has no model {wanted!r}" if wanted else "name its `model`"
