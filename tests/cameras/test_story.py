@@ -7,6 +7,7 @@ import stat
 
 import av
 import numpy as np
+import pytest
 import urllib3
 from PIL import Image
 
@@ -16,13 +17,17 @@ from tests.cameras.shop import (
     BROKER_USER,
     OUTSIDE,
     PLACES,
+    RED,
     Broker,
+    Visitor,
     Watching,
     webhook,
 )
 from tests.support.certificates import self_signed
+from tests.support.graphs import blob_picture
 from tests.support.waiting import wait_until
 from tests.video.cameras import PASSWORD
+from tests.video.clips import add_encoder
 
 FILE = """\
 # The shop
@@ -105,6 +110,34 @@ def test_a_visitor_crosses_and_lingers_and_everyone_hears(tmp_path, clients_serv
             wait_until(lambda: broker.retained() == {"boxwright/available": b"online"})
         assert broker.retained() == {"boxwright/available": b"offline"}
     assert json.loads(boxwright("counts", "--state", watch.state, "--json", "--by", "day").out)
+
+
+@pytest.mark.slow
+def test_a_crowd_is_all_marked_and_a_recording_is_counted_once(tmp_path, clients_server, camera):
+    camera.scene = lambda _: [((10, 30, 40, 70), RED), ((80, 30, 110, 70), (20, 20, 230))]
+    with av.open(str(tmp_path / "walk.mp4"), "w") as container:
+        stream, visitor = add_encoder(container, (96, 128)), Visitor()
+        visitor.goal = AT_THE_TILL
+        for number in range(50):
+            container.mux(
+                stream.encode(av.VideoFrame.from_ndarray(blob_picture(96, 128, *visitor(number)), "rgb24"))
+            )
+        container.mux(stream.encode(None))
+    hall = {"url": camera.url, "zones": {"all": {"points": [0, 0, 128, 0, 128, 96, 0, 96], "crowd": 1}}}
+    watch = Watching(tmp_path, clients_server.grpc_url)
+    watch.file.write_text(
+        json.dumps({"model": "blobs", "cameras": {"hall": hall, "walk": {"url": "walk.mp4", **PLACES}}})
+    )
+    for _ in range(2):
+        with watch:
+            watch.wait_until_online("hall")
+            wait_until(lambda: watch.get("/cameras/walk")["health"]["state"] == "ended")
+            assert watch.get("/cameras/walk")["counts"]["door"] == {"forward": 1, "backward": 0}
+            wait_until(lambda: watch.events("event=crowd"))
+            marked = np.asarray(pictured(watch.get(watch.events("event=crowd")[0]["snapshot"])), int)
+            plain = np.asarray(pictured(watch.get("/cameras/hall/latest.jpg")), int)
+            changed = np.abs(marked - plain).max(axis=2) > 60
+            assert changed[66:73, 15:35].sum() >= 15 and changed[66:73, 85:105].sum() >= 15
 
 
 def check_pictures(watch, linger):

@@ -83,7 +83,9 @@ def read_counts(
     return _rows(tallies, sums, starts, edges)
 
 
-def _rows(tallies: list[_Tally], sums: NDArray[np.float64], starts: list[str], edges: list[int]) -> list[CountRow]:
+def _rows(
+    tallies: list[_Tally], sums: NDArray[np.float64], starts: list[str], edges: list[int]
+) -> list[CountRow]:
     """A place's first tally is its watched seconds, if it has any, and stands in for a period with no counts."""
     places = [each[1:4] for each in tallies]
     is_first = np.array([True, *(place != earlier for earlier, place in itertools.pairwise(places))])
@@ -93,7 +95,9 @@ def _rows(tallies: list[_Tally], sums: NDArray[np.float64], starts: list[str], e
     born = np.minimum.reduceat([each.first_quarter for each in tallies], firsts)[:, None]
     gone = np.maximum.reduceat([each.last_quarter for each in tallies], firsts)[:, None]
     is_listed = counts > 0
-    is_listed[firsts] |= (born < edges[1:]) & (gone >= edges[:-1]) & ~np.logical_or.reduceat(is_listed, firsts)
+    is_listed[firsts] |= (
+        (born < edges[1:]) & (gone >= edges[:-1]) & ~np.logical_or.reduceat(is_listed, firsts)
+    )
     periods, chosen = np.nonzero(is_listed.T)
     columns = periods, chosen, counts[chosen, periods], watched[place_of[chosen], periods]
     return [

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from boxwright.atomic_files import replacing
 from boxwright_client import Detections
-from boxwright_client.counting import Places
+from boxwright_client.counting import Places, foot
 from boxwright_client.drawing import Canvas
 from boxwright_client.video.camera_group import RunningCamera
 from boxwright_client.video.news import CameraEvent
@@ -32,6 +32,7 @@ from boxwright_tools.cameras.state_folder import StateFolder
 from boxwright_tools.detecting.video.overlay import draw_shapes
 
 Pixels = NDArray[np.uint8]
+_Subject = tuple[CameraEvent, Detections | None]  # with what its snapshot marks
 
 ROUNDING_S = 0.001
 _JPEG_QUALITY = 85
@@ -85,9 +86,13 @@ class RecordEvents:
     folder: StateFolder
 
     def __call__(self, camera: RunningCamera, tell: Tell) -> None:
-        by_time = defaultdict(list)
+        by_time: defaultdict[float, list[_Subject]] = defaultdict(list)
         for event in self.events:
-            by_time[event.time if event.box_time is None else event.box_time].append(event)
+            if event.kind == "crowd" and (crowd := _crowd_in_view(camera, event)):
+                by_time[camera.record.time].append((event, crowd))
+            else:
+                time = event.time if event.box_time is None else event.box_time
+                by_time[time].append((event, _own_object(event, camera.image_size)))
         for time, events in by_time.items():
             if not self.folder.has_room_for_media():
                 tell(FootageProblem("the disk is almost full, so snapshots and clips are not saved"))
@@ -105,9 +110,10 @@ class _Recording:
     """The snapshots and clips of the events of one frame."""
 
     def __init__(
-        self, camera: RunningCamera, time: float, events: list[CameraEvent], folder: StateFolder, tell: Tell
+        self, camera: RunningCamera, time: float, subjects: list[_Subject], folder: StateFolder, tell: Tell
     ) -> None:
-        self._time, self._events, self._folder, self._tell = time, events, folder, tell
+        self._time, self._subjects, self._folder, self._tell = time, subjects, folder, tell
+        self._events = events = [event for event, _ in subjects]
         self._places, self._size = placed(camera), camera.image_size
         span = min(event.time for event in events) - CLIP_MARGIN_S, time + CLIP_MARGIN_S
         self._cut, self._wait_s = cutter(camera), span[1] - camera.record.time + 0.5
@@ -126,8 +132,8 @@ class _Recording:
     def _save_snapshots(self) -> None:
         if not self._frame or (pixels := self._frame.pixels(self._time)) is None:
             return
-        for event in self._events:
-            jpeg = as_jpeg(_marked(pixels.copy(), event, self._places))
+        for event, found in self._subjects:
+            jpeg = as_jpeg(_marked(pixels.copy(), event, found, self._places))
             with self._saving("snapshot"), replacing(self._folder.media_file(event.id, ".jpg")) as draft:
                 draft.write_bytes(jpeg)
                 self._tell(SnapshotSaved(event.source, jpeg))
@@ -206,18 +212,30 @@ def write_clip(excerpt: Excerpt, image_size: tuple[int, int], path: Path) -> Non
             container.mux(packet)
 
 
-def _marked(pixels: Pixels, event: CameraEvent, places: Places) -> Pixels:
+def _marked(pixels: Pixels, event: CameraEvent, found: Detections | None, places: Places) -> Pixels:
     canvas = Canvas(pixels)
     lines = {name: line for name, line in places.lines.items() if name == event.line}
     draw_shapes(canvas, lines, {name: zone for name, zone in places.zones.items() if name == event.zone})
-    if event.box:
-        found = Detections(
-            np.array([event.box], np.float32),
-            np.array([event.score], np.float32),
-            np.zeros(1, np.int32),
-            [event.label or ""],
-            (pixels.shape[0], pixels.shape[1]),
-            track_ids=np.array([event.track_id]),
-        )
+    if found and found.image_size == pixels.shape[:2]:
         canvas.detections(found)
     return pixels
+
+
+def _own_object(event: CameraEvent, image_size: tuple[int, int] | None) -> Detections | None:
+    if not (event.box and image_size):
+        return None
+    boxes, scores = np.array([event.box], np.float32), np.array([event.score], np.float32)
+    ids = np.array([event.track_id])
+    return Detections(boxes, scores, np.zeros(1, np.int32), [event.label or ""], image_size, track_ids=ids)
+
+
+def _crowd_in_view(camera: RunningCamera, event: CameraEvent) -> Detections | None:
+    """An event has only the last to come in. The latest frame, a moment later, has them all, if they stayed."""
+    if camera.seen is None or (zone := placed(camera).zones.get(event.zone or "")) is None:
+        return None
+    found = camera.seen.detections
+    objects = zip(found.boxes.tolist(), found.labels, strict=True)
+    inside = found[
+        np.array([zone.admits(label, 1) and zone.distance(foot(box)) >= 0 for box, label in objects], bool)
+    ]
+    return inside if len(inside) >= (event.count or 1) else None
