@@ -86,7 +86,7 @@ def read_counts(
 def _rows(
     tallies: list[_Tally], sums: NDArray[np.float64], starts: list[str], edges: list[int]
 ) -> list[CountRow]:
-    """A place's first tally is its watched seconds, if it has any, and stands in for a period with no counts."""
+    """A place's first tally is that of its watched seconds. It stands in for a period with no counts."""
     places = [each[1:4] for each in tallies]
     is_first = np.array([True, *(place != earlier for earlier, place in itertools.pairwise(places))])
     firsts, place_of = np.flatnonzero(is_first), np.cumsum(is_first) - 1

@@ -230,7 +230,7 @@ def _own_object(event: CameraEvent, image_size: tuple[int, int] | None) -> Detec
 
 
 def _crowd_in_view(camera: RunningCamera, event: CameraEvent) -> Detections | None:
-    """An event has only the last to come in. The latest frame, a moment later, has them all, if they stayed."""
+    """An event has only the last to come in. The latest frame has them all, if they stayed."""
     if camera.seen is None or (zone := placed(camera).zones.get(event.zone or "")) is None:
         return None
     found = camera.seen.detections
