@@ -199,45 +199,55 @@ def test_fifty_kills_and_every_outage_lose_and_repeat_nothing(tmp_path, camera):
         survive(tmp_path, url, camera, names, stopped)
 
 
+@pytest.fixture
+def empty_watch(tmp_path, clients_server):
+    watch = Watching(tmp_path, clients_server.grpc_url)
+    with Broker(tmp_path, subscribes=False) as broker:
+        write_settings(watch, broker, {})
+        with watch:
+            yield watch
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-def test_memory_is_flat_over_a_million_events_and_a_thousand_cameras(tmp_path, clients_server, camera):
+def test_memory_is_flat_over_a_thousand_cameras(empty_watch, camera):
+    watch, used = empty_watch, []
+    for turn in range(50):
+        names = [f"camera-{turn}-{number}" for number in range(20)]
+        for name in names:
+            watch.put(name, {"url": camera.url, "max_fps": 2, **PLACES})
+        for name in names:
+            watch.wait_until_online(name)
+        for name in names:
+            assert watch.call("DELETE", f"/cameras/{name}").status == 204
+        used.append(megabytes(watch))
+    assert_flat(used)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_memory_is_flat_over_a_million_events(empty_watch, camera):
     def shuttling(number):
         x = round(64 + 16 * math.sin(2 * math.pi * number / 10))
         return [((x - 40, 30, x + 40, 70), RED)]
 
-    def megabytes():
-        processes = (psutil.Process(watch.process.pid), *watch.workers())
-        return [round(each.memory_info().rss / 1e6) for each in processes]
+    camera.scene, watch, used = shuttling, empty_watch, []
+    lines = {str(number): [60 + number / 50, 0, 60 + number / 50, 96] for number in range(400)}
+    watch.put("door", {"url": camera.url, "lines": lines})
+    with closing(StateFolder(watch.state).connect()) as database:
+        while (stored := database.execute("SELECT ifnull(max(number), 0) FROM events").fetchone()[0]) < 10**6:
+            used += [megabytes(watch)] * (stored // 20_000 - len(used))
+            time.sleep(1)
+    assert_flat(used)
 
-    camera.scene, watch, used = shuttling, Watching(tmp_path, clients_server.grpc_url), []
-    with Broker(tmp_path, subscribes=False) as broker:
-        write_settings(watch, broker, {})
-        with watch:
-            for turn in range(50):
-                names = [f"camera {turn}-{number}" for number in range(20)]
-                for name in names:
-                    watch.put(quote(name), {"url": camera.url, "max_fps": 2, **PLACES})
-                for name in names:
-                    watch.wait_until_online(quote(name))
-                for name in names:
-                    assert watch.call("DELETE", f"/cameras/{quote(name)}").status == 204
-                used.append(megabytes())
-            print("cameras", used[4::5])
-            assert_flat(used)
 
-            lines = {str(number): [60 + number / 50, 0, 60 + number / 50, 96] for number in range(400)}
-            for name in "abc":
-                watch.put(name, {"url": camera.url, "lines": lines})
-            used = []
-            with closing(StateFolder(watch.state).connect()) as database:
-                while (stored := database.execute("SELECT max(number) FROM events").fetchone()[0]) < 10**6:
-                    used += [megabytes()] * (stored // 20_000 - len(used))
-                    time.sleep(1)
-            print("events", used[4::5])
-            assert_flat(used)
+def megabytes(watch):
+    return [
+        round(each.memory_info().rss / 1e6) for each in (psutil.Process(watch.process.pid), *watch.workers())
+    ]
 
 
 def assert_flat(used):
     """From a fifth of the way, when the caches are full."""
+    print(used)
     assert sum(used[-1]) < 1.05 * max(map(sum, used[: len(used) // 5]))
