@@ -19,6 +19,7 @@ commands:
     --precision=fp32|fp16|int8|fp8 --calibration= --calibration-method=minmax|entropy|percentile
     --check-images= --annotations= --max-loss= --keep-fp32=... --keep-fp16=... --workspace-mib= --usual-batch=
     --shape=... --sparse-weights --plugin=... --dla-core= --engine-iou= --engine-score=
+    --prompt-template= --max-prompts=
   demo: PICTURES... --web
   detect: NAME! INPUTS... --score= --max-detections= --classes= --tile= --json --output/-o= --font= --track
     --line=... --zone=... --sources= --summary= --events= --max-fps= --processes= --url= --timeout=

@@ -17,6 +17,7 @@ from boxwright_client.oriented import corners
 from boxwright_tools.server.supervisor import free_ports, running_server
 from tests.support.graphs import blob_detector
 from tests.support.programs import require, run
+from tests.support.prompted_graphs import word_detector
 from tests.support.server import serving, with_serving
 from tests.web.gateways import GREEN, HEIGHT, HTML_LABEL, ODD_LABELS, RED, WIDTH, photo, running_gateway
 
@@ -433,3 +434,15 @@ def test_the_reference_shows_the_description(page, gateway):
     page.goto(f"{gateway.url}docs")
     expect(page.get_by_role("heading", name="POST /detect/{name}")).to_be_visible()
     expect(page.get_by_role("term").filter(has_text="oriented_box")).to_be_visible()
+
+
+@pytest.mark.slow
+def test_a_model_that_reads_text_has_a_box_for_its_prompts(page, tmp_path):
+    models = {"words": with_serving(word_detector(), layout="fused")}
+    with serving(tmp_path, models) as server, running_gateway(server.grpc_url) as gateway:
+        visit(page, gateway, "words")
+        expect(page.locator("#classes")).to_be_hidden()
+        expect(page.locator("#score_threshold-shown")).to_have_text("0.12")
+        pick(page)
+        page.fill("#prompts", "sky, 红色 <b>")
+        expect(listed(page)).to_have_text(["红色 <b>"])

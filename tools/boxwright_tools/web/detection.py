@@ -84,7 +84,11 @@ def detection_router(client: AsyncClient, settings: GatewaySettings) -> APIRoute
     )
     async def models() -> Response:
         keys = replies.Model.model_fields
-        listed = [{key: getattr(model, key) for key in keys} for model in await client.models()]
+        listed = [
+            {key: getattr(model, key) for key in keys}
+            | {"prompting": model.prompting and model.prompting._asdict()}
+            for model in await client.models()
+        ]
         return replies.json_response({"models": listed})
 
     return router

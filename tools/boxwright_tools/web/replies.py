@@ -91,6 +91,10 @@ class Model(BaseModel):
     input_size: list[int] | None = _exactly(2, "The network's height and width, if the model says.")
     labels: list[str] = Field(description="By class id.")
     second_labels: list[str] = Field(description="Those of a chain's unnamed classifier, if it has one.")
+    prompting: dict[str, str | float] | None = Field(
+        description="For a model that takes `classes` as prompts: its template, most_prompts, and default "
+        "score_threshold and iou_threshold."
+    )
 
 
 class ModelList(BaseModel):

@@ -44,7 +44,7 @@ function describe() {
   if (model) remember("model", model.name);
   const facts = model && [
     TASKS[model.task],
-    counted(model.labels.length, "class", "classes"),
+    model.prompting ? "any words" : counted(model.labels.length, "class", "classes"),
     model.second_labels.length && `then ${counted(model.second_labels.length, "class", "classes")}`,
     model.input_size && `${model.input_size[1]} × ${model.input_size[0]}`,
   ];

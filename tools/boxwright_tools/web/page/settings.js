@@ -9,20 +9,20 @@ const FOR_CLASSIFIERS = { score_threshold: 0, max_detections: 5 };
 const USUAL_TILE = 640;
 const SLIDERS = ["score_threshold", "iou_threshold"];
 const NUMBERS = [...SLIDERS, "max_detections"];
-// A number that is being typed counts after a pause, or a longer one if it is not yet allowed.
+// A number or a prompt that is being typed counts after a pause, or a longer one if it is not yet allowed.
 const TYPING_MS = 800;
 const TYPING_WRONG_MS = 2500;
 
 const form = byId("settings");
 const [tiles, tileSize] = [byId("tiles"), byId("tile_size")];
-// What has been changed from the defaults, apart for detectors and classifiers.
+// What has been changed from the defaults, apart for detectors, classifiers and models that read text.
 const changes = recall("settings") ?? { objects: {}, classes: {} };
 let defaults, model, typingTimer, endTyping;
 let latest; // the parameters that were last given out, as JSON
 let typing = null;
 
 const classifying = () => model?.task === "classify";
-const ownChanges = () => changes[classifying() ? "classes" : "objects"];
+const ownChanges = () => (changes[model?.prompting ? "prompts" : classifying() ? "classes" : "objects"] ??= {});
 
 export class SettingError extends Error {
   constructor(title, remedy) {
@@ -40,7 +40,7 @@ export function onChange(callback) {
   };
   form.oninput = ({ target }) => {
     if (target.id) ownChanges()[target.id] = target === tiles ? tiles.checked : target.value;
-    if (target.type === "number") startTyping(target);
+    if (target.type === "number" || target.id === "prompts") startTyping(target);
     changed({ discard: target.type !== "range" });
   };
   form.onchange = ({ target }) => {
@@ -72,7 +72,7 @@ function stopTyping() {
 
 export function adopt(chosen, setup) {
   const isFirst = !model;
-  [model, defaults] = [chosen, setup.defaults];
+  [model, defaults] = [chosen, { ...setup.defaults, ...chosen.prompting }];
   for (const [name, [min, max]] of Object.entries(setup.limits)) Object.assign(byId(name) ?? {}, { min, max });
   // An address's values count once, or going back to it would undo later changes.
   if (isFirst && recall("address") !== location.search) {
@@ -83,6 +83,7 @@ export function adopt(chosen, setup) {
   }
   restore();
   form.classList.toggle("classifying", classifying());
+  form.classList.toggle("prompting", Boolean(model.prompting));
   classes.offer(model.labels);
   showValues();
 }
@@ -99,7 +100,7 @@ export async function parameters() {
 function current() {
   const given = Object.fromEntries(NUMBERS.map((name) => [name, byId(name).valueAsNumber]));
   if (tiles.checked) given.tile_size = tileSize.valueAsNumber;
-  given.classes = classes.parameter();
+  given.classes = model?.prompting ? byId("prompts").value.trim() : classes.parameter();
   const matters = ([name, value]) => name === "score_threshold" || ![defaults?.[name], NaN, ""].includes(value);
   return Object.fromEntries(Object.entries(given).filter(matters));
 }
@@ -118,6 +119,7 @@ function restore() {
   const values = { ...defaults, ...usual, ...ownChanges() };
   for (const name of [...NUMBERS, "tile_size"]) byId(name).value = values[name] ?? "";
   tiles.checked = Boolean(values.tiles);
+  byId("prompts").value = values.prompts ?? (model?.labels.length ? "" : "person");
 }
 
 function showValues() {
