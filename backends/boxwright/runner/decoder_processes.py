@@ -1,139 +1,146 @@
-"""Processes that decode files for a GPU's runner.
+"""A pool of processes that decode files for a runner.
 
 Threads would not do. With every core decoding, one is often set aside while it holds Python's lock, and the
-whole runner then waits. Each process is forked from one that has loaded the libraries, so it takes little
-memory and starts in milliseconds.
+whole runner then waits. The processes are forked from one that has loaded the libraries, so each takes little
+memory. They read a file from its front's memory, and write its pixels to memory that the runner reads.
 """
 
+import mmap
 import os
 import pickle
 import signal
 import socket
 import sys
-import threading
+import time
 import traceback
-from collections import deque
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-from boxwright.pictures import Picture, decode_or_refuse
-from boxwright.refusal import RefusalError
-from boxwright.runner.sockets import Channel
+from boxwright.heap import Heap
+from boxwright.pictures import Picture, decode
+from boxwright.refusal import Cause, RefusalError
 from boxwright.runner.watchdog import start_module
 from boxwright_client.pixel_values import Pixels
 
 # They give way to the work that every other picture needs.
 _NICENESS = 10
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}
+# Address space only: a page takes memory once it is written.
+_MAPPED_BYTES = 1 << 35
+_MOST_MESSAGE_BYTES = 1 << 16
+# After a larger picture, a process gives its spare memory back.
+_USUAL_PIXELS = 4_000_000
 
 
-class _DecoderProcess:
-    """Files and pixels pass through `memory`, the rest through `channel`. Closing it ends the process."""
+class Order(NamedTuple):
+    token: bytes
+    picture: Picture  # without its content, which is from `start` to `stop` of the file that comes with this
+    start: int
+    stop: int
+    pixels_at: int
 
-    def __init__(self, channel: Channel, memory: int) -> None:
-        self._channel, self._memory = channel, memory
 
-    def decode(self, picture: Picture) -> Pixels | RefusalError:
-        assert isinstance(picture.content, bytes | memoryview)
-        nbytes = os.pwrite(self._memory, picture.content, 0)
-        self._channel.send(pickle.dumps((picture._replace(content=b""), nbytes)))
-        shape, refusal = pickle.loads(self._channel.receive())
-        if refusal:
-            return RefusalError(*refusal)
-        pixels = np.empty(shape, np.uint8)
-        os.preadv(self._memory, [pixels.data.cast("B")], 0)
-        return pixels
-
-    def close(self) -> None:
-        self._channel.close()
-        os.close(self._memory)
+class Answer(NamedTuple):
+    token: bytes
+    seconds: float = 0
+    shape: tuple[int, ...] = ()
+    refusal: tuple[Cause, str] | None = None
 
 
 class DecoderProcesses:
-    """Threads may share it. There are as many processes as there have been calls at once."""
+    """No call waits. If one process dies, or takes over `most_seconds` for a file, they all end."""
 
-    def __init__(self, most_seconds: int) -> None:
-        """A process that takes longer over one file ends, even if the runner has gone."""
-        self._most_seconds = most_seconds
-        self._idle: deque[_DecoderProcess] = deque()
-        self._lock = threading.Lock()
-        self._start_parent()
-
-    def decode(self, picture: Picture, keep_process: bool) -> Pixels | RefusalError:
-        """A process keeps the memory that its largest file needed. It raises if the process dies."""
-        try:
-            process = self._idle.pop()
-        except IndexError:
-            process = self._fork()
-        try:
-            decoded = process.decode(picture)
-        except BaseException:
-            process.close()
-            raise
-        if keep_process:
-            self._idle.append(process)
-        else:
-            process.close()
-        return decoded
-
-    def end_idle(self) -> None:
-        """While no call is under way."""
-        while self._idle:
-            self._idle.pop().close()
-
-    def _start_parent(self) -> None:
-        self._orders, theirs = socket.socketpair()
+    def __init__(self, count: int, most_seconds: int) -> None:
+        self._link, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
-            self._parent = start_module([__name__, str(self._most_seconds)], theirs, _ONE_THREAD)
+            self.parent = start_module([__name__, str(count), str(most_seconds)], theirs, _ONE_THREAD)
+        file = os.memfd_create("boxwright-decoded")
+        os.ftruncate(file, _MAPPED_BYTES)
+        self._pixels = mmap.mmap(file, _MAPPED_BYTES)
+        socket.send_fds(self._link, [b"\0"], [file])
+        os.close(file)
 
-    def _fork(self) -> _DecoderProcess:
-        ours, theirs = socket.socketpair()
-        memory = os.memfd_create("boxwright-decoding")
-        with ours, theirs, self._lock:
-            process = _DecoderProcess(Channel(ours), memory)
-            if self._parent.poll() is not None:
-                self._orders.close()
-                self._start_parent()
-            socket.send_fds(self._orders, [b"\0"], [theirs.fileno(), memory])
-        return process
+    def send(self, order: Order, file: int) -> None:
+        """It raises `OSError` if they have ended."""
+        socket.send_fds(self._link, [pickle.dumps(tuple(order))], [file])
+
+    def receive(self) -> Answer | None:
+        """None if none has come. It raises `OSError` if they have ended."""
+        try:
+            message = self._link.recv(_MOST_MESSAGE_BYTES, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return None
+        if not message:
+            raise ConnectionError("a process that decodes files has crashed, or took too long")
+        return Answer(*pickle.loads(message))
+
+    def pixels(self, at: int, shape: tuple[int, ...]) -> Pixels:
+        return np.ndarray(shape, np.uint8, self._pixels, at)
+
+    def release_memory(self) -> None:
+        """While no pixels are in use."""
+        self._pixels.madvise(mmap.MADV_REMOVE)
+
+    def close(self) -> None:
+        self._link.close()
+        self.parent.wait()
 
 
-def _fork_on_order(orders: socket.socket, most_seconds: int) -> None:
-    """Until the runner has gone."""
+def main() -> None:
     import imagecodecs
 
+    count, most_seconds, descriptor = map(int, sys.argv[1:])
+    link = socket.socket(fileno=descriptor)
+    for number in (signal.SIGINT, signal.SIGTERM):  # they end with the runner, which first drains
+        signal.signal(number, signal.SIG_IGN)
     imagecodecs.png_decode(imagecodecs.png_encode(np.zeros((1, 1, 3), np.uint8)))  # it loads on first use
     cv2.setNumThreads(1)
     os.nice(_NICENESS)
-    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    while files := socket.recv_fds(orders, 1, 2)[1]:
-        if os.fork() == 0:
-            orders.close()
+    pixels = mmap.mmap(socket.recv_fds(link, 1, 1)[1][0], _MAPPED_BYTES)
+    children = set()
+    for _ in range(count):
+        if (child := os.fork()) == 0:
             try:
-                _decode_files(Channel(socket.socket(fileno=files[0])), files[1], most_seconds)
-            except (EOFError, ConnectionError):
+                _decode_files(link, pixels, most_seconds)
+            except ConnectionError:
                 pass
             except BaseException:
                 traceback.print_exc()
             os._exit(0)
-        for file in files:
-            os.close(file)
+        children.add(child)
+    for child in children - {os.wait()[0]}:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+    os._exit(0)
 
 
-def _decode_files(channel: Channel, memory: int, most_seconds: int) -> None:
-    while True:
-        picture, nbytes = pickle.loads(channel.receive())
+def _decode_files(link: socket.socket, pixels: mmap.mmap, most_seconds: int) -> None:
+    """Until the runner has gone."""
+    heap = Heap()
+    while (received := socket.recv_fds(link, _MOST_MESSAGE_BYTES, 1))[1]:
+        order, (file,) = Order(*pickle.loads(received[0])), received[1]
+        began = time.monotonic()
         signal.alarm(most_seconds)
-        decoded = decode_or_refuse(picture._replace(content=os.pread(memory, nbytes, 0)))
+        try:
+            answer = Answer(order.token, shape=_decode(order, file, pixels))
+        except RefusalError as refusal:
+            answer = Answer(order.token, refusal=(refusal.cause, str(refusal)))
         signal.alarm(0)
-        if isinstance(decoded, RefusalError):
-            channel.send(pickle.dumps((None, (decoded.cause, str(decoded)))))
-        else:
-            os.pwrite(memory, np.ascontiguousarray(decoded).data.cast("B"), 0)
-            channel.send(pickle.dumps((decoded.shape, None)))
+        os.close(file)
+        link.send(pickle.dumps(tuple(answer._replace(seconds=time.monotonic() - began))))
+        if order.picture.pixel_count > _USUAL_PIXELS:
+            heap.release_if_grown()
+
+
+def _decode(order: Order, file: int, pixels: mmap.mmap) -> tuple[int, ...]:
+    decoded = decode(order.picture._replace(content=os.pread(file, order.stop - order.start, order.start)))
+    if decoded.size > 3 * order.picture.pixel_count:
+        raise RefusalError("corrupt", "the image does not decode to the size in its header")
+    np.ndarray(decoded.shape, np.uint8, pixels, order.pixels_at)[...] = decoded
+    return decoded.shape
 
 
 if __name__ == "__main__":
-    _fork_on_order(socket.socket(fileno=int(sys.argv[2])), int(sys.argv[1]))
+    main()

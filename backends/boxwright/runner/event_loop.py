@@ -119,7 +119,7 @@ class EventLoop:
     def _wait_s(self, must_poll: bool) -> float:
         has_video = self.video is not None and self.video.is_busy
         sys.setswitchinterval(_VIDEO_SWITCH_INTERVAL_S if has_video else _SWITCH_INTERVAL_S)
-        if has_video or (must_poll and self.scheduler and self.scheduler.is_decoding_files):
+        if has_video or (self.scheduler and self.scheduler.is_decoding_files):
             return _DECODING_POLL_S
         return 0 if must_poll else _HOUSEKEEPING_INTERVAL_S
 

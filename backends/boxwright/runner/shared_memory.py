@@ -106,6 +106,8 @@ class PictureReader:
 
     def __init__(self, file: int) -> None:
         self._memory = memoryview(mmap.mmap(file, _MAPPED_BYTES))
+        self.file = os.dup(file)  # for the processes that decode files
+        weakref.finalize(self, os.close, self.file)
         (self._pinned_bytes,) = _TRAILER.unpack(os.pread(file, _TRAILER.size, _MAPPED_BYTES))
 
     def pin(self, pinned: Callable[[memoryview], AbstractContextManager[None]]) -> None:

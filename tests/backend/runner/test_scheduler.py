@@ -4,6 +4,8 @@ import threading
 from contextlib import closing
 
 import cv2
+import numpy as np
+import psutil
 import pytest
 
 from boxwright import sizing
@@ -11,13 +13,14 @@ from boxwright.cpu.network import CpuNetwork
 from boxwright.cpu.workspace import CpuWorkspace
 from boxwright.manifest import Limits, Recipe
 from boxwright.pictures import admit
-from boxwright.runner import decode_ahead, sockets
+from boxwright.runner import sockets
 from boxwright.runner.batcher import QueuedJob
 from boxwright.runner.messages import Job, Lost, Refused, Result
 from boxwright.runner.scheduler import Scheduler
 from boxwright.runner.shared_memory import PictureReader, PictureWriter
 from boxwright_client.contract import Parameters
 from tests.support.graphs import blob_detector, blob_picture, with_wide_shape
+from tests.support.processes import is_gone
 from tests.support.waiting import wait_until
 
 SLOTS = 8
@@ -85,7 +88,10 @@ class Runner:
 @pytest.fixture
 def runner(tmp_path):
     with closing(PictureWriter()) as writer:
-        yield Runner(tmp_path, writer)
+        yield (runner := Runner(tmp_path, writer))
+    for pool in pools_of(runner):
+        if pool.processes:
+            pool.processes.close()
 
 
 @pytest.fixture
@@ -228,55 +234,72 @@ def png(height, width):
     return cv2.imencode(".png", blob_picture(height, width))[1].tobytes()
 
 
-@pytest.fixture
-def slow_files(monkeypatch):
-    """Files wider than the network are decoded only once `may_end` is set. `started` has their widths."""
-    started, may_end, decode = [], threading.Event(), decode_ahead.decode_or_refuse
-
-    def held(picture):
-        pixels = decode(picture)
-        if pixels.shape[1] > SIDE:
-            started.append(pixels.shape[1])
-            may_end.wait()
-        return pixels
-
-    monkeypatch.setattr(decode_ahead, "decode_or_refuse", held)
-    monkeypatch.setattr(decode_ahead, "cores", lambda: 4)
-    yield started, may_end
-    may_end.set()
+def pools_of(runner):
+    return runner.scheduler._decoders._pools
 
 
-def test_large_files_share_the_cores_and_hold_up_no_other_picture(slow_files, runner):
-    started, may_end = slow_files
+def decoders_of(pool):
+    wait_until(lambda: len(psutil.Process(pool.processes.parent.pid).children()) == pool._size)
+    return psutil.Process(pool.processes.parent.pid).children()
+
+
+def test_large_files_hold_up_no_other_picture(runner):
+    runner.submit("first", 1, content=png(2000, 2100))
+    runner.finish_until("first")
+    decoders = decoders_of(pools_of(runner)[1])
+    for decoder in decoders:
+        decoder.suspend()
     runner.submit("large", 5, content=png(2000, 2100))
     runner.submit("small file", 2, content=png(SIDE, SIDE))
     runner.submit("frame", 1)
     runner.finish_until("small file", "frame")
-    wait_until(lambda: len(started) == 3)
     assert "large" not in runner.replies
-    may_end.set()
+    for decoder in decoders:
+        decoder.resume()
     runner.finish_until("large")
     assert [outcome.placement[:2] for outcome in runner.replies["large"]] == [(2000, 2100)] * 5
 
 
-def test_decoding_runs_ahead_of_the_network_only_by_its_budget(slow_files, runner):
-    started, may_end = slow_files
-    may_end.set()
-    runner.scheduler._decoders._small._budget_bytes = 5 * 3 * SIDE * 100
-    runner.submit("files", 20, content=png(SIDE, 100))
-    wait_until(lambda: runner.scheduler.advance() and not runner.scheduler._decoders._small.started_at)
-    assert len(started) == 5
-    runner.finish_until("files")
-    assert [type(outcome) for outcome in runner.replies["files"]] == [Result] * 20
+def test_decoding_runs_ahead_only_by_its_budget_and_each_file_keeps_its_pixels(runner):
+    small, _ = pools_of(runner)
+    small._budget_bytes = 5 * 3 * SIDE * SIDE
+    for left in range(12):
+        pixels = blob_picture(SIDE, SIDE, ((left, 2, left + 4, 9), (255, 0, 0)))
+        runner.submit(f"{left}:", 1, content=cv2.imencode(".png", pixels[..., ::-1])[1].tobytes())
+    wait_until(lambda: runner.scheduler.advance() and not small.started)
+    assert (len(small.held), len(small.waiting)) == (5, 7)
+    runner.finish_until(*(f"{left}:" for left in range(12)))
+    assert [np.frombuffer(runner.replies[f"{left}:"][0].kept, np.float32)[0] for left in range(12)] == [
+        *range(12)
+    ]
 
 
-def test_a_cancelled_file_that_has_not_started_is_never_decoded(slow_files, runner):
-    started, may_end = slow_files
-    runner.submit("files", 20, content=png(SIDE, 100))
-    runner.scheduler.cancel({f"files{number}".encode() for number in range(20)})
-    may_end.set()
+def test_a_cancelled_file_that_has_not_started_is_never_decoded(runner):
+    runner.submit("files", 500, content=png(SIDE, SIDE))
+    small, _ = pools_of(runner)
+    waiting = len(small.waiting)
+    runner.scheduler.cancel({f"files{number}".encode() for number in range(500)})
     runner.finish_until("files")
-    assert runner.replies["files"].count(Lost("cancelled")) == 20 - len(started) == 12
+    assert runner.replies["files"].count(Lost("cancelled")) >= waiting > 0
+    assert not runner.scheduler.is_decoding_files
+
+
+def test_decoders_that_die_fail_their_files_and_are_replaced(runner):
+    runner.submit("first", 1, content=png(SIDE, SIDE))
+    runner.finish_until("first")
+    decoders = decoders_of(pools_of(runner)[0])
+    for decoder in decoders:
+        decoder.suspend()
+    runner.submit("lost", 1, content=png(SIDE, SIDE))
+    decoders[0].kill()
+    runner.finish_until("lost")
+    assert runner.replies["lost"] == [Lost("failed")] and all(map(is_gone, decoders))
+    runner.submit("next", 1, content=png(SIDE, SIDE))
+    runner.finish_until("next")
+    assert isinstance(runner.replies["next"][0], Result)
+    decoders = decoders_of(pools_of(runner)[0])
+    pools_of(runner)[0].processes._link.close()  # as when the runner is killed
+    wait_until(lambda: all(map(is_gone, decoders)))
 
 
 def test_a_file_that_does_not_decode_is_refused_alone(runner):
