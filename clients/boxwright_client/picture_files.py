@@ -51,6 +51,7 @@ _PNG_CHUNKS_AT, _PNG_SIZE_AT, _PNG_BITS_AT = 8, 16, 24
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
 _PNG_RGB_8_BITS = b"\x08\x02"
 _PNG_EXTRAS = (b"tRNS", b"eXIf", b"acTL")  # a transparent colour, an orientation, an animation
+_WEBP_SIZE_AT, _WEBP_SIDE = 26, 0x3FFF
 _PLAIN_WEBP = b"WEBPVP8 "  # the simple lossy format, which has no alpha or orientation
 # A TIFF has fewer reduced copies of its first page than this, each of about half its width or less.
 _MOST_COPIES, _LARGEST_MINIATURE = 64, 0.51
@@ -67,14 +68,14 @@ class Header(NamedTuple):
     height: int
     width: int
     band_bytes: int = 0  # what a TIFF's values take once decoded, since it may have any number of bands
+    is_plain: bool = False  # it is known to be upright, with one page of 8-bit colours
 
 
 def read_header(data: bytes) -> Header | None:
     """The header of any format but JPEG. None if the file is not a picture, or is damaged."""
     try:
-        if _is_plain_png(data):
-            width, height = struct.unpack_from(">II", data, _PNG_SIZE_AT)
-            return Header(height, width) if width and height else None
+        if size := _plain_size(data):
+            return Header(size[1], size[0], is_plain=True) if all(size) else None
         if page := _banded_tiff_page(data):
             tile_bytes = math.prod(page.chunks) * page.dtype.itemsize
             return Header(int(page.imagelength), int(page.imagewidth), max(page.nbytes, tile_bytes))
@@ -98,7 +99,7 @@ def count_pages(path: Path) -> int:
 
 
 def has_more_pages(data: bytes) -> bool:
-    return not _is_plain_webp(data) and _count_pages(io.BytesIO(data), _MOST_COPIES) > 1
+    return _count_pages(io.BytesIO(data), _MOST_COPIES) > 1
 
 
 def _count_pages(file: IO[bytes], most_looked_at: int | None) -> int:
@@ -164,6 +165,15 @@ def exif_orientation(exif: bytes) -> int:
     return 1
 
 
+def _plain_size(data: bytes) -> tuple[int, ...] | None:
+    """The width and height of the commonest PNGs and WebPs, which Pillow takes far longer to find."""
+    if _is_plain_png(data):
+        return struct.unpack_from(">II", data, _PNG_SIZE_AT)
+    if _is_plain_webp(data):
+        return tuple(side & _WEBP_SIDE for side in struct.unpack_from("<HH", data, _WEBP_SIZE_AT))
+    return None
+
+
 def _is_plain_png(data: Encoded) -> bool:
     if data[:_PNG_SIZE_AT] != _PNG_START or data[_PNG_BITS_AT : _PNG_BITS_AT + 2] != _PNG_RGB_8_BITS:
         return False
@@ -177,7 +187,8 @@ def _is_plain_png(data: Encoded) -> bool:
 
 
 def _is_plain_webp(data: Encoded) -> bool:
-    return data[:4] == b"RIFF" and data[8:16] == _PLAIN_WEBP
+    is_whole = data[:4] == b"RIFF" and int.from_bytes(data[4:8], "little") + 8 == len(data)
+    return is_whole and data[8:16] == _PLAIN_WEBP
 
 
 def _signature(file: IO[bytes]) -> bytes:

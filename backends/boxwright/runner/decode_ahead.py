@@ -81,7 +81,9 @@ class _Pool:
         self.processes = self.processes or DecoderProcesses(
             self._size, self._serving.limits.max_batch_seconds
         )
-        layout = picture.jpeg_layout and picture.jpeg_layout._replace(coding=(b"", b"", b""))  # which has no bound
+        layout = picture.jpeg_layout and picture.jpeg_layout._replace(
+            coding=(b"", b"", b"")
+        )  # which has no bound
         order = Order(
             token, picture._replace(content=b"", jpeg_layout=layout), shared.start, shared.stop, room[0]
         )
