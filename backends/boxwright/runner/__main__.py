@@ -2,6 +2,7 @@
 
 import gc
 import os
+import resource
 import signal
 import socket
 import sys
@@ -36,6 +37,8 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda *_: signal.alarm(_TERMINATION_DELAY_S))
     for variable, count in _CUDA_QUEUES.items():
         os.environ.setdefault(variable, count)
+    # Each of the fronts' threads has a connection, which takes three files.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     triton = psutil.Process(int(server_pid))
     loop = EventLoop(socket.socket(fileno=int(listener)))
     threading.Thread(target=_load, args=(loop, model, Path(folder), int(device)), daemon=True).start()

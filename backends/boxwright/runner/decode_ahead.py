@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Container, Iterable
 
 from boxwright.heap import RELEASE_INTERVAL_S
 from boxwright.manifest import Serving
@@ -93,7 +93,7 @@ class _Pool:
 class FileDecoders:
     """For the event loop's thread alone, which must poll it while it has work."""
 
-    def __init__(self, serving: Serving, usage: Usage, wake: Callable[[], object]) -> None:
+    def __init__(self, serving: Serving, usage: Usage) -> None:
         # Small files never wait behind large ones.
         self._small = _Pool(cores(), _SMALL_BUDGET_SHARE, serving, usage)
         self._large = _Pool(max(1, int(_LARGE_SHARE * cores())), _LARGE_BUDGET_SHARE, serving, usage)
@@ -127,9 +127,6 @@ class FileDecoders:
             for pool in self._pools:
                 if pool.processes:
                     pool.processes.release_memory()
-
-    def oldest_start(self) -> float:
-        return time.monotonic()
 
     def _pool_of(self, queued: QueuedJob) -> _Pool:
         return self._large if queued.pixel_count > LARGE_PIXELS else self._small

@@ -47,7 +47,7 @@ class Scheduler:
         self._release_is_due = self._lone_went_last = False
         self._busy_wait = BusyWait()  # for the next picture of a client that sends one after another
         self._usage = Usage()
-        self._decoders = FileDecoders(first.serving, self._usage, wake)
+        self._decoders = FileDecoders(first.serving, self._usage)
         self._prompts = PromptQueue(encoder, wake) if encoder else None
         self._warnings = dict(_WARNINGS)
         self.add_lane(first)
@@ -111,7 +111,7 @@ class Scheduler:
 
     def busy_seconds(self) -> float:
         starts = [
-            self._decoders.oldest_start(),
+            time.monotonic(),
             *(lane.progressed_at for lane in self._lanes if lane.is_busy),
         ]
         return time.monotonic() - min(starts)
