@@ -3,7 +3,8 @@
 import { byId, counted, element } from "./dom.js";
 import { recall, remember } from "./memory.js";
 
-const TASKS = { detect: "Boxes", segment: "Masks", pose: "Keypoints", oriented: "Oriented boxes", classify: "Classifier" };
+const FINDERS = { detect: "Boxes", segment: "Masks", pose: "Keypoints", oriented: "Oriented boxes" };
+const TASKS = { ...FINDERS, classify: "Classifier", text: "Text reader", embedding: "Embedding" };
 
 const select = byId("model");
 let served = [];
@@ -26,7 +27,7 @@ export function list(models) {
   const before = JSON.stringify(chosen());
   served = models;
   // A classifier draws nothing, so it is a poor first sight.
-  const first = served.find(({ name }) => name === wanted) ?? served.find(({ task }) => task in TASKS && task !== "classify");
+  const first = served.find(({ name }) => name === wanted) ?? served.find(({ task }) => task in FINDERS);
   select.replaceChildren(...served.map(({ name }) => element("option", { value: name, selected: name === first?.name }, name)));
   select.disabled = !served.length;
   if (served.length) wanted = select.value;
