@@ -79,7 +79,7 @@ def read_counts(
         starts, edges = _periods(by, first, last, zone)
         if len(tallies) * len(starts) > _MOST_CELLS:
             raise InvalidInputError("that is too much to list at once: give a later `since`, or count by day")
-        sums = _sums(database, [each.id for each in tallies], edges)
+        sums = _sums(database, [each.id for each in tallies], edges, are_all=not cameras)
     return _rows(tallies, sums, starts, edges)
 
 
@@ -150,12 +150,14 @@ def _periods(by: Period, first: int, last: int, zone: tzinfo | None) -> tuple[li
     return [local(edge).isoformat() for edge in edges[:-1]], edges
 
 
-def _sums(database: sqlite3.Connection, ids: list[int], edges: list[int]) -> NDArray[np.float64]:
+def _sums(
+    database: sqlite3.Connection, ids: list[int], edges: list[int], are_all: bool
+) -> NDArray[np.float64]:
     """[tallies, periods]"""
     sums = np.zeros((len(ids), len(edges) - 1))
     places = {tally: place for place, tally in enumerate(ids)}
-    # Reading through a day's rows is quicker than seeking each one, which the + prevents.
-    query = f"SELECT tally, quarters FROM tally_days WHERE day = ? AND +tally IN ({','.join(map(str, ids))})"
+    query = "SELECT tally, quarters FROM tally_days WHERE day = ?"
+    query += "" if are_all else f" AND tally IN ({','.join(map(str, ids))})"
     for day in range(edges[0] // QUARTERS_A_DAY, (edges[-1] - 1) // QUARTERS_A_DAY + 1):
         if not (rows := database.execute(query, (day,)).fetchall()):
             continue
@@ -164,6 +166,6 @@ def _sums(database: sqlite3.Connection, ids: list[int], edges: list[int]) -> NDA
         periods = np.searchsorted(edges, day * QUARTERS_A_DAY + np.arange(QUARTERS_A_DAY), "right") - 1
         periods, cuts = np.unique(periods, return_index=True)
         wanted = (periods >= 0) & (periods < sums.shape[1])
-        added = np.add.reduceat(amounts, cuts, axis=1, dtype=np.float64)[:, wanted]
+        added = np.add.reduceat(amounts, cuts, axis=1)[:, wanted]
         sums[np.ix_([places[tally] for tally in tallies], periods[wanted])] += added
     return sums
