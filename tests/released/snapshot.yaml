@@ -20,6 +20,7 @@ commands:
     --check-images= --annotations= --max-loss= --keep-fp32=... --keep-fp16=... --workspace-mib= --usual-batch=
     --shape=... --sparse-weights --plugin=... --dla-core= --engine-iou= --engine-score=
     --prompt-template= --max-prompts=
+  counts: --state= --by=hour|day --since= --until= --camera=... --csv --json
   demo: PICTURES... --web
   detect: NAME! INPUTS... --score= --max-detections= --classes= --tile= --json --output/-o= --font= --track
     --line=... --zone=... --sources= --summary= --events= --max-fps= --processes= --url= --timeout=
@@ -39,16 +40,17 @@ commands:
     --max-http-bytes=
   tune: NAME! --images=! --repo= --max-p99-ms= --budget-seconds= --dry-run
   versions: NAME! --repo= --use= --remove=...
+  watch: FILE --state= --host= --port= --allow-origin=... --allow-host=... --url=
   web: MODEL --host= --port= --allow-origin=... --allow-host=... --max-body-bytes= --font= --workers=
     --url= --timeout= --tls-ca= --tls-cert= --tls-key=
 
-extras: [backend, cuda, cuda12, export, gpu, heic, jetson, rtx, server, web]
+extras: [backend, cuda, cuda12, export, gpu, heic, jetson, rtx, server, watch, web]
 
 # Environment variables, under the folder that reads them.
 variables:
   backends: [BOXWRIGHT_CACHE_DIR]
   clients: [BOXWRIGHT_URL]
-  tools: [BOXWRIGHT_URL, BOXWRIGHT_API_KEY, BOXWRIGHT_PADDLE2ONNX, CC]
+  tools: [BOXWRIGHT_URL, BOXWRIGHT_API_KEY, BOXWRIGHT_STATE, BOXWRIGHT_PADDLE2ONNX, CC]
   docker: [BOXWRIGHT_REPO, BOXWRIGHT_HOST, RENDER_GID]
 
 python:
