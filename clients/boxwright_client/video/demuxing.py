@@ -111,7 +111,8 @@ class Demuxer:
         if not self._is_rtsp:
             take(self.packets())
             return
-        self._relaying = relaying = Future()
+        relaying: Future[None] = Future()
+        self._relaying = relaying
 
         def run() -> None:
             try:
