@@ -25,6 +25,7 @@ DISK = "disk"  # the subject of its problem
 # Events are written at once. The rest waits this long for company, as does another try after a failure.
 _LAZY_S = 2.0
 _MOST_HELD_EVENTS = 100_000
+_MOST_WAITING_EVENTS = 5000  # while the disk works
 _MOST_WAL_BYTES = 16 << 20
 _KEYS_WITHOUT_WORDS = {*CameraEvent._fields, "event", "snapshot", "clip"} - {"reason"}
 
@@ -115,6 +116,11 @@ class History:
             self.unstored_events += len(changes.events)
         if changes.events and DISK not in self._problems:
             self._is_due.set()
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether events come faster than a working disk takes them."""
+        return self.unstored_events > _MOST_WAITING_EVENTS and DISK not in self._problems
 
     def write_until_closed(self, tidy: Callable[[sqlite3.Connection], bool]) -> None:
         """`tidy` does a little deleting between commits, and says whether it has more to do."""

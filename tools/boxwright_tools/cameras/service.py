@@ -59,6 +59,9 @@ class CameraService:
         # Closing the pool makes everyone exit. That news is dropped, since the next run takes them up again.
         with closing(self._pool), closing(self._database):
             while not stopping.is_set():
+                if self._history.is_behind:  # the workers then drop frames, and memory stays bounded
+                    stopping.wait(0.01)
+                    continue
                 changes = Changes()
                 self._follow_settings(changes)
                 self._take(self._pool.poll(), changes)
