@@ -1,5 +1,6 @@
 """Decodes the files that only the CPU can read, on all the cores, before they join a batch."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Container, Iterable
@@ -13,8 +14,8 @@ from boxwright.runner.decoder_processes import DecoderProcesses, Order
 from boxwright.sizing import cores
 from boxwright.usage import Usage
 
-# Large files leave some of the cores to small ones.
-_LARGE_SHARE = 0.75
+# Of the cores. The rest of a request's path needs some, and large files leave some more to small ones.
+_SMALL_SHARE, _LARGE_SHARE = 7 / 8, 3 / 4
 _MOST_PROCESSES = 64
 # Decoded pictures that wait for the network or are in it. Decoding further ahead would only take memory.
 _SMALL_BUDGET_SHARE, _LARGE_BUDGET_SHARE = 1, 2
@@ -95,7 +96,7 @@ class FileDecoders:
 
     def __init__(self, serving: Serving, usage: Usage) -> None:
         # Small files never wait behind large ones.
-        self._small = _Pool(cores(), _SMALL_BUDGET_SHARE, serving, usage)
+        self._small = _Pool(math.ceil(_SMALL_SHARE * cores()), _SMALL_BUDGET_SHARE, serving, usage)
         self._large = _Pool(max(1, int(_LARGE_SHARE * cores())), _LARGE_BUDGET_SHARE, serving, usage)
         self._pools = (self._small, self._large)
         self.has_work = False  # including pictures whose jobs are not yet done

@@ -110,11 +110,8 @@ class Scheduler:
         self._release_is_due = not is_releasing and any(lane.is_due_a_release() for lane in self._lanes)
 
     def busy_seconds(self) -> float:
-        starts = [
-            time.monotonic(),
-            *(lane.progressed_at for lane in self._lanes if lane.is_busy),
-        ]
-        return time.monotonic() - min(starts)
+        now = time.monotonic()
+        return now - min([now, *(lane.progressed_at for lane in self._lanes if lane.is_busy)])
 
     def take_usage(self) -> Usage:
         usage = self._usage.move_to(Usage())
