@@ -88,10 +88,11 @@ def open_cuda_lanes(
     manifest: Manifest, folder: Path, gpu_index: int, in_a_hurry: bool = False
 ) -> Iterator["CudaWorkspace"]:
     """Opens the lanes one by one. Those that take only large batches come first, as they open sooner."""
-    with ThreadPoolExecutor(1) as compiler:
-        for kernel in ("letterbox", "select"):  # while the engines load
-            compiler.submit(compile_source, kernel, find_gpus()[gpu_index].capability)
-        engines, (lanes, batch) = load_within_memory(manifest, folder, gpu_index, in_a_hurry)
+    compiler = ThreadPoolExecutor(1)
+    for kernel in ("letterbox", "select", "jpeg"):  # while the engines load
+        compiler.submit(compile_source, kernel, find_gpus()[gpu_index].capability)
+    compiler.shutdown(wait=False)
+    engines, (lanes, batch) = load_within_memory(manifest, folder, gpu_index, in_a_hurry)
     for rank in reversed(range(lanes)):
         sizes = sizing.batch_sizes(batch, 1 if rank < sizing.LIGHT_LANES else batch // 2)
         # Requests would wait for a lone lane's refit.
