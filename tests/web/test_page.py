@@ -11,10 +11,11 @@ import numpy as np
 import pillow_heif
 import pytest
 from PIL import ExifTags, Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from boxwright_client.oriented import corners
 from boxwright_tools.server.supervisor import free_ports, running_server
+from tests.support.browser import checked_page, chromium
 from tests.support.graphs import blob_detector
 from tests.support.programs import require, run
 from tests.support.prompted_graphs import word_detector
@@ -24,29 +25,17 @@ from tests.web.gateways import GREEN, HEIGHT, HTML_LABEL, ODD_LABELS, RED, WIDTH
 GREY, PURE_RED = (114, 114, 114), (255, 0, 0)
 FIRST_CLASS = (255, 169, 89)  # the colour that it is drawn in
 
-expect.set_options(timeout=30_000)
-
 
 @pytest.fixture(scope="module")
 def browser():
-    program = require("chromium")
-    with sync_playwright() as playwright:
-        fake_webcam = ["--use-fake-device-for-media-stream", "--use-fake-ui-for-media-stream"]
-        yield playwright.chromium.launch(executable_path=program, args=fake_webcam)
+    with chromium() as launched:
+        yield launched
 
 
 @pytest.fixture
 def page(browser):
-    """A test fails if the page throws, opens a dialog, breaks its policy or calls another host."""
-    faults = []
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        page = context.new_page()
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("dialog", lambda dialog: faults.append(dialog.message))
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda request: "//127.0.0.1:" in request.url or faults.append(request.url))
-        yield page
-    assert faults == []
+    with checked_page(browser) as opened:
+        yield opened
 
 
 def visit(page, gateway, model):
