@@ -122,7 +122,9 @@ class Admission:
             return OverloadedError(f"{OVERLOADED}: {reason}. Try again later")
         # Triton's arrays are in /dev/shm, which may be small and never shrinks.
         request.inputs = {name: values.copy() for name, values in request.inputs.items()}
-        sizes = self._count_pictures(request), sum(map(_count_bytes, request.inputs.values()))
+        sent = sum(map(_count_bytes, request.inputs.values()))
+        read = sum(len(file.host_content) for file in request.files or ())  # more, if the files were lent
+        sizes = self._count_pictures(request), max(sent, read)
         waiter = Waiter(request, send, is_cancelled, time.monotonic(), *sizes, handler.batch_key(request))
         with self._changed:
             workers.add(waiter)
