@@ -22,7 +22,9 @@ from boxwright_client.transport import Call, Query
 from boxwright_client.wire import Payload
 
 # With more, requests are too small to save much. With fewer, the server idles between them.
-_REQUESTS_AT_ONCE = 4
+_REQUESTS_AT_ONCE = 3
+# Tasks that are answered together call again together. In one request, client and server would take turns.
+_MOST_ONCE_IT_MAY_GO = 8
 # A slower server is not held back by its client, and may have many replicas to keep busy.
 _LONGEST_WAIT_S = 0.01
 # No picture causes these, so each call would get the same by itself.
@@ -115,7 +117,8 @@ class RequestSharing:
         with self._lock:
             traffic = self._traffic.get(own.key) or self._traffic.setdefault(own.key, _Traffic())
             if request := traffic.gathering:
-                if len(request.payloads) < most and payload.fits_after(request.byte_size):
+                room = min(most, _MOST_ONCE_IT_MAY_GO) if request in traffic.under_way else most
+                if len(request.payloads) < room and payload.fits_after(request.byte_size):
                     request.payloads[own] = own.payloads.pop(own)
                     request.byte_size += own.byte_size
                 else:

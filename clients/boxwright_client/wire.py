@@ -24,6 +24,8 @@ from boxwright_client.transport import InputTensor, ModelConfig, Query, Reply
 _REQUEST_BYTES = 4_000_000
 _REFERENCED_BYTES = 32_000_000  # in one request. They do not travel, but a front copies them in turn
 _LENGTH = struct.Struct("<I")
+# `ndarray.copy` hands Python's lock to another thread however small the array, and then waits to get it back.
+_copy = np.positive
 
 
 class PromptRules(NamedTuple):
@@ -183,14 +185,14 @@ def read_detections(
     for index, (count, (height, width)) in enumerate(zip(counts, sizes, strict=True)):
         rows = slice(index * rows_each, index * rows_each + count)
         is_cut_short = count < rows_each and bool(class_ids[rows.stop] == contract.CUT_SHORT)
-        own: dict[str, Any] = {name: values[rows].copy() for name, values in fields.items()}
+        own: dict[str, Any] = {name: _copy(values[rows]) for name, values in fields.items()}
         if answers:
             own["stages"] = {name: each.take(range(rows.start, rows.stop)) for name, each in answers.items()}
         found.append(
             Detections(
-                boxes[rows].copy(),
-                scores[rows].copy(),
-                class_ids[rows].copy(),
+                _copy(boxes[rows]),
+                _copy(scores[rows]),
+                _copy(class_ids[rows]),
                 labels_of(class_ids[rows], model.labels),
                 (height, width),
                 None if masks is None else Masks(masks[rows], (height, width)),

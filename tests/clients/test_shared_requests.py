@@ -175,3 +175,11 @@ def test_a_bad_jpeg_that_was_lent_fails_alone(url, only_full_requests):
     bad, *others = from_threads(url, [(good[:20], {})] + [(good, {})] * (MAX_BATCH - 1))
     assert isinstance(bad, InvalidInputError) and "memory" not in str(bad)
     assert [len(found) for found in others] == [1] * (MAX_BATCH - 1)
+
+
+def test_tasks_that_call_together_are_spread_over_the_requests_that_may_go(server, monkeypatch):
+    monkeypatch.setattr(shared_requests, "_MOST_ONCE_IT_MAY_GO", 2)
+    with counted(server) as (url, requests):
+        outcomes = from_tasks(url, [(numbered_file(n), {}) for n in range(6)])
+    assert [found.boxes.tolist() for found in outcomes] == [[numbered_box(n)] for n in range(6)]
+    assert len(requests) >= 3
