@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Generator, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from os import PathLike
 from typing import TYPE_CHECKING, Literal, overload
 
@@ -183,11 +183,13 @@ class Client:
 
     def _load(self, picture: Picture, channel_order: ChannelOrder) -> Payload:
         """Threads take turns at paths, or each system call would pass Python's lock to another of them."""
-        has_turn = isinstance(picture, str | PathLike) and self._reading.acquire(timeout=_READING_TURN_S)
+        if not isinstance(picture, str | PathLike):
+            return self._session.load(picture, channel_order)
+        self._reading.acquire(timeout=_READING_TURN_S)
         try:
             return self._session.load(picture, channel_order)
         finally:
-            if has_turn:
+            with suppress(RuntimeError):  # even another's turn is ended, since Ctrl-C may have cut it short
                 self._reading.release()
 
     def _call(self) -> Call:
