@@ -48,7 +48,7 @@ def test_sure_answers_outvote_more_that_are_unsure():
     last = frames[-1].stages
     assert (last["number"].texts[0], last["number"].scores[1]) == ("", pytest.approx(0.9))
     assert last["extras"].scores[0] == pytest.approx([4.1 / 8, 0.1], abs=0.01)
-    assert last["look"].vectors[0] == pytest.approx([0.6, 0.8], abs=0.01)
+    assert last["look"].vectors[0] == pytest.approx([0.5**0.5] * 2, abs=0.01)
     assert given[3].stages["number"].texts[1] == "A812"
 
 
