@@ -64,7 +64,6 @@ class Picture(NamedTuple):
     jpeg_layout: jpeg.JpegLayout | None = None
     value_range: ValueRange | None = None
     has_more_pages: bool = False  # or frames, which are not looked at
-    upright_size: tuple[int, int] | None = None  # of another format, if its header settles that
 
     @property
     def host_content(self) -> bytes | memoryview | Pixels:
@@ -77,7 +76,7 @@ class Picture(NamedTuple):
         if isinstance(self.content, _FRAMES):
             return self.content.shape[0], self.content.shape[1]
         if self.jpeg_layout is None or self.orientation is None:
-            return self.upright_size
+            return None
         height, width = self.jpeg_layout[:2]
         return (width, height) if self.orientation in SIDEWAYS else (height, width)
 
@@ -109,9 +108,7 @@ def _admit_other_format(data: bytes, limits: Limits) -> Picture:
         raise RefusalError(
             "too_large", f"the image decodes to {band_bytes:,} bytes, and the limit is {limit:,}"
         )
-    if is_plain:
-        return Picture(data, pixel_count, upright_size=(height, width))
-    has_more = picture_files.has_more_pages(data)
+    has_more = not is_plain and picture_files.has_more_pages(data)
     return Picture(data, pixel_count, value_range=limits.value_range, has_more_pages=has_more)
 
 

@@ -68,7 +68,7 @@ class Header(NamedTuple):
     height: int
     width: int
     band_bytes: int = 0  # what a TIFF's values take once decoded, since it may have any number of bands
-    is_plain: bool = False  # it is known to be upright, with one page of 8-bit colours
+    is_plain: bool = False  # it is known to have one page, of 8-bit colours
 
 
 def read_header(data: bytes) -> Header | None:

@@ -2,7 +2,6 @@
 
 from contextlib import closing
 
-import cv2
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -78,18 +77,6 @@ def test_a_batch_that_the_engines_fail_on_goes_to_the_kernels_and_the_next_does_
         taken = kernels.decoded
         assert (counts_of_a_right_decoding(opened), kernels.decoded) == ({}, taken)
     assert taken and not capsys.readouterr().err
-
-
-def test_a_large_picture_goes_to_the_kernels_and_a_small_one_of_its_batch_to_the_engines(open_decoder):
-    large = admit(cv2.imencode(".jpg", cv2.resize(decode(PHOTO), (1280, 800)))[1].tobytes(), Limits())
-    with open_decoder(engines := StandInJpeg(), kernels := StandInJpeg()) as opened:
-        assert not opened.only_queues([large])  # the kernels have yet to be opened
-        opened.decode([large], Usage())
-        before = engines.decoded, kernels.decoded
-        decoded = opened.decode([large, PHOTO, large], Usage())
-        assert [each.shape for each in decoded] == [large.size, PHOTO.size, large.size]
-        assert (engines.decoded - before[0], kernels.decoded - before[1]) == (1, 2)
-        assert opened.only_queues([large])
 
 
 def test_engines_that_go_on_failing_are_not_asked_again(open_decoder, capsys):

@@ -31,7 +31,6 @@ class SharedPicture(Struct, array_like=True, gc=False):
     jpeg_layout: JpegLayout | None
     value_range: ValueRange | None = None
     has_more_pages: bool = False
-    upright_size: tuple[int, int] | None = None
 
 
 class Job(Struct, array_like=True, gc=False):

@@ -128,7 +128,6 @@ class PictureReader:
             shared.jpeg_layout,
             shared.value_range,
             shared.has_more_pages,
-            shared.upright_size,
         )
 
     def release(self, shared: SharedPicture) -> None:

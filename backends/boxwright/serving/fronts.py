@@ -5,8 +5,6 @@ collect the results, so Triton's hops overlap the runner's work. A step that is 
 runner do its own stage alone, and returns real tensors.
 """
 
-import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import ClassVar
@@ -38,8 +36,6 @@ from boxwright.wiring import KEPT
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
 
-_SMALL_PIXELS, _SMALL_FILE_BYTES = 1_000_000, 4_000_000
-_LATELY_S = 1
 _NO_TILES_WITH_TENSORS = (
     "tile_size needs an ensemble whose steps pass tokens, and this one's pass tensors: build the model again"
 )
@@ -58,7 +54,6 @@ class Front(ABC):
         self._runners, self._has_masks = runners, self._detector.serves_masks
         self._flat_outputs = flat_outputs
         self._keeps_results = self.replies_early = False
-        self._had_quick_picture_at = -math.inf
         self._read_parameters = parameters_reader(self._detector)
         self._results = ResultReader(self._detector, self.usage)
 
@@ -90,7 +85,7 @@ class Front(ABC):
                 return "tiles"
             if parameters.prompts and not _RECENT_PROMPTS.has_all(parameters.prompts):
                 return "new_prompts"
-            return "cpu_file" if self._has_file_to_set_apart(request) else None
+            return "cpu_file" if has_cpu_file(request, self._serving.limits) else None
         except RefusalError:
             return None
 
@@ -113,20 +108,6 @@ class Front(ABC):
 
     @abstractmethod
     def _reply(self, work: RequestWork, results: list[Result]) -> Reply: ...
-
-    def _has_file_to_set_apart(self, request: Request) -> bool:
-        """Setting a request apart costs more, so small files stay in batches while they hold nothing up."""
-        limits, now = self._serving.limits, time.monotonic()
-        if not has_cpu_file(request, limits):
-            self._had_quick_picture_at = now
-            return False
-        if now - self._had_quick_picture_at < _LATELY_S:
-            return True
-        if any(len(file) > _SMALL_FILE_BYTES for files in request.inputs.values() for file in files.flat):
-            return True
-        return not all(
-            each.size and each.pixel_count <= _SMALL_PIXELS for each in read_pictures(request, limits)
-        )
 
     def _work_or_reply(self, request: Request) -> RequestWork | Reply:
         try:

@@ -27,9 +27,6 @@ class StandInJpeg:
         self.decoded += len(pictures)
         return {slot: DevicePicture(array.pointer, *array.shape[:2]) for slot, array in self._arrays.items()}
 
-    def takes(self, picture):
-        return True
-
     def damaged(self):
         return []
 

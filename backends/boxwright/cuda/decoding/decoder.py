@@ -1,7 +1,6 @@
 """Brings a batch of pictures onto the GPU.
 
 Plain JPEGs go to the best decoder that works: its JPEG engines, then our kernels. OpenCV takes the rest.
-The engines leave the GPU to the network, but are slow on large pictures, which the kernels get first.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,7 +27,6 @@ from boxwright_client.errors import BoxwrightError
 _THREADS = max(min(2, cores()), min(8, cores() // 2))
 # Copying an array of up to this many takes less time than handing its batch to another thread.
 _QUICK_PIXELS = 1_000_000
-_ENGINE_PIXELS = 1_000_000
 _say_once = cache(say)
 
 
@@ -68,8 +66,7 @@ class PictureDecoder:
             for index, picture in enumerate(pictures)
             if isinstance(picture.content, DeviceFrame)
         }
-        for_engines = {index: each for index, each in plain.items() if not self._suits_kernels(each)}
-        results.update(self._with_engines(for_engines, usage))
+        results.update(self._with_engines(plain, usage))
         left = {index: picture for index, picture in plain.items() if index not in results}
         self._is_provisional = provisional and bool(left)
         if left:
@@ -85,7 +82,10 @@ class PictureDecoder:
 
     def only_queues(self, pictures: Sequence[Picture]) -> bool:
         """Whether a provisional `decode` would return at once."""
-        return all(self._queues(each) if each.is_plain_jpeg else _is_quick_to_copy(each) for each in pictures)
+        takes = self._hardware.has_precedent
+        if self._kernels and not self.has_engines:
+            takes = self._kernels.takes
+        return all(takes(each) if each.is_plain_jpeg else _is_quick_to_copy(each) for each in pictures)
 
     def close(self) -> None:
         self._threads.shutdown()
@@ -93,19 +93,6 @@ class PictureDecoder:
         self._buffers.clear()
         if self._kernels:
             self._kernels.close()
-
-    def _queues(self, jpeg: Picture) -> bool:
-        if self.has_engines and jpeg.pixel_count <= _ENGINE_PIXELS:
-            return self._hardware.has_precedent(jpeg)
-        return self._kernels is not None and self._kernels.takes(jpeg)
-
-    def _suits_kernels(self, jpeg: Picture) -> bool:
-        return jpeg.pixel_count > _ENGINE_PIXELS and self._has_kernels() and self._queues(jpeg)
-
-    def _has_kernels(self) -> bool:
-        if not self._has_tried_kernels:  # a card with engines may never need them
-            self._open_kernels()
-        return self._kernels is not None
 
     def _with_engines(self, pictures: Mapping[int, Picture], usage: Usage) -> Mapping[int, DevicePicture]:
         if self._hardware.is_available:
@@ -117,7 +104,9 @@ class PictureDecoder:
         return {}
 
     def _with_kernels(self, pictures: Mapping[int, Picture]) -> Mapping[int, DevicePicture]:
-        if not (self._has_kernels() and self._kernels):
+        if not self._has_tried_kernels:  # a card with engines may never need them
+            self._open_kernels()
+        if not self._kernels:
             return {}
         decoded = self._kernels.decode(pictures)
         if not self._is_provisional:
