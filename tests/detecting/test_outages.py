@@ -207,7 +207,7 @@ def test_a_run_that_cannot_keep_up_says_once_what_limits_it(boxwright, tmp_path,
         look(self)
         looks.append(self._entries_before is None)
         if sum(looks) == 3:
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(signal.SIGTERM)  # a background job ignores SIGINT
 
     monkeypatch.setattr(coordinator, "_OVERLOAD_S", 0.3)
     monkeypatch.setattr(coordinator.VideoCoordinator, "_warn_of_overload", look_and_stop_later)
