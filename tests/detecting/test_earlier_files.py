@@ -153,3 +153,20 @@ def test_a_full_disk_under_stdout_gets_one_line(server, tmp_path):
     with Path("/dev/full").open("w") as full:
         result = subprocess.run(command, cwd=tmp_path, stdout=full, stderr=subprocess.PIPE, text=True)
     assert (result.returncode, result.stderr) == (1, "error: cannot write stdout: No space left on device\n")
+
+
+def test_a_ctrl_c_that_comes_during_a_destructor_still_ends_the_command():
+    script = """
+import signal, time
+from boxwright_tools.cli import app
+
+class Call:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+app.make_app = lambda: lambda prog_name: (Call() is None, time.sleep(60))
+app.main()
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ended.returncode == -signal.SIGINT and "Exception ignored" not in ended.stderr

@@ -6,9 +6,14 @@ Those modules import heavy packages inside `command`, so that `--help` is quick 
 import atexit
 import gc
 import importlib
+import os
 import pkgutil
+import signal
 import sys
+import threading
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -18,6 +23,7 @@ from boxwright_client.errors import BoxwrightError
 from boxwright_tools.cli import commands
 from boxwright_tools.console import MultilineError, log, out
 
+_AFTER_DESTRUCTOR_S = 0.01
 _EXTRA_BY_MODULE = {
     "server": ("filelock", "matplotlib", "msgspec", "onnx", "onnxruntime", "psutil", "pycocotools"),
     "export": ("onnxscript", "skimage", "timm", "torch", "torchvision", "transformers"),
@@ -67,13 +73,32 @@ def make_app() -> typer.Typer:
     return app
 
 
+@contextmanager
+def _keeping_interrupts() -> Iterator[None]:
+    """Python drops a Ctrl-C that comes during a destructor, and gRPC has one for each request."""
+    earlier = sys.unraisablehook
+
+    def repeat_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
+        if unraisable.exc_type is KeyboardInterrupt:
+            threading.Timer(_AFTER_DESTRUCTOR_S, os.kill, (os.getpid(), signal.SIGINT)).start()
+        else:
+            earlier(unraisable)
+
+    sys.unraisablehook = repeat_interrupt
+    try:
+        yield
+    finally:
+        sys.unraisablehook = earlier
+
+
 def main() -> None:
     # Python would look for garbage among all that was imported, which only delays the exit.
     atexit.register(gc.freeze)
     # Labels may be in any script, whatever the locale.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
-        make_app()(prog_name="boxwright")
+        with _keeping_interrupts():
+            make_app()(prog_name="boxwright")
     except (BoxwrightError, OSError) as error:
         first, *rest = error.args if isinstance(error, MultilineError) else [error]
         for line in (f"error: {first}", *rest):
