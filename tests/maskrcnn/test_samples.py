@@ -39,6 +39,7 @@ def server(model, options, tmp_path_factory):
         yield running
 
 
+@pytest.mark.slow
 def test_a_client_written_for_openppls_sample_is_served_unchanged(server, model):
     normalised = model.transform.normalize(as_tensor(cv2.resize(PICTURE, (1200, 800))))[None]
     tensor = tritonclient.grpc.InferInput("input", [1, 3, 800, 1200], "FP32")

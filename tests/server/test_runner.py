@@ -150,6 +150,7 @@ def test_a_lost_runner_fails_only_its_own_model_and_only_for_a_while(server, har
     assert server.triton() == triton
 
 
+@pytest.mark.slow
 def test_two_runners_stand_in_for_two_gpus_and_leave_with_their_version(tmp_path, monkeypatch):
     monkeypatch.setenv(RUNNERS_VARIABLE, "2")
     publish(tmp_path, "blobs", model("ensemble"))

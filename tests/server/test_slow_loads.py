@@ -3,6 +3,7 @@
 import sys
 
 import psutil
+import pytest
 
 from boxwright_tools.repository import publish
 from tests.server.serve_process import serve
@@ -33,6 +34,7 @@ subprocess.run([{python!r}, {child!r}])
 """
 
 
+@pytest.mark.slow
 def test_a_load_lasts_while_a_workers_child_works_or_waits_and_the_child_ends_with_it(tmp_path):
     repo, model = tmp_path / "repo", with_serving(blob_detector(), layout="fused")
     publish(repo, "blobs", model)

@@ -82,6 +82,7 @@ def check_against_transformers(name, folder, picture, pairs=5, **options):
     return prepared.manifest.detector.recipe
 
 
+@pytest.mark.slow
 def test_padded_picture_gives_transformers_own_detections(detr, tmp_path):
     square = data.astronaut()[100:196, 180:276]
     check_against_transformers(detr, tmp_path, square, pad_size={"height": 96, "width": 128})

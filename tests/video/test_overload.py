@@ -92,17 +92,21 @@ def test_past_capacity_each_camera_gets_its_share_in_whole_stretches(watcher, ca
     def dropped(stream):
         return sum(each.dropped for each in watcher.of(stream, Skipped))
 
+    def resumed(stream):
+        pairs = pairwise(watcher.of(stream, Frame))
+        return [later.index for earlier, later in pairs if later.index > earlier.index + 1]
+
     lasting = [watcher.add(camera, "heavy", max_fps=0.5) for _ in range(4)]
     extra = [watcher.add(camera, "heavy") for _ in range(6)]
     watcher.until(lambda: all(map(dropped, extra)))
     watcher.updates.clear()
-    watcher.until(lambda: sum(len(watcher.of(each, Frame)) for each in extra) > 80)
+    watcher.until(
+        lambda: sum(len(watcher.of(each, Frame)) for each in extra) > 80 and all(map(resumed, extra))
+    )
     shares = [len(watcher.of(each, Frame)) for each in extra]
     assert min(shares) >= np.mean(shares) / 2
     for stream in extra:
-        pairs = pairwise(watcher.of(stream, Frame))
-        resumed = [later.index for earlier, later in pairs if later.index > earlier.index + 1]
-        assert resumed and all(index % GROUP == 0 for index in resumed)
+        assert all(index % GROUP == 0 for index in resumed(stream))
         assert watcher.of(stream, Skipped)[-1].limit == "network"
         watcher.streams.remove(stream)
 
