@@ -162,6 +162,36 @@ def test_a_worker_that_hangs_is_replaced_and_events_tell_the_cameras_health(serv
     assert kinds == ["online", "appear", "enter", "exit", "leave", "offline"]
 
 
+def test_a_camera_that_kills_its_workers_is_set_apart_and_paused(server, monkeypatch):
+    monkeypatch.setattr(worker_pool, "_FIRST_PAUSE_S", 1000)
+    connect, news = partial(Client, server.grpc_url), []
+
+    def crash():
+        """Gives the cameras that carry on at once."""
+        pool._assignments["bad"].worker.process.kill()
+        news.clear()
+        wait_until(lambda: news.extend(pool.poll()) or any(type(each) is WorkerReplaced for each in news))
+        return next("".join(each.names) for each in news if type(each) is WorkerReplaced)
+
+    with parked_camera() as camera, connect() as client:
+        plan = CameraDefaults(Query("blobs")).plan(Camera(camera.url), client.describe("blobs"))
+        with closing(pool := WorkerPool(client, connect, 1)):
+            for name in ("A", "B", "bad", "C"):
+                pool.set(name, plan)
+            assert [crash() for _ in range(4)] == ["ABbadC", "ABbadC", "Abad", ""]
+            (offline,) = [each for each in news if isinstance(each, CameraEvent) and each.source == "bad"]
+            assert offline.kind == "offline" and "keeps dying" in offline.reason
+            pool.poll()
+            assert [name for name in ("A", "B", "bad", "C") if not pool._assignments[name].worker] == ["bad"]
+            pool._assignments["bad"].started_at -= 1000
+            pool.poll()
+            assert crash() == "" and len(pool._processes) == 2
+            pool.remove("bad")
+            assert Finished("bad", was_stopped=True) in pool.poll()
+            for worker in pool._processes:  # which spares them the rest of their start
+                worker.process.kill()
+
+
 @pytest.mark.slow
 def test_a_file_whose_worker_is_killed_gives_each_frame_and_event_once(server, tmp_path):
     loop_clip(write_clip(tmp_path / "short.mp4", passing()), tmp_path / "a.mp4", 12)

@@ -1,4 +1,8 @@
-"""Shares cameras among worker processes, and replaces a worker that dies or hangs."""
+"""Shares cameras among worker processes, and replaces a worker that dies or hangs.
+
+A source may be what kills its worker. So those that lose two are split in halves, each with a process of its
+own, until the one at fault is alone. A camera then gets growing pauses, and a recording is given up.
+"""
 
 import multiprocessing
 import pickle
@@ -7,16 +11,17 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import Empty, Queue
 from typing import Literal, NamedTuple
 
+from boxwright_client.back_off import BackOff
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.video import logins
 from boxwright_client.video.camera_group import CameraGroup, SavedCamera
 from boxwright_client.video.camera_record import CameraRecord
 from boxwright_client.video.cameras import CameraPlan
-from boxwright_client.video.news import Finished
+from boxwright_client.video.news import Finished, Problem
 from boxwright_client.video.worker import (
     Change,
     Command,
@@ -38,7 +43,9 @@ _POLL_S = 0.1
 # A worker reports every second. It is taken to hang after this long: usually, when the run is ending, and
 # while it starts or closes a video.
 _PATIENCE_S, _LAST_PATIENCE_S, _STARTING_PATIENCE_S, _OUTPUT_PATIENCE_S = 10, 4, 60, 600
-_MOST_READINGS = 3  # of a recording, which may be what kills its workers
+_SUSPECT_DEATHS = 2
+_CALM_S = 3600  # a camera that has run for this long is no longer suspected
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 2, 30  # from one start to the next
 _UNREAD_REPORTS = 16
 
 
@@ -87,10 +94,29 @@ class _Assignment:
     output: FrameOutput | None
     record: bytes
     objects: bytes = pickle.dumps(None)
-    worker: _WorkerProcess | Worker | None = None
+    worker: _WorkerProcess | Worker | None = None  # None during a pause
     ending: Literal["removed", "stopped"] | None = None  # set once its worker has been told to remove it
     successor: tuple[CameraPlan, FrameOutput | None] | None = None  # to start once it has finished
-    readings: int = 1
+    deaths: BackOff = field(
+        default_factory=lambda: BackOff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S, immediate_retries=_SUSPECT_DEATHS)
+    )
+    started_at: float = 0.0
+    pause_s: float = 0.0
+
+    @property
+    def running_s(self) -> float:
+        return time.monotonic() - self.started_at
+
+    @property
+    def is_suspect(self) -> bool:
+        return self.deaths.retries >= _SUSPECT_DEATHS
+
+    @property
+    def is_recording(self) -> bool:
+        record: CameraRecord = pickle.loads(self.record)
+        return self.plan.source.kind == "file" or bool(
+            (record.seen_at or record.told_frames) and not record.is_camera
+        )
 
     @property
     def saved(self) -> SavedCamera:
@@ -112,6 +138,7 @@ class WorkerPool:
         self._streams, self._connect, self._most_processes = client.open_streams(), connect, most_processes
         self._assignments: dict[str, _Assignment] = {}
         self._finished: dict[str, _Assignment] = {}
+        self._paused: dict[str, _Assignment] = {}  # some of the assignments
         self._processes: list[_WorkerProcess] = []
         self._reports: _Reports = Queue(_UNREAD_REPORTS)
         self._own_reports: list[Report] = []
@@ -137,14 +164,16 @@ class WorkerPool:
         ):
             self.remove(name)  # a file might end before a change reached it
             assignment.successor = plan, output
-        elif assignment.worker:
-            assignment.plan = plan
-            assignment.worker.obey(Change(name, plan))
+        else:
+            assignment.plan, assignment.pause_s = plan, 0
+            if assignment.worker:
+                assignment.worker.obey(Change(name, plan))
 
     def remove(self, name: str, health: Literal["removed", "stopped"] = "removed") -> None:
-        if (assignment := self._assignments.get(name)) and assignment.worker:
+        if assignment := self._assignments.get(name):
             assignment.ending, assignment.successor = assignment.ending or health, None
-            assignment.worker.obey(Remove(name, health))
+            if assignment.worker:
+                assignment.worker.obey(Remove(name, health))
 
     def send(self, name: str, errand: Errand) -> bool:
         """Returns whether the camera is running. With worker processes, any thread may call this."""
@@ -175,7 +204,9 @@ class WorkerPool:
             self._own_worker.step(_POLL_S)
             reports, self._own_reports[:] = self._own_reports[:], []
             return [news for report in reports for news in self._accept(report)]
-        started, news = time.monotonic(), []
+        if news := self._end_pauses():
+            return news
+        started = time.monotonic()
         with suppress(Empty):
             worker, report = self._reports.get(timeout=_POLL_S)
             if report is None:
@@ -208,20 +239,32 @@ class WorkerPool:
                 worker.process.kill()
         return news
 
-    def _start(self, name: str, assignment: _Assignment) -> None:
-        assignment.worker = self._own_worker or self._least_busy()
-        self._assignments[name] = assignment
+    def _start(self, name: str, assignment: _Assignment, worker: _WorkerProcess | None = None) -> None:
+        assignment.worker = worker or self._own_worker or self._least_busy()
+        self._assignments[name], assignment.started_at = assignment, time.monotonic()
         assignment.worker.obey(Start(assignment.plan, assignment.saved, assignment.output))
+
+    def _start_apart(self, suspects: list[tuple[str, _Assignment]]) -> None:
+        busy = {each.worker for each in self._assignments.values()}
+        worker = next((each for each in self._processes if each not in busy), None) or self._new_process()
+        for name, assignment in suspects:
+            self._start(name, assignment, worker)
 
     def _least_busy(self) -> _WorkerProcess:
         loads: Counter[object] = Counter()
         for assignment in self._assignments.values():
             loads[assignment.worker] += assignment.load
-        worker = min(self._processes, key=loads.__getitem__, default=None)
-        if worker is None or (
-            loads[worker] >= CAMERAS_IN_A_PROCESS and len(self._processes) < self._most_processes
-        ):
-            self._processes.append(worker := _WorkerProcess(self._connect, self._reports))
+        apart = {
+            each.worker for each in self._assignments.values() if each.is_suspect and each.running_s < _CALM_S
+        }
+        shared = [each for each in self._processes if each not in apart]
+        worker = min(shared, key=loads.__getitem__, default=None)
+        if worker is None or (loads[worker] >= CAMERAS_IN_A_PROCESS and len(shared) < self._most_processes):
+            return self._new_process()
+        return worker
+
+    def _new_process(self) -> _WorkerProcess:
+        self._processes.append(worker := _WorkerProcess(self._connect, self._reports))
         return worker
 
     def _accept(self, report: Report) -> list[object]:
@@ -252,21 +295,42 @@ class WorkerPool:
         worker.process.join()
         reason = "stopped answering" if worker.has_hung else f"ended with status {worker.process.exitcode}"
         orphans = {name: each for name, each in self._assignments.items() if each.worker is worker}
-        replaced = WorkerReplaced(reason, [])
-        news: list[object] = [replaced]
-        for name, assignment in orphans.items():
+        is_alone = len(orphans) == 1
+        news: list[object] = []
+        for name, assignment in list(orphans.items()):
+            if assignment.running_s > _CALM_S and not assignment.is_recording:
+                assignment.deaths.reset()
+            assignment.worker, assignment.pause_s = None, assignment.deaths.next_pause_s()
             record, objects = assignment.saved
             objects = objects and objects.after_crash()
-            is_recording = assignment.plan.source.kind == "file" or (record.seen_at and not record.is_camera)
-            if assignment.ending or (is_recording and assignment.readings == _MOST_READINGS):
-                news += self._conclude(assignment, SavedCamera(record, objects))
+            is_at_fault = is_alone and assignment.deaths.retries > _SUSPECT_DEATHS
+            if assignment.ending or (assignment.is_recording and is_at_fault):
+                news += self._conclude(orphans.pop(name), SavedCamera(record, objects))
                 continue
-            if is_recording:
+            if assignment.is_recording:
                 record, objects = record.for_second_reading(), None
-                assignment.readings += 1
+            elif is_at_fault and assignment.running_s < assignment.pause_s:
+                self._paused[name] = orphans.pop(name)
+                news += _offline_news(record, f"its worker process keeps dying (it {reason})")
             assignment.record, assignment.objects = pickle.dumps(record), pickle.dumps(objects)
-            self._start(name, assignment)
-            replaced.names.append(name)
+        self._restart(orphans)
+        return [WorkerReplaced(reason, list(orphans)), *news]
+
+    def _restart(self, orphans: dict[str, _Assignment]) -> None:
+        suspects = [(name, each) for name, each in orphans.items() if each.is_suspect]
+        for half in filter(None, (suspects[::2], suspects[1::2])):
+            self._start_apart(half)
+        for name, assignment in orphans.items():
+            if not assignment.is_suspect:
+                self._start(name, assignment)
+
+    def _end_pauses(self) -> list[object]:
+        news: list[object] = []
+        for name, assignment in list(self._paused.items()):
+            if assignment.ending:
+                news += self._conclude(self._paused.pop(name), assignment.saved)
+            elif assignment.running_s > assignment.pause_s:
+                self._start_apart([(name, self._paused.pop(name))])
         return news
 
     def _conclude(self, assignment: _Assignment, saved: SavedCamera) -> list[object]:
@@ -275,6 +339,13 @@ class WorkerPool:
         if assignment.ending:
             group.remove(name, assignment.ending)
         else:
-            group.fail(name, BoxwrightError(f"its worker process died {_MOST_READINGS} times"))
+            group.fail(name, BoxwrightError(f"its worker process died {assignment.deaths.retries} times"))
         assignment.record, assignment.objects = map(pickle.dumps, group.saved[name])
         return self._accept(Report(list(group.news()), {}, {}))
+
+
+def _offline_news(record: CameraRecord, reason: str) -> list[object]:
+    was_offline = record.health == "offline"
+    record.note_health("offline", reason)
+    problem = Problem(record.name, BoxwrightError(reason), has_opened=True)
+    return [problem] if was_offline else [record.health_event(), problem]
