@@ -15,7 +15,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from boxwright_client import BoxwrightError
-from boxwright_tools.cameras.counts import as_csv, parse_time, read_counts
+from boxwright_tools.cameras.counts import as_csv, counts_as_json, parse_time
 from boxwright_tools.cameras.event_search import EventFilter, page_of_events
 from boxwright_tools.cameras.history import Changes, History, Tally, recall, store
 from boxwright_tools.cameras.problems import Problems
@@ -51,6 +51,10 @@ def crossings(clocks, **further):
     return changes
 
 
+def read_counts(*arguments, **options):
+    return json.loads(counts_as_json(*arguments, **options))
+
+
 def save(database, changes):
     with database:
         store(database, changes)
@@ -63,6 +67,7 @@ def save(database, changes):
         ("America/New_York", "2026-03-08", 23),
         ("Asia/Kathmandu", "2026-06-01", 24),
         ("America/Santiago", "2026-04-04", 25),
+        ("Antarctica/Troll", "2026-10-25", 26),
     ],
 )
 def test_counts_follow_the_local_clock_when_it_changes(database, zone, day, hours):

@@ -1,5 +1,6 @@
 """Stored counts by the local hour or day, with the time for which each place was really watched."""
 
+import bisect
 import csv
 import io
 import itertools
@@ -11,6 +12,7 @@ from datetime import datetime, timedelta, tzinfo
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import orjson
 from numpy.typing import NDArray
 
 from boxwright_client.errors import InvalidInputError
@@ -22,7 +24,7 @@ COLUMNS = ("start", "camera", "place", "direction", "label", "count", "watched_s
 
 _SECONDS_BY_UNIT = {"m": 60, "h": 3600, "d": 86400}
 _DAYS_AGO = {"today": 0, "yesterday": 1}
-_LONGEST_DAY = 26 * 4  # in quarters
+_MOST_QUARTERS = {"hour": 4, "day": 26 * 4}
 _MOST_CELLS = 5_000_000
 
 
@@ -54,15 +56,15 @@ def parse_time(text: str, zone: tzinfo | None = None) -> float:
         ) from None
 
 
-def read_counts(
+def counts_as_json(
     database: sqlite3.Connection,
     by: Period,
     since: float | None = None,
     until: float | None = None,
     cameras: Collection[str] = (),
     zone: tzinfo | None = None,
-) -> list[CountRow]:
-    """Of each whole period that reaches between `since` and `until`. One with no counts has a row of 0."""
+) -> bytes:
+    """The `CountRow`s of each whole period that reaches between `since` and `until`."""
     if since is not None and until is not None and since > until:
         raise InvalidInputError("`since` is later than `until`")
     database.execute("BEGIN")  # both tables are read as of one moment
@@ -70,22 +72,20 @@ def read_counts(
         stored = database.execute(f"SELECT {', '.join(_Tally._fields)} FROM tallies ORDER BY 2, 3, 4, 5")
         tallies = [each for each in map(_Tally._make, stored) if not cameras or each.camera in cameras]
         if not tallies:
-            return []
+            return b"[]\n"
         first, last = min(each.first_quarter for each in tallies), max(each.last_quarter for each in tallies)
         first = first if since is None else max(first, int(since // QUARTER_S))
         last = last if until is None else min(last, -int(-until // QUARTER_S) - 1)
         if first > last:
-            return []
+            return b"[]\n"
         starts, edges = _periods(by, first, last, zone)
         if len(tallies) * len(starts) > _MOST_CELLS:
             raise InvalidInputError("that is too much to list at once: give a later `since`, or count by day")
         sums = _sums(database, [each.id for each in tallies], edges, are_all=not cameras)
-    return _rows(tallies, sums, starts, edges)
+    return _listed(tallies, sums, starts, edges)
 
 
-def _rows(
-    tallies: list[_Tally], sums: NDArray[np.float64], starts: list[str], edges: list[int]
-) -> list[CountRow]:
+def _listed(tallies: list[_Tally], sums: NDArray[np.float64], starts: list[str], edges: list[int]) -> bytes:
     """A place's first tally is that of its watched seconds. It stands in for a period with no counts."""
     places = [each[1:4] for each in tallies]
     is_first = np.array([True, *(place != earlier for earlier, place in itertools.pairwise(places))])
@@ -99,19 +99,27 @@ def _rows(
         (born < edges[1:]) & (gone >= edges[:-1]) & ~np.logical_or.reduceat(is_listed, firsts)
     )
     periods, chosen = np.nonzero(is_listed.T)
-    columns = periods, chosen, counts[chosen, periods], watched[place_of[chosen], periods]
-    return [
-        {
-            "start": starts[period],
-            "camera": (tally := tallies[number]).camera,
-            "place": tally.place,
-            "direction": tally.direction,
-            "label": tally.label if count else None,
-            "count": count,
-            "watched_seconds": seconds,
-        }
-        for period, number, count, seconds in zip(*(column.tolist() for column in columns), strict=True)
+    if not len(chosen):
+        return b"[]\n"
+    # Rows are joined from pieces that are each written once. A dict for each would take most of the time.
+    heads = [b',{"start":"%b",' % start.encode() for start in starts]
+    names = [
+        orjson.dumps(dict(zip(COLUMNS[1:5], (*each[1:4], each.label or None), strict=True)))[1:-1]
+        + b',"count":'
+        for each in tallies
     ]
+    pieces = np.empty((len(chosen), 4), object)
+    pieces[:, 0], pieces[:, 1] = np.array(heads, object)[periods], np.array(names, object)[chosen]
+    pieces[:, 2] = _written(b"%d", counts)[chosen, periods]
+    pieces[:, 3] = _written(b',"watched_seconds":%r}', watched)[place_of[chosen], periods]
+    pieces[0, 0], pieces[-1, -1] = b"[" + pieces[0, 0][1:], pieces[-1, -1] + b"]\n"
+    return b"".join(pieces.ravel().tolist())
+
+
+def _written(form: bytes, numbers: NDArray[Any]) -> NDArray[np.object_]:
+    distinct, places = np.unique(numbers, return_inverse=True)
+    texts = np.array([form % each for each in distinct.tolist()], object)
+    return texts.take(places).reshape(numbers.shape)
 
 
 def in_words(row: CountRow) -> dict[str, str]:
@@ -144,9 +152,14 @@ def _periods(by: Period, first: int, last: int, zone: tzinfo | None) -> tuple[li
         # When the clocks go back, one hour of the day comes twice.
         return moment.date() if by == "day" else (moment.date(), moment.hour, moment.fold)
 
-    quarters = range(first - _LONGEST_DAY, last + _LONGEST_DAY + 1)
-    edges = [next(group) for _, group in itertools.groupby(quarters, period)]
-    edges = edges[np.searchsorted(edges, first, "right") - 1 : np.searchsorted(edges, last, "right") + 1]
+    def next_start(quarter: int) -> int:
+        own, following = period(quarter), range(quarter, quarter + _MOST_QUARTERS[by])
+        return quarter + bisect.bisect(following, False, key=lambda each: period(each) != own)
+
+    edges = [first - _MOST_QUARTERS[by]]
+    while edges[-1] <= last:
+        edges.append(next_start(edges[-1]))
+    edges = edges[bisect.bisect(edges, first) - 1 :]
     return [local(edge).isoformat() for edge in edges[:-1]], edges
 
 
@@ -155,17 +168,21 @@ def _sums(
 ) -> NDArray[np.float64]:
     """[tallies, periods]"""
     sums = np.zeros((len(ids), len(edges) - 1))
-    places = {tally: place for place, tally in enumerate(ids)}
-    query = "SELECT tally, quarters FROM tally_days WHERE day = ?"
+    places = np.zeros(max(ids) + 1, int)
+    places[ids] = range(len(ids))
+    # A day comes as one row, since each row would mean a wait for Python's lock.
+    query = (
+        "SELECT group_concat(tally), CAST(group_concat(quarters, '') AS BLOB) FROM tally_days WHERE day = ?"
+    )
     query += "" if are_all else f" AND tally IN ({','.join(map(str, ids))})"
     for day in range(edges[0] // QUARTERS_A_DAY, (edges[-1] - 1) // QUARTERS_A_DAY + 1):
-        if not (rows := database.execute(query, (day,)).fetchall()):
+        tallies, quarters = database.execute(query, (day,)).fetchone()
+        if tallies is None:
             continue
-        tallies, blobs = zip(*rows, strict=True)
-        amounts = np.frombuffer(b"".join(blobs), QUARTER_DTYPE).reshape(-1, QUARTERS_A_DAY)
+        amounts = np.frombuffer(quarters, QUARTER_DTYPE).reshape(-1, QUARTERS_A_DAY)
         periods = np.searchsorted(edges, day * QUARTERS_A_DAY + np.arange(QUARTERS_A_DAY), "right") - 1
         periods, cuts = np.unique(periods, return_index=True)
         wanted = (periods >= 0) & (periods < sums.shape[1])
         added = np.add.reduceat(amounts, cuts, axis=1)[:, wanted]
-        sums[np.ix_([places[tally] for tally in tallies], periods[wanted])] += added
+        sums[np.ix_(places[np.fromstring(tallies, int, sep=",")], periods[wanted])] += added
     return sums

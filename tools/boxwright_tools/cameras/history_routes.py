@@ -13,13 +13,12 @@ from zoneinfo import ZoneInfo
 
 import cv2
 import numpy as np
-import orjson
 from fastapi import APIRouter, Depends, Header, HTTPException, Query, Response
 from fastapi.responses import FileResponse, StreamingResponse
 
 from boxwright_client import InvalidInputError
 from boxwright_tools.cameras.camera_routes import JPEG, Width
-from boxwright_tools.cameras.counts import Period, as_csv, parse_time, read_counts
+from boxwright_tools.cameras.counts import Period, as_csv, counts_as_json, parse_time
 from boxwright_tools.cameras.event_search import (
     EventFilter,
     StoredEvent,
@@ -136,10 +135,10 @@ def history_router(watch: Watch, is_stopping: Callable[[], bool]) -> APIRouter:
         local = _time_zone(zone) if zone else None
         span = [parse_time(each, local) if each else None for each in (since, until)]
         with closing(folder.connect()) as database:
-            rows = read_counts(database, by, span[0], span[1], [*filter(None, camera or ())], local)
+            listed = counts_as_json(database, by, span[0], span[1], [*filter(None, camera or ())], local)
         if format == "csv":
-            return Response(as_csv(rows), media_type="text/csv")
-        return Response(orjson.dumps(rows, option=orjson.OPT_APPEND_NEWLINE), media_type=JSON)
+            return Response(as_csv(json.loads(listed)), media_type="text/csv")
+        return Response(listed, media_type=JSON)
 
     return router
 

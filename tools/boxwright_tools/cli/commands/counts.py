@@ -39,14 +39,14 @@ def command(
         start, end = (None if each is None else counts.parse_time(each) for each in (since, until))
     folder = StateFolder(state)
     with closing(folder.connect()) as database, folder.naming_failures():
-        rows = counts.read_counts(
+        listed = counts.counts_as_json(
             database, "day" if by is PeriodName.day else "hour", start, end, camera or ()
         )
     if as_json:
-        write_stdout(json.dumps(rows) + "\n")
+        write_stdout(listed)
     elif as_csv:
-        write_stdout(counts.as_csv(rows).encode())
-    elif rows:
+        write_stdout(counts.as_csv(json.loads(listed)).encode())
+    elif rows := json.loads(listed):
         out.print(markdown_table([counts.in_words(row) for row in rows]))
     else:
         log.print("no line or zone was watched then")
