@@ -27,12 +27,14 @@ from tests.support.waiting import wait_until
 from tests.video.clips import RATE
 
 ROUND_FRAMES = 60
+ZONES = PLACES["zones"] | {"bench": [0, 80, 40, 80, 40, 96, 0, 96]}
+REMEMBERED_S = 30
 
 
 def pacing(number):
-    """There and back, through the door and into the queue."""
+    """Red goes there and back, through the door and into the queue. Blue sits on the bench."""
     x = round(60 + 42 * math.sin(2 * math.pi * number / ROUND_FRAMES))
-    return [((x - 14, 30, x + 14, 70), RED)]
+    return [((x - 14, 30, x + 14, 70), RED), ((6, 74, 30, 90), (20, 20, 230))]
 
 
 def write_settings(watch, broker, cameras, **receivers):
@@ -63,7 +65,7 @@ class Mishaps:
     def __init__(self, watch, broker, hook, camera, server_stopped=None):
         self.watch, self.broker, self.hook, self.camera = watch, broker, hook, camera
         self.server_stopped = server_stopped
-        self.blind_s = 0.0  # for which no frame can have been answered
+        self.outages = []  # the spans of time in which no frame can have been answered
 
     def counted(self):
         return sum(self.watch.get("/cameras/till")["counts"]["door"].values())
@@ -80,9 +82,9 @@ class Mishaps:
 
     @contextmanager
     def blind(self):
-        started = time.monotonic()
+        started = time.time()
         yield
-        self.blind_s += time.monotonic() - started
+        self.outages.append((started, time.time()))
 
     def kill_watch(self):
         self.watch.kill()
@@ -131,7 +133,8 @@ def survive(folder, server_url, camera, names, server_stopped=None):
     camera.scene = pacing
     rng.shuffle(names)
     with Broker(folder) as broker, webhook() as hook:
-        write_settings(watch, broker, {"till": {"url": camera.url, **PLACES}}, ops={"webhook": hook.url})
+        till = {"url": camera.url, **PLACES, "zones": ZONES}
+        write_settings(watch, broker, {"till": till}, ops={"webhook": hook.url})
         mishaps, started = Mishaps(watch, broker, hook, camera, server_stopped), time.monotonic()
         with watch:
             for name in names:
@@ -153,28 +156,60 @@ def survive(folder, server_url, camera, names, server_stopped=None):
         assert [*{each["id"]: each for each in sent}.values()] == stored
     assert shown and all(each in stored for each in shown.values())
 
+    check_counted_once(stored, counts)
+    check_gaps(stored, counts, mishaps.outages, elapsed_s)
+
+
+def check_counted_once(stored, counts):
     counted = Counter()
     for row in counts:
-        counted[row["direction"]] += row["count"]
-    for direction in ("forward", "backward", "enter"):
-        events = [each for each in stored if each.get("direction", each["event"]) == direction]
-        assert counted[direction] == len(events) > 0
-    for ways in (("forward", "backward"), ("enter", "exit")):
-        passes = [each for each in stored if each.get("direction", each["event"]) in ways]
-        for earlier, later in pairwise(sorted(passes, key=clock_of)):  # one who vanished exits late
-            if earlier.get("direction", earlier["event"]) == later.get("direction", later["event"]):
+        counted[row["place"], row["direction"]] += row["count"]
+    passes = [each for each in stored if each["event"] in ("cross", "enter", "exit")]
+    assert counted == Counter(way_of(each) for each in passes if each["event"] != "exit")
+    assert len(+counted) == 4
+    for place in ("door", "queue"):
+        own = sorted((each for each in passes if way_of(each)[0] == place), key=clock_of)  # exits come late
+        for earlier, later in pairwise(own):
+            if way_of(earlier) == way_of(later):
                 # The pass between them fell in a gap, so these are of different rounds.
                 assert clock_of(later) - clock_of(earlier) > ROUND_FRAMES / RATE / 2
+    long_gaps = [start for start, end in offline_spans(stored)[:-1] if end - start > REMEMBERED_S]
+    assert counted["bench", "enter"] <= 1 + len(long_gaps)
     appeared = [each["track_id"] for each in stored if each["event"] == "appear"]
     assert appeared == sorted(set(appeared))
+    print(f"{len(stored)} events, {counted}")
 
+
+def check_gaps(stored, counts, outages, elapsed_s):
+    health = [each for each in stored if each["event"] in ("online", "offline")]
+    assert ("online", "online") not in pairwise(each["event"] for each in health)
+    offline = offline_spans(stored)
+    for start, end in outages:
+        assert any(since < (start + end) / 2 < until for since, until in offline), (start, end)
+    online_s = clock_of(health[-1]) - clock_of(health[0]) - sum(end - start for start, end in offline[:-1])
     watched_s = sum(
         {row["start"]: row["watched_seconds"] for row in counts if row["place"] == "queue"}.values()
     )
-    assert 0 < watched_s < elapsed_s - mishaps.blind_s
-    health = [each["event"] for each in stored if each["event"] in ("online", "offline")]
-    assert ("online", "online") not in pairwise(health)
-    print(f"{len(stored)} events, {counted}; {watched_s:.0f} s watched of {elapsed_s:.0f}")
+    print(f"{watched_s:.0f} s watched, {online_s:.0f} s online, {elapsed_s:.0f} s in all")
+    # Each crossing took half a round of watching, or less if it was the first after a gap.
+    least_s = sum(each["event"] == "cross" for each in stored) * ROUND_FRAMES / RATE / 8
+    assert least_s < watched_s < min(online_s + 1, elapsed_s - sum(end - start for start, end in outages))
+
+
+def offline_spans(stored):
+    """The last has no end, since the camera was removed."""
+    spans = []
+    for each in stored:
+        is_open = spans and spans[-1][1] == math.inf
+        if each["event"] == "offline" and not is_open:
+            spans.append([clock_of(each), math.inf])
+        elif each["event"] == "online" and is_open:
+            spans[-1][1] = clock_of(each)
+    return spans
+
+
+def way_of(event):
+    return event.get("line") or event["zone"], event.get("direction", event["event"])
 
 
 def clock_of(event):
