@@ -118,8 +118,8 @@ def _listed(tallies: list[_Tally], sums: NDArray[np.float64], starts: list[str],
 
 def _written(form: bytes, numbers: NDArray[Any]) -> NDArray[np.object_]:
     distinct, places = np.unique(numbers, return_inverse=True)
-    texts = np.array([form % each for each in distinct.tolist()], object)
-    return texts.take(places).reshape(numbers.shape)
+    texts: NDArray[np.object_] = np.array([form % each for each in distinct.tolist()], object)[places]
+    return texts.reshape(numbers.shape)
 
 
 def in_words(row: CountRow) -> dict[str, str]:
