@@ -167,12 +167,13 @@ def check_counted_once(stored, counts):
     passes = [each for each in stored if each["event"] in ("cross", "enter", "exit")]
     assert counted == Counter(way_of(each) for each in passes if each["event"] != "exit")
     assert len(+counted) == 4
-    for place in ("door", "queue"):
-        own = sorted((each for each in passes if way_of(each)[0] == place), key=clock_of)  # exits come late
-        for earlier, later in pairwise(own):
-            if way_of(earlier) == way_of(later):
-                # The pass between them fell in a gap, so these are of different rounds.
-                assert clock_of(later) - clock_of(earlier) > ROUND_FRAMES / RATE / 2
+    for way in +counted:
+        # A pass that fell in a gap is dated at the gap's end. Even then, red needs 0.41 rounds to pass again.
+        clocks = sorted(clock_of(each) for each in passes if way_of(each) == way)
+        assert all(later - earlier > ROUND_FRAMES / RATE / 3 for earlier, later in pairwise(clocks))
+    for track, place in {(each["track_id"], way_of(each)[0]) for each in passes}:
+        ways = [way_of(each) for each in passes if (each["track_id"], way_of(each)[0]) == (track, place)]
+        assert all(earlier != later for earlier, later in pairwise(ways))
     long_gaps = [start for start, end in offline_spans(stored)[:-1] if end - start > REMEMBERED_S]
     assert counted["bench", "enter"] <= 1 + len(long_gaps)
     appeared = [each["track_id"] for each in stored if each["event"] == "appear"]

@@ -101,6 +101,8 @@ class WatchedCamera:
         if event.kind in ("online", "offline"):
             self.note_state(event.kind, event.reason)
             self.remember(changes, online_at=clock if event.kind == "online" else None)
+        elif clock > (self.memory.online_at or clock):
+            self.remember(changes, online_at=clock)
         if (event.track_id or 0) > self.memory.last_track_id:
             self.remember(changes, last_track_id=event.track_id)
 
