@@ -117,6 +117,12 @@ def test_a_bad_camera_from_the_api_changes_nothing(path, sent, cause):
     assert path.read_text() == SHOP
 
 
+def test_text_from_a_web_page_is_read_and_edited(path):
+    expected = shown(opened(path), "till")
+    path.write_text(re.sub(r"(?m)(?<=:) |^ +", lambda spaces: "\xa0" * len(spaces[0]), SHOP))
+    assert (file := opened(path)).delete("yard") and shown(file, "till") == expected
+
+
 def test_another_address_inherits_no_password(path):
     (file := opened(path)).put("till", {"url": "rtsp://elsewhere/live"})
     assert file.settings.cameras["till"].source.address == "rtsp://elsewhere/live"
@@ -125,6 +131,7 @@ def test_another_address_inherits_no_password(path):
 @pytest.mark.parametrize(
     ("good", "bad", "message"),
     [
+        ("# one", "```yaml", "line 1: .*remove the lines of ```"),
         ("days: 7", "days: 0", "line 3: days: it must be above 0"),
         ("mqtt://user", "http://user", "line 5: home: its address must be mqtt://"),
         ("@broker", "@broker:port", "line 5: home: its address"),

@@ -3,6 +3,7 @@
 A slip can put a password anywhere in it, so messages give line numbers, and quote only plain names.
 """
 
+import codecs
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +19,10 @@ from boxwright_client.video.sources import without_password
 
 _MOST_BYTES = 1_000_000
 _SWITCHES = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false", "no", "off"), False)
+_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
+# Text that is copied from a web page has no-break spaces where YAML needs plain ones.
+_SEPARATING_SPACES = re.compile(r"(?<![^\r\n:,-])[ \xa0]+")
+_HINTS = {"'\\t'": "indent with spaces, not tabs", "'`'": "remove the lines of ```"}
 
 Reader = Callable[[Node], Any]
 _Value = TypeVar("_Value")
@@ -80,16 +85,24 @@ def compose(content: bytes) -> Node:
     if len(content) > _MOST_BYTES:
         raise InvalidInputError(f"it is larger than {_MOST_BYTES:,} bytes")
     try:
-        document: Node | None = yaml.compose(content, yaml.BaseLoader)
+        document: Node | None = yaml.compose(decoded(content)[0], yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        hint = "indent with spaces, not tabs" if "'\\t'" in str(error.problem) else "check indents and quotes"
+        hint = next(
+            (_HINTS[sign] for sign in _HINTS if sign in str(error.problem)), "check indents and quotes"
+        )
         raise InvalidInputError(f"line {mark.line + 1 if mark else 1}: this is not YAML; {hint}") from None
-    except (yaml.YAMLError, RecursionError):
+    except (yaml.YAMLError, UnicodeError, RecursionError):
         raise InvalidInputError("it is not YAML text; save it as UTF-8") from None
     if document is None:
         raise InvalidInputError("it is empty; write {} to have no cameras")
     return document
+
+
+def decoded(content: bytes) -> tuple[str, str]:
+    """Its text, and the encoding in which to write that back."""
+    encoding = _ENCODINGS.get(content[:2], "utf-8")
+    return _SEPARATING_SPACES.sub(lambda spaces: " " * len(spaces[0]), content.decode(encoding)), encoding
 
 
 def entries(node: Node, otherwise: str = "") -> Iterator[tuple[str, Node, Node]]:

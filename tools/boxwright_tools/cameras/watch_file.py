@@ -1,6 +1,5 @@
 """The YAML file while `watch` runs: the edits that people save to it, and those that come from the API."""
 
-import codecs
 import stat
 import threading
 from collections.abc import Callable, Mapping
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from boxwright_client import BoxwrightError, InvalidInputError, ModelDescription, ModelNotFoundError
-from boxwright_client.video.yaml_nodes import FollowedFile, wrong
+from boxwright_client.video.yaml_nodes import FollowedFile, decoded, wrong
 from boxwright_tools.cameras.camera_json import settings_to_write, written_settings
 from boxwright_tools.cameras.problems import say
 from boxwright_tools.cameras.settings import WatchSettings, parse_settings
@@ -28,7 +27,6 @@ _NEW_FILE = """\
 keep: {days: 30, gigabytes: 20}
 cameras: {}
 """
-_ENCODINGS = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 _ANY_WRITER = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 Served = Callable[[], Mapping[str, ModelDescription]]  # empty until the server has answered
@@ -123,8 +121,8 @@ class WatchFile:
     ) -> tuple[bytes, WatchSettings]:
         before = {each: _written(settings, each) for each in settings.cameras}
         after = {each: value for each, value in (before | {name: new}).items() if value}
-        encoding = _ENCODINGS.get(content[:2], "utf-8")
-        content = edited(content.decode(encoding), {"cameras": before}, {"cameras": after}).encode(encoding)
+        text, encoding = decoded(content)
+        content = edited(text, {"cameras": before}, {"cameras": after}).encode(encoding)
         try:
             changed = self._file.parse(content)
         except InvalidInputError as error:
