@@ -3,6 +3,8 @@
 import math
 import re
 import struct
+import threading
+from itertools import chain
 from pathlib import Path
 
 import grpc
@@ -108,6 +110,20 @@ def test_a_refused_request_of_500_mb_is_kept_out_of_dev_shm_and_its_memory_is_gi
     assert "--max-image-bytes" in refusal(stub, request("blobs_fused", file_input(bytes(500_000_000))))
     assert private_and_shared_bytes(shared_server)[1] == shared
     wait_until(lambda: private_and_shared_bytes(shared_server)[0] < private + 256 * MIB)
+
+
+@pytest.mark.slow
+def test_answers_that_wait_their_turn_on_a_cancelled_stream_are_freed(stub, shared_server):
+    slow = request("blobs_fused", ("frame", "UINT8", [1, 1000, 1000, 3], bytes(3_000_000)))
+    slow.parameters["tile_size"].int64_param = 40
+    quick = request("blobs_fused", ("no_such_input", "UINT8", [1, 16 * MIB], bytes(16 * MIB)))
+    private = private_and_shared_bytes(shared_server)[0]
+    for _ in range(10):
+        sent = threading.Event()
+        answers = stub.ModelStreamInfer(chain([slow], [quick] * 4, iter(sent.set, None)))
+        assert sent.wait(60)
+        answers.cancel()
+    wait_until(lambda: private_and_shared_bytes(shared_server)[0] < private + 300 * MIB, 20)
 
 
 def test_the_limit_is_for_each_picture(stub):

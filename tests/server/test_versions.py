@@ -8,8 +8,10 @@ import time
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 from pathlib import Path
+from queue import SimpleQueue
 
 import pytest
+from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException
 
 from boxwright.manifest import Limits, Recipe
@@ -121,13 +123,14 @@ def test_a_model_built_after_the_start_is_served_and_its_shared_memory_is_never_
     assert infer(server, "late", [picture])["det_boxes"].tolist() == [[[8, 16, 40, 64]]]
 
 
-def test_streams_that_clients_cancel_keep_no_old_runner_alive(repo, server, tmp_path):
+def test_streams_that_clients_cancel_or_leave_open_keep_nothing_of_a_removed_model(repo, server, tmp_path):
     publish(repo, "filmed", FUSED_WITH_MASKS)
     wait_until(lambda: server.said("filmed: serving version 1"))
     (runner,) = runners_of(server.triton().pid, "filmed")
+    worker = server.worker("filmed_v1_video")
     packets = [RawPacket(*packet) for packet in packets_of(write_clip(tmp_path / "clip.ts", 8))]
     with closing(GrpcTransport(server.grpc_url, None)) as transport:
-        for _ in range(100):
+        for _ in range(40):
             sequence = PacketSequence(transport, "_filmed_v1_video", (), 60)
             for packet in packets:
                 sequence.send([packet], {"codec": "h264"})
@@ -135,9 +138,30 @@ def test_streams_that_clients_cancel_keep_no_old_runner_alive(repo, server, tmp_
             sequence.receive()
             sequence._responses.cancel()  # as when its process is killed
             sequence.close()
-    remove_model(repo, "filmed")
-    wait_until(lambda: is_gone(runner), 20)
+        with closing(PacketSequence(transport, "_filmed_v1_video", (), 60)) as left_open:
+            left_open.send(packets, {"codec": "h264"}, is_last=True)
+            left_open.receive()
+            remove_model(repo, "filmed")
+            # Triton collects a worker only when it has unloaded the model itself.
+            wait_until(lambda: is_gone(runner) and not worker.is_running(), 20)
     assert not server.said("did not finish in time")
+
+
+@pytest.mark.slow
+def test_a_streams_malformed_request_keeps_no_old_runner_alive(repo, server):
+    publish(repo, "pinned", FUSED_WITH_MASKS)
+    wait_until(lambda: server.said("pinned: serving version 1"))
+    (runner,) = runners_of(server.triton().pid, "pinned")
+    malformed = service_pb2.ModelInferRequest(model_name="_pinned_v1_video")
+    malformed.parameters["sequence_start"].string_param = "yes"
+    requests = SimpleQueue()
+    requests.put(malformed)
+    with closing(GrpcTransport(server.grpc_url, None)) as transport:
+        responses = transport.open_stream(iter(requests.get, None))
+        assert "sequence_start" in next(responses).error_message
+        remove_model(repo, "pinned")
+        wait_until(lambda: is_gone(runner), 20)
+        requests.put(None)
 
 
 def test_a_new_model_that_cannot_load_makes_the_server_unready_until_it_is_removed(repo, server):

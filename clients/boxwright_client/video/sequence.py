@@ -24,7 +24,7 @@ from boxwright_client.transport import Reply
 from boxwright_client.video import protocol
 from boxwright_client.video.decoding import RawPacket
 
-# By then the server has freed the decoder, and an open stream would only keep an old version loaded.
+# By then the server has freed the decoder.
 _IDLE_S = 10.0
 _CHECK_INTERVAL_S = 1.0
 _LENGTH = struct.Struct("<I")
@@ -113,8 +113,8 @@ class PacketSequence:
             if time.monotonic() - self._used_at > (self._timeout_s if self._is_waiting else _IDLE_S):
                 self._has_timed_out = self._is_waiting
                 self.close()
-        # A cancelled stream can lose the request that ends the sequence, and Triton may then never unload
-        # the model. A stream ends by itself only once all its answers have been read.
+        # A cancelled stream can lose the request that ends the sequence, and so frees the decoder. A stream
+        # ends by itself only once all its answers have been read.
         deadline = threading.Timer(STREAM_END_S, self._responses.cancel)
         deadline.start()
         with self._reading, suppress(grpc.RpcError):

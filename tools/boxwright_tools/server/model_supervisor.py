@@ -60,8 +60,8 @@ def _device_of(folder: Path) -> int | None:
 class _UnloadedVideo:
     """The workers of a video model that Triton has been told to unload.
 
-    Triton may never let them go: a stream that its client cancels can keep its hold on the model for good.
-    They get no new requests, so once they and their runners are idle, they have finished.
+    A stream's malformed request holds on to the model, out of the guard's reach, so Triton may never let
+    them go. They get no new requests, so once they and their runners are idle, they have finished.
     """
 
     def __init__(self, triton: TritonProcess, model: str, version: int) -> None:

@@ -43,7 +43,7 @@ Error* TRITONSERVER_ServerInferAsync(void* server, void* request, void* trace) {
   if (cancelled_numbers && succeeds(TRITON(TRITONSERVER_InferenceRequestCorrelationId)(request, &id)) && !id &&
       succeeds(TRITON(TRITONSERVER_InferenceRequestFlags)(request, &sequence_flags)) && !sequence_flags)
     succeeds(TRITON(TRITONSERVER_InferenceRequestSetCorrelationId)(request, next_number++));
-  return TRITON(TRITONSERVER_ServerInferAsync)(server, request, trace);
+  return submit_request(server, request, trace);
 }
 
 Error* TRITONSERVER_InferenceRequestCancel(void* request) {

@@ -18,3 +18,6 @@ typedef struct Error Error;
     if (!found) found = dlsym(RTLD_NEXT, #name);         \
     (__typeof__(name)*)found;                            \
   })
+
+// In streams.c. Takes the place of Triton's own TRITONSERVER_ServerInferAsync.
+__attribute__((visibility("hidden"))) Error* submit_request(void* server, void* request, void* trace);
