@@ -10,7 +10,7 @@ import pytest
 from boxwright.manifest import Limits
 from boxwright.pictures import admit, decode_or_refuse
 from boxwright.refusal import RefusalError
-from boxwright.runner.batcher import QueuedJob
+from boxwright.runner.batcher import QueuedJob, with_pictures
 from boxwright.runner.lane import Lane
 from boxwright.runner.messages import Job
 from boxwright.runner.shared_memory import PictureReader, PictureWriter
@@ -194,7 +194,7 @@ def test_a_lane_runs_a_batch_with_damaged_files_again_on_its_own_thread(kernels_
     lane = Lane(pipeline_of(blob_detector(), max_batch=4).workspace, wake=lambda: None)
     with closing(PictureWriter()) as writer:
         writer.write(jobs, pictures)
-        lane.start([QueuedJob(job, PictureReader(writer.file)) for job in jobs])
+        lane.start(with_pictures(jobs, PictureReader(writer.file)))
         assert lane.is_polled
         wait_until(lane.is_done)
         assert not lane.is_polled

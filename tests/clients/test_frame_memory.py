@@ -88,23 +88,23 @@ def test_memory_that_can_shrink_or_is_another_users_is_refused(monkeypatch):
         file.truncate(MEMORY_BYTES)
         reference = FrameReference(secret, os.getpid(), file.fileno(), 0, 2, 2).pack()
         with pytest.raises(RefusalError):
-            client_frames.read_frame(reference)
+            client_frames.read_picture(reference)
         fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         with monkeypatch.context() as patch, pytest.raises(RefusalError):
             patch.setattr(os, "geteuid", lambda: user + 1)
-            client_frames.read_frame(reference)
-        assert client_frames.read_frame(reference).shape == (2, 2, 3)
+            client_frames.read_picture(reference)
+        assert client_frames.read_picture(reference).shape == (2, 2, 3)
 
 
 def test_a_closed_client_is_forgotten_and_its_arrays_stay_whole(memory):
     pixels, reference = memory.take(SHAPE)
     pixels[:] = 9
-    assert (client_frames.read_frame(reference) == 9).all()
+    assert (client_frames.read_picture(reference) == 9).all()
     memory.take(SHAPE)
     memory.close()
     client_frames.forget_closed_clients()
     with pytest.raises(RefusalError):
-        client_frames.read_frame(reference)
+        client_frames.read_picture(reference)
     assert (pixels == 9).all() and memory.take(SHAPE) is None
 
 

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 from boxwright.pictures import Picture
@@ -18,7 +18,7 @@ LARGE_PIXELS = 4_000_000
 class QueuedJob(NamedTuple):
     job: Job
     memory: PictureReader | None  # of the front that sent the job's picture
-    frame: Picture | None = None  # of a video, or that picture once it has been decoded
+    picture: Picture | None = None  # a file that only the CPU reads is replaced by its pixels
 
     @property
     def pixel_count(self) -> int:
@@ -26,12 +26,17 @@ class QueuedJob(NamedTuple):
 
     @property
     def runs_alone(self) -> bool:
-        return bool(self.job.parameters.tile_size or (self.frame and self.pixel_count > LARGE_PIXELS))
+        shared = self.job.picture
+        if shared and shared.pixel_count > LARGE_PIXELS and not (shared.is_plain_jpeg or shared.frame_shape):
+            return True
+        return bool(self.job.parameters.tile_size)
 
-    def picture(self) -> Picture | None:
-        return self.frame or (
-            self.memory.read(self.job.picture) if self.memory and self.job.picture else None
-        )
+
+def with_pictures(jobs: Iterable[Job], memory: PictureReader | None) -> list[QueuedJob]:
+    """A front's jobs, which it sent with that memory."""
+    return [
+        QueuedJob(job, memory, memory.read(job.picture) if memory and job.picture else None) for job in jobs
+    ]
 
 
 class Batcher:
@@ -74,7 +79,7 @@ class Batcher:
 
     def _shape_of(self, queued: QueuedJob) -> int:
         """Real tensors have the first shape. A picture whose header leaves its size open waits with them."""
-        picture = queued.picture() if len(self._queues) > 1 and queued.job.stage == "fused" else None
+        picture = queued.picture if len(self._queues) > 1 and queued.job.stage == "fused" else None
         size = picture.size if picture else None
         return self._workspace.shape_for(*size) if size else 0
 

@@ -11,6 +11,7 @@ from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
 from boxwright.runner.batcher import LARGE_PIXELS, QueuedJob
 from boxwright.runner.decoder_processes import DecoderProcesses, Order
+from boxwright.runner.shared_memory import Extent, find_room
 from boxwright.sizing import cores
 from boxwright.usage import Usage
 
@@ -26,10 +27,9 @@ Decoded = tuple[QueuedJob, BaseException | None]
 
 def needs_decoding_ahead(queued: QueuedJob) -> bool:
     """A tiled picture has a lane to itself, which decodes it."""
-    shared = queued.job.picture
-    return bool(
-        shared and not (shared.is_plain_jpeg or shared.frame_shape or queued.job.parameters.tile_size)
-    )
+    picture = queued.picture
+    is_cpu_file = picture and not picture.is_plain_jpeg and isinstance(picture.content, memoryview)
+    return bool(is_cpu_file and not queued.job.parameters.tile_size)
 
 
 class _Pool:
@@ -38,7 +38,7 @@ class _Pool:
     def __init__(self, size: int, budget_share: int, serving: Serving, usage: Usage) -> None:
         self.waiting: deque[QueuedJob] = deque()
         self.started: dict[bytes, QueuedJob] = {}
-        self.held: dict[bytes, tuple[int, int]] = {}  # where each one's pixels are, until its job is done
+        self.held: dict[bytes, Extent] = {}  # where each one's pixels are, until its job is done
         self.processes: DecoderProcesses | None = None
         self._size, self._serving, self._usage = min(size, _MOST_PROCESSES), serving, usage
         self._budget_bytes = budget_share * serving.limits.decode_budget_bytes
@@ -53,10 +53,10 @@ class _Pool:
                 if answer.refusal:
                     decoded.append((queued, RefusalError(*answer.refusal)))
                 else:
-                    pixels = self.processes.pixels(self.held[answer.token][0], answer.shape)
-                    decoded.append((queued._replace(frame=Picture(pixels, queued.pixel_count)), None))
+                    pixels = self.processes.pixels(self.held[answer.token].start, answer.shape)
+                    decoded.append((queued._replace(picture=Picture(pixels, queued.pixel_count)), None))
             # One more for each process, so that it need not wait for the event loop between files.
-            while self.waiting and len(self.started) < 2 * self._size and (room := self._find_room()):
+            while self.waiting and len(self.started) < 2 * self._size and (room := self._room_for_next()):
                 self._start(self.waiting.popleft(), room)
         except OSError as error:
             decoded += [(queued, error) for queued in self.started.values()]
@@ -66,27 +66,25 @@ class _Pool:
             self.processes = None
         return decoded
 
-    def _find_room(self) -> tuple[int, int] | None:
-        """For the next file: the lowest place, whose pages are warm. One that is alone may have any size."""
-        start, nbytes = 0, 3 * self.waiting[0].pixel_count
-        for taken_start, taken_stop in sorted(self.held.values()):
-            if start + nbytes <= taken_start:
-                break
-            start = taken_stop
-        return (start, start + nbytes) if start + nbytes <= self._budget_bytes or not self.held else None
+    def _room_for_next(self) -> Extent | None:
+        """A file that is alone may have any size."""
+        nbytes = 3 * self.waiting[0].pixel_count
+        start = find_room(self.held.values(), nbytes)
+        return (
+            Extent(start, start + nbytes) if start + nbytes <= self._budget_bytes or not self.held else None
+        )
 
-    def _start(self, queued: QueuedJob, room: tuple[int, int]) -> None:
-        token, shared, picture = queued.job.token, queued.job.picture, queued.picture()
+    def _start(self, queued: QueuedJob, room: Extent) -> None:
+        token, shared, picture = queued.job.token, queued.job.picture, queued.picture
         assert shared and picture and queued.memory
         self.started[token], self.held[token] = queued, room
         self.processes = self.processes or DecoderProcesses(
             self._size, self._serving.limits.max_batch_seconds
         )
-        layout = picture.jpeg_layout and picture.jpeg_layout._replace(
-            coding=(b"", b"", b"")
-        )  # which has no bound
+        # An order must be short, and the coding may have any length.
+        layout = picture.jpeg_layout and picture.jpeg_layout._replace(coding=(b"", b"", b""))
         order = Order(
-            token, picture._replace(content=b"", jpeg_layout=layout), shared.start, shared.stop, room[0]
+            token, picture._replace(content=b"", jpeg_layout=layout), shared.start, shared.stop, room.start
         )
         self.processes.send(order, queued.memory.file)
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from boxwright.runner import messages, sockets
-from boxwright.runner.batcher import QueuedJob
+from boxwright.runner.batcher import with_pictures
 from boxwright.runner.messages import (
     AskStatus,
     Cancel,
@@ -181,6 +181,6 @@ class EventLoop:
         scheduler = self.scheduler
         assert scheduler is not None  # a front asks for the status before it calls
         if call.jobs:
-            scheduler.submit([QueuedJob(job, front.memory) for job in call.jobs])
+            scheduler.submit(with_pictures(call.jobs, front.memory))
         if call.collect:
             scheduler.results.collect(call.collect, call.keep, front.reply)

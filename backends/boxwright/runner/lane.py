@@ -41,7 +41,7 @@ class Lane:
         self._begin(batch)
         self._pipeline.is_cancelled = False
         jobs = [queued.job for queued in batch]
-        pictures = [picture for queued in batch if (picture := queued.picture())]
+        pictures = [queued.picture for queued in batch if queued.picture]
         if jobs[0].stage == "fused" and not self.has_lone_job and self.workspace.only_queues(pictures):
             self._on_device(partial(stages.start_whole, self._pipeline, jobs, pictures))
         else:

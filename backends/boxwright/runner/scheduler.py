@@ -87,9 +87,9 @@ class Scheduler:
             if lane.is_busy and lane.is_done():
                 self._finish(lane)
         if self._prompts and self._prompts.waiting:
-            self._take_encoded_prompts(self._prompts)
+            self._pass_on(self._prompts.take_finished(), "encoding a prompt")
         if self._decoders.has_work:
-            self._take_decoded_files()
+            self._pass_on(self._decoders.advance(), "decoding a file")
         if self._refit and not self._refit[0].is_busy:
             (lane, done), self._refit = self._refit, None
             lane.refit(done)
@@ -123,26 +123,16 @@ class Scheduler:
         for queued in jobs:
             (self._decoders if needs_decoding_ahead(queued) else self._batcher).add(queued)
 
-    def _take_encoded_prompts(self, prompts: PromptQueue) -> None:
-        for queued, error in prompts.take_finished():
+    def _pass_on(self, prepared: Iterable[tuple[QueuedJob, BaseException | None]], doing: str) -> None:
+        """Each job comes from a step before the batches, with what went wrong there."""
+        for queued, error in prepared:
             if error is None:
                 self._queue([queued])
+            elif isinstance(error, RefusalError):
+                self._settle([queued], [Refused(error.cause, str(error))])
             else:
-                self._fail(queued, error, "encoding a prompt")
-
-    def _take_decoded_files(self) -> None:
-        for queued, error in self._decoders.advance():
-            if error is None:
-                self._batcher.add(queued)
-            else:
-                self._fail(queued, error, "decoding a file")
-
-    def _fail(self, queued: QueuedJob, error: BaseException, doing: str) -> None:
-        if isinstance(error, RefusalError):
-            self._settle([queued], [Refused(error.cause, str(error))])
-        else:
-            self._log(f"{doing} failed:\n{''.join(traceback.format_exception(error))}")
-            self._settle([queued], [Lost("failed")])
+                self._log(f"{doing} failed:\n{''.join(traceback.format_exception(error))}")
+                self._settle([queued], [Lost("failed")])
 
     def _start_a_batch(self) -> bool:
         free = next((lane for lane in self._lanes if not lane.is_busy), None)

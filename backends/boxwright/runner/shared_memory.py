@@ -6,7 +6,7 @@ import os
 import struct
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 
 import numpy as np
@@ -27,13 +27,23 @@ _PACE, _PACE_AT = struct.Struct("d"), _MOST_FRONTS * _ENTRY.size
 _LEDGER_BYTES = _PACE_AT + _PACE.size
 
 
-class _Extent(Struct, order=True):
-    """One call's pictures. It starts with a flag for each."""
+class Extent(Struct, order=True):
+    """A part of a shared memory. In a front's, it holds one call's pictures, after a flag for each."""
 
     start: int
     stop: int
     pictures: int = 0
     written_at: float = 0
+
+
+def find_room(taken: Iterable[Extent], nbytes: int) -> int:
+    """The lowest place, whose pages are warm."""
+    start = 0
+    for extent in sorted(taken):
+        if start + nbytes <= extent.start:
+            break
+        start = extent.stop
+    return start
 
 
 class PictureWriter:
@@ -45,7 +55,7 @@ class PictureWriter:
         self._pinned_bytes = PINNED_BYTES if is_pinned else 0
         os.pwrite(self.file, _TRAILER.pack(self._pinned_bytes), _MAPPED_BYTES)
         self._memory = mmap.mmap(self.file, _MAPPED_BYTES)
-        self._extents: list[_Extent] = []  # oldest first
+        self._extents: list[Extent] = []  # oldest first
         self._has_spilled = False
 
     def write(self, jobs: Sequence[Job], pictures: Sequence[Picture]) -> None:
@@ -55,8 +65,9 @@ class PictureWriter:
             for picture in pictures
         ]
         nbytes = len(contents) + sum(map(len, contents))
-        first = self._find_room(nbytes)
-        self._extents.append(_Extent(first, first + nbytes, len(jobs), time.monotonic()))
+        # CUDA cannot copy from memory that is partly pinned.
+        first = find_room([*self._in_use(), Extent(self._pinned_bytes, self._pinned_bytes)], nbytes)
+        self._extents.append(Extent(first, first + nbytes, len(jobs), time.monotonic()))
         self._has_spilled |= first >= self._pinned_bytes
         memory = self._memory
         memory.seek(first)
@@ -86,19 +97,10 @@ class PictureWriter:
         self._memory.close()
         os.close(self.file)
 
-    def _in_use(self) -> list[_Extent]:
+    def _in_use(self) -> list[Extent]:
         find = self._memory.find
         self._extents = [e for e in self._extents if find(_IN_USE, e.start, e.start + e.pictures) >= 0]
         return self._extents
-
-    def _find_room(self, nbytes: int) -> int:
-        """The lowest place, whose pages are warm. CUDA cannot copy from memory that is partly pinned."""
-        start = 0
-        for taken in sorted([*self._in_use(), _Extent(self._pinned_bytes, self._pinned_bytes)]):
-            if start + nbytes <= taken.start:
-                break
-            start = taken.stop
-        return start
 
 
 class PictureReader:

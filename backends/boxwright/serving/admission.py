@@ -123,7 +123,8 @@ class Admission:
         # Triton's arrays are in /dev/shm, which may be small and never shrinks.
         request.inputs = {name: values.copy() for name, values in request.inputs.items()}
         sent = sum(map(_count_bytes, request.inputs.values()))
-        read = sum(len(file.host_content) for file in request.files or ())  # more, if the files were lent
+        # A lent file has been copied, and a lent array has not.
+        read = sum(len(file.content) for file in request.files or () if isinstance(file.content, bytes))
         sizes = self._count_pictures(request), max(sent, read)
         waiter = Waiter(request, send, is_cancelled, time.monotonic(), *sizes, handler.batch_key(request))
         with self._changed:

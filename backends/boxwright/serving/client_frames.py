@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from boxwright.refusal import RefusalError
-from boxwright_client.frame_memory import MEMORY_BYTES, FrameReference, memory_name
+from boxwright_client.frame_memory import JPEG_MARK, MEMORY_BYTES, FrameReference, memory_name
 from boxwright_client.pixel_values import Pixels
 
 _MOST_CLIENTS = 64  # each takes a file descriptor
@@ -22,13 +22,9 @@ _Client = tuple[bytes, int, int]  # its secret, process and descriptor
 _memories: dict[_Client, mmap.mmap] = {}
 
 
-def read_jpeg(data: bytes) -> bytes:
-    """A copy, so that the client cannot change it once it has been checked."""
-    return _read(data, channels=1).data.tobytes()
-
-
-def read_frame(data: bytes) -> Pixels:
-    return _read(data, channels=3)
+def read_picture(data: bytes) -> bytes | Pixels:
+    """A JPEG is copied, so that the client cannot change it once it has been checked."""
+    return _read(data, channels=1).data.tobytes() if data.startswith(JPEG_MARK) else _read(data, channels=3)
 
 
 def _read(data: bytes, channels: int) -> Pixels:

@@ -29,8 +29,9 @@ Arrays = dict[str, NDArray[Any]]
 # Why a request may take so long that no other should wait behind it.
 Slowness = Literal["tiles", "cpu_file", "new_prompts"]
 
-_JPEG_SIGNATURES = (
-    (contract.IMAGE, (JPEG_SIGNATURE, frame_memory.JPEG_MARK)),
+_LENT_MARKS = (frame_memory.MARK, frame_memory.JPEG_MARK)
+_QUICK_STARTS = (
+    (contract.IMAGE, (JPEG_SIGNATURE, *_LENT_MARKS)),
     (contract.IMAGE_BASE64, base64.b64encode(JPEG_SIGNATURE)),
 )
 
@@ -39,7 +40,7 @@ class Request(Struct):
     inputs: Mapping[str, NDArray[Any]]  # each with a batch axis
     parameters: str  # JSON
     outputs: Sequence[str]  # the names that the request wants
-    files: list[Picture] | None = None  # its picture files, once they have been read
+    files: list[Picture] | None = None  # its picture files and lent pictures, once they have been read
 
 
 # Arrays by output name.
@@ -100,31 +101,23 @@ def read_pictures(request: Request, limits: Limits) -> list[Picture]:
     if name == contract.FRAME:
         return [admit(frame, limits) for frame in values]
     files = values.ravel().tolist()
-    if _has_lent_frames(request):
-        return [admit(client_frames.read_frame(file), limits) for file in files]
     if name == contract.IMAGE_BASE64:
         files = map(_from_base64, files)
-    elif files[0].startswith(frame_memory.JPEG_MARK):
-        files = map(client_frames.read_jpeg, files)
+    elif files[0].startswith(_LENT_MARKS):
+        files = map(client_frames.read_picture, files)
     request.files = [admit(file, limits) for file in files]
     return request.files
 
 
 def has_cpu_file(request: Request, limits: Limits) -> bool:
     """Whether it holds a file that only the CPU decodes. Only JPEGs are read, as others are slow to check."""
-    if contract.FRAME in request.inputs or _has_lent_frames(request):
+    if contract.FRAME in request.inputs:
         return False
-    for name, signature in _JPEG_SIGNATURES:
-        if name in request.inputs and not all(
-            file.startswith(signature) for file in request.inputs[name].flat
-        ):
+    for name, starts in _QUICK_STARTS:
+        if name in request.inputs and not all(file.startswith(starts) for file in request.inputs[name].flat):
             return True
-    return not all(picture.is_plain_jpeg for picture in read_pictures(request, limits))
-
-
-def _has_lent_frames(request: Request) -> bool:
-    files = request.inputs.get(contract.IMAGE)
-    return files is not None and files.size > 0 and files.item(0).startswith(frame_memory.MARK)
+    pictures = read_pictures(request, limits)
+    return not all(each.is_plain_jpeg or isinstance(each.content, np.ndarray) for each in pictures)
 
 
 def read_sizes(request: Request, limits: Limits) -> list[tuple[int, int]]:

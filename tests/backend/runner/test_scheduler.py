@@ -14,7 +14,7 @@ from boxwright.cpu.workspace import CpuWorkspace
 from boxwright.manifest import Limits, Recipe
 from boxwright.pictures import admit
 from boxwright.runner import sockets
-from boxwright.runner.batcher import QueuedJob
+from boxwright.runner.batcher import with_pictures
 from boxwright.runner.messages import Job, Lost, Refused, Result
 from boxwright.runner.scheduler import Scheduler
 from boxwright.runner.shared_memory import PictureReader, PictureWriter
@@ -63,7 +63,7 @@ class Runner:
             for number in range(pictures)
         ]
         self._writer.write(jobs, [admit(content or blob_picture(SIDE, enlarged * SIDE), Limits())] * pictures)
-        self.scheduler.submit([QueuedJob(job, self._reader) for job in jobs])
+        self.scheduler.submit(with_pictures(jobs, self._reader))
         self.scheduler.results.collect(
             [job.token for job in jobs], False, lambda own: self.replies.update({name: own})
         )
