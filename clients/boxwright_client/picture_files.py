@@ -74,8 +74,8 @@ class Header(NamedTuple):
 def read_header(data: bytes) -> Header | None:
     """The header of any format but JPEG. None if the file is not a picture, or is damaged."""
     try:
-        if size := _plain_size(data):
-            return Header(size[1], size[0], is_plain=True) if all(size) else None
+        if size := plain_png_size(data) or _plain_webp_size(data):  # Pillow would take far longer
+            return Header(*size, is_plain=True) if all(size) else None
         if page := _banded_tiff_page(data):
             tile_bytes = math.prod(page.chunks) * page.dtype.itemsize
             return Header(int(page.imagelength), int(page.imagewidth), max(page.nbytes, tile_bytes))
@@ -131,11 +131,11 @@ def decode_file(
     try:
         if data[:3] == JPEG_SIGNATURE:
             return _decode_with_opencv(data, jpeg_orientation or _jpeg_orientation(data))
-        if _is_plain_png(data):
+        if plain_png_size(data):
             import imagecodecs  # its libpng takes two thirds of OpenCV's time on most files
 
             return imagecodecs.png_decode(bytes(data))
-        if _is_plain_webp(data):
+        if _plain_webp_size(data):
             return _decode_with_opencv(data, 1)
         if page := _banded_tiff_page(data):
             orientation = page.tags.valueof(_ORIENTATION_TAG, 1)
@@ -165,30 +165,26 @@ def exif_orientation(exif: bytes) -> int:
     return 1
 
 
-def _plain_size(data: bytes) -> tuple[int, ...] | None:
-    """The width and height of the commonest PNGs and WebPs, which Pillow takes far longer to find."""
-    if _is_plain_png(data):
-        return struct.unpack_from(">II", data, _PNG_SIZE_AT)
-    if _is_plain_webp(data):
-        return tuple(side & _WEBP_SIDE for side in struct.unpack_from("<HH", data, _WEBP_SIZE_AT))
-    return None
-
-
-def _is_plain_png(data: Encoded) -> bool:
+def plain_png_size(data: Encoded) -> tuple[int, int] | None:
+    """The height and width of a whole PNG that holds only 8-bit RGB. None for any other file."""
     if data[:_PNG_SIZE_AT] != _PNG_START or data[_PNG_BITS_AT : _PNG_BITS_AT + 2] != _PNG_RGB_8_BITS:
-        return False
+        return None
     at = _PNG_CHUNKS_AT
     while at + 8 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, at)
         if kind in _PNG_EXTRAS:
-            return False
+            return None
         at += length + 12
-    return at == len(data)
+    width, height = struct.unpack_from(">II", data, _PNG_SIZE_AT)
+    return (height, width) if at == len(data) else None
 
 
-def _is_plain_webp(data: Encoded) -> bool:
+def _plain_webp_size(data: Encoded) -> tuple[int, int] | None:
     is_whole = data[:4] == b"RIFF" and int.from_bytes(data[4:8], "little") + 8 == len(data)
-    return is_whole and data[8:16] == _PLAIN_WEBP
+    if not is_whole or data[8:16] != _PLAIN_WEBP:
+        return None
+    width, height = struct.unpack_from("<HH", data, _WEBP_SIZE_AT)
+    return height & _WEBP_SIDE, width & _WEBP_SIDE
 
 
 def _signature(file: IO[bytes]) -> bytes:

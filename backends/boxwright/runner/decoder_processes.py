@@ -13,6 +13,7 @@ import socket
 import sys
 import time
 import traceback
+from contextlib import suppress
 from typing import NamedTuple
 
 import cv2
@@ -22,6 +23,7 @@ from boxwright.heap import Heap
 from boxwright.pictures import Picture, decode
 from boxwright.refusal import Cause, RefusalError
 from boxwright.runner.watchdog import start_module
+from boxwright_client.picture_files import plain_png_size
 from boxwright_client.pixel_values import Pixels
 
 # They give way to the work that every other picture needs.
@@ -89,13 +91,10 @@ class DecoderProcesses:
 
 
 def main() -> None:
-    import imagecodecs
-
     count, most_seconds, descriptor = map(int, sys.argv[1:])
     link = socket.socket(fileno=descriptor)
     for number in (signal.SIGINT, signal.SIGTERM):  # they end with the runner, which first drains
         signal.signal(number, signal.SIG_IGN)
-    imagecodecs.png_decode(imagecodecs.png_encode(np.zeros((1, 1, 3), np.uint8)))  # it loads on first use
     cv2.setNumThreads(1)
     os.nice(_NICENESS)
     pixels = mmap.mmap(socket.recv_fds(link, 1, 1)[1][0], _MAPPED_BYTES)
@@ -135,11 +134,23 @@ def _decode_files(link: socket.socket, pixels: mmap.mmap, most_seconds: int) -> 
 
 
 def _decode(order: Order, file: int, pixels: mmap.mmap) -> tuple[int, ...]:
-    decoded = decode(order.picture._replace(content=os.pread(file, order.stop - order.start, order.start)))
+    content = os.pread(file, order.stop - order.start, order.start)
+    if (decoded := _decode_plain_png(content)) is None:
+        decoded = decode(order.picture._replace(content=content))
     if decoded.size > 3 * order.picture.pixel_count:
         raise RefusalError("corrupt", "the image does not decode to the size in its header")
     np.ndarray(decoded.shape, np.uint8, pixels, order.pixels_at)[...] = decoded
     return decoded.shape
+
+
+def _decode_plain_png(content: bytes) -> Pixels | None:
+    """In half of libpng's time. Kornia keeps Python's lock, so it would hold up any other thread."""
+    if size := plain_png_size(content):
+        import kornia_rs
+
+        with suppress(Exception):  # the only type that it raises. `decode` then judges the file
+            return np.asarray(kornia_rs.io.decode_image_png_u8(content, size, "rgb"))
+    return None
 
 
 if __name__ == "__main__":

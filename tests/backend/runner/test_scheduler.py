@@ -15,7 +15,7 @@ from boxwright.manifest import Limits, Recipe
 from boxwright.pictures import admit
 from boxwright.runner import sockets
 from boxwright.runner.batcher import with_pictures
-from boxwright.runner.messages import Job, Lost, Refused, Result
+from boxwright.runner.messages import Job, Lost, Result
 from boxwright.runner.scheduler import Scheduler
 from boxwright.runner.shared_memory import PictureReader, PictureWriter
 from boxwright_client.contract import Parameters
@@ -302,9 +302,12 @@ def test_decoders_that_die_fail_their_files_and_are_replaced(runner):
     wait_until(lambda: all(map(is_gone, decoders)))
 
 
-def test_a_file_that_does_not_decode_is_refused_alone(runner):
-    whole = cv2.imencode(".bmp", blob_picture(SIDE, SIDE))[1].tobytes()
-    runner.submit("cut", 1, content=whole[:-200])
-    runner.submit("whole", 1, content=whole)
-    runner.finish_until("cut", "whole")
-    assert [type(runner.replies[name][0]) for name in ("cut", "whole")] == [Refused, Result]
+def test_a_file_that_does_not_decode_is_refused_alone_and_a_whole_one_has_its_pixels(runner):
+    noise = np.random.default_rng(0).integers(0, 256, (SIDE, SIDE, 3), np.uint8)
+    bmp, png = (cv2.imencode(suffix, noise[..., ::-1])[1].tobytes() for suffix in (".bmp", ".png"))
+    files = {"cut": bmp[:-200], "damaged": png[:99] + bytes(9) + png[108:], "bmp": bmp, "png": png}
+    for name, file in files.items():
+        runner.submit(name, 1, content=file, stage="preprocess")
+    runner.finish_until(*files)
+    assert [runner.replies[name][0].cause for name in ("cut", "damaged")] == ["corrupt"] * 2
+    assert [runner.replies[name][0].tensors["pixels"] for name in ("bmp", "png")] == [noise.tobytes()] * 2
