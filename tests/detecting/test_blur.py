@@ -86,6 +86,7 @@ def test_a_quick_object_stays_hidden_in_frames_that_miss_it(missed):
     for number, box in enumerate(boxes):
         found = found_at() if number in missed else found_at(box)
         frames += hider.add(VideoFrame("", number, 0, found, NOISE.copy()))
-    for frame, (left, top, right, bottom) in zip([*frames, *hider.finish()], boxes, strict=True):
+    for (frame, hidden), (left, top, right, bottom) in zip([*frames, *hider.finish()], boxes, strict=True):
+        hidden.hide(frame.pixels)
         assert not has_detail(frame.pixels[top:bottom, left:right])
         assert (frame.pixels[100:] == NOISE[100:]).all()

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
+import cv2
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from boxwright_client import oriented
 from boxwright_client.detections import Detections
 from boxwright_client.drawing import shapes
-from boxwright_client.drawing.colours import WHITE, Colour, ink_for, object_colours
+from boxwright_client.drawing.colours import WHITE, Colour, ToChannels, ink_for, object_colours
 from boxwright_client.drawing.label_placement import Box, LabelPlaces, SparedObjects
 from boxwright_client.drawing.shapes import Pixels, Point
 from boxwright_client.drawing.text import Coverage, FontFile, font_path, write_row
@@ -35,9 +36,19 @@ _SMALL_SIDE, _SHARING_DISTANCE = 3, 10
 
 
 class Canvas:
-    """Draws on `pixels`, uint8 [H,W,3], in place. Colours are red, green, blue in either channel order."""
+    """Draws on `pixels`, uint8 [H,W,3], in place. Colours are red, green, blue in either channel order.
 
-    def __init__(self, pixels: Pixels, *, font: FontFile = None, channel_order: ChannelOrder = "rgb") -> None:
+    `to_channels` is for pixels in another colour space, such as a video's YUV.
+    """
+
+    def __init__(
+        self,
+        pixels: Pixels,
+        *,
+        font: FontFile = None,
+        channel_order: ChannelOrder = "rgb",
+        to_channels: ToChannels | None = None,
+    ) -> None:
         check_channel_order(channel_order)
         if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
             raise InvalidInputError(
@@ -45,7 +56,9 @@ class Canvas:
             )
         if not (pixels.flags.writeable and pixels[0].flags.c_contiguous and pixels.strides[0] >= 0):
             raise InvalidInputError("cannot draw in place on a read-only or strided array: pass a copy")
-        self._pixels, self._font, self._is_bgr = pixels, font_path(font), channel_order == "bgr"
+        self._pixels, self._font = pixels, font_path(font)
+        self._to_channels = to_channels or (_to_bgr if channel_order == "bgr" else lambda colour: colour)
+        self._white, self._dark = self._ordered(WHITE), self._ordered(_DARK)
         self._height, self._width = pixels.shape[:2]
         self._places = LabelPlaces(self._height, self._width)
         self._panels_bottom = 0
@@ -105,7 +118,9 @@ class Canvas:
             else:
                 shapes.trace(self._pixels, corners[row, None], colours[row], smooth_width, closed=True)
             if found.keypoints is not None:
-                shapes.mark_keypoints(self._pixels, found.keypoints[row], colours[row], smooth_width)
+                shapes.mark_keypoints(
+                    self._pixels, found.keypoints[row], colours[row], self._white, smooth_width
+                )
 
     def _labels(
         self, found: Detections, boxes: NDArray[Any], sides: list[float], colours: Sequence[Colour]
@@ -113,10 +128,10 @@ class Canvas:
         objects = SparedObjects(anchors := boxes.tolist())
         if found.oriented_boxes is not None:
             anchors = self._inside(_upright_spans(found.oriented_boxes)).tolist()
-        is_crowd, shared = len(found) > _FEW_OBJECTS, set()
+        is_crowd, shared, wordings = len(found) > _FEW_OBJECTS, set(), _wordings(found)
         for row in _by_precedence(found):
             size = min(self._text_size, max(_ORDINARY_TEXT, 4 * int(sides[row] / 32)))
-            whole, brief = _wordings(found, row)
+            whole, brief = wordings[row]
             box, distance = anchors[row], _SHARING_DISTANCE * size
             kin = (brief, box[0] // distance, box[1] // distance)
             attempts: list[tuple[Rows, SparedObjects | None]]
@@ -136,8 +151,9 @@ class Canvas:
         written = _write(rows, self._font, size, self._width)
         place = self._places.find(box, len(written) * written[0].shape[0], written[0].shape[1], spared)
         if place:
-            colours = self._ordered(ink_for(colour)), self._ordered(colour)
-            self._paste(_label(rows, self._font, size, self._width, *colours), place[0], place[1])
+            inks = [(self._ordered(ink_for(colour)), self._ordered(colour))]
+            inks += [(self._white, self._dark)] * (len(written) - 1)
+            self._paste([_inked(row, *ink) for row, ink in zip(written, inks, strict=True)], *place[:2])
         return place is not None
 
     def _top_classes(self, found: Detections) -> None:
@@ -154,17 +170,20 @@ class Canvas:
         for row, share in zip(written, shares, strict=True):
             padded = np.pad(row, margin // 2)
             filled = round(padded.shape[1] * min(1.0, max(0.0, share)))
-            patch = _inked(padded, WHITE, _DARK)
-            patch[:, :filled] = _inked(padded, WHITE, self._ordered(_BAR))[:, :filled]
+            patch = _inked(padded, self._white, self._dark)
+            patch[:, :filled] = _inked(padded, self._white, self._ordered(_BAR))[:, :filled]
             patches.append(patch)
-        panel = np.concatenate(patches)
-        self._paste(panel, margin, self._panels_bottom + margin)
-        self._panels_bottom += margin + len(panel)
+        self._panels_bottom = self._paste(patches, margin, self._panels_bottom + margin)
 
-    def _paste(self, patch: Pixels, left: int, top: int) -> None:
-        window = self._pixels[top : top + patch.shape[0], left : left + patch.shape[1]]
-        window[...] = patch[: window.shape[0], : window.shape[1]]
-        self._places.take((left, top, left + patch.shape[1], top + patch.shape[0]))
+    def _paste(self, rows: Sequence[Pixels], left: int, top: int) -> int:
+        """One under another, and all of one width. Gives their bottom."""
+        right, bottom = left + rows[0].shape[1], top
+        for row in rows:
+            window = self._pixels[bottom : bottom + len(row), left:right]
+            window[...] = row[: window.shape[0], : window.shape[1]]
+            bottom += len(row)
+        self._places.take((left, top, right, bottom))
+        return bottom
 
     def _inside(self, boxes: NDArray[Any]) -> NDArray[np.int64]:
         """The boxes in whole pixels, clipped to the picture. A NaN becomes 0."""
@@ -172,7 +191,11 @@ class Canvas:
 
     def _ordered(self, colour: Colour) -> Colour:
         red, green, blue = map(int, colour)
-        return (blue, green, red) if self._is_bgr else (red, green, blue)
+        return self._to_channels((red, green, blue))
+
+
+def _to_bgr(colour: Colour) -> Colour:
+    return colour[2], colour[1], colour[0]
 
 
 def _by_precedence(found: Detections) -> Sequence[int]:
@@ -183,17 +206,21 @@ def _by_precedence(found: Detections) -> Sequence[int]:
     return sorted(range(len(found)), key=lambda row: tracks[row] or math.inf)
 
 
-def _wordings(found: Detections, row: int) -> tuple[Rows, Rows]:
-    """An object's whole label, and what is left of it where there is little room."""
-    names: tuple[str, ...] = (found.labels[row],)
-    if found.track_ids is not None and found.track_ids[row]:
-        names += (f"#{found.track_ids[row]}",)
-    whole, brief = (*names, f"{found.scores[row]:.2f}"), names[-1:]
-    captions = found.captions(row)[:_MOST_CAPTIONS]
-    return (
-        (whole, *((words, f"{score:.2f}") for words, score in captions)),
-        (brief, *((words,) for words, _ in captions[:1])),
-    )
+def _wordings(found: Detections) -> list[tuple[Rows, Rows]]:
+    """Each object's whole label, and what is left of it where there is little room."""
+    tracks = [0] * len(found) if found.track_ids is None else found.track_ids.tolist()
+    wordings = []
+    for row, (label, track, score) in enumerate(
+        zip(found.labels, tracks, found.scores.tolist(), strict=True)
+    ):
+        names = (label, f"#{track}") if track else (label,)
+        whole: Rows = ((*names, f"{score:.2f}"),)
+        brief: Rows = (names[-1:],)
+        if found.stages and (captions := found.captions(row)[:_MOST_CAPTIONS]):
+            whole += tuple((words, f"{share:.2f}") for words, share in captions)
+            brief += ((captions[0][0],),)
+        wordings.append((whole, brief))
+    return wordings
 
 
 def _upright_spans(oriented_boxes: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -215,18 +242,10 @@ def _write(rows: Rows, font: str | None, size: int, most_width: int) -> list[Cov
     ]
 
 
-@lru_cache(_KEPT_LABELS)
-def _label(
-    rows: Rows, font: str | None, size: int, most_width: int, ink: Colour, background: Colour
-) -> Pixels:
-    first, *rest = _write(rows, font, size, most_width)
-    return np.concatenate([_inked(first, ink, background), *(_inked(each, WHITE, _DARK) for each in rest)])
-
-
-def _inked(coverage: Coverage, ink: Colour, background: Colour) -> Pixels:
-    return _ramp(background, ink).take(coverage, axis=0)
+def _inked(coverage: Coverage, ink: Colour, background: Colour) -> NDArray[Any]:
+    return cv2.applyColorMap(coverage, _ramp(background, ink))
 
 
 @lru_cache(1024)
 def _ramp(background: Colour, ink: Colour) -> Pixels:
-    return np.asarray(np.linspace(background, ink, 256).round(), np.uint8)
+    return np.asarray(np.linspace(background, ink, 256).round(), np.uint8)[:, None]

@@ -2,7 +2,7 @@
 
 import colorsys
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -11,6 +11,7 @@ from boxwright_client.detections import Detections
 from boxwright_client.drawing.label_placement import touching
 
 Colour = tuple[int, int, int]  # red, green, blue
+ToChannels = Callable[[Colour], Colour]  # a colour's values in a picture's own channels
 
 BLACK, WHITE = (0, 0, 0), (255, 255, 255)
 _NO_TRACK_YET = (190, 190, 190)

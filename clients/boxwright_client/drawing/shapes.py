@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from boxwright_client.drawing.colours import WHITE, Colour
+from boxwright_client.drawing.colours import Colour
 from boxwright_client.drawing.label_placement import Box
 from boxwright_client.masks import Masks
 
@@ -52,12 +52,14 @@ def trace_each(
         cv2.polylines(pixels, [points[start:end]], False, colour, width, cv2.LINE_AA, _FRACTION_BITS)
 
 
-def mark_keypoints(pixels: Pixels, keypoints: NDArray[np.float32], colour: Colour, width: int) -> None:
+def mark_keypoints(
+    pixels: Pixels, keypoints: NDArray[np.float32], colour: Colour, white: Colour, width: int
+) -> None:
     points, is_shown = keypoints[:, :2], (keypoints[:, 2] >= _CONFIDENT) & np.isfinite(keypoints).all(axis=1)
     has_skeleton = len(points) == _COCO_POINTS
     if has_skeleton:
         trace(pixels, points[_LIMBS[is_shown[_LIMBS].all(axis=1)]], colour, width)
-    fill, radius = WHITE if has_skeleton else colour, (width + 2) << _FRACTION_BITS
+    fill, radius = white if has_skeleton else colour, (width + 2) << _FRACTION_BITS
     for centre in _fixed_point(points[is_shown]).tolist():
         cv2.circle(pixels, centre, radius * 2 // 3, fill, cv2.FILLED, cv2.LINE_AA, _FRACTION_BITS)
 

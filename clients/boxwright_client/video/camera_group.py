@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from boxwright_client.counting import CameraState, Event, Monitor, Observation, TrackCounter
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.video.camera_record import CameraRecord
@@ -235,7 +237,8 @@ class CameraGroup:
             found = seen.detections
         elif (places := camera.plan.places).ignore and record.first_size:
             found = replace(places, size=places.size or record.first_size[::-1]).without_ignored(found)
-        self._news.append(VideoFrame(record.name, frame.index, frame.time, found, frame.pixels))
+        picture = (frame.pixels, None) if isinstance(frame.pixels, np.ndarray) else (None, frame.pixels)
+        self._news.append(VideoFrame(record.name, frame.index, frame.time, found, *picture))
 
     def _note_health(
         self, camera: RunningCamera, health: Literal["offline", "removed", "stopped"], reason: str | None

@@ -79,6 +79,7 @@ class CameraDefaults:
     track: bool = False  # even a camera with no line or zone
     appearances: bool = False  # whether `appear` and `leave` events are wanted
     pixels: bool = False
+    keeps_yuv: bool = False
     waits: bool = True  # for a camera that has never opened
 
     def model_of(self, camera: Camera) -> str:
@@ -103,7 +104,9 @@ class CameraDefaults:
             )
             lowered = asked._replace(score_threshold=thresholds.score_threshold, classes=thresholds.classes)
             query = query._replace(parameters=lowered)
-        stream = StreamSettings(query, camera.max_fps or self.max_fps, self.pixels, waits=self.waits)
+        stream = StreamSettings(
+            query, camera.max_fps or self.max_fps, self.pixels, waits=self.waits, keeps_yuv=self.keeps_yuv
+        )
         return CameraPlan(camera.source, stream, places, thresholds, self.appearances)
 
 

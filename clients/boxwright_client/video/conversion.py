@@ -6,7 +6,7 @@ import av
 import cv2
 import numpy as np
 from av.filter import Graph
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import ColorRange, VideoReformatter
 from numpy.typing import NDArray
 
 from boxwright_client.video.display import Display, orientation_in
@@ -37,6 +37,12 @@ class RgbConverter:
         if display.mirrored:
             pixels = cv2.flip(pixels, _LEFT_TO_RIGHT)
         return np.ascontiguousarray(pixels, np.uint8)
+
+
+def is_plain_yuv(frame: av.VideoFrame) -> bool:
+    """Whether it is as most video is, which every player shows."""
+    is_usual_range = frame.color_range != ColorRange.JPEG and frame.color_trc not in HDR_TRANSFERS
+    return frame.format.name == "yuv420p" and is_usual_range and not (frame.height % 2 or frame.width % 2)
 
 
 def orientation_of(frame: av.VideoFrame) -> Display:

@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from boxwright_client.detections import Detections
 from boxwright_client.errors import BoxwrightError
+
+if TYPE_CHECKING:
+    import av
 
 EventKind = Literal["cross", "enter", "exit", "appear", "leave", "linger", "crowd", "online", "offline"]
 Entry = dict[str, Any]  # one camera's part of the summary, ready for JSON
@@ -22,6 +25,12 @@ class VideoFrame:
     time: float  # seconds from the source's first frame, by its timestamps
     detections: Detections
     pixels: NDArray[np.uint8] | None = None  # upright RGB, if asked for
+    _decoded: "av.VideoFrame | None" = None  # in their place, for a stream that `keeps_yuv`
+
+    @property
+    def picture(self) -> "NDArray[np.uint8] | av.VideoFrame | None":
+        """For the commands' outputs, which take either. It is not public."""
+        return self._decoded or self.pixels
 
 
 class CameraEvent(NamedTuple):

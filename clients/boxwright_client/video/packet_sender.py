@@ -77,7 +77,7 @@ class PacketWindow(SendWindow):
         self._parameters: tuple[VideoParameters | None, dict[str, Any]] = None, {}
         self._history = History()
         self._repeats_through = self._history.reported
-        self._follower = PixelFollower(source, self.is_live) if settings.pixels else None
+        self._follower = PixelFollower(source, self.is_live, settings.keeps_yuv) if settings.pixels else None
 
     def parameters(self, run: Run) -> dict[str, Any]:
         known, parameters = self._parameters

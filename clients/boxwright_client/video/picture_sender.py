@@ -60,7 +60,7 @@ class PictureSender(Sender[SendWindow]):
             for each in self._chooser.choose(frames, run.newest)
         ]
         call = Call(self._session.timeout_s)
-        pictures = [each.pixels for each in seen if each.pixels is not None]
+        pictures = [each.pixels for each in seen if isinstance(each.pixels, np.ndarray)]
         self._sent.append((seen, self._threads.submit(self._detect, pictures, call), call))
 
     def _receive(self) -> list[tuple[SendWindow, list[Seen]]]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 import av
 
 from boxwright_client.video.backlog import Run
-from boxwright_client.video.conversion import RgbConverter
+from boxwright_client.video.conversion import RgbConverter, is_plain_yuv
 from boxwright_client.video.decoding import Packet, RawPacket, open_software_codec
 from boxwright_client.video.display import Display
 from boxwright_client.video.packets import Bitstream
@@ -21,11 +21,11 @@ _FILE_THREADS = 6
 class PixelFollower:
     """The server says which frames are damaged: threads would report an error for the wrong packet."""
 
-    def __init__(self, bitstream: Bitstream, is_live: bool) -> None:
+    def __init__(self, bitstream: Bitstream, is_live: bool, keeps_yuv: bool) -> None:
         self._bitstream, self._codec = bitstream, open_software_codec(bitstream.parameters)
         if not is_live:
             self._codec.thread_type, self._codec.thread_count = "AUTO", _FILE_THREADS
-        self._converter = RgbConverter()
+        self._converter, self._keeps_yuv = RgbConverter(), keeps_yuv
         self._packets: deque[RawPacket] = deque()
         self._frames: deque[av.VideoFrame] = deque()
         self._waiting: deque[Seen] = deque()
@@ -48,7 +48,10 @@ class PixelFollower:
                 height, width = each.detections.image_size
                 aspect = (height if parameters.rotation % 180 else width) / frames[0].width
                 display = Display(parameters.rotation, parameters.mirrored, aspect)
-                yield each._replace(pixels=self._converter.shown(frames[0], display))
+                is_kept = self._keeps_yuv and display == Display() and is_plain_yuv(frames[0])
+                yield each._replace(
+                    pixels=frames[0] if is_kept else self._converter.shown(frames[0], display)
+                )
             else:
                 yield Seen(each.timestamp, Fate.DAMAGED)
 

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+import av
 
 from boxwright_client.detections import Detections
+from boxwright_client.pixel_values import Pixels
 from boxwright_client.video.backlog import Backlog, Recording, Run
 from boxwright_client.video.protocol import MICROSECONDS, Fate, Limit
 from boxwright_client.video.updates import (
@@ -31,7 +31,7 @@ class Seen(NamedTuple):
     timestamp: int
     fate: Fate
     detections: Detections | None = None
-    pixels: NDArray[np.uint8] | None = None
+    pixels: Pixels | av.VideoFrame | None = None
 
 
 class Numbering:

@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from boxwright_client.detections import Detections
 from boxwright_client.errors import BoxwrightError, InvalidInputError
+from boxwright_client.pixel_values import Pixels
 from boxwright_client.transport import Query
 from boxwright_client.video.protocol import Limit
 
 if TYPE_CHECKING:  # it loads FFmpeg
+    import av
+
     from boxwright_client.video.packets import Excerpt
 
 
@@ -24,6 +24,7 @@ class StreamSettings(NamedTuple):
     pixels: bool = False
     keep_s: float = 0.0  # how much of a camera's recent video `excerpt` can give
     waits: bool = True  # for a camera that has never opened, and for its server
+    keeps_yuv: bool = False  # with `pixels`, a frame that is shown as it is stored comes as it was decoded
 
 
 class Stream(Protocol):
@@ -46,7 +47,7 @@ class Frame(NamedTuple):
     time: float  # seconds, by the stream's own timestamps
     clock: float | None  # the Unix time at which a live frame reached this machine
     detections: Detections
-    pixels: NDArray[np.uint8] | None
+    pixels: "Pixels | av.VideoFrame | None"
 
 
 class Skipped(NamedTuple):

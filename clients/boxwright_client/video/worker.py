@@ -150,7 +150,7 @@ class Worker:
             self._next_heartbeat = time.monotonic() + TICK_S
             self._send(Report([], {}, {}))
         try:
-            counter = None if frame.pixels is None else group.counter(name)
+            counter = None if frame.picture is None else group.counter(name)
             self._outputs[name].take(frame, group.cameras[name], counter)
         except InvalidInputError as error:
             group.fail(name, error)

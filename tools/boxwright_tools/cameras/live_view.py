@@ -60,7 +60,7 @@ def _serve(camera: RunningCamera, requests: SimpleQueue[_Request], tell: Tell) -
             found, pixels = request.seen.detections, player.pixels(request.time, request.cut)
             if pixels is not None and pixels.shape[:2] == found.image_size:
                 draw_shapes(Canvas(pixels), request.places.lines, request.places.zones)
-                overlay.draw(pixels, found, request.time, None)
+                overlay.marks(found, request.time, None).draw(pixels)
                 jpeg = as_jpeg(pixels, _MOST_WIDTH)
             tell(Picture(request.number, jpeg))
     except Empty:

@@ -120,6 +120,21 @@ class _Sightings(NamedTuple):
         return np.asarray(self.boxes + np.tile(self.steps * self.ages, 2))
 
 
+class FrameBlur(NamedTuple):
+    """What to hide in one frame."""
+
+    found: Detections
+    classes: Collection[int]
+    missed: _Boxes  # where objects may be that only the frames around it have
+
+    def hide(self, pixels: Pixels, to_channels: object = None) -> None:
+        """It only mixes the picture's own colours, so any three channels will do."""
+        blur(pixels, self.found, self.classes)
+        for box in self.missed:
+            if (window := _window(pixels, box)[0]).size:
+                _smear(window, _FACE_CELLS)
+
+
 class VideoBlur:
     """Holds a few frames back, so that each is blurred also by what comes before and after it."""
 
@@ -128,25 +143,21 @@ class VideoBlur:
         self._before: deque[_Boxes] = deque(maxlen=_FRAMES_EACH_WAY)
         self._held: deque[tuple[VideoFrame, _Boxes]] = deque()
 
-    def add(self, frame: VideoFrame) -> Iterator[VideoFrame]:
-        """Gives any frame that is now blurred, in place."""
+    def add(self, frame: VideoFrame) -> Iterator[tuple[VideoFrame, FrameBlur]]:
+        """Gives any frame that can now be blurred."""
         self._held.append((frame, _extents(_chosen(frame.detections, self._classes))))
         return iter([self._oldest()] if len(self._held) > _FRAMES_EACH_WAY else [])
 
-    def finish(self) -> Iterator[VideoFrame]:
+    def finish(self) -> Iterator[tuple[VideoFrame, FrameBlur]]:
         while self._held:
             yield self._oldest()
 
-    def _oldest(self) -> VideoFrame:
+    def _oldest(self) -> tuple[VideoFrame, FrameBlur]:
         frame, boxes = self._held.popleft()
-        assert frame.pixels is not None
-        blur(frame.pixels, frame.detections, self._classes)
         after = [each for _, each in reversed(self._held)]
-        for box in (*_lacking([*self._before, boxes]), *_lacking([*after, boxes])):
-            if (window := _window(frame.pixels, box)[0]).size:
-                _smear(window, _FACE_CELLS)
+        missed = np.vstack([_lacking([*self._before, boxes]), _lacking([*after, boxes])])
         self._before.append(boxes)
-        return frame
+        return frame, FrameBlur(frame.detections, self._classes, missed)
 
 
 def _lacking(frames: Sequence[_Boxes]) -> _Boxes:

@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
 from itertools import islice
+from multiprocessing import forkserver
+from multiprocessing.context import ForkServerContext, SpawnContext
 from typing import TypeVar
 
 from boxwright_client.errors import BoxwrightError
@@ -27,6 +29,21 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def process_context(*modules: str) -> ForkServerContext | SpawnContext:
+    """gRPC does not survive a fork of this process. Where it is safe, the workers share these imports."""
+    if sys.platform != "linux":
+        return multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["__main__", *modules])
+    return context
+
+
+def start_imports(*modules: str) -> None:
+    """In the background, so that the first worker of `process_context` need not wait for them."""
+    if isinstance(process_context(*modules), ForkServerContext):
+        forkserver.ensure_running()
+
+
 def in_processes(
     work: Callable[[Job], Outcome], jobs: Iterable[Job], count: int, most_processes: int | None
 ) -> Generator[tuple[Job, Outcome], None, None]:
@@ -36,10 +53,7 @@ def in_processes(
     if processes < 2:
         yield from ((job, work(job)) for job in jobs)
         return
-    # gRPC does not survive a fork of this process. Where it is safe, the workers share one set of imports.
-    context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
-    context.set_forkserver_preload(["__main__", work.__module__])
-    pool = ProcessPoolExecutor(processes, context, _set_up)
+    pool = ProcessPoolExecutor(processes, process_context(work.__module__), _set_up)
     pending: deque[tuple[list[Job], Future[list[Outcome]]]] = deque()
     waiting = iter(jobs)
     try:

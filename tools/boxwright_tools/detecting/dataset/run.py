@@ -4,6 +4,7 @@ import itertools
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import cast, get_args
 
@@ -184,6 +185,7 @@ class DatasetRun:
 
 def _blurred(frames: Iterable[VideoFrame], classes: frozenset[int]) -> Iterator[VideoFrame]:
     blur = VideoBlur(classes)
-    for frame in frames:
-        yield from blur.add(frame)
-    yield from blur.finish()
+    for frame, hidden in chain(chain.from_iterable(map(blur.add, frames)), blur.finish()):
+        assert frame.pixels is not None
+        hidden.hide(frame.pixels)
+        yield frame

@@ -19,7 +19,7 @@ from boxwright_tools.detecting.inputs import InputSource
 from boxwright_tools.detecting.picture_pool import usable_cores
 from boxwright_tools.detecting.records import RunSettings
 from boxwright_tools.detecting.result_writer import ResultWriter
-from boxwright_tools.detecting.video import totals
+from boxwright_tools.detecting.video import painters, totals
 from boxwright_tools.detecting.video.frame_writer import FrameText, FrameWriter, Notice, ending_of
 from boxwright_tools.detecting.video.roster import Roster
 from boxwright_tools.detecting.video.text_order import TextOrder
@@ -30,6 +30,8 @@ _WRITTEN_EVENTS = ("cross", "enter", "exit", "linger", "crowd")
 _FILES_AT_ONCE = 16
 # Those that are done, but wait for a longer one before them, each hold a temporary file.
 _MOST_FILES_AHEAD = 128
+# More would wait for the one thread that tracks.
+_MOST_PAINTERS = 8
 _LOOK_AT_FILES_S, _SUMMARY_S, _OVERLOAD_S = 0.5, 2.0, 10.0
 
 
@@ -41,6 +43,9 @@ class VideoCoordinator:
     ) -> None:
         self._settings, self._roster, self._writer = settings, roster, writer
         processes = _most_processes(roster, settings)
+        self._painters = _most_painters(roster) if settings.draws and not processes else 0
+        if self._painters:
+            painters.prepare_processes()
         self._pool = WorkerPool(client, connect, processes)
         self._files_at_once = max(processes, 1 if settings.draws else _FILES_AT_ONCE)
         self._order = TextOrder(writer.write)
@@ -140,7 +145,9 @@ class VideoCoordinator:
                 InputSource("video", plan.source.address, name) if is_file else InputSource("live", "", name)
             )
             is_recording = not is_file or name in self._roster.listed
-            output = FrameWriter(source, self._settings, self._targets.get(name), is_recording)
+            output = FrameWriter(
+                source, self._settings, self._targets.get(name), is_recording, self._painters
+            )
         self._entries.setdefault(name, totals.NOTHING_YET)
         self._pool.set(name, plan, output)
         self._check_shapes(name)
@@ -257,4 +264,12 @@ def _most_processes(roster: Roster, settings: RunSettings) -> int:
     cameras = (roster.given | roster.listed).values()
     is_busy = settings.draws or any(camera.source.kind == "file" for camera in cameras)
     most = roster.options.processes or (cores // 2 if is_busy else cores)
+    return most if most > 1 else 0
+
+
+def _most_painters(roster: Roster) -> int:
+    """Only a file comes quicker than one core can draw it. The encoder needs the other half of the cores."""
+    if not any(camera.source.kind == "file" for camera in roster.given.values()):
+        return 0
+    most = roster.options.processes or min(usable_cores() // 2, _MOST_PAINTERS)
     return most if most > 1 else 0

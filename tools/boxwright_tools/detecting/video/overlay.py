@@ -1,8 +1,9 @@
 """What is drawn on one source's frames: objects, their trails, lines, zones and running counts."""
 
-from collections import deque
+from bisect import bisect
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,9 @@ from numpy.typing import NDArray
 from boxwright_client import Detections
 from boxwright_client.counting import Line, TrackCounter, Zone, foot
 from boxwright_client.drawing import Canvas, Colour, TrackColours
+from boxwright_client.drawing.colours import ToChannels
+from boxwright_client.drawing.shapes import Point
+from boxwright_client.pixel_values import Pixels
 from boxwright_tools.detecting.video.totals import place_lines
 
 _TRAIL_S = 2.0
@@ -21,41 +25,61 @@ _ARROW = np.array([[0, 0], [1, 0], [0.7, 0.25], [1, 0], [0.7, -0.25]])  # along 
 _ARROW_WIDTHS = 12
 
 
+class _Trail(NamedTuple):
+    times: tuple[float, ...]
+    points: tuple[Point, ...]
+
+
+class FrameMarks(NamedTuple):
+    """All that one frame shows. Later frames do not change it, so it can be drawn elsewhere and later."""
+
+    found: Detections
+    colours: Sequence[Colour]
+    trails: Sequence[Sequence[Point]]  # for each object, up to where it is. Empty if it has no track
+    font: Path | None
+    lines: Mapping[str, Line]
+    zones: Mapping[str, Zone]
+    panel: Sequence[str]
+
+    def draw(self, pixels: Pixels, to_channels: ToChannels | None = None) -> None:
+        canvas = Canvas(pixels, font=self.font, to_channels=to_channels)
+        canvas.lines(self.trails, self.colours)
+        draw_shapes(canvas, self.lines, self.zones, self.panel)
+        canvas.detections(self.found, self.colours)
+
+
 class Overlay:
+    """Give it a source's frames in order."""
+
     def __init__(self, font: Path | None) -> None:
         self._font = font
         self._colours = TrackColours()
-        self._trails: dict[int, deque[tuple[float, float, float]]] = {}  # time, x, y
+        self._trails: dict[int, _Trail] = {}
 
-    def draw(
-        self, pixels: NDArray[np.uint8], found: Detections, time: float, counter: TrackCounter | None
-    ) -> None:
-        """In place, on RGB."""
-        canvas, colours = Canvas(pixels, font=self._font), self._colours.of(found)
-        self._draw_trails(canvas, found, time, colours)
-        if counter and (counter.lines or counter.zones):
-            _draw_places(canvas, counter)
-        canvas.detections(found, colours)
+    def marks(self, found: Detections, time: float, counter: TrackCounter | None) -> FrameMarks:
+        lines, zones = (dict(counter.lines), dict(counter.zones)) if counter else ({}, {})
+        panel = _counts(counter) if counter and (lines or zones) else ()
+        colours, trails = self._colours.of(found), self._extend_trails(found, time)
+        return FrameMarks(found, colours, trails, self._font, lines, zones, panel)
 
-    def _draw_trails(self, canvas: Canvas, found: Detections, time: float, colours: Sequence[Colour]) -> None:
+    def _extend_trails(self, found: Detections, time: float) -> list[Sequence[Point]]:
         if found.track_ids is None:
-            return
-        self._trails = {key: trail for key, trail in self._trails.items() if trail[-1][0] > time - _TRAIL_S}
-        paths, path_colours = [], []
-        for track_id, box, colour in zip(
-            found.track_ids.tolist(), found.boxes.tolist(), colours, strict=True
-        ):
+            return [()] * len(found)
+        oldest = time - _TRAIL_S
+        trails = self._trails = {
+            key: trail for key, trail in self._trails.items() if trail.times[-1] > oldest
+        }
+        paths: list[Sequence[Point]] = []
+        for track_id, box in zip(found.track_ids.tolist(), found.boxes.tolist(), strict=True):
             if not track_id:
+                paths.append(())
                 continue
-            now = (time, *foot(box))
-            trail = self._trails.setdefault(track_id, deque([now]))
-            while trail[0][0] <= time - _TRAIL_S:
-                trail.popleft()
-            paths.append([point[1:] for point in (*trail, now)])
-            path_colours.append(colour)
-            if time - trail[-1][0] >= _TRAIL_STEP_S:
-                trail.append(now)
-        canvas.lines(paths, path_colours)
+            times, points = trails.get(track_id, ((), ()))
+            start = bisect(times, oldest)
+            paths.append(path := (*points[start:], foot(box)))
+            if not times or time - times[-1] >= _TRAIL_STEP_S:
+                trails[track_id] = _Trail((*times[start:], time), path)
+        return paths
 
 
 def draw_shapes(
@@ -72,13 +96,13 @@ def draw_shapes(
             canvas.label(name, (shape.coordinates[0], shape.coordinates[1]), colour)
 
 
-def _draw_places(canvas: Canvas, counter: TrackCounter) -> None:
+def _counts(counter: TrackCounter) -> list[str]:
     counts = counter.summary()
     current = {
         "lines": {name: counts["lines"][name] for name in counter.lines},
         "zones": {name: counts["zones"][name] for name in counter.zones},
     }
-    draw_shapes(canvas, counter.lines, counter.zones, place_lines(current, by_label=False))
+    return place_lines(current, by_label=False)
 
 
 def _forward_arrow(line: Line, length: float) -> NDArray[np.float64]:

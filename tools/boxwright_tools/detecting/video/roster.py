@@ -60,7 +60,7 @@ class Roster:
         if options.events and not (self.place_names or self._file):
             raise UsageError("events happen at lines and zones: add --line or --zone", "--events")
         self._defaults = CameraDefaults(
-            query, options.max_fps, options.lines, options.zones, self.tracks, pixels=draws
+            query, options.max_fps, options.lines, options.zones, self.tracks, pixels=draws, keeps_yuv=True
         )
 
     @property

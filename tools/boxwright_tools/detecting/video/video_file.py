@@ -9,22 +9,33 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import av
-import cv2
 import numpy as np
-from av.video.reformatter import ColorRange, Colorspace
+from av.video.reformatter import ColorRange
 from av.video.stream import VideoStream
-from numpy.typing import NDArray
 
 from boxwright_client import BoxwrightError
+from boxwright_client.pixel_values import Pixels
+from boxwright_client.video.conversion import RgbConverter, is_plain_yuv
+from boxwright_client.video.display import Display
 from boxwright_tools.console import naming_failures
+from boxwright_tools.detecting.video import yuv
+from boxwright_tools.detecting.video.painters import Painters
 from boxwright_tools.outputs import Appender, is_stream
 
 
 class _Encoder(NamedTuple):
     codec: str
     options: dict[str, str]
-    colours: tuple[Colorspace, ColorRange] = (Colorspace.ITU709, ColorRange.MPEG)
+    colours: yuv.YuvColours | None = None  # if it knows only these
     has_fixed_rate: bool = False
+
+
+class _ColourTags(NamedTuple):
+    """FFmpeg's numbers."""
+
+    colorspace: int
+    primaries: int
+    transfer: int
 
 
 # Half of the work of "superfast" at 23, for a tenth more bytes. Without the filter, blocks would show.
@@ -34,15 +45,15 @@ _OTHERS_BY_SUFFIX = {
         "libvpx-vp9",
         {"deadline": "realtime", "cpu-used": "8", "row-mt": "1", "lag-in-frames": "0", "crf": "32", "b": "0"},
     ),
-    ".avi": _Encoder("mjpeg", {"qmin": "4", "qmax": "4"}, (Colorspace.ITU601, ColorRange.JPEG), True),
+    ".avi": _Encoder("mjpeg", {"qmin": "4", "qmax": "4"}, yuv.JPEG, True),
 }
 _TICK = Fraction(1, 90_000)
 _MILLISECOND = 90  # ticks; Matroska can tell no closer times apart
 _KEY_FRAME_S = 2
-_BT709 = 1
-_RED_AND_BLUE_IN_LUMA = {Colorspace.ITU709: (0.2126, 0.0722), Colorspace.ITU601: (0.299, 0.114)}
-# Converting a frame of 1080p to YUV takes 3 ms, which is twice as long as handing it to the encoder.
-_CONVERTING_THREADS, _FRAMES_UNDER_WAY = 4, 6
+_BT709, _UNSPECIFIED = 1, 2
+# By FFmpeg's number for each matrix. A frame that names none is shown as BT.601.
+_COLOURS = {_BT709: yuv.BT709, _UNSPECIFIED: yuv.BT601, 5: yuv.BT601, 6: yuv.BT601}
+_FRAMES_FOR_THE_ENCODER = 4  # besides those that are being painted
 
 
 class _Fragments:
@@ -62,12 +73,14 @@ class _Fragments:
 
 
 class VideoFile:
-    """Its size is the first frame's. A live source's MP4 is in fragments, so it plays even after a crash.
+    """Its size and colours are the first frame's. Messages call it `name`. Up to `processes` paint it.
 
-    Messages call it `name`.
+    A live source's MP4 is in fragments, so it plays even after a crash.
     """
 
-    def __init__(self, path: Path, frame_rate: float, is_live: bool, name: Path | None = None) -> None:
+    def __init__(
+        self, path: Path, frame_rate: float, is_live: bool, name: Path | None = None, processes: int = 0
+    ) -> None:
         self.has_failed = False
         self.left_out = 0  # frames that came faster than a fixed rate
         self._name = name or path
@@ -75,10 +88,10 @@ class VideoFile:
         self._rate = Fraction(frame_rate).limit_denominator(1001)
         self._tick = 1 / self._rate if self._encoder.has_fixed_rate else _TICK
         self._stream: VideoStream | None = None
-        self._size: tuple[int, int] | None = None  # height, width
-        self._yuv_matrix = _yuv_matrix(*self._encoder.colours)
-        cv2.setNumThreads(1)  # its pool spins between frames, on cores that the encoder needs
-        self._converters = ThreadPoolExecutor(_CONVERTING_THREADS)
+        self._processes = processes
+        self._painters: Painters | None = None
+        self._tags = _ColourTags(*[_UNSPECIFIED if self._encoder.colours else _BT709] * 3)
+        self._converter = RgbConverter()
         self._thread = ThreadPoolExecutor(1)
         self._encodings: deque[Future[None]] = deque()
         self._start, self._latest = 0.0, -_MILLISECOND
@@ -95,18 +108,17 @@ class VideoFile:
                 # Absolute, or FFmpeg would take the start of a name such as 12:30.mp4 for a protocol.
                 self._container = av.open(str(path.absolute()), "w", container_options=options)
 
-    def write(self, pixels: NDArray[np.uint8], time: float) -> None:
-        """`pixels` are RGB. They are encoded while the next are drawn, so an error comes some frames late."""
-        self._wait(_FRAMES_UNDER_WAY - 1)
-        height, width = pixels.shape[:2]
-        # Half-size colour planes need even sides.
-        self._size = self._size or (height + height % 2, width + width % 2)
-        frame = self._converters.submit(self._to_yuv, pixels, self._size)
-        self._encodings.append(self._thread.submit(self._encode, frame, time))
+    def write(self, frame: Pixels | av.VideoFrame, time: float, paint: yuv.Paint | None = None) -> None:
+        """An array is RGB. `paint` must pickle. The work goes on behind the caller, so errors come late."""
+        painters = self._painters = self._painters or Painters(self._choose_format(frame), self._processes)
+        self._wait(painters.frames_at_once + _FRAMES_FOR_THE_ENCODER)
+        painted = painters.submit(self._planes(frame, painters.target), paint)
+        self._encodings.append(self._thread.submit(self._encode, painted, time))
 
     def close(self) -> None:
         self._thread.shutdown()
-        self._converters.shutdown()
+        if self._painters:
+            self._painters.close()
         with (
             self._fragments.appender if self._fragments else nullcontext(),
             self._explained(),
@@ -116,30 +128,38 @@ class VideoFile:
             if self._stream is not None:
                 self._mux(self._stream.encode(None))
 
+    def _choose_format(self, first: Pixels | av.VideoFrame) -> yuv.YuvFormat:
+        if isinstance(first, np.ndarray):
+            height, width = first.shape[:2]
+        elif (own := _format_of(first)) and not self._encoder.colours:
+            self._tags = _ColourTags(first.colorspace, first.color_primaries, first.color_trc)
+            return own
+        else:
+            height, width = first.height, first.width
+        return yuv.YuvFormat(height + height % 2, width + width % 2, self._encoder.colours or yuv.BT709)
+
+    def _planes(self, frame: Pixels | av.VideoFrame, target: yuv.YuvFormat) -> yuv.Planes:
+        if isinstance(frame, np.ndarray):
+            return [frame]
+        if _format_of(frame) != target:
+            return [self._converter.shown(frame, Display())]
+        return [
+            np.ndarray((plane.height, plane.width), np.uint8, memoryview(plane), strides=(plane.line_size, 1))
+            for plane in frame.planes
+        ]
+
     def _wait(self, most_left: int) -> None:
         while self._encodings and (len(self._encodings) > most_left or self._encodings[0].done()):
             self._encodings.popleft().result()
 
-    def _to_yuv(self, pixels: NDArray[np.uint8], size: tuple[int, int]) -> av.VideoFrame:
-        """FFmpeg takes twice as long over this, and OpenCV's own conversion knows only BT.601."""
-        height, width = size
-        full = cv2.transform(_fitted(pixels, height, width), self._yuv_matrix)
-        half = cv2.resize(full, (width // 2, height // 2), interpolation=cv2.INTER_AREA)
-        planes = np.empty((height * 3 // 2, width), np.uint8)
-        cv2.extractChannel(full, 0, planes[:height])
-        for channel, plane in enumerate(planes[height:].reshape(2, height // 2, width // 2), 1):
-            cv2.extractChannel(half, channel, plane)
-        frame = av.VideoFrame.from_numpy_buffer(planes, "yuv420p")
-        frame.colorspace, frame.color_range = self._encoder.colours
-        return frame
-
-    def _encode(self, converted: Future[av.VideoFrame], time: float) -> None:
+    def _encode(self, planes: Future[Pixels], time: float) -> None:
         if self.has_failed or (self._fragments and self._fragments.failure):
             return
         with self._explained():
-            frame = converted.result()
+            frame = av.VideoFrame.from_numpy_buffer(planes.result(), "yuv420p")
             if self._stream is None:
                 self._stream, self._start = self._add_stream(frame.height, frame.width), time
+            frame.color_range = self._stream.codec_context.color_range
             due = round((time - self._start) / self._tick)
             if self._encoder.has_fixed_rate and due < self._latest:
                 self.left_out += 1  # it would otherwise play in slow motion
@@ -156,9 +176,9 @@ class VideoFile:
         context.height, context.width, context.pix_fmt = height, width, "yuv420p"
         context.time_base = stream.time_base = self._tick
         context.gop_size, context.max_b_frames = max(1, round(_KEY_FRAME_S * self._rate)), 0
-        context.thread_type, context.color_range = "AUTO", self._encoder.colours[1]
-        if self._encoder.colours[0] == Colorspace.ITU709:
-            context.colorspace = context.color_primaries = context.color_trc = _BT709
+        context.thread_type = "AUTO"
+        context.color_range = ColorRange.JPEG if self._encoder.colours == yuv.JPEG else ColorRange.MPEG
+        context.colorspace, context.color_primaries, context.color_trc = self._tags
         return stream
 
     def _mux(self, packets: list["av.Packet[Any]"]) -> None:
@@ -180,27 +200,7 @@ class VideoFile:
             raise self._fragments.failure
 
 
-def _yuv_matrix(colorspace: Colorspace, value_range: ColorRange) -> NDArray[np.float64]:
-    """From RGB. The last column is added."""
-    red, blue = _RED_AND_BLUE_IN_LUMA[colorspace]
-    luma = np.array([red, 1 - red - blue, blue])
-    rows = np.array([luma, ((0, 0, 1) - luma) / (2 - 2 * blue), ((1, 0, 0) - luma) / (2 - 2 * red)])
-    black, spans = (16, [[219], [224], [224]]) if value_range == ColorRange.MPEG else (0, [[255]] * 3)
-    return np.column_stack([rows * spans / 255, (black, 128, 128)])
-
-
-def _fitted(pixels: NDArray[Any], height: int, width: int) -> NDArray[Any]:
-    """A camera may come back with another size."""
-    down, across = height - pixels.shape[0], width - pixels.shape[1]
-    if not (down or across):
-        return pixels
-    if down in (0, 1) and across in (0, 1):
-        return cv2.copyMakeBorder(pixels, 0, down, 0, across, cv2.BORDER_REPLICATE)
-    scale = min(height / pixels.shape[0], width / pixels.shape[1])
-    size = max(1, round(pixels.shape[1] * scale)), max(1, round(pixels.shape[0] * scale))
-    left, top = (width - size[0]) // 2, (height - size[1]) // 2
-    fitted = np.zeros((height, width, 3), np.uint8)
-    fitted[top : top + size[1], left : left + size[0]] = cv2.resize(
-        pixels, size, interpolation=cv2.INTER_AREA
-    )
-    return fitted
+def _format_of(frame: av.VideoFrame) -> yuv.YuvFormat | None:
+    """None if it must go through RGB."""
+    colours = _COLOURS.get(frame.colorspace)
+    return yuv.YuvFormat(frame.height, frame.width, colours) if colours and is_plain_yuv(frame) else None
