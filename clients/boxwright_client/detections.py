@@ -30,7 +30,7 @@ class Preview(Protocol):
         """The picture with these objects drawn on it, or None if it is no longer at hand."""
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Detections:
     """N objects, best first. Indexing by a number, slice, list or boolean array gives `Detections` again."""
 
@@ -101,7 +101,7 @@ class Detections:
                 f"Detections cannot be indexed by {index!r}: to choose by label, "
                 "write found[found.labels == 'cat'] or found.filter(labels={'cat', 'dog'})"
             )
-        rows = np.atleast_1d(np.arange(len(self))[index])
+        rows = np.array(np.arange(len(self))[index], ndmin=1)
         if rows.ndim != 1:
             raise InvalidInputError(f"an index of Detections has one axis, not {rows.ndim}")
         numbers, masks = rows.tolist(), self.masks
@@ -111,10 +111,10 @@ class Detections:
             places[rows] = np.arange(len(rows))
             arrays["parents"] = places[arrays["parents"]]
         return self._changed(
-            boxes=self.boxes[rows],
+            boxes=self.boxes.take(rows, 0),
             scores=self.scores[rows],
             class_ids=self.class_ids[rows],
-            labels=Labels([self.labels[row] for row in numbers]),
+            labels=Labels(map(self.labels.__getitem__, numbers)),
             masks=None if masks is None else Masks((masks.counts[row] for row in numbers), self.image_size),
             stages={name: answers.take(numbers) for name, answers in self.stages.items()},
             with_weak=None,
@@ -236,8 +236,7 @@ class Detections:
     def _changed(self, **changes: object) -> "Detections":
         """As `dataclasses.replace` would give, whose checks would take a tenth of a tracker's time."""
         changed = object.__new__(Detections)
-        for name, set_field in _SETTERS:
-            set_field(changed, changes[name] if name in changes else getattr(self, name))
+        object.__setattr__(changed, "__dict__", vars(self) | changes)
         return changed
 
     def _printed_columns(self) -> dict[str, Sequence[object]]:
@@ -260,9 +259,6 @@ class Detections:
 
     def _mask_column(self, key: str) -> dict[str, Any]:
         return {} if self.masks is None else {key: list(map(self.masks.to_coco, range(len(self))))}
-
-
-_SETTERS = [(name, vars(Detections)[name].__set__) for name in Detections.__dataclass_fields__]
 
 
 def _printable(label: str) -> str:

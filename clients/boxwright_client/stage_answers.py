@@ -151,11 +151,13 @@ def read_answers(stage: StageDescription, part: Callable[[str, str], Any]) -> St
 
 def labels_of(class_ids: NDArray[np.int32], labels: Sequence[str], skipped: int | None = None) -> Labels:
     numbers = class_ids.tolist()
-    if not all(0 <= number < len(labels) or number == skipped for number in numbers):
+    known = {number: labels[number] for number in set(numbers) if 0 <= number < len(labels)} | {skipped: ""}
+    try:
+        return Labels([known[number] for number in numbers])
+    except KeyError:
         raise ServerError(
             f"the model gave a class that is not among its {len(labels)} labels; build it again"
-        )
-    return Labels(["" if number == skipped else labels[number] for number in numbers])
+        ) from None
 
 
 def decimals(values: NDArray[np.float32]) -> Any:

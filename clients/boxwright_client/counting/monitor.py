@@ -50,7 +50,7 @@ class Observation:
     @property
     def detections(self) -> Detections:
         """The objects that pass the caller's thresholds, with their ids. It takes time, so ask only once."""
-        if self._is_wanted is None or self._is_wanted.all():
+        if self._is_wanted is None or np.count_nonzero(self._is_wanted) == len(self._is_wanted):
             return self._tracked
         return self._tracked[self._is_wanted]._changed(with_weak=self._tracked)
 

@@ -2,59 +2,78 @@
 
 import lap
 import numpy as np
+from numpy.typing import NDArray
 
-from boxwright_client.tracking.table import Indices, Table, keys
+from boxwright_client.tracking.table import Flags, Indices, Table
 
-# The solver's time grows with the square of its table. Up to this many pairs, it is quicker than sparing it.
-_FEW_PAIRS = 40
-_BOTH_WAYS = np.array([[-1.0], [1.0]])
+# The solver's time grows with the square of its table. Up to this side, it is quicker than sparing it.
+_SMALL_TABLE = 128
 
 
 class Strips:
     """Boxes in the order of their group and their x."""
 
     def __init__(self, groups: Table, x: Table) -> None:
-        unordered = keys(groups, x)
+        unordered = _keys(groups, x)
         self._rows = unordered.argsort(kind="stable")
         self._keys = unordered[self._rows]
 
-    def within(self, groups: Table, x: Table, reach: Table) -> tuple[Indices, Indices]:
-        """Pairs of a place in these arrays and a box of its group that is within its reach, across."""
-        ends = self._keys.searchsorted(keys(groups, x + reach * _BOTH_WAYS))
-        stops = ends[1]
-        counts = stops - ends[0]
+    def within(self, groups: Table, x: Table, reach: Table | float) -> tuple[Indices, Indices]:
+        """Pairs of a place in these arrays, in order, and a box of its group within its reach, across."""
+        keys = _keys(groups, x - reach)
+        starts = self._keys.searchsorted(keys)
+        keys.imag = x + reach
+        stops = self._keys.searchsorted(keys)
+        counts = stops - starts
         places = np.arange(len(counts)).repeat(counts)
-        return places, self._rows[np.arange(len(places)) + (stops - counts.cumsum())[places]]
+        return places, self._rows[np.arange(len(places)) + (stops - np.add.accumulate(counts))[places]]
+
+
+def _keys(groups: Table, values: Table) -> NDArray[np.complex128]:
+    """They sort by group and then by value, as NumPy sorts complex numbers."""
+    keys = groups.astype(np.complex128)
+    keys.imag = values
+    return keys
 
 
 def cheapest_pairs(tracks: Indices, rows: Indices, costs: Table) -> tuple[Indices, Indices]:
-    """The pairs with the least total cost that use no track or row twice. Every cost must be below 0."""
-    if len(costs) <= _FEW_PAIRS:
-        return _solved(tracks, rows, costs)
-    chosen = []
-    while len(costs) > _FEW_PAIRS:
+    """The pairs with the least total cost that use no track or row twice, in the order given.
+
+    Every cost must be below 0.
+    """
+    by_track, by_row = np.bincount(tracks), np.bincount(rows)
+    if np.count_nonzero(by_track) == len(costs) == np.count_nonzero(by_row):
+        return tracks, rows
+    if (side := max(len(by_track), len(by_row))) <= _SMALL_TABLE:
+        is_chosen = _solved(tracks, rows, costs, side)
+    else:
+        is_chosen = _solved_in_parts(tracks, rows, costs)
+    return tracks[is_chosen], rows[is_chosen]
+
+
+def _solved(tracks: Indices, rows: Indices, costs: Table, side: int) -> Flags:
+    square = np.zeros((side, side))  # a pair that costs nothing is no pair
+    square[tracks, rows] = costs
+    return np.asarray(lap.lapjv(square, return_cost=False)[0][tracks] == rows)
+
+
+def _solved_in_parts(tracks: Indices, rows: Indices, costs: Table) -> Flags:
+    is_chosen, places = np.zeros(len(costs), bool), np.arange(len(costs))
+    while len(places) > _SMALL_TABLE:
         # A pair that is worth more than all of its rivals together is in the best choice.
         is_sure = np.bincount(tracks, costs)[tracks] + np.bincount(rows, costs)[rows] > costs * 3.0
         if not np.count_nonzero(is_sure):
             break
-        chosen.append((tracks[is_sure], rows[is_sure]))
-        is_open = np.bincount(tracks, is_sure)[tracks] + np.bincount(rows, is_sure)[rows] == 0
-        tracks, rows, costs = tracks[is_open], rows[is_open], costs[is_open]
-    chosen_tracks, chosen_rows = zip(*chosen, _solved(tracks, rows, costs), strict=True)
-    return np.concatenate(chosen_tracks), np.concatenate(chosen_rows)
-
-
-def _solved(tracks: Indices, rows: Indices, costs: Table) -> tuple[Indices, Indices]:
-    if len(set(tracks.tolist())) == len(set(rows.tolist())) == len(costs):
-        return tracks, rows
-    (down, height), (across, width) = _renumbered(tracks), _renumbered(rows)
-    square = np.zeros((max(height, width),) * 2)  # a pair that costs nothing is no pair
-    square[down, across] = costs
-    is_chosen = lap.lapjv(square, return_cost=False)[0][down] == across
-    return tracks[is_chosen], rows[is_chosen]
+        is_chosen[places] = is_sure
+        (left,) = (np.bincount(tracks, is_sure)[tracks] + np.bincount(rows, is_sure)[rows] == 0).nonzero()
+        places, tracks, rows, costs = places[left], tracks[left], rows[left], costs[left]
+    if len(places):
+        (tracks, height), (rows, width) = _renumbered(tracks), _renumbered(rows)
+        is_chosen[places] = _solved(tracks, rows, costs, max(height, width))
+    return is_chosen
 
 
 def _renumbered(indices: Indices) -> tuple[Indices, int]:
     """The indices numbered again from 0 with no gaps, and how many different ones there are."""
-    numbers: dict[int, int] = {}
-    return np.array([numbers.setdefault(each, len(numbers)) for each in indices.tolist()]), len(numbers)
+    (used,) = np.bincount(indices).nonzero()
+    return used.searchsorted(indices), len(used)

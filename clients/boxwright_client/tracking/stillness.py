@@ -39,12 +39,12 @@ def note_places(tracks: Table, which: Indices, boxes: Table, seconds: Table) -> 
     tracks[table.STILL_S][which], tracks[table.PATIENCE_S][which] = still_s, patience_s(still_s)
 
 
-def hold_covered(tracks: Table) -> None:
-    (covered,) = ((tracks[table.UNSEEN_S] > _SOUGHT_S) & (tracks[table.STILL_S] >= STILL_S)).nonzero()
+def hold_covered(tracks: Table, has_stood: Flags) -> None:
+    (covered,) = ((tracks[table.UNSEEN_S] > _SOUGHT_S) & has_stood).nonzero()
     if len(covered):
         motion.halt(tracks, covered)
         tracks[table.ODDS][covered] = _COVERED_ODDS
 
 
 def are_still(tracks: Table) -> Flags:
-    return np.asarray((motion.speeds(tracks) < _STILL_SPEED) | (tracks[table.STILL_S] >= PARKED_S))
+    return np.asarray((tracks[table.SPEED_SQUARED] < _STILL_SPEED**2) | (tracks[table.STILL_S] >= PARKED_S))

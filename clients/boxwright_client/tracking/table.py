@@ -4,8 +4,6 @@ At one camera's sizes a NumPy call costs more than its arithmetic. So tracks are
 many cameras' tables are worked on side by side. Boxes are columns too: a centre, and the sides' logarithms.
 """
 
-import statistics
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,7 +15,7 @@ Flags = NDArray[np.bool_]
 X, Y, LOG_WIDTH, LOG_HEIGHT, VX, VY = range(6)
 CENTRE_VARIANCE, SIDE_VARIANCE, COVARIANCE, SPEED_VARIANCE = range(6, 10)
 CENTRE, SIDES, VELOCITY = slice(0, 2), slice(2, 4), slice(4, 6)
-BOX, BOX_VARIANCES = slice(0, 4), slice(6, 8)
+BOX, MEANS, MOTION = slice(0, 4), slice(0, 6), slice(4, 10)
 ID = 10  # 0 until it is confirmed
 CLASS = 11
 DOUBT = 12  # the chance that all its boxes were false
@@ -25,7 +23,9 @@ ODDS = 13  # the log-odds that a box just where it is expected is its own, and n
 UNSEEN_S, PATIENCE_S = 14, 15
 STILL_S = 16
 SPOT = slice(17, 21)  # the box in which it has stood for that long
-ROWS = 21
+AREA, SPEED_SQUARED = 21, 22  # see `summarise`
+ONE = 23  # so that a matrix can add constants
+ROWS = 24
 
 # Boxes of a few pixels tremble by more than their size suggests.
 _SIDE_MARGIN = 4.0
@@ -35,8 +35,16 @@ _FROM_CORNERS = np.array([[0.5, 0, 0.5, 0], [0, 0.5, 0, 0.5], [-1, 0, 1, 0], [0,
 def measure(corners: NDArray[np.float32]) -> Table:
     """[4,N] boxes, from [N,4] corners."""
     boxes: Table = _FROM_CORNERS.dot(corners.T)
-    boxes[SIDES] = np.log(np.abs(boxes[SIDES]) + _SIDE_MARGIN)
+    sides = boxes[SIDES]
+    np.log(np.abs(sides) + _SIDE_MARGIN, sides)
     return boxes
+
+
+def summarise(tracks: Table) -> None:
+    """Sets the rows that follow from the others. A speed is in the track's own sizes a second."""
+    across, down = tracks[VX], tracks[VY]
+    areas = np.exp(tracks[LOG_WIDTH] + tracks[LOG_HEIGHT], tracks[AREA])
+    np.divide(across * across + down * down, areas, tracks[SPEED_SQUARED])
 
 
 def scale(tracks: Table, across: float, down: float) -> None:
@@ -46,6 +54,7 @@ def scale(tracks: Table, across: float, down: float) -> None:
     for boxes in (tracks[BOX], tracks[SPOT]):
         boxes[CENTRE] *= factors
         boxes[SIDES] = np.log(np.abs(np.exp(boxes[SIDES]) - _SIDE_MARGIN) * factors + _SIDE_MARGIN)
+    summarise(tracks)
 
 
 def shares(first: Table, second: Table) -> tuple[Table, Table]:
@@ -55,21 +64,3 @@ def shares(first: Table, second: Table) -> tuple[Table, Table]:
     sides = np.maximum(np.minimum(sides, np.minimum(ours, theirs)), 0.0)
     ours, theirs = sides / ours, sides / theirs
     return ours[0] * ours[1], theirs[0] * theirs[1]
-
-
-def keys(groups: Table | Indices, values: Table) -> NDArray[np.complex128]:
-    """Keys that sort by group and then by value, as NumPy sorts complex numbers."""
-    joined = np.empty(values.shape, np.complex128)
-    joined.real, joined.imag = groups, values
-    return joined
-
-
-def medians(cameras: Indices, values: Table, counts: Indices) -> Table:
-    """[2,C] from [2,N]: each camera's medians, which mean nothing where its count is 0."""
-    if len(counts) == 1:
-        return np.array([[statistics.median(row)] for row in values.tolist()])
-    ordered = keys(cameras, values)
-    ordered.sort()
-    twice_middles = 2 * counts.cumsum() - counts
-    low, high = (ordered.take(each >> 1, axis=1, mode="clip") for each in (twice_middles - 1, twice_middles))
-    return np.asarray((low + high).imag * 0.5)

@@ -12,7 +12,7 @@ from boxwright_client.contract import Parameters
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.tracking import stillness, table
-from boxwright_client.tracking.batch import Batch, Step, Timing
+from boxwright_client.tracking.batch import Batch, Step
 from boxwright_client.tracking.patience import LONGEST_OUTAGE_S, LONGEST_UNSEEN_S, OUTAGE_COUNTS_S
 from boxwright_client.tracking.votes import TrackVotes
 
@@ -83,9 +83,17 @@ class Tracker:
         self._since_check_s += watched_s
         since_check_s = self._since_check_s if self._since_check_s >= stillness.CHECK_S else 0.0
         self._since_check_s -= since_check_s
-        timing = Timing(moved_s, watched_s, 1 / self.frame_rate, since_check_s)
         confident = detections.scores > _STARTING_SCORE if confident is None else confident
-        return Step(self._tracks, self.last_id, timing, detections, confident)
+        return Step(
+            self._tracks,
+            self.last_id,
+            detections,
+            confident,
+            moved_s,
+            watched_s,
+            1 / self.frame_rate,
+            since_check_s,
+        )
 
 
 class TrackerInput(NamedTuple):

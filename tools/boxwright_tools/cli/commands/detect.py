@@ -141,6 +141,8 @@ def command(
     """
     # A bad file gets our one line, rather than pages from the decoders.
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
+    # Each of NumPy's and OpenCV's threads, in every worker, would otherwise spin for a while as it starts.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     from boxwright_client.counting import Line, Zone
     from boxwright_tools.detecting.run import RunOutputs, run
     from boxwright_tools.detecting.video.roster import VideoOptions, parse_shapes
