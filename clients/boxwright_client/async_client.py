@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing, suppress
-from os import PathLike
+from os import PathLike, fsdecode
 from typing import TYPE_CHECKING, Literal, TypeVar, overload
 
 from boxwright_client.contract import ParameterKeywords
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
+from boxwright_client.local_files import read_local_file
 from boxwright_client.picture_inputs import ChannelOrder, Picture, refuse_single_picture
 from boxwright_client.picture_stream import (
     DEFAULT_IN_FLIGHT,
@@ -148,6 +149,9 @@ class _Loader:
             return load_or_refuse(self._session, picture, channel_order)
         if not isinstance(picture, str | PathLike):
             return await asyncio.to_thread(load_or_refuse, self._session, picture, channel_order)
+        if data := read_local_file(path := fsdecode(picture), may_wait=False):
+            loaded = load_or_refuse(self._session, data, channel_order)
+            return loaded._replace(path=path) if isinstance(loaded, Payload) else loaded
         # The trip takes longer than reading a photo, so the tasks that run in this turn of the loop share it.
         loop = asyncio.get_running_loop()
         if loop not in self._paths:

@@ -1,9 +1,7 @@
 """The synchronous client."""
 
-import threading
 from collections.abc import Generator, Iterable
-from contextlib import closing, suppress
-from os import PathLike
+from contextlib import closing
 from typing import TYPE_CHECKING, Literal, overload
 
 from boxwright_client.contract import ParameterKeywords
@@ -19,7 +17,7 @@ from boxwright_client.picture_stream import (
 from boxwright_client.session import DEFAULT_TIMEOUT_S, Session
 from boxwright_client.shared_requests import RequestSharing
 from boxwright_client.transport import Call, Tls
-from boxwright_client.wire import ModelDescription, Payload, make_query
+from boxwright_client.wire import ModelDescription, make_query
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,9 +25,6 @@ if TYPE_CHECKING:
     from boxwright_client.video.cameras import Cameras
     from boxwright_client.video.multiplexer import Multiplexer
     from boxwright_client.video.run import OnEvent, OnProblem, VideoRun
-
-# Longer than a few photos take to read from memory. Slower files are read side by side.
-_READING_TURN_S = 0.002
 
 
 class Client:
@@ -54,7 +49,6 @@ class Client:
     ) -> None:
         self._session = Session(url, timeout_s, retries, tls, shared_memory, retry_overload)
         self._sharing = RequestSharing(self._session)
-        self._reading = threading.Lock()
 
     def __enter__(self) -> "Client":
         return self
@@ -88,7 +82,7 @@ class Client:
         own score threshold.
         """
         query = make_query(model, parameters, masks)
-        return self._sharing.detect(query, self._load(picture, channel_order))
+        return self._sharing.detect(query, self._session.load(picture, channel_order))
 
     @overload
     def detect_many(
@@ -180,17 +174,6 @@ class Client:
         from boxwright_client.video.multiplexer import Multiplexer
 
         return Multiplexer(self._session)
-
-    def _load(self, picture: Picture, channel_order: ChannelOrder) -> Payload:
-        """Threads take turns at paths, or each system call would pass Python's lock to another of them."""
-        if not isinstance(picture, str | PathLike):
-            return self._session.load(picture, channel_order)
-        self._reading.acquire(timeout=_READING_TURN_S)
-        try:
-            return self._session.load(picture, channel_order)
-        finally:
-            with suppress(RuntimeError):  # even another's turn is ended, since Ctrl-C may have cut it short
-                self._reading.release()
 
     def _call(self) -> Call:
         return Call(self._session.timeout_s, cancellable=False)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxwright_client.errors import InvalidInputError
+from boxwright_client.local_files import note_folder, read_local_file
 from boxwright_client.pixel_values import Bands, Pixels, to_rgb
 
 if TYPE_CHECKING:
@@ -117,8 +118,10 @@ def _check_size(byte_size: int) -> None:
 
 
 def _read_path(path: str) -> bytes:
-    """In four system calls, half of what `Path.read_bytes` makes. Each hands Python's lock to a thread."""
+    """With few system calls that hand Python's lock to another thread. `Path.read_bytes` makes eight."""
     try:
+        if data := read_local_file(path, may_wait=True):
+            return data
         descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         try:
             _check_size(size := os.fstat(descriptor).st_size)
@@ -126,6 +129,7 @@ def _read_path(path: str) -> bytes:
             if len(data) != size:  # a pipe, or a file that is still being written
                 with os.fdopen(descriptor, "rb", closefd=False) as file:
                     data += file.read()
+            note_folder(path)
             return data
         finally:
             os.close(descriptor)
