@@ -49,10 +49,10 @@ _SIGNATURE_BYTES = 32
 _HEVC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx")
 _PNG_CHUNKS_AT, _PNG_SIZE_AT, _PNG_BITS_AT = 8, 16, 24
 _PNG_START = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR"
-_PNG_RGB_8_BITS = b"\x08\x02"
-_PNG_EXTRAS = (b"tRNS", b"eXIf", b"acTL")  # a transparent colour, an orientation, an animation
+_PNG_CHANNELS = {b"\x08\x00": 1, b"\x08\x02": 3, b"\x08\x06": 4}  # by depth and colour type
+_PNG_EXTRAS = (b"tRNS", b"eXIf", b"acTL", b"fcTL")  # a transparent colour, an orientation, an animation
 _WEBP_SIZE_AT, _WEBP_SIDE = 26, 0x3FFF
-_PLAIN_WEBP = b"WEBPVP8 "  # the simple lossy format, which has no alpha or orientation
+_PLAIN_WEBP = b"WEBPVP8 "
 # A TIFF has fewer reduced copies of its first page than this, each of about half its width or less.
 _MOST_COPIES, _LARGEST_MINIATURE = 64, 0.51
 # TIFF's photometric interpretations, and its kinds of extra sample.
@@ -74,8 +74,8 @@ class Header(NamedTuple):
 def read_header(data: bytes) -> Header | None:
     """The header of any format but JPEG. None if the file is not a picture, or is damaged."""
     try:
-        if size := plain_png_size(data) or _plain_webp_size(data):  # Pillow would take far longer
-            return Header(*size, is_plain=True) if all(size) else None
+        if size := plain_png_shape(data) or plain_webp_size(data):  # Pillow would take far longer
+            return Header(size[0], size[1], is_plain=True) if all(size) else None
         if page := _banded_tiff_page(data):
             tile_bytes = math.prod(page.chunks) * page.dtype.itemsize
             return Header(int(page.imagelength), int(page.imagewidth), max(page.nbytes, tile_bytes))
@@ -131,12 +131,6 @@ def decode_file(
     try:
         if data[:3] == JPEG_SIGNATURE:
             return _decode_with_opencv(data, jpeg_orientation or _jpeg_orientation(data))
-        if plain_png_size(data):
-            import imagecodecs  # its libpng takes two thirds of OpenCV's time on most files
-
-            return imagecodecs.png_decode(bytes(data))
-        if _plain_webp_size(data):
-            return _decode_with_opencv(data, 1)
         if page := _banded_tiff_page(data):
             orientation = page.tags.valueof(_ORIENTATION_TAG, 1)
             return _upright(to_rgb(_tiff_bands(page), value_range), orientation)
@@ -165,9 +159,10 @@ def exif_orientation(exif: bytes) -> int:
     return 1
 
 
-def plain_png_size(data: Encoded) -> tuple[int, int] | None:
-    """The height and width of a whole PNG that holds only 8-bit RGB. None for any other file."""
-    if data[:_PNG_SIZE_AT] != _PNG_START or data[_PNG_BITS_AT : _PNG_BITS_AT + 2] != _PNG_RGB_8_BITS:
+def plain_png_shape(data: Encoded) -> tuple[int, int, int] | None:
+    """The height, width and channels of a whole PNG that holds only 8-bit values. None for any other file."""
+    channels = _PNG_CHANNELS.get(bytes(data[_PNG_BITS_AT : _PNG_BITS_AT + 2]))
+    if data[:_PNG_SIZE_AT] != _PNG_START or not channels:
         return None
     at = _PNG_CHUNKS_AT
     while at + 8 <= len(data):
@@ -176,10 +171,11 @@ def plain_png_size(data: Encoded) -> tuple[int, int] | None:
             return None
         at += length + 12
     width, height = struct.unpack_from(">II", data, _PNG_SIZE_AT)
-    return (height, width) if at == len(data) else None
+    return (height, width, channels) if at == len(data) else None
 
 
-def _plain_webp_size(data: Encoded) -> tuple[int, int] | None:
+def plain_webp_size(data: Encoded) -> tuple[int, int] | None:
+    """The height and width of a whole WebP in the simple lossy format, which has no alpha or orientation."""
     is_whole = data[:4] == b"RIFF" and int.from_bytes(data[4:8], "little") + 8 == len(data)
     if not is_whole or data[8:16] != _PLAIN_WEBP:
         return None

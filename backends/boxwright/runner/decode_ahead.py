@@ -17,6 +17,8 @@ from boxwright.usage import Usage
 
 # Of the cores. The rest of a request's path needs some, and large files leave some more to small ones.
 _SMALL_SHARE, _LARGE_SHARE = 7 / 8, 3 / 4
+# While other pictures are served. Large files fill the caches and the memory bus, which no priority prevents.
+_YIELDING_SHARE, _YIELDS_FOR_S = 3 / 8, 1
 _MOST_PROCESSES = 64
 # Decoded pictures that wait for the network or are in it. Decoding further ahead would only take memory.
 _SMALL_BUDGET_SHARE, _LARGE_BUDGET_SHARE = 1, 2
@@ -43,7 +45,7 @@ class _Pool:
         self._size, self._serving, self._usage = min(size, _MOST_PROCESSES), serving, usage
         self._budget_bytes = budget_share * serving.limits.decode_budget_bytes
 
-    def advance(self) -> list[Decoded]:
+    def advance(self, most_at_once: float = math.inf) -> list[Decoded]:
         decoded: list[Decoded] = []
         try:
             while self.started and self.processes and (answer := self.processes.receive()):
@@ -56,7 +58,8 @@ class _Pool:
                     pixels = self.processes.pixels(self.held[answer.token].start, answer.shape)
                     decoded.append((queued._replace(picture=Picture(pixels, queued.pixel_count)), None))
             # One more for each process, so that it need not wait for the event loop between files.
-            while self.waiting and len(self.started) < 2 * self._size and (room := self._room_for_next()):
+            most_at_once = min(most_at_once, 2 * self._size)
+            while self.waiting and len(self.started) < most_at_once and (room := self._room_for_next()):
                 self._start(self.waiting.popleft(), room)
         except OSError as error:
             decoded += [(queued, error) for queued in self.started.values()]
@@ -99,6 +102,7 @@ class FileDecoders:
         self._pools = (self._small, self._large)
         self.has_work = False  # including pictures whose jobs are not yet done
         self._worked_at: float | None = None
+        self._most_while_yielding, self._yields_until = math.ceil(_YIELDING_SHARE * cores()), 0.0
 
     def add(self, queued: QueuedJob) -> None:
         self._pool_of(queued).waiting.append(queued)
@@ -113,11 +117,14 @@ class FileDecoders:
 
     def advance(self) -> list[Decoded]:
         """Gives what has been decoded, and starts what can start."""
-        return self._small.advance() + self._large.advance()
+        yields = time.monotonic() < self._yields_until
+        return self._small.advance() + self._large.advance(self._most_while_yielding if yields else math.inf)
 
     def release(self, done: Iterable[QueuedJob]) -> None:
+        """For all jobs that end while it has work, its own and others."""
         for queued in done:
-            self._pool_of(queued).held.pop(queued.job.token, None)
+            if self._pool_of(queued).held.pop(queued.job.token, None) is None:
+                self._yields_until = time.monotonic() + _YIELDS_FOR_S
         self.has_work = any(pool.held or pool.waiting for pool in self._pools)
 
     def keep_house(self) -> None:

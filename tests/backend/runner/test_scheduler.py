@@ -13,7 +13,7 @@ from boxwright.cpu.network import CpuNetwork
 from boxwright.cpu.workspace import CpuWorkspace
 from boxwright.manifest import Limits, Recipe
 from boxwright.pictures import admit
-from boxwright.runner import sockets
+from boxwright.runner import decode_ahead, sockets
 from boxwright.runner.batcher import with_pictures
 from boxwright.runner.messages import Job, Lost, Result
 from boxwright.runner.scheduler import Scheduler
@@ -258,6 +258,24 @@ def test_large_files_hold_up_no_other_picture(runner):
         decoder.resume()
     runner.finish_until("large")
     assert [outcome.placement[:2] for outcome in runner.replies["large"]] == [(2000, 2100)] * 5
+
+
+def test_large_files_take_fewer_cores_while_other_pictures_are_served(monkeypatch, request):
+    monkeypatch.setattr(decode_ahead, "cores", lambda: 2)
+    monkeypatch.setattr(decode_ahead, "LARGE_PIXELS", SIDE)
+    monkeypatch.setattr(decode_ahead, "_YIELDS_FOR_S", 3600)
+    runner = request.getfixturevalue("runner")
+    _, large = pools_of(runner)
+    monkeypatch.setattr(
+        large, "_start", lambda queued, room: large.started.update({queued.job.token: queued})
+    )
+    runner.submit("files", 6, content=png(SIDE, SIDE))
+    assert len(large.started) == 2
+    runner.submit("frame", 1)
+    runner.finish_until("frame")
+    large.started.clear()  # as when both have been decoded
+    runner.scheduler.advance()
+    assert (len(large.started), len(large.waiting)) == (1, 3)
 
 
 def test_decoding_runs_ahead_only_by_its_budget_and_each_file_keeps_its_pixels(runner):
