@@ -42,6 +42,11 @@ def test_a_common_file_has_the_usual_pixels(image_format, mode):
 def test_rare_files_are_left_to_the_usual_decoder():
     files = [saved(name, "RGB", exif=TURNED) for name in ("JPEG", "WEBP", "PNG")]
     files += [saved("JPEG", "CMYK"), saved("WEBP", "RGBA"), saved("PNG", "L", transparency=0)]
+    whole = saved("JPEG", "RGB")
+    last_scan = whole.rindex(b"\xff\xda")
+    files.append(
+        whole[:last_scan] + b"\xff\xfe\xff\xff" + whole[last_scan:]
+    )  # a comment that runs past the end
     assert [quickly(admit(file, Limits())) for file in files] == [None] * len(files)
 
 
