@@ -20,7 +20,9 @@ def holds_centre(box: Box, other: Box) -> bool:
 def overlap(first: Box, second: Box) -> float:
     """Their intersection over their union."""
     (left, top, right, bottom), (x1, y1, x2, y2) = first, second
-    width, height = min(right, x2) - max(left, x1), min(bottom, y2) - max(top, y1)
+    # `min` and `max` would take most of the time.
+    width = (right if right < x2 else x2) - (left if left > x1 else x1)
+    height = (bottom if bottom < y2 else y2) - (top if top > y1 else y1)
     if width <= 0 or height <= 0:
         return 0.0
     shared = width * height

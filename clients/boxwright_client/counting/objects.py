@@ -4,11 +4,12 @@ Tracks are by class, and a detector may call one car a truck for a while, or bot
 twice, or not at all. So boxes in the same place are one object, whatever their labels.
 """
 
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import compress
 from math import hypot
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,17 +29,25 @@ _FRAMES_LOOKED_BACK = 10
 _MOST_TRACKS = 8  # of one object, which may stay for days
 
 
-class Moment(NamedTuple):
+@dataclass(slots=True)
+class Moment:
     time: float
     watched_s: float  # it hardly moves while a camera is away, as the tracker's patience does
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A counter is pickled with each event. Python's own way is slower."""
+        return Moment, (self.time, self.watched_s)
 
-@dataclass
+
+@dataclass(slots=True)
 class BorderSide:
     is_positive: bool  # the side that it was last counted on
     is_clear: bool  # it has been clear of the border since it was last counted
     strayed_at: float | None = None  # when it went over, if that is not yet counted
     went_through: bool = False  # it last went over between a line's ends
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BorderSide, (self.is_positive, self.is_clear, self.strayed_at, self.went_through)
 
     def move(self, is_positive: bool, is_clear: bool, time: float) -> float | None:
         """Notes where the object is. If it has changed sides, gives the time at which it went over."""
@@ -54,7 +63,7 @@ class BorderSide:
         return crossed_at
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class CountedObject:
     box: Box
     seen: Moment
@@ -68,9 +77,15 @@ class CountedObject:
     y: float = 0.0
     leeway: float = 0.0
     # The sum of each of its tracks' scores, by id and label.
-    votes: defaultdict[tuple[int, str], float] = field(default_factory=lambda: defaultdict(float))
+    votes: dict[tuple[int, str], float] = field(default_factory=dict)
     lines: dict[str, BorderSide] = field(default_factory=dict)
     zones: dict[str, BorderSide] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CountedObject, _values_of(self)
+
+    def vote(self, track_id: int, label: str, score: float) -> None:
+        self.votes[track_id, label] = self.votes.get((track_id, label), 0.0) + score
 
     @property
     def track(self) -> tuple[int, str]:
@@ -86,6 +101,9 @@ class CountedObject:
         seconds = None if since is None else round(time - since, 6)
         box = tuple([round(value, 2) for value in self.box])
         return Event(kind, place, *self.track, time, seconds, box, round(self.score, 4), None, self.seen.time)
+
+
+_values_of = attrgetter(*CountedObject.__slots__)
 
 
 class _Frame(NamedTuple):
@@ -122,7 +140,8 @@ class CountedObjects:
             each.box = x1, _, x2, y2 = boxes[row]
             each.seen = now
             each.score = score = scores[row]
-            each.votes[track_id, labels[row]] += score
+            votes, vote = each.votes, (track_id, labels[row])
+            votes[vote] = votes.get(vote, 0.0) + score
             present.append(each)
             if hypot((x1 + x2) / 2 - each.x, y2 - each.y) >= each.leeway:
                 moved.append(each)
@@ -176,7 +195,7 @@ class CountedObjects:
         if (each := self._by_track.get(frame.ids[row])) is None:
             return row
         boxes = frame.places.boxes
-        each.votes[frame.ids[row], frame.labels[row]] += frame.scores[row]
+        each.vote(frame.ids[row], frame.labels[row], frame.scores[row])
         if overlap(each.box, boxes[row]) > _PARTED:
             return row
         if overlap(each.earlier_box, boxes[row]) > overlap(each.earlier_box, each.box):
@@ -218,7 +237,7 @@ class CountedObjects:
         if len(owner.votes) >= _MOST_TRACKS:
             self._drop_track(owner, min(owner.votes, key=owner.votes.__getitem__)[0])
         self._by_track[frame.ids[row]] = owner
-        owner.votes[frame.ids[row], frame.labels[row]] += frame.scores[row]
+        owner.vote(frame.ids[row], frame.labels[row], frame.scores[row])
         owner.leeway = 0.0
 
     def _drop_track(self, owner: CountedObject, track_id: int) -> None:

@@ -92,7 +92,7 @@ class Prediction:
         # The odds fall by the log of the volume where a track's box may be.
         self.odds: Table = moved[_EARLIER_ODDS] - np.log(centre * moved[_SIDE_SPREAD])
         centre *= moved[table.AREA]
-        # How many pixels from each track's centre a box can be and still cost less than nothing.
+        # A box that is further than this from a track's centre, in pixels, costs more than nothing.
         self.reach: Table = np.sqrt(np.exp(self.odds * (1 / _STEEPNESS)) * centre)
 
     def costs(self, which: Indices, boxes: Table) -> Table:

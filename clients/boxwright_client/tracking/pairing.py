@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from boxwright_client.tracking.table import Flags, Indices, Table
 
 # The solver's time grows with the square of its table. Up to this side, it is quicker than sparing it.
-_SMALL_TABLE = 128
+_SMALL_TABLE = 64
 
 
 class Strips:
