@@ -9,6 +9,7 @@ import psutil
 import pytest
 import urllib3
 
+from boxwright_tools.cli.client_flags import Connection
 from boxwright_tools.cli.model_argument import resolved_model
 from boxwright_tools.server.run_folder import SHARED_MEMORY
 from boxwright_tools.server.supervisor import free_ports
@@ -74,8 +75,8 @@ def test_eval_takes_a_file(tmp_path):
 )
 def test_a_name_stays_a_name(model, url):
     Path("cache").mkdir(exist_ok=True)
-    with resolved_model(model, url, 60, (None, None, None)) as served:
-        assert (served.name, served.url) == (model, url)
+    with resolved_model(model, Connection(url)) as served:
+        assert (served.name, served.connection.url) == (model, url)
 
 
 @pytest.mark.parametrize(

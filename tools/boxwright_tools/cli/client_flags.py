@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -17,6 +17,7 @@ from boxwright_tools.console import UsageError, printable
 if TYPE_CHECKING:
     from boxwright_client.client import Client
 
+USUAL_URL = "localhost:8001"
 _PANEL = "Connection"
 # A request parameter's flag is its name with hyphens, and shows its type, unless it is listed here.
 _FLAG_NAMES = {"score_threshold": "score", "iou_threshold": "iou", "tile_size": "tile"}
@@ -29,7 +30,6 @@ def url_option(help: str) -> object:
     return typer.Option(help=help, envvar="BOXWRIGHT_URL", rich_help_panel=_PANEL)
 
 
-Url = Annotated[str, url_option("HOST:PORT for gRPC, or a grpcs://, http:// or https:// URL.")]
 Timeout = Annotated[float, typer.Option(help="Seconds to wait for each answer.", rich_help_panel=_PANEL)]
 TlsCa = Annotated[
     Path | None, typer.Option(help="Use TLS, trusting this PEM certificate.", rich_help_panel=_PANEL)
@@ -38,7 +38,28 @@ TlsCert = Annotated[
     Path | None, typer.Option(help="This client's PEM certificate, for mutual TLS.", rich_help_panel=_PANEL)
 ]
 TlsKey = Annotated[Path | None, typer.Option(help="The key of --tls-cert.", rich_help_panel=_PANEL)]
-TlsFiles = tuple[Path | None, Path | None, Path | None]  # those three, in order
+
+
+class Connection(NamedTuple):
+    """Its fields are the flags. It can be pickled, so worker processes can `connect` too."""
+
+    url: Annotated[str, url_option("HOST:PORT for gRPC, or a grpcs://, http:// or https:// URL.")] = USUAL_URL
+    timeout: Timeout = 60
+    tls_ca: TlsCa = None
+    tls_cert: TlsCert = None
+    tls_key: TlsKey = None
+
+    @property
+    def tls(self) -> Tls | None:
+        files = self.tls_ca, self.tls_cert, self.tls_key
+        with as_bad_parameter(InvalidInputError):
+            return Tls(*files) if any(files) else None
+
+    def connect(self, shared_memory: bool = False) -> "Client":
+        from boxwright_client import Client
+
+        with as_bad_parameter(InvalidInputError):
+            return Client(self.url, timeout_s=self.timeout, tls=self.tls, shared_memory=shared_memory)
 
 
 @contextmanager
@@ -51,28 +72,43 @@ def as_bad_parameter(kind: type[Exception] = UsageError) -> Iterator[None]:
         raise typer.BadParameter(printable(str(error)), param_hint=flag) from error
 
 
+def with_connection_flags(command: _Command) -> _Command:
+    """Gives a command the flags of `Connection`, and passes them to it as `connection`."""
+    fields = inspect.signature(Connection).parameters.values()
+    flags = [field.replace(kind=inspect.Parameter.KEYWORD_ONLY) for field in fields]
+    return _with_flags(command, "connection", flags, lambda given: Connection(**given))
+
+
 def with_parameter_flags(**wording: dict[str, str]) -> Callable[[_Command], _Command]:
     """Gives a command a flag for each request parameter, and passes them to it as `parameters`.
 
     `wording` has a command's own `help` or `show_default` for some of them.
     """
 
-    def decorate(command: _Command) -> _Command:
-        @functools.wraps(command)
-        def with_flags(**arguments: Any) -> None:
-            given = {name: arguments.pop(name) for name in PARAMETER_RULES}
-            given |= {name: ",".join(value) for name, value in given.items() if isinstance(value, list)}
-            with as_bad_parameter(InvalidInputError):
-                parameters = parse_parameters(given)
-            command(**arguments, parameters=parameters)
+    def parsed(given: dict[str, Any]) -> object:
+        given |= {name: ",".join(value) for name, value in given.items() if isinstance(value, list)}
+        with as_bad_parameter(InvalidInputError):
+            return parse_parameters(given)
 
-        signature = inspect.signature(command)
-        declared, at = list(signature.parameters.values()), list(signature.parameters).index("parameters")
-        declared[at : at + 1] = [_flag(name, wording.get(name, {})) for name in PARAMETER_RULES]
-        vars(with_flags)["__signature__"] = signature.replace(parameters=declared)  # which Typer reads
-        return with_flags
+    flags = [_flag(name, wording.get(name, {})) for name in PARAMETER_RULES]
+    return lambda command: _with_flags(command, "parameters", flags, parsed)
 
-    return decorate
+
+def _with_flags(
+    command: _Command, name: str, flags: list[inspect.Parameter], combine: Callable[[dict[str, Any]], object]
+) -> _Command:
+    """The flags take the place of the parameter `name`, which gets what `combine` makes of their values."""
+
+    @functools.wraps(command)
+    def with_flags(**arguments: Any) -> None:
+        combined = combine({flag.name: arguments.pop(flag.name) for flag in flags})
+        command(**arguments, **{name: combined})
+
+    signature = inspect.signature(command)
+    declared, at = list(signature.parameters.values()), list(signature.parameters).index(name)
+    declared[at : at + 1] = flags
+    vars(with_flags)["__signature__"] = signature.replace(parameters=declared)  # which Typer reads
+    return with_flags
 
 
 def _flag(name: str, wording: dict[str, str]) -> inspect.Parameter:
@@ -92,15 +128,3 @@ def _flag(name: str, wording: dict[str, str]) -> inspect.Parameter:
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
     )
-
-
-def tls_of(files: TlsFiles) -> Tls | None:
-    with as_bad_parameter(InvalidInputError):
-        return Tls(*files) if any(files) else None
-
-
-def connect(url: str, timeout_s: float, tls_files: TlsFiles, shared_memory: bool = False) -> "Client":
-    from boxwright_client import Client
-
-    with as_bad_parameter(InvalidInputError):
-        return Client(url, timeout_s=timeout_s, tls=tls_of(tls_files), shared_memory=shared_memory)

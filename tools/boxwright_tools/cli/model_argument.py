@@ -8,15 +8,13 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.cli import client_flags
+from boxwright_tools.cli.client_flags import USUAL_URL, Connection
 from boxwright_tools.console import MultilineError, log
 
 if TYPE_CHECKING:
     from boxwright_client import Client
 
 _FILE_SUFFIXES = (".onnx", ".engine", ".plan", ".trt", ".pt", ".pth")
-_USUAL_URL = "localhost:8001"
-_NO_TLS = (None, None, None)
 
 Model = Annotated[
     str,
@@ -32,25 +30,23 @@ class ResolvedModel(NamedTuple):
     """It can be pickled, so worker processes can `connect` too."""
 
     name: str
-    url: str
-    timeout_s: float
-    tls_files: client_flags.TlsFiles
+    connection: Connection
     shared_memory: bool
 
     def connect(self) -> "Client":
-        return client_flags.connect(self.url, self.timeout_s, self.tls_files, self.shared_memory)
+        return self.connection.connect(self.shared_memory)
 
 
 @contextmanager
 def resolved_model(
-    model: str, url: str, timeout_s: float, tls_files: client_flags.TlsFiles, shared_memory: bool = False
+    model: str, connection: Connection, shared_memory: bool = False
 ) -> Iterator[ResolvedModel]:
     """A file is served for as long as the block lasts."""
-    if _is_source(model, url):
-        with _served_source(model, url) as (private_url, name):
-            yield ResolvedModel(name, private_url, timeout_s, _NO_TLS, shared_memory=False)
+    if _is_source(model, connection.url):
+        with _served_source(model, connection.url) as (private_url, name):
+            yield ResolvedModel(name, Connection(private_url, connection.timeout), shared_memory=False)
     else:
-        yield ResolvedModel(model, url, timeout_s, tls_files, shared_memory)
+        yield ResolvedModel(model, connection, shared_memory)
 
 
 def _is_source(model: str, url: str) -> bool:
@@ -58,7 +54,7 @@ def _is_source(model: str, url: str) -> bool:
     if "/" in model or model in (".", ".."):
         return True
     # A served model may be called yolo.onnx, but a mistyped file is likelier unless a server is named.
-    return model.lower().endswith(_FILE_SUFFIXES) and (Path(model).is_file() or url == _USUAL_URL)
+    return model.lower().endswith(_FILE_SUFFIXES) and (Path(model).is_file() or url == USUAL_URL)
 
 
 @contextmanager
@@ -66,7 +62,7 @@ def _served_source(source: str, url: str) -> Iterator[tuple[str, str]]:
     """Gives the private server's address and the model's name."""
     from boxwright_tools.private.server import served_privately
 
-    if url != _USUAL_URL:
+    if url != USUAL_URL:
         log.print(f"{source} is not a served model's name, so it runs on this machine.")
     with ExitStack() as stack:
         try:

@@ -13,6 +13,7 @@ from boxwright_tools.cli.model_argument import Model, resolved_model
 _DATASET, _VIDEO = "Dataset", "Video"
 
 
+@client_flags.with_connection_flags
 @client_flags.with_parameter_flags()
 def command(
     model: Model,
@@ -116,7 +117,7 @@ def command(
         int | None,
         typer.Option(
             min=1,
-            help="The most processes for sources or for saving pictures. By default, up to one a core.",
+            help="The most processes for sources, or for drawing and saving. By default, up to one a core.",
             rich_help_panel=_VIDEO,
         ),
     ] = None,
@@ -124,11 +125,7 @@ def command(
         bool,
         typer.Option("--shared-memory", help="Hand video frames to a server on this host through /dev/shm."),
     ] = False,
-    url: client_flags.Url = "localhost:8001",
-    timeout: client_flags.Timeout = 60,
-    tls_ca: client_flags.TlsCa = None,
-    tls_cert: client_flags.TlsCert = None,
-    tls_key: client_flags.TlsKey = None,
+    connection: client_flags.Connection,
 ) -> None:
     """Find objects in pictures, videos or live sources, and track and count them.
 
@@ -157,6 +154,6 @@ def command(
         outputs = RunOutputs(
             as_json, output, font, annotations, save or (), resume, ",".join(blur) if blur else None
         )
-        with resolved_model(model, url, timeout, (tls_ca, tls_cert, tls_key), shared_memory) as served:
+        with resolved_model(model, connection, shared_memory) as served:
             if not run(served.connect, served.name, inputs or (), parameters, outputs, video):
                 raise typer.Exit(1)

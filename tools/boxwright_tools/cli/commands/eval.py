@@ -14,6 +14,7 @@ from boxwright_tools.console import out
 _DATASET = "Dataset"
 
 
+@client_flags.with_connection_flags
 @client_flags.with_parameter_flags(
     score_threshold={"show_default": "0.001; 0 for a classifier"},
     max_detections={
@@ -70,11 +71,7 @@ def command(
     font: Annotated[
         Path | None, typer.Option(help="A font file for labels that no installed font has.")
     ] = None,
-    url: client_flags.Url = "localhost:8001",
-    timeout: client_flags.Timeout = 60,
-    tls_ca: client_flags.TlsCa = None,
-    tls_cert: client_flags.TlsCert = None,
-    tls_key: client_flags.TlsKey = None,
+    connection: client_flags.Connection,
 ) -> None:
     """Measure a model's accuracy, overall and by class, and find its best thresholds.
 
@@ -104,10 +101,7 @@ def command(
     files, outcomes = DatasetFiles(images, annotations, data, split), {}
     with ExitStack() as stack:
         # All are opened first, so that a slip in the last does not show only after the others' runs.
-        served = [
-            stack.enter_context(resolved_model(each, url, timeout, (tls_ca, tls_cert, tls_key)))
-            for each in models
-        ]
+        served = [stack.enter_context(resolved_model(each, connection)) for each in models]
         clients = [stack.enter_context(each.connect()) for each in served]
         check_comparable([client.describe(each.name) for client, each in zip(clients, served, strict=True)])
         for model, client, each in zip(models, clients, served, strict=True):

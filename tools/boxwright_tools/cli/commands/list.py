@@ -30,7 +30,9 @@ def command(
         raise typer.BadParameter("give --repo or --url, not both")
     if url and not repo:
         place = without_login(url)
-        rows = listing.server_rows(url, client_flags.tls_of((tls_ca, tls_cert, tls_key)), timeout)
+        rows = listing.server_rows(
+            url, client_flags.Connection(url, timeout, tls_ca, tls_cert, tls_key).tls, timeout
+        )
     else:
         place, rows = str(repo or DEFAULT_REPO), listing.repository_rows(repo or DEFAULT_REPO)
     if as_json:

@@ -8,6 +8,7 @@ from boxwright_tools.cli.common_flags import DEFAULT_STATE, Port, State, local_p
 from boxwright_tools.web import settings
 
 
+@client_flags.with_connection_flags
 def command(
     file: Annotated[
         Path,
@@ -18,11 +19,8 @@ def command(
     port: Port = settings.DEFAULT_PORT,
     allow_origin: gateway_flags.AllowOrigin = None,
     allow_host: gateway_flags.AllowHost = None,
-    url: client_flags.Url = "localhost:8001",
-    timeout: client_flags.Timeout = 60,
-    tls_ca: client_flags.TlsCa = None,
-    tls_cert: client_flags.TlsCert = None,
-    tls_key: client_flags.TlsKey = None,
+    *,
+    connection: client_flags.Connection,
 ) -> None:
     """Watch cameras: count, keep a history, send alerts by MQTT and webhooks, and serve a page.
 
@@ -34,6 +32,6 @@ def command(
     from boxwright_tools.web.http_server import listen
 
     access = gateway_flags.access_settings(host, allow_host, allow_origin)
-    client_flags.connect(url, timeout, tls_files := (tls_ca, tls_cert, tls_key)).close()  # checks the flags
+    connection.connect().close()  # checks the flags
     with listen(host, port) as listener:
-        run_watch(file, state, listener, access, url, timeout, client_flags.tls_of(tls_files))
+        run_watch(file, state, listener, access, connection.url, connection.timeout, connection.tls)

@@ -13,6 +13,7 @@ from boxwright_tools.cli.model_argument import resolved_model
 from boxwright_tools.web import settings
 
 
+@client_flags.with_connection_flags
 def command(
     model: Annotated[
         str,
@@ -38,11 +39,8 @@ def command(
             min=1, max=settings.MOST_UPLOADS, help="Processes.", show_default="a third of the cores, up to 5"
         ),
     ] = None,
-    url: client_flags.Url = "localhost:8001",
-    timeout: client_flags.Timeout = 60,
-    tls_ca: client_flags.TlsCa = None,
-    tls_cert: client_flags.TlsCert = None,
-    tls_key: client_flags.TlsKey = None,
+    *,
+    connection: client_flags.Connection,
 ) -> None:
     """Try a server's models, or a model's file, in a browser, and call them with plain uploads.
 
@@ -57,8 +55,10 @@ def command(
     chosen = replace(access, max_body_bytes=max_body_bytes, font=font, workers=workers)
     with (
         http_server.listen(host, port) as listener,
-        resolved_model(model, url, timeout, (tls_ca, tls_cert, tls_key)) as served,
+        resolved_model(model, connection) as served,
         client_flags.as_bad_parameter(InvalidInputError),
     ):
-        connect = partial(http_server.connect, served.url, timeout, client_flags.tls_of(served.tls_files))
+        connect = partial(
+            http_server.connect, served.connection.url, connection.timeout, served.connection.tls
+        )
         http_server.serve(listener, connect, chosen, f"?model={quote(served.name)}" if model else "")
