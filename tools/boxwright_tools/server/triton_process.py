@@ -60,7 +60,7 @@ class TritonProcess:
         self.folder, self._repo = folder, settings.repo
         self.control = ModelControl(settings, folder)
         self._shm_prefix = f"{folder.shm_prefix}{secrets.token_hex(3)}_"
-        self._can_exit_gently = True
+        self._can_exit_gently, self._is_stopped = True, False
         self._no_gpu_cause = "Triton sees no card that it supports"
         self.follow_limits()
         for endpoint in HTTP_ENDPOINTS:
@@ -97,7 +97,8 @@ class TritonProcess:
 
     @property
     def running(self) -> bool:
-        return self._child.poll() is None
+        """False from the moment of `stop`, since its workers may die before it does."""
+        return not self._is_stopped and self._child.poll() is None
 
     @property
     def ending(self) -> str:
@@ -167,6 +168,7 @@ class TritonProcess:
         return None
 
     def stop(self, *, gently: bool) -> None:
+        self._is_stopped = True
         if gently and self._can_exit_gently:
             self._child.terminate()
             with suppress(subprocess.TimeoutExpired):
