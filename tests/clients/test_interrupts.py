@@ -1,8 +1,10 @@
 """Ctrl-C can land on any function call, including those inside gRPC."""
 
+import gc
 import sys
 import threading
 from itertools import count
+from queue import SimpleQueue
 
 from boxwright_client import Client
 from tests.support.graphs import blob_picture
@@ -20,6 +22,7 @@ def interrupted_in_grpc(client, step):
             raise KeyboardInterrupt
 
     earlier = sys.gettrace()
+    gc.disable()  # an old channel's destructor calls gRPC's functions too, and swallows what they raise
     sys.settrace(trace)
     try:
         client.detect("blobs", SCENE)
@@ -27,22 +30,23 @@ def interrupted_in_grpc(client, step):
         return True
     finally:
         sys.settrace(earlier)
+        gc.enable()
     return False
 
 
 def test_an_interrupted_client_still_answers_and_closes(server):
-    answers, finished = [], threading.Event()
+    outcomes = SimpleQueue()
 
     def interrupt_every_step():
         for step in count():
             with Client(server.grpc_url) as client:
                 if not interrupted_in_grpc(client, step):
                     break
-                answers.append(client.detect("blobs", SCENE).boxes.tolist())
-        finished.set()
+                outcomes.put(client.detect("blobs", SCENE).boxes.tolist())
+        outcomes.put(None)
 
     # A daemon, so that a hang fails this test rather than stopping the suite.
     threading.Thread(target=interrupt_every_step, daemon=True).start()
-    assert finished.wait(60), f"stuck after {len(answers)} interrupts"
+    answers = list(iter(lambda: outcomes.get(timeout=60), None))
     assert len(answers) > 5
     assert answers == [[[16, 8, 48, 40]]] * len(answers)
