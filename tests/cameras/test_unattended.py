@@ -174,8 +174,10 @@ def check_counted_once(stored, counts):
     for track, place in {(each["track_id"], way_of(each)[0]) for each in passes}:
         ways = [way_of(each) for each in passes if (each["track_id"], way_of(each)[0]) == (track, place)]
         assert all(earlier != later for earlier, later in pairwise(ways))
-    long_gaps = [start for start, end in offline_spans(stored)[:-1] if end - start > REMEMBERED_S]
-    assert counted["bench", "enter"] <= 1 + len(long_gaps)
+    sittings = [each for each in passes if each.get("zone") == "bench"]
+    assert [each["event"] for each in sittings] == ["enter", "exit"] * counted["bench", "enter"]
+    for left, back in zip(sittings[1::2], sittings[2::2], strict=False):
+        assert back["time"] - left["time"] > REMEMBERED_S - 1
     appeared = [each["track_id"] for each in stored if each["event"] == "appear"]
     assert appeared == sorted(set(appeared))
     print(f"{len(stored)} events, {counted}")
