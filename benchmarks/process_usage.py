@@ -18,9 +18,10 @@ _ROLES = {
     "fronts": "backend_stub ",
     "triton": r"^\S*tritonserver ",
     "detect": r"^\S+ -m boxwright_tools detect ",
+    "watch": r"^\S+ -m boxwright_tools watch ",
 }
 _PROFILE_S = 4
-_PROFILED_ROLES = ("detect", "worker", "video-front", "runner")
+_PROFILED_ROLES = ("detect", "watch", "worker", "video-front", "runner")
 
 
 @contextmanager
@@ -92,7 +93,7 @@ def profile(py_spy: Path, cores: Mapping[psutil.Process, float], folder: Path) -
 
 def _role(process: psutil.Process) -> str:
     with suppress(psutil.NoSuchProcess):
-        if any(_role_by_command(parent) == "detect" for parent in process.parents()):
+        if any(_role_by_command(parent) in ("detect", "watch") for parent in process.parents()):
             return "worker"
     return _role_by_command(process)
 

@@ -160,7 +160,8 @@ def alert_zones(
 def _broker(folder: Path, port: int) -> Iterator[None]:
     if not (program := shutil.which("mosquitto")):
         raise BoxwrightError("a watch case needs mosquitto on PATH")
-    (config := folder / "mosquitto.conf").write_text(f"listener {port} 127.0.0.1\nallow_anonymous true\n")
+    settings = [f"listener {port} 127.0.0.1", "allow_anonymous true", "set_tcp_nodelay true"]
+    (config := folder / "mosquitto.conf").write_text("\n".join(settings) + "\n")
     with (
         (folder / "mosquitto.log").open("w") as log,
         subprocess.Popen([program, "-c", config], stderr=log) as process,

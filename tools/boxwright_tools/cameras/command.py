@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import socket
+import sys
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +18,9 @@ from boxwright_tools.cameras.status_routes import PAGE_PATH, open_router, status
 from boxwright_tools.cameras.watch import Watch
 from boxwright_tools.web import http_server
 from boxwright_tools.web.settings import GatewaySettings
+
+# An alert passes through five threads, each of which may wait this long for Python's lock, many times over.
+_SWITCH_S = 0.001
 
 
 def run_watch(
@@ -51,6 +55,7 @@ def run_watch(
         ]
         client = http_server.connect(url, timeout_s, tls)
         server = http_server.make_server(client, gateway, routers, [open_router(watch)])
+        sys.setswitchinterval(_SWITCH_S)
         gc.freeze()  # spares each full collection the walk over everything that start-up made
         with suppress(KeyboardInterrupt), watch.running(on_failure=stop):
             say(f"the history is in {folder.path}")

@@ -87,12 +87,13 @@ def events_between(
 ) -> list[StoredEvent]:
     """By their numbers, in order."""
     condition, values = wanted.condition
-    rows = database.execute(
-        f"""SELECT {_COLUMNS} FROM events {_WITH_TOPICS}
-        WHERE number > ? AND number <= ? AND {condition} ORDER BY number""",
+    # As one row, since each row would mean a wait for Python's lock.
+    (rows,) = database.execute(
+        f"""SELECT json_group_array(json_array({_COLUMNS})) FROM events {_WITH_TOPICS}
+        WHERE number > ? AND number <= ? AND {condition}""",
         (after, through, *values),
-    )
-    return list(map(StoredEvent._make, rows))
+    ).fetchone()
+    return sorted(map(StoredEvent._make, json.loads(rows)))
 
 
 def find_event(database: sqlite3.Connection, event_id: str) -> StoredEvent | None:

@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxwright.atomic_files import replacing
-from boxwright_client import Detections
+from boxwright_client import Client, Detections, Tls
 from boxwright_client.counting import Places, foot
 from boxwright_client.drawing import Canvas
 from boxwright_client.video.camera_group import RunningCamera
@@ -155,6 +155,11 @@ class _Recording:
         except (OSError, ValueError, av.FFmpegError) as error:
             cause = getattr(error, "strerror", None) or error
             self._tell(FootageProblem(f"{self._events[0].source}: cannot save a {what}: {cause}"))
+
+
+def connect_worker(url: str, timeout_s: float, tls: Tls | None) -> Client:
+    """It is here so that a worker imports this module as it starts. Later, that would stall its cameras."""
+    return Client(url, timeout_s=timeout_s, tls=tls)
 
 
 def cutter(camera: RunningCamera) -> Callable[[float, float], Excerpt | None]:

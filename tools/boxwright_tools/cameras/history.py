@@ -5,11 +5,12 @@ import re
 import sqlite3
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from boxwright_client.video.news import CameraEvent
 from boxwright_tools.cameras.problems import Problems, say
@@ -26,7 +27,9 @@ DISK = "disk"  # the subject of its problem
 _LAZY_S = 2.0
 _MOST_HELD_EVENTS = 100_000
 _MOST_WAITING_EVENTS = 5000  # while the disk works
-_MOST_WAL_BYTES = 16 << 20
+_ROWS_AT_ONCE = 128
+# Copying the log into the database holds up a commit. A long log repeats pages, so it takes little longer.
+_WAL_PAGES, _MOST_WAL_BYTES = 6000, 32 << 20
 _KEYS_WITHOUT_WORDS = {*CameraEvent._fields, "event", "snapshot", "clip"} - {"reason"}
 
 
@@ -97,7 +100,10 @@ class History:
         self._folder, self._problems = folder, problems
         self._database = folder.connect("rw")
         # Whatever has been sent must outlast a power cut.
-        self._database.executescript(f"PRAGMA synchronous=FULL; PRAGMA journal_size_limit={_MOST_WAL_BYTES}")
+        self._database.executescript(
+            f"""PRAGMA synchronous = FULL; PRAGMA wal_autocheckpoint = {_WAL_PAGES};
+            PRAGMA journal_size_limit = {_MOST_WAL_BYTES}"""
+        )
         self._lock, self._is_due = threading.Lock(), threading.Event()
         self._waiting, self._is_closed = Changes(), False
         self.listeners: set[Callable[[], object]] = set()  # called once new events are stored
@@ -169,27 +175,12 @@ class History:
 
 
 def store(database: sqlite3.Connection, changes: Changes) -> int | None:
-    """Gives the number of the last event, if there are any."""
-    number, topics = None, dict[tuple[str, ...], int]()
-    for clock, event in changes.events:
-        topic = (
-            event["source"],
-            event["event"],
-            event.get("line") or event.get("zone", ""),
-            event.get("label", ""),
-        )
-        if topic not in topics:
-            database.execute("INSERT OR IGNORE INTO topics VALUES (NULL, ?, ?, ?, ?)", topic)
-            (topics[topic],) = database.execute(
-                "SELECT id FROM topics WHERE (camera, kind, place, label) = (?, ?, ?, ?)", topic
-            ).fetchone()
-        row = (event["id"], topics[topic], clock, json.dumps(event, separators=(",", ":")))
-        number = database.execute("INSERT INTO events VALUES (NULL, ?, ?, ?, ?)", row).lastrowid
-        if further := event.keys() - _KEYS_WITHOUT_WORDS:
-            words = " ".join(map(searchable, _texts([event[key] for key in further])))
-            database.execute("INSERT INTO event_words (rowid, words) VALUES (?, ?)", (number, f" {words} "))
-    for (tally, quarter), amount in changes.amounts.items():
-        _add_amount(database, tally, quarter, amount)
+    """Gives the number of the last event, if there are any.
+
+    Each statement gives up Python's lock, and an alert waits while it is won back. So each takes many rows.
+    """
+    number = _add_events(database, changes.events)
+    _add_amounts(database, changes.amounts)
     _put_rows(database, "cameras", "name", changes.cameras)
     _put_rows(database, "checkpoints", "camera", changes.checkpoints)
     _put_rows(database, "deliveries", "receiver", changes.deliveries)
@@ -226,28 +217,78 @@ def _texts(value: object) -> Iterator[str]:
             yield from _texts(item)
 
 
-def _add_amount(database: sqlite3.Connection, tally: Tally, quarter: int, amount: float) -> None:
-    ((tally_id,),) = database.execute(
-        """INSERT INTO tallies VALUES (NULL, :camera, :place, :direction, :label, :amount, :quarter, :quarter)
-        ON CONFLICT DO UPDATE SET total = total + :amount,
-            first_quarter = min(first_quarter, :quarter), last_quarter = max(last_quarter, :quarter)
-        RETURNING id""",
-        {**tally._asdict(), "amount": amount, "quarter": quarter},
+def _add_events(database: sqlite3.Connection, events: list[tuple[float, dict[str, Any]]]) -> int | None:
+    if not events:
+        return None
+    topics = [
+        (event["source"], event["event"], event.get("line") or event.get("zone", ""), event.get("label", ""))
+        for _, event in events
+    ]
+    _execute(database, "INSERT OR IGNORE INTO topics (camera, kind, place, label) {}", [*set(topics)])
+    *_, last = _execute(
+        database,
+        """INSERT INTO events (id, clock, json, topic) SELECT column1, column2, column3,
+            (SELECT id FROM topics WHERE (camera, kind, place, label) = (column4, column5, column6, column7))
+        FROM ({})""",
+        [
+            (event["id"], clock, json.dumps(event, separators=(",", ":")), *topic)
+            for (clock, event), topic in zip(events, topics, strict=True)
+        ],
     )
-    day, place = divmod(quarter, QUARTERS_A_DAY)
-    row = database.execute(
-        "SELECT quarters FROM tally_days WHERE (day, tally) = (?, ?)", (day, tally_id)
-    ).fetchone()
-    amounts = np.frombuffer(row[0], QUARTER_DTYPE).copy() if row else np.zeros(QUARTERS_A_DAY, QUARTER_DTYPE)
-    amounts[place] += amount
-    database.execute("REPLACE INTO tally_days VALUES (?, ?, ?)", (day, tally_id, amounts.tobytes()))
+    words = [
+        (number, f" {' '.join(map(searchable, _texts([event[key] for key in further])))} ")
+        for number, (_, event) in enumerate(events, (last.lastrowid or 0) - len(events) + 1)
+        if (further := event.keys() - _KEYS_WITHOUT_WORDS)
+    ]
+    _execute(database, "INSERT INTO event_words (rowid, words) {}", words)
+    return last.lastrowid
+
+
+def _add_amounts(database: sqlite3.Connection, amounts: Mapping[tuple[Tally, int], float]) -> None:
+    _execute(
+        database,
+        """INSERT INTO tallies (camera, place, direction, label, total, first_quarter, last_quarter) {}
+        ON CONFLICT DO UPDATE SET total = total + excluded.total,
+            first_quarter = min(first_quarter, excluded.first_quarter),
+            last_quarter = max(last_quarter, excluded.last_quarter)""",
+        [(*tally, amount, quarter, quarter) for (tally, quarter), amount in amounts.items()],
+    )
+    added = defaultdict[tuple[Tally, int], NDArray[Any]](lambda: np.zeros(QUARTERS_A_DAY, QUARTER_DTYPE))
+    for (tally, quarter), amount in amounts.items():
+        added[tally, quarter // QUARTERS_A_DAY][quarter % QUARTERS_A_DAY] = amount
+    found = _execute(
+        database,
+        """SELECT json_group_array(json_array(column1, column2, id, hex(quarters))) FROM ({})
+        CROSS JOIN tallies ON (camera, place, direction, label) = (column3, column4, column5, column6)
+        LEFT JOIN tally_days ON (day, tally) = (column2, id)""",
+        [(place, day, *tally) for place, (tally, day) in enumerate(added)],
+    )
+    sums, rows = list(added.values()), []
+    for place, day, tally_id, earlier in (row for each in found for row in json.loads(each.fetchone()[0])):
+        if earlier:
+            sums[place] += np.frombuffer(bytes.fromhex(earlier), QUARTER_DTYPE)
+        rows.append((day, tally_id, sums[place].tobytes()))
+    _execute(database, "REPLACE INTO tally_days {}", rows)
 
 
 def _put_rows(
     database: sqlite3.Connection, table: str, key: str, rows: Mapping[str, tuple[Any, ...] | None]
 ) -> None:
-    for name, row in rows.items():
-        if row is None:
-            database.execute(f"DELETE FROM {table} WHERE {key} = ?", (name,))
-        else:
-            database.execute(f"REPLACE INTO {table} VALUES (?{', ?' * len(row)})", (name, *row))
+    _execute(
+        database, f"DELETE FROM {table} WHERE {key} IN ({{}})", [(name,) for name in rows if not rows[name]]
+    )
+    _execute(database, f"REPLACE INTO {table} {{}}", [(name, *row) for name, row in rows.items() if row])
+
+
+def _execute(
+    database: sqlite3.Connection, statement: str, rows: Sequence[tuple[Any, ...]]
+) -> list[sqlite3.Cursor]:
+    """With the rows as VALUES in place of its {}."""
+    parts = [rows[start : start + _ROWS_AT_ONCE] for start in range(0, len(rows), _ROWS_AT_ONCE)]
+    return [
+        database.execute(
+            statement.format("VALUES " + ",".join([f"({','.join('?' * len(part[0]))})"] * len(part))),
+            [value for row in part for value in row],
+        )
+        for part in parts
+    ]

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -27,6 +28,7 @@ _KEEP_ALIVE_S = 15
 _CONNECT_S = 10
 _REFRESH_S = 0.25
 _MOST_UNACKNOWLEDGED = 1000
+_RETAINED_AT_ONCE = 8  # which an alert may have to wait for
 
 
 class MqttCourier(Courier):
@@ -43,6 +45,7 @@ class MqttCourier(Courier):
         # Each message, with the number of the last event that is delivered once the broker has it.
         self._sent: deque[tuple[MQTTMessageInfo, int]] = deque()
         self._retained: dict[str, Payload] = dict.fromkeys(json.loads(self.place.retained_topics))
+        self._changed: dict[str, Payload] = {}  # retained messages that are yet to be sent
         next_refresh = 0.0
         try:
             self._publish(client, self._available, "online", retain=True)
@@ -55,8 +58,11 @@ class MqttCourier(Courier):
                     if time.monotonic() > next_refresh:
                         next_refresh = time.monotonic() + _REFRESH_S
                         self._refresh_retained(client)
-                    self._publish_events(client, self._read(_REFRESH_S))
+                    self._publish_changed(client, _RETAINED_AT_ONCE)
+                    self._publish_events(client, self._read(0 if self._changed else _REFRESH_S))
                 self._take_acknowledgements()
+            self._refresh_retained(client)
+            self._publish_changed(client, len(self._changed))
             with suppress(RuntimeError):
                 client.publish(self._available, "offline", _AT_LEAST_ONCE, retain=True).wait_for_publish(1)
         finally:
@@ -120,14 +126,19 @@ class MqttCourier(Courier):
             delivered = max(delivered, self._sent.popleft()[1])
         self._note_delivered(delivered if self._sent else self._read_through)
 
+    def _publish_changed(self, client: Client, most: int) -> None:
+        for topic in list(islice(self._changed, most)):
+            self._publish(client, topic, self._changed.pop(topic), retain=True)
+
     def _refresh_retained(self, client: Client) -> None:
         """An empty message clears a topic whose camera or place is gone, even if it went between runs."""
         wanted = retained_topics(self.receiver, self._cameras())
         for topic in self._retained.keys() - wanted.keys():
+            self._changed.pop(topic, None)
             self._publish(client, topic, "", retain=True)
         for topic, payload in wanted.items():
             if payload is not None and payload != self._retained.get(topic):
-                self._publish(client, topic, payload, retain=True)
+                self._changed[topic] = payload
         if wanted.keys() != self._retained.keys():
             self._note_retained({*wanted})
         self._retained = wanted

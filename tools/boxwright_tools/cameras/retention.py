@@ -39,16 +39,19 @@ class Retention:
         ).fetchone()
         is_too_large = self._database_bytes > keep.bytes - min(self._media_bytes, keep.bytes / 2)
         cutoff = math.inf if is_too_large else time.time() - keep.seconds
-        oldest = database.execute(
-            "SELECT number, clock FROM events ORDER BY number LIMIT ?", (_EVENTS_AT_ONCE,)
-        )
-        doomed = [(number,) for number, clock in oldest if clock < cutoff]
-        if doomed:
+        count, doomed = database.execute(
+            """SELECT count(*), json_group_array(number)
+            FROM (SELECT number, clock FROM events ORDER BY number LIMIT ?) WHERE clock < ?""",
+            (_EVENTS_AT_ONCE, cutoff),
+        ).fetchone()
+        if count:
             with database:
-                database.executemany("DELETE FROM events WHERE number = ?", doomed)
-                database.executemany("DELETE FROM event_words WHERE rowid = ?", doomed)
+                for table in ("events", "event_words"):
+                    database.execute(
+                        f"DELETE FROM {table} WHERE rowid IN (SELECT value FROM json_each(?))", (doomed,)
+                    )
             database.executescript("PRAGMA incremental_vacuum")
-        has_more = len(doomed) == _EVENTS_AT_ONCE
+        has_more: bool = count == _EVENTS_AT_ONCE
         self._next_look = 0 if has_more else time.monotonic() + _LOOK_S
         return has_more
 

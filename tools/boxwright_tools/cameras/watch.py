@@ -9,6 +9,7 @@ from pathlib import Path
 
 from boxwright_client import Client, InvalidInputError, Tls
 from boxwright_tools.cameras.delivery import Courier
+from boxwright_tools.cameras.footage import connect_worker
 from boxwright_tools.cameras.history import Changes, Delivery, History
 from boxwright_tools.cameras.mqtt import MqttCourier
 from boxwright_tools.cameras.problems import Problems, say
@@ -38,7 +39,7 @@ class Watch:
         self.file = WatchFile(path, lambda: self.models.by_name)
         self.history = History(folder, self.problems)
         self._places = self.history.deliveries()
-        connect = partial(Client, url, timeout_s=timeout_s, tls=tls)
+        connect = partial(connect_worker, url, timeout_s, tls)
         self.service = CameraService(
             self.file, self.models, folder, self.history, self.problems, self._client, connect
         )

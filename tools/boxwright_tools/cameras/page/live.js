@@ -17,6 +17,7 @@ const LIMITS = {
   decoder: "Frames are skipped, because decoding cannot keep up",
   network: "Frames are skipped, because the model cannot keep up",
   cores: "Frames are skipped, because this machine is busy",
+  start: "Frames are skipped while the cameras start",
 };
 
 export function show({ camera: cameraName }, signal) {
