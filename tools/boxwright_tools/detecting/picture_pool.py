@@ -8,8 +8,9 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor
+from contextlib import suppress
 from itertools import islice
-from multiprocessing import forkserver
+from multiprocessing import forkserver, resource_tracker
 from multiprocessing.context import ForkServerContext, SpawnContext
 from typing import TypeVar
 
@@ -40,8 +41,16 @@ def process_context(*modules: str) -> ForkServerContext | SpawnContext:
 
 def start_imports(*modules: str) -> None:
     """In the background, so that the first worker of `process_context` need not wait for them."""
-    if isinstance(process_context(*modules), ForkServerContext):
-        forkserver.ensure_running()
+    if not isinstance(process_context(*modules), ForkServerContext):
+        return
+    with suppress(OSError):  # the first worker will fail in the same way
+        resource_tracker.ensure_running()  # first, since it unblocks signals
+        # The new process inherits this, so Ctrl-C during its imports prints no traceback.
+        earlier = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            forkserver.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
 
 
 def in_processes(
