@@ -186,6 +186,7 @@ def test_a_trained_model_with_another_recipe_folded_in_gets_it(name, order, valu
         ("yolov5n", IMAGENET, "rgb --mean 123.675"),
         ("yolov5n", {"mean": (127.5,) * 3, "std": (127.5,) * 3}, "rgb --mean 127.5"),
         ("rtmdet_nano_person", UNIT_RANGE, "bgr --mean 0 --std 255"),
+        ("rtmdet_nano_person", {"mean": (127.5,) * 3, "std": (127.5,) * 3}, "bgr --mean 127.5"),
     ],
 )
 def test_a_trained_model_with_values_foreign_to_its_family_is_asked_about(name, values, flags, data_dir):

@@ -1,6 +1,7 @@
 """The graphs around a ready engine. Here the engine's own ONNX graph runs in its place."""
 
 import dataclasses
+import struct
 
 import numpy as np
 import pytest
@@ -105,3 +106,33 @@ def test_the_engines_own_nms_limits_iou_threshold(options, limit, prepare):
 )
 def test_the_engines_own_score_threshold_is_recorded(options, least, prepare):
     assert prepare(end_to_end(), **options).manifest.detector.own_score_threshold == least
+
+
+def saved_plugin(iou, score, classes, class_agnostic=b"\0\0\0\0"):
+    """EfficientNMSParameters for three boxes, as TensorRT's source lays it out."""
+    options = struct.pack("@2f2i?i2?i", iou, score, 3, -1, False, -1, False, False, 0)
+    sizes = struct.pack("@2i?5i3?i", 4096, -1, False, -1, classes, 400, 100 * classes, 100, 1, 1, 0, 0)
+    return b"EfficientNMS_TRT\0" + options + class_agnostic + sizes
+
+
+@pytest.mark.parametrize("class_agnostic", [b"", bytes(4)], ids=["before 8.6", "since"])
+def test_a_plugins_thresholds_are_read_from_the_engine(class_agnostic, prepare, engine_file, capsys):
+    engine_file.write_bytes(engine_file.read_bytes() + saved_plugin(0.3, 0.4, 3, class_agnostic))
+
+    detector = prepare(end_to_end()).manifest.detector
+
+    assert (detector.own_iou_threshold, detector.own_score_threshold) == (0.3, 0.4)
+    assert "--engine-iou" not in capsys.readouterr().err
+
+
+def test_a_plugins_classes_are_counted(prepare, plan, engine_file):
+    engine_file.write_bytes(plan + saved_plugin(0.3, 0.4, 3))
+
+    with pytest.raises(BoxwrightError, match="80 labels, but the model has 3"):
+        prepare(end_to_end(), labels="coco")
+
+
+def test_thresholds_that_the_engine_does_not_show_are_named(prepare, capsys):
+    prepare(end_to_end())
+
+    assert "--engine-iou 0.65 and --engine-score 0.5" in capsys.readouterr().err

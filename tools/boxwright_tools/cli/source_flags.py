@@ -126,12 +126,10 @@ EngineIou = Annotated[
     typer.Option(
         min=0,
         max=1,
-        help="The IoU threshold that a ready engine's NMS was exported with. Default: its exporter's.",
+        help="The IoU threshold of a ready engine's NMS, if that is not EfficientNMS_TRT.",
     ),
 ]
-EngineScore = Annotated[
-    float | None, typer.Option(min=0, max=1, help="The score threshold of that NMS. Default: its exporter's.")
-]
+EngineScore = Annotated[float | None, typer.Option(min=0, max=1, help="The score threshold of that NMS.")]
 PromptTemplate = Annotated[
     str | None,
     typer.Option(

@@ -96,7 +96,8 @@ def _question(anchors: Anchors, doubt: str) -> BoxwrightError:
         f"a checkpoint does not record its anchors, and {doubt}. Those tried were:",
         anchors.flags,
         "Give these flags with the sizes and aspect_ratios of the AnchorGenerator that it was trained with, "
-        "or --check-images DIR with pictures of its objects. --skip-checks builds it all the same.",
+        "or --check-images DIR with pictures of its objects. If its backbone is dilated, export it to ONNX "
+        "and build that. --skip-checks builds it all the same.",
     )
 
 

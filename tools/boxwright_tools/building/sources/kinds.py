@@ -47,8 +47,8 @@ def _prepare_by_kind(source: str, options: SourceOptions) -> Prepared:
         _refuse_label_flags(options)
     if (options.anchor_sizes or options.anchor_ratios) and kind != "checkpoint":
         raise BoxwrightError("--anchor-sizes and --anchor-ratios are for a checkpoint; an export has its own")
-    if options.engine_iou is not None and (kind != "engine" or options.tensors):
-        raise BoxwrightError("--engine-iou is for a ready engine that is served as a detector")
+    if (options.engine_iou, options.engine_score) != (None, None) and (kind != "engine" or options.tensors):
+        raise BoxwrightError("--engine-iou and --engine-score are for a ready engine that is a detector")
     if kind == "checkpoint":
         return _prepare_checkpoint(Path(source), options)
     if kind == "engine" and not options.tensors:

@@ -26,8 +26,10 @@ from boxwright_tools.building.graphs.front import normalised_pixels
 from boxwright_tools.building.graphs.surgery import declare
 from boxwright_tools.building.source_options import SourceOptions, provenance_of
 from boxwright_tools.building.tensors.engine_file import PLAN_FILE, read_engine_file
+from boxwright_tools.building.tensors.engine_nms import read_nms
 from boxwright_tools.building.tensors.engine_ports import EnginePorts, read_ports
 from boxwright_tools.building.tensors.signature import describe, labels_of
+from boxwright_tools.console import log
 from boxwright_tools.repository.prepared_model import Prepared
 
 _FRONT_FILE = "front.onnx"
@@ -42,12 +44,19 @@ def prepare_engine_detector(path: Path, options: SourceOptions) -> Prepared:
             f"{path.name} is an engine: give --tensors to serve it unchanged or, if its outputs are "
             f"{', '.join(_END_TO_END)}, give --family (such as yolov6) to serve it as a detector"
         )
-    labels = labels_of(file.metadata, options)
     ports = read_ports(file.plan)
     results = _end_to_end_outputs(ports, path.name)
     image = _image_input(ports, path.name)
     recipe = recipe_for(options.family, _size(ports.ranges[image.name], options.size), options)
     count = results[DET_BOXES].shape[1]
+    nms = read_nms(file.plan, count)
+    labels = labels_of(file.metadata, options, nms.classes if nms else None)
+    iou, score = options.engine_iou, options.engine_score
+    if nms:
+        iou, score = (
+            nms.iou_threshold if iou is None else iou,
+            nms.score_threshold if score is None else score,
+        )
     detector = Detector(
         recipe=recipe,
         network=(
@@ -58,13 +67,20 @@ def prepare_engine_detector(path: Path, options: SourceOptions) -> Prepared:
         outputs=(TensorSpec(CANDIDATES, "float32", (count, 6)),),
         labels=labels,
         nms=True,  # again, so that a request can ask for a stricter IoU than the engine's
-        own_iou_threshold=options.engine_iou,
-        own_score_threshold=options.engine_score,
+        own_iou_threshold=iou,
+        own_score_threshold=score,
     )
     serving = Serving(device="gpu", max_batch=ports.max_batch) if ports.batched else Serving(device="gpu")
     manifest = Manifest(model=detector, serving=serving, provenance=provenance_of(path, options.family))
+    manifest = with_usual_own_iou(manifest)
+    if None in (iou, score):
+        log.print(
+            f"{path.name} does not show the thresholds of its NMS. If it was not exported with "
+            f"--engine-iou {manifest.detector.own_iou_threshold:g} and "
+            f"--engine-score {manifest.detector.own_score_threshold:g}, give those flags."
+        )
     graphs = {_FRONT_FILE: front_graph(image, recipe), _BACK_FILE: back_graph(results)}
-    return Prepared(with_usual_own_iou(manifest), graphs, {PLAN_FILE: file.plan})
+    return Prepared(manifest, graphs, {PLAN_FILE: file.plan})
 
 
 def front_graph(image: TensorSpec, recipe: Recipe) -> onnx.ModelProto:

@@ -100,10 +100,10 @@ def _spec(value: onnx.ValueInfoProto, source: str) -> TensorSpec:
     return TensorSpec(value.name, dtype, declared_shape(value))
 
 
-def labels_of(metadata: dict[str, str], options: SourceOptions) -> tuple[str, ...]:
+def labels_of(metadata: dict[str, str], options: SourceOptions, count: int | None = None) -> tuple[str, ...]:
     """The labels from --labels, or else from the metadata. If both have some, their counts must match."""
     embedded = embedded_labels(metadata)
-    return choose_labels(options.labels, embedded, len(embedded) if embedded else None)
+    return choose_labels(options.labels, embedded, len(embedded) if embedded else count)
 
 
 def with_chosen_labels(metadata: dict[str, str], options: SourceOptions) -> dict[str, str]:

@@ -60,6 +60,9 @@ _UNEVEN = 0.65
 # Another recipe is suspected if its two merits reach the first in all, and the family's have under the
 # second share of them in all, and under the third on one kind of picture.
 _LEAST_TOTAL, _BEHIND, _FAR_BEHIND = 1.0, 0.85, 0.6
+# A std is too small if its merit on plain pictures is under this share of both its merit on faded ones, and a
+# larger std's on plain ones.
+_OVERDRIVEN = 0.8
 # Limits on `_red_over_blue`. It takes more evidence to overturn the family's order than to confirm it.
 _CONFIRMS, _OVERTURNS = 1.0, -2.0
 
@@ -139,12 +142,19 @@ def _check_contrast(contest: "_RecipeContest", chosen: Recipe, rivals: Sequence[
 
     own = merits(chosen)
     # A model that knows none of these objects may still imagine some under a wrong recipe.
-    if own.max() < _FAILED * _LEAST_TOTAL or own.min() >= _UNEVEN * own.max():
+    if own.max() < _FAILED * _LEAST_TOTAL:
         return
-    ranked = sorted(rivals, key=lambda recipe: merits(recipe).sum(), reverse=True)
-    better = [recipe for recipe in ranked if own.sum() < _BEHIND * merits(recipe).sum()]
-    if better and (best := merits(better[0])).sum() >= _LEAST_TOTAL and (own < _FAR_BEHIND * best).any():
-        raise contest.question([*better, chosen], "it does better with another mean and std than the usual")
+    doubt = "it does better with another mean and std than the usual"
+    if own.min() < _UNEVEN * own.max():
+        ranked = sorted(rivals, key=lambda recipe: merits(recipe).sum(), reverse=True)
+        better = [recipe for recipe in ranked if own.sum() < _BEHIND * merits(recipe).sum()]
+        if better and (best := merits(better[0])).sum() >= _LEAST_TOTAL and (own < _FAR_BEHIND * best).any():
+            raise contest.question([*better, chosen], doubt)
+    if own[0] < _OVERDRIVEN * own[1]:
+        gentler = (recipe for recipe in rivals if min(recipe.std) > max(chosen.std))
+        least = max(_LEAST_MERIT, own[0] / _OVERDRIVEN)
+        if better := [recipe for recipe in gentler if contest.merit(recipe) > least]:
+            raise contest.question([*sorted(better, key=contest.merit, reverse=True), chosen], doubt)
 
 
 def _red_over_blue(export: Export, recipe: Recipe) -> float:
