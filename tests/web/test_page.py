@@ -252,6 +252,14 @@ def test_a_detector_comes_first_and_choices_outlast_a_change_of_model_and_page(p
     expect(listed(page)).to_have_text(["green"])
     expect(page.locator("#picture-name")).to_have_text("blobs.png")
     expect(page.locator("#snippet")).to_contain_text("detect/masks?score_threshold=0.5&classes=green")
+    stored = page.evaluate("""() => new Promise((resolve) => {
+        indexedDB.open("boxwright").onsuccess = ({ target }) => {
+            const reading = target.result.transaction("pictures").objectStore("pictures").getAll();
+            reading.onsuccess = async () =>
+                resolve([...new Uint8Array(await new Blob(reading.result).arrayBuffer())]);
+        };
+    })""")
+    assert len(stored) >= len(photo()) and photo()[:8] not in bytes(stored)
 
 
 def test_odd_labels_and_names_stay_text_even_in_the_copied_code(page, gateway, tmp_path):

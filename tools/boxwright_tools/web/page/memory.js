@@ -2,6 +2,7 @@
 // A browser that blocks cookies blocks both kinds of storage, and the page then starts afresh.
 
 const STORE = "pictures";
+const LATEST = "latest";
 
 export function recall(name) {
   try {
@@ -26,14 +27,19 @@ async function store() {
   return (await outcome(opening)).transaction(STORE, "readwrite").objectStore(STORE);
 }
 
-// A photo is too large for a tab's own storage. Only the latest is kept, under a key that only its tab knows.
+// A photo is too large for a tab's own storage, and the store outlasts the tab. So the photo is encrypted, with a
+// secret that goes when the tab does. A browser encrypts only for a page that is local or has HTTPS.
+const cipher = (secret) => ({ name: "AES-GCM", iv: Uint8Array.from(secret.slice(32)) });
+const keyOf = (secret, use) => crypto.subtle.importKey("raw", Uint8Array.from(secret.slice(0, 32)), "AES-GCM", false, [use]);
+
 export async function rememberPicture(file) {
-  const key = crypto.getRandomValues(new Uint32Array(2)).join("-");
-  remember("picture", key);
+  const secret = [...crypto.getRandomValues(new Uint8Array(44))];
+  remember("picture", { name: file.name, secret });
   try {
+    const sealed = await crypto.subtle.encrypt(cipher(secret), await keyOf(secret, "encrypt"), await file.arrayBuffer());
     const pictures = await store();
-    pictures.clear();
-    pictures.put(file, key);
+    if (String(recall("picture").secret) !== String(secret)) return; // a later one has come meanwhile
+    pictures.put(sealed, LATEST);
     pictures.transaction.commit();
   } catch {}
 }
@@ -41,9 +47,11 @@ export async function rememberPicture(file) {
 // A new tab has none, and deletes the one that an earlier tab has left.
 export async function recallPicture() {
   try {
-    const key = recall("picture");
+    const { name, secret } = recall("picture") ?? {};
     const pictures = await store();
-    return await outcome(key ? pictures.get(key) : pictures.clear());
+    if (!secret) return await outcome(pictures.clear());
+    const sealed = await outcome(pictures.get(LATEST));
+    return new File([await crypto.subtle.decrypt(cipher(secret), await keyOf(secret, "decrypt"), sealed)], name);
   } catch {
     return undefined;
   }
