@@ -97,3 +97,14 @@ def test_an_nms_inside_a_branch_stays_and_limits_iou_threshold(prepare):
     detector = prepare(export, family="yolo-e2e").manifest.detector
 
     assert (detector.nms, detector.own_iou_threshold, detector.own_score_threshold) == (True, 0.45, 0.3)
+
+
+def test_an_nms_of_plain_operators_limits_iou_threshold(prepare):
+    net = exports.Network(batch=1)
+    overlaps = net.cast(net.op("Greater", net.emit(np.zeros((2, 2))), 0.4))
+    kept = net.cast(net.op("LessOrEqual", net.op("ReduceSum", overlaps), 0.0))
+    export = net.finish(rows=net.op("Mul", net.emit(exports.OBJECTS[[0, 2]]), kept))
+
+    detector = prepare(export, family="yolo-e2e").manifest.detector
+
+    assert (detector.nms, detector.own_iou_threshold) == (True, 0.4)

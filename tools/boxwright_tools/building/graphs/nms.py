@@ -45,9 +45,19 @@ def last_iou_threshold(model: onnx.ModelProto) -> float | None:
     """The last NMS's IoU threshold, even in a loop. None with no NMS, and 0 if it is not a constant."""
     nodes = list(_in_running_order(model.graph))
     last = next((node for node in reversed(nodes) if node.op_type == STANDARD_NMS), None)
-    if last is None:
-        return None
-    return _constant_input(model, nodes, last, 3)
+    return _constant_input(model, nodes, last, 3) if last else _matrix_nms_threshold(model, nodes)
+
+
+def _matrix_nms_threshold(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> float | None:
+    """Ultralytics spells out the NMS of oriented boxes: it keeps those with no overlap over a limit."""
+    producers = {name: node for node in nodes for name in node.output}
+    for keeping in (node for node in nodes if node.op_type == "LessOrEqual"):
+        count = _made_by(producers, keeping.input[0], "ReduceSum")
+        cast = count and _made_by(producers, count.input[0], "Cast")
+        over = cast and _made_by(producers, cast.input[0], "Greater")
+        if over and 0 < (limit := _constant_input(model, nodes, over, 1)) <= 1:
+            return limit
+    return None
 
 
 def last_score_threshold(model: onnx.ModelProto) -> float | None:
