@@ -94,11 +94,18 @@ def test_an_id_that_two_images_share_is_named(dataset, scores):
         scores()
 
 
+def test_boxes_that_are_all_two_corners_are_refused(dataset, scores):
+    dataset["annotations"][1]["bbox"] = [80, 80, 120, 120]
+
+    with pytest.raises(BoxwrightError, match="each bbox fits its image as two corners"):
+        scores()
+
+
 @pytest.mark.parametrize(
     ("changed", "fields", "warning"),
     [
         (1, {"image_id": "0139"}, "1 annotations are left out, because no image has their image_id: '0139'"),
-        (1, {"bbox": [80, 80, 120, 120]}, "1 boxes reach far outside their image, first annotation 639"),
+        (1, {"bbox": [80, 80, 70, 120]}, "1 boxes reach far outside their image, first annotation 639"),
     ],
 )
 def test_a_likely_mistake_gets_a_warning(changed, fields, warning, dataset, scores, capsys):

@@ -158,6 +158,7 @@ def test_a_bad_line_is_named_with_its_file(read, line, cause):
         (labels(BOX.encode("utf-16")), r"a\.1\.txt is not UTF-8"),
         (labels(BOX.strip() + " 0.5 0.5", "kpt_shape: [1, 3]"), r"kpt_shape \[1, 3\] a line has 8"),
         (labels(BOX.strip() + " 0.5 0.5 3", "kpt_shape: [1, 3]"), "visibility is 3"),
+        (labels("1 0.7 0.7 0.9 0.9"), "line 1: .* every box would fit as two corners"),
     ],
 )
 def test_a_dataset_that_cannot_be_read_says_why(read, changes, cause):
@@ -168,7 +169,7 @@ def test_a_dataset_that_cannot_be_read_says_why(read, changes, cause):
 @pytest.mark.parametrize(
     ("changes", "note"),
     [
-        (labels("1 0.7 0.7 0.9 0.9"), "not two corners"),
+        (labels("1 0.9 0.7 0.6 0.9"), "not two corners"),
         (LAYOUTS["a track id"], "CVAT's track id"),
         (LAYOUTS["a repeated line"], "1 lines repeat"),
         (LAYOUTS["colab"], "there is no /content/pets-3/valid/images"),

@@ -72,6 +72,14 @@ def test_eval_asks_for_cocos_100_detections_and_not_for_all(tmp_path, server):
     assert outcome.parameters.to_wire() == {"score_threshold": 0.001, "max_detections": 100}
 
 
+def test_a_dataset_with_more_objects_in_an_image_gets_more_detections(tmp_path, server):
+    crowd = [box_line(0, (left, 100, left + 4, 104)) for left in range(101)]
+    write_yolo(tmp_path, [(SCENES[0][0], crowd)])
+    with Client(server.grpc_url) as client:
+        outcome = judge(client, "blobs", DatasetFiles(data=tmp_path), Parameters())
+    assert outcome.parameters.max_detections == 1000
+
+
 @pytest.mark.parametrize(
     ("words", "status", "cause"),
     [

@@ -186,6 +186,8 @@ def _faults(annotations: Annotations) -> Iterator[str]:
     boxes = [instance.bbox for instance in annotations.annotations]
     if all(max(box) <= 1 for box in boxes) and any(number % 1 for box in boxes for number in box):
         yield "every bbox is within 0-1, but COCO's are in pixels; multiply them by their image's size"
+    if _are_corners(annotations):
+        yield "each bbox fits its image as two corners, but COCO's are x, y, width and height; convert them"
 
 
 def _doubts(annotations: Annotations) -> Iterator[str]:
@@ -209,6 +211,19 @@ def _doubts(annotations: Annotations) -> Iterator[str]:
 def _is_beyond(instance: AnnotatedObject, image: Image) -> bool:
     x, y, width, height = instance.bbox
     return x + width > 1.1 * (image.width or math.inf) or y + height > 1.1 * (image.height or math.inf)
+
+
+def _are_corners(annotations: Annotations) -> bool:
+    """Whether every box makes sense as two corners, and some make none as they stand."""
+    images, is_any_beyond = {id_key(image.id): image for image in annotations.images}, False
+    for instance in annotations.annotations:
+        if image := images.get(id_key(instance.image_id)):
+            left, top, right, bottom = instance.bbox
+            width, height = image.width or math.inf, image.height or math.inf
+            if not (left <= right <= width + 1 and top <= bottom <= height + 1):
+                return False
+            is_any_beyond |= _is_beyond(instance, image)
+    return is_any_beyond
 
 
 def name_instance(index: int, instance: AnnotatedObject) -> str:

@@ -9,7 +9,7 @@ from typing import Any, get_args
 
 from boxwright_client import BoxwrightError, Client, Detections
 from boxwright_client.class_filter import format_classes, parse_classes
-from boxwright_client.contract import MOST_DETECTIONS, Parameters
+from boxwright_client.contract import MOST_DETECTIONS, MOST_TILED_DETECTIONS, Parameters
 from boxwright_client.wire import ModelDescription
 from boxwright_tools.console import log
 from boxwright_tools.datasets.annotated_images import AnnotatedImages
@@ -129,10 +129,10 @@ def judge_detector(
     max_per_class: int | None,
 ) -> DetectorOutcome:
     annotations, matching = _chosen(dataset.annotations, model, given)
+    given = _with_room_for(annotations, model, given)
     parameters = given.with_defaults(
         score_threshold=average_precision.SCORE_THRESHOLD, max_detections=_usual_count(model, given)
     )
-    _warn_of_crowding(annotations, parameters.max_detections)
     if parameters.score_threshold < model.least_score:
         log.print(
             f"note: the model's own NMS drops what scores under {model.least_score:g}, so this is its AP at "
@@ -202,13 +202,20 @@ def _usual_count(model: ModelDescription, given: Parameters) -> int:
     return average_precision.COCO_MOST_DETECTIONS
 
 
-def _warn_of_crowding(annotations: Annotations, max_detections: int) -> None:
-    counts = Counter(instance.image_id for instance in annotations.annotations)
-    if (most := max(counts.values(), default=0)) > max_detections:
-        log.print(
-            f"warning: an image has {most} objects, but only {max_detections} detections are asked for; "
-            "see --max-detections"
-        )
+def _with_room_for(annotations: Annotations, model: ModelDescription, given: Parameters) -> Parameters:
+    """Under the usual limit, not even a perfect model could find all the objects of a crowded image."""
+    most = max(Counter(instance.image_id for instance in annotations.annotations).values(), default=0)
+    limit = given.with_defaults(max_detections=_usual_count(model, given)).max_detections
+    if most <= limit:
+        return given
+    if "max_detections" in given.chosen:
+        log.print(f"warning: an image has {most} objects, but only {limit} detections are asked for")
+        return given
+    room = MOST_TILED_DETECTIONS if given.tile_size else MOST_DETECTIONS
+    log.print(
+        f"An image has {most} objects, so up to {room:,} detections count, and not the usual {limit:,}."
+    )
+    return given.with_defaults(max_detections=room)
 
 
 def _by_kind(scores: Mapping[Kind, AveragePrecision | None]) -> dict[str, Any]:

@@ -33,6 +33,7 @@ def open_yolo(path: Path, split: str | None = None, for_pose: bool = False) -> A
     contents = [read_label_file(file, data) if file else ([], 0) for file in files]
     labels = [label for own, _ in contents for label in own]
     _refuse_undeclared_keypoints(labels, data, for_pose)
+    _refuse_corners(labels)
     bare = f"; {files.count(None)} have no label file, so no objects" if None in files else ""
     others = f" and {len(sources) - 1} more" if len(sources) > 1 else ""
     log.print(f"{split}: {len(pictures)} images and {len(labels)} objects, from {sources[0]}{others}{bare}")
@@ -98,6 +99,18 @@ def _unused_files(sources: Sequence[Path], used: Sequence[Path | None]) -> list[
     files = {file for folder in folders for file in folder.rglob("*.txt")}.difference(used)
     # LabelImg writes its names among the labels.
     return sorted(file for file in files if file.name != "classes.txt" and not file.name.startswith("."))
+
+
+def _refuse_corners(labels: Sequence[Label]) -> None:
+    """Raises if every box makes sense as two corners, and some make none as a centre and a size."""
+    boxes = (label.box for label in labels)
+    if all(left <= width / 2 and top <= height / 2 for left, top, width, height in boxes):
+        for label in labels:
+            if _is_beyond(*label.box):
+                raise BoxwrightError(
+                    f"{label.place}: this box reaches far outside its image, and every box would fit as two "
+                    "corners; YOLO's are a centre, a width and a height, so convert them"
+                )
 
 
 def _doubts(labels: Sequence[Label], repeats: int, unused: Sequence[Path]) -> Iterator[str]:
