@@ -31,7 +31,8 @@ _TRITON_BATCHES_AT_ONCE = 4
 # Batches that have all been full for this long have a queue behind them.
 _BACKLOG_S = 1
 # Triton prefers the first idle front, so one with waiting work stays busy for a moment, to share the rest.
-_LINGER_S = 0.02
+# But not so soon after it has answered quick requests, which need an idle front more.
+_LINGER_S, _QUICK_LATELY_S = 0.02, 1
 _TILED_THREADS = 2
 # The runner encodes one prompt at a time. With several threads, a short list need not wait for a long one.
 _PROMPT_THREADS = 4
@@ -78,6 +79,7 @@ class Admission:
         self._room = self._rooms[None].room
         self._is_full = False
         self._kept_up_at = self._left_at = time.monotonic()
+        self._answered_at = -math.inf
 
     def quick_ones(self, requests: Sequence[Request]) -> list[Request]:
         """Those of Triton's batch to give to `answer_now`. The others are for `hold`."""
@@ -107,7 +109,7 @@ class Admission:
             responses = [
                 respond(request.outputs, reply) for request, reply in zip(requests, replies, strict=True)
             ]
-        self._left_at = time.monotonic()
+        self._left_at = self._answered_at = time.monotonic()
         return responses
 
     def hold(
@@ -133,6 +135,7 @@ class Admission:
 
     def start_held(self, may_linger: bool) -> None:
         """After a batch's last `hold`, so that its requests go on together."""
+        may_linger &= time.monotonic() - self._answered_at > _QUICK_LATELY_S
         with self._changed:
             for workers in self._rooms.values():
                 workers.start_added()
