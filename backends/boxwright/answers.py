@@ -6,6 +6,7 @@ The client's `stage_answers.py` reads the tensors.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,23 +22,19 @@ class _Kind(NamedTuple):
     """An answer's columns are all zero for an object that its stage skipped."""
 
     width: Callable[[int], int]  # its columns, from the answer's `size`
-    read: Callable[[_Floats], _Floats]  # from its head's [N,A,6+F] candidates to its [N,width] columns
+    read: Callable[[_Floats], _Floats]  # from its share of the network's values, to its [N,width] columns
     # From those columns to its tensors, each by the end of its name.
     tensors: Callable[[Answer, _Floats], dict[str, NDArray[Any]]]
 
 
-def _best_class(candidates: _Floats) -> _Floats:
-    best = candidates[..., 4].argmax(axis=1)
-    return np.column_stack([candidates[np.arange(len(best)), best, 4], best.astype(np.float32)])
+def _best_class(scores: _Floats) -> _Floats:
+    best = scores.argmax(axis=1)
+    return np.array([scores[np.arange(len(best)), best], best], np.float32).T
 
 
 def _class_tensors(_: Answer, columns: _Floats) -> dict[str, NDArray[Any]]:
     scores = columns[:, 0].copy()
     return {"classes": np.where(scores > 0, columns[:, 1], -1).astype(np.int32), "scores": scores}
-
-
-def _further_columns(candidates: _Floats) -> _Floats:
-    return candidates[:, 0, CANDIDATE_COLUMNS:]
 
 
 def _text_tensors(answer: Answer, columns: _Floats) -> dict[str, NDArray[Any]]:
@@ -49,9 +46,9 @@ def _text_tensors(answer: Answer, columns: _Floats) -> dict[str, NDArray[Any]]:
 
 _KINDS: dict[contract.AnswerKind, _Kind] = {
     "class": _Kind(lambda _: 2, _best_class, _class_tensors),
-    "labels": _Kind(int, lambda candidates: candidates[..., 4], lambda _, own: {"scores": own.copy()}),
-    "text": _Kind(lambda steps: 1 + steps, _further_columns, _text_tensors),
-    "vector": _Kind(int, _further_columns, lambda _, own: {"vector": own.copy()}),
+    "labels": _Kind(int, np.asarray, lambda _, own: {"scores": own.copy()}),
+    "text": _Kind(lambda steps: 1 + steps, np.asarray, _text_tensors),
+    "vector": _Kind(int, np.asarray, lambda _, own: {"vector": own.copy()}),
 }
 
 
@@ -68,10 +65,18 @@ def kept_columns(model: Detector) -> int:
     return fields_end(model) + model.serves_parents + width_of(model.served_answers)
 
 
-def read_answers(answers: Sequence[Answer], candidates: _Floats) -> _Floats:
-    """One network's [N,A,6+F] candidates as the columns of its answers."""
-    heads = np.split(candidates, np.cumsum([answer.size for answer in answers[:-1]], dtype=int), axis=1)
-    return np.hstack([_KINDS[answer.kind].read(head) for answer, head in zip(answers, heads, strict=True)])
+def value_columns(model: Detector) -> range:
+    """The columns of a stage's candidates that its answers are read from: the score, or all further ones."""
+    width = model.outputs[0].shape[1]
+    return range(CANDIDATE_COLUMNS, width) if model.task in ("text", "embedding") else range(4, 5)
+
+
+def read_answers(answers: Sequence[Answer], values: _Floats) -> _Floats:
+    """The columns of one network's answers, from its `value_columns` with a row for each object."""
+    bounds = pairwise([*accumulate([answer.size for answer in answers[:-1]], initial=0), None])
+    heads = [values[:, start:stop] for start, stop in bounds]
+    columns = [_KINDS[answer.kind].read(head) for answer, head in zip(answers, heads, strict=True)]
+    return np.concatenate(columns, axis=1)
 
 
 def answer_tensors(answers: Sequence[Answer], kept: _Floats) -> Iterator[tuple[str, NDArray[Any]]]:

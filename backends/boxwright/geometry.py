@@ -54,6 +54,15 @@ class Placement(NamedTuple):
         return self.left, self.top, self.left + self.width, self.top + self.height
 
 
+_ORIGIN_SIZE_AND_SOURCE = np.array(
+    [
+        Placement._fields.index(side)
+        for x_and_y in (("left", "top"), ("width", "height"), ("source_width", "source_height"))
+        for side in 2 * x_and_y
+    ]
+)
+
+
 def unmoved(height: int, width: int) -> Placement:
     """The placement for boxes that are already in source pixels."""
     return Placement(height, width, height, width, 0, 0)
@@ -88,16 +97,29 @@ def shape_for(recipes: tuple[Recipe, ...], height: int, width: int) -> int:
     return max(number for number, size in enumerate(sizes) if size == sizes[0])
 
 
-def to_source(boxes: NDArray[np.float32], placement: Placement) -> NDArray[np.float32]:
-    """Map [N,4] corners from network pixels to source pixels, clipped to the picture."""
-    origin, zoom, source = way_back(placement)
-    mapped: NDArray[np.float32] = np.minimum(np.maximum((boxes - origin) * zoom, 0), source)
-    return mapped
+class WayBack(NamedTuple):
+    """From a network's pixels to its source's. Each is x, y, x, y: once, or once for each box."""
+
+    origin: NDArray[np.float32]
+    zoom: NDArray[np.float32]
+    source_size: NDArray[np.float32]
+
+    @classmethod
+    def of(cls, placements: NDArray[np.float32]) -> "WayBack":
+        """The last axis has a placement's fields."""
+        sides = placements.take(_ORIGIN_SIZE_AND_SOURCE, axis=-1)
+        return cls(sides[..., :4], sides[..., 8:] / sides[..., 4:8], sides[..., 8:])
+
+    def take(self, boxes: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Map [N,4] corners, clipped to the picture."""
+        mapped: NDArray[np.float32] = np.maximum((boxes - self.origin) * self.zoom, 0)
+        return np.minimum(mapped, self.source_size)
 
 
 @lru_cache(maxsize=4096)
-def way_back(placement: Placement) -> tuple[NDArray[np.float32], ...]:
-    """The origin to subtract, the zoom to multiply by, and the source's size: each as x, y, x, y."""
-    source = np.array([placement.source_width, placement.source_height] * 2, np.float32)
-    placed = np.array([placement.width, placement.height] * 2, np.float32)
-    return np.array([placement.left, placement.top] * 2, np.float32), source / placed, source
+def way_back(placement: Placement) -> WayBack:
+    return WayBack.of(np.array(placement, np.float32))
+
+
+def to_source(boxes: NDArray[np.float32], placement: Placement) -> NDArray[np.float32]:
+    return way_back(placement).take(boxes)

@@ -7,13 +7,15 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from boxwright.manifest import Manifest, Serving
+from boxwright.manifest import ChainStage, Manifest, Serving
 from boxwright_client.errors import BoxwrightError
 
 CPU_WARM_UP_VARIABLE = "BOXWRIGHT_CPU_WARM_UP"
 MIB = 1 << 20
 # A GPU rounds a batch up to one of these sizes. More sizes start slower, and fewer waste more work.
 _BATCH_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128)
+# A detecting stage cannot choose how many objects it gets, and pays a picture's price for each empty slot.
+_FURTHER_STAGE_SIZES = (6, 12)
 # One lane decodes while another is in the network.
 _FEWEST_LANES = 2
 _MOST_LANES = 4
@@ -64,6 +66,12 @@ def has_core_to_spare() -> bool:
 
 def batch_sizes(largest: int, smallest: int = 1) -> list[int]:
     return [size for size in _BATCH_SIZES if smallest <= size < largest] + [largest]
+
+
+def stage_batch_sizes(stage: ChainStage, lane_batch: int) -> list[int]:
+    largest = stage.batch_for(lane_batch)
+    further = () if stage.model.classifies else _FURTHER_STAGE_SIZES
+    return sorted([*batch_sizes(largest), *(size for size in further if size < largest)])
 
 
 def without_costly_padding(images: int, sizes: Sequence[int]) -> int:

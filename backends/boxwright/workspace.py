@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -28,16 +29,24 @@ class DecodedPicture(Protocol):
         """Starts with its height and width."""
 
 
-class Region(NamedTuple):
+class Region(msgspec.Struct, frozen=True):
     """What fills one slot: a whole picture, a tile, or an object for a stage."""
 
     picture: DecodedPicture
-    area: Rectangle
+    left: int
+    top: int
+    width: int
+    height: int
     turn: Turn | None = None  # only `queue_answers` follows it
+
+    @property
+    def area(self) -> Rectangle:
+        return Rectangle(self.left, self.top, self.width, self.height)
 
 
 def whole(picture: DecodedPicture) -> Region:
-    return Region(picture, Rectangle(0, 0, picture.shape[1], picture.shape[0]))
+    shape = picture.shape
+    return Region(picture, 0, 0, shape[1], shape[0])
 
 
 class Workspace(ABC):
@@ -133,8 +142,11 @@ class Workspace(ABC):
         """NMS of [N,6] candidates, or [N,11] with oriented boxes: the row numbers to keep, best first."""
 
     @abstractmethod
-    def queue_answers(self, regions: Sequence[Region]) -> Callable[[], NDArray[np.float32]]:
-        """In a stage, for any number of regions. The function gives their CANDIDATES, until the next call."""
+    def queue_answers(self, regions: Sequence[Region], columns: range) -> Callable[[], NDArray[np.float32]]:
+        """In a stage, for any number of regions.
+
+        The function gives these columns of their CANDIDATES, as a row for each, until the next call.
+        """
 
     @abstractmethod
     def write(self, name: str, values: Sequence[NDArray[Any]]) -> None:

@@ -7,17 +7,16 @@ from boxwright.cpu.letterbox import letterbox
 from boxwright.cpu.masks import encode_masks
 from boxwright.cpu.roi_align import roi_align
 from boxwright.cpu.select import has_non_finite, select
-from boxwright.geometry import Rectangle, place
 from boxwright.manifest import LEFT_OUT_CLASS, Recipe, RoiAlign, Select
 from boxwright.selection import for_labels, ran_out_of_rows
-from boxwright.workspace import Region
+from boxwright.workspace import Region, whole
 from boxwright_client.contract import Parameters
 from tests.backend.cases import MASK_KINDS, MASK_RECIPE, mask_case, random_candidates
 
 pytest.importorskip("cuda.bindings")
 
 from boxwright.cuda.kernels import compiler, masks
-from boxwright.cuda.kernels.letterbox import NO_PICTURE, Letterbox, LetterboxSource, source_of
+from boxwright.cuda.kernels.letterbox import Letterbox
 from boxwright.cuda.kernels.roi_align import RoiAlignStep
 from boxwright.cuda.kernels.select import FinalSelect, SelectStep
 from boxwright.cuda.memory import DeviceArray, DevicePicture
@@ -51,11 +50,8 @@ def test_letterbox_is_within_one_level_of_the_reference(stream, interpolation, s
     pictures = [np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8) for size in sizes]
     sources = [on_gpu(stream, picture) for picture in pictures]
     canvases = stream.zeros((len(sizes) + 2, 61, 96, 3), np.uint8)
-    placed = [
-        LetterboxSource(source.pointer, source.shape[1], place(recipe, *source.shape[:2]))
-        for source in sources
-    ]
-    Letterbox(stream, recipe, canvases).run([*placed, NO_PICTURE], first_slot=1)
+    regions = [whole(DevicePicture(source.pointer, *source.shape[:2])) for source in sources]
+    Letterbox(stream, recipe, canvases).run([*regions, None], first_slot=1)
     untouched, *found, blank = stream.download(canvases).astype(int)
     assert not untouched.any()
     assert (blank == (1, 2, 3)).all()
@@ -83,8 +79,8 @@ def test_a_region_is_resampled_as_if_it_were_cut_out_first(stream, settings):
     picture = np.random.default_rng(0).integers(0, 256, (200, 301, 3), np.uint8)
     areas = [(7, 9, 32, 32), (300, 199, 1, 1), (0, 5, 301, 2), (40, 3, 91, 197), (1, 1, 9, 14)]
     source, canvases = on_gpu(stream, picture), stream.zeros((len(areas), 32, 32, 3), np.uint8)
-    regions = [Region(DevicePicture(source.pointer, 200, 301), Rectangle(*area)) for area in areas]
-    Letterbox(stream, recipe, canvases).run([source_of(region, recipe) for region in regions])
+    regions = [Region(DevicePicture(source.pointer, 200, 301), *area) for area in areas]
+    Letterbox(stream, recipe, canvases).run(regions)
     for canvas, (left, top, width, height) in zip(stream.download(canvases).astype(int), areas, strict=True):
         assert np.abs(canvas - letterbox(picture[top : top + height, left : left + width], recipe)).max() <= 1
 
@@ -94,7 +90,7 @@ def test_antialiasing_rounds_as_pillow_does(stream, interpolation):
     recipe = Recipe(height=48, width=64, resize="stretch", interpolation=interpolation)
     picture = np.random.default_rng(0).integers(0, 256, (103, 137, 3), np.uint8)
     source, canvases = on_gpu(stream, picture), stream.zeros((1, 48, 64, 3), np.uint8)
-    Letterbox(stream, recipe, canvases).run([LetterboxSource(source.pointer, 137, place(recipe, 103, 137))])
+    Letterbox(stream, recipe, canvases).run([whole(DevicePicture(source.pointer, 103, 137))])
     assert (stream.download(canvases)[0] != letterbox(picture, recipe)).mean() < 0.01
 
 
@@ -113,9 +109,7 @@ def test_bilinear_gives_opencvs_very_bytes(stream, resize):
     for height, width in sizes:
         picture = random.integers(0, 256, (height, width, 3), np.uint8)
         source = on_gpu(stream, picture)
-        Letterbox(stream, recipe, canvases).run(
-            [LetterboxSource(source.pointer, width, place(recipe, height, width))]
-        )
+        Letterbox(stream, recipe, canvases).run([whole(DevicePicture(source.pointer, height, width))])
         assert np.array_equal(stream.download(canvases)[0], letterbox(picture, recipe)), (height, width)
 
 
@@ -124,7 +118,7 @@ def test_letterbox_takes_more_pictures_than_one_launch_holds(stream):
     pictures = np.random.default_rng(0).integers(0, 256, (130, 4, 4, 3), np.uint8)
     sources, canvases = on_gpu(stream, pictures), stream.zeros(pictures.shape, np.uint8)
     Letterbox(stream, recipe, canvases).run(
-        [LetterboxSource(sources.slot(slot), 4, place(recipe, 4, 4)) for slot in range(130)]
+        [whole(DevicePicture(sources.slot(slot), 4, 4)) for slot in range(130)]
     )
     assert np.array_equal(stream.download(canvases), pictures)
 

@@ -14,14 +14,14 @@ from av.video.reformatter import Interpolation
 from msgspec.structs import replace
 
 from boxwright.cpu.letterbox import letterbox
-from boxwright.geometry import Rectangle, place
+from boxwright.geometry import Rectangle
 from boxwright.manifest import Recipe
 from boxwright.pictures import DeviceFrame, admit
 from boxwright.pipeline.detection import open_pipeline
 from boxwright.runner.video.decoder import StreamDecoder
 from boxwright.runner.video.stream import DecoderPool, DecoderQueue, FrameBudget
 from boxwright.video_codec import say_why_in_software
-from boxwright.workspace import Region
+from boxwright.workspace import Region, whole
 from boxwright_client.contract import Parameters
 from boxwright_client.video.conversion import RgbConverter
 from boxwright_client.video.display import Display
@@ -33,8 +33,8 @@ from tests.video.clips import frames_of, numbered, packets_of, run_of, write_cli
 pytest.importorskip("cuda.bindings")
 
 from boxwright.cuda.decoding import nvdec, nvdec_check
-from boxwright.cuda.kernels.letterbox import Letterbox, LetterboxSource, source_of
-from boxwright.cuda.memory import DeviceArray
+from boxwright.cuda.kernels.letterbox import Letterbox
+from boxwright.cuda.memory import DeviceArray, DevicePicture
 from boxwright.cuda.stream import CudaStream
 from tests.video.nvdec_stand_in import LIBRARY, semi_planar
 
@@ -89,9 +89,9 @@ def test_the_kernel_agrees_with_ffmpeg(gpu, pixel_format, matrix, full_range, ro
     assert frame.shape == upright.shape[:2]
     areas = [Rectangle(0, 0, *frame.shape[::-1]), Rectangle(101, 77, 64, 48), Rectangle(93, 121, 151, 90)]
     picture = uploaded(stream, upright)
-    sources = [source_of(Region(frame, area), recipe) for area in areas]
+    sources = [Region(frame, *area) for area in areas]
     canvases = stream.zeros((5, 48, 64, 3), np.uint8)
-    as_picture = LetterboxSource(picture.pointer, upright.shape[1], place(recipe, *frame.shape))
+    as_picture = whole(DevicePicture(picture.pointer, *frame.shape))
     Letterbox(stream, recipe, canvases).run([sources[0], as_picture, *sources[1:]], first_slot=1)
     untouched, *found = stream.download(canvases).astype(int)
     assert not untouched.any()
@@ -167,7 +167,7 @@ def assert_shown_as_on_the_cpu(path, parameters, shapes):
     for (_, picture), pixels in zip(frames, expected, strict=True):
         areas = [Rectangle(0, 0, *picture.size[::-1]), Rectangle(11, 37, 32, 24)] * 10
         canvases = stream.zeros((len(areas), 24, 32, 3), np.uint8)
-        sources = [source_of(Region(picture.content, area), recipe) for area in areas]
+        sources = [Region(picture.content, *area) for area in areas]
         Letterbox(stream, recipe, canvases).run(sources)
         for canvas, (left, top, width, height) in zip(stream.download(canvases), areas, strict=True):
             reference = letterbox(pixels[top : top + height, left : left + width], recipe)

@@ -25,6 +25,6 @@ def test_an_oriented_box_is_cut_upright_from_a_frame_as_from_a_picture(gpu):
     cutter, area = UprightCutter(stream), Rectangle(100, 60, 200, 150)
     for picture, tolerance in ((DevicePicture(pixels.pointer, 300, 400), 1), (frame, 5)):
         for turn in (Turn(90.5, 70.0, 0.8, 0.6, 61, 20), Turn(100.0, 75.0, 0.28, -0.96, 240, 90)):
-            cut = cutter.cut(Region(picture, area, turn)).picture
+            cut = cutter.cut(Region(picture, *area, turn)).picture
             found = stream.read(cut.pointer, (*cut.shape, 3), np.uint8).astype(int)
             assert np.abs(found - cut_upright(rgb[60:210, 100:300], turn)).max() <= tolerance

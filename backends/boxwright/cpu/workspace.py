@@ -62,7 +62,7 @@ class CpuWorkspace(Workspace):
         recipe = self.detector.recipe
         with self._timed("letterbox"):
             self._slots[PIXELS] = [letterbox(_cut(region), recipe) for region in regions]
-        return [place(recipe, area.height, area.width) for _, area, _ in regions]
+        return [place(recipe, region.height, region.width) for region in regions]
 
     def infer(self, placements: Sequence[Placement], parameters: Sequence[Parameters]) -> None:
         self._slots.update({spec.name: [] for spec in self.detector.outputs})
@@ -108,7 +108,7 @@ class CpuWorkspace(Workspace):
                 candidates, parameters, True, CANDIDATE_COLUMNS if self.detector.oriented_column else 0
             )
 
-    def queue_answers(self, regions: Sequence[Region]) -> Callable[[], NDArray[np.float32]]:
+    def queue_answers(self, regions: Sequence[Region], columns: range) -> Callable[[], NDArray[np.float32]]:
         network, recipe = self._networks[self.shape], self.detector.recipe
         window, candidates = (0, 0, recipe.width, recipe.height), []
         with self._timed("network"):
@@ -117,7 +117,7 @@ class CpuWorkspace(Workspace):
                 candidates.append(
                     network.run_one(letterbox(pixels, recipe), window, Parameters())[CANDIDATES]
                 )
-        return lambda: np.concatenate(candidates)
+        return lambda: np.concatenate(candidates)[..., columns].reshape(len(regions), -1)
 
     def write(self, name: str, values: Sequence[NDArray[Any]]) -> None:
         self._slots[name] = list(values)
@@ -142,6 +142,6 @@ class CpuWorkspace(Workspace):
 
 
 def _cut(region: Region) -> Pixels:
-    rgb, (left, top, width, height), _ = region
+    rgb, (left, top, width, height) = region.picture, region.area
     assert isinstance(rgb, np.ndarray)
     return rgb[top : top + height, left : left + width]

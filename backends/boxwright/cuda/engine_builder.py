@@ -7,13 +7,13 @@ from pathlib import Path
 
 import msgspec
 
-from boxwright.cuda.engines import batch_limit, plan_for
+from boxwright.cuda.engines import plan_for
 from boxwright.cuda.engines.builder_process import EngineOrder
 from boxwright.cuda.engines.execution import Engine
 from boxwright.cuda.engines.network import EngineStep, WorkingMemory
+from boxwright.cuda.engines.plans import step_batch_sizes
 from boxwright.cuda.stream import CudaStream
 from boxwright.progress import say
-from boxwright.sizing import batch_sizes
 from boxwright_client.errors import BoxwrightError
 
 _NICENESS = 10
@@ -37,7 +37,7 @@ def fulfil(order: EngineOrder) -> None:
     for step in order.steps:
         cached = plan_for(manifest, Path(order.folder), step, stream.gpu, order.general)
         if cached.runtime_cache and not cached.runtime_cache.exists():  # a check would have compiled them
-            engine, sizes = Engine(cached, manifest.builder), batch_sizes(batch_limit(manifest, step))
+            engine, sizes = Engine(cached, manifest.builder), step_batch_sizes(manifest, step)
             tensors = {
                 name: stream.zeros((sizes[-1], *engine.shape(name)[1:]), engine.dtype(name))
                 for name in engine.inputs

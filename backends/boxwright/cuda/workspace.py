@@ -15,15 +15,15 @@ from boxwright.cuda.decoding.decoder import PictureDecoder
 from boxwright.cuda.driver import cu
 from boxwright.cuda.engines.network import CudaNetwork, Engines, WorkingMemory
 from boxwright.cuda.kernels.compiler import compile_source
-from boxwright.cuda.kernels.letterbox import NO_PICTURE, FrameSource, Letterbox, LetterboxSource, source_of
+from boxwright.cuda.kernels.letterbox import Letterbox
 from boxwright.cuda.kernels.masks import MaskEncoder
-from boxwright.cuda.kernels.select import FinalSelect, Suppressor
+from boxwright.cuda.kernels.select import ColumnCopier, FinalSelect, Suppressor
 from boxwright.cuda.kernels.upright import UprightCutter
 from boxwright.cuda.loading import ModelEngines, load_within_memory
-from boxwright.cuda.memory import DeviceArray, DevicePicture, GrowingBuffers
+from boxwright.cuda.memory import Address, DeviceArray, DevicePicture, GrowingBuffers
 from boxwright.cuda.probe import find_gpus
 from boxwright.cuda.stream import CudaStream, StageClock
-from boxwright.geometry import Placement, place
+from boxwright.geometry import Placement
 from boxwright.manifest import CANDIDATES, PIXELS, Detector, Manifest
 from boxwright.pictures import DeviceFrame, Picture, within_budget
 from boxwright.refusal import RefusalError
@@ -118,10 +118,9 @@ class CudaWorkspace(Workspace):
         self._engines_in_use: Engines = {}
         self._shapes: list[CudaShape] = []
         self._stages_only_queue = True
-        self._answers = GrowingBuffers()
-        self._cutter = (
-            UprightCutter(stream) if any(each.turns_upright for each in self.model.stages) else None
-        )
+        self._answers, self._columns = GrowingBuffers(), ColumnCopier(stream)
+        has_turns = any(detector.oriented_column for detector in self.model.detectors)
+        self._cutter = UprightCutter(stream) if has_turns and self.model.stages else None
         self._lacks_sizes = in_a_hurry and len(self.shapes) > 1
         self._open_networks()
         self._suppressor = Suppressor(stream, bool(self.detector.oriented_column))
@@ -144,20 +143,15 @@ class CudaWorkspace(Workspace):
         for run in within_budget(pictures, budget, _ENOUGH_DECODED_BYTES, self._decoder.engines):
             if run.start:
                 self._finish(len(pictures))  # the last run's pictures are about to be overwritten
-            sources: list[LetterboxSource | FrameSource] = []
-            for decoded in self.decode(pictures[run], provisional and run == slice(0, len(pictures))):
-                if isinstance(decoded, DevicePicture):
-                    placement = place(self.detector.recipe, decoded.height, decoded.width)
-                    sources.append(LetterboxSource(decoded.pointer, decoded.width, placement))
-                    outcomes.append(placement)
-                elif isinstance(decoded, DeviceFrame):
-                    sources.append(source_of(whole(decoded), self.detector.recipe))
-                    outcomes.append(sources[-1].placement)
-                else:
-                    sources.append(NO_PICTURE)
-                    outcomes.append(decoded)
+            decoded = self.decode(pictures[run], provisional and run == slice(0, len(pictures)))
             self._clock.begin("letterbox")
-            self.in_shape.letterbox.run(sources, run.start)
+            regions = [None if isinstance(each, RefusalError) else whole(each) for each in decoded]
+            outcomes += [
+                each if isinstance(each, RefusalError) else placement
+                for each, placement in zip(
+                    decoded, self.in_shape.letterbox.run(regions, run.start), strict=True
+                )
+            ]
         return outcomes
 
     def start_preprocessing(self, pictures: Sequence[Picture]) -> list[Placement | RefusalError]:
@@ -175,10 +169,8 @@ class CudaWorkspace(Workspace):
         return self._decoder.decode(pictures, self.usage, provisional)
 
     def resample(self, regions: Sequence[Region]) -> list[Placement]:
-        sources = [source_of(region, self.detector.recipe) for region in regions]
         self._clock.begin(self._timed_as or "letterbox")
-        self.in_shape.letterbox.run(sources)
-        return [source.placement for source in sources]
+        return self.in_shape.letterbox.run(regions)
 
     def infer(self, placements: Sequence[Placement], parameters: Sequence[Parameters]) -> None:
         self._clock.begin(self._timed_as or "network")
@@ -220,29 +212,23 @@ class CudaWorkspace(Workspace):
     def suppress(self, candidates: NDArray[np.float32], parameters: Parameters) -> NDArray[np.intp]:
         return self._suppressor.rows_to_keep(candidates, parameters)
 
-    def queue_answers(self, regions: Sequence[Region]) -> Callable[[], NDArray[np.float32]]:
-        stage, recipe = self.in_shape, self.detector.recipe
+    def queue_answers(self, regions: Sequence[Region], columns: range) -> Callable[[], NDArray[np.float32]]:
+        stage = self.in_shape
         candidates = stage.tensors[CANDIDATES]
-        slots, each_bytes = candidates.shape[0], candidates.slot_bytes
-        answers = self._answers.pinned("answers", len(regions) * each_bytes)
+        slots, each_bytes = candidates.shape[0], 4 * candidates.shape[1] * len(columns)
+        values = self._answers.pinned("answers", len(regions) * each_bytes)
         self._clock.begin(self._timed_as)
         for start in range(0, len(regions), slots):
             some = regions[start : start + slots]
-            if self._cutter:
+            if self._cutter and any(region.turn for region in some):
                 for slot, region in enumerate(some):
-                    upright = self._cutter.cut(region) if region.turn else region
-                    stage.letterbox.run([source_of(upright, recipe)], slot)
+                    stage.letterbox.run([self._cutter.cut(region) if region.turn else region], slot)
             else:
-                stage.letterbox.run([source_of(region, recipe) for region in some])
+                stage.letterbox.run(some)
             stage.network.replay(len(some))
-            self.stream.copy(answers.pointer + start * each_bytes, candidates.pointer, len(some) * each_bytes)
+            self._columns.copy(candidates, len(some), columns, Address(values.pointer + start * each_bytes))
         self._clock.begin("")
-
-        def collect() -> NDArray[np.float32]:
-            self._finish(len(regions))
-            return np.ndarray((len(regions), *candidates.shape[1:]), np.float32, answers.array.data)
-
-        return collect
+        return partial(self._when_done, np.ndarray((len(regions), each_bytes // 4), np.float32, values.array))
 
     def write(self, name: str, values: Sequence[NDArray[Any]]) -> None:
         self.stream.activate()
@@ -312,7 +298,7 @@ class CudaWorkspace(Workspace):
             first = CudaShape(stream, self.shapes[0], engines, sizes)
             # Any lane's batch may hold few objects, so a stage has every size.
             stages = [
-                CudaShape(stream, stage.model, engines, sizing.batch_sizes(stage.batch_for(self.slots)))
+                CudaShape(stream, stage.model, engines, sizing.stage_batch_sizes(stage, self.slots))
                 for stage in self.model.stages
             ]
         further_sizes = sizes[-1:] if self._lacks_sizes else sorted({min(_FEW_IMAGES, self.slots), *sizes})
@@ -322,6 +308,10 @@ class CudaWorkspace(Workspace):
 
     def _open_decoder(self) -> PictureDecoder:
         return PictureDecoder(self.stream, self.serving.limits.decode_budget_bytes, self.slots)
+
+    def _when_done(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        self._finish(len(rows))
+        return rows
 
     def _finish(self, images: int) -> None:
         self._clock.wait(sleep=images >= self._images_worth_a_sleep and not self.stream.is_idle())

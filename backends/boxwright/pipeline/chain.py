@@ -4,17 +4,17 @@ The work is a generator that yields wherever it would wait for the device. So on
 batches from stage to stage, resuming each when its device is idle.
 """
 
-import math
 from collections.abc import Callable, Generator, Sequence
+from itertools import compress
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.answers import fields_end, kept_columns, read_answers, width_of
-from boxwright.geometry import Rectangle, unmoved
+from boxwright.answers import fields_end, kept_columns, read_answers, value_columns, width_of
+from boxwright.geometry import unmoved
 from boxwright.manifest import ChainStage
-from boxwright.pipeline.chain_objects import ChainObjects, Child, without_repeats
+from boxwright.pipeline.chain_objects import ChainObjects, Children
 from boxwright.pipeline.source_pixels import Selected, in_picture
 from boxwright.pipeline.tiling import mask_in_picture
 from boxwright.selection import for_classes
@@ -24,7 +24,7 @@ from boxwright_client.contract import MOST_DETECTIONS, Parameters
 _Result = TypeVar("_Result")
 Passes = Generator[None, None, _Result]
 
-# The candidates of a stage that are held on the host at once.
+# The values of a stage that are held on the host at once.
 _ANSWER_BYTES = 8 << 20
 
 
@@ -43,7 +43,10 @@ class Chain:
         self._workspace, self._model, self._note_pass = workspace, workspace.model, note_pass
         self._fields, self._columns = self._model.served_fields, kept_columns(self._model)
         self._parent_column = fields_end(self._model) if self._model.serves_parents else None
+        self._serves_masks = self._model.serves_masks
         self._answers = [stage.answers for stage in self._model.stages]
+        self._value_columns = [value_columns(stage.model) for stage in self._model.stages]
+        self._first_answer_column = self._columns - sum(map(width_of, self._answers))
         classes = np.arange(len(self._model.served_labels))
         self._is_target = [np.isin(classes, stage.class_ids) for stage in self._model.stages]
 
@@ -62,11 +65,11 @@ class Chain:
         want_masks: Sequence[bool],
     ) -> Passes[list[Selected]]:
         """`first` has the first detector's results. Those that it gives are in source pixels."""
-        wanted = want_masks if self._model.serves_masks else [False] * len(first)
+        wanted = want_masks if self._serves_masks else [False] * len(first)
         objects = ChainObjects(pictures, self._fields, self._columns, self._parent_column)
         objects.add_first(first, self._model.fields)
         first_classes = [len(each.prompts or self._model.labels) for each in parameters]
-        column = self._columns - sum(map(width_of, self._answers))
+        column = self._first_answer_column
         for number, (stage, answers) in enumerate(zip(self._model.stages, self._answers, strict=True)):
             is_target = self._targets(number, objects, parameters)
             with self._workspace.in_stage(number) as slots:
@@ -76,10 +79,12 @@ class Chain:
                     continue
                 count = len(stage.model.labels)
                 asked = [for_classes(*pair, count) for pair in zip(parameters, first_classes, strict=True)]
-                is_asked = np.array([each.score_threshold < 1 for each in asked])
-                parents = objects.choose(is_target, stage, is_asked)
-                children = yield from self._detect(stage, objects, parents, slots, asked, wanted)
-                objects.add_children(without_repeats(children), stage, first_classes)
+                if not all(is_asked := [each.score_threshold < 1 for each in asked]):
+                    is_target &= np.array(is_asked)[objects.owners]
+                parents = objects.choose(is_target, stage)
+                if len(parents):
+                    children = yield from self._detect(stage, objects, parents, slots, asked, wanted)
+                    objects.add_children(children, stage, first_classes)
                 first_classes = [first + count for first in first_classes]
         return [
             Selected(kept, unmoved(*picture.shape[:2]), masks, cut_short)
@@ -106,16 +111,17 @@ class Chain:
     def _answer(
         self, number: int, objects: ChainObjects, rows: NDArray[np.intp], column: int
     ) -> Passes[None]:
-        stage = self._model.stages[number]
-        at_once = max(1, _ANSWER_BYTES // (4 * math.prod(stage.model.outputs[0].shape)))
+        stage, columns = self._model.stages[number], self._value_columns[number]
+        at_once = max(1, _ANSWER_BYTES // (4 * stage.model.outputs[0].shape[0] * len(columns)))
         at_once = min(at_once, 4 * stage.batch_for(self._workspace.slots))
         for start in range(0, len(rows), at_once):
             some = rows[start : start + at_once]
             self._note_pass()
-            collect = self._workspace.queue_answers(objects.regions(some, stage))
+            collect = self._workspace.queue_answers(objects.regions(some, stage), columns)
             yield
             values = read_answers(self._answers[number], collect())
-            if (is_void := ~np.isfinite(values).all(axis=1)).any():
+            if not np.isfinite(values).all():
+                is_void = ~np.isfinite(values).all(axis=1)
                 self._workspace.usage.count("non_finite_images", len(set(objects.owners[some[is_void]])))
                 values[is_void] = 0
             objects.rows[some, column : column + values.shape[1]] = values
@@ -128,8 +134,10 @@ class Chain:
         slots: int,
         parameters: Sequence[Parameters],
         want_masks: Sequence[bool],
-    ) -> Passes[list[Child]]:
-        workspace, children = self._workspace, []
+    ) -> Passes[Children]:
+        workspace, found = self._workspace, []
+        counts: list[int] = []
+        all_masks: list[bytes | None] = []
         # One more than the limit shows that the limit was passed.
         most = min(stage.most_objects + 1, MOST_DETECTIONS)
         parameters = [each._replace(max_detections=most) for each in parameters]
@@ -146,30 +154,16 @@ class Chain:
             )
             yield
             kept = workspace.kept()
-            objects.cut_short[objects.owners[some][workspace.cut_short(asked, kept)]] = True
-            masks = (
-                masks_of([rows[: len(rows) * want] for rows, want in zip(kept, wanted, strict=True)])
-                if masks_of
-                else None
-            )
-            for slot, ((picture, area, _), rows) in enumerate(zip(regions, kept, strict=True)):
-                if not len(rows):
-                    continue
-                size = picture.shape[0], picture.shape[1]
-                own = masks[slot] if masks else []
-                for at, row in enumerate(in_picture(rows, stage.model.fields, placements[slot], area[:2])):
-                    mask = mask_in_picture(own[at], area, *size) if own else None
-                    children.append(Child(row, owners[slot], int(some[slot]), _is_cut(row, area, size), mask))
-        return children
-
-
-def _is_cut(row: NDArray[np.float32], area: Rectangle, size: tuple[int, int]) -> bool:
-    """Whether a box touches an edge of its region that is no edge of the picture."""
-    left, top, right, bottom = row[:4].tolist()
-    far_x, far_y = area.left + area.width, area.top + area.height
-    return bool(
-        (area.left and left < area.left + 1)
-        or (area.top and top < area.top + 1)
-        or (far_x < size[1] and right > far_x - 1)
-        or (far_y < size[0] and bottom > far_y - 1)
-    )
+            for owner in compress(owners, workspace.cut_short(asked, kept)):
+                objects.cut_short[owner] = True
+            corners = [(region.left, region.top) for region in regions]
+            found.append(in_picture(kept, stage.model.fields, placements, corners))
+            counts += map(len, kept)
+            if masks_of:
+                masks = masks_of([rows[: len(rows) * want] for rows, want in zip(kept, wanted, strict=True)])
+                for region, rows, own in zip(regions, kept, masks, strict=True):
+                    moved = [mask_in_picture(each, region.area, *region.picture.shape[:2]) for each in own]
+                    all_masks += moved or [None] * len(rows)
+            else:
+                all_masks += [None] * len(found[-1])
+        return Children(np.concatenate(found), parents.repeat(counts), all_masks)

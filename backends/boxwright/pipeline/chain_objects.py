@@ -3,12 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import compress
+from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from boxwright.geometry import Rectangle, Turn
+from boxwright.geometry import Turn
 from boxwright.manifest import KEPT_COLUMNS, ChainStage, Field
 from boxwright.pipeline.source_pixels import Selected, field_values, in_picture
 from boxwright.workspace import DecodedPicture, Kept, Region
@@ -20,35 +22,12 @@ from boxwright_client.overlap import area, shared_area
 _SAME_OBJECT = 0.6
 
 
-class Child(NamedTuple):
-    """What a detecting stage found in one object."""
+class Children(NamedTuple):
+    """What a detecting stage found."""
 
-    row: NDArray[np.float32]  # as that detector keeps it, in source pixels
-    owner: int  # its picture
-    parent: int  # a row of the table
-    is_cut: bool  # by its parent's box
-    mask: bytes | None
-
-
-def without_repeats(children: Sequence[Child]) -> list[Child]:
-    """Best first. Of an object seen through several parents, the best whole view stays."""
-    rivals: defaultdict[tuple[int, float], list[Child]] = defaultdict(list)
-    for child in sorted(children, key=lambda child: (child.is_cut, -child.row[4])):
-        rivals[child.owner, float(child.row[5])].append(child)
-    kept = []
-    for alike in rivals.values():
-        if len({child.parent for child in alike}) == 1:
-            kept += alike
-            continue
-        boxes = np.stack([child.row[:4] for child in alike])
-        parents, areas = np.array([child.parent for child in alike]), area(boxes)
-        is_alive = np.ones(len(alike), bool)
-        for at, child in enumerate(alike):
-            if is_alive[at]:
-                kept.append(child)
-                is_same = shared_area(boxes[at], boxes) > _SAME_OBJECT * np.minimum(areas[at], areas)
-                is_alive &= ~is_same | (parents == child.parent)
-    return sorted(kept, key=lambda child: -child.row[4])
+    kept: Kept  # as that detector keeps them, in source pixels
+    parents: NDArray[np.intp]  # rows of the table
+    masks: list[bytes | None]
 
 
 class ChainObjects:
@@ -67,43 +46,42 @@ class ChainObjects:
         self._masks: list[bytes | None] = []
 
     def add_first(self, first: Sequence[Selected], fields: Sequence[Field]) -> None:
-        counts = [len(each.kept) for each in first]
-        kept = np.concatenate([in_picture(each.kept, fields, each.placement, (0, 0)) for each in first])
-        self._add(kept, fields, np.repeat(np.arange(len(first)), counts), np.full(len(kept), -1))
-        for each in first:
-            self._masks += each.masks or [None] * len(each.kept)
-        self.cut_short |= [each.cut_short for each in first]
+        own, placements, masks, cut_short = zip(*first, strict=True)
+        kept = in_picture(own, fields, placements, [(0, 0)] * len(first))
+        self._add(kept, fields, np.arange(len(first)).repeat(list(map(len, own))), -1)
+        for rows, its_masks in zip(own, masks, strict=True):
+            self._masks += its_masks or [None] * len(rows)
+        self.cut_short[:] = cut_short
 
-    def add_children(
-        self, children: Sequence[Child], stage: ChainStage, first_classes: Sequence[int]
-    ) -> None:
-        """`children` are best first. The stage's classes start at each picture's own of `first_classes`."""
-        owners = np.array([child.owner for child in children], np.intp)
-        is_kept = self._within_limit(owners, stage.most_objects)
-        children = [child for child, keep in zip(children, is_kept, strict=True) if keep]
-        if children:
-            kept = np.stack([child.row for child in children])
-            kept[:, 5] += np.take(first_classes, owners[is_kept])
-            self._add(kept, stage.model.fields, owners[is_kept], np.array([each.parent for each in children]))
-            self._masks += [child.mask for child in children]
+    def add_children(self, children: Children, stage: ChainStage, first_classes: Sequence[int]) -> None:
+        """Best first. The stage's classes start at each picture's own of `first_classes`."""
+        owners = self.owners[children.parents]
+        weakness, repeats = -children.kept[:, 4], self._repeats(children, owners)
+        weakness[repeats] = np.inf
+        best = weakness.argsort(kind="stable")[: len(weakness) - len(repeats)]
+        best = self._within_limit(best, owners, stage.most_objects)
+        kept, owners = children.kept[best], owners[best]
+        kept[:, 5] += np.array(first_classes, np.float32)[owners]
+        self._add(kept, stage.model.fields, owners, children.parents[best])
+        self._masks += [children.masks[at] for at in best.tolist()]
 
-    def choose(
-        self, is_target: NDArray[np.bool_], stage: ChainStage, is_asked: NDArray[np.bool_] | None = None
-    ) -> NDArray[np.intp]:
-        """The rows that a stage looks at. `is_target` is by row, and `is_asked` by picture."""
+    def choose(self, is_target: NDArray[np.bool_], stage: ChainStage) -> NDArray[np.intp]:
+        """The rows that a stage looks at."""
         rows = self.rows
-        is_chosen = is_target & (rows[:, 2:4] - rows[:, :2] >= 1).all(axis=1)
-        chosen = np.flatnonzero(is_chosen if is_asked is None else is_chosen & is_asked[self.owners])
+        (chosen,) = (
+            is_target & (np.minimum(rows[:, 2] - rows[:, 0], rows[:, 3] - rows[:, 1]) >= 1)
+        ).nonzero()
         if len(chosen) <= stage.most_objects:
             return chosen
-        chosen = chosen[np.argsort(-rows[chosen, 4], kind="stable")]
-        return chosen[self._within_limit(self.owners[chosen], stage.most_objects)]
+        best = chosen[(-rows[chosen, 4]).argsort(kind="stable")]
+        return self._within_limit(best, self.owners, stage.most_objects)
 
     def regions(self, rows: NDArray[np.intp], stage: ChainStage) -> list[Region]:
-        corners = (self.rows[rows, :4].astype(float) + 0.5).astype(int).tolist()
         regions = [
-            Region(self._pictures[owner], Rectangle(left, top, right - left, bottom - top))
-            for owner, (left, top, right, bottom) in zip(self.owners[rows].tolist(), corners, strict=True)
+            Region(self._pictures[owner], left, top, right - left, bottom - top)
+            for owner, (left, top, right, bottom) in zip(
+                self.owners[rows].tolist(), self._corners(rows), strict=True
+            )
         ]
         for field, values in field_values(self.rows, self._fields) if stage.turns_upright else ():
             if field.geometry == "oriented_box":
@@ -115,21 +93,53 @@ class ChainObjects:
         self, parameters: Sequence[Parameters], want_masks: Sequence[bool]
     ) -> Iterator[tuple[Kept, list[bytes] | None, bool]]:
         """Each picture's rows, its masks, and whether it was cut short."""
-        for owner, (asked, want) in enumerate(zip(parameters, want_masks, strict=True)):
-            (rows,) = (self.owners == owner).nonzero()
+        rows_of: list[list[int]] = [[] for _ in parameters]
+        for row, owner in enumerate(self.owners.tolist()):
+            rows_of[owner].append(row)
+        for rows, asked in zip(rows_of, parameters, strict=True):
             if asked.hidden_classes:
-                rows = rows[~np.isin(self.rows[rows, 5], asked.hidden_classes)]
-            rows = rows[: asked.max_detections]
-            kept = self.rows[rows]
-            if column := self._parent_column:
-                places = np.full(len(self.rows) + 1, -1)  # the last is for no parent
-                places[rows] = np.arange(len(rows))
-                kept[:, column] = places[kept[:, column].astype(np.intp)]
-            masks = [self._masks[row] or self._filled_box(row) for row in rows.tolist()] if want else None
-            yield kept, masks, bool(self.cut_short[owner])
+                rows[:] = compress(rows, np.isin(self.rows[rows, 5], asked.hidden_classes, invert=True))
+            del rows[asked.max_detections :]
+        served = [row for rows in rows_of for row in rows]
+        kept = self.rows.take(served, axis=0)
+        if column := self._parent_column:
+            places = {row: place for rows in rows_of for place, row in enumerate(rows)}
+            kept[:, column] = [places.get(parent, -1) for parent in kept[:, column].tolist()]
+        stop = 0
+        for rows, want, cut_short in zip(rows_of, want_masks, self.cut_short.tolist(), strict=True):
+            start, stop = stop, stop + len(rows)
+            masks = [self._masks[row] or self._filled_box(row) for row in rows] if want else None
+            yield kept[start:stop], masks, cut_short
+
+    def _corners(self, rows: NDArray[np.intp] | int) -> Any:
+        """Rounded to whole pixels, as lists."""
+        return (self.rows[rows, :4].astype(float) + 0.5).astype(int).tolist()
+
+    def _repeats(self, children: Children, owners: NDArray[np.intp]) -> list[int]:
+        """Of an object that is seen through several parents, every view but the best whole one."""
+        parents, found = children.parents.tolist(), children.kept[:, :6].tolist()
+        rivals: defaultdict[tuple[int, float], list[int]] = defaultdict(list)
+        for at, (owner, row) in enumerate(zip(owners.tolist(), found, strict=True)):
+            rivals[owner, row[5]].append(at)
+        # Each parent's children are together.
+        mixed = {kind: alike for kind, alike in rivals.items() if parents[alike[0]] != parents[alike[-1]]}
+        views = self._corners(children.parents) if mixed else []
+        repeats: list[int] = []
+        for (owner, _), alike in mixed.items():
+            size = self._pictures[owner].shape
+            ranks = sorted([(_is_cut(found[at], views[at], size), -found[at][4], at) for at in alike])
+            ranked = np.array([at for _, _, at in ranks])
+            boxes, its_parents = children.kept[ranked, :4], children.parents[ranked]
+            least, is_repeat = _SAME_OBJECT * area(boxes), np.zeros(len(ranked), bool)
+            for at in range(len(ranked) - 1):
+                if not is_repeat[at]:
+                    is_same = shared_area(boxes[at], boxes) > np.minimum(least[at], least)
+                    is_repeat |= is_same & (its_parents != its_parents[at])
+            repeats += ranked[is_repeat].tolist()
+        return repeats
 
     def _add(
-        self, kept: Kept, fields: Sequence[Field], owners: NDArray[np.intp], parents: NDArray[np.intp]
+        self, kept: Kept, fields: Sequence[Field], owners: NDArray[np.intp], parents: NDArray[np.intp] | int
     ) -> None:
         """An object that lacks a field has points of no confidence, and its box as its oriented box."""
         rows = np.zeros((len(kept), self.rows.shape[1]), np.float32)
@@ -144,20 +154,31 @@ class ChainObjects:
             rows[:, self._parent_column] = parents
         self.rows, self.owners = np.concatenate([self.rows, rows]), np.concatenate([self.owners, owners])
 
-    def _within_limit(self, owners: NDArray[np.intp], most: int) -> NDArray[np.bool_]:
-        """Which are among the first `most` of their picture. A picture with more is cut short."""
-        is_within = np.ones(len(owners), bool)
-        for owner in np.flatnonzero(np.bincount(owners) > most):
-            is_within[np.flatnonzero(owners == owner)[most:]] = False
-            self.cut_short[owner] = True
-        return is_within
+    def _within_limit(self, best: NDArray[np.intp], owners: NDArray[np.intp], most: int) -> NDArray[np.intp]:
+        """Each picture's first `most` of `best`, which are places in `owners`. One with more is cut short."""
+        if len(best) > most:
+            for owner in np.flatnonzero(np.bincount(owners[best]) > most):
+                best = np.delete(best, np.flatnonzero(owners[best] == owner)[most:])
+                self.cut_short[owner] = True
+        return best
 
     def _filled_box(self, row: int) -> bytes:
         """The mask of an object whose detector gives none."""
-        left, top, right, bottom = (self.rows[row, :4] + 0.5).astype(int).tolist()
+        left, top, right, bottom = self._corners(row)
         height, width = self._pictures[self.owners[row]].shape[:2]
         inside = np.ones((max(0, bottom - top), max(0, right - left)), bool)
         return rle.encode_cropped(inside, left, top, height, width)
+
+
+def _is_cut(box: Sequence[float], view: Sequence[int], size: Sequence[int]) -> bool:
+    """Whether a box touches an edge of its parent's that is no edge of the picture."""
+    left, top, right, bottom = view
+    return (
+        (left > 0 and box[0] < left + 1)
+        or (top > 0 and box[1] < top + 1)
+        or (right < size[1] and box[2] > right - 1)
+        or (bottom < size[0] and box[3] > bottom - 1)
+    )
 
 
 def _turned(region: Region, box: Sequence[float], is_text: bool) -> Region:
@@ -172,5 +193,5 @@ def _turned(region: Region, box: Sequence[float], is_text: bool) -> Region:
     # A network may give a box that is far larger than its picture.
     longest = math.hypot(*region.picture.shape[:2])
     across, down = (max(1, round(min(side, longest))) for side in (width, height))
-    centre = x - region.area.left, y - region.area.top
-    return region._replace(turn=Turn(*centre, math.cos(angle), math.sin(angle), across, down))
+    centre = x - region.left, y - region.top
+    return replace(region, turn=Turn(*centre, math.cos(angle), math.sin(angle), across, down))

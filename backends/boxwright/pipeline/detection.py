@@ -94,7 +94,7 @@ class Pipeline:
             if self.is_cancelled:
                 raise CancelledError
             workspace.use_shape(shape)
-            placements = workspace.resample([Region(decoded, tile.area) for tile in some])
+            placements = workspace.resample([Region(decoded, *tile.area) for tile in some])
             self._queue_network(placements, [merger.tile_parameters] * len(some))
             merger.add(some, placements, workspace.kept())
         kept, masks = merger.merge(height, width)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxwright.answers import answer_tensors, fields_end
-from boxwright.geometry import Placement, to_source, way_back
+from boxwright.geometry import Placement, WayBack, to_source, way_back
 from boxwright.manifest import KEPT_COLUMNS, Detector, Field
 from boxwright.workspace import Kept
 from boxwright_client import contract
@@ -27,29 +27,39 @@ def field_values(kept: _Floats, fields: Sequence[Field]) -> Iterator[tuple[Field
         start = stop
 
 
-def in_picture(kept: Kept, fields: Sequence[Field], placement: Placement, corner: tuple[int, int]) -> Kept:
-    """A copy of a region's rows, in the pixels of the picture in which that region has this left and top."""
-    moved = kept.copy()
-    moved[:, :4] = to_source(kept[:, :4], placement) + corner * 2
+def in_picture(
+    kept: Sequence[Kept],
+    fields: Sequence[Field],
+    placements: Sequence[Placement],
+    corners: Sequence[tuple[int, int]],
+) -> Kept:
+    """All the regions' rows, each in the pixels of the picture in which its region has this left and top."""
+    moved = np.concatenate(kept)
+    regions = [(*placement, *corner, *corner) for placement, corner in zip(placements, corners, strict=True)]
+    by_row = np.array(regions, np.float32).repeat(list(map(len, kept)), axis=0)
+    way, corner = WayBack.of(by_row), by_row[:, -4:]
+    moved[:, :4] = way.take(moved[:, :4]) + corner
     for field, values in field_values(moved, fields):
-        _move_to_source(values, field, placement, corner)
+        x_and_y = np.s_[:, None, :2] if field.geometry == "points" else np.s_[:, :2]
+        _move_to_source(values, field, way.origin[x_and_y], way.zoom[x_and_y], corner[x_and_y])
     return moved
 
 
-def _move_to_source(values: _Floats, field: Field, placement: Placement, corner: tuple[int, int]) -> None:
-    """In place. `corner` is the left and top, in the picture, of the region that `placement` is of."""
+def _move_to_source(
+    values: _Floats, field: Field, origin: _Floats, zoom: _Floats, corner: _Floats | int = 0
+) -> None:
+    """In place. The last three arguments each end in an x and a y."""
     if field.geometry != "none":
-        origin, zoom, _ = way_back(placement)
-        values[..., :2] = (values[..., :2] - origin[:2]) * zoom[:2] + np.array(corner, np.float32)
+        values[..., :2] = (values[..., :2] - origin) * zoom + corner
         if field.geometry == "oriented_box":
-            _scale_sides(values, zoom[:2])
+            _scale_sides(values, zoom[..., 0], zoom[..., 1])
 
 
-def _scale_sides(boxes: _Floats, zoom: _Floats) -> None:
+def _scale_sides(boxes: _Floats, zoom_x: _Floats, zoom_y: _Floats) -> None:
     """Rounding the resized picture to whole pixels makes the zoom differ a little between x and y."""
     cos, sin = np.cos(boxes[:, 4]), np.sin(boxes[:, 4])
-    boxes[:, 2] *= np.hypot(cos * zoom[0], sin * zoom[1])
-    boxes[:, 3] *= np.hypot(sin * zoom[0], cos * zoom[1])
+    boxes[:, 2] *= np.hypot(cos * zoom_x, sin * zoom_y)
+    boxes[:, 3] *= np.hypot(sin * zoom_x, cos * zoom_y)
 
 
 class Selected(NamedTuple):
@@ -100,7 +110,8 @@ class RowReader:
 
 def _in_source(values: NDArray[np.float32], field: Field, placement: Placement) -> NDArray[Any]:
     own: NDArray[Any] = values.astype(contract.FIELDS[field.output].dtype)
-    _move_to_source(own, field, placement, (0, 0))
+    way = way_back(placement)
+    _move_to_source(own, field, way.origin[:2], way.zoom[:2])
     if field.geometry == "points":
         own[..., :2] = own[..., :2].clip(0, (placement.source_width, placement.source_height))
     return own

@@ -140,9 +140,9 @@ class TileMerger:
         chosen = []
         for tile, placement, rows in zip(tiles, placements, kept, strict=True):
             chosen.append(rows[believed(to_source(rows[:, :4], placement), tile)])
-            moved = in_picture(chosen[-1], self._workspace.detector.fields, placement, tile.area[:2])
-            self._rows.append(moved)
-            self._areas += [tile.area] * len(moved)
+            self._areas += [tile.area] * len(chosen[-1])
+        corners = [tile.area[:2] for tile in tiles]
+        self._rows.append(in_picture(chosen, self._workspace.detector.fields, placements, corners))
         if self._want_masks:  # now, since the next batch overwrites what they are made from
             self._masks += chain.from_iterable(self._workspace.masks(chosen, placements))
 

@@ -11,7 +11,7 @@ from boxwright.cpu.letterbox import letterbox
 from boxwright.cpu.masks import encode_masks
 from boxwright.cpu.roi_align import roi_align
 from boxwright.cpu.select import select
-from boxwright.cuda.kernels.letterbox import Letterbox, source_of
+from boxwright.cuda.kernels.letterbox import Letterbox
 from boxwright.cuda.kernels.masks import MaskEncoder
 from boxwright.cuda.kernels.roi_align import RoiAlignStep
 from boxwright.cuda.kernels.select import FinalSelect
@@ -85,7 +85,7 @@ def _compare_resizing(
     worst = 0
     for recipe in _RECIPES:
         canvases = stream.zeros((len(pairs), recipe.height, recipe.width, 3), np.uint8)
-        Letterbox(stream, recipe, canvases).run([source_of(whole(source), recipe) for source, _ in pairs])
+        Letterbox(stream, recipe, canvases).run([whole(source) for source, _ in pairs])
         expected = np.stack([letterbox(pixels, recipe) for _, pixels in pairs])
         worst = max(worst, int(np.abs(stream.download(canvases).astype(int) - expected).max()))
         if worst > most_levels:

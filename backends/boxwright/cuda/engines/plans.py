@@ -18,8 +18,8 @@ from boxwright.cuda.engines.plan_cache import CachedEngine, Check, Origin
 from boxwright.cuda.engines.shapes import batch_ranges, shape_ranges
 from boxwright.cuda.probe import TURING, Gpu, describe_old_card, find_gpus
 from boxwright.graph_files import GraphFiles
-from boxwright.manifest import BuilderOptions, Detector, Graph, Manifest
-from boxwright.sizing import MIB, batch_sizes
+from boxwright.manifest import BuilderOptions, ChainStage, Detector, Graph, Manifest
+from boxwright.sizing import MIB, batch_sizes, stage_batch_sizes
 from boxwright_client.errors import BoxwrightError
 
 _DEFAULT_OPTIONS = BuilderOptions()
@@ -36,9 +36,21 @@ def batch_limit(manifest: Manifest, step: Graph) -> int:
         serving = manifest.serving
         if not isinstance(manifest.model, Detector):
             return serving.max_batch
-        stage = next((stage for stage in manifest.model.stages if step in stage.model.network), None)
+        stage = _stage_of(manifest, step)
         return stage.batch_for(serving.largest_lane_batch) if stage else serving.largest_lane_batch
     return 1 if isinstance(manifest.model, Detector) else 0
+
+
+def step_batch_sizes(manifest: Manifest, step: Graph) -> list[int]:
+    """Those that a step's engine is run at."""
+    if step.batched and (stage := _stage_of(manifest, step)):
+        return stage_batch_sizes(stage, manifest.serving.largest_lane_batch)
+    return batch_sizes(batch_limit(manifest, step))
+
+
+def _stage_of(manifest: Manifest, step: Graph) -> ChainStage | None:
+    stages = manifest.model.stages if isinstance(manifest.model, Detector) else ()
+    return next((stage for stage in stages if step in stage.model.network), None)
 
 
 def exact_batches(manifest: Manifest, step: Graph) -> list[int]:
@@ -47,7 +59,7 @@ def exact_batches(manifest: Manifest, step: Graph) -> list[int]:
         return []
     largest = batch_limit(manifest, step)
     if tensorrt_api.is_rtx():
-        return batch_sizes(largest)
+        return step_batch_sizes(manifest, step)
     # A Jetson has no memory to spare for a build beside a model that is being served.
     if manifest.serving.target == "jetson" or largest == 1:
         return []

@@ -21,7 +21,7 @@ from boxwright.cuda.engines.differences import detector_differences, tensor_diff
 from boxwright.cuda.engines.execution import Engine, TensorContext
 from boxwright.cuda.engines.network import CudaNetwork
 from boxwright.cuda.engines.plan_cache import CachedEngine
-from boxwright.cuda.engines.plans import batch_limit
+from boxwright.cuda.engines.plans import batch_limit, step_batch_sizes
 from boxwright.cuda.engines.shapes import made_up_inputs
 from boxwright.cuda.stream import CudaStream
 from boxwright.geometry import place
@@ -31,7 +31,6 @@ from boxwright.photos import PHOTO_FILES
 from boxwright.photos.lettering import text_pictures
 from boxwright.pictures import decode_picture
 from boxwright.refusal import RefusalError
-from boxwright.sizing import batch_sizes
 from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError
 
@@ -91,7 +90,7 @@ def compare_engine(
         lambda expected, found: detector_differences(_first_slot(expected), _first_slot(found), rows),
     )
     alone = replace(detector, network=(step,))
-    return _compare_batches(stream, alone, engine, batch_sizes(batch_limit(manifest, step)), reference)
+    return _compare_batches(stream, alone, engine, step_batch_sizes(manifest, step), reference)
 
 
 class _Reference:

@@ -4,7 +4,6 @@ import math
 import struct
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple
 
 from boxwright.cuda.kernels.compiler import Kernel
 from boxwright.cuda.memory import DeviceArray, DevicePicture
@@ -19,6 +18,7 @@ from boxwright_client.video.tone_mapping import to_bt709
 _PICTURE = struct.Struct("Q7i4x")
 # The table of pictures is a launch argument, which saves a copy. CUDA allows 4 kB of arguments.
 _PICTURES_A_LAUNCH = 64
+_NOWHERE, _NO_PICTURE = Placement(0, 0, 0, 0, 0, 0), bytes(_PICTURE.size)
 _FRAME = struct.Struct("Q15i6f4x")
 _FRAMES_A_LAUNCH = 32
 _ADJUSTMENTS = struct.Struct("2i9f4x")
@@ -35,40 +35,13 @@ _LUMA_SHARES = {
 _METHODS = ("bilinear", "bicubic", "antialiased", "antialiased_bicubic")
 
 
-class LetterboxSource(NamedTuple):
-    """RGB on the GPU, and where it goes."""
-
-    pointer: int
-    row_pixels: int  # from one row to the next, which for a region is more than its width
-    placement: Placement
-
-
-class FrameSource(NamedTuple):
-    """A region of a video's frame, by its corner in the shown picture, and where it goes."""
-
-    frame: DeviceFrame
-    top: int
-    left: int
-    placement: Placement
-
-
-# Fills its whole slot with padding.
-NO_PICTURE = LetterboxSource(0, 0, Placement(0, 0, 0, 0, 0, 0))
-
-
-def source_of(region: Region, recipe: Recipe) -> LetterboxSource | FrameSource:
-    picture, (left, top, width, height), _ = region
-    if isinstance(picture, DeviceFrame):
-        return FrameSource(picture, top, left, place(recipe, height, width))
-    assert isinstance(picture, DevicePicture)
-    return LetterboxSource(
-        picture.pointer + 3 * (top * picture.width + left), picture.width, place(recipe, height, width)
-    )
+def address_of(picture: DevicePicture, region: Region) -> int:
+    return picture.pointer + 3 * (region.top * picture.width + region.left)
 
 
 class Letterbox:
     def __init__(self, stream: CudaStream, recipe: Recipe, canvases: DeviceArray) -> None:
-        self._stream, self._canvases = stream, canvases
+        self._stream, self._recipe, self._canvases = stream, recipe, canvases
         self._kernel = Kernel(stream, "letterbox", "letterbox", threads=256)
         self._frames_kernel = Kernel(stream, "letterbox", "letterbox_frames", threads=256)
         self._adjusted_kernel = Kernel(stream, "letterbox", "letterbox_adjusted_frames", threads=256)
@@ -76,25 +49,30 @@ class Letterbox:
         pad = int.from_bytes(bytes(recipe.pad), "little")
         self._settings = (recipe.height, recipe.width, _METHODS.index(recipe.interpolation), pad)
 
-    def run(self, sources: Sequence[LetterboxSource | FrameSource], first_slot: int = 0) -> None:
-        frames, adjusted, marks = [], [], {}
-        for slot, each in enumerate(sources, first_slot):
-            if isinstance(each, FrameSource):
-                if each.frame.transfer in HDR_TRANSFERS or each.frame.display.pixel_aspect != 1:
-                    adjusted.append(_pack(each, slot) + _pack_adjustments(each.frame))
+    def run(self, regions: Sequence[Region | None], first_slot: int = 0) -> list[Placement]:
+        """A slot with no region is filled with padding."""
+        placements = [place(self._recipe, each.height, each.width) if each else _NOWHERE for each in regions]
+        pictures, frames, adjusted, marks = [], [], [], {}
+        for slot, (region, placement) in enumerate(zip(regions, placements, strict=True), first_slot):
+            if region and isinstance(picture := region.picture, DevicePicture):
+                pictures.append(_PICTURE.pack(address_of(picture, region), picture.width, *placement))
+                continue
+            pictures.append(_NO_PICTURE)
+            if region and isinstance(frame := region.picture, DeviceFrame):
+                if frame.transfer in HDR_TRANSFERS or frame.display.pixel_aspect != 1:
+                    adjusted.append(_pack(frame, slot, region, placement) + _pack_adjustments(frame))
                 else:
-                    frames.append(_pack(each, slot))
-                marks[id(each.frame.written)], each.frame.written = each.frame.written, None
+                    frames.append(_pack(frame, slot, region, placement))
+                marks[id(frame.written)], frame.written = frame.written, None
         for mark in filter(None, marks.values()):
             self._stream.wait_for(mark)
-        if len(frames) + len(adjusted) < len(sources):
-            self._run_pictures(
-                [each if isinstance(each, LetterboxSource) else NO_PICTURE for each in sources], first_slot
-            )
+        if len(frames) + len(adjusted) < len(regions):
+            self._run_pictures(pictures, first_slot)
         if frames:
             self._run_frames(self._frames_kernel, frames, _FRAMES_A_LAUNCH)
         if adjusted:
             self._run_frames(self._adjusted_kernel, adjusted, _ADJUSTED_FRAMES_A_LAUNCH)
+        return placements
 
     def _run_frames(self, kernel: Kernel, frames: Sequence[bytes], a_launch: int) -> None:
         for start in range(0, len(frames), a_launch):
@@ -102,25 +80,30 @@ class Letterbox:
             table = b"".join(some).ljust(a_launch * len(some[0]), b"\0")
             kernel.launch((self._blocks, len(some)), table, self._canvases, *self._settings)
 
-    def _run_pictures(self, pictures: Sequence[LetterboxSource], first_slot: int) -> None:
+    def _run_pictures(self, pictures: Sequence[bytes], first_slot: int) -> None:
         for start in range(0, len(pictures), _PICTURES_A_LAUNCH):
             some = pictures[start : start + _PICTURES_A_LAUNCH]
-            table = b"".join([_PICTURE.pack(pointer, row, *placement) for pointer, row, placement in some])
-            table = table.ljust(_PICTURES_A_LAUNCH * _PICTURE.size, b"\0")
+            table = b"".join(some).ljust(_PICTURES_A_LAUNCH * _PICTURE.size, b"\0")
             self._kernel.launch(
                 (self._blocks, len(some)), table, self._canvases, first_slot + start, *self._settings
             )
 
 
-def _pack(source: FrameSource, slot: int) -> bytes:
-    frame, top, left, placement = source
+def _pack(frame: DeviceFrame, slot: int, region: Region, placement: Placement) -> bytes:
     rotation, mirrored, _ = frame.display
     # Which way the picture's axes run along the stored ones. Turned a quarter, its x runs down the rows.
     is_sideways = rotation in (90, 270)
     flips_rows = (rotation in (180, 270)) != (mirrored and is_sideways)
     flips_columns = (rotation in (90, 180)) != (mirrored and not is_sideways)
     orientation = is_sideways, flips_rows, flips_columns
-    layout = frame.stored_height, frame.stored_width, frame.sample_bytes, *orientation, top, left
+    layout = (
+        frame.stored_height,
+        frame.stored_width,
+        frame.sample_bytes,
+        *orientation,
+        region.top,
+        region.left,
+    )
     return _FRAME.pack(frame.pointer, slot, *layout, *placement, *_conversion(frame.matrix, frame.full_range))
 
 

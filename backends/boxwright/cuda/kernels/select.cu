@@ -189,3 +189,9 @@ extern "C" __global__ void select_detections(const float* candidates, int count,
         for (int at = found * 6 + threadIdx.x; at < capacity * 6; at += blockDim.x) kept[at] = 0;
     }
 }
+
+// Copies `columns` of each row, from `first` on. Grid: (values to copy).
+extern "C" __global__ void copy_columns(const float* rows, int width, int first, int columns, int count, float* target) {
+    const int at = blockIdx.x * blockDim.x + threadIdx.x;
+    if (at < count) target[at] = rows[(size_t)(at / columns) * width + first + at % columns];
+}

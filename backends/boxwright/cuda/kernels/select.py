@@ -1,5 +1,7 @@
 """Launches `select.cu`."""
 
+import math
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,9 +16,7 @@ from boxwright.selection import MOST_ROUNDS, for_step
 from boxwright.workspace import Kept
 from boxwright_client.contract import MOST_DETECTIONS, Parameters
 
-_THRESHOLDS = np.dtype(
-    [("score", np.float32), ("iou", np.float32), ("max_detections", np.int32), ("by_class", np.int32)]
-)
+_THRESHOLDS = struct.Struct("2f2i")
 _KEY_BYTES = 8
 
 _Memory = DeviceArray | PinnedArray | Address
@@ -37,7 +37,7 @@ class _Launcher:
 
     def __init__(self, stream: CudaStream, slots: int, nms: bool, oriented_column: int, classes: int) -> None:
         self._kernel = Kernel(stream, "select", "select_detections", threads=512)
-        self._thresholds = PinnedArray((slots,), _THRESHOLDS)
+        self._thresholds = PinnedArray((slots * _THRESHOLDS.size,), np.uint8)
         self._class_scores = PinnedArray((slots, classes), np.float32)
         self._summaries = PinnedArray((slots, 3), np.int32)
         self._thresholds.array[:] = self._summaries.array[:] = 0
@@ -49,11 +49,10 @@ class _Launcher:
         return flags
 
     def _set(self, parameters: Sequence[Parameters]) -> None:
-        self._thresholds.array[: len(parameters)] = [
-            (each.score_threshold, each.iou_threshold, each.max_detections, bool(each.class_scores))
-            for each in parameters
-        ]
+        thresholds = self._thresholds.array.data
         for slot, each in enumerate(parameters):
+            values = each.score_threshold, each.iou_threshold, each.max_detections, bool(each.class_scores)
+            _THRESHOLDS.pack_into(thresholds, slot * _THRESHOLDS.size, *values)
             if each.class_scores:
                 scores = np.frombuffer(each.class_scores, np.float32)  # a request's prompts may be fewer
                 self._class_scores.array[slot, : len(scores)] = scores
@@ -146,3 +145,16 @@ class Suppressor(_Launcher):
         self._stream.synchronize()
         found = kept.array[:nbytes].view(np.float32).reshape(most, width + 1)
         return np.array(found[: self._summaries.array[0, 0], CANDIDATE_COLUMNS], np.intp)
+
+
+class ColumnCopier:
+    """Brings only what a stage's answers need to the host. For a classifier, that is a sixth of its rows."""
+
+    def __init__(self, stream: CudaStream) -> None:
+        self._kernel = Kernel(stream, "select", "copy_columns", threads=256)
+
+    def copy(self, candidates: DeviceArray, slots: int, columns: range, target: Address) -> None:
+        _, rows, width = candidates.shape
+        count = slots * rows * len(columns)
+        blocks = math.ceil(count / self._kernel.threads)
+        self._kernel.launch((blocks,), candidates, width, columns.start, len(columns), count, target)
