@@ -90,6 +90,12 @@ def place(recipe: Recipe, source_height: int, source_width: int) -> Placement:
     return Placement(source_height, source_width, height, width, top, left)
 
 
+def is_too_long(recipe: Recipe, height: int, width: int) -> bool:
+    """Whether a `fit_height` recipe squeezes a line of text so much that a reader may lose characters."""
+    # PP-OCRv6 reads a line that is squeezed 1.5 times, and drops letters at 1.9.
+    return recipe.height * width > 1.5 * recipe.width * height
+
+
 @lru_cache(maxsize=4096)
 def shape_for(recipes: tuple[Recipe, ...], height: int, width: int) -> int:
     """The number of the last, and so smallest, recipe that resizes such a picture as the first does."""

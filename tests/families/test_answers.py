@@ -53,6 +53,15 @@ def test_an_alphabet_in_the_metadata_has_a_blank_before_it_and_a_space_after():
     assert prepared_from(export).manifest.detector.recipe.resize == "fit_height"
 
 
+@pytest.mark.parametrize(("width", "is_cut_short"), [(60, False), (64, True)])
+def test_a_line_that_is_far_too_long_for_its_reader_cuts_the_answer_short(width, is_cut_short):
+    reader = prepared_from(reader_export(), alphabet="AB_", blank="_", recipe={"resize": "fit_height"})
+    finder = known_detector([[0, 0, width, 10, 0.9, 0], [0, 0, 9, 9, 0.0, 0]])
+
+    assert run(reader, ORANGE[:10, :width]).cut_short == is_cut_short
+    assert run(with_stage(finder, reader, (0,), name="x"), ORANGE).cut_short == is_cut_short
+
+
 @pytest.mark.parametrize("content", [b"A\nB", b"\xef\xbb\xbfA\r\nB\r\n", b"A\nB\n\n", b"AB\n"])
 def test_an_alphabet_can_be_a_file(content, tmp_path):
     (tmp_path / "keys.txt").write_bytes(content)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from boxwright.answers import fields_end, kept_columns, read_answers, value_columns, width_of
-from boxwright.geometry import unmoved
+from boxwright.geometry import is_too_long, unmoved
 from boxwright.manifest import ChainStage
 from boxwright.pipeline.chain_objects import ChainObjects, Children
 from boxwright.pipeline.source_pixels import Selected, in_picture
@@ -117,7 +117,12 @@ class Chain:
         for start in range(0, len(rows), at_once):
             some = rows[start : start + at_once]
             self._note_pass()
-            collect = self._workspace.queue_answers(objects.regions(some, stage), columns)
+            regions, recipe = objects.regions(some, stage), stage.model.recipe
+            collect = self._workspace.queue_answers(regions, columns)
+            if recipe.resize == "fit_height":
+                lines = (region.turn or region.area for region in regions)
+                are_long = [is_too_long(recipe, line.height, line.width) for line in lines]
+                objects.cut_short[objects.owners[some][are_long]] = True
             yield
             values = read_answers(self._answers[number], collect())
             if not np.isfinite(values).all():

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from boxwright.cpu.text_encoder import TextEncoder, open_text_encoder
 from boxwright.devices import open_workspace
-from boxwright.geometry import Placement, place, unmoved
+from boxwright.geometry import Placement, is_too_long, place, unmoved
 from boxwright.manifest import Device, Limits, read_manifest
 from boxwright.pictures import Picture, admit, within_budget
 from boxwright.pipeline import tiling
@@ -191,7 +191,10 @@ class Pipeline:
                     [rows if want else rows[:0] for rows, want in zip(kept, want_masks, strict=True)]
                 )
                 masks = [counts if want else None for counts, want in zip(made, want_masks, strict=True)]
-            return list(map(Selected, kept, placements, masks, workspace.cut_short(parameters, kept)))
+            cut_short, recipe = workspace.cut_short(parameters, kept), workspace.detector.recipe
+            if recipe.resize == "fit_height":
+                cut_short = [is_too_long(recipe, *placement[:2]) for placement in placements]
+            return list(map(Selected, kept, placements, masks, cut_short))
 
         return selected
 

@@ -28,6 +28,9 @@ class Hints:
         self._cap_advice: str | None = (
             f"try {', or '.join(remedies)}, or ask for fewer with --classes or --score"
         )
+        if "text" in (model.task, *(stage.kind for stage in model.stages)):
+            for_text = "if a line of text is too long for the reader, build that with a wider --size"
+            self._cap_advice = for_text if model.task == "text" else f"{self._cap_advice}; {for_text}"
         if parameters.score_threshold < (least := model.least_score):
             self._cap_advice = (
                 f"the model's own NMS drops what scores under {least:g}, "
