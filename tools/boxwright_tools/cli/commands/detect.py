@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 from pathlib import Path
@@ -140,10 +141,13 @@ def command(
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")
     # Each of NumPy's and OpenCV's threads, in every worker, would otherwise spin for a while as it starts.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    gc.disable()  # imports make no garbage, and looking for it is a tenth of the time that they take
     from boxwright_client.counting import Line, Zone
     from boxwright_tools.detecting.run import RunOutputs, run
     from boxwright_tools.detecting.video.roster import VideoOptions, parse_shapes
 
+    gc.freeze()
+    gc.enable()
     if not inputs and not sources:
         raise typer.BadParameter("name at least one input, or pass --sources", param_hint="INPUT...")
     if max_fps is not None and not 0 < max_fps < math.inf:
