@@ -1,5 +1,6 @@
 """RTSP cameras on loopback: mediamtx, and publishers that each play a clip in a loop, in real time."""
 
+import gc
 import math
 import shutil
 import socket
@@ -13,6 +14,7 @@ from itertools import count
 from pathlib import Path
 
 import av
+import numpy as np
 import yaml
 
 from benchmarks.footage import GROUP_FRAMES, RATE, replay
@@ -37,7 +39,7 @@ class CameraRig:
         self._playing = threading.Semaphore(0)
         self._threads: list[Future[None]] = []
         self._cleanup = ExitStack()
-        self.latest_s = 0.0  # the most that a frame has been sent after it was due
+        self._delays: list[tuple[float, float]] = []  # when each frame was due, and how late it was sent
 
     def __enter__(self) -> "CameraRig":
         with ExitStack() as stack:
@@ -49,6 +51,7 @@ class CameraRig:
                 self.check()
                 raise BoxwrightError("the cameras did not start")
             self._cleanup = stack.pop_all()
+        gc.freeze()  # a full collection would hold up every publisher
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -59,6 +62,11 @@ class CameraRig:
         for thread in self._threads:
             if thread.done():
                 thread.result()
+
+    def lateness(self, start: float, end: float) -> dict[str, int]:
+        """Of the frames that were due between these times. It is part of every age."""
+        delays_ms = [1000 * delay_s for due, delay_s in self._delays if start <= due <= end]
+        return {f"publishers_late_p{rank}_ms": round(np.percentile(delays_ms, rank)) for rank in (99, 100)}
 
     def url_of(self, camera: int) -> str:
         return f"rtsp://{_USER}:{_PASSWORD}@127.0.0.1:{self._port}/{camera % self._publishers}"
@@ -86,7 +94,7 @@ class CameraRig:
             if self._stopped.wait(due - time.time()):
                 return
             yield number
-            self.latest_s = max(self.latest_s, time.time() - due)
+            self._delays.append((due, time.time() - due))
 
     @contextmanager
     def _relay(self) -> Iterator[None]:

@@ -209,7 +209,7 @@ def _live(study: Study, case: Case, server: Served, clip: Path, folder: Path) ->
             "server_cores": round(sum(server_cores.values()), 2),
             "server": server.memory(),
             "cores_by_role": cores_by_role(own_cores | server_cores),
-            "publishers_late_ms": round(1000 * rig.latest_s),
+            **rig.lateness(start, end),
         }
         _wait_until(end + SUMMARY_EVERY_S / 2, process)
         figures = recorder.answers(start, end, case.cameras) | figures

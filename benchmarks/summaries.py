@@ -83,10 +83,13 @@ class Recorder:
         }
 
     def crossing_ages(self, start: float, end: float, rig: CameraRig) -> dict[str, Any]:
-        """From when a frame was due at its camera until its event is read. It checks `detect`'s own times."""
+        """From when a frame was due at its camera until its event is read. It checks `detect`'s own times.
+
+        That is the frame which settles the crossing. The event's `time` is earlier: when it began.
+        """
         events = ((seen, json.loads(line)) for seen, line in self._events if start <= seen <= end)
         ages_ms = [
-            1000 * rig.age_s(int(event["source"]), event["time"], seen)
+            1000 * rig.age_s(int(event["source"]), event["frame"] / RATE, seen)
             for seen, event in events
             if event["event"] == "cross"
         ]
