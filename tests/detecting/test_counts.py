@@ -6,7 +6,9 @@ import pytest
 
 from boxwright_client import Camera, Client
 from boxwright_client.counting import Line, TrackCounter, Zone
-from boxwright_tools.detecting.video.totals import NOTHING_YET, overload_warning
+from boxwright_client.video.camera_record import CameraRecord
+from boxwright_client.video.updates import Skipped
+from boxwright_tools.detecting.video.totals import NOTHING_YET, closing_lines, overload_warning
 from tests.clients.scenes import RED
 from tests.detecting.files import lines
 from tests.detecting.test_video_files import FAINT, PLACES, passing
@@ -131,6 +133,17 @@ def test_python_counts_weak_sightings_as_the_command_does(count, server, tmp_pat
     at_places = [each.to_dict() | {"id": ""} for each in events if each.kind not in ("appear", "leave")]
     assert at_places == [each | {"id": ""} for each in written]
     assert sorted(each.label for each in events if each.kind == "appear") == ["blue", "red"]
+
+
+def test_frames_that_are_lost_while_decoders_open_blame_no_limit():
+    record = CameraRecord("door", is_camera=True)
+
+    def summary_after(skipped):
+        record.note_skipped(skipped)
+        return closing_lines({"door": record.entry(TrackCounter().summary())}, 1)[0]
+
+    assert summary_after(Skipped(None, 180, limit="start")) == "door: 180 dropped while starting"
+    assert summary_after(Skipped(None, 9, limit="cores")) == "door: 189 dropped; limited by the cores"
 
 
 def test_an_overload_is_told_by_what_drops_most_now():

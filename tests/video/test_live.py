@@ -47,6 +47,8 @@ def test_rtsp_and_rtmp_cameras_side_by_side(grpc_client, relayed):
         frames = [frame for frame in seen.frames if frame.source == name]
         assert_rising(frames)
         assert_timed_by_the_camera(frames, 0.002)
+        if name == "b-frames":  # its first packet has no time of its own
+            assert_timed_by_the_camera(frames[:10], 0.01)
         assert (statistics.is_live, statistics.damaged, statistics.reconnects) == (True, 0, 0)
 
 

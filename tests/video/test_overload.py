@@ -4,7 +4,6 @@ import heapq
 from collections import Counter, defaultdict, deque
 from contextlib import closing
 from itertools import pairwise
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +14,6 @@ from boxwright_client.video.decoding import RawPacket
 from boxwright_client.video.multiplexer import Multiplexer
 from boxwright_client.video.sequence import PacketSequence
 from boxwright_client.video.sources import parse_source
-from boxwright_client.video.timeline import ReadingPace
 from boxwright_client.video.updates import Ended, Frame, Online, Skipped, StreamSettings
 from boxwright_client.wire import make_query
 from tests.support.graphs import blob_picture
@@ -147,23 +145,6 @@ def test_shedding_keeps_the_server_busy_and_is_fair(camera_count, spread_s):
     answered = frames_answered(camera_count, 300, spread_s, seconds=30)
     assert sum(answered) > 0.93 * min(300, 30 * camera_count) * 30
     assert min(answered) > 0.75 * np.mean(answered)
-
-
-@pytest.mark.parametrize("order", [[0, 1, 2, 3], [3, 1, 0, 2]], ids=["plain", "b-frames"])
-def test_a_reader_rests_only_once_it_has_caught_up(monkeypatch, order):
-    """Every read takes a while, as when threads compete. Once, the reader is held up for a second."""
-    pace, now, rests, lags = ReadingPace(), 100.0, 0, []
-    monkeypatch.setattr("boxwright_client.video.timeline.time", SimpleNamespace(monotonic=lambda: now))
-    for number in range(300):
-        asked_at, sent_at = now, 100 + number / 30
-        now = max(now + 0.002, sent_at) + (number == 150)
-        arrived = pace.arrival((number // 4 * 4 + order[number % 4]) * 10**6 // 30, asked_at)
-        assert number < 10 or arrived == pytest.approx(sent_at, abs=0.005)
-        lags.append(now - sent_at)
-        rests += pace.rest_s > 0
-        now += pace.rest_s
-    assert max(lags[10:150] + lags[190:]) < 0.07
-    assert 80 < rests < 160
 
 
 def test_a_snapshot_and_a_clip_are_cut_from_the_recent_packets(watcher, camera):

@@ -1,5 +1,6 @@
 """A source's packets as runs: a recording's as they are asked for, and a camera's as they have come."""
 
+import math
 import threading
 import time
 from collections import deque
@@ -36,7 +37,7 @@ class Run(NamedTuple):
 class Recording:
     """It is read by the thread that takes its runs."""
 
-    is_ready = True
+    is_ready, ready_at = True, 0.0
 
     def __init__(self, packets: Iterator[Any]) -> None:
         self.failure: InvalidInputError | None = None  # why it ended too soon
@@ -62,7 +63,7 @@ class Backlog:
     """A camera's packets, between the thread that reads them and the one that sends them."""
 
     def __init__(self) -> None:
-        self.is_ready = False
+        self.ready_at = math.inf  # when its packets are to be sent
         self._lock = threading.Lock()
         self._waiting: deque[tuple[Any, float]] = deque()  # each with when it is due
         self._arrivals: dict[int, float] = {}
@@ -70,7 +71,11 @@ class Backlog:
         self._needs_key_frame = self._has_ended = False
         self._due = self._arrived = 0.0
 
-    def add(self, packet: Any, arrived: float) -> None:
+    @property
+    def is_ready(self) -> bool:
+        return self.ready_at <= time.monotonic()
+
+    def add(self, packet: Any, arrived: float, send_by: float) -> None:
         now, timestamp = time.monotonic(), packet.pts or 0
         played_s = max(0, timestamp - self._latest) / MICROSECONDS if self._due else 0
         self._due = min(max(now, self._due + _PACE * played_s), now + _LONGEST_BURST_S)
@@ -81,12 +86,12 @@ class Backlog:
             if is_hopeless or self._bytes > _MOST_BYTES:
                 self._discarded += len(waiting)
                 waiting.clear()
-                self._bytes, self._needs_key_frame = 0, True
+                self._bytes, self._needs_key_frame, self.ready_at = 0, True, math.inf
             if self._needs_key_frame and not packet.is_keyframe:
                 self._discarded += 1
                 return
             waiting.append((packet, self._due))
-            self._needs_key_frame, self.is_ready = False, True
+            self._needs_key_frame, self.ready_at = False, min(self.ready_at, send_by)
             self._bytes += packet.size
             arrivals[timestamp] = arrived
             if len(arrivals) > _MOST_ARRIVALS:  # of packets that gave no frame
@@ -94,7 +99,7 @@ class Backlog:
 
     def end(self) -> None:
         with self._lock:
-            self._has_ended = self.is_ready = True
+            self._has_ended, self.ready_at = True, 0
 
     def take(self, frames: int | None) -> Run:
         """A run with at most `frames` to detect, less any stale ones. With None, the server is to choose."""
@@ -111,7 +116,8 @@ class Backlog:
                 nbytes += packet.size
             self._bytes -= nbytes
             discarded, self._discarded = self._discarded, 0
-            self.is_ready = bool(waiting)
+            if not waiting:
+                self.ready_at = math.inf
             newest = None if frames is None or fresh == len(packets) else max(1, fresh)
             return Run(packets, newest, self._has_ended and not waiting, discarded, due_at)
 

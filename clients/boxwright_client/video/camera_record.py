@@ -91,7 +91,7 @@ class CameraRecord:
         self.statistics.dropped += skipped.dropped
         self.statistics.thinned += skipped.thinned
         self.statistics.damaged += skipped.damaged
-        if skipped.limit:
+        if skipped.limit and skipped.limit != "start":
             self.limits[skipped.limit] += skipped.dropped
             if self.limits.total() > _RECENT_DROPS:
                 self.limits = Counter({limit: frames // 2 for limit, frames in self.limits.items()})

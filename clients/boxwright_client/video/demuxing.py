@@ -1,6 +1,7 @@
 """One opening of a source: what it holds, and its packets."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from itertools import chain, islice
@@ -30,6 +31,7 @@ _RATE_TOLERANCE = 0.02
 _UNTIMED_FORMATS = ("mpjpeg", "mjpeg", "jpeg_pipe", "h264", "hevc")
 # These hold no times of display. FFmpeg guesses a `pts`, and wrongly where frames are reordered.
 _UNORDERED_FORMATS = ("asf", "avi", "h264", "hevc", "m4v", "mpegvideo")
+_UNFRAMED_FORMATS, _PARSED_CODECS = ("rtsp", "mpegts", "h264", "hevc"), ("h264", "hevc", "mpeg4")
 # How far a recording is read ahead. Codecs that never reorder need less, and may have huge packets.
 _PACKETS_AHEAD, _PACKETS_AHEAD_IN_ORDER = 64, 12
 # FFmpeg too takes a longer step for an error in formats such as MPEG-TS. Others may hold a still screen.
@@ -64,6 +66,10 @@ class Demuxer:
         # Over HTTP, what has a length is a recording.
         is_recording = source.address.startswith("http") and bool(container.duration)
         self.is_live = source.kind != "file" and not is_recording
+        # FFmpeg finds where such a frame ends by the start of the next.
+        self.is_a_frame_behind = container.format.name in _UNFRAMED_FORMATS and (
+            self.bitstream.parameters.codec in _PARSED_CODECS
+        )
         self._tick = float(stream.time_base or 0) * MICROSECONDS
         self._problem: str | None = None
         self._ahead = _PACKETS_AHEAD if self.context.codec.reorder else _PACKETS_AHEAD_IN_ORDER
@@ -182,10 +188,21 @@ class Demuxer:
 
     def _live_times(self) -> Iterator[tuple[Packet, int]]:
         is_untimed, interval = self._container.format.name in _UNTIMED_FORMATS, self.interval
-        for packet in self._packets:
+        for packet in chain(self._live_opening(), self._packets):
             own = (None, None) if is_untimed else (packet.dts if self._uses_dts else packet.pts, packet.dts)
             shown_at, decoded_at = (None if ticks is None else round(ticks * self._tick) for ticks in own)
             yield packet, self._timeline.place(shown_at, decoded_at, interval, is_live=True)
+
+    def _live_opening(self) -> Iterator[Packet]:
+        """RTSP gives its first packet no time. B-frames would be taken to come before it, or at its time."""
+        if not (self._is_rtsp and self.context.has_b_frames):
+            return
+        opening = deque(islice(self._packets, self.context.reorder_depth + 2))
+        times = [packet.pts for packet in opening if packet.pts is not None]
+        if times and opening[0].pts is None:
+            opening[0].pts = min(times) - round(self.interval / self._tick)
+        while opening:
+            yield opening.popleft()
 
     def _recorded_times(self) -> Iterator[tuple[Packet, int]]:
         times = RecordedTimes(

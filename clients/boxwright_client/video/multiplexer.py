@@ -28,10 +28,11 @@ from boxwright_client.video.packet_sender import (
 )
 from boxwright_client.video.packets import Excerpt, RecentPackets
 from boxwright_client.video.picture_sender import PictureSender, frames_a_request
+from boxwright_client.video.reading_pace import ReadingPace
 from boxwright_client.video.send_window import Numbering, SendWindow
 from boxwright_client.video.sender import Outbox, Sender
 from boxwright_client.video.sources import Source
-from boxwright_client.video.timeline import ReadingPace, Timeline
+from boxwright_client.video.timeline import Timeline
 from boxwright_client.video.updates import Ended, Offline, Online, Stream, StreamSettings, Update
 
 # Enough to keep a GPU's decoders busy. Further files wait their turn.
@@ -206,7 +207,7 @@ class _Reader:
             raise InvalidInputError("no frame could be read from it")
 
     def _read_camera(self, demuxer: Demuxer, model: VideoModel) -> InvalidInputError | None:
-        backlog, pace, silence = Backlog(), ReadingPace(), None
+        backlog, pace, silence = Backlog(), ReadingPace(demuxer.is_a_frame_behind), None
         is_raw, keep_s = model.decodes(demuxer), self._settings.keep_s
         self._recent = recent = RecentPackets(demuxer.bitstream, keep_s) if keep_s else None
         window, sender = self._attach(backlog, demuxer, model)
@@ -216,13 +217,14 @@ class _Reader:
             for demuxed in packets:
                 if window.finished.is_set():
                     break
-                arrived = pace.arrival(demuxed.pts or 0, asked_at)
+                pace.note(demuxed.pts or 0, asked_at)
                 raw = demuxer.bitstream.take(demuxed) if is_raw else None
-                backlog.add(raw or demuxed, arrived)
+                reads_gulps = sender.is_crowded
+                backlog.add(raw or demuxed, pace.arrived, pace.send_by if reads_gulps else 0)
                 sender.notify()
                 if recent:
                     recent.add(raw or demuxer.bitstream.copy(demuxed))
-                if pace.rest_s and sender.is_crowded:
+                if pace.rest_s and reads_gulps:
                     time.sleep(pace.rest_s)
                 asked_at = time.monotonic()
 

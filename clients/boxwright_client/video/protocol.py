@@ -37,8 +37,9 @@ FAILED = "failed: "
 UNSPECIFIED = 2
 HDR_TRANSFERS = PQ, HLG = 16, 18
 
-# What keeps a live stream's frames from being answered. "network" is the neural network.
-Limit = Literal["decoder", "network", "cores"]
+# What keeps a live stream's frames from being answered. "network" is the neural network, and "start" is the
+# wait for a decoder to open.
+Limit = Literal["decoder", "network", "cores", "start"]
 
 
 class Fate(IntEnum):

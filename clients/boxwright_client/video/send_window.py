@@ -115,8 +115,12 @@ class SendWindow:
         is_quick = took_s + held_up_s < _LIVE_ANSWER_S if self.is_live else took_s < _RECORDING_ANSWER_S
         self._frames = min(self._frames + 1, self.most_frames) if is_quick else -(-self._frames // 2)
         self.has_ended = run.is_last
-        limit: Limit = "cores" if lacks_cores else self.limit
-        return self._numbering.updates(run.discarded, seen, self.packets, limit)
+        is_starting = self.limit == "start"
+        limit: Limit = "cores" if lacks_cores and not is_starting else self.limit
+        updates = self._numbering.updates(run.discarded, seen, self.packets, limit)
+        if is_starting and updates and type(updates[-1]) is Frame:
+            self.limit = "network"
+        return updates
 
     def finish(self, failure: Exception | None = None) -> None:
         if not self.finished.is_set():

@@ -1,5 +1,6 @@
 """The loop that takes sources' runs of packets to the network, and their frames to the caller."""
 
+import math
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -15,7 +16,7 @@ from boxwright_client.video.updates import Update
 # better than losing whole stretches, and each frame is sent as it comes.
 _FEW_CAMERAS = 3
 # More of them share one request in this time, since a request costs far more than a frame does.
-_GATHERING_S = 0.02
+_GATHERING_S = 0.016
 # With more unanswered, a camera's packets wait here, and then go in longer runs, which cost the server less.
 _MOST_UNANSWERED = 3
 _UNREAD_DELIVERIES = 2
@@ -142,7 +143,7 @@ class Sender(ABC, Generic[AnyWindow]):
         updates: list[Update] = []
         for window, seen in answers:
             updates += window.answer(seen, self._held_up_s, now < self._blamed_until)
-        if self._most_requests > 1:
+        if self._most_requests > 1 or (self.is_crowded and now > self._sent_at + _GATHERING_S):
             self._fill()  # first, since reading beside a busy caller would pass Python's lock to and fro
         if updates:
             self._outbox.put(updates, self)
@@ -152,10 +153,13 @@ class Sender(ABC, Generic[AnyWindow]):
                 self.drop(window)
 
     def _wait_for_packets(self) -> None:
+        if self._requests:
+            return
         if self.is_crowded and (early_s := self._sent_at + _GATHERING_S - time.monotonic()) > 0:
             time.sleep(early_s)
-        if self._windows and not any(window.unanswered or window.has_run for window in self._windows):
-            self._news.wait()
+        if (windows := self._windows) and not any(each.unanswered or each.has_run for each in windows):
+            ready_at = min(each.packets.ready_at for each in windows)
+            self._news.wait(None if ready_at == math.inf else ready_at - time.monotonic())
 
     def _note_delay(self, seconds: float) -> None:
         self._held_up_s = seconds

@@ -1,5 +1,6 @@
 """A worker: it obeys commands about its cameras, passes their frames to outputs, and reports the rest."""
 
+import gc
 import pickle
 import signal
 import threading
@@ -17,6 +18,9 @@ from boxwright_client.video.camera_group import TICK_S, CameraGroup, RunningCame
 from boxwright_client.video.cameras import CameraPlan
 from boxwright_client.video.multiplexer import Multiplexer
 from boxwright_client.video.news import CameraEvent, Finished, Status, VideoFrame
+
+# A status takes as long as several frames, so frames wait for only this many at a time.
+_STATUSES_A_STEP = 2
 
 
 class StreamOpener(Protocol):
@@ -89,6 +93,7 @@ class Worker:
         self._outputs: dict[str, FrameOutput] = {}
         self._news: list[object] = []  # for the next report
         self._errands_news: deque[object] = deque()
+        self._owing_status: list[str] = []
         self._next_status = self._next_heartbeat = 0.0
 
     def obey(self, command: Command) -> None:
@@ -110,16 +115,20 @@ class Worker:
         group = self._group
         self._read_news()  # what commands have led to
         counts = {name: camera.record.statistics.frames for name, camera in group.cameras.items()}
-        group.take(self._streams.poll(0 if self._news else timeout_s))
+        group.take(self._streams.poll(0 if self._news or self._owing_status else timeout_s))
         self._read_news()
         changed = {
             name for name, camera in group.cameras.items() if camera.record.statistics.frames != counts[name]
         }
         for name in changed & self._outputs.keys():
             self._news += self._outputs[name].report()
-        if is_due := time.monotonic() > self._next_status:
-            self._next_status = time.monotonic() + TICK_S
-            self._news += [group.status(name) for name in group.cameras]
+        if is_due := time.monotonic() > self._next_status and not self._owing_status:
+            self._next_status, self._owing_status = time.monotonic() + TICK_S, list(group.cameras)
+        names, self._owing_status = (
+            self._owing_status[:_STATUSES_A_STEP],
+            self._owing_status[_STATUSES_A_STEP:],
+        )
+        self._news += [group.status(name) for name in names if name in group.cameras]
         if self._news or is_due:
             self._report(changed)
 
@@ -205,6 +214,7 @@ def work(commands: Connection, reports: Connection, connect: Connect, ledger: lo
     with closing(connect()) as client, closing(client.open_streams()) as streams:
         worker, receiver = Worker(streams, send, may_die=True), threading.Thread(target=receive, daemon=True)
         receiver.start()
+        gc.freeze()  # or each full collection would hold up the cameras to walk over all that was imported
         try:
             while receiver.is_alive():
                 while received:

@@ -17,7 +17,7 @@ from boxwright.manifest import Manifest
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Lost, Outcome, PacketRun, Refused
-from boxwright_client.video.protocol import VideoParameters
+from boxwright_client.video.protocol import Fate, VideoParameters
 
 if TYPE_CHECKING:
     from boxwright.runner.video.decoder import StreamDecoder
@@ -125,6 +125,7 @@ class DecodeTask:
     fates: bytearray = field(default_factory=bytearray)
     failure: Refused | Lost | None = None
     has_fallen_back: bool = False
+    is_starting: bool = False  # what it sheds is lost to the opening of decoders
     busy_s: float = 0.0
     waited_s: float = 0.0  # of those, for the network
     outcomes: list[Outcome | None] = field(default_factory=list)
@@ -178,8 +179,10 @@ class DecoderQueue:
         self._tasks: deque[DecodeTask | None] = deque()  # None closes the decoder
         self._decoder: StreamDecoder | None = None
         self._failure: Refused | Lost | None = None
-        self._new_until = 0.0
+        self._opened_at = self._new_until = -math.inf
+        self._is_starting = False
         if parameters.low_latency and pool.manifest.serving.device == "gpu":
+            self._opened_at = self._new_until = math.inf
             pool.opening.add(self)
 
     def put(self, run: PacketRun) -> DecodeTask:
@@ -215,7 +218,8 @@ class DecoderQueue:
             self._failure = Lost("failed")
         if self in self._pool.opening:
             self._pool.opening.remove(self)
-            self._new_until = time.monotonic() + _NEW_FOR_S
+            self._opened_at = time.monotonic()
+            self._new_until = self._opened_at + _NEW_FOR_S
         task.failure, task.busy_s = self._failure, time.monotonic() - started
         task.has_fallen_back = self._decoder is not None and self._decoder.has_fallen_back
         self._pool.decoded.append((task, None))
@@ -229,12 +233,10 @@ class DecoderQueue:
         if self._failure:
             return
         pool, run, is_live = self._pool, task.run, task.run.due_at is not None
-        if (
-            is_live
-            and len(pool.opening) > _FEW_OPENINGS
-            and (not self._decoder or time.monotonic() < self._new_until)
-        ):
+        if is_live and len(pool.opening) > _FEW_OPENINGS and time.monotonic() < self._new_until:
             run = replace(run, due_at=-math.inf)  # so all of it is shed, but for a first key frame
+        was_held_up = run.due_at is not None and run.due_at < self._opened_at
+        task.is_starting = was_held_up or self._is_starting
         if self._decoder is None:
             # Here, so that the event loop never waits for FFmpeg to load, and only video loads it.
             from boxwright.runner.video.decoder import StreamDecoder
@@ -248,3 +250,5 @@ class DecoderQueue:
             if picture:
                 task.waited_s += pool.budget.take(self, picture, is_live)
                 pool.decoded.append((task, picture))
+        # Once it sheds, it goes on until a key frame.
+        self._is_starting = task.is_starting and (not task.fates or task.fates[-1] == Fate.DROPPED)

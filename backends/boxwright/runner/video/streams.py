@@ -42,8 +42,9 @@ _BATCHES_AHEAD = 2
 _GATHERING_S = 0.003
 # One decoder gets only one of a GPU's video engines. More streams than this keep them busy anyway.
 _MOST_STREAMS_WITH_TWO_DECODERS = 3
-# A request of many streams waits this long for its slowest. What is not ready goes in a later reply.
-_LONGEST_WAIT_S = 0.05
+# A request of many streams waits only briefly for its slowest, since its client sends nothing meanwhile. What
+# is not ready goes in a later reply. Once answers are late anyway, fewer requests leave more time for frames.
+_SHORTEST_WAIT_S, _LONGEST_WAIT_S, _WAIT_BY_LATENESS = 0.008, 0.05, 0.15
 # Live streams may have as many frames in the network as it gets through in this time.
 _NETWORK_QUEUE_S = 0.2
 # Beside a GPU, a loop that takes this long to come round lacks a core, or Python's lock.
@@ -58,6 +59,7 @@ class FrontLink(Hashable, Protocol):
 class _Run:
     tasks: list[DecodeTask] = field(default_factory=list)
     answer: RunAnswer | None = None
+    came_at: float = field(default_factory=time.monotonic)
 
 
 @dataclass(slots=True, eq=False)
@@ -224,8 +226,10 @@ class VideoStreams:
             runs.append(_Run(answer=answer))
             if stream := sequence.open_streams.get(answer.stream):
                 self._end(stream, abandon=False)
-        waits_for_all = request.ends or not request.is_shared
-        answer_by = math.inf if waits_for_all else time.monotonic() + _LONGEST_WAIT_S
+        now = time.monotonic()
+        late_s = now - sequence.owed[0].came_at if sequence.owed else 0
+        wait_s = min(max(_SHORTEST_WAIT_S, _WAIT_BY_LATENESS * late_s), _LONGEST_WAIT_S)
+        answer_by = now + wait_s if request.is_shared and not request.ends else math.inf
         sequence.requests.append(_Request(request.number, runs, answer_by))
         self._asking.add(sequence)
 
@@ -290,7 +294,7 @@ class VideoStreams:
             for fate in set(answer.fates):
                 self.usage.count(_COUNTS[Fate(fate)], answer.fates.count(fate))
             if Fate.DROPPED in answer.fates and tasks[0].run.parameters.newest is None:
-                answer.limit = self._gauge.limit
+                answer.limit = "start" if tasks[0].is_starting else self._gauge.limit
             if not stream.has_fallen_back and tasks[-1].has_fallen_back:
                 stream.has_fallen_back = True
                 self.usage.count("video_decoder_fallbacks", 1)

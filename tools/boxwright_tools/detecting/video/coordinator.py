@@ -1,5 +1,6 @@
 """Gives a run's sources of video to the workers, and writes their news to files and the terminal."""
 
+import gc
 import json
 import signal
 import time
@@ -94,6 +95,8 @@ class VideoCoordinator:
         with self._noting_interrupts():
             for name in (*(source.name for source in live or ()), *(roster.listed if follows_file else ())):
                 self._start(name)
+            if live or follows_file:
+                gc.freeze()  # or events would wait while a full collection walks over all that was imported
             while not self._interrupted_at and (
                 waiting or self._pool or (follows_file and not roster.listed)
             ):

@@ -37,7 +37,9 @@ def closing_lines(entries: Mapping[str, Entry], seconds: float) -> list[str]:
         entries = {f"{len(entries)} sources" + f" ({silent} gave no frames)" * bool(silent): _total(entries)}
     lines = []
     for name, entry in entries.items():
-        numbers = ", ".join(_number(entry[key], key) for key in FRAME_COUNTS if entry[key])
+        # Any other drop has a limit.
+        words = {"dropped": "dropped" if entry.get("limited_by") else "dropped while starting"}
+        numbers = ", ".join(_number(entry[key], words.get(key, key)) for key in FRAME_COUNTS if entry[key])
         limit = f"; limited by the {entry['limited_by']}" if entry.get("limited_by") else ""
         tracks = f"; tracks: {counted(entry['tracks'])}" if entry["tracks"] else ""
         lines += [
