@@ -64,9 +64,9 @@ def test_an_annotated_video_is_as_its_source_is_shown_and_timed(boxwright, tmp_p
         for number, frame in enumerate(frames_of(output)):
             assert frame.shape == (96, 128, 3) and frame[80, 64] == pytest.approx([114] * 3, abs=4)
             assert np.flatnonzero(frame[14, :, 1] > 135)[0] == pytest.approx(4 * number, abs=3)
-    result = boxwright("detect", "blobs", "quickening.mkv", "-o", "fixed.avi")
-    assert f"fixed.avi: {90 - len(times_of(tmp_path / 'fixed.avi'))} frames came faster" in result.stderr
-    assert times_of(tmp_path / "fixed.avi")[-1] == pytest.approx(14.38, abs=0.4)
+    assert boxwright("detect", "blobs", "quickening.mkv", "-o", "fixed.avi").returncode == 0
+    assert times_of(tmp_path / "fixed.avi") == pytest.approx(times_of(tmp_path / "quickening.mkv"), abs=0.011)
+    assert len(list(frames_of(tmp_path / "fixed.avi"))) == 90
 
 
 def test_tracks_are_counted_in_the_summary_the_events_and_the_last_words(boxwright, tmp_path):

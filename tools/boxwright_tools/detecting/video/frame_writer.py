@@ -98,9 +98,6 @@ class FrameWriter:
             is_playable = video and (self._is_recording or not video.has_failed)
             if output and (notice := output.finish(ending_of(finished) if is_playable else Ending.NOTHING)):
                 self._notices.append(Notice(f"warning: {notice}"))
-        if video and output and video.left_out:
-            loss = f"{video.left_out:,} frames came faster than its fixed rate, and are left out"
-            self._notices.append(Notice(f"warning: {output.name}: {loss}; .mp4 and .mkv keep them"))
 
     def _open_video(self, target: Path, camera: RunningCamera) -> VideoFile:
         self._output = output = Recording(target) if self._is_recording else Draft(target)

@@ -1,5 +1,6 @@
 """Writes frames to a video file that browsers play, each at its own time."""
 
+from array import array
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,7 @@ from boxwright_client.video.conversion import RgbConverter, is_plain_yuv
 from boxwright_client.video.display import Display
 from boxwright_tools.console import naming_failures
 from boxwright_tools.detecting.video import yuv
+from boxwright_tools.detecting.video.avi_timing import retime
 from boxwright_tools.detecting.video.painters import Painters
 from boxwright_tools.outputs import Appender, is_stream
 
@@ -50,6 +52,7 @@ _OTHERS_BY_SUFFIX = {
 _TICK = Fraction(1, 90_000)
 _MILLISECOND = 90  # ticks; Matroska can tell no closer times apart
 _KEY_FRAME_S = 2
+_MOST_DELAY_S = 0.1  # for which a file of a fixed rate is not written again
 _BT709, _UNSPECIFIED = 1, 2
 # By FFmpeg's number for each matrix. A frame that names none is shown as BT.601.
 _COLOURS = {_BT709: yuv.BT709, _UNSPECIFIED: yuv.BT601, 5: yuv.BT601, 6: yuv.BT601}
@@ -82,8 +85,9 @@ class VideoFile:
         self, path: Path, frame_rate: float, is_live: bool, name: Path | None = None, processes: int = 0
     ) -> None:
         self.has_failed = False
-        self.left_out = 0  # frames that came faster than a fixed rate
-        self._name = name or path
+        self._path, self._name = path, name or path
+        # At a fixed rate: each frame's time, and whether any had to be put off because they came faster.
+        self._times, self._is_slowed = array("d"), False
         self._encoder = _OTHERS_BY_SUFFIX.get(path.suffix.lower(), _H264)
         self._rate = Fraction(frame_rate).limit_denominator(1001)
         self._tick = 1 / self._rate if self._encoder.has_fixed_rate else _TICK
@@ -127,6 +131,9 @@ class VideoFile:
             self._wait(0)
             if self._stream is not None:
                 self._mux(self._stream.encode(None))
+        if self._is_slowed and not (self.has_failed or is_stream(self._path)):
+            with self._explained():
+                retime(self._path, self._times)
 
     def _choose_format(self, first: Pixels | av.VideoFrame) -> yuv.YuvFormat:
         if isinstance(first, np.ndarray):
@@ -161,9 +168,9 @@ class VideoFile:
                 self._stream, self._start = self._add_stream(frame.height, frame.width), time
             frame.color_range = self._stream.codec_context.color_range
             due = round((time - self._start) / self._tick)
-            if self._encoder.has_fixed_rate and due < self._latest:
-                self.left_out += 1  # it would otherwise play in slow motion
-                return
+            if self._encoder.has_fixed_rate:
+                self._times.append(time - self._start)
+                self._is_slowed |= (self._latest - due) * self._tick > _MOST_DELAY_S
             closest = 1 if self._encoder.has_fixed_rate else _MILLISECOND
             self._latest = max(due, self._latest + closest)
             frame.pts, frame.time_base = self._latest, self._tick
