@@ -59,6 +59,7 @@ def test_a_classifier_that_needs_flags_is_built_first(build):
     build("blobs.onnx", "--then", f"{REPO}/bare/")
 
     assert "--then REPO/NAME" in refused.err
+    assert "no model 'bear'; it has: bare, blobs" in build("blobs.onnx", "--then", f"{REPO}/bear").err
     assert second_classes() == ["rouge", "vert", "bleu"]
 
 

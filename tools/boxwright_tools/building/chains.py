@@ -20,7 +20,7 @@ from boxwright_tools.building.sources import kinds
 from boxwright_tools.console import log
 from boxwright_tools.datasets.label_files import choose_labels
 from boxwright_tools.repository import prepared_model
-from boxwright_tools.repository.contents import list_versions
+from boxwright_tools.repository.contents import list_models, list_versions, require_model
 from boxwright_tools.repository.prepared_model import Prepared
 
 _WITH_FLAGS = "A stage that needs flags is built by itself first, and then named as --then REPO/NAME"
@@ -88,6 +88,7 @@ def check_stages(stages: Sequence[StageOptions], first: SourceOptions) -> None:
         with _blaming(stage.flag):
             if not stage.source:
                 raise BoxwrightError("it names no source: write [NAME=]SOURCE[@TARGET,...]")
+            _refuse_missing_model(Path(stage.source))
             if not _is_built(stage.source) and kinds.kind_of(stage.source) == "engine":
                 raise BoxwrightError("a stage cannot be a ready engine: give its ONNX file")
 
@@ -205,6 +206,13 @@ def _source_end(text: str) -> int | None:
     ends = [len(text), *(at for at in reversed(range(len(text))) if text[at] == "@")]
     # Unlike Path's, this does not raise for a list of targets that is too long to be a file's name.
     return next((end for end in ends if os.path.exists(text[:end])), None)  # noqa: PTH110
+
+
+def _refuse_missing_model(folder: Path) -> None:
+    """A slip in REPO/NAME would otherwise be looked for on Hugging Face."""
+    repo = folder.parent
+    if not (folder.suffix or folder.exists()) and repo.is_dir() and list_models(repo):
+        require_model(repo, folder.name)
 
 
 def _is_built(source: str) -> bool:

@@ -33,15 +33,31 @@ _PADDLE_RECIPE = {
 
 
 def _characters(export: Export, options: SourceOptions) -> list[str]:
-    given = options.alphabet
-    if given and not os.path.isfile(given):  # noqa: PTH113 (Path's raises for a long alphabet)
-        return list(given)
-    lines = read_text(Path(given)) if given else export.metadata.get(ALPHABET_KEY)
-    if not lines:
-        raise BoxwrightError("the reader does not state its characters: give --alphabet")
-    # A space is a character, and so is much that `splitlines` would take for a line's end.
-    characters = lines.replace("\r\n", "\n").strip("\n").split("\n")
+    if not (given := options.alphabet):
+        if not (stated := export.metadata.get(ALPHABET_KEY)):
+            raise BoxwrightError("the reader does not state its characters: give --alphabet")
+        characters = stated.replace("\r\n", "\n").strip("\n").split("\n")
+    elif os.path.isfile(given):  # noqa: PTH113 (Path's raises for a long alphabet)
+        characters = _listed(Path(given))
+    elif given.endswith(".txt"):
+        raise BoxwrightError(f"--alphabet: there is no file {given}")
+    else:
+        characters = [given]
     return characters if len(characters) > 1 else list(characters[0])
+
+
+def _listed(file: Path) -> list[str]:
+    """A lone space is a character, and so is much that `splitlines` and `strip` would take away."""
+    lines = [line if line == " " else line.strip(" \t") for line in read_text(file).split("\n")]
+    filled = [number for number, line in enumerate(lines) if line]
+    if not filled:
+        raise BoxwrightError(f"--alphabet: {file} is empty")
+    # A reader may have a class or two more than its alphabet, so a miscount would shift every character.
+    if gaps := set(range(filled[0], filled[-1])) - set(filled):
+        raise BoxwrightError(
+            f"--alphabet: line {min(gaps) + 1} of {file} is empty: delete it, or put one space on it"
+        )
+    return list(filter(None, lines))
 
 
 def _steps(head: HeadBuilder, characters: int) -> tuple[str, int, int]:

@@ -112,7 +112,8 @@ def choose_recipe(reading: ExportReading, pictures: Sequence[Pixels], values_sta
 def _choose_values(
     contest: "_RecipeContest", usual: Recipe, reading: ExportReading, overturned: bool
 ) -> RecipeChoice:
-    if contest.classifies and reading.export.shapes[0][1] < _FEWEST_CLASSES:
+    # Sigmoids do not compete, so a recipe that only swells their logits would seem to find the most.
+    if contest.classifies and (reading.export.shapes[0][1] < _FEWEST_CLASSES or reading.options.multi_label):
         return RecipeChoice(usual, False)
     common = _CLASSIFIERS_VALUES if contest.classifies else _COMMON_VALUES
     # A model with another channel order than its family's may have another mean and std too.
