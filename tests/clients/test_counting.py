@@ -87,7 +87,7 @@ def test_one_who_is_hidden_stays_and_one_who_vanishes_leaves_when_last_seen():
     assert kinds(play(counter, [50, *[nobody()] * 29, 50])) == ["enter"]
     assert counter.summary()["zones"]["bay"] == {"entered": {"c0": 1}, "mean_seconds": 3, "inside": {"c0": 1}}
     assert play(counter, [nobody()] * 60, 3.1) == [
-        ("exit", "bay", 1, "c0", 3, 3, (30, -80, 70, 0), 0.9, None, 3, None)
+        ("exit", "bay", 1, "c0", 3, 3, (30, -80, 70, 0), 0.9, None, 3, None, (1,))
     ]
 
 

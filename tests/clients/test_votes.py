@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -81,6 +82,28 @@ def test_an_event_has_its_tracks_answers_and_those_of_objects_inside_it():
         {"number", "colour", "extras"},
         left["plate"]["number"],
     )
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        # It has no track until its plate is blurred.
+        [("car", 0.2, "AB12", 0.9)] * 10 + [("car", 0.9, "A812", 0.4)] * 5,
+        # It is taken for a truck while its plate can be read.
+        [("truck", 0.9, "AB12", 0.9)] * 5 + [("car", 0.9, "", 0)] * 10,
+    ],
+)
+def test_a_vehicle_leaves_with_the_surest_reading_of_its_plate(frames):
+    monitor = Monitor()
+    monitor.add("gate", appearances=True)
+    for at, (label, score, *reading) in enumerate(frames):
+        vehicle = {"scores": np.float32([score, 0.8]), "class_ids": np.int32([2 * (label == "truck"), 1])}
+        found = replace(car_and_plate(*reading), labels=[label, "plate"], **vehicle)
+        monitor.update([("gate", found, at / 10)])
+
+    left = {event.label: event.answers["number"]["text"] for event in monitor.end("gate")}
+
+    assert left == {"car": "AB12", "plate": "AB12"}
 
 
 def test_ended_tracks_are_forgotten():

@@ -19,3 +19,4 @@ class Event(NamedTuple):
     count: int | None = None  # type: ignore[assignment]
     box_time: float | None = None  # of the frame that `box` is in, which may be later than `time`
     answers: Mapping[str, Any] | None = None  # its stages', by name, as in JSON
+    joined_ids: tuple[int, ...] = ()  # all its tracks, since a car may be taken for a truck for a while

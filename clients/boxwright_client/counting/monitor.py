@@ -66,7 +66,9 @@ class _Camera:
         votes = self.tracker.votes
         if not votes.forms:
             return events
-        return [event._replace(answers=votes.answers_of(event.track_id)) for event in events]
+        return [
+            event._replace(answers=votes.answers_of(event.track_id, *event.joined_ids)) for event in events
+        ]
 
 
 class Monitor:

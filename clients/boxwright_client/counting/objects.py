@@ -100,7 +100,8 @@ class CountedObject:
     def event(self, kind: Kind, place: str, time: float, since: float | None = None) -> Event:
         seconds = None if since is None else round(time - since, 6)
         box = tuple([round(value, 2) for value in self.box])
-        return Event(kind, place, *self.track, time, seconds, box, round(self.score, 4), None, self.seen.time)
+        score, ids = round(self.score, 4), tuple([track_id for track_id, _ in self.votes])
+        return Event(kind, place, *self.track, time, seconds, box, score, None, self.seen.time, None, ids)
 
 
 _values_of = attrgetter(*CountedObject.__slots__)

@@ -1,8 +1,9 @@
 """Combines what stages say of an object over its track, so that a text or a label does not flicker."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,13 +38,17 @@ class _Choices(NamedTuple):
         choice, total, count = self.sums[0]
         return choice, total / count
 
+    @property
+    def weight(self) -> float:
+        return self.sums[0][1]
+
 
 class _Mean(NamedTuple):
     total: Any = 0.0
-    frames: float = 0.0
+    weight: float = 0.0  # its frames
 
     def plus(self, values: NDArray[np.float32]) -> "_Mean":
-        return _Mean(self.total * _MEMORY + values, self.frames * _MEMORY + 1)
+        return _Mean(self.total * _MEMORY + values, self.weight * _MEMORY + 1)
 
 
 _Tally = _Choices | _Mean
@@ -61,6 +66,10 @@ def _counted(tally: Any, answers: StageAnswers, row: int) -> _Tally | None:
     return None
 
 
+def _surest(tallies: Iterable[_Tally | None]) -> _Tally | None:
+    return max(filter(None, tallies), key=attrgetter("weight"), default=None)
+
+
 def _write(tally: Any, answers: StageAnswers, row: int) -> None:
     match answers:
         case BestClasses():
@@ -68,7 +77,7 @@ def _write(tally: Any, answers: StageAnswers, row: int) -> None:
         case Texts():
             answers.texts[row], answers.scores[row] = tally.best()
         case LabelScores():
-            answers.scores[row] = tally.total / tally.frames
+            answers.scores[row] = tally.total / tally.weight
         case Vectors():
             answers.vectors[row] = tally.total / (np.linalg.norm(tally.total) or 1)
 
@@ -97,12 +106,13 @@ class TrackVotes:
         for name, answers in tracked.stages.items():
             has_voted = set()  # a parent takes the answer of its best child alone
             for row, track in enumerate(ids):
-                holder = row
+                holder, inner = row, None
                 while holder >= 0 and (key := (name, holder != row), holder) not in has_voted:
                     own = seen.get(ids[holder], {})
                     if not (tally := _counted(own.get(key), answers, row)):
                         break
-                    own[key] = tally
+                    # A plate may have been followed for longer than its vehicle has.
+                    own[key] = inner = inner if inner and inner.weight > tally.weight else tally
                     has_voted.add((key, holder))
                     holder = parents[holder]
                 if track and (tally := seen[track].get((name, False))):
@@ -112,11 +122,17 @@ class TrackVotes:
             del tallies[track]
         return TrackVotes(tallies | seen, forms), tracked._changed(stages=combined)
 
-    def answers_of(self, track_id: int) -> dict[str, Any]:
-        """For an event's JSON, without vectors. An object that has no answer takes that of one inside it."""
-        own, answers = self.tallies.get(track_id, {}), {}
+    def answers_of(self, *track_ids: int) -> dict[str, Any]:
+        """Of one object's tracks, for an event's JSON, without vectors.
+
+        An object that has no answer takes that of one inside it.
+        """
+        tracks, answers = [self.tallies.get(track_id, {}) for track_id in track_ids], {}
         for name, form in self.forms.items():
-            tally = own.get((name, False)) or own.get((name, True))
+            own, inner = (
+                _surest(each.get((name, is_inner)) for each in tracks) for is_inner in (False, True)
+            )
+            tally = own or inner
             if tally and not isinstance(form, Vectors):
                 _write(tally, one := form.take([0]), 0)
                 (answers[name],) = one.to_dicts()
