@@ -1,5 +1,6 @@
 """The YAML file: what it may say, and edits to it."""
 
+import json
 import random
 import re
 
@@ -102,6 +103,7 @@ def test_random_edits_keep_every_comment(path, encoding, line_break):
         ({"url": "file:///shop.yaml"}, "only in the YAML file"),
         ({"url": "0"}, "only in the YAML file"),
         ({"url": "rtsp://a:${TILL_PASSWORD}@elsewhere/"}, "only in the YAML file"),
+        ({"url": "rtsp://a:b@/live"}, "no host"),
         ({"ca": "shop.yaml"}, "only in the YAML file"),
         ({"url": "rtsp://***@elsewhere/live?***"}, "type it whole"),
         ({"lines": {"door": [1, 2, 3]}}, "^door: a line is 4 numbers"),
@@ -121,6 +123,16 @@ def test_text_from_a_web_page_is_read_and_edited(path):
     expected = shown(opened(path), "till")
     path.write_text(re.sub(r"(?m)(?<=:) |^ +", lambda spaces: "\xa0" * len(spaces[0]), SHOP))
     assert (file := opened(path)).delete("yard") and shown(file, "till") == expected
+
+
+def test_names_that_json_escapes_are_whole_and_those_that_no_route_reaches_are_refused(path):
+    path.write_text(json.dumps({"cameras": {"🚪": {"url": "rtsp://a/", "lines": {"\ud800": [0, 1, 2, 3]}}}}))
+    file = opened(path)
+    assert [*file.settings.cameras["🚪"].places.lines] == ["\ufffd"]
+    for name in ("..", "a/live"):
+        with pytest.raises(InvalidInputError, match="a camera's name"):
+            file.put(name, {"url": "rtsp://a/"})
+    assert file.delete("🚪") and not opened(path).settings.cameras
 
 
 def test_another_address_inherits_no_password(path):

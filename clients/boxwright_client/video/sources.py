@@ -68,6 +68,8 @@ def parse_source(
         name = f"{scheme}://" + _PASSWORD.sub(r"\1=***", path)
         if scheme not in SCHEMES:
             raise InvalidInputError(f"{name}: a video's URL starts with one of {', '.join(SCHEMES)}")
+        if path[:1] in ("", "/", ":"):
+            raise InvalidInputError(f"its address has no host: write {scheme}://HOST/PATH")
         if ca is not None and insecure:
             raise InvalidInputError("give a camera either `ca` or `insecure`, not both")
         query = _PASSWORD.sub(lambda password: password[0].replace("#", "%23"), query)

@@ -110,13 +110,19 @@ def entries(node: Node, otherwise: str = "") -> Iterator[tuple[str, Node, Node]]
         raise wrong(node, otherwise)
     names = set()
     for key, value in node.value:
-        name = key.value.strip() if isinstance(key, ScalarNode) else ""
+        name = name_of(key)
         if not name or re.search(r"://|:.*@", name):
             raise wrong(key, "a name is missing here, or the space after its colon")
         if name in names:
             raise wrong(key, f"{name} is there twice")
         names.add(name)
         yield name, key, value
+
+
+def name_of(key: Node) -> str:
+    """JSON escapes an emoji as two halves, which PyYAML does not join."""
+    text: str = key.value.strip() if isinstance(key, ScalarNode) else ""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def settings_of(name: str, node: Node, main: str, known: Sequence[str]) -> dict[str, Node]:

@@ -22,7 +22,8 @@ from boxwright_client.video.yaml_nodes import compose, entries
 _MASK = "***"
 _READ_ONLY = ("name", "health", "counts")
 _NETWORK_URL = re.compile(rf"\s*({'|'.join(SCHEMES)})://[^\0-\x1f]+", re.IGNORECASE)
-_NAME = re.compile(r"(?!\s)[^\0-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]{1,100}(?<!\s)")
+# It is one step of a route's path.
+_NAME = re.compile(r"(?!\s|\.+$)[^/\0-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]{1,100}(?<!\s)")
 
 
 def written_settings(camera: Camera, node: Node) -> dict[str, Any]:
@@ -42,7 +43,8 @@ def settings_to_write(name: str, sent: object, written: Mapping[str, Any]) -> di
         raise InvalidInputError('send a JSON object, such as {"url": "rtsp://camera/live"}')
     if not written and not _NAME.fullmatch(name):
         raise InvalidInputError(
-            "a camera's name is 1 to 100 characters on one line, with no space at either end"
+            "a camera's name is 1 to 100 characters on one line. "
+            "It cannot have a /, have a space at either end, or be only dots"
         )
     settings = {word: value for word, value in sent.items() if word not in _READ_ONLY and value is not None}
     url, ca = settings.pop("url", None), settings.pop("ca", None)
@@ -61,6 +63,8 @@ def settings_to_write(name: str, sent: object, written: Mapping[str, Any]) -> di
         raise InvalidInputError(
             f"to change the address, type it whole, with the real text in place of {_MASK}"
         )
+    else:
+        parse_source(url)  # which refuses one with no host
     # The file's own reader checks the rest, so that both take the same.
     text = yaml.safe_dump({name: {"url": "rtsp://camera", **settings}}, sort_keys=False)
     try:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import yaml
 from yaml import MappingNode, Node
 
+from boxwright_client.video.yaml_nodes import name_of
+
 _INDENT = 2
 _BLOCK_LEVELS = 3  # deeper mappings are written on one line
 
@@ -69,7 +71,7 @@ class _Editor:
         is_alias = node.start_mark.index < start
         if isinstance(node, MappingNode) and isinstance(new, dict) and not is_alias:
             removed = (old or {}).keys() - new.keys()
-            if any(key.value.strip() not in removed for key, _ in node.value):
+            if any(name_of(key) not in removed for key, _ in node.value):
                 yield from self.edits(node, old or {}, new, level + 1)
                 return
         column = entry.key.start_mark.column
@@ -112,7 +114,7 @@ class _Editor:
         last = node.end_mark.index - bool(node.flow_style)
         limits = [*(key.start_mark.index for key, _ in node.value[1:]), last]
         return [
-            _Entry(key.value.strip(), key, value, self._end_before(limit))
+            _Entry(name_of(key), key, value, self._end_before(limit))
             for (key, value), limit in zip(node.value, limits, strict=False)
         ]
 
