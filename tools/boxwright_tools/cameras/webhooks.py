@@ -2,7 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from multiprocessing.pool import ThreadPool
 from urllib.parse import unquote, urlsplit
 
 import urllib3
@@ -35,16 +36,14 @@ class WebhookCourier(Courier):
             urllib3.PoolManager(
                 maxsize=_CAMERAS_AT_ONCE, ssl_context=tls, timeout=_TIMEOUT, retries=False
             ) as http,
-            ThreadPoolExecutor(_CAMERAS_AT_ONCE) as posters,
+            ThreadPool(_CAMERAS_AT_ONCE) as posters,  # whose threads, if they hang, do not hold up an exit
         ):
             while not self._stopped.is_set():
                 by_camera = defaultdict(list)
                 for event in self._read(timeout_s=1):
                     by_camera[event.camera].append(event)
-                posts = [posters.submit(self._post_all, http, events) for events in by_camera.values()]
-                for post in posts:
-                    post.result()
-                if posts:
+                if by_camera:
+                    posters.map(partial(self._post_all, http), by_camera.values(), chunksize=1)
                     self._note_success()
                 self._note_delivered(self._read_through)
                 self._taken = {name: last for name, last in self._taken.items() if last > self._read_through}
