@@ -87,7 +87,9 @@ class WatchedCamera:
         self.health = self.health | {"state": state, "since": since, "reason": reason}
 
     def note_event(self, event: CameraEvent, changes: Changes, has_footage: bool) -> None:
-        clock = round(event.clock or time.time(), 3)
+        # It went offline when it was last known to be online, which may be long before anyone noticed.
+        noted = (event.kind == "offline" and self.memory.online_at) or event.clock
+        clock = round(noted or time.time(), 3)
         fields = event._replace(clock=clock).to_dict()
         if has_footage:
             fields |= {"snapshot": f"/events/{event.id}/snapshot.jpg", "clip": f"/events/{event.id}/clip.mp4"}
@@ -109,12 +111,12 @@ class WatchedCamera:
     def note_status(self, status: Status, changes: Changes) -> None:
         entry, now = status.entry, time.monotonic()
         self._inside = Counter({name: sum(zone["inside"].values()) for name, zone in entry["zones"].items()})
+        if self.memory.online_at and entry["frames"] != self.health["frames"]:
+            self.remember(changes, online_at=time.time())
         self.health = self.health | {key: entry[key] for key in _HEALTH_KEYS if key in entry}
         if (elapsed_s := now - self._rate_from[0]) > 1.5:
             self.health["fps"] = round(max(0, entry["frames"] - self._rate_from[1]) / elapsed_s, 1)
             self._rate_from = now, entry["frames"]
-        if self.memory.online_at and status.watched_s > self._watched_s:
-            self.remember(changes, online_at=time.time())
         self.note_watched(status.watched_s - self._watched_s, changes)
         self._watched_s = status.watched_s
 
@@ -124,9 +126,8 @@ class WatchedCamera:
             changes.add_watched(self.name, place, direction, max(0.0, seconds), time.time())
 
     def note_stop(self, reason: str, changes: Changes) -> None:
-        """Records that it went offline when it was last known to be online, if it was."""
-        if clock := self.memory.online_at:
-            record = CameraRecord(self.name, health="offline", since=clock, reason=reason)
+        if self.memory.online_at:
+            record = CameraRecord(self.name, health="offline", reason=reason)
             self.note_event(record.health_event(), changes, has_footage=False)
 
     def remember(self, changes: Changes, **facts: Any) -> None:
