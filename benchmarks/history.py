@@ -35,7 +35,9 @@ _PADDING = " " * 160  # which makes each event as long as a real one
 
 def history(study: Study) -> None:
     client = WatchClient(study.scratch)
-    with (folder := StateFolder(client.state)).held(), closing(folder.connect("rw")) as database:
+    with (folder := StateFolder(client.state)).held():
+        pass  # which makes it
+    with closing(folder.connect("rw")) as database:
         _fill(database)
     (file := study.scratch / "history.yaml").write_text("keep: {days: 60}\n")
     middle = iso_time(time.time() - _DAYS * 86400 / 2).replace("+00:00", "Z")

@@ -189,6 +189,13 @@ def writing(history, tidy):
         thread.join()
 
 
+def test_a_folder_that_was_let_go_opens_with_no_new_file(tmp_path):
+    """So it opens on a full disk."""
+    with (folder := StateFolder(tmp_path)).held(), writing(History(folder, Problems()), lambda _: False):
+        files = set(tmp_path.iterdir())
+    assert set(tmp_path.iterdir()) == files and len(files) == 4
+
+
 def test_one_watch_has_a_folder_and_a_later_format_is_refused(folder, database):
     with pytest.raises(BoxwrightError, match="another `watch`"), StateFolder(folder.path).held():
         pass

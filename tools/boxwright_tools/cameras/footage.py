@@ -86,6 +86,8 @@ class RecordEvents:
     folder: StateFolder
 
     def __call__(self, camera: RunningCamera, tell: Tell) -> None:
+        if not self.folder.has_room_for_media():
+            return
         by_time: defaultdict[float, list[_Subject]] = defaultdict(list)
         for event in self.events:
             if event.kind == "crowd" and (crowd := _crowd_in_view(camera, event)):
@@ -94,9 +96,7 @@ class RecordEvents:
                 time = event.time if event.box_time is None else event.box_time
                 by_time[time].append((event, _own_object(event, camera.image_size)))
         for time, events in by_time.items():
-            if not self.folder.has_room_for_media():
-                tell(FootageProblem("the disk is almost full, so snapshots and clips are not saved"))
-            elif not _WAITING_RECORDINGS.acquire(blocking=False):
+            if not _WAITING_RECORDINGS.acquire(blocking=False):
                 tell(
                     FootageProblem(
                         "snapshots are wanted faster than they can be made: list fewer in `snapshots`"

@@ -6,6 +6,7 @@ import sqlite3
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -150,7 +151,8 @@ class History:
                 self.unstored_events = len(held.events) + len(self._waiting.events)
         if held.events:
             say(f"error: {len(held.events):,} events and their counts could not be stored, and are lost")
-        self._database.close()
+        with closing(self._database), suppress(sqlite3.OperationalError):
+            self._database.execute("PRAGMA wal_checkpoint")
 
     def close(self) -> None:
         self._is_closed = True

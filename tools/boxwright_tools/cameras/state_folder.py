@@ -76,7 +76,11 @@ class StateFolder:
             with self.naming_failures(), closing(sqlite3.connect(self.database)) as database:
                 if not database.execute("SELECT 1 FROM sqlite_master").fetchone():
                     database.executescript(_SCHEMA)
-            yield
+                # If a writer closed last, it would delete SQLite's side files, which a full disk has no room
+                # to make again. A reader leaves them.
+                reader = self.connect()
+            with closing(reader):
+                yield
 
     def connect(self, mode: Literal["ro", "rw"] = "ro") -> sqlite3.Connection:
         """For one thread at a time."""
@@ -100,7 +104,8 @@ class StateFolder:
         try:
             yield
         except sqlite3.Error as error:
-            raise BoxwrightError(f"cannot use {self.database}: {error}") from error
+            advice = "" if self.has_room_for_media() else ". The disk is full or almost so: make room on it"
+            raise BoxwrightError(f"cannot use {self.database}: {error}{advice}") from error
 
     def api_key(self) -> str:
         """It is made once, so that a bookmarked link outlasts a restart."""

@@ -86,7 +86,10 @@ class Watch:
     def _trim_media(self) -> None:
         try:
             self._retention.trim_media()
-            self.problems.clear(_MEDIA)
+            if self.folder.has_room_for_media():
+                self.problems.clear(_MEDIA)
+            else:
+                self.problems.note(_MEDIA, "the disk is almost full, so snapshots and clips are not saved")
         except OSError as error:
             self.problems.note(_MEDIA, f"cannot delete old snapshots and clips: {error.strerror}")
 
