@@ -8,6 +8,7 @@ import yaml
 from pycocotools import mask as coco_mask
 
 from boxwright_client import Detections, Masks, ModelDescription, rle
+from boxwright_client.stage_answers import Texts, Vectors
 from boxwright_tools.datasets import saved_labels
 from boxwright_tools.datasets.image_files import folder_names
 from boxwright_tools.datasets.mask_outlines import joined, outlines
@@ -37,6 +38,12 @@ def test_unsure_keypoints_and_those_outside_are_unlabelled():
     words, coco = saved(keypoints=np.float32([[[40, 30, 0.9], [50, 30, 0.2], [-9, 30, 0.9]]]))
     assert list(map(float, words)) == [0, 0.2, 0.3, 0.2, 0.4, 0.2, 0.3, 2, *[0] * 6]
     assert (words[7], coco["keypoints"], coco["num_keypoints"]) == ("2", [40, 30, 2, *[0] * 6], 1)
+
+
+def test_what_stages_say_is_an_attribute():
+    stages = {"number": Texts(["AB12"], np.float32([0.9])), "look": Vectors(np.float32([[1, 0]]))}
+    assert saved(stages=stages)[1]["attributes"] == {"number": "AB12"}
+    assert "attributes" not in saved()[1]
 
 
 def test_an_oriented_box_is_its_corners():

@@ -62,11 +62,23 @@ def test_a_line_that_is_far_too_long_for_its_reader_cuts_the_answer_short(width,
     assert run(with_stage(finder, reader, (0,), name="x"), ORANGE).cut_short == is_cut_short
 
 
-@pytest.mark.parametrize("content", [b"A\nB", b"\xef\xbb\xbfA\r\nB\r\n", b"A\nB\n\n", b"AB\n"])
+@pytest.mark.parametrize(
+    "content", [b"A\nB", b"\xef\xbb\xbfA\r\nB\r\n", b"A\nB\n\n", b"AB\n", b"A \nB\t\n  "]
+)
 def test_an_alphabet_can_be_a_file(content, tmp_path):
     (tmp_path / "keys.txt").write_bytes(content)
     reader = prepared_from(reader_export(), alphabet=str(tmp_path / "keys.txt"))
     assert reader.manifest.detector.heads[0].labels == ("", "A", "B")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [("A\n\nB", "line 2 of"), ("\n", "is empty"), (None, "no file")]
+)
+def test_an_alphabet_file_that_could_be_miscounted_is_refused(content, message, tmp_path):
+    if content:
+        (tmp_path / "keys.txt").write_text(content)
+    with pytest.raises(BoxwrightError, match=message):
+        prepared_from(reader_export(), alphabet=str(tmp_path / "keys.txt"))
 
 
 def test_a_text_scores_as_its_least_certain_character():

@@ -27,6 +27,7 @@ class SavedObject(NamedTuple):
     area: float
     polygons: list[Polygon] | None  # of its mask or its oriented box
     points: NDArray[np.float64] | None  # [P,3] of x, y and visibility, all 0 where the model is unsure
+    attributes: dict[str, str]  # what a chain's stages say of it, by their names
 
 
 def saved_objects(found: Detections) -> Iterator[SavedObject]:
@@ -46,9 +47,10 @@ def saved_objects(found: Detections) -> Iterator[SavedObject]:
             places, confidences = found.keypoints[row, :, :2], found.keypoints[row, :, 2]
             is_seen = (confidences >= _CONFIDENT) & ((places >= 0) & (places <= size)).all(axis=1)
             points = np.where(is_seen[:, None], np.c_[places, np.full(len(places), _VISIBLE)], 0.0)
-        yield SavedObject(
-            int(found.class_ids[row]), float(found.scores[row]), box, float(area), polygons, points
-        )
+        said = {name: [words for words, _ in answers.captions(row)] for name, answers in found.stages.items()}
+        attributes = {name: ", ".join(words) for name, words in said.items() if words}
+        class_id, score = int(found.class_ids[row]), float(found.scores[row])
+        yield SavedObject(class_id, score, box, float(area), polygons, points, attributes)
 
 
 def yolo_line(saved: SavedObject, image_size: tuple[int, int]) -> str:
@@ -95,6 +97,8 @@ def coco_annotation(saved: SavedObject) -> Record:
         "segmentation": [polygon.round(3).ravel().tolist() for polygon in saved.polygons or ()],
         "score": round(saved.score, 4),
     }
+    if saved.attributes:
+        record["attributes"] = saved.attributes
     if saved.points is not None:
         points = [(x, y, int(visibility)) for x, y, visibility in saved.points.round(3).tolist()]
         record["keypoints"] = [number for point in points for number in point]

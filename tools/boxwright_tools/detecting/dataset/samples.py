@@ -62,6 +62,8 @@ def _save(sample: Sample) -> SavedSample:
     plan, found, stem = sample.plan, sample.result.found, sample.stem
     content, suffix, pixels = _picture(sample)
     objects, folders = list(saved_objects(found)), folder_names(plan.model.labels)
+    if plan.blurred:  # a plate's text would undo the hiding of the plate
+        objects = [each._replace(attributes={}) for each in objects]
     files = {Path(IMAGES, stem + suffix): content}
     if found.from_classifier:
         parents = [CLASS_FOLDERS] * ("yolo" in plan.formats) + [CROPS] * ("crops" in plan.formats)
