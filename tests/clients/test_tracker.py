@@ -103,6 +103,12 @@ def test_a_lesser_box_on_a_tracked_object_starts_no_rival_but_a_strong_one_is_an
     assert ids(tracker, objects([[0, 0], [2, 10]])) == [1, 2]
 
 
+def test_a_near_object_gets_its_id_though_a_distant_one_lies_in_its_box():
+    tracker, found = Tracker(), objects([[0, 0], [0, 0]], [0.9, 0.4], size=(40, 20))
+    found.boxes[1] = -500, -50, 50, 300
+    assert [ids(tracker, found) for _ in range(3)][-1] == [1, 2]
+
+
 def test_a_weak_box_takes_no_track_from_a_confident_one():
     tracker = Tracker()
     tracker.update(objects([0, 0]))

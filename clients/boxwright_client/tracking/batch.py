@@ -31,6 +31,8 @@ _MOST_DOUBT = 0.47  # so three confident boxes always do
 _UNCONFIRMED_UNSEEN_S = 0.1
 # One box lies in another when this much of it does.
 _INSIDE = 0.7
+# A box of which a tracked object fills less is a nearer object's, and no duplicate.
+_LEAST_FILLED = 1 / 64
 # With fewer matches, their shared error says nothing about the camera.
 _FEWEST_PEERS = 3
 # Boxes match only within a group, which is a class of a camera. No class id is this high.
@@ -183,7 +185,7 @@ class Batch:
         if len(tracked := self._ids[near].nonzero()[0]):
             lesser = lesser[places[tracked]]
             ours, theirs = table.shares(boxes.take(lesser, 1), boxes.take(near[tracked], 1))
-            is_claim[lesser[np.maximum(ours, theirs) > _INSIDE]] = False
+            is_claim[lesser[(np.maximum(ours, theirs) > _INSIDE) & (ours > _LEAST_FILLED)]] = False
 
     def _note_seen(self, which: Indices, rows: Indices) -> None:
         tracks, boxes, ids = self._tracks, self._boxes.take(rows, 1), self._ids[rows]
