@@ -123,7 +123,7 @@ class Mishaps:
         process = psutil.Process(self.watch.process.pid)
         process.rlimit(resource.RLIMIT_FSIZE, (0, resource.RLIM_INFINITY))
         wait_until(lambda: self.has_problem("cannot write"))
-        self.count_more()
+        self.count_more(3)  # which outlasts a pause between tries, so that the first is in one that fails
         process.rlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
         wait_until(lambda: not self.has_problem("cannot write"))
 
