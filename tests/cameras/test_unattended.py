@@ -280,9 +280,9 @@ def test_memory_is_flat_over_a_million_events(empty_watch, camera):
 
 
 def megabytes(watch):
-    return [
-        round(each.memory_info().rss / 1e6) for each in (psutil.Process(watch.process.pid), *watch.workers())
-    ]
+    """Without the pages of files, which the kernel may drop, and so hide a leak."""
+    uses = [each.memory_info() for each in (psutil.Process(watch.process.pid), *watch.workers())]
+    return [round((each.rss - each.shared) / 1e6) for each in uses]
 
 
 def assert_flat(used):
