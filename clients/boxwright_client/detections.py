@@ -46,6 +46,8 @@ class Detections:
     oriented_boxes: NDArray[np.float32] | None = None  # [N,5]: centre x, y, width, height, angle in radians
     # The row of the object in which a detecting stage found each one, or -1 if there is no such row.
     parents: NDArray[np.int32] | None = None
+    # Classes from this one on are a detecting stage's. None if there are none, or only they were asked for.
+    first_part_class: int | None = None
     stages: Mapping[str, StageAnswers] = field(default_factory=dict)  # by name
     track_ids: NDArray[np.int64] | None = None  # from 1, and 0 where there is no track yet
     from_classifier: bool = False  # each row is then a class of the whole picture
@@ -73,6 +75,12 @@ class Detections:
                 side not in (-1, found) for side, found in zip(wanted, array.shape, strict=True)
             ):
                 raise InvalidInputError(f"{count} labels need {name} {list(wanted)}, not {list(array.shape)}")
+
+    def part_rows(self) -> frozenset[int]:
+        """Of the objects that are parts of others, as plates are of cars, even if those are not here."""
+        if self.first_part_class is None:
+            return frozenset()
+        return frozenset(np.flatnonzero(self.class_ids >= self.first_part_class).tolist())
 
     @property
     def second_class_ids(self) -> NDArray[np.int32] | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from boxwright_client import contract
-from boxwright_client.class_filter import format_classes, prompts_in
+from boxwright_client.class_filter import format_classes, parse_classes, prompts_in
 from boxwright_client.detections import Detections, Preview
 from boxwright_client.errors import ServerError
 from boxwright_client.frame_memory import FrameMemory
@@ -56,11 +56,27 @@ class ModelDescription:
     stages: tuple[StageDescription, ...] = ()
     prompting: PromptRules | None = None  # if it reads text. `labels` then start with its default prompts
 
+    @property
+    def own_classes(self) -> int:
+        """How many of `labels` are the first detector's. The rest are its detecting stages'."""
+        return len(self.labels) - sum(len(stage.labels) for stage in self.stages if stage.kind == "detector")
+
+    @property
+    def answers_depend_on_classes(self) -> bool:
+        """Whether a reply can be read only with its request's `classes`."""
+        return self.prompting is not None or self.own_classes < len(self.labels)
+
+    def first_part_class(self, classes: str | None) -> int | None:
+        """As `Detections` has it, for a request with these `classes`."""
+        own = self.own_classes
+        has_things = not classes or not parse_classes(classes).keys().isdisjoint(self.labels[:own])
+        return own if has_things else None
+
     def for_request(self, parameters: contract.Parameters) -> "ModelDescription":
         """With the labels of this request's answer. Raises if the model would refuse its prompts."""
         if self.prompting is None:
             return self
-        own = len(self.labels) - sum(len(stage.labels) for stage in self.stages if stage.kind == "detector")
+        own = self.own_classes
         prompts = prompts_in(parameters.classes, self.labels[:own], self.prompting.most_prompts)
         names = self.keypoint_names and ((),) * len(prompts) + self.keypoint_names[own:]
         return replace(self, labels=prompts + self.labels[own:], keypoint_names=names)
@@ -179,6 +195,7 @@ def read_detections(
         for stage in model.stages
         if stage.kind != "detector"
     }
+    first_part_class = model.first_part_class(query.parameters.classes) if "parents" in fields else None
     rows_each = len(scores) // len(counts)
     most, classifies = query.parameters.max_detections, model.task in contract.WHOLE_PICTURE_TASKS
     found = []
@@ -197,6 +214,7 @@ def read_detections(
                 (height, width),
                 None if masks is None else Masks(masks[rows], (height, width)),
                 reply.version,
+                first_part_class=first_part_class,
                 from_classifier=classifies,
                 capped=is_cut_short or (count >= most and not classifies),
                 value_range=model.value_range,

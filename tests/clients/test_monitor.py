@@ -125,3 +125,21 @@ def test_thousands_of_new_objects_are_each_compared_with_few_others(monkeypatch)
     play(monitor, [crowd] * 3)
     assert monitor.counter("a").summary()["tracks"] == {"c0": 2000, "c1": 2000}
     assert len(compared) < 5 * 4000
+
+
+@pytest.mark.parametrize("part_size", [(10, 10), (40, 80)], ids=["small", "as large as its thing"])
+def test_a_part_is_not_counted_even_while_its_thing_is_missing(part_size):
+    frames = []
+    for x in range(400, 700, 5):
+        both = objects([[x, 500]] * 2, [0.9, 0.99], [0, 1], [(40, 80), part_size], first_part_class=1)
+        frames.append(both if x < 480 else both[1:] if x < 520 else both)
+    crowded = Zone(PLACES.zones["bay"].coordinates, crowd=1)
+    events = play(monitor_of("a", places=replace(PLACES, zones={"bay": crowded})), frames)
+    assert [(each.kind, each.label) for each in events] == [("forward", "c0"), ("enter", "c0")]
+
+
+def test_a_part_leaves_a_zone_that_no_longer_names_it():
+    named = Zone(PLACES.zones["bay"].coordinates, classes="c1")
+    monitor = monitor_of("a", places=Places(zones={"bay": named}))
+    assert brief(play(monitor, [objects([900, 500], classes=1, first_part_class=1)] * 3)) == [("enter", 1, 0)]
+    assert brief(monitor.change("a", PLACES, THRESHOLDS)) == [("exit", 1, 0.2)]

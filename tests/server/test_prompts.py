@@ -19,6 +19,7 @@ from tests.support.graphs import blob_picture
 from tests.support.prompted_graphs import MOST_PROMPTS, MOST_TOKENS, word_detector, word_score
 from tests.support.server import infer, serving
 from tests.support.waiting import wait_until
+from tests.video.cameras import relay, wait_until_playing
 
 LAYOUTS = ("ensemble", "fused")
 RED, GREEN = ((8, 8, 40, 40), (204, 0, 0)), ((64, 64, 120, 100), (0, 153, 0))
@@ -119,6 +120,20 @@ def test_each_camera_is_tracked_with_its_own_prompts_and_the_models_threshold(cl
     assert all(found.track_ids.all() for found in last.values())
     with pytest.raises(InvalidInputError, match="give 1 to"):
         list(client.detect_video("fused", clip))
+
+
+def test_live_cameras_are_labelled_with_their_own_prompts(client, tmp_path):
+    with relay(tmp_path) as camera_of, camera_of("rtsp") as camera:
+        camera.scene = lambda _: [RED]
+        wait_until_playing(camera.url)
+        cameras, labels = {word: Camera(camera.url, classes=word) for word in ("red", "tomato")}, {}
+        with client.detect_video("fused", cameras) as run:
+            for frame in run:
+                if frame.detections:
+                    (labels[frame.source],) = frame.detections.labels
+                if len(labels) == len(cameras):
+                    break
+    assert labels == {"red": "red", "tomato": "tomato"}
 
 
 def test_words_label_a_dataset_whose_own_names_then_score_the_model(server, boxwright, tmp_path):

@@ -69,7 +69,8 @@ class TrackCounter:
                 name: side for name, side in each.lines.items() if self.lines.get(name) == earlier.lines[name]
             }
             for name in list(each.zones):
-                if name not in self.zones or not self.zones[name].admits(each.track[1], math.inf):
+                zone = self.zones.get(name)
+                if not (zone and zone.admits(each.track[1], math.inf, each.is_part)):
                     events += self._drop_from_zone(each, name)
         for name in places.lines:
             self._crossings.setdefault(name, {"forward": Counter(), "backward": Counter()})
@@ -219,7 +220,9 @@ class TrackCounter:
 
 
 def _admits(place: Place, seen: CountedObject) -> bool:
-    if place.classes is None or place.admits(seen.track[1], seen.score):
+    if place.classes is None:
+        return not seen.is_part
+    if place.admits(seen.track[1], seen.score):
         return True
     if any(label in place.classes for _, label in seen.votes):
         seen.leeway = 0.0  # its score or its likeliest label may change without its moving

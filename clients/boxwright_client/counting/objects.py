@@ -1,7 +1,8 @@
 """Joins tracks into the objects that are counted.
 
 Tracks are by class, and a detector may call one car a truck for a while, or both at once. That would count it
-twice, or not at all. So boxes in the same place are one object, whatever their labels.
+twice, or not at all. So boxes in the same place are one object, whatever their labels. A part that a chain's
+stage found is never joined to a thing, even if it fills that thing's box.
 """
 
 from collections import deque
@@ -72,6 +73,7 @@ class CountedObject:
     still_since: float
     earlier_box: Box = ()
     score: float = 0.0
+    is_part: bool = False
     # Until its foot is `leeway` pixels from this point, nothing can happen to it at any line or zone.
     x: float = 0.0
     y: float = 0.0
@@ -112,6 +114,7 @@ class _Frame(NamedTuple):
     ids: list[int]  # 0 for a box that belongs to no object
     labels: list[str]
     scores: list[float]
+    part_rows: frozenset[int]
 
 
 class CountedObjects:
@@ -149,7 +152,7 @@ class CountedObjects:
         new: list[CountedObject] = []
         missing = [each for each in self._in_last_frame if each.seen is not now]
         if strangers or missing:
-            frame = _Frame(BoxIndex(boxes), ids, labels, scores)
+            frame = _Frame(BoxIndex(boxes), ids, labels, scores, tracked.part_rows())
             strangers = [self._part(frame, row, moved) for row in strangers]
             returned = [each for each in missing if self._find_again(each, frame, now)]
             new = [each for row in strangers if (each := self._adopt(frame, row, now))]
@@ -210,7 +213,7 @@ class CountedObjects:
     def _find_again(self, lost: CountedObject, frame: _Frame, now: Moment) -> bool:
         """Gives a missing object the box in its place, if that belongs to no other."""
         for row in frame.places.over(lost.box, _NEXT_BOX):
-            if frame.ids[row] not in self._by_track:
+            if frame.ids[row] not in self._by_track and lost.is_part == (row in frame.part_rows):
                 if frame.ids[row]:
                     self._join(lost, frame, row)
                 frame.ids[row] = frame.ids[row] or lost.track[0]
@@ -223,13 +226,14 @@ class CountedObjects:
         """Finds an object for a track that has none. Gives it, if it is a new one."""
         if frame.ids[row] in self._by_track:
             return None
-        box = frame.places.boxes[row]
+        box, is_part = frame.places.boxes[row], row in frame.part_rows
         for other in frame.places.over(box, _SAME_BOX):
             twin = self._by_track.get(frame.ids[other])
-            if twin and twin.track[1] != frame.labels[row]:  # two boxes of one label are two objects
+            # Two boxes of one label are two objects.
+            if twin and twin.track[1] != frame.labels[row] and twin.is_part == is_part:
                 self._join(twin, frame, row)
                 return None
-        new = CountedObject(box, now, now.time, box, now.watched_s, box, frame.scores[row])
+        new = CountedObject(box, now, now.time, box, now.watched_s, box, frame.scores[row], is_part)
         self.all[new] = None
         self._join(new, frame, row)
         return new

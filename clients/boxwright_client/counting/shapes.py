@@ -26,7 +26,10 @@ _FARTHEST = 1e6
 
 @dataclass(frozen=True)
 class Place:
-    """A line or a zone. With `classes` it counts only those labels, each once it has passed its own score."""
+    """A line or a zone. With `classes` it counts only those labels, each once it has passed its own score.
+
+    Without, it counts every object but the parts that a chain's detecting stages find inside others.
+    """
 
     coordinates: tuple[float, ...]
     classes: ClassScores | None = field(hash=False)
@@ -37,8 +40,10 @@ class Place:
             self, "classes", None if classes is None else parse_classes(format_classes(classes))
         )
 
-    def admits(self, label: str, score: float) -> bool:
-        return self.classes is None or (label in self.classes and score >= (self.classes[label] or 0))
+    def admits(self, label: str, score: float, is_part: bool = False) -> bool:
+        if self.classes is None:
+            return not is_part
+        return label in self.classes and score >= (self.classes[label] or 0)
 
     def scaled(self: _Place, drawn_on: Size, size: Size) -> _Place:
         """The same place in a picture of another size."""

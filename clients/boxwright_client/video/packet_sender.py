@@ -121,7 +121,9 @@ def sharing_key(model: VideoModel, window: PacketWindow) -> object:
     """Windows with the same key can share a sender. None for one that needs its own."""
     query = window.settings.query
     can_share = model.takes_runs and window.is_live and not window.settings.pixels
-    return (query.model, query.masks, query.parameters.max_detections) if can_share else None
+    # A sender reads every window's answers with its first window's query.
+    classes = query.parameters.classes if model.detector.answers_depend_on_classes else None
+    return (query.model, query.masks, query.parameters.max_detections, classes) if can_share else None
 
 
 class PacketSender(Sender[PacketWindow]):

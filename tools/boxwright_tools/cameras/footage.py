@@ -239,8 +239,9 @@ def _crowd_in_view(camera: RunningCamera, event: CameraEvent) -> Detections | No
     if camera.seen is None or (zone := placed(camera).zones.get(event.zone or "")) is None:
         return None
     found = camera.seen.detections
-    objects = zip(found.boxes.tolist(), found.labels, strict=True)
-    inside = found[
-        np.array([zone.admits(label, 1) and zone.distance(foot(box)) >= 0 for box, label in objects], bool)
+    objects, parts = enumerate(zip(found.boxes.tolist(), found.labels, strict=True)), found.part_rows()
+    is_inside = [
+        zone.admits(label, 1, row in parts) and zone.distance(foot(box)) >= 0 for row, (box, label) in objects
     ]
+    inside = found[np.array(is_inside, bool)]
     return inside if len(inside) >= (event.count or 1) else None
