@@ -3,14 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from boxwright_client.counting.boxes import foot
+from boxwright_client.counting.boxes import Box, foot
 from boxwright_client.counting.events import Event, Kind
 from boxwright_client.counting.objects import BorderSide, CountedObject, CountedObjects, Moment
 from boxwright_client.counting.shapes import Line, Place, Places, Size, Zone
-from boxwright_client.counting.visits import Visits
+from boxwright_client.counting.visits import Visit, Visits
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
 from boxwright_client.tracking.patience import LONGEST_OUTAGE_S, LONGEST_UNSEEN_S, OUTAGE_COUNTS_S
@@ -19,6 +19,30 @@ from boxwright_client.tracking.patience import LONGEST_OUTAGE_S, LONGEST_UNSEEN_
 _CLEAR_SHARE, _CLEAR_PIXELS = 0.25, 8.0
 # How often to look for objects that have been unseen for too long.
 _SWEEP_S = 0.5
+
+
+@dataclass
+class ObjectHandover:
+    box: Box
+    score: float
+    is_part: bool
+    votes: list[tuple[int, str, float]]
+    first_time: float
+    last_time: float
+    still_s: float
+    unseen_s: float
+    visits: dict[str, Visit]  # by zone
+
+
+@dataclass
+class CounterHandover:
+    """Who is in view and where, in plain values, which outlast a change to the code. It has no totals."""
+
+    time: float
+    size: Size | None
+    first_size: Size | None
+    objects: list[ObjectHandover]
+    crowded_at: dict[str, float | None]  # by zone
 
 
 class TrackCounter:
@@ -137,6 +161,46 @@ class TrackCounter:
         zones = {name: visits.summary() for name, visits in self._visits.items()}
         capped = {"capped_frames": self.capped_frames} if self.capped_frames else {}
         return {"tracks": dict(self._track_counts), "lines": lines, "zones": zones, **capped}
+
+    def hand_over(self) -> CounterHandover:
+        objects = [
+            ObjectHandover(
+                each.box,
+                each.score,
+                each.is_part,
+                [(*track, total) for track, total in each.votes.items()],
+                each.first_time,
+                each.seen.time,
+                each.seen.watched_s - each.still_since,
+                self._now.watched_s - each.seen.watched_s,
+                {name: zone.inside[each] for name, zone in self._visits.items() if each in zone.inside},
+            )
+            for each in self._objects.all
+        ]
+        crowded_at = {name: visits.crowded_at for name, visits in self._visits.items()}
+        return CounterHandover(self._now.time, self._size, self._first_size, objects, crowded_at)
+
+    @classmethod
+    def take_over(cls, given: CounterHandover) -> "TrackCounter":
+        """Give it its lines and zones with `reshape`."""
+        counter = cls()
+        counter._now, counter._size, counter._first_size = Moment(given.time, 0), given.size, given.first_size
+        for name, crowded_at in given.crowded_at.items():
+            counter._visits[name] = Visits(name)
+            counter._visits[name].crowded_at = crowded_at
+        for each in given.objects:
+            seen = Moment(each.last_time, -each.unseen_s)
+            still_since = seen.watched_s - each.still_s
+            known = CountedObject(
+                each.box, seen, each.first_time, each.box, still_since, each.box, each.score, each.is_part
+            )
+            for vote in each.votes:
+                known.vote(*vote)
+            for name, visit in each.visits.items():
+                known.zones[name] = BorderSide(is_positive=True, is_clear=False)
+                counter._visits[name].add(known, visit)
+            counter._objects.add(known)
+        return counter
 
     def _advance_clock(self, time: float) -> list[Event]:
         step = time - self._now.time

@@ -163,6 +163,11 @@ class CountedObjects:
         self._in_last_frame = present
         return new, moved
 
+    def add(self, known: CountedObject) -> None:
+        """One that has its tracks already."""
+        self.all[known] = None
+        self._by_track |= {track_id: known for track_id, _ in known.votes}
+
     def scale(self, across: float, down: float) -> None:
         def scaled(box: Box) -> Box:
             return box[0] * across, box[1] * down, box[2] * across, box[3] * down

@@ -14,7 +14,7 @@ _CROWD_OVER_S = 5.0
 
 
 @dataclass
-class _Visit:
+class Visit:
     since: float
     track_id: int  # its events all name the track that came in
     label: str
@@ -23,18 +23,22 @@ class _Visit:
 
 class Visits:
     def __init__(self, name: str) -> None:
-        self.inside: dict[CountedObject, _Visit] = {}
+        self.inside: dict[CountedObject, Visit] = {}
         self._name = name
         self._entered: Counter[str] = Counter()
         self._finished_seconds = 0.0
         self._earliest = math.inf  # no visit that is yet to linger began before this
-        self._crowded_at: float | None = None  # when a crowd that is not yet over was last seen
+        self.crowded_at: float | None = None  # when a crowd that is not yet over was last seen
 
     def enter(self, visitor: CountedObject, time: float) -> Event:
-        self.inside[visitor] = visit = _Visit(time, *visitor.track)
+        self.add(visitor, visit := Visit(time, *visitor.track))
         self._entered[visit.label] += 1
-        self._earliest = min(self._earliest, time)
         return visitor.event("enter", self._name, time)
+
+    def add(self, visitor: CountedObject, visit: Visit) -> None:
+        """Without counting it."""
+        self.inside[visitor] = visit
+        self._earliest = min(self._earliest, visit.since)
 
     def exit(self, visitor: CountedObject, time: float) -> Event:
         event = self._event("exit", visitor, time)
@@ -75,19 +79,19 @@ class Visits:
         in_view = (
             [each for each in self.inside if self._is_in_view(each, now)] if len(self.inside) > most else []
         )
-        is_over = self._crowded_at is None or abs(now.time - self._crowded_at) > _CROWD_OVER_S
+        is_over = self.crowded_at is None or abs(now.time - self.crowded_at) > _CROWD_OVER_S
         if is_over and len(self.inside) <= most:
-            self._crowded_at = None
+            self.crowded_at = None
         if len(in_view) <= most:
             return []
-        is_new, self._crowded_at = self._crowded_at is None, now.time
+        is_new, self.crowded_at = self.crowded_at is None, now.time
         if not is_new:
             return []
         return [self._event("crowd", in_view[-1], now.time)._replace(seconds=None, count=len(in_view))]
 
     def note_emptied(self) -> None:
         """The camera's tracks have all ended, so the next crowd is another."""
-        self._crowded_at = None
+        self.crowded_at = None
 
     def _is_in_view(self, visitor: CountedObject, now: Moment) -> bool:
         return visitor.seen is now and visitor.zones[self._name].strayed_at is None

@@ -40,6 +40,13 @@ def measure(corners: NDArray[np.float32]) -> Table:
     return boxes
 
 
+def corners(boxes: Table) -> Table:
+    """The reverse of `measure`."""
+    halves = (np.exp(boxes[SIDES]) - _SIDE_MARGIN) / 2
+    edges: Table = np.concatenate([boxes[CENTRE] - halves, boxes[CENTRE] + halves])
+    return edges.T
+
+
 def summarise(tracks: Table) -> None:
     """Sets the rows that follow from the others. A speed is in the track's own sizes a second."""
     across, down = tracks[VX], tracks[VY]

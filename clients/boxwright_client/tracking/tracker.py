@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +12,9 @@ from boxwright_client.class_filter import Classes, class_ids, format_classes, pa
 from boxwright_client.contract import Parameters
 from boxwright_client.detections import Detections
 from boxwright_client.errors import InvalidInputError
-from boxwright_client.tracking import stillness, table
+from boxwright_client.tracking import motion, stillness, table
 from boxwright_client.tracking.batch import Batch, Step
-from boxwright_client.tracking.patience import LONGEST_OUTAGE_S, LONGEST_UNSEEN_S, OUTAGE_COUNTS_S
+from boxwright_client.tracking.patience import LONGEST_OUTAGE_S, LONGEST_UNSEEN_S, OUTAGE_COUNTS_S, patience_s
 from boxwright_client.tracking.votes import TrackVotes
 
 # An object that is half hidden or blurred scores low, but seldom lower than this.
@@ -21,6 +22,22 @@ WEAK_SCORE = 0.1
 _STARTING_SCORE = Parameters().score_threshold
 # More cameras in one batch are no cheaper.
 _MOST_CAMERAS = 32
+
+
+@dataclass
+class TrackerHandover:
+    """A tracker in plain values, which outlast a change to its code. Each list has a value for each track."""
+
+    frame_rate: float
+    last_id: int
+    time: float | None
+    image_size: tuple[int, int]
+    ids: list[int]
+    class_ids: list[int]
+    boxes: list[list[float]]  # corners
+    velocities: list[list[float]]  # in pixels a second
+    still_s: list[float]
+    unseen_s: list[float]
 
 
 class Tracker:
@@ -68,6 +85,39 @@ class Tracker:
             lasts = stillness.are_still(self._tracks) & (seconds <= LONGEST_OUTAGE_S)
             self._tracks = self._tracks.compress(lasts, axis=1)
         return set(map(int, self._tracks[table.ID].tolist()))
+
+    def hand_over(self) -> TrackerHandover:
+        tracks = self._tracks.compress(self._tracks[table.ID] > 0, axis=1)
+        ids, classes = tracks[[table.ID, table.CLASS]].astype(int).tolist()
+        return TrackerHandover(
+            self.frame_rate,
+            self.last_id,
+            self._time,
+            self._image_size,
+            ids,
+            classes,
+            table.corners(tracks).tolist(),
+            tracks[table.VELOCITY].T.tolist(),
+            tracks[table.STILL_S].tolist(),
+            tracks[table.UNSEEN_S].tolist(),
+        )
+
+    @classmethod
+    def take_over(cls, given: TrackerHandover) -> "Tracker":
+        tracker, count = cls(given.frame_rate), len(given.ids)
+        if count:
+            # Objects that are certain each start a track, in their order.
+            boxes, classes = np.array(given.boxes, np.float32), np.array(given.class_ids, np.int32)
+            certain = Detections(boxes, np.ones(count, np.float32), classes, [""] * count, given.image_size)
+            tracker.update(certain, given.time)
+            tracks = tracker._tracks
+            motion.halt(tracks, np.arange(count))
+            tracks[table.ID], tracks[table.VELOCITY] = given.ids, np.transpose(given.velocities)
+            tracks[table.STILL_S], tracks[table.UNSEEN_S] = given.still_s, given.unseen_s
+            tracks[table.PATIENCE_S] = patience_s(given.still_s)
+            table.summarise(tracks)
+        tracker.last_id = given.last_id
+        return tracker
 
     def _step(self, detections: Detections, time: float, confident: NDArray[np.bool_] | None) -> Step:
         moved_s = watched_s = 0.0 if self._time is None else float(time - self._time)

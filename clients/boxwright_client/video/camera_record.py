@@ -4,7 +4,7 @@ import math
 import random
 import time
 from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from boxwright_client.counting import Event
@@ -39,6 +39,14 @@ class SourceStatistics:
 
 
 @dataclass
+class LastFrame:
+    number: int
+    time: float
+    clock: float | None
+    seen_at: float | None
+
+
+@dataclass
 class CameraRecord:
     """It outlasts the camera's streams and workers, so that frame numbers and times keep rising."""
 
@@ -67,6 +75,17 @@ class CameraRecord:
     _lead: float = math.inf
     _earlier_lead: float = math.inf
     _window_ends: float = -math.inf
+
+    @classmethod
+    def after_frame(cls, name: str, frame: LastFrame) -> "CameraRecord":
+        """For a camera's next run. Its frame numbers and times carry on, and its statistics start again."""
+        record = cls(name, is_camera=True, index=frame.number, time=frame.time, seen_at=frame.seen_at)
+        record._lead = math.inf if frame.clock is None else frame.clock - frame.time
+        return record
+
+    @property
+    def last_frame(self) -> LastFrame:
+        return LastFrame(self.index, self.time, self._clock_at(self.time), self.seen_at)
 
     def note_health(self, health: Health, reason: str | None = None) -> None:
         if health != self.health:
@@ -97,9 +116,6 @@ class CameraRecord:
                 self.limits = Counter({limit: frames // 2 for limit, frames in self.limits.items()})
 
     def object_event(self, event: Event) -> CameraEvent:
-        """Its clock follows from its time, so it is right even if the frame came late."""
-        lead = min(self._lead, self._earlier_lead)
-        clock = event.time + lead if self.is_camera and lead < math.inf else None
         details: dict[str, Any] = {"zone": event.place or None}
         if event.kind == "forward" or event.kind == "backward":
             kind: EventKind = "cross"
@@ -111,7 +127,7 @@ class CameraRecord:
             self.name,
             self.index,
             event.time,
-            clock,
+            self._clock_at(event.time),
             kind,
             **details,
             seconds=event.seconds,
@@ -147,17 +163,14 @@ class CameraRecord:
             "latency_ms": {str(bound): frames for bound, frames in sorted(self.latencies.items())},
         }
 
-    def for_next_run(self) -> "CameraRecord":
-        """Its frame numbers and times carry on, and its statistics start again."""
-        record = replace(
-            self, statistics=SourceStatistics(), latencies=Counter(), limits=Counter(), watched_s=0
-        )
-        record.note_health("connecting")
-        return record
-
     def for_second_reading(self) -> "CameraRecord":
         told_frames, told_events = max(self.told_frames, self.index + 1), max(self.told_events, self.events)
         return CameraRecord(self.name, told_frames=told_frames, told_events=told_events)
+
+    def _clock_at(self, moment: float) -> float | None:
+        """It follows from the camera's own time, so it is right even for a frame that came late."""
+        lead = min(self._lead, self._earlier_lead)
+        return moment + lead if self.is_camera and lead < math.inf else None
 
 
 def _event_id() -> str:

@@ -49,8 +49,8 @@ class CameraMemory(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    fingerprint: str
-    record: bytes
+    code_version: str
+    handover: bytes
     objects: bytes
 
 

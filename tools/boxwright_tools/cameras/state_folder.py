@@ -45,7 +45,7 @@ CREATE TABLE tally_days (day INTEGER, tally INTEGER, quarters BLOB, PRIMARY KEY 
 CREATE TABLE cameras (
     name TEXT PRIMARY KEY, width INTEGER, height INTEGER, last_track_id INTEGER, online_at REAL
 ) WITHOUT ROWID;
--- A cache of who was in view. Only the code that wrote a row reads it.
+-- Who was in view. `record` is JSON, and only the code with this fingerprint reads `objects`.
 CREATE TABLE checkpoints (camera TEXT PRIMARY KEY, fingerprint TEXT, record BLOB, objects BLOB);
 CREATE TABLE deliveries (receiver TEXT PRIMARY KEY, last_number INTEGER, retained_topics TEXT);
 PRAGMA user_version = {FORMAT};

@@ -1,15 +1,10 @@
 """One camera as the service knows it: its health and totals, and what its news adds to the history."""
 
-import hashlib
-import pickle
 import time
 from collections import Counter
 from dataclasses import replace
-from functools import cache
-from importlib import resources
 from typing import Any
 
-import numpy as np
 from yaml import MappingNode, Node
 
 from boxwright_client.counting import Places
@@ -17,6 +12,7 @@ from boxwright_client.video.camera_group import SavedCamera
 from boxwright_client.video.camera_record import FRAME_COUNTS, CameraRecord
 from boxwright_client.video.cameras import Camera, CameraPlan
 from boxwright_client.video.news import CameraEvent, Status, iso_time
+from boxwright_tools.cameras.checkpoints import checkpoint_of, resumed
 from boxwright_tools.cameras.history import CameraMemory, Changes, Checkpoint, Tally
 
 _LINE_DIRECTIONS = ("forward", "backward")
@@ -42,9 +38,8 @@ class WatchedCamera:
         self.health |= {"fps": 0.0, **dict.fromkeys(FRAME_COUNTS, 0), "limited_by": None, "latency_ms": {}}
         self.saved_at = 0.0  # its last checkpoint, by `time.monotonic`
         self._totals, self._inside = totals, Counter[str]()
-        self._checkpoint = (
-            checkpoint if checkpoint and checkpoint.fingerprint == self._fingerprint() else None
-        )
+        self._checkpoint = checkpoint
+        self._saved: tuple[bytes, bytes] | None = None
         self._watched_s, self._rate_from = 0.0, (time.monotonic(), 0)
 
     @property
@@ -70,17 +65,10 @@ class WatchedCamera:
 
     def resume(self) -> SavedCamera:
         """Whoever was in view when `watch` last ran is not counted again. Ask once."""
-        record, objects = CameraRecord(self.name), None
-        if self._checkpoint:
-            record, objects = map(pickle.loads, self._checkpoint[1:])
-            self._checkpoint = None
-            if record.is_camera:
-                record = record.for_next_run()
-            elif not record.statistics.has_ended or record.statistics.has_failed:
-                record, objects = record.for_second_reading(), None
-        if record.is_camera or not record.told_events:
-            record.last_track_id = self.memory.last_track_id
-        return SavedCamera(record, objects)
+        saved, self._checkpoint = resumed(self.name, self.settings.source.name, self._checkpoint), None
+        if not saved.record.told_events:  # a recording's second reading must give the same ids
+            saved.record.last_track_id = self.memory.last_track_id
+        return saved
 
     def note_state(self, state: str, reason: str | None = None) -> None:
         since = self.health["since"] if state == self.health["state"] else iso_time(time.time())
@@ -134,21 +122,6 @@ class WatchedCamera:
         self.memory = changes.cameras[self.name] = self.memory._replace(**facts)
 
     def save(self, pickled: tuple[bytes, bytes], changes: Changes) -> None:
-        changes.checkpoints[self.name] = Checkpoint(self._fingerprint(), *pickled)
-        self.saved_at = time.monotonic()
-
-    def _fingerprint(self) -> str:
-        return f"{_code_version()} {self.settings.source.name}"
-
-
-@cache
-def _code_version() -> str:
-    """Of the classes that a checkpoint pickles."""
-    package = resources.files("boxwright_client")
-    files = [
-        *(package / "tracking").iterdir(),
-        *(package / "counting").iterdir(),
-        package / "video/camera_record.py",
-    ]
-    sources = sorted(file.read_bytes() for file in files if file.name.endswith(".py"))
-    return hashlib.sha256(b"".join([*sources, np.__version__.encode()])).hexdigest()[:16]
+        if pickled != self._saved:  # a report's events all come with the same state
+            changes.checkpoints[self.name] = checkpoint_of(self.settings.source.name, *pickled)
+        self._saved, self.saved_at = pickled, time.monotonic()
