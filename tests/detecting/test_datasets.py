@@ -13,8 +13,11 @@ from PIL import Image
 
 from tests.clients.scenes import RED, numbered_box
 from tests.detecting.files import write_pictures
-from tests.support.graphs import blob_picture
+from tests.support.field_graphs import SHADES, shade_classifier
+from tests.support.graphs import blob_detector, blob_picture
+from tests.support.server import serving
 from tests.support.waiting import wait_until
+from tests.video.clips import write_clip
 
 ALL = ("--save", "yolo,coco,crops")
 JOURNAL = ".boxwright-journal.jsonl"
@@ -24,6 +27,11 @@ DEEP = ("d" * 200 + "/") * 10
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def splits_in(folder):
+    data = yaml.safe_load((folder / "data.yaml").read_text())
+    return [(folder / data[split]).read_text().splitlines() for split in ("train", "val")]
 
 
 def sideways_photo():
@@ -48,9 +56,48 @@ def test_a_model_scores_full_marks_on_its_own_dataset(boxwright, tmp_path, model
     assert (saved["labels/empty.txt"], saved["images/phone.jpg"]) == (b"", sideways_photo())
     assert Image.open(tmp_path / "out/crops/red/phone_0.jpg").size == (32, 64)
     assert yaml.safe_load(saved["data.yaml"])["names"] == {0: "red", 1: "green", 2: "blue"}
-    for dataset in (["--data", "out"], ["--images", "out/images", "--annotations", "out/annotations.json"]):
+    train, val = splits_in(tmp_path / "out")
+    assert sorted(train + val) == sorted(f"./{name}" for name in saved if name.startswith("images"))
+    (tmp_path / "out").rename(tmp_path / "moved")
+    for dataset, images in [
+        (["--data", "moved"], len(val)),
+        (["--data", "moved", "--split", "train"], len(train)),
+        (["--images", "moved/images", "--annotations", "moved/annotations.json"], 4),
+    ]:
         report = json.loads(boxwright("eval", model, *dataset, "--json").stdout)
-        assert (report["images"], report[kind]["ap"]) == (4, 1)
+        assert (report["images"], report[kind]["ap"]) == (images, 1)
+
+
+def test_a_lone_videos_end_is_set_aside_and_stays_so_when_photos_are_added(boxwright, tmp_path):
+    write_clip(tmp_path / "a#1.mp4", 10)
+    assert "8 in train, 2 in val" in boxwright("detect", "blobs", "a#1.mp4", *ALL, "-o", "out").stderr
+    write_pictures(tmp_path, *(f"{number}.png" for number in range(10)))
+    assert boxwright("detect", "blobs", "a#1.mp4", ".", *ALL, "-o", "out", "--resume").returncode == 0
+    train, val = splits_in(tmp_path / "out")
+    assert len(train + val) == 20
+    assert [name for name in val if "#" in name] == ["./images/a#1_000008.jpg", "./images/a#1_000009.jpg"]
+
+
+def test_a_classifiers_splits_have_the_same_folders_and_no_picture_in_common(boxwright, tmp_path):
+    def save(shades, *words):
+        for shade in shades:
+            Image.new("L", (32, 32), shade).save(tmp_path / f"in/{shade}.png")
+        result = boxwright("detect", "shade", "in", *url, "--score", 0.6, "--save=yolo", "-o", "out", *words)
+        assert result.returncode == 0 and ", 1 in neither" in result.stderr
+        return {tuple(path.parts[-3:]) for path in (tmp_path / "out").glob("*/*/*.png")}
+
+    (tmp_path / "in").mkdir()
+    models = {"shade": shade_classifier(blob_detector().manifest)}
+    with serving(tmp_path / "repo", models, drain=False) as own:
+        url = ["--url", own.grpc_url]
+        first = save([10, 20, 30, 128, 250])
+        folders = {tuple(path.parts[-2:]) for path in (tmp_path / "out").glob("*/*") if path.is_dir()}
+        assert folders == {(split, label) for split in ("train", "val") for label in SHADES}
+        assert {each[:2] for each in first} == folders - {("val", SHADES[1])} and len(first) == 4
+        both = save([240, *range(31, 40)], "--resume")
+        assert first < both and {each[:2] for each in both} == folders and len(both) == 14
+        report = json.loads(boxwright("eval", "shade", *url, "--data", "out", "--json").stdout)
+    assert (report["images"], report["top1"]) == (sum(each[0] == "val" for each in both), 1)
 
 
 def test_a_killed_run_resumes_to_the_same_dataset_and_leaves_no_process(boxwright, server, tmp_path):

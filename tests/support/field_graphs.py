@@ -49,7 +49,11 @@ def with_fields(prepared, *fields):
 
 
 def with_shade_classifier(prepared, class_ids=None, **settings):
-    """A second stage. A crop's strongest channel is its score for "bright", and the rest is for "dark"."""
+    return with_stage(prepared, shade_classifier(prepared.manifest), class_ids, **settings)
+
+
+def shade_classifier(manifest):
+    """A picture's strongest channel is its score for "bright", and the rest is for "dark"."""
     graph = parse_graph(
         """shades (uint8[batch,8,8,3] pixels) => (float[batch,2,6] candidates) {
             values = Cast<to=1>(pixels)
@@ -70,8 +74,7 @@ def with_shade_classifier(prepared, class_ids=None, **settings):
         nms=False,
         classifies=True,
     )
-    network = Prepared(replace(prepared.manifest, model=classifier), {"shades.onnx": graph})
-    return with_stage(prepared, network, class_ids, **settings)
+    return Prepared(replace(manifest, model=classifier), {"shades.onnx": graph})
 
 
 def with_stage(prepared, network, class_ids=None, name="second", most_objects=1000, **settings):

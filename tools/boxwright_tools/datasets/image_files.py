@@ -20,9 +20,9 @@ VIDEO_SUFFIXES = frozenset(
 )
 _FORMATS = "JPEG, PNG, WebP, AVIF, HEIC, BMP or TIFF"
 _NAMES_SHOWN = 3
-# What some file system forbids, or would take for a path, a hidden file or a device.
+# What some file system forbids, or would take for a path, a hidden file or a device, and what ends a line.
 _UNSAFE = re.compile(
-    r'[\x00-\x1f\x7f-\x9f/\\:*?"<>|]|^[. ]|[. ]\Z|^(?=(?i:con|prn|aux|nul|(com|lpt)\d)(\.|\Z))'
+    r'[\x00-\x1f\x7f-\x9f\u2028\u2029/\\:*?"<>|]|^[. ]|[. ]\Z|^(?=(?i:con|prn|aux|nul|(com|lpt)\d)(\.|\Z))'
 )
 _MOST_NAME_BYTES = 180
 

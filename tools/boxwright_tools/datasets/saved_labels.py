@@ -14,6 +14,9 @@ from boxwright_tools.datasets import keypoint_names
 from boxwright_tools.datasets.mask_outlines import Polygon, joined, outlines
 
 IMAGES = "images"
+SPLITS = TRAIN, VAL = "train", "val"
+# The files that list each split's pictures.
+SPLIT_LISTS = {split: f"{split}.txt" for split in SPLITS}
 Record = dict[str, Any]  # ready for JSON
 
 _CONFIDENT = 0.5
@@ -72,15 +75,20 @@ def yolo_line(saved: SavedObject, image_size: tuple[int, int]) -> str:
     return f"{saved.class_id} {' '.join(words)}\n"
 
 
+def listed_picture(file_name: str) -> str:
+    """Ultralytics reads a line as relative to its list only if it starts with ./"""
+    return f"./{IMAGES}/{file_name}\n"
+
+
 def data_yaml(model: ModelDescription, points: int) -> str:
     """It has no other keys, because CVAT would take them for splits."""
-    settings: Record = {"train": IMAGES, "val": IMAGES}
+    settings: Record = dict(SPLIT_LISTS)
     if points:
         settings["kpt_shape"] = [points, 3]
         if mirrored := keypoint_names.mirrored(_point_names(model, 0, points)):
             settings["flip_idx"] = mirrored
     return (
-        f"# {_origin(model)} Both splits are all the pictures: set some aside before you train.\n"
+        f"# {_origin(model)}\n"
         + yaml.safe_dump(settings, sort_keys=False, default_flow_style=None if points else False)
         + yaml.safe_dump({"names": dict(enumerate(model.labels))}, allow_unicode=True)
     )

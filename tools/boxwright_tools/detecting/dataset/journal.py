@@ -1,7 +1,7 @@
 """The record of what a dataset holds so far, from which a run is resumed and the dataset's indexes are made.
 
-Its first line has the run's settings. Each other line is a picture whose files are all written, or the
-digest of an index. Only the pictures' names stay in memory.
+Its first line has the run's settings. Each other line is a picture whose files are all written, the splits
+that were chosen for new pictures, or the digest of an index. Only the pictures' names stay in memory.
 """
 
 import hashlib
@@ -14,13 +14,13 @@ import orjson
 
 from boxwright_client import BoxwrightError
 from boxwright_tools.console import UsageError, naming_failures
-from boxwright_tools.datasets.saved_labels import IMAGES, Record
-from boxwright_tools.detecting.dataset.samples import CLASS_FOLDERS, CROPS, LABELS, SavedSample
+from boxwright_tools.datasets.saved_labels import IMAGES, SPLIT_LISTS, SPLITS, Record
+from boxwright_tools.detecting.dataset.samples import CROPS, LABELS, SavedSample
 from boxwright_tools.outputs import Appender, check_folder, write_whole
 
-DATA_YAML, CLASSES_TXT, ANNOTATIONS, VALIDATION = "data.yaml", "classes.txt", "annotations.json", "val"
-FOLDERS = (IMAGES, LABELS, CROPS, CLASS_FOLDERS, VALIDATION)
-_INDEXES = (DATA_YAML, CLASSES_TXT, ANNOTATIONS)
+DATA_YAML, CLASSES_TXT, ANNOTATIONS = "data.yaml", "classes.txt", "annotations.json"
+FOLDERS = (IMAGES, LABELS, CROPS, *SPLITS)
+_INDEXES = (DATA_YAML, CLASSES_TXT, ANNOTATIONS, *SPLIT_LISTS.values())
 _JOURNAL = ".boxwright-journal.jsonl"
 # As `write_whole` names a file that is not yet whole.
 _DRAFT = re.compile(r"\..*\.[0-9a-f]{12}")
@@ -35,6 +35,7 @@ class Journal:
         self._whole_bytes = 0  # a kill may have cut the last line short
         self._digests: set[str] = set()
         self.file_names: dict[str, str] = {}  # by key, of each picture that it lists
+        self.splits: dict[str, str] = {}  # by file name
         check_folder(folder)
         if self._path.exists():
             if not resumes:
@@ -59,6 +60,11 @@ class Journal:
     def add(self, sample: SavedSample) -> None:
         self._append(sample._asdict())
         self.file_names[sample.key] = sample.file_name
+
+    def add_splits(self, splits: dict[str, str]) -> None:
+        if splits:
+            self._append({"splits": splits})
+            self.splits |= splits
 
     def samples(self) -> Iterator[SavedSample]:
         """Each once, in the order of their names, however many runs they took."""
@@ -98,7 +104,7 @@ class Journal:
         unlisted = {path.stem for path in (self._folder / IMAGES).glob("*")} - stems
         for path in (
             *self._folder.glob(".*"),
-            *(each for name in FOLDERS[:-1] for each in (self._folder / name).rglob("*")),
+            *(each for name in FOLDERS for each in (self._folder / name).rglob("*")),
         ):
             is_crop = path.parent.parent == self._folder / CROPS and path.stem.rpartition("_")[0] in unlisted
             if path.is_file() and (_DRAFT.fullmatch(path.name) or (is_crop and path.stem not in stems)):
@@ -120,6 +126,8 @@ class Journal:
         for _, record in lines:
             if "key" in record:
                 self.file_names[record["key"]] = record["file_name"]
+            elif "splits" in record:
+                self.splits |= record["splits"]
             else:
                 self._digests.add(record["index"])
         for index in (self._folder / name for name in _INDEXES):

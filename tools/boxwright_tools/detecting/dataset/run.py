@@ -17,7 +17,8 @@ from boxwright_tools.datasets import saved_labels
 from boxwright_tools.datasets.image_files import UniqueNames
 from boxwright_tools.detecting.blurring import VideoBlur
 from boxwright_tools.detecting.dataset import journal
-from boxwright_tools.detecting.dataset.samples import CLASS_FOLDERS, DatasetPlan, Format, Sample, save_sample
+from boxwright_tools.detecting.dataset.samples import FRAME_MARK, DatasetPlan, Format, Sample, save_sample
+from boxwright_tools.detecting.dataset.splits import choose_splits, sort_class_folders
 from boxwright_tools.detecting.inputs import InputSource
 from boxwright_tools.detecting.picture_pool import in_processes
 from boxwright_tools.detecting.pictures import report_failure, write_result
@@ -117,7 +118,7 @@ class DatasetRun:
             **self._settings.parameters.to_wire(),
         ) as frames:
             for frame in _blurred(frames, self._plan.blurred):
-                if not self._journal.has(own := f"{key}#{frame.index}"):
+                if not self._journal.has(own := f"{key}{FRAME_MARK}{frame.index}"):
                     result = PictureResult(source, frame.detections, frame.index, frame.time)
                     yield Sample(
                         self._plan, own, self._stem(own, f"{name}_{frame.index:06}"), result, frame.pixels
@@ -148,21 +149,38 @@ class DatasetRun:
             objects, points = objects + each.objects, each.points
         if not images:
             return
-        if "yolo" in formats and model.task == "classify":
-            with naming_failures(link := folder / journal.VALIDATION):
-                (folder / CLASS_FOLDERS).mkdir(exist_ok=True)
-                if not os.path.lexists(link):
-                    link.symlink_to(CLASS_FOLDERS)
-        elif "yolo" in formats:
-            self._write_index(
-                journal.CLASSES_TXT, (f"{' '.join(label.split())}\n".encode() for label in model.labels)
-            )
-            self._write_index(journal.DATA_YAML, [saved_labels.data_yaml(model, points).encode()])
+        if "yolo" in formats:
+            self._write_yolo([str(image["file_name"]) for image in images], points)
         if "coco" in formats:
             self._write_index(
                 journal.ANNOTATIONS, self._coco(saved_labels.coco_heading(model, points, images))
             )
         log.print(f"{folder} has {len(images):,} pictures and {objects:,} model-labelled objects")
+
+    def _write_yolo(self, file_names: Sequence[str], points: int) -> None:
+        folder, model, chosen = self._plan.folder, self._plan.model, self._journal.splits
+        classifies = model.task == "classify"
+        usable = (each for each in self._journal.samples() if each.objects or not classifies)
+        self._journal.add_splits(choose_splits(usable, chosen))
+        splits = {
+            split: [name for name in file_names if chosen.get(name) == split] for split in saved_labels.SPLITS
+        }
+        if classifies:
+            with naming_failures(folder):
+                sort_class_folders(folder, splits[saved_labels.VAL])
+        else:
+            for split, name in saved_labels.SPLIT_LISTS.items():
+                self._write_index(
+                    name, (saved_labels.listed_picture(each).encode() for each in splits[split])
+                )
+            self._write_index(
+                journal.CLASSES_TXT, (f"{' '.join(label.split())}\n".encode() for label in model.labels)
+            )
+            self._write_index(journal.DATA_YAML, [saved_labels.data_yaml(model, points).encode()])
+        sizes = ", ".join(f"{len(names):,} in {split}" for split, names in splits.items())
+        if unsure := len(file_names) - sum(map(len, splits.values())):
+            sizes += f", {unsure:,} in neither, since no class passed --score"
+        log.print(f"{folder}: {sizes}" + ("" if all(splits.values()) else "; add pictures with --resume"))
 
     def _coco(self, heading: saved_labels.Record) -> Iterator[bytes]:
         yield orjson.dumps(heading)[:-1] + b',"annotations":['

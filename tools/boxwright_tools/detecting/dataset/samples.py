@@ -12,7 +12,14 @@ from boxwright_client.picture_files import JPEG_SIGNATURE
 from boxwright_client.picture_inputs import read_picture
 from boxwright_client.pixel_values import Pixels
 from boxwright_tools.datasets.image_files import folder_names
-from boxwright_tools.datasets.saved_labels import IMAGES, Record, coco_annotation, saved_objects, yolo_line
+from boxwright_tools.datasets.saved_labels import (
+    IMAGES,
+    TRAIN,
+    Record,
+    coco_annotation,
+    saved_objects,
+    yolo_line,
+)
 from boxwright_tools.detecting.annotated import as_seen, encoded
 from boxwright_tools.detecting.blurring import blur
 from boxwright_tools.detecting.records import PictureResult
@@ -21,7 +28,7 @@ from boxwright_tools.outputs import write_whole
 Format = Literal["yolo", "coco", "crops"]
 
 LABELS, CROPS = "labels", "crops"
-CLASS_FOLDERS = "train"  # a classifier's YOLO dataset is a folder for each class
+FRAME_MARK = "#"  # in a key, between a video and a frame's number
 _JPEG_QUALITY = 95
 
 
@@ -48,6 +55,12 @@ class SavedSample(NamedTuple):
     points: int  # that an object has
     objects: int
     annotations: list[Record]
+    time: float | None  # in its video
+    kind: int  # each split should have every kind: -1 for no objects, a classifier's class, or else 0
+
+    @property
+    def source_key(self) -> str:
+        return self.key if self.time is None else self.key.rpartition(FRAME_MARK)[0]
 
 
 def save_sample(sample: Sample) -> SavedSample | BoxwrightError:
@@ -66,7 +79,7 @@ def _save(sample: Sample) -> SavedSample:
         objects = [each._replace(attributes={}) for each in objects]
     files = {Path(IMAGES, stem + suffix): content}
     if found.from_classifier:
-        parents = [CLASS_FOLDERS] * ("yolo" in plan.formats) + [CROPS] * ("crops" in plan.formats)
+        parents = [TRAIN] * ("yolo" in plan.formats) + [CROPS] * ("crops" in plan.formats)
         files |= {
             Path(top, folders[each.class_id], stem + suffix): content for top in parents for each in objects
         }
@@ -86,7 +99,11 @@ def _save(sample: Sample) -> SavedSample:
         write_whole(plan.folder / path, data)
     points = 0 if found.keypoints is None else found.keypoints.shape[1]
     annotations = list(map(coco_annotation, objects)) if "coco" in plan.formats else []
-    return SavedSample(sample.key, stem + suffix, *found.image_size, points, len(objects), annotations)
+    kind = -1 if not objects else objects[0].class_id if found.from_classifier else 0
+    time = None if sample.result.frame is None else sample.result.time
+    return SavedSample(
+        sample.key, stem + suffix, *found.image_size, points, len(objects), annotations, time, kind
+    )
 
 
 def _picture(sample: Sample) -> tuple[bytes, str, Pixels | None]:
