@@ -140,6 +140,21 @@ def test_a_crowd_is_all_marked_and_a_recording_is_counted_once(tmp_path, clients
             assert changed[66:73, 15:35].sum() >= 15 and changed[66:73, 85:105].sum() >= 15
 
 
+def test_a_camera_whose_answers_are_capped_says_so(tmp_path, clients_server, camera):
+    camera.scene = lambda _: [((10, 30, 40, 70), RED), ((80, 30, 110, 70), (20, 20, 230))]
+    cameras = {"hall": {"url": camera.url, "max_detections": 1}, "yard": {"url": camera.url}}
+    watch = Watching(tmp_path, clients_server.grpc_url)
+    watch.file.write_text(json.dumps({"model": "blobs", "cameras": cameras}))
+    with watch:
+        wait_until(lambda: watch.get("/cameras/yard")["health"]["frames"])
+        wait_until(lambda: "capped" in str(watch.get("/status")["problems"]))
+        assert watch.get("/status")["problems"] == ["hall: answers are capped, so objects may go uncounted"]
+        assert watch.get("/cameras/hall")["health"]["capped_frames"] > 0
+        metrics = watch.get("/metrics")
+        assert b'capped_frames_total{camera="yard"} 0.0' in metrics
+        assert b'capped_frames_total{camera="hall"} 0.0' not in metrics
+
+
 def check_pictures(watch, linger):
     x1, _, x2, _ = linger["box"]
     assert abs(red_middle(pictured(watch.get(linger["snapshot"]))) - (x1 + x2) / 2) < 4

@@ -26,7 +26,8 @@ _TICK_S = 1.0
 _SPARE_CHECKPOINTS = 20
 _UNCOUNTED = ("appear", "leave")
 _RESTART_S = 30.0  # after the server has refused a camera's video
-_FOOTAGE = "footage"
+_FOOTAGE, _CAPPED = "footage", "capped"
+_CAPPED_SHOWN_S = 300.0
 
 
 class CameraService:
@@ -211,6 +212,12 @@ class CameraService:
             if self._restart_at.get(name, now) < now and camera.plan:
                 del self._restart_at[name]
                 self._pool.set(name, camera.plan)
+        if capped := [name for name, each in self.cameras.items() if now < each.capped_at + _CAPPED_SHOWN_S]:
+            self._problems.note(
+                _CAPPED, f"{', '.join(capped)}: answers are capped, so objects may go uncounted"
+            )
+        else:
+            self._problems.clear(_CAPPED)
         # Until the history has its last changes, a camera that came back would be recalled without them.
         for name in [name for name, due in self._forget_at.items() if due < now and name not in self._pool]:
             if not self._history.unstored_events:

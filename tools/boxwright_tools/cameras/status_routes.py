@@ -71,6 +71,7 @@ class _Metrics(Collector):
         online = _gauge("camera_online", "Whether it gives frames.", "camera")
         frames = _counter("frames", "Frames, by what became of them.", "camera", "fate")
         reconnects = _counter("reconnects", "Times that it was opened again.", "camera")
+        capped = _counter("capped_frames", "Frames whose answers reached a limit on objects.", "camera")
         counted = _counter(
             "counted", "Objects that crossed a line or entered a zone.", "camera", "place", "direction"
         )
@@ -78,6 +79,7 @@ class _Metrics(Collector):
         for name, camera in watch.service.cameras.items():
             online.add_metric([name], camera.health["state"] == "online")
             reconnects.add_metric([name], camera.health["reconnects"])
+            capped.add_metric([name], camera.health["capped_frames"])
             for key, fate in _FATES.items():
                 frames.add_metric([name, fate], camera.health[key])
             for place, counts in camera.counts().items():
@@ -88,7 +90,7 @@ class _Metrics(Collector):
         backlog = _gauge("undelivered_events", "Stored events that it has yet to take.", "receiver")
         for name, courier in list(watch.couriers.items()):
             backlog.add_metric([name], courier.backlog)
-        yield from (online, frames, reconnects, counted, inside, backlog)
+        yield from (online, frames, reconnects, capped, counted, inside, backlog)
         for name, meaning, value in (
             ("server_up", "Whether the server answers.", watch.models.is_answering),
             ("history_writable", "Whether the history can be written.", DISK not in watch.problems),

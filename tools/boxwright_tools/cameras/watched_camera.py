@@ -1,5 +1,6 @@
 """One camera as the service knows it: its health and totals, and what its news adds to the history."""
 
+import math
 import time
 from collections import Counter
 from dataclasses import replace
@@ -16,7 +17,8 @@ from boxwright_tools.cameras.checkpoints import checkpoint_of, resumed
 from boxwright_tools.cameras.history import CameraMemory, Changes, Checkpoint, Tally
 
 _LINE_DIRECTIONS = ("forward", "backward")
-_HEALTH_KEYS = (*FRAME_COUNTS, "limited_by", "latency_ms", "clock")
+_FRAME_COUNTS = (*FRAME_COUNTS, "capped_frames")
+_HEALTH_KEYS = (*_FRAME_COUNTS, "limited_by", "latency_ms", "clock")
 
 
 class WatchedCamera:
@@ -35,8 +37,9 @@ class WatchedCamera:
         self.plan: CameraPlan | None = None  # the one that its worker has
         self.snapshot: bytes | None = None  # the latest
         self.health: dict[str, Any] = {"state": "connecting", "since": iso_time(time.time()), "reason": None}
-        self.health |= {"fps": 0.0, **dict.fromkeys(FRAME_COUNTS, 0), "limited_by": None, "latency_ms": {}}
+        self.health |= {"fps": 0.0, **dict.fromkeys(_FRAME_COUNTS, 0), "limited_by": None, "latency_ms": {}}
         self.saved_at = 0.0  # its last checkpoint, by `time.monotonic`
+        self.capped_at = -math.inf  # when an answer last reached a limit, by the same clock
         self._totals, self._inside = totals, Counter[str]()
         self._checkpoint = checkpoint
         self._saved: tuple[bytes, bytes] | None = None
@@ -101,6 +104,8 @@ class WatchedCamera:
         self._inside = Counter({name: sum(zone["inside"].values()) for name, zone in entry["zones"].items()})
         if self.memory.online_at and entry["frames"] != self.health["frames"]:
             self.remember(changes, online_at=time.time())
+        if entry.get("capped_frames", 0) > self.health["capped_frames"]:
+            self.capped_at = now
         self.health = self.health | {key: entry[key] for key in _HEALTH_KEYS if key in entry}
         if (elapsed_s := now - self._rate_from[0]) > 1.5:
             self.health["fps"] = round(max(0, entry["frames"] - self._rate_from[1]) / elapsed_s, 1)
