@@ -19,7 +19,7 @@ _DATASET = "Dataset"
     score_threshold={"show_default": "0.001; 0 for a classifier"},
     max_detections={
         "help": "How many detections to ask for in an image, and to count in AP.",
-        "show_default": "100; 300 oriented boxes; 1,000 with --tile",
+        "show_default": "100; 300 oriented boxes; 1,000 with --tile; more if an image has more objects",
     },
 )
 def command(
