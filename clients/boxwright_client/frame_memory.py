@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from boxwright_client.memory_files import ADD_SEALS, SEAL_SHRINK, create_memory_file
 from boxwright_client.pixel_values import Pixels
 
 MARK, JPEG_MARK = b"\x89BWFRAME", b"\x89BWJPEG "
@@ -106,8 +107,8 @@ class FrameMemory:
         import fcntl
 
         self._secret, self._pid = secrets.token_bytes(16), os.getpid()
-        self._descriptor = os.memfd_create(memory_name(self._secret), os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self._descriptor = create_memory_file(memory_name(self._secret))
         self._close_file = weakref.finalize(self, os.close, self._descriptor)
         os.ftruncate(self._descriptor, MEMORY_BYTES)
-        fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        fcntl.fcntl(self._descriptor, ADD_SEALS, SEAL_SHRINK)
         self._memory = mmap.mmap(self._descriptor, MEMORY_BYTES)

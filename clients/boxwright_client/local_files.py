@@ -17,6 +17,7 @@ _MOST_FOLDERS = 10_000
 # From linux/magic.h: ext4, XFS, Btrfs, F2FS, ZFS, tmpfs and overlayfs.
 _LOCAL_SYSTEMS = {0xEF53, 0x58465342, 0x9123683E, 0xF2F52010, 0x2FC12FC1, 0x01021994, 0x794C7630}
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _STATX_TYPE_AND_SIZE = -100, 0x100, 0x1000, 0x201
+_RWF_NOWAIT = 8  # conda's Python does not name it
 _STATX_MODE_AND_SIZE = struct.Struct("=28xH10xQ")
 _Status = ctypes.c_char * 256  # a `struct statx` or `struct statfs`
 
@@ -57,7 +58,7 @@ def read_local_file(path: str, may_wait: bool) -> bytes | None:
             return None
         content: bytes = _new_bytes(None, size)
         vector = ctypes.byref(_IoVector(content, size))
-        if _libc.preadv2(descriptor, vector, 1, ctypes.c_long(0), os.RWF_NOWAIT) == size:
+        if _libc.preadv2(descriptor, vector, 1, ctypes.c_long(0), _RWF_NOWAIT) == size:
             return content
         return os.read(descriptor, size) if may_wait else None
     finally:

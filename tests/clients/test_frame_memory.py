@@ -13,6 +13,7 @@ from boxwright.refusal import RefusalError
 from boxwright.serving import client_frames
 from boxwright_client import AsyncClient, Client, InvalidInputError, frame_memory
 from boxwright_client.frame_memory import MEMORY_BYTES, FrameMemory, FrameReference, memory_name
+from boxwright_client.memory_files import ADD_SEALS, SEAL_SHRINK, create_memory_file
 from boxwright_client.server_urls import is_this_machine
 from tests.clients.relay import relay
 from tests.clients.scenes import BLUE, RED, encoded, numbered_box, numbered_frame
@@ -84,12 +85,12 @@ def test_only_a_whole_true_reference_is_read(server, memory):
 
 def test_memory_that_can_shrink_or_is_another_users_is_refused(monkeypatch):
     secret, user = os.urandom(16), os.geteuid()
-    with os.fdopen(os.memfd_create(memory_name(secret), os.MFD_ALLOW_SEALING), "wb") as file:
+    with os.fdopen(create_memory_file(memory_name(secret)), "wb") as file:
         file.truncate(MEMORY_BYTES)
         reference = FrameReference(secret, os.getpid(), file.fileno(), 0, 2, 2).pack()
         with pytest.raises(RefusalError):
             client_frames.read_picture(reference)
-        fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        fcntl.fcntl(file, ADD_SEALS, SEAL_SHRINK)
         with monkeypatch.context() as patch, pytest.raises(RefusalError):
             patch.setattr(os, "geteuid", lambda: user + 1)
             client_frames.read_picture(reference)

@@ -16,6 +16,7 @@ import numpy as np
 from boxwright.pictures import Picture
 from boxwright.refusal import Cause
 from boxwright.runner.watchdog import start_module
+from boxwright_client.memory_files import create_memory_file
 from boxwright_client.pixel_values import Pixels
 
 _WORKER = "boxwright.runner.decoder_worker"
@@ -47,7 +48,7 @@ class DecoderProcesses:
         self._link, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self.parent = start_module([_WORKER, str(count), str(most_seconds)], theirs, _ONE_THREAD)
-        file = os.memfd_create("boxwright-decoded")
+        file = create_memory_file("boxwright-decoded")
         os.ftruncate(file, MAPPED_BYTES)
         self._pixels = mmap.mmap(file, MAPPED_BYTES)
         socket.send_fds(self._link, [b"\0"], [file])

@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from boxwright.pictures import Picture
 from boxwright.runner.messages import Job, SharedPicture
+from boxwright_client.memory_files import create_memory_file
 
 # Address space only: a page takes memory once it is written.
 _MAPPED_BYTES = 1 << 35
@@ -51,7 +52,7 @@ class PictureWriter:
 
     def __init__(self, is_pinned: bool = True) -> None:
         """Memory that is not pinned is all given back when it is not in use."""
-        self.file = os.memfd_create("boxwright-pictures")
+        self.file = create_memory_file("boxwright-pictures")
         self._pinned_bytes = PINNED_BYTES if is_pinned else 0
         os.pwrite(self.file, _TRAILER.pack(self._pinned_bytes), _MAPPED_BYTES)
         self._memory = mmap.mmap(self.file, _MAPPED_BYTES)
@@ -138,7 +139,7 @@ class PictureReader:
 
 def create_ledger() -> int:
     """For the runner, which hands the file to each front."""
-    file = os.memfd_create("boxwright-ledger")
+    file = create_memory_file("boxwright-ledger")
     os.ftruncate(file, _LEDGER_BYTES)
     return file
 

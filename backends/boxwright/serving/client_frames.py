@@ -13,6 +13,7 @@ import numpy as np
 
 from boxwright.refusal import RefusalError
 from boxwright_client.frame_memory import JPEG_MARK, MEMORY_BYTES, FrameReference, memory_name
+from boxwright_client.memory_files import GET_SEALS, SEAL_SHRINK
 from boxwright_client.pixel_values import Pixels
 
 _MOST_CLIENTS = 64  # each takes a file descriptor
@@ -49,7 +50,7 @@ def _open(client: _Client) -> mmap.mmap:
     file = os.open(_path(client), os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
     try:
         # Reading from a file that has shrunk would end this process.
-        is_sealed = fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+        is_sealed = fcntl.fcntl(file, GET_SEALS) & SEAL_SHRINK
         if not is_sealed or os.fstat(file).st_uid != os.geteuid():
             raise PermissionError
         memory = mmap.mmap(file, MEMORY_BYTES, prot=mmap.PROT_READ)
