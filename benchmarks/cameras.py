@@ -208,6 +208,8 @@ def _live(study: Study, case: Case, server: Served, clip: Path, folder: Path) ->
             "host_gib": pss_gib(own_cores),
             "server_cores": round(sum(server_cores.values()), 2),
             "server": server.memory(),
+            # As when other processes hold the GPU's channels. The other figures then say nothing of NVDEC.
+            "decoded_in_software": any("decoded in software" in line for line in server.log),
             "cores_by_role": cores_by_role(own_cores | server_cores),
             **rig.lateness(start, end),
         }

@@ -70,7 +70,7 @@ class WatchRecorder(Recorder):
         subscriber = MqttClient(CallbackAPIVersion.VERSION2)
         subscriber.on_message = lambda _client, _data, message: self._messages.append((time.time(), message))
         subscriber.connect("127.0.0.1", self._broker_port)
-        subscriber.subscribe([("boxwright/events", 1), ("boxwright/+/snapshot", 0)])
+        subscriber.subscribe("boxwright/events", 1)
         subscriber.loop_start()
         self._cleanup.callback(subscriber.disconnect)
         threading.Thread(target=self._view, daemon=True).start()
@@ -87,10 +87,8 @@ class WatchRecorder(Recorder):
 
     def crossing_ages(self, start: float, end: float, rig: CameraRig) -> dict[str, Any]:
         """`alert_ms` is from when the frame was due at its camera until the subscriber has the message."""
-        messages = [(seen, message) for seen, message in self._messages if start <= seen <= end]
-        events = [
-            (seen, json.loads(each.payload)) for seen, each in messages if each.topic == "boxwright/events"
-        ]
+        events = [(seen, json.loads(each.payload)) for seen, each in self._messages if start <= seen <= end]
+        snapshots = self.client.state.glob("media/*/*.jpg")
         ages_ms = [
             1000 * rig.age_s(int(event["source"]), event["time"], seen)
             for seen, event in events
@@ -99,7 +97,7 @@ class WatchRecorder(Recorder):
         counts = {
             "events": len(events),
             "alerts": len(ages_ms),
-            "snapshots": len(messages) - len(events),
+            "snapshots": sum(start <= each.stat().st_mtime <= end for each in snapshots),
             "live_frames": sum(start <= seen <= end for seen in self._live_frames),
         }
         ranks = (50, 99, 100) if ages_ms else ()

@@ -21,6 +21,8 @@ from boxwright_client.video.protocol import HDR_TRANSFERS, MICROSECONDS, VideoPa
 
 _START_CODES = (b"\0\0\1", b"\0\0\0\1")
 _MOST_KEPT_BYTES = 128 << 20
+# A frame's time may be this far from its packet's.
+ROUNDING_S = 0.001
 
 
 class Bitstream:
@@ -141,13 +143,14 @@ class RecentPackets:
             self._kept.add([packet], packet.pts - self._span)
 
     def cut(self, origin: int, start_time: float, end_time: float) -> Excerpt | None:
-        start, end = (origin + round(time * MICROSECONDS) for time in (start_time, end_time))
+        times = start_time - ROUNDING_S, start_time + ROUNDING_S, end_time + ROUNDING_S
+        earliest, start, end = (origin + round(time * MICROSECONDS) for time in times)
         with self._lock:
             groups = list(self._kept.groups)
             first = max((at for at, group in enumerate(groups) if group[0].pts <= start), default=0)
             packets = [packet for group in groups[first:] for packet in group]
         shown = [at for at, packet in enumerate(packets) if packet.pts <= end]
-        if not shown or max(packet.pts for packet in packets) < start:
+        if not shown or max(packet.pts for packet in packets) < earliest:
             return None
         bitstream = self._bitstream
         return Excerpt(bitstream.parameters, bitstream.with_header(packets[: shown[-1] + 1]), origin)

@@ -34,7 +34,6 @@ from boxwright_tools.detecting.video.overlay import draw_shapes
 Pixels = NDArray[np.uint8]
 _Subject = tuple[CameraEvent, Detections | None]  # with what its snapshot marks
 
-ROUNDING_S = 0.001
 _JPEG_QUALITY = 85
 _MP4_TIME_BASE = Fraction(1, 90_000)
 # Of one worker. Past this many, detection matters more than another picture.
@@ -169,7 +168,7 @@ def cutter(camera: RunningCamera) -> Callable[[float, float], Excerpt | None]:
     def cut_between(start: float, end: float) -> Excerpt | None:
         if stream is None or offsets is None:
             return None
-        excerpt = stream.excerpt(start - offsets[1] + ROUNDING_S, end - offsets[1] + ROUNDING_S)
+        excerpt = stream.excerpt(start - offsets[1], end - offsets[1])
         return excerpt and excerpt._replace(origin=excerpt.origin - round(offsets[1] * MICROSECONDS))
 
     return cut_between

@@ -13,10 +13,10 @@ from boxwright_client.video.camera_group import RunningCamera
 from boxwright_client.video.conversion import RgbConverter
 from boxwright_client.video.decoding import Decoded, PacketDecoder, open_software_codec
 from boxwright_client.video.display import Display
-from boxwright_client.video.packets import Excerpt
+from boxwright_client.video.packets import ROUNDING_S, Excerpt
 from boxwright_client.video.protocol import MICROSECONDS
 from boxwright_client.video.worker import Tell
-from boxwright_tools.cameras.footage import ROUNDING_S, Picture, Pixels, as_jpeg, cutter, placed
+from boxwright_tools.cameras.footage import Picture, Pixels, as_jpeg, cutter, placed
 from boxwright_tools.detecting.video.overlay import Overlay, draw_shapes
 
 _MOST_WIDTH = 1280
