@@ -19,8 +19,8 @@ PLAIN = {"mean": (0, 0, 0), "std": (255, 255, 255), "channel_order": "rgb"}
 ORANGE = np.full((64, 64, 3), (255, 102, 0), np.uint8)
 
 
-def run(prepared, picture):
-    with saved(prepared) as folder, open_pipeline(folder) as pipeline:
+def run(prepared, picture, device=None):
+    with saved(prepared) as folder, open_pipeline(folder, device) as pipeline:
         return pipeline.detect([picture])[0]
 
 
@@ -40,6 +40,13 @@ def test_a_reader_spells_its_slots_or_its_runs(layout, ctc, text):
     answers = as_stage(reader, picture)
     assert answers["det_x_text"].tolist() == [text.encode(), b""]
     assert answers["det_x_scores"] == pytest.approx([1, 0], abs=0.001)
+
+
+@pytest.mark.gpu
+def test_tensorrt_tells_a_run_from_a_repeated_character():
+    reader = prepared_from(reader_export(), alphabet="AB_", blank="_", ctc=True)
+    found = run(reader, strip([0, 0, 1, 2, 1, 0, 2, 2]), "gpu")
+    assert found.fields["det_text_text"].tolist() == [b"ABBA"]
 
 
 def test_an_alphabet_in_the_metadata_has_a_blank_before_it_and_a_space_after():

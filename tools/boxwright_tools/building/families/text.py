@@ -117,7 +117,10 @@ def _head(head: HeadBuilder) -> Head:
 
     is_kept = differs(blank + 1.0)
     if looks_like_ctc if options.ctc is None else options.ctc:
-        before = exact.op("Pad", exact.slice(codes, 1, 0, steps - 1), exact.integers(0, 1, 0, 0, 0, 0))
+        # TensorRT-RTX 1.6 miscompiles a Slice here, so that each step is compared with itself.
+        earlier = np.arange(steps) - 1
+        before = exact.op("Gather", codes, exact.integers(*earlier.clip(min=0)), axis=1)
+        before = exact.op("Mul", before, (earlier >= 0).astype(np.float32)[:, None])
         is_kept = exact.op("Mul", is_kept, differs(before))
         # The steps between two characters are unsure by nature, so they do not lower the score.
         best = exact.op("Max", best, exact.op("Sub", np.ones((), np.float32), is_kept))
