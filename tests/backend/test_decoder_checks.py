@@ -37,10 +37,10 @@ def open_decoder(gpu, monkeypatch):
     monkeypatch.setattr(decoder.PictureDecoder, "_open_kernels", OPEN_KERNELS)
     decoder._say_once.cache_clear()
 
-    def open_(engines, kernels):
+    def open_(engines, kernels, **options):
         monkeypatch.setattr(decoder, "HardwareJpeg", engines)
         monkeypatch.setattr(decoder, "KernelJpeg", kernels)
-        return closing(decoder.PictureDecoder(CudaStream(), 1 << 20, max_batch=1))
+        return closing(decoder.PictureDecoder(CudaStream(), 1 << 20, max_batch=1, **options))
 
     return open_
 
@@ -77,6 +77,12 @@ def test_a_batch_that_the_engines_fail_on_goes_to_the_kernels_and_the_next_does_
         taken = kernels.decoded
         assert (counts_of_a_right_decoding(opened), kernels.decoded) == ({}, taken)
     assert taken and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("spoil", "has_engines"), [(np.copy, False), (np.flipud, True)])
+def test_kernels_that_go_first_replace_the_engines_only_if_they_are_right(open_decoder, spoil, has_engines):
+    with open_decoder(StandInJpeg(), StandInJpeg(spoil), kernels_first=True) as opened:
+        assert (counts_of_a_right_decoding(opened), opened.has_engines) == ({}, has_engines)
 
 
 def test_engines_that_go_on_failing_are_not_asked_again(open_decoder, capsys):

@@ -307,7 +307,9 @@ class CudaWorkspace(Workspace):
         self._stages_only_queue = all(stage.network.only_queues for stage in stages)
 
     def _open_decoder(self) -> PictureDecoder:
-        return PictureDecoder(self.stream, self.serving.limits.decode_budget_bytes, self.slots)
+        # A call to the JPEG engines can hold up the thread that takes every lane from stage to stage.
+        budget = self.serving.limits.decode_budget_bytes
+        return PictureDecoder(self.stream, budget, self.slots, kernels_first=bool(self.model.stages))
 
     def _when_done(self, rows: NDArray[np.float32]) -> NDArray[np.float32]:
         self._finish(len(rows))

@@ -35,14 +35,20 @@ def _is_quick_to_copy(picture: Picture) -> bool:
 
 
 class PictureDecoder:
-    def __init__(self, stream: CudaStream, retained_bytes: int, max_batch: int = 32) -> None:
+    def __init__(
+        self, stream: CudaStream, retained_bytes: int, max_batch: int = 32, kernels_first: bool = False
+    ) -> None:
         """Up to `retained_bytes` of buffers are kept from one batch to the next."""
         self._stream, self._retained_bytes = stream, retained_bytes
         self._hardware = HardwareJpeg(stream, retained_bytes)
         self._kernels: KernelJpeg | None = None
         self._has_tried_kernels = self._is_provisional = False
+        if kernels_first:
+            self._open_kernels()
+        if self._kernels:
+            self._hardware.close()
         self._check_engines()
-        if not self.has_engines:
+        if not (self.has_engines or self._has_tried_kernels):
             self._open_kernels()
         self._threads = ThreadPoolExecutor(_THREADS)
         self._buffers = GrowingBuffers(retained_bytes)
