@@ -28,6 +28,7 @@ class VideoCodec(ABC):
     """Decodes one video stream. Only one thread may use it."""
 
     has_fallen_back = False  # from NVDEC to software
+    was_refused = False  # it fell back because NVDEC would open no decoder for it
 
     @property
     @abstractmethod

@@ -20,6 +20,7 @@ from boxwright.pictures import DeviceFrame, admit
 from boxwright.pipeline.detection import open_pipeline
 from boxwright.runner.video.decoder import StreamDecoder
 from boxwright.runner.video.stream import DecoderPool, DecoderQueue, FrameBudget
+from boxwright.runner.video.streams import LoadGauge
 from boxwright.video_codec import say_why_in_software
 from boxwright.workspace import Region, whole
 from boxwright_client.contract import Parameters
@@ -233,6 +234,39 @@ def test_the_next_video_of_its_kind_gets_the_same_decoder(hardware, monkeypatch,
         decoder.close()
     assert len(opened) == 2
     assert len(videos[0]) == 12 and videos[3] == videos[0]
+
+
+def test_a_spare_decoder_makes_room_when_the_gpu_has_no_more(hardware, monkeypatch, tmp_path):
+    library, in_software = nvdec.load_library(), []
+    create = library.CreateDecoder
+
+    def create_unless_one_is_spare(**given):
+        return refuse() if nvdec._pool_of(0)._decoders.items() else create(**given)
+
+    monkeypatch.setattr(library, "CreateDecoder", create_unless_one_is_spare)
+    for size in [(160, 192), (192, 256)]:
+        decoder = StreamDecoder(GPU_MANIFEST, 0, VideoParameters("h264"))
+        packets = packets_of(write_clip(tmp_path / "clip.ts", numbered(12, size)))
+        assert len(list(decoder.frames(run_of(packets, codec="h264")))) == 12
+        in_software.append(decoder.has_fallen_back)
+        decoder.close()
+    assert in_software == [False, False]
+
+
+@pytest.mark.parametrize(("is_refused", "limit"), [(False, "network"), (True, "decoder")])
+def test_a_camera_that_gets_no_decoder_does_not_blame_the_network(
+    hardware, monkeypatch, tmp_path, is_refused, limit
+):
+    if is_refused:
+        monkeypatch.setattr(nvdec.load_library(), "CreateDecoder", refuse)
+    pool, gauge = DecoderPool(GPU_MANIFEST, 0, FrameBudget(1 << 30, 100)), LoadGauge(is_on_gpu=False)
+    run = run_of(timed_packets(write_clip(tmp_path / "clip.ts", numbered(12, (160, 192)))), codec="h264")
+    task = DecoderQueue(run.parameters, pool).put(run)
+    wait_until(lambda: (task, None) in pool.decoded.copy())
+    task.waited_s = task.busy_s
+    gauge.add(task)
+    gauge.read()
+    assert gauge.limit_of(task) == limit
 
 
 def test_only_new_cameras_give_way_while_many_decoders_open(hardware, monkeypatch, tmp_path):

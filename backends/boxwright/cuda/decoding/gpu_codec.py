@@ -163,7 +163,7 @@ class GpuCodec(VideoCodec):
             try:
                 return [*held, *self._open(shown, probe.context.reorder_depth, packet)]
             except Exception as error:
-                self._hardware = None
+                self._hardware, self.was_refused = None, True
                 cause = " ".join(str(error).split())
                 self._fall_back(f"NVDEC cannot open a {sample.width}x{sample.height} stream ({cause})")
         return [*held, *self._software.decode(packet)]

@@ -90,7 +90,13 @@ def load_library() -> Any:
 
 def open_decoder(kind: Kind, gpu_index: int, first_timestamp: int) -> "Nvdec":
     """A spare decoder of this kind, or a new one."""
-    decoder: Nvdec = _pool_of(gpu_index).take_decoder(kind) or Nvdec(kind, gpu_index)
+    pool = _pool_of(gpu_index)
+    try:
+        decoder: Nvdec = pool.take_decoder(kind) or Nvdec(kind, gpu_index)
+    except Exception:  # all processes share the GPU's channels, and spares of other kinds may hold the last
+        if not pool.close_spare_decoders():
+            raise
+        decoder = Nvdec(kind, gpu_index)
     decoder.start_at(first_timestamp)
     return decoder
 

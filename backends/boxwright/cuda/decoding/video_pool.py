@@ -108,8 +108,14 @@ class VideoPool:
             return decoder
         pixels = sum(max(_USUAL_PIXELS, each.pixel_count) for each in self._decoders.items())
         if pixels * _BYTES_A_PIXEL >= self._most_spare_bytes or len(self._borrowers) >= _MOST_DECODERS:
-            self._decoders.drop_old(0, _DECODERS_CLOSED_FOR_A_NEW_ONE)
+            self.close_spare_decoders()
         return None
+
+    def close_spare_decoders(self) -> bool:
+        """Enough to make room for a new one. False if there are none."""
+        has_spares = bool(self._decoders.items())
+        self._decoders.drop_old(0, _DECODERS_CLOSED_FOR_A_NEW_ONE)
+        return has_spares
 
     def keep_decoder(self, decoder: SpareDecoder) -> None:
         """However many there are: to close a hundred at once would stop the other cameras for ten seconds."""

@@ -85,6 +85,10 @@ class StreamDecoder:
     def has_fallen_back(self) -> bool:
         return self._codec.has_fallen_back
 
+    @property
+    def was_refused(self) -> bool:
+        return self._codec.was_refused
+
     def _decode(self, run: PacketRun) -> Iterator[Decoded]:
         packets = list(map(RawPacket, run.packets, run.times, run.keys))
         step = max(1, len(packets)) if run.due_at is None else _PACKETS_AT_ONCE

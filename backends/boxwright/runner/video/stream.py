@@ -125,6 +125,7 @@ class DecodeTask:
     fates: bytearray = field(default_factory=bytearray)
     failure: Refused | Lost | None = None
     has_fallen_back: bool = False
+    was_refused: bool = False  # by NVDEC
     is_starting: bool = False  # what it sheds is lost to the opening of decoders
     busy_s: float = 0.0
     waited_s: float = 0.0  # of those, for the network
@@ -221,7 +222,8 @@ class DecoderQueue:
             self._opened_at = time.monotonic()
             self._new_until = self._opened_at + _NEW_FOR_S
         task.failure, task.busy_s = self._failure, time.monotonic() - started
-        task.has_fallen_back = self._decoder is not None and self._decoder.has_fallen_back
+        if self._decoder:
+            task.has_fallen_back, task.was_refused = self._decoder.has_fallen_back, self._decoder.was_refused
         self._pool.decoded.append((task, None))
         with self._lock:
             self._tasks.popleft()

@@ -98,7 +98,7 @@ class LoadGauge:
     _MEMORY = 0.8  # from one reading to the next
 
     def __init__(self, is_on_gpu: bool) -> None:
-        self.limit: Limit = "decoder"
+        self._limit: Limit = "decoder"
         self.turns = 0  # of the event loop
         self._is_on_gpu, self._read_at = is_on_gpu, time.monotonic()
         self._busy_s = self._waited_s = 0.0
@@ -107,12 +107,18 @@ class LoadGauge:
         self._busy_s += task.busy_s
         self._waited_s += task.waited_s
 
+    def limit_of(self, task: DecodeTask) -> Limit:
+        if task.is_starting:
+            return "start"
+        # Frames from the CPU are slow to bring to the GPU, which looks like a slow network.
+        return "decoder" if task.was_refused else self._limit
+
     def read(self) -> None:
         now = time.monotonic()
         if self._is_on_gpu and now - self._read_at > self.turns * _STARVED_TURN_S:
-            self.limit = "cores"
+            self._limit = "cores"
         else:
-            self.limit = "network" if 2 * self._waited_s > self._busy_s else "decoder"
+            self._limit = "network" if 2 * self._waited_s > self._busy_s else "decoder"
         self.turns, self._read_at = 0, now
         self._busy_s *= self._MEMORY
         self._waited_s *= self._MEMORY
@@ -294,7 +300,7 @@ class VideoStreams:
             for fate in set(answer.fates):
                 self.usage.count(_COUNTS[Fate(fate)], answer.fates.count(fate))
             if Fate.DROPPED in answer.fates and tasks[0].run.parameters.newest is None:
-                answer.limit = "start" if tasks[0].is_starting else self._gauge.limit
+                answer.limit = self._gauge.limit_of(tasks[0])
             if not stream.has_fallen_back and tasks[-1].has_fallen_back:
                 stream.has_fallen_back = True
                 self.usage.count("video_decoder_fallbacks", 1)
