@@ -67,6 +67,8 @@ def test_this_gpu_passes(boxwright, monkeypatch, engines):
     [
         ("select", "nms, limits.iou)", "nms, limits.iou + 0.02f)", "select kernel"),
         ("roi_align", "(sample + 0.5f)", "(sample + 0.0f)", "RoIAlign kernel"),
+        ("upright", "along * cosine - across * sine", "along * cosine + across * sine", "upright kernel"),
+        ("select", "width + first + at % columns", "width + at % columns", "stage answers kernel"),
     ],
 )
 def test_a_wrong_kernel_is_caught(machine, boxwright, tmp_path, kernel, right, wrong, subject):

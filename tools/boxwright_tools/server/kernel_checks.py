@@ -7,17 +7,18 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from boxwright.cpu.letterbox import letterbox
+from boxwright.cpu.letterbox import cut_upright, letterbox
 from boxwright.cpu.masks import encode_masks
 from boxwright.cpu.roi_align import roi_align
 from boxwright.cpu.select import select
 from boxwright.cuda.kernels.letterbox import Letterbox
 from boxwright.cuda.kernels.masks import MaskEncoder
 from boxwright.cuda.kernels.roi_align import RoiAlignStep
-from boxwright.cuda.kernels.select import FinalSelect
-from boxwright.cuda.memory import DeviceArray, DevicePicture
+from boxwright.cuda.kernels.select import ColumnCopier, FinalSelect
+from boxwright.cuda.kernels.upright import UprightCutter
+from boxwright.cuda.memory import Address, DeviceArray, DevicePicture
 from boxwright.cuda.stream import CudaStream
-from boxwright.geometry import place
+from boxwright.geometry import Turn, place
 from boxwright.manifest import (
     CANDIDATE_COLUMNS,
     COEFFICIENTS,
@@ -29,7 +30,7 @@ from boxwright.manifest import (
 )
 from boxwright.photos import PHOTO_FILES
 from boxwright.pictures import DeviceFrame, decode_picture
-from boxwright.workspace import DecodedPicture, whole
+from boxwright.workspace import DecodedPicture, Region, whole
 from boxwright_client.contract import Parameters
 from boxwright_client.errors import BoxwrightError
 from boxwright_client.pixel_values import Pixels
@@ -154,6 +155,26 @@ def _roi_align(stream: CudaStream) -> str:
     return "the CPU's values, in FP32 and FP16"
 
 
+def _upright(stream: CudaStream) -> str:
+    photo = np.ascontiguousarray(decode_picture(PHOTO_FILES[0].read_bytes())[:150, :200])
+    pixels, cutter, turn = _on_gpu(stream, photo), UprightCutter(stream), Turn(90.5, 70.5, 0.8, 0.6, 161, 50)
+    cut = cutter.cut(Region(DevicePicture(pixels.pointer, 150, 200), 0, 0, 200, 150, turn)).picture
+    assert isinstance(cut, DevicePicture)
+    found = stream.read(cut.pointer, (turn.height, turn.width, 3), np.uint8)
+    if (worst := int(np.abs(found.astype(int) - cut_upright(photo, turn)).max())) > 3:
+        raise BoxwrightError(f"an oriented box is {worst} grey levels from the CPU's")
+    return f"an oriented box, within {worst} of the CPU's grey levels"
+
+
+def _stage_answers(stream: CudaStream) -> str:
+    candidates = np.random.default_rng(0).random((3, 100, 9), np.float32)
+    source, target = _on_gpu(stream, candidates), stream.zeros((3, 100, 3), np.float32)
+    ColumnCopier(stream).copy(source, len(candidates), range(6, 9), Address(target.pointer))
+    if not np.array_equal(stream.download(target), candidates[..., 6:]):
+        raise BoxwrightError("it copies other values than a stage gave")
+    return "the values that a stage gave"
+
+
 def _candidates(random: np.random.Generator, count: int, side: int) -> NDArray[np.float32]:
     """Random candidates. They are crowded, on whole pixels, and have few scores, so that ties are common."""
     corners, sizes = random.integers(0, side, (count, 2)), random.integers(2, side // 2, (count, 2))
@@ -174,4 +195,6 @@ KERNEL_CHECKS: dict[str, Callable[[CudaStream], str]] = {
     "select": _select,
     "masks": _masks,
     "RoIAlign": _roi_align,
+    "upright": _upright,
+    "stage answers": _stage_answers,
 }
