@@ -1,6 +1,7 @@
 """Files that are not plain 8-bit RGB: deep values, further bands, transparency and pages."""
 
 import io
+import struct
 
 import cv2
 import numpy as np
@@ -20,6 +21,12 @@ ACROSS, DOWN = np.meshgrid(np.arange(96), np.arange(64))
 GREY = (ACROSS // 6 * 17).astype(np.uint8)  # sixteen stripes, from black to white
 SCENE = np.dstack([GREY, DOWN // 4 * 17, 255 - GREY]).astype(np.uint8)
 SHAPE = (np.hypot(ACROSS - 30, DOWN - 30) < 20).astype(np.uint8) * 255
+
+
+def bmp_with_spare_bytes(rgba):
+    """Its header does not say what each pixel's fourth byte is. From 13.1 on, Pillow's would."""
+    rows, (height, width) = rgba[::-1, :, [2, 1, 0, 3]].tobytes(), rgba.shape[:2]
+    return struct.pack("<2sI4x2I2i2H24x", b"BM", 54 + len(rows), 54, 40, width, height, 1, 32) + rows
 
 
 def as_rgb(values):
@@ -205,7 +212,7 @@ WITH_ALPHA = {
     "WebP": lambda rgba: encoded(rgba, "WEBP"),
     "AVIF": lambda rgba: encoded(rgba, "AVIF", quality=100),
     "HEIC": heic,
-    "BMP": lambda rgba: encoded(rgba, "BMP"),
+    "BMP": bmp_with_spare_bytes,
     "TIFF": lambda rgba: encoded(rgba, "TIFF", compression="tiff_lzw"),
     "grey TIFF": lambda rgba: encoded(rgba[..., 2:], "TIFF"),
     "16-bit TIFF": lambda rgba: tiff(rgba.astype(np.uint16) * 257, extrasamples=[2]),
@@ -229,7 +236,7 @@ def test_a_cut_out_is_laid_on_white_as_a_viewer_shows_it():
 
 
 def test_rubbish_in_a_bmps_spare_bytes_is_ignored():
-    assert error(decode_picture(encoded(np.dstack([SCENE, SHAPE]), "BMP")), SCENE) == 0
+    assert error(decode_picture(bmp_with_spare_bytes(np.dstack([SCENE, SHAPE]))), SCENE) == 0
 
 
 @pytest.mark.parametrize("image_format", ["PNG", "TIFF"])

@@ -4,8 +4,7 @@ import base64
 import binascii
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, Literal
 
@@ -53,7 +52,7 @@ def parameters_reader(detector: Detector) -> Callable[[str], Parameters]:
 
 
 def _read_parameters(detector: Detector, text: str) -> Parameters:
-    with refusing_bad_parameters():
+    with RefusingBadParameters():
         given = parse_parameters(json.loads(text))
         parameters = for_detector(given, detector)
         if (own := detector.own_iou_threshold) is None:
@@ -61,15 +60,18 @@ def _read_parameters(detector: Detector, text: str) -> Parameters:
         return parameters._replace(iou_threshold=_iou_after(own, given))
 
 
-@contextmanager
-def refusing_bad_parameters() -> Iterator[None]:
-    try:
-        yield
-    except InvalidInputError as error:
-        raise RefusalError("parameter", str(error)) from None
-    except ValueError:
-        # Triton writes NaN and infinity in a way that is not JSON.
-        raise RefusalError("parameter", "a parameter is NaN or infinite; thresholds go from 0 to 1") from None
+class RefusingBadParameters:
+    """Not a generator: from Python 3.12 on, the error would hold that in a cycle, with its whole batch."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, InvalidInputError):
+            raise RefusalError("parameter", str(error)) from None
+        if isinstance(error, ValueError):  # Triton writes NaN and infinity in a way that is not JSON
+            message = "a parameter is NaN or infinite; thresholds go from 0 to 1"
+            raise RefusalError("parameter", message) from None
 
 
 def _iou_after(own: float, given: Parameters) -> float:

@@ -27,7 +27,7 @@ from boxwright.runner.messages import (
 )
 from boxwright.serving import replies
 from boxwright.serving.replies import ResultReader
-from boxwright.serving.requests import Arrays, Reply, Request, parameters_reader, refusing_bad_parameters
+from boxwright.serving.requests import Arrays, RefusingBadParameters, Reply, Request, parameters_reader
 from boxwright.serving.runners import BATCH_FAILED
 from boxwright.usage import Usage
 from boxwright_client import contract
@@ -112,7 +112,7 @@ class VideoFront:
     def _read_request(self, number: int, request: Request, place: SequencePlace) -> PacketRequest:
         try:
             columns = _columns(request)
-            with refusing_bad_parameters():
+            with RefusingBadParameters():
                 common = json.loads(request.parameters)
             is_shared = protocol.RUNS in common
             entries = (
@@ -215,7 +215,7 @@ def _refused(stream: int, refusal: RefusalError) -> RunAnswer:
 def _read_parameters(
     read_others: Callable[[str], contract.Parameters], common: str, of_the_run: bytes
 ) -> tuple[contract.Parameters, VideoParameters]:
-    with refusing_bad_parameters():
+    with RefusingBadParameters():
         if not isinstance(given := json.loads(of_the_run), dict):
             raise InvalidInputError("a run's parameters must be a JSON object")
         given = json.loads(common) | given
