@@ -259,7 +259,8 @@ def test_a_runner_stuck_in_a_batch_is_ended(fronts):
     save_blobs(fronts.folder)
     watcher, connection = fronts.start(max_batch_seconds=0.001), fronts.connection()
     (runner,) = runners_of(os.getpid(), "blobs")
-    slow = admit(cv2.imencode(".png", blob_picture(6000, 8000))[1].tobytes(), Limits())
+    # A JPEG, since other files are decoded before their batch, which may then end between two checks.
+    slow = admit(cv2.imencode(".jpg", blob_picture(6000, 8000))[1].tobytes(), Limits())
     submit(connection, [slow] * 8, [Parameters()] * 8, [False] * 8, wait=False)
     wait_until(lambda: watcher.check() and is_gone(runner))
 
