@@ -34,6 +34,7 @@ Error* TRITONSERVER_ServerOptionsNew(void** options) {
     next_number = ((uint64_t)MARK << MARK_SHIFT) + (start >> (65 - MARK_SHIFT));
   }
   if (file >= 0) close(file);
+  watch_stream_handler();
   return TRITON(TRITONSERVER_ServerOptionsNew)(options);
 }
 

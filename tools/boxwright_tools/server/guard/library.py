@@ -28,7 +28,7 @@ _COMPILE_TIMEOUT_S = 180
 
 def compile_guard(folder: Path, checks: bool = True) -> None:
     """Compiles the guard here, so that the wheel holds no binary. Only an old Triton needs the `checks`."""
-    names = ["cancellation.c", "streams.c", "supervision.c", *(["checks.c"] if checks else [])]
+    names = ["cancellation.c", "streams.c", "supervision.c", "symbols.c", *(["checks.c"] if checks else [])]
     sources = [str(Path(__file__).with_name(name)) for name in names]
     own = os.environ.get("CC") or "cc"
     for compiler in (own, _ZIG_COMPILER):

@@ -21,3 +21,10 @@ typedef struct Error Error;
 
 // In streams.c. Takes the place of Triton's own TRITONSERVER_ServerInferAsync.
 __attribute__((visibility("hidden"))) Error* submit_request(void* server, void* request, void* trace);
+
+// In streams.c. Call it before Triton starts its gRPC server.
+__attribute__((visibility("hidden"))) void watch_stream_handler(void);
+
+// In symbols.c. A program that has been stripped has none to visit.
+typedef void Visitor(const char* name, void* address, size_t bytes);
+__attribute__((visibility("hidden"))) void visit_symbols(Visitor* visit);
