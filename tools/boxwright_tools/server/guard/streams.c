@@ -71,6 +71,7 @@ enum { TICKET_BIT = 1, SWEEP_INTERVAL_S = 1 };
 
 static pthread_mutex_t tickets_lock = PTHREAD_MUTEX_INITIALIZER;
 static Ticket* tickets;
+static _Atomic bool is_exiting;
 
 // Triton prepares a request on one thread, with the calls below in this order.
 static _Thread_local struct {
@@ -147,7 +148,15 @@ static void respond(void* response, uint32_t flags, void* argument) {
   if (flags & RESPONSE_FINAL) count_final_call(ticket);
 }
 
+// Triton shuts its queue of events next, and gRPC aborts if a callback then adds to it.
+Error* TRITONSERVER_ServerStop(void* server) {
+  Error* error = TRITON(TRITONSERVER_ServerStop)(server);
+  is_exiting = true;
+  return error;
+}
+
 static void give_final_callback(Callback* function, State* state, size_t wrapper_bytes) {
+  if (is_exiting) return;
   void* argument = state;
   if (wrapper_bytes) {  // Triton deletes the wrapper
     if (!(argument = calloc(1, wrapper_bytes))) return;
