@@ -71,7 +71,7 @@ enum { TICKET_BIT = 1, SWEEP_INTERVAL_S = 1 };
 
 static pthread_mutex_t tickets_lock = PTHREAD_MUTEX_INITIALIZER;
 static Ticket* tickets;
-static _Atomic bool is_exiting;
+static _Atomic bool is_layout_proven, is_exiting;
 
 // Triton prepares a request on one thread, with the calls below in this order.
 static _Thread_local struct {
@@ -199,6 +199,7 @@ static void start_sweeping(void) {
 static void take_over(Ticket* ticket, State* state) {
   static pthread_once_t sweeping = PTHREAD_ONCE_INIT;
   pthread_once(&sweeping, start_sweeping);
+  is_layout_proven = true;
   *ticket = (Ticket){
       .request = state->request,
       .state = state,
@@ -271,11 +272,26 @@ static void free_unsubmitted_beside(const State* sibling) {
   }
 }
 
+// The news of a cancellation comes as an event of the stream's first state. If that state's answer arrives
+// just then, it queues an event too, and Triton would free the state on both. So the news sees it unanswered.
+static bool process_news(void* handler, State* state, bool is_ok, bool is_notification) {
+  pthread_mutex_lock(&state->lock);  // Triton takes it too, but only after the answer can see the news
+  bool is_queued = state->step == STEP_CANCELLED;
+  if (is_queued) state->step = STEP_ISSUED;
+  bool is_kept = triton.process(handler, state, is_ok, is_notification);
+  if (is_queued) state->step = STEP_CANCELLED;
+  pthread_mutex_unlock(&state->lock);
+  return is_kept;
+}
+
 static bool handle_event(void* handler, State* state, bool is_ok, bool is_notification) {
   // std::make_shared puts a stream inside its owner, so this check follows no pointer.
   bool fits = (uintptr_t)state->stream == (uintptr_t)state->stream_owner + OWNER_HEAD_BYTES;
-  prepared.is_unsubmitted = fits && state->step == STEP_READ && state->stream->step == STEP_READ;
-  bool is_kept = triton.process(handler, state, is_ok, is_notification);
+  int step = state->step;
+  prepared.is_unsubmitted = fits && step == STEP_READ && state->stream->step == STEP_READ;
+  bool is_news = fits && is_layout_proven && (step == STEP_ISSUED || step == STEP_CANCELLED) &&
+                 state->stream->step != STEP_CANCELLED;
+  bool is_kept = (is_news ? process_news : triton.process)(handler, state, is_ok, is_notification);
   if (!is_kept) tdelete(state, &unsubmitted, by_stream_and_address);
   else if (prepared.is_unsubmitted) tsearch(state, &unsubmitted, by_stream_and_address);
   if (fits && state->stream->step == STEP_CANCELLED) free_unsubmitted_beside(state);

@@ -1,6 +1,7 @@
-"""Triton keeps nothing of a cancelled stream whose requests it had refused."""
+"""Triton keeps nothing of a cancelled stream, even if it had refused its requests."""
 
 import queue
+import time
 from contextlib import contextmanager
 
 import grpc
@@ -87,3 +88,18 @@ def test_a_first_request_is_freed_after_its_error_was_read(server, words):
 def test_errors_that_wait_their_turn_are_freed(server, words):
     with cancelled_stream(server, SLOW, *[REFUSED[words]] * 3) as (_, count):
         wait_until(lambda: count("Infer failed") == 3)
+
+
+@pytest.mark.slow
+def test_triton_survives_streams_that_are_cancelled_just_as_they_are_answered(server):
+    """An unguarded Triton frees a state twice, once in about a thousand of these."""
+    triton = server.triton()
+    with grpc.insecure_channel(server.grpc_url) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        for turn in range(1000):
+            streams = [stub.ModelStreamInfer(iter([request()])) for _ in range(8)]
+            time.sleep(turn % 20 / 5000)
+            for stream in streams:
+                stream.cancel()
+            assert stub.ModelInfer(request(), timeout=60).outputs
+    assert server.triton() == triton
