@@ -4,11 +4,14 @@ import pytest
 
 from boxwright.cpu.letterbox import cut_upright
 from boxwright.geometry import Turn
-from boxwright.manifest import Limits, Recipe
+from boxwright.manifest import Limits, Recipe, Serving
 from boxwright.pictures import admit
 from boxwright.refusal import RefusalError
+from boxwright.serving.requests import Request
 from boxwright_client import contract, rle
 from boxwright_client.contract import Parameters
+from tests.backend.fronts import fused_front
+from tests.server.traffic import jpeg
 from tests.support.field_graphs import CORNER_POINTS, with_fields, with_shade_classifier, with_stage
 from tests.support.graphs import blob_detector, blob_picture, known_detector
 from tests.support.task_exports import ANGLES, oriented_export, prepared_from
@@ -95,6 +98,18 @@ def test_an_object_that_one_parent_cuts_through_is_taken_from_the_other(pipeline
     assert (found.boxes[3:].tolist(), found.fields[contract.DET_PARENTS][3]) == ([[52, 20, 80, 36]], 1)
 
 
+def test_a_detecting_stage_looks_once_at_objects_that_have_the_same_box(pipeline_of):
+    twins = [[20.5, 0, 40, 20, 0.9, 0], [20, 0.5, 40, 20, 0.8, 1], [20, 0, 40, 23, 0.7, 2]]
+    first = known_detector(twins, labels=("car", "truck", "bus"))
+    pipeline = pipeline_of(with_stage(first, blob_detector(Recipe(height=64, width=64)), name="blob"))
+    seen, resample = [], pipeline.workspace.resample
+    pipeline.workspace.resample = lambda regions: seen.append(regions) or resample(regions)
+    for found in pipeline.detect([STREET, STREET]):
+        assert found.class_ids.tolist() == [0, 1, 2, 3]
+    views = [(each.left, each.height) for regions in seen[1:] for each in regions]
+    assert views == [(41, 40), (40, 46)] * 2
+
+
 def test_classes_can_name_the_labels_of_any_detector(pipeline_of):
     pipeline = pipeline_of(traffic())
     for asked, class_ids, parents in [
@@ -127,6 +142,19 @@ def test_one_thread_can_take_a_batch_from_stage_to_stage(pipeline_of):
         pipeline.next_pass()
         passes += 1
     assert (passes, [len(each.kept) for each in finish()]) == (3, [5, 5])
+
+
+def test_a_request_that_is_done_does_not_wait_for_the_rest_of_its_batch(tmp_path):
+    chain, sent = with_shade_classifier(blob_detector(serving=Serving(lanes=1, lane_batch=1))), []
+    files = [[b"no picture"], [jpeg(STREET)], [jpeg(STREET)] * 2]
+    requests = [
+        Request({"image": np.array(own, object)[:, None]}, "{}", [], None, sent.append) for own in files
+    ]
+    with fused_front(chain, tmp_path) as front:
+        refusal, first, last = front.handle(requests)
+    assert isinstance(refusal, RefusalError)
+    assert len(sent) == 1 and sent[0] is first is requests[1].sent
+    assert last[contract.DET_BOXES].tolist() == first[contract.DET_BOXES].tolist() * 2
 
 
 def test_an_oriented_box_is_cut_upright(pipeline_of):

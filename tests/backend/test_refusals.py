@@ -1,20 +1,14 @@
 """A refusal must not keep its batch alive: a batch holds its files, and Triton's shared memory."""
 
 import gc
-import os
 import weakref
-from contextlib import closing
-from functools import partial
 
 import numpy as np
 import pytest
 
 from boxwright.refusal import RefusalError
-from boxwright.runner import sockets
-from boxwright.runner.watchdog import Watchdog
-from boxwright.serving.fronts import FusedFront
 from boxwright.serving.requests import Request
-from boxwright.serving.runners import Runners
+from tests.backend.fronts import fused_front
 from tests.server.traffic import jpeg
 from tests.support.graphs import blob_detector
 
@@ -23,13 +17,8 @@ GOOD = jpeg(np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8))
 
 @pytest.fixture(scope="module")
 def front(tmp_path_factory):
-    prepared, folder = blob_detector(), tmp_path_factory.mktemp("model")
-    prepared.save(folder)
-    address_of = partial(sockets.address_of, os.getpid(), str(folder), b"")
-    with closing(Watchdog(address_of(0), "refusing", [folder], 0, os.getpid(), 120)) as watchdog:
-        watchdog.wait_until_loaded()
-        with closing(FusedFront(prepared.manifest, Runners(address_of, 0, True), False)) as front:
-            yield front
+    with fused_front(blob_detector(), tmp_path_factory.mktemp("model")) as opened:
+        yield opened
 
 
 @pytest.fixture

@@ -23,7 +23,9 @@ PICTURE = blob_picture(128, 512, SPECK, PATCH)
 def server(tmp_path_factory):
     models = {}
     for layout in LAYOUTS:
-        blobs = blob_detector(Recipe(height=32, width=32), masks=True, serving=Serving(layout=layout))
+        blobs = blob_detector(
+            Recipe(height=32, width=32), masks=True, serving=Serving(layout=layout, lane_batch=2)
+        )
         models[layout] = with_shade_classifier(with_fields(blobs, CORNER_POINTS))
     with serving(tmp_path_factory.mktemp("regions"), models) as running:
         yield running
@@ -56,6 +58,19 @@ def test_a_request_of_several_pictures_pads_its_fields(server, model):
     assert outputs["det_keypoints"].shape == (2, 2, 2, 3)
     assert outputs["det_second_classes"][1].tolist() == [1, 0]
     assert infer(server, model, [blob_picture(9, 9)])["det_keypoints"].shape == (1, 0, 2, 3)
+
+
+@pytest.mark.parametrize("model", LAYOUTS)
+def test_requests_that_finish_at_different_times_each_get_their_own_answer(server, model):
+    boxes = [[0, 0, 4 + 4 * (number % 7), 8 + 4 * (number % 5)] for number in range(140)]
+
+    def ask(number):
+        own = boxes[number : number + 1 + number % 3]
+        outputs = infer(server, model, [blob_picture(32, 32, (box, PATCH[1])) for box in own])
+        return outputs["det_boxes"][:, 0].tolist() == own and outputs["det_masks"].shape == (len(own), 1)
+
+    with ThreadPoolExecutor(16) as threads:
+        assert all(threads.map(ask, range(len(boxes))))
 
 
 @pytest.mark.parametrize("model", LAYOUTS)

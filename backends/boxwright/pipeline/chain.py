@@ -81,7 +81,7 @@ class Chain:
                 asked = [for_classes(*pair, count) for pair in zip(parameters, first_classes, strict=True)]
                 if not all(is_asked := [each.score_threshold < 1 for each in asked]):
                     is_target &= np.array(is_asked)[objects.owners]
-                parents = objects.choose(is_target, stage)
+                parents = objects.without_twins(objects.choose(is_target, stage))
                 if len(parents):
                     children = yield from self._detect(stage, objects, parents, slots, asked, wanted)
                     objects.add_children(children, stage, first_classes)

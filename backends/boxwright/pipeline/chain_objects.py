@@ -20,6 +20,8 @@ from boxwright_client.overlap import area, shared_area
 
 # Two parents' children are one object if they share this much of the smaller box.
 _SAME_OBJECT = 0.6
+# Two objects show a detector the same things if no edges of theirs differ by more than this share of a side.
+_SAME_VIEW = 0.05
 
 
 class Children(NamedTuple):
@@ -75,6 +77,22 @@ class ChainObjects:
             return chosen
         best = chosen[(-rows[chosen, 4]).argsort(kind="stable")]
         return self._within_limit(best, self.owners, stage.most_objects)
+
+    def without_twins(self, rows: NDArray[np.intp]) -> NDArray[np.intp]:
+        """Leaves out each object whose box a better one has too, as when a car is also called a truck."""
+        found = sorted(
+            zip(self.owners[rows].tolist(), self.rows[rows, :5].tolist(), rows.tolist(), strict=True)
+        )
+        twins = set()
+        for at, (owner, (left, top, right, bottom, score), row) in enumerate(found):
+            across, down = _SAME_VIEW * (right - left), _SAME_VIEW * (bottom - top)
+            for later in range(at + 1, len(found)):
+                its_owner, box, its_row = found[later]
+                if its_owner != owner or box[0] > left + across:
+                    break
+                if abs(box[2] - right) <= across and max(abs(box[1] - top), abs(box[3] - bottom)) <= down:
+                    twins.add(row if (box[4], row) > (score, its_row) else its_row)
+        return np.array([row for row in rows.tolist() if row not in twins]) if twins else rows
 
     def regions(self, rows: NDArray[np.intp], stage: ChainStage) -> list[Region]:
         regions = [

@@ -42,7 +42,8 @@ def with_pictures(jobs: Iterable[Job], memory: PictureReader | None) -> list[Que
 class Batcher:
     """Each of the network's shapes has a queue, and so have the jobs that run alone.
 
-    The next batch is of the shape whose first job has waited longest, so no shape can starve another.
+    The next batch is of the shape whose first job has waited longest, so no shape can starve another. A chain
+    has one queue for all shapes, because they share its stages' passes.
     """
 
     def __init__(self, workspace: Workspace) -> None:
@@ -51,7 +52,8 @@ class Batcher:
         self._workspace = workspace
         self._slots = workspace.slots
         self._network_pixels = math.prod(workspace.shapes[0].pixels.shape[:2])
-        self._queues: list[deque[tuple[int, QueuedJob]]] = [deque() for _ in workspace.shapes]
+        queues = 1 if workspace.model.stages else len(workspace.shapes)
+        self._queues: list[deque[tuple[int, QueuedJob]]] = [deque() for _ in range(queues)]
         self._arrivals = itertools.count()
 
     def add(self, queued: QueuedJob) -> None:

@@ -71,9 +71,10 @@ class RunnerConnection:
         collect: Sequence[bytes] = (),
         keep: bool = False,
         is_wanted: Callable[[], bool] | None = None,
+        in_parts: bool = False,
     ) -> list[Outcome]:
         """Sends a `JobCall`, with a picture for each job or none. It is cancelled if `is_wanted` says no."""
-        call = JobCall(jobs, list(collect), keep)
+        call = JobCall(jobs, list(collect), keep, in_parts)
         try:
             try:
                 connection = self._send(call, pictures)

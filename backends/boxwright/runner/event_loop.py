@@ -183,4 +183,4 @@ class EventLoop:
         if call.jobs:
             scheduler.submit(with_pictures(call.jobs, front.memory))
         if call.collect:
-            scheduler.results.collect(call.collect, call.keep, front.reply)
+            scheduler.results.collect(call.collect, call.keep, front.reply, call.in_parts)

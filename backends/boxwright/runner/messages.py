@@ -52,6 +52,7 @@ class JobCall(_Message):
     collect: list[bytes]
     # Leaves the results with the runner for a later step, and so does not fetch their masks.
     keep: bool = False
+    in_parts: bool = False  # it is answered once any is there, and the others are `Unfinished`
 
 
 class Cancel(_Message):
@@ -85,7 +86,11 @@ class Lost(_Message):
     reason: Literal["failed", "unknown", "cancelled"]
 
 
-Outcome = Result | Refused | Lost
+class Unfinished(_Message):
+    """Only for a call that is answered in parts."""
+
+
+Outcome = Result | Refused | Lost | Unfinished
 
 
 class PacketRun(Struct, array_like=True, gc=False):

@@ -1,14 +1,14 @@
 """Holds each job's outcome from the end of its batch until a front collects it, or its lease ends."""
 
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
 from msgspec.structs import replace
 
-from boxwright.runner.messages import Lost, Outcome, Result
+from boxwright.runner.messages import Lost, Outcome, Result, Unfinished
 
 # An ensemble's steps cannot tell whether masks are wanted, so those of requests for boxes alone pile up.
 # Whoever wants them asks straight after the boxes, so dropping the oldest starves nobody.
@@ -25,7 +25,12 @@ class _Collector:
     tokens: Sequence[bytes]
     keep: bool
     reply: OnOutcomes
+    in_parts: bool
     missing: int = 0
+
+    @property
+    def is_due(self) -> bool:
+        return not self.missing or (self.in_parts and self.missing < len(self.tokens))
 
 
 class ResultStore:
@@ -48,24 +53,25 @@ class ResultStore:
         for token in tokens:
             self._pending[token] = []
 
-    def collect(self, tokens: Sequence[bytes], keep: bool, reply: OnOutcomes) -> None:
-        """`reply` is called now, or when the last of these jobs finishes."""
-        collector = _Collector(tokens, keep, reply)
+    def collect(self, tokens: Sequence[bytes], keep: bool, reply: OnOutcomes, in_parts: bool = False) -> None:
+        """`reply` is called once: when the last of these jobs has finished or, `in_parts`, the first."""
+        collector = _Collector(tokens, keep, reply, in_parts)
         for token in tokens:
             if token in self._pending:
                 self._pending[token].append(collector)
                 collector.missing += 1
-        if not collector.missing:
+        if collector.is_due:
             reply(self._hand_over(collector))
 
     def finish(self, tokens: Sequence[bytes], outcomes: Sequence[Outcome]) -> None:
-        deadline = time.monotonic() + self._lease_seconds
+        deadline, collectors = time.monotonic() + self._lease_seconds, []
         for token, outcome in zip(tokens, outcomes, strict=True):
             self._finished[token] = deadline, outcome
-            for collector in self._pending.pop(token):
-                collector.missing -= 1
-                if not collector.missing:
-                    collector.reply(self._hand_over(collector))
+            collectors += self._pending.pop(token)
+        for collector, count in Counter(collectors).items():
+            collector.missing -= count
+            if collector.is_due:
+                collector.reply(self._hand_over(collector))
 
     def expire(self) -> None:
         now = time.monotonic()
@@ -76,14 +82,22 @@ class ResultStore:
                 self._drop(token)
 
     def _hand_over(self, collector: _Collector) -> list[Outcome]:
+        take = self._without_masks if collector.keep else self._drop
+        outcomes = [
+            self._withdraw(collector, token) if token in self._pending else take(token)
+            for token in collector.tokens
+        ]
         if not collector.keep:
-            return [self._drop(token) for token in collector.tokens]
-        outcomes = [self._without_masks(token) for token in collector.tokens]
+            return outcomes
         while len(left := self._left_behind) > len(outcomes) and (
             self._left_bytes > MOST_MASK_BYTES or len(left) > MOST_LEFT_BEHIND
         ):
             self._drop(next(iter(left)))
         return outcomes
+
+    def _withdraw(self, collector: _Collector, token: bytes) -> Unfinished:
+        self._pending[token].remove(collector)
+        return Unfinished()
 
     def _without_masks(self, token: bytes) -> Outcome:
         _, outcome = self._finished.get(token, (0, _UNKNOWN))

@@ -66,6 +66,9 @@ class TritonPythonModel:
                 ledger,
                 self._shared_usage,
             )
+        # Sending a reply costs more than returning it, which pays only if batches take as long as a chain's.
+        is_chain = not isinstance(manifest.model, Tensors) and bool(manifest.model.stages)
+        self._sends_early = is_chain and instance.stage in ("fused", "postprocess")
         self._shows_streams = instance.stage == "video" and instance.is_first_of_its_device
         self._metrics = _open_metrics(instance.served_name)
         self._stopping = threading.Event()
@@ -82,14 +85,18 @@ class TritonPythonModel:
         if isinstance(front, VideoFront):
             front.submit(list(map(self._video_request, received)))
             return None
+        requests: list[Request] = []
         try:
             requests = list(map(_read, received))
             quick = front.quick_ones(requests)
             if len(quick) == len(requests):
+                for original, request in zip(received, requests, strict=True) if self._sends_early else ():
+                    request.send_early = partial(_send_early, original, request.outputs)
                 return front.answer_now(requests, _respond)
         except Exception:  # one that escaped would show clients its traceback, paths included
             triton.Logger.log_error(traceback.format_exc())
-            return [_respond((), ServerError(BATCH_FAILED)) for _ in received]
+            sent = [request.sent for request in requests] or [None] * len(received)
+            return [None if each else _respond((), ServerError(BATCH_FAILED)) for each in sent]
         # Triton takes None for a request that its sender will answer.
         is_quick = set(map(id, quick))
         responses = {
@@ -248,6 +255,10 @@ def _send(sender: Any, wanted: Container[str], reply: Reply) -> None:
         sender.send(_respond(wanted, reply), flags=triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
     except Exception:
         triton.Logger.log_error(traceback.format_exc())
+
+
+def _send_early(received: Any, wanted: Container[str], reply: Reply) -> None:
+    _send(received.get_response_sender(), wanted, reply)
 
 
 def _end_worker(reason: str) -> NoReturn:

@@ -103,11 +103,13 @@ class Admission:
 
     def answer_now(
         self, requests: Sequence[Request], respond: Callable[[Sequence[str], Reply], _Response]
-    ) -> list[_Response]:
+    ) -> list[_Response | None]:
+        """None is for a request whose reply was sent early."""
         with self._main.turn:
             replies = self._main.answer(requests, sum(map(self._count_pictures, requests)))
             responses = [
-                respond(request.outputs, reply) for request, reply in zip(requests, replies, strict=True)
+                None if request.sent else respond(request.outputs, reply)
+                for request, reply in zip(requests, replies, strict=True)
             ]
         self._left_at = self._answered_at = time.monotonic()
         return responses

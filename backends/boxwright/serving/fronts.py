@@ -7,6 +7,7 @@ runner do its own stage alone, and returns real tensors.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -30,7 +31,7 @@ from boxwright.serving.requests import (
     read_sizes,
     read_tensors,
 )
-from boxwright.serving.runners import RequestWork, Runners, new_token, token_tensor, tokens_in
+from boxwright.serving.runners import RequestWork, Results, Runners, new_token, token_tensor, tokens_in
 from boxwright.usage import Usage
 from boxwright.wiring import KEPT
 from boxwright_client import contract
@@ -65,12 +66,18 @@ class Front(ABC):
                 # The reply gives the size, so it must wait for a picture whose header does not settle that.
                 if None not in [each.size for each in work.pictures]:
                     work.collect = ()
-        outcomes = iter(self._runners.run(works, self._keeps_results, is_wanted) if works else ())
+        on_early = None
+        if requests[0].send_early:
+            asking = [
+                each for each, work in zip(requests, batch, strict=True) if isinstance(work, RequestWork)
+            ]
+            on_early = partial(self._send_early, asking, works)
+        outcomes = iter(self._runners.run(works, self._keeps_results, is_wanted, on_early) if works else ())
         if self._detector.prompting:
             outcomes = map(_noting_prompts, works, outcomes)
         return [
-            self._reply_or_error(work, next(outcomes)) if isinstance(work, RequestWork) else work
-            for work in batch
+            self._reply_or_error(request, work, next(outcomes)) if isinstance(work, RequestWork) else work
+            for request, work in zip(requests, batch, strict=True)
         ]
 
     def unfinished(self) -> tuple[int, float]:
@@ -115,8 +122,18 @@ class Front(ABC):
         except RefusalError as refusal:
             return refusal.detached()
 
-    def _reply_or_error(self, work: RequestWork, outcome: list[Result] | BoxwrightError) -> Reply:
-        return outcome if isinstance(outcome, BoxwrightError) else self._reply(work, outcome)
+    def _reply_or_error(self, request: Request, work: RequestWork, outcome: Results) -> Reply:
+        return request.sent or (
+            outcome if isinstance(outcome, BoxwrightError) else self._reply(work, outcome)
+        )
+
+    def _send_early(
+        self, requests: Sequence[Request], works: Sequence[RequestWork], place: int, outcome: Results
+    ) -> None:
+        request, work = requests[place], works[place]
+        if request.send_early and not request.sent:
+            request.sent = self._reply_or_error(request, work, outcome)
+            request.send_early(request.sent)
 
     def _picture_work(self, request: Request, stage: Stage, masks: bool) -> RequestWork:
         parameters = self._read_parameters(request.parameters)
@@ -149,9 +166,7 @@ class Front(ABC):
         }
 
 
-def _noting_prompts(
-    work: RequestWork, outcome: list[Result] | BoxwrightError
-) -> list[Result] | BoxwrightError:
+def _noting_prompts(work: RequestWork, outcome: Results) -> Results:
     """An early reply has no results. It is given only for prompts that were recent already."""
     if work.jobs and not isinstance(outcome, BoxwrightError):
         _RECENT_PROMPTS.add(work.jobs[0].parameters.prompts)

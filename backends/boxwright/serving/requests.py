@@ -27,6 +27,8 @@ Arrays = dict[str, NDArray[Any]]
 
 # Why a request may take so long that no other should wait behind it.
 Slowness = Literal["tiles", "cpu_file", "new_prompts"]
+# Arrays by output name.
+Reply = Arrays | BoxwrightError
 
 _LENT_MARKS = (frame_memory.MARK, frame_memory.JPEG_MARK)
 _QUICK_STARTS = (
@@ -40,10 +42,8 @@ class Request(Struct):
     parameters: str  # JSON
     outputs: Sequence[str]  # the names that the request wants
     files: list[Picture] | None = None  # its picture files and lent pictures, once they have been read
-
-
-# Arrays by output name.
-Reply = Arrays | BoxwrightError
+    send_early: Callable[[Reply], None] | None = None  # if it need not wait for the rest of its batch
+    sent: Reply | None = None  # by that
 
 
 def parameters_reader(detector: Detector) -> Callable[[str], Parameters]:

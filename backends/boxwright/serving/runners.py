@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
 from boxwright.runner.connection import RunnerConnection
-from boxwright.runner.messages import Job, Lost, Outcome, Refused, Result
+from boxwright.runner.messages import Job, Lost, Outcome, Refused, Result, Unfinished
 from boxwright.runner.shared_memory import Ledger
 from boxwright_client.errors import BoxwrightError, ServerError, ServerUnavailableError
 
@@ -26,6 +26,9 @@ _TOKEN_BYTES = 32
 _TOKEN = re.compile(_MARK + rb"\d{4}.{24}", re.DOTALL)
 BATCH_FAILED = "the model failed on this batch; see the server's log"
 _UNKNOWN_TOKEN = "no result has this token: its lease has ended, or the runner has started again"
+
+Results = list[Result] | BoxwrightError
+_Outcomes = dict[bytes, Outcome | BoxwrightError]
 
 
 def new_token(device: int) -> bytes:
@@ -77,9 +80,16 @@ class Runners:
         self._others: dict[int, RunnerConnection] = {}
 
     def run(
-        self, batch: Sequence[RequestWork], keep: bool, is_wanted: Callable[[], bool] | None
-    ) -> list[list[Result] | BoxwrightError]:
-        """Each request's results. It fails as a whole when any of its pictures does."""
+        self,
+        batch: Sequence[RequestWork],
+        keep: bool,
+        is_wanted: Callable[[], bool] | None,
+        on_early: Callable[[int, Results], None] | None = None,
+    ) -> list[Results]:
+        """Each request's results. It fails as a whole when any of its pictures does.
+
+        Whenever it must go on waiting, `on_early` gets the place and results of each request that is done.
+        """
         by_device: dict[int, list[bytes]] = {self.device: []}
         jobs: list[Job] = []
         pictures: list[Picture] = []
@@ -88,17 +98,21 @@ class Runners:
             pictures += work.pictures
             for token in work.collect:
                 by_device.setdefault(device_of(token), []).append(token)
-        outcomes: dict[bytes, Outcome | BoxwrightError] = {}
+        outcomes: _Outcomes = {}
         for device, tokens in by_device.items():
             own_jobs = jobs if device == self.device else []
             try:
-                if tokens or own_jobs:
-                    answer = (
-                        self.own.call(jobs, pictures, tokens, keep, is_wanted)
-                        if device == self.device
-                        else self._collect_elsewhere(device, tokens, keep)
-                    )
+                if device != self.device:
+                    outcomes.update(zip(tokens, self._collect_elsewhere(device, tokens, keep), strict=True))
+                elif tokens or jobs:
+                    answer = self.own.call(jobs, pictures, tokens, keep, is_wanted, bool(on_early))
                     outcomes.update(zip(tokens, answer, strict=True))
+                    while on_early and (tokens := _unfinished(tokens, outcomes)):
+                        for place, work in enumerate(batch):
+                            if not _unfinished(work.collect, outcomes):
+                                on_early(place, _results(work, outcomes))
+                        answer = self.own.call([], collect=tokens, keep=keep, in_parts=True)
+                        outcomes.update(zip(tokens, answer, strict=True))
             except ServerUnavailableError as error:
                 gone = ServerUnavailableError(str(error))  # the caught one's frames hold the whole batch
                 outcomes.update(dict.fromkeys([*tokens, *(job.token for job in own_jobs)], gone))
@@ -115,9 +129,11 @@ class Runners:
         return outcomes
 
 
-def _results(
-    work: RequestWork, outcomes: dict[bytes, Outcome | BoxwrightError]
-) -> list[Result] | BoxwrightError:
+def _unfinished(tokens: Sequence[bytes], outcomes: _Outcomes) -> list[bytes]:
+    return [token for token in tokens if token not in outcomes or isinstance(outcomes[token], Unfinished)]
+
+
+def _results(work: RequestWork, outcomes: _Outcomes) -> Results:
     if work.jobs and isinstance(unsent := outcomes.get(work.jobs[0].token), BoxwrightError):
         return unsent
     results = []
@@ -135,5 +151,6 @@ def _results(
                 else ServerUnavailableError(_UNKNOWN_TOKEN)
             )
         else:
+            assert isinstance(outcome, BoxwrightError)
             return outcome
     return results

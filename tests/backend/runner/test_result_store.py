@@ -4,7 +4,7 @@ import pytest
 
 from boxwright.geometry import Placement
 from boxwright.runner import result_store
-from boxwright.runner.messages import Lost, Result
+from boxwright.runner.messages import Lost, Result, Unfinished
 from boxwright.runner.result_store import ResultStore
 
 PLACEMENT = Placement(1, 1, 1, 1, 0, 0)
@@ -15,9 +15,9 @@ def finished(results, token, mask=b"mask"):
     results.finish([token], [Result(PLACEMENT, token, [mask])])
 
 
-def collected(results, *tokens, keep=False):
+def collected(results, *tokens, keep=False, in_parts=False):
     replies = []
-    results.collect(tokens, keep, replies.append)
+    results.collect(tokens, keep, replies.append, in_parts)
     return replies
 
 
@@ -31,6 +31,19 @@ def test_a_collector_is_answered_once_by_its_last_job_however_long_the_first_has
     assert (replies, len(results)) == ([], 2)
     results.finish([b"late"], [Result(PLACEMENT, b"late")])
     assert [[result.kept for result in reply] for reply in replies] == [[b"late", b"early"]]
+    assert len(results) == 0
+
+
+def test_a_collector_in_parts_gets_each_batch_whole_and_once():
+    results, tokens = ResultStore(lease_seconds=600), [b"a", b"b", b"c", b"d"]
+    a, b, c, d = [Result(PLACEMENT, token) for token in tokens]
+    results.expect(tokens)
+    first = collected(results, *tokens, in_parts=True)
+    results.finish([b"a", b"c"], [a, c])
+    results.finish([b"d"], [d])
+    second, third = collected(results, b"b", b"d", in_parts=True), collected(results, b"b", in_parts=True)
+    results.finish([b"b"], [b])
+    assert (first, second, third) == ([[a, Unfinished(), c, Unfinished()]], [[Unfinished(), d]], [[b]])
     assert len(results) == 0
 
 
