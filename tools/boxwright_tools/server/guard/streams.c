@@ -284,6 +284,12 @@ static bool process_news(void* handler, State* state, bool is_ok, bool is_notifi
   return is_kept;
 }
 
+// An answer can be written before its callback has returned, which would then write to a freed state.
+static void wait_for_callback(State* state) {
+  pthread_mutex_lock(&state->lock);
+  pthread_mutex_unlock(&state->lock);
+}
+
 static bool handle_event(void* handler, State* state, bool is_ok, bool is_notification) {
   // std::make_shared puts a stream inside its owner, so this check follows no pointer.
   bool fits = (uintptr_t)state->stream == (uintptr_t)state->stream_owner + OWNER_HEAD_BYTES;
@@ -295,6 +301,7 @@ static bool handle_event(void* handler, State* state, bool is_ok, bool is_notifi
   if (!is_kept) tdelete(state, &unsubmitted, by_stream_and_address);
   else if (prepared.is_unsubmitted) tsearch(state, &unsubmitted, by_stream_and_address);
   if (fits && state->stream->step == STEP_CANCELLED) free_unsubmitted_beside(state);
+  if (fits && is_layout_proven && !is_kept) wait_for_callback(state);
   return is_kept;
 }
 
