@@ -62,14 +62,6 @@ class _Traffic:
     under_way: set[_SharedRequest] = field(default_factory=set)
     gathering: _SharedRequest | None = None
 
-    @property
-    def has_room(self) -> bool:
-        if (count := len(self.under_way)) < _REQUESTS_AT_ONCE:
-            return True
-        # A few callers would save little by sharing, so they do not wait for each other.
-        few = 2 * _REQUESTS_AT_ONCE
-        return count < few and sum([len(each.payloads) for each in self.under_way]) < few
-
     def start(self, request: _SharedRequest) -> None:
         if request not in self.under_way:
             self.under_way.add(request)
@@ -136,7 +128,7 @@ class RequestSharing:
                 own.call = Call(self._session.timeout_s, cancellable=cancellable)
                 request = traffic.gathering = own
             is_full = len(request.payloads) >= most or not payload.fits_after(request.byte_size)
-            if is_full or traffic.has_room:
+            if is_full or len(traffic.under_way) < _REQUESTS_AT_ONCE:
                 traffic.start(request)
         return request
 
@@ -174,7 +166,7 @@ class RequestSharing:
             request.payloads.clear()  # or its reference to itself would keep the pictures
             if traffic := self._traffic.get(request.key):
                 traffic.under_way.discard(request)
-                if traffic.gathering and traffic.has_room:
+                if traffic.gathering and len(traffic.under_way) < _REQUESTS_AT_ONCE:
                     traffic.start(traffic.gathering)
                 if not (traffic.gathering or traffic.under_way):
                     del self._traffic[request.key]

@@ -96,22 +96,20 @@ def test_a_lone_call_waits_for_nothing_and_the_end_of_a_request_starts_the_next(
         assert [found.boxes.tolist() for found in outcomes] == [[numbered_box(n)] for n in range(count)]
 
 
-@pytest.mark.parametrize(("count", "longest_wait_s"), [(6, 600), (9, 0.01)], ids=["few", "many"])
-def test_slow_requests_do_not_hold_back_later_calls(server, monkeypatch, count, longest_wait_s):
-    monkeypatch.setattr(shared_requests, "_LONGEST_WAIT_S", longest_wait_s)
+def test_slow_requests_do_not_hold_back_later_calls(server):
     arrived, may_go = SimpleQueue(), threading.Event()
 
     def hold(request):
         arrived.put(request)
         may_go.wait(60)
 
-    with relay(server, hold) as address, Client(f"http://{address}") as client, ThreadPoolExecutor(9) as pool:
+    with relay(server, hold) as address, Client(f"http://{address}") as client, ThreadPoolExecutor(6) as pool:
         calls = []
-        for number in range(count):
+        for number in range(6):
             calls.append(pool.submit(client.detect, "blobs", numbered_file(number)))
             arrived.get(timeout=30)
         may_go.set()
-        assert [call.result().boxes.tolist() for call in calls] == [[numbered_box(n)] for n in range(count)]
+        assert [call.result().boxes.tolist() for call in calls] == [[numbered_box(n)] for n in range(6)]
 
 
 @pytest.mark.parametrize("cancelled", [MAX_BATCH - 1, MAX_BATCH])
