@@ -56,7 +56,7 @@ def server(tmp_path_factory):
 
 
 @contextmanager
-def cancelled_stream(server, *requests):
+def cancelled_stream(server, *requests, headers=()):
     """Gives its answers, and a function that counts words in the log since it began."""
     start = len(server.lines)
 
@@ -67,7 +67,8 @@ def cancelled_stream(server, *requests):
     for each in requests:
         unsent.put(each)
     with grpc.insecure_channel(server.grpc_url) as channel:
-        answers = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelStreamInfer(iter(unsent.get, None))
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        answers = stub.ModelStreamInfer(iter(unsent.get, None), metadata=headers)
         try:
             yield answers, count
         finally:
@@ -88,6 +89,13 @@ def test_a_first_request_is_freed_after_its_error_was_read(server, words):
 def test_errors_that_wait_their_turn_are_freed(server, words):
     with cancelled_stream(server, SLOW, *[REFUSED[words]] * 3) as (_, count):
         wait_until(lambda: count("Infer failed") == 3)
+
+
+def test_a_stream_outlasts_a_models_error_even_if_it_asks_to_end_there(server):
+    bad = request(parameters={"score_threshold": {"double_param": 2}})
+    with cancelled_stream(server, bad, request(), headers=[("triton_grpc_error", "true")]) as (answers, _):
+        assert "score_threshold" in next(answers).error_message
+        assert next(answers).infer_response.outputs
 
 
 @pytest.mark.slow

@@ -28,8 +28,9 @@ _COMPILE_TIMEOUT_S = 180
 
 def compile_guard(folder: Path, checks: bool = True) -> None:
     """Compiles the guard here, so that the wheel holds no binary. Only an old Triton needs the `checks`."""
-    names = ["cancellation.c", "streams.c", "supervision.c", "symbols.c", *(["checks.c"] if checks else [])]
-    sources = [str(Path(__file__).with_name(name)) for name in names]
+    sources = [
+        str(path) for path in sorted(Path(__file__).parent.glob("*.c")) if checks or path.stem != "checks"
+    ]
     own = os.environ.get("CC") or "cc"
     for compiler in (own, _ZIG_COMPILER):
         with (

@@ -4,50 +4,10 @@
 //
 // So the guard deletes a request as soon as it is answered, and leaves the state a ticket in its place. A
 // state that is stranded gets its final callback again, on which Triton frees it.
-//
-// Triton's C API shows nothing of a state whose request is refused before it reaches the core. So the guard
-// also stands in for the method that handles a stream's events, and gives such a state that callback there.
 
-#include "triton_api.h"
+#include "stream_states.h"
 
 #include <malloc.h>
-#include <pthread.h>
-#include <search.h>
-#include <sys/mman.h>
-
-// From tritonserver.h, which the wheel does not have.
-enum { RESPONSE_FINAL = 1, RELEASE_ALL = 1, TRANSACTION_DECOUPLED = 2 };
-typedef void Callback(void* subject, uint32_t flags, void* argument);
-
-// How the objects of Triton's src/grpc/infer_handler.h begin, from 2.49 to 2.71. `find_state` and
-// `handle_event` check that.
-enum { STEP_COMPLETE = 1, STEP_ISSUED = 3, STEP_READ = 4, STEP_WRITE_READY = 5, STEP_CANCELLED = 9 };
-enum { MOST_STATE_BYTES = 4096, MOST_WRAPPER_BYTES = 256, OWNER_HEAD_BYTES = 16 };
-
-typedef struct {
-  void* before[4];
-  pthread_mutex_t lock;
-  void* queues[33];
-  _Atomic int step;
-} Stream;
-
-// What the copies of a std::shared_ptr share. The last of them deletes `object`.
-typedef struct {
-  void* methods;
-  int counts[2];
-  void* object;
-} Owner;
-
-typedef struct {
-  void* server;
-  uint64_t number;
-  Stream* stream;
-  Owner* stream_owner;
-  _Atomic int step;
-  pthread_mutex_t lock;
-  void* request;
-  Owner* request_owner;
-} State;
 
 typedef struct {
   Callback* function;
@@ -71,11 +31,13 @@ enum { TICKET_BIT = 1, SWEEP_INTERVAL_S = 1 };
 
 static pthread_mutex_t tickets_lock = PTHREAD_MUTEX_INITIALIZER;
 static Ticket* tickets;
-static _Atomic bool is_layout_proven, is_exiting;
+static _Atomic bool is_exiting;
+_Atomic bool is_layout_proven;
+_Thread_local bool is_unsubmitted;
 
 // Triton prepares a request on one thread, with the calls below in this order.
 static _Thread_local struct {
-  bool is_decoupled, is_unsubmitted;
+  bool is_decoupled;
   Call release, respond;
   void *request, *allocator, *allocator_argument;
 } prepared;
@@ -155,7 +117,7 @@ Error* TRITONSERVER_ServerStop(void* server) {
   return error;
 }
 
-static void give_final_callback(Callback* function, State* state, size_t wrapper_bytes) {
+void give_final_callback(Callback* function, State* state, size_t wrapper_bytes) {
   if (is_exiting) return;
   void* argument = state;
   if (wrapper_bytes) {  // Triton deletes the wrapper
@@ -200,6 +162,8 @@ static void take_over(Ticket* ticket, State* state) {
   static pthread_once_t sweeping = PTHREAD_ONCE_INIT;
   pthread_once(&sweeping, start_sweeping);
   is_layout_proven = true;
+  // Triton would drop the stream's later answers unfreed, and crashes if such a stream is cancelled.
+  *state->stream->ends_on_error = false;
   *ticket = (Ticket){
       .request = state->request,
       .state = state,
@@ -225,115 +189,12 @@ Error* submit_request(void* server, void* request, void* trace) {
   Ticket* ticket = state ? malloc(sizeof *ticket) : NULL;
   if (ticket) take_over(ticket, state);
   Error* error = TRITON(TRITONSERVER_ServerInferAsync)(server, request, trace);
-  if (!error) prepared.is_unsubmitted = false;
+  if (!error) is_unsubmitted = false;
   if (ticket && error) {  // neither callback will come
-    ticket->is_unsubmitted = prepared.is_unsubmitted;
+    ticket->is_unsubmitted = is_unsubmitted;
     withdraw_request(state);
     count_final_call(ticket);
     count_final_call(ticket);
   }
   return error;
-}
-
-// Triton's ModelStreamInferHandler::Process, which has the last parameter from 2.53 on. When it returns false,
-// its thread frees the state. No other thread frees one.
-typedef bool Process(void* handler, State* state, bool is_ok, bool is_notification);
-
-static struct {
-  Process *process, **methods;
-  size_t method_count, wrapper_bytes;
-  Callback* respond;
-  bool is_wrapper_known;
-} triton;
-
-// A search tree of the states that have had their read, and have no request in the core.
-static _Thread_local void* unsubmitted;
-
-static int compare_addresses(const void* one, const void* other) {
-  return ((uintptr_t)one > (uintptr_t)other) - ((uintptr_t)one < (uintptr_t)other);
-}
-
-static int by_stream(const void* one, const void* other) {
-  return compare_addresses(((const State*)one)->stream, ((const State*)other)->stream);
-}
-
-static int by_stream_and_address(const void* one, const void* other) {
-  return by_stream(one, other) ?: compare_addresses(one, other);
-}
-
-// A stream's first and last states wait for its end as COMPLETE, and a cancellation frees them only if the core
-// had their request. At any step but these two, gRPC has an event to come, on which Triton frees the state.
-static void free_unsubmitted_beside(const State* sibling) {
-  for (State** found; (found = tfind(sibling, &unsubmitted, by_stream));) {
-    State* state = *found;
-    tdelete(state, &unsubmitted, by_stream_and_address);
-    if (state->step == STEP_WRITE_READY || state->step == STEP_COMPLETE)
-      give_final_callback(triton.respond, state, triton.wrapper_bytes);
-  }
-}
-
-// The news of a cancellation comes as an event of the stream's first state. If that state's answer arrives
-// just then, it queues an event too, and Triton would free the state on both. So the news sees it unanswered.
-static bool process_news(void* handler, State* state, bool is_ok, bool is_notification) {
-  pthread_mutex_lock(&state->lock);  // Triton takes it too, but only after the answer can see the news
-  bool is_queued = state->step == STEP_CANCELLED;
-  if (is_queued) state->step = STEP_ISSUED;
-  bool is_kept = triton.process(handler, state, is_ok, is_notification);
-  if (is_queued) state->step = STEP_CANCELLED;
-  pthread_mutex_unlock(&state->lock);
-  return is_kept;
-}
-
-// An answer can be written before its callback has returned, which would then write to a freed state.
-static void wait_for_callback(State* state) {
-  pthread_mutex_lock(&state->lock);
-  pthread_mutex_unlock(&state->lock);
-}
-
-static bool handle_event(void* handler, State* state, bool is_ok, bool is_notification) {
-  // std::make_shared puts a stream inside its owner, so this check follows no pointer.
-  bool fits = (uintptr_t)state->stream == (uintptr_t)state->stream_owner + OWNER_HEAD_BYTES;
-  int step = state->step;
-  prepared.is_unsubmitted = fits && step == STEP_READ && state->stream->step == STEP_READ;
-  bool is_news = fits && is_layout_proven && (step == STEP_ISSUED || step == STEP_CANCELLED) &&
-                 state->stream->step != STEP_CANCELLED;
-  bool is_kept = (is_news ? process_news : triton.process)(handler, state, is_ok, is_notification);
-  if (!is_kept) tdelete(state, &unsubmitted, by_stream_and_address);
-  else if (prepared.is_unsubmitted) tsearch(state, &unsubmitted, by_stream_and_address);
-  if (fits && state->stream->step == STEP_CANCELLED) free_unsubmitted_beside(state);
-  if (fits && is_layout_proven && !is_kept) wait_for_callback(state);
-  return is_kept;
-}
-
-// These names spell out the parameters' types, so a function that takes others is not found.
-#define SCOPE "N6triton6server4grpc"
-#define HANDLER SCOPE "23ModelStreamInferHandler"
-#define PROCESS                                                                                       \
-  "_Z" HANDLER "7ProcessEPNS1_17InferHandlerStateIN4grpc23ServerAsyncReaderWriterIN9inference24Model" \
-  "StreamInferResponseENS6_17ModelInferRequestEEES8_S7_EEb"
-#define RESPOND "_Z" HANDLER "27StreamInferResponseCompleteEP30TRITONSERVER_InferenceResponsejPv"
-#define READ_INPUTS "_Z" SCOPE "16InferGRPCToInputE"
-
-static void note_symbol(const char* name, void* address, size_t bytes) {
-  if (!strcmp(name, PROCESS) || !strcmp(name, PROCESS "b")) triton.process = address;
-  if (!strcmp(name, RESPOND)) triton.respond = address;
-  if (!strcmp(name, "_ZTV" HANDLER "E")) {
-    triton.methods = address;
-    triton.method_count = bytes / sizeof *triton.methods;
-  }
-  if (!strncmp(name, READ_INPUTS, strlen(READ_INPUTS))) {  // it lists the regions that a wrapper is there to hold
-    triton.wrapper_bytes = strstr(name, "SharedMemoryInfo") ? MOST_WRAPPER_BYTES : 0;
-    triton.is_wrapper_known = true;
-  }
-}
-
-void watch_stream_handler(void) {
-  visit_symbols(note_symbol);
-  if (!triton.process || !triton.respond || !triton.is_wrapper_known) return;
-  for (size_t index = 0; index < triton.method_count; index++) {
-    Process** method = &triton.methods[index];
-    void* page = (void*)((uintptr_t)method & -(uintptr_t)getpagesize());
-    // It stays writable, since some linkers put variables on that page.
-    if (*method == triton.process && !mprotect(page, 1, PROT_READ | PROT_WRITE)) *method = handle_event;
-  }
 }

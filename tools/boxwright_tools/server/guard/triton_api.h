@@ -22,7 +22,7 @@ typedef struct Error Error;
 // In streams.c. Takes the place of Triton's own TRITONSERVER_ServerInferAsync.
 __attribute__((visibility("hidden"))) Error* submit_request(void* server, void* request, void* trace);
 
-// In streams.c. Call it before Triton starts its gRPC server.
+// In stream_events.c. Call it before Triton starts its gRPC server.
 __attribute__((visibility("hidden"))) void watch_stream_handler(void);
 
 // In symbols.c. A program that has been stripped has none to visit.
