@@ -44,5 +44,5 @@ def open_video_codec(manifest: Manifest, gpu_index: int, parameters: VideoParame
             return gpu_codec.GpuCodec(parameters, manifest.serving.limits, gpu_index)
     say_why_in_software(reason)
     codec = SoftwareCodec(parameters, manifest.serving.limits)
-    codec.has_fallen_back = is_on_gpu
+    codec.fallback = "unsupported" if is_on_gpu else None
     return codec

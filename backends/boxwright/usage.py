@@ -20,6 +20,8 @@ Count = Literal[
     "video_streams_expired",
     "video_decoder_fallbacks",
 ]
+# Why a GPU's video went to software: NVDEC does not take its kind, or would open no decoder for it.
+Fallback = Literal["unsupported", "refused"]
 
 
 class Usage(Struct):

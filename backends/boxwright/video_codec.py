@@ -12,6 +12,7 @@ from boxwright.manifest import Limits
 from boxwright.pictures import Picture
 from boxwright.progress import say
 from boxwright.refusal import RefusalError
+from boxwright.usage import Fallback
 from boxwright_client.video.conversion import RgbConverter
 from boxwright_client.video.decoding import RawPacket, open_software_codec
 from boxwright_client.video.display import Display
@@ -27,8 +28,7 @@ _GUARD_ERRORS = (errno.EINVAL, errno.ERANGE)
 class VideoCodec(ABC):
     """Decodes one video stream. Only one thread may use it."""
 
-    has_fallen_back = False  # from NVDEC to software
-    was_refused = False  # it fell back because NVDEC would open no decoder for it
+    fallback: Fallback | None = None
 
     @property
     @abstractmethod

@@ -114,5 +114,5 @@ def test_a_wrong_nvdec_gives_way_to_software(gpu, monkeypatch, capsys, is_wrong)
     manifest = replace(blob_detector().manifest, serving=Serving(device="gpu"))
     codec = open_video_codec(manifest, 0, VideoParameters("h264"))
     nvdec._pool_of.cache_clear()
-    assert (isinstance(codec, SoftwareCodec), codec.has_fallen_back) == (is_wrong, is_wrong)
+    assert (isinstance(codec, SoftwareCodec), bool(codec.fallback)) == (is_wrong, is_wrong)
     assert ("in software, since NVDEC fails its self-test for h264" in capsys.readouterr().err) == is_wrong

@@ -115,7 +115,7 @@ def decode(packets, **parameters):
     """Each frame's time and picture, and whether software decoded them."""
     decoder = StreamDecoder(GPU_MANIFEST, 0, VideoParameters(**parameters))
     frames = decoder.frames(run_of(packets, **parameters))
-    return [(time, picture) for time, _, picture in frames], decoder.has_fallen_back
+    return [(time, picture) for time, _, picture in frames], bool(decoder.fallback)
 
 
 @pytest.mark.parametrize(
@@ -248,7 +248,7 @@ def test_a_spare_decoder_makes_room_when_the_gpu_has_no_more(hardware, monkeypat
         decoder = StreamDecoder(GPU_MANIFEST, 0, VideoParameters("h264"))
         packets = packets_of(write_clip(tmp_path / "clip.ts", numbered(12, size)))
         assert len(list(decoder.frames(run_of(packets, codec="h264")))) == 12
-        in_software.append(decoder.has_fallen_back)
+        in_software.append(bool(decoder.fallback))
         decoder.close()
     assert in_software == [False, False]
 

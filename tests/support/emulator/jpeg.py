@@ -11,8 +11,8 @@ class StandInJpeg:
     def __init__(self, spoil=lambda pixels: pixels):
         self.spoil, self.failures, self.decoded, self.is_available = spoil, 0, 0, False
 
-    def __call__(self, stream, *_, **__):
-        self._stream, self.is_available = stream, True
+    def __call__(self, stream, *_, is_wanted=True):
+        self._stream, self.is_available = stream, is_wanted
         return self
 
     def decode(self, pictures):

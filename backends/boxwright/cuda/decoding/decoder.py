@@ -40,13 +40,11 @@ class PictureDecoder:
     ) -> None:
         """Up to `retained_bytes` of buffers are kept from one batch to the next."""
         self._stream, self._retained_bytes = stream, retained_bytes
-        self._hardware = HardwareJpeg(stream, retained_bytes)
         self._kernels: KernelJpeg | None = None
         self._has_tried_kernels = self._is_provisional = False
         if kernels_first:
             self._open_kernels()
-        if self._kernels:
-            self._hardware.close()
+        self._hardware = HardwareJpeg(stream, retained_bytes, is_wanted=not self._kernels)
         self._check_engines()
         if not (self.has_engines or self._has_tried_kernels):
             self._open_kernels()

@@ -14,6 +14,7 @@ from boxwright.cuda.decoding import nvdec
 from boxwright.cuda.decoding.nvdec import Format, Frame, Kind, Nvdec
 from boxwright.manifest import Limits
 from boxwright.pictures import Picture
+from boxwright.usage import Fallback
 from boxwright.video_codec import SoftwareCodec, VideoCodec, say_why_in_software
 from boxwright_client.video.decoding import RawPacket, UndecodableError
 from boxwright_client.video.display import Display
@@ -82,7 +83,7 @@ class GpuCodec(VideoCodec):
 
     @property
     def sample_aspect_ratio(self) -> Any:
-        return self._software.sample_aspect_ratio if self.has_fallen_back else self._probed_aspect
+        return self._software.sample_aspect_ratio if self.fallback else self._probed_aspect
 
     def expect(self, packets: Sequence[RawPacket]) -> None:
         self._expected = deque(packets)
@@ -90,7 +91,7 @@ class GpuCodec(VideoCodec):
     def decode(self, packet: RawPacket | None, /) -> Sequence[Any]:
         while self._expected and self._expected.popleft() is not packet:
             pass  # a damaged one is left out
-        if self.has_fallen_back:
+        if self.fallback:
             return self._software.decode(packet)
         if packet is not None and packet.is_keyframe:
             packet = self._with_parameter_sets(packet)
@@ -163,9 +164,11 @@ class GpuCodec(VideoCodec):
             try:
                 return [*held, *self._open(shown, probe.context.reorder_depth, packet)]
             except Exception as error:
-                self._hardware, self.was_refused = None, True
+                self._hardware = None
                 cause = " ".join(str(error).split())
-                self._fall_back(f"NVDEC cannot open a {sample.width}x{sample.height} stream ({cause})")
+                self._fall_back(
+                    f"NVDEC cannot open a {sample.width}x{sample.height} stream ({cause})", "refused"
+                )
         return [*held, *self._software.decode(packet)]
 
     def _open(self, shown: Format, reorder_depth: int, key_frame: RawPacket) -> list[Frame]:
@@ -181,7 +184,7 @@ class GpuCodec(VideoCodec):
         self._hardware = nvdec.open_decoder(kind, self._gpu_index, key_frame.pts)
         return self._hardware.decode(key_frame)
 
-    def _fall_back(self, reason: str | None) -> None:
-        self.has_fallen_back = True
+    def _fall_back(self, reason: str | None, kind: Fallback = "unsupported") -> None:
+        self.fallback = kind
         if reason:
             say_why_in_software(reason)

@@ -37,13 +37,13 @@ class HardwareJpegError(CudaError):
 
 
 class HardwareJpeg:
-    def __init__(self, stream: CudaStream, budget_bytes: float = math.inf) -> None:
+    def __init__(self, stream: CudaStream, budget_bytes: float = math.inf, is_wanted: bool = True) -> None:
         self._stream = c_void_p(stream.handle)
         self._buffers = GrowingBuffers(budget_bytes)
         self._library, self._state, self._header = c_void_p(), c_void_p(), c_void_p()
         self._settings: list[c_void_p] = []
         self._precedents: set[tuple[bytes, ...]] = set()
-        self.is_available = is_switched_on(SWITCH_VARIABLE) and self._start()
+        self.is_available = is_wanted and is_switched_on(SWITCH_VARIABLE) and self._start()
 
     def decode(self, pictures: Mapping[int, Picture]) -> dict[int, DevicePicture]:
         """Queue those that the hardware takes. If one of them fails, all do, with `HardwareJpegError`.

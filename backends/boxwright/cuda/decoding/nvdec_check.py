@@ -62,7 +62,7 @@ def _compare(parameters: VideoParameters, packets: list[RawPacket], gpu_index: i
             found = [frame for packet in (*packets, None) for frame in hardware.decode(packet)]
     except Exception as error:  # PyNvVideoCodec's errors are not ours
         raise BoxwrightError(f"it stops on a sound clip ({' '.join(str(error).split())})") from error
-    if hardware.has_fallen_back:
+    if hardware.fallback:
         raise UntriedError("it does not open here, so such video is decoded in software")
     if [frame.pts for frame in found if frame.pixels] != [frame.pts for frame in expected]:
         raise BoxwrightError(f"it loses or reorders some of {_FRAMES} frames")

@@ -12,6 +12,7 @@ from boxwright.manifest import Manifest
 from boxwright.pictures import Picture
 from boxwright.pipeline.tiling import check_tiles
 from boxwright.runner.messages import PacketRun
+from boxwright.usage import Fallback
 from boxwright_client.video.decoding import Decoded, FrameChooser, PacketDecoder, RawPacket
 from boxwright_client.video.display import Display
 from boxwright_client.video.protocol import MICROSECONDS, Fate, VideoParameters
@@ -82,12 +83,8 @@ class StreamDecoder:
         self._codec.close()
 
     @property
-    def has_fallen_back(self) -> bool:
-        return self._codec.has_fallen_back
-
-    @property
-    def was_refused(self) -> bool:
-        return self._codec.was_refused
+    def fallback(self) -> Fallback | None:
+        return self._codec.fallback
 
     def _decode(self, run: PacketRun) -> Iterator[Decoded]:
         packets = list(map(RawPacket, run.packets, run.times, run.keys))

@@ -17,6 +17,7 @@ from boxwright.manifest import Manifest
 from boxwright.pictures import Picture
 from boxwright.refusal import RefusalError
 from boxwright.runner.messages import Lost, Outcome, PacketRun, Refused
+from boxwright.usage import Fallback
 from boxwright_client.video.protocol import Fate, VideoParameters
 
 if TYPE_CHECKING:
@@ -124,8 +125,7 @@ class DecodeTask:
     times: list[int] = field(default_factory=list)
     fates: bytearray = field(default_factory=bytearray)
     failure: Refused | Lost | None = None
-    has_fallen_back: bool = False
-    was_refused: bool = False  # by NVDEC
+    fallback: Fallback | None = None
     is_starting: bool = False  # what it sheds is lost to the opening of decoders
     busy_s: float = 0.0
     waited_s: float = 0.0  # of those, for the network
@@ -223,7 +223,7 @@ class DecoderQueue:
             self._new_until = self._opened_at + _NEW_FOR_S
         task.failure, task.busy_s = self._failure, time.monotonic() - started
         if self._decoder:
-            task.has_fallen_back, task.was_refused = self._decoder.has_fallen_back, self._decoder.was_refused
+            task.fallback = self._decoder.fallback
         self._pool.decoded.append((task, None))
         with self._lock:
             self._tasks.popleft()

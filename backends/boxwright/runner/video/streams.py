@@ -111,7 +111,7 @@ class LoadGauge:
         if task.is_starting:
             return "start"
         # Frames from the CPU are slow to bring to the GPU, which looks like a slow network.
-        return "decoder" if task.was_refused else self._limit
+        return "decoder" if task.fallback == "refused" else self._limit
 
     def read(self) -> None:
         now = time.monotonic()
@@ -301,7 +301,7 @@ class VideoStreams:
                 self.usage.count(_COUNTS[Fate(fate)], answer.fates.count(fate))
             if Fate.DROPPED in answer.fates and tasks[0].run.parameters.newest is None:
                 answer.limit = self._gauge.limit_of(tasks[0])
-            if not stream.has_fallen_back and tasks[-1].has_fallen_back:
+            if not stream.has_fallen_back and tasks[-1].fallback:
                 stream.has_fallen_back = True
                 self.usage.count("video_decoder_fallbacks", 1)
             if answer.failure or not stream.is_open:
