@@ -15,12 +15,13 @@ from boxwright_client.errors import OVERLOADED
 from tests.server.traffic import Case, connection, judge, make_case, send_all
 from tests.support.graphs import blob_detector, blob_picture
 from tests.support.processes import runners_of
-from tests.support.server import infer, serving
+from tests.support.server import infer, serving, statistics
 from tests.support.waiting import wait_until
 from tests.video.watching import metric
 
 LAYOUTS = ("ensemble", "fused")
 ROOM_BYTES = 100_000
+LARGE_BYTES, LARGE_AT_ONCE = 300_000, 3
 LARGE, TILE_SIZE = blob_picture(1000, 1000), 40  # 1,400 tiles
 
 
@@ -52,6 +53,8 @@ def server(tmp_path_factory):
         instances = {"fused": 2, "preprocess": 2}
         limits = Limits(max_queue_bytes=ROOM_BYTES)
         models[f"small_{layout}"] = slow_detector(layout=layout, instances=instances, limits=limits)
+        limits = Limits(max_queue_bytes=LARGE_AT_ONCE * LARGE_BYTES)
+        models[f"flooded_{layout}"] = slow_detector(layout=layout, limits=limits)
     with serving(tmp_path_factory.mktemp("overload"), models) as running:
         yield running
 
@@ -63,7 +66,7 @@ def counted(server, name, model):
 @pytest.mark.parametrize("model", LAYOUTS)
 def test_a_patient_client_with_many_requests_in_flight_gets_every_answer(server, model):
     cases = [make_case(model, number) for number in range(16)]
-    assert send_all(server.grpc_url, cases, count=150, in_flight=150) == {"right": 150}
+    assert send_all(server.grpc_url, cases, count=300, in_flight=300) == {"right": 300}
     wait_until(
         lambda: (
             counted(server, "queue_microseconds", model)
@@ -85,25 +88,46 @@ def test_requests_that_nobody_waits_for_are_not_run(server, model):
             call.cancel()
         assert judge(case, last) == "right"
     wait_until(lambda: counted(server, "abandoned_requests", model) - before > 200, 10)
-    assert counted(server, "images", model) < 150 + 200  # the other test's, and under half of these
+    assert counted(server, "images", model) < 300 + 200  # the other test's, and under half of these
+
+
+def padded_case(model, nbytes):
+    case = make_case(model, 0)
+    padded = service_pb2.ModelInferRequest.FromString(case.request)
+    file = padded.raw_input_contents[0][4:].ljust(nbytes, b"\0")
+    padded.raw_input_contents[0] = len(file).to_bytes(4, "little") + file
+    return Case(padded.SerializeToString(), *case[1:])
+
+
+def turned_away(server, case, count):
+    """Sends them all at once, and then one more. Over half must be refused, and the rest answered."""
+    with connection(server.grpc_url) as send:
+        calls = [send(case) for _ in range(count)]
+        verdicts = Counter(judge(case, call) for call in calls)
+        assert set(verdicts) == {"right", "UNAVAILABLE"} and verdicts["UNAVAILABLE"] > count / 2
+        messages = {call.details() for call in calls if call.exception()}
+        assert all(OVERLOADED in message and "--max-queue-bytes" in message for message in messages)
+        assert judge(case, send(case)) == "right"
+    return verdicts
 
 
 @pytest.mark.parametrize("model", [f"small_{layout}" for layout in LAYOUTS])
 def test_past_the_limit_that_its_fronts_share_requests_are_turned_away_and_the_rest_answered(server, model):
-    case = make_case(model, 0)
-    padded = service_pb2.ModelInferRequest.FromString(case.request)
-    file = padded.raw_input_contents[0][4:].ljust(ROOM_BYTES // 10, b"\0")
-    padded.raw_input_contents[0] = len(file).to_bytes(4, "little") + file
-    case = Case(padded.SerializeToString(), *case[1:])
-    with connection(server.grpc_url) as send:
-        calls = [send(case) for _ in range(300)]
-        verdicts = Counter(judge(case, call) for call in calls)
-        assert set(verdicts) == {"right", "UNAVAILABLE"}
-        assert verdicts["right"] >= 10 and verdicts["UNAVAILABLE"] > 150
-        messages = {call.details() for call in calls if call.exception()}
-        assert all(OVERLOADED in message and "--max-queue-bytes" in message for message in messages)
-        assert judge(case, send(case)) == "right"
+    verdicts = turned_away(server, padded_case(model, ROOM_BYTES // 10), 300)
+    assert verdicts["right"] >= 10
     wait_until(lambda: counted(server, "refusals", model) == verdicts["UNAVAILABLE"], 10)
+
+
+@pytest.mark.parametrize(("layout", "step"), [("ensemble", "_v1_preprocess"), ("fused", "")])
+def test_a_flood_of_large_requests_is_turned_away_before_it_reaches_a_front(server, layout, step):
+    model = f"flooded_{layout}"
+    case = padded_case(model, LARGE_BYTES)
+    verdicts = turned_away(server, case, 200)
+    assert send_all(server.grpc_url, [case], count=30, in_flight=LARGE_AT_ONCE) == {"right": 30}
+    wait_until(lambda: counted(server, "refusals", model) == verdicts["UNAVAILABLE"], 10)
+    reached = statistics(server, model + step).inference_stats
+    refused_by_fronts = reached.success.count + reached.fail.count - verdicts["right"] - 31
+    assert refused_by_fronts <= 4 * LARGE_AT_ONCE
 
 
 def give_up_over_grpc(server, model, is_under_way):

@@ -64,7 +64,7 @@ def shared_memory_need(manifests: Collection[Manifest], gpu_count: int) -> int:
     return sum(
         _worker_bytes(manifest, stage)
         * manifest.serving.instances.get(stage, 1)
-        * _copies(manifest, gpu_count)
+        * copies(manifest, gpu_count)
         for manifest in manifests
         for stage in wiring.stages(manifest)
     )
@@ -78,7 +78,7 @@ def _worker_bytes(manifest: Manifest, stage: Stage) -> int:
     return _WORKER_SHM_BYTES + manifest.serving.max_batch * an_image
 
 
-def _copies(manifest: Manifest, gpu_count: int) -> int:
+def copies(manifest: Manifest, gpu_count: int) -> int:
     on_every_gpu = manifest.serving.device == "gpu" and manifest.serving.target != "jetson"
     return max(1, gpu_count) if on_every_gpu else 1
 

@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from boxwright_client.errors import BoxwrightError
+from boxwright_tools.repository.contents import readable_manifests
 from boxwright_tools.server import arguments
 from boxwright_tools.server.control import ModelControl
 from boxwright_tools.server.guard.library import guard_environment, write_limits
@@ -108,7 +109,8 @@ class TritonProcess:
     def follow_limits(self) -> None:
         """Tells the guard what the repository's models now accept."""
         with suppress(BoxwrightError, OSError):
-            write_limits(self.folder.backends, self._repo)
+            manifests = readable_manifests(self._repo)
+            write_limits(self.folder.backends, manifests, len(arguments.gpus_in_use(manifests.values())))
 
     def family(self) -> list[psutil.Process]:
         """Triton, its workers and the processes that they have started."""

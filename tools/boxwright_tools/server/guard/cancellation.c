@@ -13,15 +13,9 @@ enum { ENTRIES = 1 << 16, MARK = 0x5B, MARK_SHIFT = 56 };
 static _Atomic uint64_t* cancelled_numbers;
 static _Atomic uint64_t next_number;
 
-void TRITONSERVER_ErrorDelete(Error* error);
 Error* TRITONSERVER_InferenceRequestCorrelationId(void* request, uint64_t* id);
 Error* TRITONSERVER_InferenceRequestSetCorrelationId(void* request, uint64_t id);
 Error* TRITONSERVER_InferenceRequestFlags(void* request, uint32_t* flags);
-
-static bool succeeds(Error* error) {
-  if (error) TRITON(TRITONSERVER_ErrorDelete)(error);
-  return !error;
-}
 
 Error* TRITONSERVER_ServerOptionsNew(void** options) {
   const char* path = getenv("BOXWRIGHT_CANCELLATIONS");

@@ -5,46 +5,21 @@
 
 #include <malloc.h>
 #include <pthread.h>
-#include <stdarg.h>
 
 // From tritonserver.h, which the wheel does not have.
-enum { ERROR_INVALID_ARG = 3, TYPE_BYTES = 13, BATCH_FIRST_DIM = 2 };
+enum { TYPE_BYTES = 13, BATCH_FIRST_DIM = 2 };
 
 static const int64_t MOST_ELEMENTS = INT64_C(1) << 40;
-// Smaller inputs are left to the model, which spares them the reading of a file.
-static const size_t LARGE_BYTES = 32 << 20;
 // Less growth is what ordinary requests use, and would only have to be faulted in again.
 static const long ORDINARY_BYTES = 256 << 20;
 static const unsigned TRIM_INTERVAL_S = 5;
 
 static long bytes_at_start;  // with CUDA started and the first models loaded
 
-// Triton handles a request's parts, and a response's, on one thread and in order.
-static _Thread_local void* request_server;
-static _Thread_local const char* request_model;
-static _Thread_local int64_t request_version;
-static _Thread_local int64_t request_batch;
+// Triton handles a response's parts on one thread and in order.
 static _Thread_local bool output_is_bytes;
 
-Error* TRITONSERVER_ErrorNew(int code, const char* message);
-Error* TRITONSERVER_BufferAttributesByteSize(void* attributes, size_t* byte_size);
 Error* TRITONSERVER_ServerModelBatchProperties(void*, const char*, int64_t, uint32_t* flags, void**);
-
-static Error* refuse(const char* format, ...) {
-  char message[512];
-  va_list values;
-  va_start(values, format);
-  vsnprintf(message, sizeof message, format, values);
-  va_end(values);
-  return TRITON(TRITONSERVER_ErrorNew)(ERROR_INVALID_ARG, message);
-}
-
-Error* TRITONSERVER_InferenceRequestNew(void** request, void* server, const char* model, int64_t version) {
-  request_server = server;
-  request_model = model;
-  request_version = version;
-  return TRITON(TRITONSERVER_InferenceRequestNew)(request, server, model, version);
-}
 
 // Triton's products overflow, and it cuts a batch size to 32 bits. So such a shape can pass for one that fits
 // its bytes, and the Python stub aborts in making the array, before any code of ours sees it.
@@ -54,46 +29,21 @@ Error* TRITONSERVER_InferenceRequestAddInput(
   for (uint64_t axis = 0; axis < rank; axis++) {
     int64_t side = shape[axis];
     if (side < 0 || side > INT32_MAX || side > MOST_ELEMENTS / elements)
-      return refuse("input '%.100s' has an impossible shape, with a side of %" PRId64, name, side);
+      return refuse(
+          ERROR_INVALID_ARG, "input '%.100s' has an impossible shape, with a side of %" PRId64, name, side);
     if (side) elements *= side;  // NumPy refuses a huge shape even if it is empty
   }
   // Triton's Python backend drops an empty batch, and its client waits for ever.
   if (rank && !shape[0]) {
     uint32_t flags;
     Error* error = TRITON(TRITONSERVER_ServerModelBatchProperties)(
-        request_server, request_model, request_version, &flags, NULL);
+        incoming.server, incoming.model, incoming.version, &flags, NULL);
     if (error) return error;
-    if (flags & BATCH_FIRST_DIM) return refuse("input '%.100s' has an impossible shape, a batch of 0", name);
+    if (flags & BATCH_FIRST_DIM)
+      return refuse(ERROR_INVALID_ARG, "input '%.100s' has an impossible shape, a batch of 0", name);
   }
-  request_batch = rank && shape[0] ? shape[0] : 1;
+  incoming.batch = rank && shape[0] ? shape[0] : 1;
   return TRITON(TRITONSERVER_InferenceRequestAddInput)(request, name, datatype, shape, rank);
-}
-
-// The file has lines of MODEL INPUT BYTES. SIZE_MAX where it has none for this input.
-static size_t most_bytes_a_picture(const char* input) {
-  const char* path = getenv("BOXWRIGHT_GUARD_LIMITS");
-  FILE* file = path ? fopen(path, "re") : NULL;
-  if (!file) return SIZE_MAX;
-  char model[256], name[256];
-  size_t bytes, most = SIZE_MAX;
-  while (fscanf(file, "%255s %255s %zu", model, name, &bytes) == 3)
-    if (!strcmp(model, request_model) && !strcmp(name, input)) most = bytes;
-  fclose(file);
-  return most;
-}
-
-// The model would refuse it too, but only once it had been copied into a file of /dev/shm that never shrinks.
-Error* TRITONSERVER_InferenceRequestAppendInputDataWithBufferAttributes(
-    void* request, const char* name, const void* data, void* attributes) {
-  size_t bytes, most;
-  Error* error = TRITON(TRITONSERVER_BufferAttributesByteSize)(attributes, &bytes);
-  if (error) return error;
-  if (bytes > LARGE_BYTES && bytes / request_batch > (most = most_bytes_a_picture(name)))
-    return refuse(
-        "input '%.100s' has %zu bytes a picture, more than this model's --max-image-%s allows", name,
-        bytes / request_batch, strcmp(name, "frame") ? "bytes" : "pixels");
-  return TRITON(TRITONSERVER_InferenceRequestAppendInputDataWithBufferAttributes)(
-      request, name, data, attributes);
 }
 
 Error* TRITONSERVER_InferenceResponseOutput(
@@ -109,7 +59,8 @@ Error* TRITONSERVER_InferenceResponseOutput(
 // would go on to divide by the size of an element, which for BYTES is 0.
 Error* TRITONSERVER_ServerModelBatchProperties(
     void* server, const char* model, int64_t version, uint32_t* flags, void** reserved) {
-  if (output_is_bytes) return refuse("only a model's numeric outputs can be asked for as classifications");
+  if (output_is_bytes)
+    return refuse(ERROR_INVALID_ARG, "only a model's numeric outputs can be asked for as classifications");
   return TRITON(TRITONSERVER_ServerModelBatchProperties)(server, model, version, flags, reserved);
 }
 

@@ -6,17 +6,17 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from boxwright.atomic_files import replacing
 from boxwright.cache import cache_entry, digest, write_atomically
 from boxwright.cancellations import TABLE_VARIABLE
-from boxwright.manifest import Detector
+from boxwright.manifest import Detector, Manifest
 from boxwright_client import contract
 from boxwright_client.errors import BoxwrightError
-from boxwright_tools.repository.contents import readable_manifests
-from boxwright_tools.server.memory_needs import largest_file
+from boxwright_tools.server.memory_needs import copies, largest_file
 
 _LIBRARY = "guard.so"
 _LIMITS = "guard-limits"
@@ -83,12 +83,13 @@ def cancellations_file(folder: Path) -> Path:
     return folder / "cancellations"
 
 
-def write_limits(folder: Path, repo: Path) -> None:
-    """Writes the most bytes that a picture may take in each detector's inputs. A running guard rereads it."""
+def write_limits(folder: Path, manifests: Mapping[str, Manifest], gpu_count: int) -> None:
+    """Writes the most bytes of each model's queue, and of a picture in each input. The guard rereads it."""
     lines = []
-    for name, manifest in readable_manifests(repo).items():
+    for name, manifest in manifests.items():
+        limits = manifest.serving.limits
+        lines.append(f"{name} --max-queue-bytes {limits.max_queue_bytes * copies(manifest, gpu_count)}\n")
         if isinstance(manifest.model, Detector):
-            limits = manifest.serving.limits
             for port in contract.INPUTS:
                 most = 3 * limits.max_image_pixels if port == contract.FRAME else largest_file(limits)
                 lines.append(f"{name} {port} {most}\n")

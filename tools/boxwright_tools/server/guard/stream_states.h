@@ -5,8 +5,7 @@
 #include <pthread.h>
 
 // From tritonserver.h, which the wheel does not have.
-enum { RESPONSE_FINAL = 1, RELEASE_ALL = 1, TRANSACTION_DECOUPLED = 2 };
-typedef void Callback(void* subject, uint32_t flags, void* argument);
+enum { RELEASE_ALL = 1, TRANSACTION_DECOUPLED = 2 };
 
 // How the objects of Triton's src/grpc/infer_handler.h begin, from 2.49 to 2.71. `find_state` and
 // `handle_event` check that.

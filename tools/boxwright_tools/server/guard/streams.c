@@ -9,11 +9,6 @@
 
 #include <malloc.h>
 
-typedef struct {
-  Callback* function;
-  void* argument;
-} Call;
-
 typedef struct Ticket {
   struct Ticket* next;
   void* request;
@@ -41,8 +36,6 @@ static _Thread_local struct {
   Call release, respond;
   void *request, *allocator, *allocator_argument;
 } prepared;
-
-Error* TRITONSERVER_ServerInferAsync(void* server, void* request, void* trace);
 
 Error* TRITONSERVER_ServerModelTransactionProperties(
     void* server, const char* model, int64_t version, uint32_t* flags, void** reserved) {
@@ -185,10 +178,13 @@ static void take_over(Ticket* ticket, State* state) {
 
 Error* submit_request(void* server, void* request, void* trace) {
   State* state = find_state(server, request);
+  if (prepared.request != request) incoming.bytes = 0;  // another thread made it
   prepared.request = NULL;
   Ticket* ticket = state ? malloc(sizeof *ticket) : NULL;
   if (ticket) take_over(ticket, state);
-  Error* error = TRITON(TRITONSERVER_ServerInferAsync)(server, request, trace);
+  Responder responder = {prepared.allocator, prepared.allocator_argument, prepared.respond};
+  if (ticket) responder.respond = (Call){respond, ticket};
+  Error* error = submit_if_there_is_room(server, request, trace, responder);
   if (!error) is_unsubmitted = false;
   if (ticket && error) {  // neither callback will come
     ticket->is_unsubmitted = is_unsubmitted;
