@@ -75,10 +75,12 @@ def test_a_patient_client_with_many_requests_in_flight_gets_every_answer(server,
         ),
         10,
     )
+    wait_until(lambda: counted(server, "images", model) >= 300, 10)
 
 
 @pytest.mark.parametrize("model", LAYOUTS)
 def test_requests_that_nobody_waits_for_are_not_run(server, model):
+    images_before = counted(server, "images", model)
     case, before = make_case(model, 0), counted(server, "abandoned_requests", model)
     with connection(server.grpc_url) as send:
         assert judge(case, send(case)) == "right"
@@ -88,7 +90,7 @@ def test_requests_that_nobody_waits_for_are_not_run(server, model):
             call.cancel()
         assert judge(case, last) == "right"
     wait_until(lambda: counted(server, "abandoned_requests", model) - before > 200, 10)
-    assert counted(server, "images", model) < 300 + 200  # the other test's, and under half of these
+    assert counted(server, "images", model) - images_before < 200  # under half of these
 
 
 def padded_case(model, nbytes):
