@@ -90,8 +90,9 @@ class TritonPythonModel:
             requests = list(map(_read, received))
             quick = front.quick_ones(requests)
             if len(quick) == len(requests):
-                for original, request in zip(received, requests, strict=True) if self._sends_early else ():
-                    request.send_early = partial(_send_early, original, request.outputs)
+                if self._sends_early:
+                    for original, request in zip(received, requests, strict=True):
+                        request.send_early = partial(_send_early, original, request.outputs)
                 return front.answer_now(requests, _respond)
         except Exception:  # one that escaped would show clients its traceback, paths included
             triton.Logger.log_error(traceback.format_exc())

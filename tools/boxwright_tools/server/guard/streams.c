@@ -33,8 +33,9 @@ _Thread_local bool is_unsubmitted;
 // Triton prepares a request on one thread, with the calls below in this order.
 static _Thread_local struct {
   bool is_decoupled;
-  Call release, respond;
-  void *request, *allocator, *allocator_argument;
+  Call release;
+  void* request;
+  Responder responder;
 } prepared;
 
 Error* TRITONSERVER_ServerModelTransactionProperties(
@@ -52,9 +53,7 @@ Error* TRITONSERVER_InferenceRequestSetReleaseCallback(void* request, Callback* 
 Error* TRITONSERVER_InferenceRequestSetResponseCallback(
     void* request, void* allocator, void* allocator_argument, Callback* function, void* argument) {
   prepared.request = request;
-  prepared.allocator = allocator;
-  prepared.allocator_argument = allocator_argument;
-  prepared.respond = (Call){function, argument};
+  prepared.responder = (Responder){allocator, allocator_argument, {function, argument}};
   return TRITON(TRITONSERVER_InferenceRequestSetResponseCallback)(
       request, allocator, allocator_argument, function, argument);
 }
@@ -69,10 +68,11 @@ Error* TRITONSERVER_InferenceRequestDelete(void* request) {
 
 // NULL unless this is a request on a stream, which gets one answer, in a Triton that is laid out as above.
 static State* find_state(void* server, void* request) {
-  if (prepared.request != request || prepared.is_decoupled || !prepared.respond.argument) return NULL;
-  void* first = *(void**)prepared.respond.argument;
-  State* state = first == server ? prepared.respond.argument : first;  // from 2.50 on, it has a wrapper
-  if ((uintptr_t)prepared.allocator_argument - (uintptr_t)state >= MOST_STATE_BYTES) return NULL;
+  void* argument = prepared.responder.respond.argument;
+  if (prepared.request != request || prepared.is_decoupled || !argument) return NULL;
+  void* first = *(void**)argument;
+  State* state = first == server ? argument : first;  // from 2.50 on, it has a wrapper
+  if ((uintptr_t)prepared.responder.allocator_argument - (uintptr_t)state >= MOST_STATE_BYTES) return NULL;
   bool fits = state->server == server && state->step == STEP_ISSUED && state->request == request &&
               state->request_owner->object == request && state->stream->step == STEP_READ;
   return fits ? state : NULL;
@@ -157,19 +157,21 @@ static void take_over(Ticket* ticket, State* state) {
   is_layout_proven = true;
   // Triton would drop the stream's later answers unfreed, and crashes if such a stream is cancelled.
   *state->stream->ends_on_error = false;
+  Responder* responder = &prepared.responder;
   *ticket = (Ticket){
       .request = state->request,
       .state = state,
       .stream = state->stream,
       .release = prepared.release,
-      .respond = prepared.respond,
-      .wrapper_bytes = prepared.respond.argument == state ? 0 : malloc_usable_size(prepared.respond.argument),
+      .respond = responder->respond,
+      .wrapper_bytes = responder->respond.argument == state ? 0 : malloc_usable_size(responder->respond.argument),
       .calls_left = 2,
   };
   state->request_owner->object = (void*)((uintptr_t)ticket + TICKET_BIT);
   TRITON(TRITONSERVER_InferenceRequestSetReleaseCallback)(ticket->request, release, ticket);
+  responder->respond = (Call){respond, ticket};
   TRITON(TRITONSERVER_InferenceRequestSetResponseCallback)(
-      ticket->request, prepared.allocator, prepared.allocator_argument, respond, ticket);
+      ticket->request, responder->allocator, responder->allocator_argument, respond, ticket);
   pthread_mutex_lock(&tickets_lock);
   ticket->next = tickets;
   tickets = ticket;
@@ -182,9 +184,7 @@ Error* submit_request(void* server, void* request, void* trace) {
   prepared.request = NULL;
   Ticket* ticket = state ? malloc(sizeof *ticket) : NULL;
   if (ticket) take_over(ticket, state);
-  Responder responder = {prepared.allocator, prepared.allocator_argument, prepared.respond};
-  if (ticket) responder.respond = (Call){respond, ticket};
-  Error* error = submit_if_there_is_room(server, request, trace, responder);
+  Error* error = submit_if_there_is_room(server, request, trace, prepared.responder);
   if (!error) is_unsubmitted = false;
   if (ticket && error) {  // neither callback will come
     ticket->is_unsubmitted = is_unsubmitted;
