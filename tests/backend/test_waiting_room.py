@@ -74,6 +74,15 @@ def test_an_overload_is_answered_at_capacity_throughout_and_its_excess_is_turned
     assert (front.room.waiters, front.room.pictures, front.room.nbytes) == ([], 0, 0)
 
 
+@pytest.mark.parametrize("rate", [6, 8, 12])
+def test_a_slow_server_loses_little_before_it_knows_the_deadline(rate):
+    for seed in range(50):
+        front = Front(rate)
+        for at in arrivals(2 * rate, 6, seed):
+            front.send(at, "hasty", 2)
+        assert front.fates("hasty", 0, 5)["answered"] >= 0.85 * 5 * rate
+
+
 def test_patient_clients_are_answered_in_order_however_long_they_wait():
     front = Front(5)
     for number, at in enumerate(arrivals(50, 10)):

@@ -24,8 +24,9 @@ _SHEDDING_SCORE, _ANSWER_SCORE = 4, -0.25
 _LASTING_S = 1
 # Shedding ends once the room has stood empty, or has turned nobody away, for so long.
 _IDLE_S, _CALM_S = 0.5, 3
-# Work that has left the room cannot be taken back, so it leaves in short batches.
-_BATCH_SHARE, _SHORTEST_BATCH_S, _LONGEST_BATCH_S = 0.2, 0.1, 0.4
+# Work that has left the room cannot be taken back, so it leaves in short batches. An overload wastes the one
+# that is under way when its clients start to give up.
+_BATCH_SHARE, _SHORTEST_BATCH_S, _LONGEST_BATCH_S = 0.2, 0.1, 0.2
 
 _arrival = attrgetter("arrived_at")
 
