@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from boxwright_client.back_off import BackOff
 from boxwright_client.errors import (
@@ -105,18 +106,18 @@ class _Senders:
     def __init__(self, session: Session) -> None:
         self.session, self.outbox = session, Outbox()
         self._lock = threading.Lock()
-        self._shared: list[tuple[object, PacketSender]] = []
+        # Weak, since a sender that has ended still holds its last cameras' video.
+        self._sharing_keys: WeakKeyDictionary[PacketSender, object] = WeakKeyDictionary()
 
     def for_packets(self, window: PacketWindow, model: VideoModel) -> Sender[Any]:
         key = sharing_key(model, window)
         with self._lock:
-            self._shared = [each for each in self._shared if not each[1].has_ended]
-            for its_key, sender in self._shared:
+            for sender, its_key in self._sharing_keys.items():
                 if its_key == key and sender.join(window):
                     return sender
             sender = PacketSender(window, self.outbox, self.session, model)
             if key:
-                self._shared.append((key, sender))
+                self._sharing_keys[sender] = key
         return self._started(sender, window)
 
     def for_pictures(self, window: SendWindow, settings: StreamSettings, demuxer: Demuxer) -> Sender[Any]:

@@ -75,10 +75,6 @@ class Sender(ABC, Generic[AnyWindow]):
     def is_crowded(self) -> bool:
         return len(self._windows) > _FEW_CAMERAS
 
-    @property
-    def has_ended(self) -> bool:
-        return not self._windows
-
     def join(self, window: AnyWindow) -> bool:
         """Whether it has room, and is still running."""
         with self._lock:
