@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import av
 from av.format import Flags
 from av.video.stream import VideoStream
 
-from boxwright_client.errors import InvalidInputError
+from boxwright_client.errors import BoxwrightError, InvalidInputError
 from boxwright_client.video.camera_access import SILENCE_S
 from boxwright_client.video.containers import main_stream, open_container, reason_for
 from boxwright_client.video.decoding import Packet
@@ -40,6 +40,14 @@ _MATROSKA_SEGMENT = bytes.fromhex("18538067")
 _RIFF_UNKNOWN_SIZE = 0xFFFFFFFF
 _SILENCE_CHECKS = 8
 _STOPPED = "it has stopped sending frames"
+
+_Error = TypeVar("_Error", bound=BoxwrightError)
+
+
+def detached(error: _Error) -> _Error:
+    """Makes an error safe to keep. Its tracebacks would keep the video of the connection that it ended."""
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+    return error
 
 
 class Demuxer:
@@ -124,6 +132,8 @@ class Demuxer:
             try:
                 take(self.packets())
                 relaying.set_result(None)
+            except InvalidInputError as error:
+                relaying.set_exception(detached(error))
             except Exception as error:
                 relaying.set_exception(error)
 

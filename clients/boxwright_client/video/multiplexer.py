@@ -19,7 +19,7 @@ from boxwright_client.errors import (
 )
 from boxwright_client.session import Session
 from boxwright_client.video.backlog import Backlog, Recording
-from boxwright_client.video.demuxing import Demuxer
+from boxwright_client.video.demuxing import Demuxer, detached
 from boxwright_client.video.packet_sender import (
     PacketSender,
     PacketWindow,
@@ -160,6 +160,8 @@ class _Reader:
             self._report(Ended(self, error))
         else:
             self._report(Ended(self, None))
+        finally:
+            self._numbering.opening = []  # which refers to this stream
 
     def _read_until_done(self) -> None:
         back_off, reported = BackOff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S, jitter=0.25), ""
@@ -195,7 +197,7 @@ class _Reader:
             try:
                 return self._read_camera(demuxer, model)
             except _SERVER_ERRORS as error:
-                return error
+                return detached(error)
 
     def _read_recording(self, demuxer: Demuxer, model: VideoModel) -> None:
         packets: Iterator[Any] = demuxer.packets()
@@ -232,7 +234,7 @@ class _Reader:
         try:
             demuxer.relay(take)
         except InvalidInputError as error:
-            silence = error
+            silence = detached(error)
         finally:
             backlog.end()
             sender.notify()

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -41,15 +42,18 @@ class Numbering:
         self.detected = 0
         self.origin: int | None = None  # the timestamp of time 0
         self.opening: list[Update] = []  # to go before the next answer
-        self._stream, self._index = stream, 0
+        # Weak, or a removed stream's video would wait for a full garbage collection, and those are rare.
+        self._stream, self._index = weakref.ref(stream), 0
         self._time = -1.0
         self._is_in_damage = False
 
     def updates(
         self, discarded: int, seen: Iterable[Seen], packets: Backlog | Recording, limit: Limit
     ) -> list[Update]:
+        if (stream := self._stream()) is None:
+            return []
         updates, self.opening = self.opening, []
-        stream, unix_offset = self._stream, time.time() - time.monotonic()
+        unix_offset = time.time() - time.monotonic()
         self._index += discarded
         skipped = [0, 0, discarded, 0]  # by fate
         for timestamp, fate, detections, pixels in seen:
@@ -64,18 +68,19 @@ class Numbering:
                 skipped[fate] += 1
             else:
                 if any(skipped):
-                    updates.append(self._skipped(skipped, limit))
+                    updates.append(_skipped(stream, skipped, limit))
                     skipped = [0] * len(Fate)
                 self._time = max(seconds, self._time + 1 / MICROSECONDS)
                 clock = arrived and arrived + unix_offset
                 updates.append(Frame(stream, self._index, self._time, clock, detections, pixels))
                 self.detected += 1
             self._index += 1
-        return [*updates, self._skipped(skipped, limit)] if any(skipped) else updates
+        return [*updates, _skipped(stream, skipped, limit)] if any(skipped) else updates
 
-    def _skipped(self, counts: list[int], limit: Limit) -> Skipped:
-        _, thinned, dropped, damaged = counts
-        return Skipped(self._stream, dropped, thinned, damaged, limit if dropped else None)
+
+def _skipped(stream: Stream, counts: list[int], limit: Limit) -> Skipped:
+    _, thinned, dropped, damaged = counts
+    return Skipped(stream, dropped, thinned, damaged, limit if dropped else None)
 
 
 class SendWindow:

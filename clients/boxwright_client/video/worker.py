@@ -17,13 +17,10 @@ from boxwright_client.video import logins
 from boxwright_client.video.camera_group import TICK_S, CameraGroup, RunningCamera, SavedCamera
 from boxwright_client.video.cameras import CameraPlan
 from boxwright_client.video.multiplexer import Multiplexer
-from boxwright_client.video.news import CameraEvent, Finished, Problem, Status, VideoFrame
+from boxwright_client.video.news import CameraEvent, Finished, Status, VideoFrame
 
 # A status takes as long as several frames, so frames wait for only this many at a time.
 _STATUSES_A_STEP = 2
-# A connection that has ended leaves its video in reference cycles. Python would wait for gigabytes of those
-# before it looked, so the worker looks on each tick, for as long as FFmpeg may take to let a camera go.
-_LETTING_GO_S = 15
 
 
 class StreamOpener(Protocol):
@@ -97,7 +94,7 @@ class Worker:
         self._news: list[object] = []  # for the next report
         self._errands_news: deque[object] = deque()
         self._owing_status: list[str] = []
-        self._next_status = self._next_heartbeat = self._collect_until = 0.0
+        self._next_status = self._next_heartbeat = 0.0
 
     def obey(self, command: Command) -> None:
         """A camera may have ended while a command about it was on its way."""
@@ -108,10 +105,8 @@ class Worker:
                     self._outputs[saved.record.name] = output
             case Change(name, plan) if name in self._group.cameras:
                 self._group.change(name, plan)
-                self._expect_garbage()
             case Remove(name, health) if name in self._group.cameras:
                 self._group.remove(name, health)
-                self._expect_garbage()
             case RunErrand(name, errand) if name in self._group.cameras:
                 errand(self._group.cameras[name], self._tell)
 
@@ -136,17 +131,12 @@ class Worker:
         self._news += [group.status(name) for name in names if name in group.cameras]
         if self._news or is_due:
             self._report(changed)
-        if is_due and time.monotonic() < self._collect_until:
-            gc.collect()
 
     def close(self) -> None:
         """Closes every output, for a worker that nobody is left to hear."""
         for name in list(self._group.cameras):
             self._group.remove(name, "stopped")
         self._read_news()
-
-    def _expect_garbage(self) -> None:
-        self._collect_until = time.monotonic() + _LETTING_GO_S
 
     def _tell(self, news: object) -> None:
         self._errands_news.append(news)
@@ -161,8 +151,6 @@ class Worker:
                 continue
             if isinstance(news, Finished) and news.name in self._outputs:
                 self._close_output(news)
-            elif isinstance(news, Problem):
-                self._expect_garbage()
             self._news.append(news)
 
     def _pass_to_output(self, frame: VideoFrame) -> None:
